@@ -1,0 +1,1 @@
+"""Checks that a converted or sharded model is still the same model."""

@@ -1,0 +1,1 @@
+"""Case files: their schema, their prompts, and where they are found."""

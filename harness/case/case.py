@@ -1,0 +1,110 @@
+"""A case as the runner takes it: checked, with its prompts read and its paths resolved."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from harness.case import prompts
+from harness.case.schema import CaseFile, Limits, Reference, Variant, nearest
+from harness.errors import HarnessError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the cases inside the package; a checkout has them beside it.
+_IN_WHEEL = _PACKAGE / "shipped" / "cases"
+SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    reference: Reference
+    local: bool  # whether `reference.model` is a folder, by its full path, and not a hub id
+    prompts: list[str]
+    max_new_tokens: int
+    long_cap: int
+    variants: dict[str, Variant]
+    folder: Path  # what its paths and its `module:Class` backends are relative to
+    command: tuple[str, ...]  # the arguments of `harness` that run it again
+    has_file: bool = True
+    packaged: bool = False  # found by name among the shipped cases, whose folder is not the user's
+
+
+def find_cases(names: list[str]) -> list[Case]:
+    if not names and not (names := [str(path) for path in sorted(Path("cases").glob("*.toml"))]):
+        raise HarnessError(f"There are no cases in ./cases. Name a file, or a shipped case: {', '.join(_stems(SHIPPED))}.")
+    cases = [find_case(name) for name in dict.fromkeys(names)]
+    for name in {case.name for case in cases}:
+        if sum(case.name == name for case in cases) > 1:
+            raise HarnessError(f"Two cases are called {name!r}, and a report could not tell them apart. Rename one.")
+    return cases
+
+
+def find_case(name: str) -> Case:
+    if name.lower().endswith(".toml"):
+        return load_case(Path(name))
+    for folder in (Path("cases"), SHIPPED):
+        if name in _stems(folder):
+            return load_case(folder / f"{name}.toml", called=name, packaged=folder == SHIPPED)
+    known = sorted({*_stems(Path("cases")), *_stems(SHIPPED)})
+    hint = f"For a model with no case file, run: harness check {name}" if "/" in name else nearest(name, known)
+    raise HarnessError(f"There is no case {name!r}. {hint}")
+
+
+def load_case(path: Path, *, called: str | None = None, packaged: bool = False) -> Case:
+    try:
+        values = tomllib.loads(prompts.read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise HarnessError(f"{path} is not valid TOML: {error}.") from error
+    folder = path.resolve().parent
+    called = called or (path.stem if folder == Path("cases").resolve() else str(path))
+    return build_case(values, name=path.stem, folder=folder, source=path, command=("run", called), packaged=packaged)
+
+
+def build_case(values: dict[str, Any], *, name: str, folder: Path, source: object, **fields: Any) -> Case:
+    try:
+        file = CaseFile.model_validate(values)
+    except ValidationError as error:
+        raise HarnessError(f"{source}: {_explain(error)}") from error
+    reference, local = file.reference, False
+    if reference.model:
+        model = folder / Path(reference.model).expanduser()
+        if local := model.is_dir():
+            reference = reference.model_copy(update={"model": str(model.resolve())})
+        elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", reference.model):
+            raise HarnessError(f"{source}: there is no folder {model}, and {reference.model!r} is not a hub id.")
+    inputs = file.inputs
+    texts = prompts.read_prompts(folder / inputs.file) if inputs.file else inputs.prompts or list(prompts.BUILT_IN)
+    prompts.check_size(texts, inputs.file or source)
+    return Case(
+        name=name,
+        reference=reference,
+        local=local,
+        prompts=texts,
+        max_new_tokens=inputs.max_new_tokens,
+        long_cap=inputs.long_cap,
+        variants={key: _resolved(variant, file.limits, folder) for key, variant in file.variants.items()},
+        folder=folder,
+        **fields,
+    )
+
+
+def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
+    update: dict[str, Any] = {"limits": limits.model_copy(update=variant.limits.model_dump(exclude_none=True))}
+    if variant.path:
+        update["path"] = str((folder / Path(variant.path).expanduser()).resolve())
+    return variant.model_copy(update=update)
+
+
+def _stems(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.toml"))
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    where = ".".join(str(part) for part in first["loc"] if isinstance(part, str) and "[" not in part)
+    message = "it is missing" if first["type"] == "missing" else first["msg"].removeprefix("Value error, ")
+    return (f"{where}: " if where else "") + message + ("" if message[-1] in ".?" else ".")

@@ -1,0 +1,173 @@
+"""What a case file may say."""
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
+
+DTYPES = ("float32", "float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_bfloat16")
+_ALIASES = {
+    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    "bf16": "bfloat16",
+}
+
+MOST_NEW_TOKENS = 4096
+MOST_LONG_CAP = 131_072
+
+
+def nearest(word: str, known: list[str] | tuple[str, ...]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def parse_dtype(text: str) -> str:
+    parts = text.strip().lower().removeprefix("torch.").split("_")
+    dtype = "_".join(_ALIASES.get(part, part) for part in parts)
+    if dtype not in DTYPES:
+        raise ValueError(f"{text!r} is not a dtype. {nearest(text, DTYPES)}")
+    return dtype
+
+
+def _specifier(text: str) -> str:
+    try:
+        return str(SpecifierSet(f"=={text}" if text[:1].isdigit() else text))
+    except InvalidSpecifier:
+        raise ValueError(f"{text!r} is not a range of versions, such as '>=4.7,<4.9.2'") from None
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is blank")
+    return text
+
+
+_one_or_many = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Dtypes = Annotated[
+    list[Annotated[str, AfterValidator(parse_dtype)]],
+    _one_or_many,
+    AfterValidator(lambda dtypes: list(dict.fromkeys(dtypes))),
+]
+Text = Annotated[str, AfterValidator(_not_blank)]
+Table = dict[str, JsonValue]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _know_every_key(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {nearest(key, list(cls.model_fields))}")
+        return values
+
+
+class Reference(Section):
+    model: Text | None = None
+    revision: Text | None = None
+    architecture: Table | None = None
+    seed: StrictInt = 0
+    large: StrictBool = False  # pytest runs its miniature, unless given --full-size
+
+    @model_validator(mode="after")
+    def _name_a_model(self) -> Self:
+        if self.architecture is not None and not isinstance(self.architecture.get("model_type"), str):
+            raise ValueError('`architecture` needs a `model_type`, such as "llama"')
+        if not self.model and not self.architecture:
+            raise ValueError("give a `model`, an `architecture`, or both")
+        return self
+
+
+class Inputs(Section):
+    prompts: Annotated[list[Text], _one_or_many, Field(min_length=1)] | None = None
+    file: Text | None = None
+    max_new_tokens: Annotated[StrictInt, Field(ge=1, le=MOST_NEW_TOKENS)] = 24
+    long_cap: Annotated[StrictInt, Field(ge=128, le=MOST_LONG_CAP)] = 1024
+
+    @model_validator(mode="after")
+    def _have_one_source(self) -> Self:
+        if self.prompts and self.file:
+            raise ValueError("give `prompts` or `file`, not both")
+        return self
+
+
+class Limits(Section):
+    mean_kl: Annotated[float, Field(ge=0)] | None = None
+    changed_tokens: Annotated[float, Field(ge=0, le=1)] | None = None
+    host_memory: Annotated[ByteSize, Field(gt=0)] | None = None  # of one rank
+
+
+class KnownFault(Section):
+    verdict: Literal["oom", "hang", "crash", "degenerate", "tp-drift", "drift", "mismatch"]
+    reason: Text
+    link: str = ""
+    versions: dict[str, Annotated[str, AfterValidator(_specifier)]] = {}
+    dtypes: Dtypes = []
+    ranks: Annotated[list[StrictInt], _one_or_many] = []
+    devices: Annotated[list[Literal["cpu", "cuda"]], _one_or_many] = []
+
+    def holds_for(self, *, dtype: str, ranks: int, device: str, versions: dict[str, str]) -> bool:
+        return (
+            dtype in (self.dtypes or [dtype])
+            and ranks in (self.ranks or [ranks])
+            and device in (self.devices or [device])
+            and all(
+                package in versions and SpecifierSet(wanted).contains(versions[package], prereleases=True)
+                for package, wanted in self.versions.items()
+            )
+        )
+
+
+class Variant(Section):
+    backend: Text
+    dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
+    path: Text | None = None
+    convert: Table = {}
+    load: Table = {}
+    decode: Table = {}
+    env: dict[str, Annotated[str | StrictInt, AfterValidator(str)]] = {}
+    tensor_parallel: StrictBool = False
+    tp_plan: dict[str, str] | None = None
+    own_mpi: StrictBool = False  # the backend calls MPI_Init, so its ranks need an Open MPI job
+    limits: Limits = Limits()
+    xfail: Annotated[list[KnownFault], _one_or_many] = []
+
+    @property
+    def converts(self) -> bool:
+        return self.backend == "ctranslate2" and not self.path
+
+    @model_validator(mode="after")
+    def _use_every_option(self) -> Self:
+        if self.convert and not self.converts:
+            raise ValueError("`convert` applies only to the ctranslate2 backend, and only without `path`")
+        if self.tp_plan is not None and (not self.tensor_parallel or self.backend == "ctranslate2"):
+            raise ValueError("`tp_plan` needs `tensor_parallel = true`, and CTranslate2 takes no plan")
+        return self
+
+
+class CaseFile(Section):
+    reference: Reference
+    inputs: Inputs = Inputs()
+    limits: Limits = Limits()
+    variants: Annotated[dict[str, Variant], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _have_plain_names(self) -> Self:
+        for name in self.variants:
+            if "," in name or not name or name != name.strip():
+                raise ValueError(f"--variants could not select the variant {name!r}. Rename it")
+        return self

@@ -1,0 +1,115 @@
+"""How much error a precision explains. A budget never depends on the output under test."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from harness.protocol import Loaded
+from harness.trace.golden import Golden
+from harness.trace.noise import (
+    FORCED_RMS,
+    FORCED_WORST,
+    RMS,
+    SATURATED,
+    SUMS_RMS,
+    WORST,
+    Noise,
+    rms,
+    stored_only,
+)
+from harness.trace.sketch import Floats
+
+
+@dataclass(frozen=True)
+class Multiples:
+    """How many times the noise a cell may reach: over all positions, at one, and in one slice."""
+
+    rms: float
+    position: float
+    slice: float
+
+
+# docs/figures.md has what sound and faulty cells reach, and how these were set.
+EXACT = Multiples(8, 12, 8)
+ROUNDED = Multiples(2, 4, 2.5)
+STORED_ONLY = Multiples(1.5, 2, 1.5)
+
+HALF_STEP = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+class Unmeasured(Exception):
+    """The golden has no noise for this precision."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """Noise pooled over a probe's positions, in nats."""
+
+    rms: float
+    position: float
+    slices: Floats
+
+
+@dataclass(frozen=True)
+class Budget:
+    golden: Golden
+    parts: tuple[Noise, ...]  # independent roundings, which add as squares
+    multiples: Multiples
+    # Weights were only rounded to this half precision, so the golden says exactly what to expect.
+    rounded_to: str | None = None
+    step: float = 2.0**-24  # the relative rounding of a score that the engine itself adds up
+
+    def level(self, names: Sequence[str], *, forced_only: bool = False) -> Level:
+        rows = [self.golden.rows[name] for name in names]
+        weights = [len(self.golden[name].target) for name in names]
+        pooled, worst, slices = [], [], []
+        for part in self.parts:
+            noise = part.by_sequence[rows].astype(np.float64)
+            mean, largest = np.sqrt(np.average(noise**2, axis=0, weights=weights)), noise.max(axis=0)
+            pooled.append(max(mean[RMS], mean[FORCED_RMS]) if forced_only else mean[RMS])
+            worst.append(max(largest[WORST], largest[FORCED_WORST]) if forced_only else largest[WORST])
+            # A slice that was quiet in one measurement need not be quiet in the next.
+            slices.append(mean[SUMS_RMS] * np.maximum(part.by_slice, 1))
+        if forced_only:
+            scores = np.concatenate([self.golden[name].sketch.values[:, 0] for name in names])
+            pooled.append(self.step * float(rms(scores)) / 2)
+            worst.append(self.step * float(np.abs(scores).max()))
+        return Level(math.hypot(*pooled), math.hypot(*worst), np.hypot.reduce(slices))
+
+    def tie(self, names: Sequence[str]) -> float:
+        """The largest margin between two tokens that rounding can turn round."""
+        return math.sqrt(2) * self.multiples.position * self.level(names).position
+
+    def between_cells(self) -> "Budget":
+        """For two outputs that were each rounded."""
+        parts = tuple(part.scaled(math.sqrt(2)) for part in self.parts)
+        return replace(self, parts=parts, rounded_to=None, step=self.step * math.sqrt(2))
+
+    def exact(self) -> "Budget":
+        return Budget(self.golden, (self.golden.noise["float32"],), EXACT)
+
+
+def budget_for(golden: Golden, loaded: Loaded) -> Budget:
+    """Judges a model by how it is stored and how it computes, together."""
+    floor = golden.noise["float32"]
+    roundings = [dtype for dtype in loaded.stored if dtype not in ("float32", *loaded.computed.split("_"))]
+    # A checkpoint that is already in a precision loses nothing by being stored in it.
+    stored = [n for d in roundings if (n := _noise(golden, stored_only(d))).by_sequence.any()]
+    if loaded.computed != "float32":
+        name = SATURATED if loaded.saturates else loaded.computed
+        step = HALF_STEP.get(loaded.computed.removeprefix("int8_"), Budget.step)
+        return Budget(golden, (floor, _noise(golden, name), *stored), ROUNDED, step=step)
+    if not stored:
+        return Budget(golden, (floor,), EXACT)
+    # Where storage moves the model less than float32's own rounding may, that must still fit.
+    floor = floor.scaled(EXACT.position / STORED_ONLY.position)
+    uniform = len(loaded.stored) == 1 and loaded.stored[0] in golden.entries[0].shifts
+    return Budget(golden, (floor, *stored), STORED_ONLY, rounded_to=loaded.stored[0] if uniform else None)
+
+
+def _noise(golden: Golden, name: str) -> Noise:
+    if name not in golden.noise:
+        raise Unmeasured(f"the golden has no noise for {name.replace('stored_', 'weights stored as ')}")
+    return golden.noise[name]

@@ -1,0 +1,148 @@
+"""Holds teacher-forced log-probabilities to the budget."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.compare.budget import Budget
+from harness.compare.verdict import Finding, Verdict
+from harness.trace.golden import Entry, Golden
+from harness.trace.noise import fold, position_errors, rms
+from harness.trace.sketch import (
+    FORCED,
+    LOG_PROBABILITIES,
+    REST,
+    SUMS,
+    TOP_COLUMNS,
+    Floats,
+    Sketch,
+    slice_edges,
+)
+
+Sketches = Mapping[str, Sketch]
+Piece = Callable[[int], str]
+
+_MEASURES = {
+    "rms": "log-probabilities are",
+    "position": "one position is",
+    "slice": "one slice of the vocabulary is",
+    "rounded": "against the reference with rounded weights, log-probabilities are",
+}
+
+
+@dataclass(frozen=True)
+class Quality:
+    """How much the precision itself costs, whether or not the cell is faithful to it."""
+
+    kl: float  # a lower bound: the sketch lumps the tail together
+    changed_tokens: float
+
+
+def expected_sketches(golden: Golden, like: Sketches) -> dict[str, Sketch]:
+    """The golden's sketches, in the form that the engine's have."""
+    expected = {}
+    for name, actual in like.items():
+        entry = golden[name]
+        score = entry.sketch.values[:, :1] + entry.inside[:, None]
+        expected[name] = Sketch(score, actual.top) if actual.forced_only else entry.sketch
+    return expected
+
+
+def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Budget, piece: Piece) -> Finding:
+    golden, names = budget.golden, list(actual)
+    places = [(golden[name], step) for name in names for step in range(len(actual[name]))]
+    values = np.concatenate([actual[name].values for name in names]).astype(np.float64)
+    wanted = np.concatenate([expected[name].values for name in names])
+    if (broken := ~np.isfinite(values).all(axis=1)).any():
+        reason = f"logits are not finite at {broken.sum()} of {len(broken)} positions"
+        return Finding(probe, Verdict.DEGENERATE, reason, f"First: {place(*places[broken.argmax()])}.")
+
+    forced_only = values.shape[1] == 1
+    level, difference = budget.level(names, forced_only=forced_only), values - wanted
+    errors = position_errors(difference)
+    ratios = {"rms": float(rms(errors)) / level.rms, "position": float(errors.max()) / level.position}
+    limits = vars(budget.multiples) | {"rounded": budget.exact().multiples.rms}
+    worst = int(errors.argmax())
+    where = _worst_token(*places[worst], values[worst], wanted[worst], piece)
+    if not forced_only:
+        slices = rms(difference[:, SUMS], axis=0) / level.slices
+        ratios["slice"] = float(slices.max())
+    if budget.rounded_to:
+        ratios["rounded"] = _against_rounded(difference, names, budget.rounded_to, budget.exact())
+
+    shares = {measure: ratio / limits[measure] for measure, ratio in ratios.items()}
+    used = max(shares.values())
+    if used <= 1:
+        if wrong := _wrong_top_token(actual, budget, piece):
+            return Finding(probe, Verdict.MISMATCH, "a top token is not the reference's", wrong, ratios, used)
+        reason = "forced token's score only" if forced_only else ""
+        return Finding(probe, Verdict.PASS, reason, ratios=ratios, used=used)
+    measure = next(measure for measure, share in shares.items() if not share <= 1)
+    if measure == "slice":
+        edges, index = slice_edges(golden.facts.width), int(slices.argmax())
+        where = f"Worst: ids {edges[index]} to {edges[index + 1] - 1}."
+    reason = f"{_MEASURES[measure]} {times(ratios[measure])} the noise (limit {times(limits[measure])})"
+    return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
+
+
+def quality(actual: Sketches, golden: Golden) -> Quality | None:
+    if not actual or any(s.forced_only or not np.isfinite(s.values).all() for s in actual.values()):
+        return None
+    columns = slice(TOP_COLUMNS.start, REST + 1)
+    cell = np.concatenate([sketch.values[:, columns] for sketch in actual.values()]).astype(np.float64)
+    reference = np.concatenate([golden[name].sketch.values[:, columns] for name in actual]).astype(np.float64)
+    # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
+    terms = np.exp(reference) * (reference - cell - 1) + np.exp(cell)
+    changed = np.concatenate([sketch.top != golden[name].sketch.top for name, sketch in actual.items()])
+    return Quality(max(float(terms.sum(axis=1).mean()), 0.0), float(changed.mean()))
+
+
+def margin(entry: Entry, step: int, token: int) -> float:
+    """How far `token` is behind the reference's best. Outside the top ids, at least this far."""
+    top = entry.sketch.values[step, TOP_COLUMNS]
+    found = np.flatnonzero(entry.ids[step] == token)
+    return float(top[0] - top[found[0] if found.size else -1])
+
+
+def place(entry: Entry, step: int) -> str:
+    return f"{entry.name}, step {step}"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def times(ratio: float) -> str:
+    return f"{float(f'{ratio:.2g}'):,.0f}×" if 100 <= ratio < 1e9 else f"{ratio:.3g}×"
+
+
+def _against_rounded(difference: Floats, names: list[str], dtype: str, exact: Budget) -> float:
+    shifts = np.concatenate([exact.golden[name].shifts[dtype] for name in names])
+    forced = float(rms(difference[:, FORCED] - shifts[:, 0])) / exact.level(names, forced_only=True).rms
+    if difference.shape[1] == 1:
+        return forced
+    return max(forced, float(rms(fold(difference)[:, 1] - shifts[:, 1]) / rms(exact.level(names).slices)))
+
+
+def _wrong_top_token(actual: Sketches, budget: Budget, piece: Piece) -> str:
+    """Finds a winner that the sketch cannot see, such as a row of padding."""
+    tie = budget.tie(list(actual))
+    for name, sketch in actual.items():
+        entry = budget.golden[name]
+        for step in np.flatnonzero((sketch.top != entry.sketch.top) & (sketch.top >= 0)).tolist():
+            if margin(entry, step, token := int(sketch.top[step])) > tie:
+                wanted = quoted(piece(int(entry.sketch.top[step])))
+                return f"First: {place(entry, step)}: {wanted} expected, {quoted(piece(token))} here."
+    return ""
+
+
+def _worst_token(entry: Entry, step: int, actual: Floats, expected: Floats, piece: Piece) -> str:
+    column = int(np.abs(actual - expected)[LOG_PROBABILITIES][:REST].argmax())
+    token = entry.target[step] if column == FORCED else int(entry.ids[step, column - 1])
+    digits = 2 if abs(actual[column] - expected[column]) > 0.05 else 6
+    return (
+        f"Worst: {place(entry, step)}, {quoted(piece(token))}: "
+        f"{expected[column]:.{digits}f} expected, {actual[column]:.{digits}f} here."
+    )

@@ -1,0 +1,61 @@
+"""What only a tensor-parallel cell is asked: was it sharded, and do its ranks agree?"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.compare.budget import Budget
+from harness.compare.logits import compare_logits
+from harness.compare.verdict import Finding, Verdict, gravest
+from harness.trace.trace import Trace
+
+
+def prove_sharded(traces: Sequence[Trace]) -> Finding:
+    for rank, trace in enumerate(traces):
+        loaded = trace.loaded
+        if not loaded.split_layers or not 0 < loaded.rank_bytes < loaded.whole_bytes:
+            problem = f"rank {rank} holds the whole model"
+        # The layers of a model's blocks are numbered; its embedding and output layer are not.
+        elif not any(re.search(r"\d", name) for name in loaded.split_layers):
+            problem = f"only {', '.join(loaded.split_layers)} were split, and no layer of any block"
+        else:
+            continue
+        return Finding("sharded", Verdict.TP_DRIFT, f"nothing was really sharded: {problem}")
+    loaded = max((trace.loaded for trace in traces), key=lambda loaded: loaded.rank_bytes)
+    share = loaded.rank_bytes / loaded.whole_bytes
+    reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
+    return Finding("sharded", Verdict.PASS, reason)
+
+
+def compare_ranks(traces: Sequence[Trace], budget: Budget) -> Finding:
+    first = traces[0]
+    findings = []
+    for rank, trace in enumerate(traces[1:], 1):
+        findings.append(_compare("ranks", trace, first, budget, f"rank {rank} disagrees with rank 0"))
+        for name, run in trace.probes.items():
+            # Ranks that pick different tokens feed different inputs to the same collective.
+            if [out.tokens for out in run.outputs] != [out.tokens for out in first.probes[name].outputs]:
+                reason = f"rank {rank} generates other tokens than rank 0 ({name})"
+                findings.append(Finding("ranks", Verdict.TP_DRIFT, reason))
+    return gravest(findings)
+
+
+def compare_with_one_rank(trace: Trace, one_rank: Trace | None, budget: Budget) -> Finding:
+    if one_rank is None:
+        return Finding("one-rank", Verdict.SKIP, "the one-rank cell gave nothing to compare with")
+    return _compare("one-rank", trace, one_rank, budget, "against the one-rank cell")
+
+
+def _compare(probe: str, actual: Trace, expected: Trace, budget: Budget, subject: str) -> Finding:
+    findings = [
+        compare_logits(probe, run.sketches, other.sketches, budget.between_cells(), actual.piece)
+        for name, run in actual.probes.items()
+        if run.sketches and (other := expected.probes.get(name)) and other.sketches
+    ]
+    if not findings:
+        return Finding(probe, Verdict.SKIP, "no probe gave logits on both sides")
+    worst = gravest(findings)
+    if worst.verdict is Verdict.DRIFT:
+        return replace(worst, verdict=Verdict.TP_DRIFT, reason=f"{subject}: {worst.reason}")
+    # Any other fault is one against the golden, which the probe's own line has.
+    return Finding(probe, Verdict.PASS, ratios=worst.ratios, used=worst.used) if worst.used is not None else worst

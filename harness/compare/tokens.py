@@ -1,0 +1,131 @@
+"""Holds generated tokens to the reference's, up to the first tie."""
+
+import math
+from collections.abc import Sequence
+
+from harness.compare.budget import Budget
+from harness.compare.logits import Piece, margin, place, quoted
+from harness.compare.verdict import Finding, Verdict
+from harness.trace.golden import Golden
+from harness.trace.trace import Output
+
+STUCK_LENGTH = 4  # fewer equal tokens than this are an ordinary answer
+
+
+def compare_greedy(probe: str, outputs: Sequence[Output], budget: Budget, piece: Piece) -> Finding:
+    golden = budget.golden
+    tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
+    steps = [first_difference(output, golden) for output in outputs]
+    unexplained = [
+        (output, step)
+        for output, step in zip(outputs, steps, strict=True)
+        if step is not None and margin(golden[output.entry], step, output.tokens[step]) > tie
+    ]
+    if finding := _degenerate(probe, outputs, [output for output, _ in unexplained], golden, piece):
+        return finding
+    if finding := _wrong_stop(probe, outputs, golden):
+        return finding
+    if unexplained:
+        output, step = unexplained[0]
+        entry, token = golden[output.entry], output.tokens[step]
+        return Finding(
+            probe,
+            Verdict.MISMATCH,
+            f"{len(unexplained)} of {len(outputs)} outputs leave the reference's where there is no tie",
+            f"First: {place(entry, step)}: {quoted(piece(entry.target[step]))} expected, {quoted(piece(token))} "
+            f"here, {margin(entry, step, token):.3g} nats behind (limit {tie:.3g}).",
+        )
+    ties = sum(step is not None for step in steps)
+    return Finding(probe, Verdict.PASS, f"{ties} of {len(outputs)} outputs part at a tie" if ties else "")
+
+
+def compare_production(probe: str, outputs: Sequence[Output], golden: Golden, piece: Piece) -> Finding:
+    """Options that steer the search change the tokens on purpose, so only their health is judged."""
+    return (
+        _degenerate(probe, outputs, outputs, golden, piece)
+        or _wrong_stop(probe, outputs, golden)
+        or Finding(probe, Verdict.PASS, "judged for degenerate output and stopping only")
+    )
+
+
+def compare_beams(probe: str, outputs: Sequence[Output], budget: Budget) -> Finding:
+    """Beams are judged by their scores: near-equal ones may end in quite different tokens."""
+    golden = budget.golden
+    if finding := _wrong_stop(probe, outputs, golden):
+        return finding
+    tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
+    for output, beam in zip(outputs, golden.beams, strict=True):
+        score, forced = output.score, output.forced_score
+        if score is None or forced is None or not math.isfinite(score + forced):
+            return Finding(probe, Verdict.DEGENERATE, f"the beam's score for {output.entry} is not finite")
+        limit = math.sqrt(len(beam.tokens)) * (tie + 2 * budget.step * abs(beam.score))
+        wanted = {"its own tokens, teacher-forced, give": forced}
+        if output.tokens == beam.tokens or beam.margin > limit:
+            wanted["the reference's search finds"] = beam.score
+        for source, expected in wanted.items():
+            if abs(score - expected) > limit:
+                reason = f"beam search scores {output.entry} at {score:.5f}, but {source} {expected:.5f}"
+                return Finding(probe, Verdict.MISMATCH, f"{reason} (limit {limit:.2g})")
+    return Finding(probe, Verdict.PASS)
+
+
+def first_difference(output: Output, golden: Golden) -> int | None:
+    pairs = zip(output.tokens, golden[output.entry].target, strict=False)
+    return next((step for step, (actual, expected) in enumerate(pairs) if actual != expected), None)
+
+
+def _end_ids(output: Output, golden: Golden) -> list[int]:
+    return golden.facts.end_ids if output.end_id is None else [output.end_id]
+
+
+def _wrong_stop(probe: str, outputs: Sequence[Output], golden: Golden) -> Finding | None:
+    for output in outputs:
+        count = len(output.tokens)
+        ends = [step for step, token in enumerate(output.tokens) if token in _end_ids(output, golden)]
+        if count > output.limit:
+            problem = f"has {count} tokens, past the limit of {output.limit}"
+        elif ends and ends[0] != count - 1:
+            problem = f"goes on after the end token at step {ends[0]}"
+        elif not ends and count < output.limit:
+            problem = f"stops after {count} of {output.limit} tokens, with no end token"
+        else:
+            continue
+        return Finding(probe, Verdict.MISMATCH, f"the output for {output.entry} {problem}")
+    return None
+
+
+def _symptom(tokens: Sequence[int], end_ids: Sequence[int], pad_id: int | None) -> str:
+    body = [token for token in tokens if token not in end_ids]
+    if not body:
+        return "empty"
+    if set(body) == {pad_id}:
+        return "only padding"
+    return "one token, repeated" if len(set(body)) == 1 and len(body) >= STUCK_LENGTH else ""
+
+
+def _degenerate(
+    probe: str, outputs: Sequence[Output], unexplained: Sequence[Output], golden: Golden, piece: Piece
+) -> Finding | None:
+    """Most outputs have to be ill: any fault makes the odd one stick, and that is drift."""
+    pad_id = golden.facts.special_ids.get("pad")
+    healthy = [
+        output
+        for output in outputs
+        if not _symptom(golden[output.entry].target[: output.limit], _end_ids(output, golden), pad_id)
+    ]
+    ill = [
+        (output, symptom)
+        for output in healthy
+        if (symptom := _symptom(output.tokens, _end_ids(output, golden), pad_id))
+        # After a tie, a sound model may repeat itself or stop, but it does not answer in padding.
+        and (output in unexplained or not output.tokens or symptom == "only padding")
+    ]
+    if 2 * len(ill) <= len(healthy):
+        return None
+    output, symptom = ill[0]
+    return Finding(
+        probe,
+        Verdict.DEGENERATE,
+        f"{len(ill)} of {len(outputs)} outputs are {symptom}",
+        f"First: {output.entry}: {quoted(''.join(map(piece, output.tokens[:8])))}.",
+    )

@@ -1,0 +1,104 @@
+"""Reads a CTranslate2 folder without loading it. Only `model.bin` says how weights are stored."""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from harness.errors import HarnessError
+from harness.files import read_json
+
+_DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
+_TASKS = {"TransformerSpec": "encoder-decoder", "TransformerDecoderSpec": "decoder"}
+_OLDEST_BINARY_VERSION = 4  # the first that names each tensor's type
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    spec: str
+    tensors: dict[str, Tensor]
+    config: dict[str, Any]
+
+    @property
+    def task(self) -> str:
+        return _TASKS.get(self.spec, self.spec)
+
+    @property
+    def stored(self) -> tuple[str, ...]:
+        """The types of the weights. Scalars and quantization scales are float32 in every folder."""
+        return tuple(
+            sorted(
+                {
+                    tensor.dtype
+                    for name, tensor in self.tensors.items()
+                    if tensor.shape and tensor.dtype != "int32" and not name.endswith("_scale")
+                }
+            )
+        )
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
+    @property
+    def embedding_width(self) -> int:
+        name = min(name for name in self.tensors if "/embeddings" in name and name.endswith("/weight"))
+        return self.tensors[name].shape[-1]
+
+    def vocabulary(self, side: str = "target") -> list[str]:
+        for stem in ("vocabulary", "shared_vocabulary", f"{side}_vocabulary"):
+            if (path := self.path / f"{stem}.json").exists():
+                return list(read_json(path))
+            if (path := self.path / f"{stem}.txt").exists():
+                return path.read_bytes().decode().removesuffix("\n").split("\n")
+        raise HarnessError(f"{self.path} has no vocabulary file. Copy the whole folder, or convert again.")
+
+
+def read_folder(path: Path) -> Folder:
+    if not path.is_dir():
+        raise HarnessError(f"There is no folder {path}. Give the folder that the converter wrote.")
+    weights = path / "model.bin"
+    if not weights.is_file():
+        raise HarnessError(
+            f"{path} is not a CTranslate2 folder: it has no model.bin. Give the folder that the converter wrote."
+        )
+    try:
+        with weights.open("rb") as file:
+            spec, tensors = _read_index(file)
+    except (struct.error, ValueError, IndexError) as error:
+        raise HarnessError(
+            f"{weights} is cut short or damaged. Copy it again, or convert the model again."
+        ) from error
+    config = path / "config.json"
+    return Folder(path, spec, tensors, read_json(config) if config.exists() else {})
+
+
+def _read_index(file: BinaryIO) -> tuple[str, dict[str, Tensor]]:
+    def number(code: str) -> int:
+        return int(struct.unpack(code, file.read(struct.calcsize(code)))[0])
+
+    def text() -> str:
+        return file.read(number("<H"))[:-1].decode()
+
+    if number("<I") < _OLDEST_BINARY_VERSION:
+        raise ValueError("unknown binary version")
+    spec, _revision = text(), number("<I")
+    tensors = {}
+    for _ in range(number("<I")):
+        name = text()
+        shape = tuple(number("<I") for _ in range(number("<B")))
+        dtype, size = _DTYPES[number("<B")], number("<I")
+        tensors[name] = Tensor(shape, dtype, file.tell(), size)
+        file.seek(size, 1)
+    number("<I")  # the count of aliases follows the last tensor, unless the file was cut
+    return spec, tensors

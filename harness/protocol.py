@@ -1,0 +1,89 @@
+"""What a backend is given and what it returns. A backend knows nothing of goldens or verdicts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = ["Backend", "Generation", "Load", "Loaded", "Request", "Search", "Unsupported"]
+
+
+class Unsupported(Exception):
+    """This cannot run here. Raised by a load it skips the cell, and by a request the probe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """The argument of a backend's constructor."""
+
+    path: str  # the variant's folder, or else the reference's
+    task: str  # "decoder" or "encoder-decoder"
+    dtype: str
+    device: str  # "cpu" or "cuda"; the visible GPU of index LOCAL_RANK is this rank's
+    threads: int
+    end_ids: Sequence[int] = ()
+    rank: int = 0
+    ranks: int = 1
+    rendezvous: str = ""  # a file name that all ranks of the cell share, and no other cell
+    shared_gpu: bool = False
+    timeout: float = 600  # the harness's own; a collective's must be longer, or a hang reads as a crash
+    tp_plan: Mapping[str, str] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # the variant's `load` table
+    decode: Mapping[str, Any] = field(default_factory=dict)  # the variant's `decode` table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    """What was really loaded, read back from the engine."""
+
+    computed: str
+    # The precisions that weights were rounded to on disk; none for the reference's own checkpoint.
+    stored: Sequence[str] = ()
+    # Ways to get logits, the fullest first: "forward" (one pass), "cached" (token by token),
+    # "prefill" (the prompt in one pass, then token by token).
+    modes: Sequence[str] = ("forward",)
+    concurrent: bool = False  # whether several threads may call `logits` at once
+    saturates: bool = False  # whether int8 products saturate at 16 bits on this CPU
+    rank_bytes: int = 0  # weights on this rank
+    whole_bytes: int = 0  # weights of the whole model
+    split_layers: Sequence[str] = ()
+    vocabulary: Sequence[str] = ()
+    special_ids: Mapping[str, int] = field(default_factory=dict)  # "end", "start", "bos", "unk"
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """Teacher forcing: row i of the answer predicts `target[i]` from the prompt and `target[:i]`."""
+
+    prompt: Sequence[int]
+    target: Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    max_new_tokens: int
+    beams: int = 1
+    end_id: int | None = None  # stop at this token instead of the model's own
+    production: bool = False  # also apply those `decode` options that steer the search
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: Sequence[int]  # new tokens only, with the end token if one was reached
+    score: float | None = None  # for beams: the sum of the tokens' log-probabilities
+
+
+class Backend(Protocol):
+    """An engine with one model loaded. Its constructor takes a `Load`."""
+
+    def describe(self) -> Loaded: ...
+
+    def logits(self, requests: Sequence[Request], mode: str) -> Iterable[NDArray[np.floating[Any]]]:
+        """Runs one batch. Gives [len(target), vocabulary] logits for each request, or, from an
+        engine that has no more, the [len(target)] log-probabilities of the forced tokens."""
+        ...
+
+    def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> Sequence[Generation]: ...

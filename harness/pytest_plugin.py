@@ -1,0 +1,98 @@
+"""`pytest cases/ --ranks N`: one test a cell.
+
+pytest loads this in every project that has the harness installed, so it imports little until
+it has found a case file.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.errors import HarnessError
+
+if TYPE_CHECKING:
+    from harness.case.case import Case
+    from harness.pytest_session import Session
+    from harness.runner.plan import Cell
+
+_SESSION = pytest.StashKey["Session"]()
+_TABLES = [re.compile(rb"^[\s\xef\xbb\xbf]*\[?\s*%b\s*[.\]=]" % name, re.M) for name in (b"reference", b"variants")]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("harness", "model regression cases")
+
+    def add(name: str, **attributes: Any) -> None:
+        group.addoption(name, dest=f"harness_{name.removeprefix('--harness').strip('-')}", **attributes)
+
+    add("--ranks", type=int, metavar="N", help="Run every degree from 1 to N.")
+    add("--frozen", action="store_true", help="Never record a missing golden.")
+    add("--miniature", action="store_true", help="Run miniatures of all cases.")
+    add("--full-size", action="store_true", help="Run large cases at full size, not as miniatures.")
+    # Projects and other plugins have a --device, a --timeout and a --strict of their own.
+    add("--harness-device", default="auto", metavar="auto|cpu|cuda", help="cuda never falls back.")
+    add("--harness-timeout", type=float, default=600.0, metavar="SECONDS", help="When a stalled cell hangs.")
+    add("--harness-strict", action="store_true", help="Fail a cell that cannot run here.")
+    add("--harness-goldens", type=Path, metavar="DIR", help="Where goldens lie.")
+    add("--harness-report-dir", type=Path, default=Path("reports/latest"), metavar="DIR", help="For the report.")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "CaseFile | None":
+    """Takes a TOML file with both of a case's tables. In a folder called `cases` one will do,
+    so that a case with a mistyped table is an error, and not silently left out."""
+    if file_path.suffix != ".toml":
+        return None
+    content = file_path.read_bytes().replace(b"\0", b"")
+    tables = sum(bool(table.search(content)) for table in _TABLES)
+    modelled = re.search(rb"\b(backend|model|model_type)\s*=", content)
+    if modelled and tables >= (1 if file_path.parent.name == "cases" else 2):
+        return CaseFile.from_parent(parent, path=file_path)
+    return None
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator["CellItem"]:
+        try:
+            case, cells = _session(self.config).collect(self.path)
+        except HarnessError as error:
+            raise self.CollectError(str(error)) from None
+        for cell in cells:
+            yield CellItem.from_parent(self, name=f"{case.name}[{cell.id}]", case=case, cell=cell)
+
+
+class CellItem(pytest.Item):
+    def __init__(self, *, case: "Case", cell: "Cell", **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.case, self.cell = case, cell
+
+    def runtest(self) -> None:
+        # Under xdist every process holds every item, and runs only some.
+        peers = [self] if hasattr(self.config, "workerinput") else self.session.items
+        selected = [(item.case, item.cell) for item in peers if isinstance(item, CellItem)]
+        _session(self.config).test(self.case, self.cell, selected)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if _SESSION in session.config.stash:
+        status = session.config.stash[_SESSION].finish()
+        if session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = status
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    for line in config.stash[_SESSION].summary if _SESSION in config.stash else ():
+        terminalreporter.write_line(line)
+
+
+def _session(config: pytest.Config) -> "Session":
+    if _SESSION not in config.stash:
+        from harness.pytest_session import Session
+
+        config.stash[_SESSION] = Session(config)
+    return config.stash[_SESSION]

@@ -1,0 +1,77 @@
+"""The one run behind all of a pytest session's cells, so that they share the ranks."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from harness.api import Run
+from harness.case.case import Case, load_case
+from harness.compare.verdict import Verdict
+from harness.errors import HarnessError
+from harness.report.model import PASSED, CellResult
+from harness.report.text import failure_text, printable
+from harness.runner.plan import Cell, cells_of
+from harness.runner.pool import Pool
+from harness.runner.prepare import prepare
+from harness.runner.settings import Settings
+
+Started = dict[Cell, asyncio.Task[CellResult]]
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        names = ("ranks", "device", "timeout", "miniature", "frozen", "strict", "goldens", "report-dir")
+        self._settings = Settings(**{name.replace("-", "_"): config.getoption(f"harness_{name}") for name in names})
+        self._full_size = config.getoption("harness_full-size")
+        self._stack = contextlib.ExitStack()
+        self._run: Run | None = None
+        self._started: dict[tuple[Path, str, Cell], asyncio.Task[Started]] = {}
+        self.summary: list[str] = []
+
+    def collect(self, path: Path) -> tuple[Case, list[Cell]]:
+        case = load_case(path)
+        return case, cells_of(case, self._settings, self._settings.ranks or 1)
+
+    def test(self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]]) -> None:
+        try:
+            result = self._result(case, cell, selected)
+        except HarnessError as error:
+            raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+        if result.failed:
+            pytest.fail(failure_text(result), pytrace=False)
+        if result.verdict is Verdict.XFAIL:
+            pytest.xfail(printable(result.reason))
+        if result.verdict is Verdict.SKIP:
+            if self._settings.strict and not result.impossible:
+                pytest.fail(printable(f"--harness-strict allows no skip: {result.reason}"), pytrace=False)
+            raise pytest.skip.Exception(printable(result.reason), _use_item_location=True)
+
+    def finish(self) -> int:
+        with self._stack:
+            if not self._run or not self._run.report.cells:
+                return PASSED
+            self._run.pool.cancel()
+            report = self._run.finish(named=True)
+        self.summary = [printable(line) for line in (*report.notes, *(f"Incomplete: {x}" for x in report.incomplete))]
+        if small := dict.fromkeys(cell.case for cell in report.cells if cell.miniature):
+            self.summary.append(printable(f"Checked as miniatures, not at full size: {', '.join(small)}."))
+        return report.exit_status
+
+    def _result(self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]]) -> CellResult:
+        if not self._run:
+            ranks = self._settings.ranks or 1
+            self._run = Run(self._stack.enter_context(Pool(ranks)), self._settings)
+        pool = self._run.pool
+        waiting = [(x, y) for x, y in selected if (x.folder, x.name, y) not in self._started]
+        for each in {(x.folder, x.name): x for x, _ in waiting}.values():
+            cells = [y for x, y in waiting if x is each]
+            task = pool.loop.create_task(self._start(each, cells, self._run))
+            self._started |= {(each.folder, each.name, y): task for y in cells}
+        return pool.wait(pool.wait(self._started[case.folder, case.name, cell])[cell])
+
+    async def _start(self, case: Case, cells: list[Cell], run: Run) -> Started:
+        small = self._settings.miniature or (case.reference.large and not self._full_size)
+        return run.start(await prepare(case, cells, run.pool, replace(self._settings, miniature=small)))

@@ -1,0 +1,1 @@
+"""Results as data, and the forms in which they are shown."""

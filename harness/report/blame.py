@@ -1,0 +1,50 @@
+"""Names the first broken link: reference, conversion, precision or sharding."""
+
+from collections.abc import Sequence
+
+from harness.compare.verdict import Verdict
+from harness.report.model import CellResult
+
+_RAN_SHORT = (Verdict.OOM, Verdict.HANG)  # these say nothing of whether the numbers are right
+
+
+def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
+    """Walks the chain towards `cell`. A link that was not run is never assumed sound."""
+    peers = [x for x in cells if (x.case, x.miniature) == (cell.case, cell.miniature) and x.ran]
+
+    def sound(candidates: list[CellResult]) -> bool | None:
+        telling = [x for x in candidates if x is cell or x.verdict not in _RAN_SHORT]
+        return all(x.verdict is Verdict.PASS for x in telling) if telling else None
+
+    def own(dtype: str, ranks: int) -> list[CellResult]:
+        return [x for x in peers if (x.variant, x.dtype, x.ranks) == (cell.variant, dtype, ranks)]
+
+    if not cell.converted:
+        return "conversion"
+    if cell.verdict in _RAN_SHORT and cell.ranks == 1:
+        return "running"
+    reference = sound([x for x in peers if x.is_reference and (x.dtype, x.ranks) == ("float32", 1)])
+    recorded = cell.recorded_with.get("transformers")
+    if reference is None and cell.versions.get("transformers", recorded) == recorded:
+        reference = True  # the golden is this very version's output
+    chain = [("reference", reference)]
+    exact = sound(own("float32", 1))
+    if not cell.is_reference or exact is None:
+        chain.append(("conversion", exact))
+    if cell.dtype != "float32":
+        chain.append(("precision", sound(own(cell.dtype, 1))))
+    if cell.ranks > 1:
+        chain.append(("sharding", False))
+
+    suspects: list[str] = []
+    for link, state in chain:
+        # A later link that is sound clears all before it.
+        suspects = [] if state else [*suspects, link]
+        if state is False:
+            break
+    return f"{' or '.join(suspects)}, not separated" if len(suspects) > 1 else "".join(suspects)
+
+
+def blame(cells: Sequence[CellResult]) -> None:
+    for cell in cells:
+        cell.link = first_broken_link(cell, cells) if cell.verdict.is_fault else ""

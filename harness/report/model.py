@@ -1,0 +1,131 @@
+"""What `report.json` holds."""
+
+from collections import Counter
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from harness.compare.verdict import Verdict
+from harness.errors import HarnessError
+from harness.files import read_json, write_atomically
+
+FORMAT = 1
+
+PASSED, FAILED, WRONG_CALL, INCOMPLETE = range(4)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class ProbeResult(Record):
+    probe: str
+    verdict: Verdict
+    reason: str = ""
+    where: str = ""
+    ratios: dict[str, float] = {}
+    used: float | None = None
+
+
+class RankResult(Record):
+    weight_bytes: int = 0
+    split_layers: int = 0
+    load_peak_bytes: int = 0  # growth of anonymous memory while loading
+    resident_bytes: int = 0  # PSS after the first probe
+    device_bytes: int | None = None
+    gpu: str | None = None
+    load_seconds: float = 0
+    probe_seconds: float = 0
+    curve: list[tuple[float, int]] = []  # seconds, anonymous bytes
+    log: str = ""
+
+
+class CellResult(Record):
+    case: str
+    variant: str
+    dtype: str
+    ranks: int
+    device: str
+    miniature: bool
+    versions: dict[str, str]
+    verdict: Verdict
+    reason: str
+
+    failed: bool = False  # also true for a pass where a known fault was declared
+    impossible: bool = False  # skipped for a degree that the model can never have
+    where: str = ""
+    details: str = ""
+    link: str = ""  # the first broken link, for a failed cell
+    again: str = ""
+    notes: list[str] = []
+
+    backend: str = ""
+    is_reference: bool = False  # plain transformers on the reference's own files
+    converted: bool = True  # false where the converter itself failed
+    recorded_with: dict[str, str] = {}
+    stored: list[str] = []
+    computed: str = ""
+    probes: list[ProbeResult] = []
+    kl: float | None = None
+    changed_tokens: float | None = None
+    hides_below: float | None = None
+    whole_bytes: int = 0
+    by_rank: list[RankResult] = []
+    seconds: float = 0
+
+    @property
+    def subject(self) -> str:
+        return f"{self.case} (miniature)" if self.miniature else self.case
+
+    @property
+    def title(self) -> str:
+        return f"{self.subject} · {self.variant} · {self.dtype} · {self.ranks} rank{'s' * (self.ranks > 1)}"
+
+    @property
+    def ran(self) -> bool:
+        return self.verdict is not Verdict.SKIP
+
+    @property
+    def used(self) -> float | None:
+        return max((probe.used for probe in self.probes if probe.used is not None), default=None)
+
+
+class Report(Record):
+    format: int = FORMAT
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    exit_status: int = INCOMPLETE
+    incomplete: list[str] = []  # why not all that was asked for ran
+    notes: list[str] = []
+    cells: list[CellResult] = []
+
+    def tally(self) -> str:
+        counts = Counter("failed" if cell.failed else cell.verdict.value for cell in self.cells)
+        known = f", {counts['xfail']} known fault{'s' * (counts['xfail'] > 1)}" if counts["xfail"] else ""
+        return f"{counts['pass']} passed, {counts['failed']} failed{known}, {counts['skip']} skipped"
+
+    def status(self) -> int:
+        if any(cell.failed for cell in self.cells):
+            return FAILED
+        return INCOMPLETE if self.incomplete or not any(cell.ran for cell in self.cells) else PASSED
+
+
+def save_report(report: Report, folder: Path) -> None:
+    write_atomically(folder / "report.json", report.model_dump_json() + "\n")
+
+
+def load_report(path: Path) -> Report:
+    path = path / "report.json" if path.is_dir() else path
+    if not path.is_file():
+        raise HarnessError(f"There is no report {path}.")
+    values = read_json(path)
+    found = values.get("format") if isinstance(values, dict) else None
+    if not isinstance(found, int):
+        raise HarnessError(f"{path} is not a report: it has no format number.")
+    if found > FORMAT:
+        raise HarnessError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade it.")
+    try:
+        return Report.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise HarnessError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error

@@ -1,0 +1,151 @@
+"""The live display, and the closing table."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from harness.compare.logits import times
+from harness.compare.verdict import Verdict
+from harness.report.model import CellResult, Report
+from harness.report.text import failure_text, printable, probe_line
+
+_STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta"}
+
+Row = Sequence[str | Text]
+
+
+def say(text: str | Text = "", style: str = "", *, stderr: bool = False) -> None:
+    line = text if isinstance(text, Text) else Text(printable(text), style)
+    Console(stderr=stderr, highlight=False).print(line, soft_wrap=True)
+
+
+def show_table(header: Row, rows: Iterable[Row]) -> None:
+    """Plain columns that never wrap or cut: the last one may be long, and logs have no width."""
+    table = [[cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
+    for number, row in enumerate(table):
+        line = Text("  ", style="dim" if number == 0 else "")
+        for cell, width in zip(row, widths, strict=True):
+            line += cell + " " * (width - cell.cell_len + 2)
+        line.rstrip()
+        say(line)
+
+
+def verdict_text(cell: CellResult) -> Text:
+    if cell.failed:
+        return Text("FAIL " + cell.verdict, "bold red")
+    return Text(cell.verdict, _STYLES[cell.verdict])
+
+
+class Display:
+    """A bar on a terminal. In a log, or under mpirun, a line for each step and each verdict."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        columns = (SpinnerColumn(), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
+        self._bar = Progress(
+            *columns,
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+            refresh_per_second=4,
+        )
+        self._row = self._bar.add_task("", total=None)
+        self._announced: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def expect(self, cells: int) -> None:
+        self._bar.update(self._row, total=cells)
+
+    def running(self, stages: dict[str, str]) -> None:
+        shown = [label if ": " in label else f"{label}: {stage}" for label, stage in stages.items()]
+        self._bar.update(self._row, description=printable(", ".join(shown)))
+        for label in stages.keys() - self._announced if self._bar.disable else ():
+            self._announced.add(label)
+            if label.endswith(("recording", "converting")):
+                self.note(label)
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(printable(text)), soft_wrap=True)
+
+    def result(self, cell: CellResult) -> None:
+        self._bar.advance(self._row)
+        if self._bar.disable and cell.ran:
+            self.note(f"{cell.title}: {cell.verdict}")
+
+
+def show_report(report: Report, *, verbose: bool = False) -> None:
+    for subject, grouped in itertools.groupby(report.cells, key=lambda cell: cell.subject):
+        cells = list(grouped)
+        say()
+        say(subject, "bold")
+        show_table(
+            ("variant", "dtype", "ranks", "device", "verdict", "budget", "KL", "changed", ""), map(_row, cells)
+        )
+        _show_notes(cells)
+        for cell in (cell for cell in cells if verbose and cell.probes):
+            say(f"\n  {cell.title}")
+            say("\n".join(f"    {probe_line(probe)}" for probe in cell.probes))
+    show_failures(report.cells)
+    show_ending(report)
+
+
+def show_failures(cells: Sequence[CellResult]) -> None:
+    """One account for each broken link, from the cell nearest to it."""
+    groups: dict[tuple[str, ...], list[CellResult]] = {}
+    for cell in (cell for cell in cells if cell.failed):
+        groups.setdefault((cell.subject, cell.link, "" if cell.link == "reference" else cell.variant), []).append(cell)
+    for group in groups.values():
+        first = min(group, key=lambda cell: (cell.ranks, cell.dtype != "float32", not cell.is_reference))
+        head, _, body = failure_text(first).partition("\n")
+        say()
+        say(head, "bold red")
+        say(body)
+        if others := len(group) - 1:
+            say(f"  {others} more cell{'s fail' if others > 1 else ' fails'} behind this link.")
+
+
+def show_ending(report: Report) -> None:
+    say()
+    for reason in report.incomplete:
+        say(f"Incomplete: {reason}", "yellow")
+    say(report.tally(), ("bold green", "bold red", "bold red", "bold yellow")[report.exit_status])
+
+
+def _row(cell: CellResult) -> Row:
+    sharded = next((probe.reason for probe in cell.probes if probe.probe == "sharded"), "")
+    rounded = [dtype for dtype in cell.stored if dtype != "float32"]
+    remark = cell.reason if cell.verdict in (Verdict.SKIP, Verdict.XFAIL) else sharded
+    return (
+        cell.variant,
+        cell.dtype,
+        str(cell.ranks),
+        cell.device,
+        verdict_text(cell),
+        "" if cell.used is None else f"{cell.used:.0%}" if cell.used < 10 else times(cell.used),
+        "" if cell.kl is None else f"{cell.kl:.1e}",
+        "" if cell.changed_tokens is None else f"{cell.changed_tokens:.0%}",
+        remark or (f"stored as {' and '.join(rounded)}" if rounded else ""),
+    )
+
+
+def _show_notes(cells: Sequence[CellResult]) -> None:
+    holders: dict[str, list[str]] = {}
+    for cell in cells:
+        for note in cell.notes:
+            holders.setdefault(note, []).append(f"{cell.variant} {cell.dtype}")
+    for note, names in holders.items():
+        everywhere = len(names) == sum(cell.ran for cell in cells) > 1
+        say(f"  {note}" if everywhere else f"  {', '.join(dict.fromkeys(names))}: {note}", "dim")

@@ -1,0 +1,30 @@
+"""A failure in words, the same for the terminal and for pytest."""
+
+import re
+import textwrap
+
+from harness.compare.verdict import Verdict
+from harness.report.model import CellResult, ProbeResult
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Prompts, tokens and logs are data: none of their characters may steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def probe_line(probe: ProbeResult) -> str:
+    used = f"{probe.used:.0%} of the budget" if probe.used is not None and probe.verdict is Verdict.PASS else ""
+    return f"{probe.probe:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, probe.reason)))}".rstrip()
+
+
+def failure_text(cell: CellResult) -> str:
+    lines = [cell.reason[0].upper() + cell.reason[1:] + ".", cell.where]
+    faulty = [probe.probe for probe in cell.probes if probe.verdict.is_fault]
+    if passed := faulty and [probe.probe for probe in cell.probes if probe.verdict is Verdict.PASS]:
+        lines += [f"Failed: {', '.join(faulty)}.", f"Passed: {', '.join(passed)}."]
+    lines += [textwrap.indent(cell.details, "| "), f"First broken link: {cell.link}." * bool(cell.link)]
+    lines += [note for note in cell.notes if "overflows" in note] + [f"Again: {cell.again}"]
+    body = textwrap.indent("\n".join(filter(None, lines)), "  ")
+    return printable(f"FAIL {cell.title}: {cell.verdict}\n{body}")

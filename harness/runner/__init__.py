@@ -1,0 +1,1 @@
+"""Plans cells, and runs them in workers that MPI ranks supervise."""

@@ -1,0 +1,77 @@
+"""The hosts behind the ranks, and which ranks and GPUs a task gets."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from harness.runner.host import Gpu, Seat
+from harness.runner.task import Task
+
+
+@dataclass
+class Host:
+    name: str
+    memory: int
+    ranks: list[int] = field(default_factory=list)
+    cpus: set[int] = field(default_factory=set)
+    gpus: list[Gpu] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    host: Host
+    gpus: tuple[Gpu, ...] = ()  # those that the worker sees
+    local_rank: int = 0  # which of them is its own
+    shared_gpu: bool = False
+
+
+class Cluster:
+    def __init__(self, seats: Sequence[Seat]) -> None:
+        hosts: dict[str, Host] = {}
+        for rank, seat in enumerate(seats):
+            host = hosts.setdefault(seat.host, Host(seat.host, seat.memory))
+            host.ranks.append(rank)
+            host.cpus.update(seat.cpus)
+            host.gpus += [gpu for gpu in seat.gpus if gpu.id not in [known.id for known in host.gpus]]
+        self.seats, self.hosts = seats, list(hosts.values())
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [gpu for host in self.hosts for gpu in host.gpus]
+
+    @property
+    def ranks_with_own_gpu(self) -> int:
+        return sum(min(len(host.ranks), len(host.gpus)) for host in self.hosts)
+
+    def holds(self, ranks: int, memory: int) -> bool:
+        """Whether this many workers of this size fit, spread over the hosts."""
+        return sum(min(len(host.ranks), host.memory // max(memory, 1)) for host in self.hosts) >= ranks
+
+    def place(
+        self, task: Task, running: Sequence[tuple[Task, Sequence[Place]]], warm: Collection[int]
+    ) -> list[Place] | None:
+        """A GPU serves one task at a time, so that its memory can be measured. None: not now."""
+        taken = [(other, place) for other, places in running for place in places]
+        cuda = task.device == "cuda"
+        shared = cuda and task.ranks > self.ranks_with_own_gpu
+        # Alone, a task runs whatever its size: the planner has refused what cannot fit.
+        forced = not running and not self.holds(task.ranks, task.memory)
+        places: list[Place] = []
+        for host in self.hosts:
+            here = [(other, place) for other, place in taken if place.host is host]
+            ranks = [rank for rank in host.ranks if all(place.rank != rank for _, place in here)]
+            gpus = [gpu for gpu in host.gpus if all(gpu not in place.gpus for _, place in here)]
+            room = (host.memory - sum(other.memory for other, _ in here)) // max(task.memory, 1)
+            count = min(task.ranks - len(places), len(ranks), task.ranks if forced else max(room, 0))
+            if cuda and (not gpus or (task.every_gpu and gpus != host.gpus)):
+                continue
+            if cuda and not shared:
+                count = min(count, len(gpus))
+            for index, rank in enumerate(sorted(ranks, key=lambda rank: rank not in warm)[:count]):
+                if not cuda:
+                    places.append(Place(rank, host))
+                elif shared:
+                    places.append(Place(rank, host, (gpus[index % len(gpus)],), shared_gpu=True))
+                else:
+                    places.append(Place(rank, host, tuple(gpus if task.every_gpu else gpus[:count]), index))
+        return places if len(places) == task.ranks else None

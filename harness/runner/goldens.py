@@ -1,0 +1,108 @@
+"""Finds a case's golden, tells whether it is stale, and records it."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from harness import cache
+from harness.errors import HarnessError
+from harness.files import digest, write_atomically
+from harness.runner import needs
+from harness.runner.pool import Pool
+from harness.runner.reference import Reference
+from harness.runner.settings import Settings
+from harness.trace.golden import Golden, load_golden
+from harness.trace.store import Damaged
+
+_OFFLOAD_SHARE = 0.6  # of the host's free memory for weights; the rest is for rounding and activations
+
+
+class GoldenFile:
+    def __init__(self, reference: Reference, pool: Pool, settings: Settings) -> None:
+        self._reference, self._pool, self._settings = reference, pool, settings
+        case = reference.case
+        self._inputs = {"prompts": case.prompts, "max_new_tokens": case.max_new_tokens, "long_cap": case.long_cap}
+
+    @property
+    def destination(self) -> Path:
+        """Where a recording goes. Nothing is written into the package."""
+        case = self._reference.case
+        own = case.has_file and not case.packaged
+        folder = self._settings.goldens or (case.folder.parent / "goldens" if own else cache.root() / "goldens")
+        return folder.resolve() / self._name(self._identity())
+
+    @property
+    def path(self) -> Path:
+        case, path = self._reference.case, self.destination
+        if path.exists():
+            return path
+        if case.packaged and not self._settings.goldens:
+            return case.folder.parent / "goldens" / path.name
+        if not case.has_file and not self._reference.fingerprint:
+            # Offline, `check` cannot know the revision, and takes the last one that it recorded.
+            start, _, end = self._name("\0").partition("\0")
+            known = [x for x in path.parent.glob("*") if x.name.startswith(start) and x.name.endswith(end)]
+            return max(known, key=lambda file: file.stat().st_mtime, default=path)
+        return path
+
+    def load(self) -> Golden | None:
+        """Raises for a golden that is damaged or stale, and for a missing one under --frozen."""
+        path = self.path
+        if not path.exists():
+            if self._settings.frozen:
+                mend = f"Run: {self._record_command()}" if self._reference.case.has_file else "Run without it once."
+                raise HarnessError(f"There is no golden {path}, and --frozen forbids recording one. {mend}")
+            return None
+        try:
+            golden = load_golden(path)
+        except Damaged as error:
+            raise HarnessError(f"The golden {path} is damaged: {error}. {self._mend()}") from error
+        then = golden.provenance.fingerprint
+        if changed := [part for part, now in self._fingerprint().items() if then.get(part) != now]:
+            raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._mend()}")
+        return golden
+
+    async def record(self, device: str) -> Golden:
+        """Always in the base environment, never under an upgrade that is being tested."""
+        reference, case = self._reference, self._reference.case
+        folder, need = await reference.folder(), needs.recording(await reference.shape())
+        cluster = self._pool.cluster
+        free = min(host.memory for host in cluster.hosts)
+        room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else free
+        model = "seeded" if not case.reference.model else Path(folder).name if case.local else case.reference.model
+        task = reference.task(
+            "record",
+            "recording",
+            path=str(folder),
+            seeded=reference.seeded,
+            inputs=self._inputs,
+            provenance={"model": model, "revision": reference.revision, "fingerprint": self._fingerprint()},
+            host_memory=int(free * _OFFLOAD_SHARE) if need > room else None,
+        )
+        task = replace(task, device=device, every_gpu=need > room, memory=min(need, free))
+        async with self._pool.run(task) as outcome:
+            reference.value_of(outcome, "record")
+            write_atomically(self.destination, (outcome.folder / "0" / "golden.safetensors").read_bytes())
+        return load_golden(self.destination)
+
+    def _fingerprint(self) -> dict[str, str]:
+        return self._reference.fingerprint | {"inputs": digest(self._inputs)}
+
+    def _identity(self) -> str:
+        """`check` has no `record`, so each state of its model gets a golden of its own."""
+        fingerprint, revision = self._reference.fingerprint, self._reference.revision
+        return digest(revision or fingerprint)[:12]
+
+    def _name(self, identity: str) -> str:
+        case = self._reference.case
+        name = case.name if case.has_file else f"{case.name}-{digest(self._inputs)[:12]}-{identity}"
+        return f"{name}.miniature.safetensors" if self._reference.miniature else f"{name}.safetensors"
+
+    def _mend(self) -> str:
+        if not self._reference.case.has_file:
+            return "Delete it, and it will be recorded anew."
+        return f"To record it anew, run: {self._record_command()}"
+
+    def _record_command(self) -> str:
+        words = ["harness", "record", *self._reference.case.command[1:], *["--miniature"] * self._reference.miniature]
+        return shlex.join(words + (["--goldens", str(self._settings.goldens)] if self._settings.goldens else []))

@@ -1,0 +1,104 @@
+"""What a rank's machine has to offer, within its cgroup's limits."""
+
+import os
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # as CUDA_VISIBLE_DEVICES names it
+    name: str
+    memory: int  # free at the start
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's view of its host."""
+
+    host: str
+    cpus: list[int]
+    memory: int
+    gpus: list[Gpu]
+
+
+def this_seat() -> Seat:
+    cpus = sorted(os.sched_getaffinity(0))
+    return Seat(socket.gethostname(), cpus[: cpu_quota() or None], available_memory(), find_gpus())
+
+
+def available_memory() -> int:
+    room = [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        for limit_file, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            if (limit := _read(group / limit_file)).isdigit():
+                room.append(int(limit) - _counter(group / "memory.stat", used))
+    return max(0, min(room))
+
+
+def cpu_quota() -> int:
+    """Whole cores that the cgroup allows; 0 where it sets no limit."""
+    quotas = []
+    for group in _groups("cpu"):
+        fields = f"{_read(group / 'cpu.max')} {_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, period = (*fields.split(), "", "")[:2]
+        if quota.isdigit():
+            quotas.append(max(1, int(quota) // int(period)))
+    return min(quotas, default=0)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory in this cgroup, or else on this host."""
+    for group in _groups("memory"):
+        for name in ("memory.events", "memory.oom_control"):
+            if "oom_kill " in _read(group / name):
+                return _counter(group / name, "oom_kill")
+    return _counter(Path("/proc/vmstat"), "oom_kill")
+
+
+def find_gpus() -> list[Gpu]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible == "" or not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.free", "--format=csv,noheader,nounits"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    if answer.returncode:
+        return []
+    rows = [line.split(", ") for line in answer.stdout.splitlines()]
+    gpus = {index: Gpu(uuid, name, int(free) << 20 if free.isdigit() else 0) for index, uuid, name, free in rows}
+    if visible is None:
+        return list(gpus.values())
+    chosen = []
+    for name in map(str.strip, visible.split(",")):
+        known = gpus.get(name) or next((gpu for gpu in gpus.values() if name and gpu.id.startswith(name)), None)
+        if not known and not name.startswith("MIG-"):
+            break  # CUDA too stops at the first name that it does not know
+        # By the user's own name: CUDA may number the GPUs otherwise than nvidia-smi does.
+        chosen.append(Gpu(name, known.name, known.memory) if known else Gpu(name, "MIG instance", 0))
+    return chosen
+
+
+def _groups(controller: str) -> list[Path]:
+    """This process's cgroup and its ancestors, innermost first, in either version's layout."""
+    groups = []
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(path.lstrip("/"))
+            groups += [_CGROUPS / controllers / part for part in (inner, *inner.parents)]
+    return groups
+
+
+def _counter(path: Path, name: str) -> int:
+    return next((int(line.split()[1]) for line in _read(path).splitlines() if line.startswith(f"{name} ")), 0)
+
+
+def _read(path: Path) -> str:
+    return path.read_text().strip() if os.access(path, os.R_OK) else ""

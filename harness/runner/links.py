@@ -1,0 +1,198 @@
+"""How the coordinator reaches the ranks' supervisors.
+
+One rank needs no MPI. Under mpirun, rank 0 is the coordinator. Otherwise the coordinator starts
+mpirun itself, and keeps the terminal, while rank 0 relays for it.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from multiprocessing.connection import Client, Connection, Listener, wait
+from pathlib import Path
+from typing import Any, Protocol
+
+from harness.errors import HarnessError
+from harness.runner import host, launchers
+from harness.runner.supervisor import Message, Supervisor
+
+# A blocking MPI call spins a core that a worker needs; polling at this rate costs 1% of one.
+POLL_SECONDS = 0.01
+_LAUNCH_SECONDS = 120
+
+
+class Link(Protocol):
+    seats: list[host.Seat]
+
+    def send(self, rank: int, message: Message) -> None: ...
+    def receive(self) -> list[Message]: ...
+    def close(self) -> None: ...
+
+
+class LocalLink:
+    def __init__(self) -> None:
+        self.seats = [host.this_seat()]
+        self._supervisor = Supervisor()
+
+    def send(self, rank: int, message: Message) -> None:
+        self._supervisor.handle(message)
+
+    def receive(self) -> list[Message]:
+        return self._supervisor.poll()
+
+    def close(self) -> None:
+        self._supervisor.close()
+
+
+class World:
+    """This process's place in the MPI job that it was started in. On rank 0 it is a `Link`."""
+
+    def __init__(self) -> None:
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            raise HarnessError(f"mpi4py finds no MPI library. {launchers.INSTALL_MPI}") from error
+        self._comm: Any = MPI.COMM_WORLD
+        self.rank: int = self._comm.rank
+        if self._comm.size != launchers.launched_size():
+            library = " ".join(MPI.Get_library_version().replace("Version:", "").split()[:3]).strip(",")
+            raise HarnessError(
+                f"The launcher started {launchers.launched_size()} ranks, but the MPI library ({library}) sees "
+                f"{self._comm.size}: they belong to different MPIs. Use that library's own launcher, or set "
+                "MPI4PY_LIBMPI to the launcher's library."
+            )
+        self._supervisor = Supervisor()
+        self._sent: list[Any] = []
+        self.seats: list[host.Seat] = self._comm.allgather(host.this_seat())
+
+    def send(self, rank: int, message: Message) -> None:
+        if rank == self.rank:
+            self._supervisor.handle(message)
+        else:
+            self._sent.append(self._comm.isend(message, rank))
+
+    def receive(self) -> list[Message]:
+        return self._supervisor.poll() + self._arrived()
+
+    def close(self) -> None:
+        """The job outlives a pool, until `finish`."""
+
+    def serve(self) -> int:
+        """The life of every rank but 0. Returns the exit status that rank 0 gives."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 ends the job, with its results kept
+        try:
+            while True:
+                for message in self._arrived():
+                    if message["do"] == "exit":
+                        self.send(0, {"gone": True})
+                        self._drain()
+                        return int(message["status"])
+                    self._supervisor.handle(message)
+                for event in self._supervisor.poll():
+                    self.send(0, event)
+                time.sleep(POLL_SECONDS)
+        except Exception:
+            # The others would wait for this rank for ever.
+            sys.excepthook(*sys.exc_info())
+            self._supervisor.close()
+            self._comm.Abort(2)
+            raise
+        finally:
+            self._supervisor.close()
+
+    def finish(self, status: int) -> None:
+        """Gives every rank the same exit status: launchers combine different ones."""
+        self._supervisor.close()
+        waiting = self._comm.size - 1
+        for rank in range(1, self._comm.size):
+            self.send(rank, {"do": "exit", "status": status})
+        deadline = time.monotonic() + 5
+        while waiting and time.monotonic() < deadline:
+            waiting -= sum("gone" in message for message in self._arrived())
+            time.sleep(POLL_SECONDS)
+
+    def _arrived(self) -> list[Message]:
+        self._sent = [request for request in self._sent if not request.Test()]
+        return [found.recv() for found in iter(self._comm.improbe, None)]
+
+    def _drain(self) -> None:
+        while self._sent:
+            self._arrived()
+
+
+class LaunchedLink:
+    def __init__(self, ranks: int) -> None:
+        command = launchers.find_mpirun().command(ranks)
+        with tempfile.TemporaryDirectory(prefix="harness-") as folder, Listener(f"{folder}/link") as listener:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            self._mpirun = subprocess.Popen(
+                [*command, sys.executable, "-P", "-m", "harness.runner.links", listener.address],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                process_group=0,
+                preexec_fn=launchers.die_with_parent,
+            )
+            deadline = time.monotonic() + _LAUNCH_SECONDS
+            while not wait([listener._listener._socket], POLL_SECONDS):  # type: ignore[attr-defined]
+                if self._mpirun.poll() is not None or time.monotonic() > deadline:
+                    raise self._lost("did not start")
+            self._connection: Connection[Any, Any] = listener.accept()
+        self.seats: list[host.Seat] = self._connection.recv()
+
+    def send(self, rank: int, message: Message) -> None:
+        with contextlib.suppress(OSError):  # the next `receive` says why
+            self._connection.send((rank, message))
+
+    def receive(self) -> list[Message]:
+        messages = []
+        try:
+            while self._connection.poll():
+                messages.append(self._connection.recv())
+        except (EOFError, OSError):
+            raise self._lost("ended early") from None
+        return messages
+
+    def close(self) -> None:
+        self._connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._mpirun.wait(10)
+        launchers.end(self._mpirun)
+        self._log.close()
+
+    def _lost(self, how: str) -> HarnessError:
+        launchers.end(self._mpirun)
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        ours = [line.partition("harness: ")[2] for line in lines if "harness: " in line]
+        return HarnessError(ours[0] if ours else "\n".join([f"The MPI job {how}. It said:", *lines[-12:]]))
+
+
+def _relay(address: str) -> None:
+    world = World()
+    if world.rank:
+        world.serve()
+        return
+    try:
+        if not Path(address).exists():
+            raise HarnessError("mpirun put rank 0 on another host. Run: mpirun -n N python -m harness.run")
+        with contextlib.suppress(EOFError, OSError), Client(address) as connection:
+            connection.send(world.seats)
+            while True:
+                while connection.poll(POLL_SECONDS):
+                    world.send(*connection.recv())
+                for event in world.receive():
+                    connection.send(event)
+    finally:
+        world.finish(0)
+
+
+if __name__ == "__main__":
+    try:
+        _relay(sys.argv[1])
+    except HarnessError as error:
+        os.write(2, f"harness: {error}\n".encode())
+        sys.exit(2)

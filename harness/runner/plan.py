@@ -1,0 +1,110 @@
+"""Which cells a case has, which of them cannot run here and why, and what the rest need."""
+
+import shutil
+from dataclasses import dataclass, replace
+
+from harness import cache
+from harness.case.case import Case
+from harness.case.schema import Variant, nearest
+from harness.errors import HarnessError
+from harness.runner import launchers, needs
+from harness.runner.cluster import Cluster
+from harness.runner.needs import Needs
+from harness.runner.settings import Settings
+from harness.runner.shape import Shape, obstacle
+from harness.runner.task import size
+
+
+@dataclass(frozen=True)
+class Cell:
+    variant: str
+    dtype: str
+    ranks: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.variant}-{self.dtype}-{self.ranks}"
+
+
+@dataclass(frozen=True)
+class Planned:
+    cell: Cell
+    needs: Needs = Needs()  # noqa: RUF009
+    skip: str = ""
+    never: bool = False  # no machine could run it
+    too_large: bool = False
+
+
+def cells_of(case: Case, settings: Settings, ranks: int) -> list[Cell]:
+    """--dtypes picks among the variants' own; one that no variant lists is tried on all of them."""
+    variants = {name: v for name, v in case.variants.items() if name in (settings.variants or case.variants)}
+    listed = {dtype for variant in variants.values() for dtype in variant.dtypes}
+    return [
+        Cell(name, dtype, degree)
+        for name, variant in variants.items()
+        for dtype in settings.dtypes or variant.dtypes
+        if dtype in variant.dtypes or dtype not in listed
+        for degree in range(1, (ranks if variant.tensor_parallel else 1) + 1)
+    ]
+
+
+def check_selection(cases: list[Case], settings: Settings) -> None:
+    known = sorted({name for case in cases for name in case.variants})
+    for name in settings.variants:
+        if name not in known:
+            raise HarnessError(f"No case here has a variant {name!r}. {nearest(name, known)}")
+
+
+def choose_device(settings: Settings, cluster: Cluster) -> str:
+    if settings.device == "cuda" and not cluster.gpus:
+        raise HarnessError("--device cuda finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu.")
+    return "cuda" if settings.device != "cpu" and cluster.gpus else "cpu"
+
+
+def needs_own_mpi(variant: Variant, ranks: int) -> bool:
+    return ranks > 1 and (variant.own_mpi or variant.backend == "ctranslate2")
+
+
+def plan_cell(cell: Cell, variant: Variant, shape: Shape | None, cluster: Cluster, device: str) -> Planned:
+    """Refuses only what is known not to work."""
+    if shape and (never := obstacle(shape, variant, cell.ranks)):
+        return Planned(cell, skip=never, never=True)
+    planned = Planned(cell, needs.cell(shape, variant, cell.dtype, cell.ranks, device) if shape else Needs())
+    if lacking := _lacking(variant, cell.ranks, cluster, device):
+        return replace(planned, skip=lacking)
+    if shape and (shortfall := _shortfall(planned, variant, shape, cluster)):
+        return replace(planned, skip=shortfall, too_large=True)
+    return planned
+
+
+def free_disk() -> int:
+    cache.root().mkdir(parents=True, exist_ok=True)
+    return shutil.disk_usage(cache.root()).free
+
+
+def _lacking(variant: Variant, ranks: int, cluster: Cluster, device: str) -> str:
+    if variant.backend == "ctranslate2" and ranks > 1:
+        if device != "cuda":
+            return "CTranslate2's tensor parallel runs only on CUDA"
+        if cluster.ranks_with_own_gpu < ranks:
+            return f"CTranslate2's tensor parallel needs {ranks} GPUs, and there are {cluster.ranks_with_own_gpu}"
+    if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < ranks:
+        return f"fewer than {ranks} ranks are on hosts with a GPU"
+    if needs_own_mpi(variant, ranks) and not launchers.find_open_mpi():
+        return f"its ranks need an Open MPI job: {launchers.INSTALL_OPEN_MPI}"
+    return ""
+
+
+def _shortfall(planned: Planned, variant: Variant, shape: Shape, cluster: Cluster) -> str:
+    ranks, need = planned.cell.ranks, planned.needs
+    available = size(sum(host.memory for host in cluster.hosts))
+    if variant.converts and not cluster.holds(1, converting := needs.conversion(shape, variant).host):
+        return f"converting needs {size(converting)} of host memory, and {available} are free"
+    if not cluster.holds(ranks, need.host):
+        return f"it needs {size(need.host * ranks)} of host memory, and {available} are free"
+    if need.device:
+        on_one = need.device * -(-ranks // min(ranks, cluster.ranks_with_own_gpu))
+        # A GPU whose memory is unknown shows 0, and is tried.
+        if 0 < (largest := max(gpu.memory for gpu in cluster.gpus)) < on_one:
+            return f"it needs {size(on_one)} on a GPU, and {size(largest)} are free"
+    return ""

@@ -1,0 +1,137 @@
+"""Everything that can be wrong with a case, found before any of its cells runs."""
+
+import asyncio
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.case.case import Case
+from harness.errors import HarnessError
+from harness.folder import read_folder
+from harness.runner import needs
+from harness.runner.goldens import GoldenFile
+from harness.runner.plan import Cell, Planned, choose_device, free_disk, plan_cell
+from harness.runner.pool import Pool
+from harness.runner.reference import Reference, Unavailable
+from harness.runner.settings import Settings
+from harness.runner.shape import Shape
+from harness.runner.task import size
+from harness.trace.golden import Facts, Golden
+from harness.trace.sketch import vocabulary_digests
+
+
+@dataclass(kw_only=True)
+class Prepared:
+    reference: Reference
+    golden_file: GoldenFile
+    golden: Golden | None  # none until it is recorded
+    plan: list[Planned]
+    device: str
+    notes: list[str] = field(default_factory=list)
+    fell_back: bool = False  # to the miniature, unasked
+    _recording: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _failure: HarnessError | None = None
+
+    async def recorded(self) -> Golden:
+        """The golden, recorded once for all the cells that wait for it."""
+        async with self._recording:
+            if self._failure:
+                raise self._failure
+            try:
+                self.golden = self.golden or await self.golden_file.record(self.device)
+            except HarnessError as error:
+                self._failure = error
+                raise
+            return self.golden
+
+
+class _NotHere(Exception):
+    """The full-size model does not fit, or cannot be had."""
+
+
+async def prepare(case: Case, cells: list[Cell], pool: Pool, settings: Settings) -> Prepared:
+    for name in {cell.variant for cell in cells}:
+        variant = case.variants[name]
+        if variant.path and variant.backend == "ctranslate2":
+            read_folder(Path(variant.path))
+        elif variant.path and not Path(variant.path).exists():
+            raise HarnessError(f"{case.name}: there is no {variant.path}, which the variant {name!r} names.")
+    if settings.miniature:
+        return await _prepare(Reference(case, pool, settings, miniature=True), cells, pool, settings)
+    try:
+        return await _prepare(Reference(case, pool, settings, miniature=False), cells, pool, settings)
+    except _NotHere as reason:
+        prepared = await _prepare(Reference(case, pool, settings, miniature=True), cells, pool, settings)
+        prepared.notes.append(f"{case.name} cannot run at full size here, so its miniature runs. {reason}")
+        prepared.fell_back = True
+        return prepared
+
+
+def too_large(plan: list[Planned], shape: Shape, *, downloads: bool) -> str:
+    """Why the full-size model cannot run: a variant with no cell that fits, or too little disk."""
+    for name in dict.fromkeys(planned.cell.variant for planned in plan):
+        own = [planned for planned in plan if planned.cell.variant == name]
+        if all(planned.skip for planned in own) and (large := [planned for planned in own if planned.too_large]):
+            least = min(large, key=lambda planned: planned.needs.host * planned.cell.ranks + planned.needs.device)
+            return f"It has {shape.parameters / 1e9:.1f} billion parameters. For {least.cell.id}, {least.skip}."
+    disk = needs.checkpoint(shape) + max(planned.needs.disk for planned in plan)
+    if downloads and disk > free_disk():
+        return f"It needs {size(disk)} of disk, and {size(free_disk())} are free."
+    return ""
+
+
+def check_family(path: Path, facts: Facts, model: str) -> None:
+    """A conversion of another model is a wrong call, where a damaged one is a verdict."""
+    folder = read_folder(path)
+    if folder.task != facts.task:
+        difference = f"it is of the kind {folder.task}, and the reference is {facts.task}"
+    elif folder.embedding_width != facts.embedding_width:
+        difference = f"its width is {folder.embedding_width}, and the reference's is {facts.embedding_width}"
+    else:
+        vocabulary = folder.vocabulary()
+        alike = set(vocabulary_digests(vocabulary, facts.tokens)) & set(facts.vocabulary)
+        if alike or abs(len(vocabulary) - facts.tokens) <= facts.tokens // 100:
+            return
+        difference = f"it has another vocabulary, of {len(vocabulary):,} tokens against {facts.tokens:,}"
+    raise HarnessError(f"{path} is not a conversion of {model}: {difference}. Name the model that it was made from.")
+
+
+async def _prepare(reference: Reference, cells: list[Cell], pool: Pool, settings: Settings) -> Prepared:
+    case, notes = reference.case, []
+    variants = [case.variants[cell.variant] for cell in cells]
+    device, golden_file = choose_device(settings, pool.cluster), GoldenFile(reference, pool, settings)
+    # A golden and a converted folder are enough: no weights, no config, and no transformers.
+    self_sufficient = all(variant.path for variant in variants) and all(cell.ranks == 1 for cell in cells)
+
+    def planned(shape: Shape | None) -> list[Planned]:
+        plan = [plan_cell(cell, v, shape, pool.cluster, device) for cell, v in zip(cells, variants, strict=True)]
+        downloads = not self_sufficient and not case.local and "weights" not in reference.fingerprint
+        if shape and not reference.miniature and (why := too_large(plan, shape, downloads=downloads and located)):
+            raise _NotHere(why)
+        return plan
+
+    located = False
+    if case.reference.architecture and not reference.seeded and not self_sufficient:
+        planned(await reference.shape())  # before the hub is asked for anything
+    try:
+        await reference.locate()
+        located = True
+        sufficient = self_sufficient and golden_file.path.exists()
+        plan = planned(None if sufficient else await reference.shape())
+        if not reference.seeded and not (all(variant.path for variant in variants) and golden_file.path.exists()):
+            golden_file.load()  # a stale golden should not cost a download
+            await reference.folder()
+    except Unavailable as error:
+        if all(variant.path for variant in variants) and golden_file.path.exists():
+            plan = planned(None)
+        elif case.reference.architecture and not reference.miniature:
+            raise _NotHere(str(error)) from error
+        else:
+            raise
+    golden = golden_file.load()
+    if golden and not reference.seeded and "weights" not in reference.fingerprint:
+        if not reference.revision or reference.revision != golden.provenance.revision:
+            notes.append(f"{case.name}: the reference's weights are not here, so the golden was taken on trust.")
+    if reference.miniature:
+        skip = "its folder holds the full-size model, and this is the miniature"
+        plan = [Planned(x.cell, skip=skip) if v.path else x for x, v in zip(plan, variants, strict=True)]
+    return Prepared(reference=reference, golden_file=golden_file, golden=golden, plan=plan, device=device, notes=notes)

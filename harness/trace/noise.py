@@ -1,0 +1,53 @@
+"""How far apart two sketches are, and how far rounding alone takes the reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.trace.sketch import FORCED, LOG_PROBABILITIES, SLICES, SUMS, Floats
+
+# The columns of `Noise.by_sequence`.
+RMS, WORST, SUMS_RMS, FORCED_RMS, FORCED_WORST = range(5)
+
+# int8 as it is computed by CPUs without VNNI, whose products saturate at 16 bits.
+SATURATED = "int8_saturated"
+
+
+def stored_only(dtype: str) -> str:
+    """The name of the noise of weights rounded to `dtype` and computed in float32."""
+    return f"stored_{dtype}"
+
+
+@dataclass(frozen=True)
+class Noise:
+    by_sequence: Floats  # one row for each of the golden's sequences
+    by_slice: Floats  # each slice's share of SUMS_RMS, pooled over all positions
+
+    def scaled(self, factor: float) -> "Noise":
+        return Noise(self.by_sequence * factor, self.by_slice)
+
+
+def rms(values: Floats, axis: int | None = None) -> Floats:
+    return np.asarray(np.sqrt(np.mean(np.square(values, dtype=np.float64), axis=axis)))
+
+
+def position_errors(difference: Floats) -> Floats:
+    """For each position, the RMS error of its log-probabilities, in nats."""
+    return rms(difference[:, LOG_PROBABILITIES], axis=1)
+
+
+def fold(difference: Floats) -> Floats:
+    """Two numbers a position that move with any error: the forced token, and all sums together."""
+    return np.stack([difference[:, FORCED], difference[:, SUMS].sum(axis=1) / np.sqrt(SLICES)], axis=1)
+
+
+def measure_noise(differences: Sequence[Floats]) -> Noise:
+    """Takes, for each sequence, the rounded reference's sketch minus the exact one."""
+    rows = []
+    for difference in differences:
+        errors, forced = position_errors(difference), np.abs(difference[:, FORCED])
+        rows.append([rms(errors), errors.max(), rms(difference[:, SUMS]), rms(forced), forced.max()])
+    slices = rms(np.concatenate(differences)[:, SUMS], axis=0)
+    shares = slices / rms(slices) if slices.any() else np.ones(SLICES)
+    return Noise(np.array(rows, np.float32), shares.astype(np.float32))

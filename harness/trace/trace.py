@@ -1,0 +1,67 @@
+"""What one rank of a cell produced."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.protocol import Loaded
+from harness.trace import store
+from harness.trace.sketch import Sketch
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """Tokens generated from one entry's prompt, and how the search was told to stop."""
+
+    entry: str
+    tokens: list[int]
+    limit: int
+    end_id: int | None = None
+    score: float | None = None  # as the beam search gave it
+    forced_score: float | None = None  # of the same tokens, teacher-forced on the same engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeRun:
+    sketches: dict[str, Sketch] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)
+    skipped: str = ""
+    raised: str = ""
+    misshapen: str = ""  # the answer had the wrong number of rows, positions or ids
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    loaded: Loaded  # without its vocabulary, for which the next two stand
+    vocabulary: list[str] = field(default_factory=list)  # one digest a slice
+    pieces: dict[str, str] = field(default_factory=dict)  # the text of the ids that a message may name
+    probes: dict[str, ProbeRun]
+
+    def piece(self, token: int) -> str:
+        return self.pieces.get(str(token), f"<id {token}>")
+
+
+def save_trace(trace: Trace, path: Path) -> None:
+    arrays: dict[str, Any] = {}
+    probes = {}
+    for name, run in trace.probes.items():
+        probes[name] = vars(run) | {"sketches": list(run.sketches), "outputs": list(map(asdict, run.outputs))}
+        for entry, sketch in run.sketches.items():
+            arrays[f"{name}/{entry}/values"], arrays[f"{name}/{entry}/top"] = sketch.values, sketch.top
+    description = vars(trace) | {"loaded": asdict(trace.loaded), "probes": probes}
+    store.save(path, version=FORMAT, description=description, arrays=arrays)
+
+
+def load_trace(path: Path) -> Trace:
+    description, arrays = store.load(path, version=FORMAT)
+    probes = {}
+    for name, run in description["probes"].items():
+        sketches = {
+            entry: Sketch(arrays[f"{name}/{entry}/values"], arrays[f"{name}/{entry}/top"])
+            for entry in run["sketches"]
+        }
+        outputs = [Output(**output) for output in run["outputs"]]
+        probes[name] = ProbeRun(**run | {"sketches": sketches, "outputs": outputs})
+    return Trace(**description | {"loaded": Loaded(**description["loaded"]), "probes": probes})

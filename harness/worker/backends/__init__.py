@@ -1,0 +1,48 @@
+"""Finds a backend by its name, and holds it to the protocol."""
+
+import importlib
+import importlib.metadata
+from typing import Any
+
+from harness.errors import HarnessError
+from harness.protocol import Load, Loaded, Unsupported
+
+_BUILT_IN = {
+    "ctranslate2": "harness.worker.backends.ctranslate2:CTranslate2",
+    "transformers": "harness.worker.backends.transformers:Transformers",
+}
+_ENTRY_POINTS = "harness.backends"
+_MODES = ("forward", "cached", "prefill")
+
+
+def find(name: str) -> Any:
+    target = _BUILT_IN.get(name, name)
+    if ":" not in target:
+        installed = {point.name: point.value for point in importlib.metadata.entry_points(group=_ENTRY_POINTS)}
+        if name not in installed:
+            known = ", ".join([*_BUILT_IN, *installed])
+            raise HarnessError(f"There is no backend {name!r}. Use one of {known}, or write module:Class.")
+        target = installed[name]
+    module, _, attribute = target.partition(":")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise HarnessError(
+            f"The backend {name!r} does not import: {error}. Install it, or put it beside the case file."
+        ) from error
+    if missing := [m for m in ("describe", "logits", "generate") if not callable(getattr(found, m, None))]:
+        raise HarnessError(f"The backend {name!r} lacks {', '.join(missing)}. See harness.protocol.Backend.")
+    return found
+
+
+def lacks_cuda(backend: Any) -> str:
+    """Why the backend cannot use a GPU here, by its optional `lacks_cuda()`."""
+    return str(backend.lacks_cuda()) if hasattr(backend, "lacks_cuda") else ""
+
+
+def check(loaded: Loaded, load: Load) -> None:
+    if not isinstance(loaded, Loaded) or not loaded.modes or not set(loaded.modes) <= set(_MODES):
+        raise HarnessError(f"A backend's describe() returns a Loaded, whose modes are among {', '.join(_MODES)}.")
+    # Engines fall back silently. Only int8's choice of a float type for the rest is no fallback.
+    if loaded.computed != load.dtype and not (load.dtype == "int8" and loaded.computed.startswith("int8_")):
+        raise Unsupported(f"asked for {load.dtype}, the backend computes in {loaded.computed}")

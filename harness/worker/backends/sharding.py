@@ -1,0 +1,97 @@
+"""Loads a transformers model in tensor parallel, and counts what each rank really holds."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from harness.errors import HarnessError
+from harness.protocol import Load, Unsupported
+from harness.worker import architecture
+from harness.worker.backends import t5_sharding
+
+_VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+_V4_STYLES = {"colwise_gather_output": "colwise_rep", "rowwise_split_input": "rowwise_rep"}
+
+
+@dataclass(frozen=True)
+class Share:
+    rank_bytes: int
+    whole_bytes: int
+    split_layers: list[str]
+
+
+def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
+    options["dtype" if _VERSION >= (4, 56) else "torch_dtype"] = dtype
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
+    try:
+        model, report = architecture.auto_class(config).from_pretrained(
+            path, output_loading_info=True, **{"trust_remote_code": False} | options
+        )
+    except TypeError as error:
+        if any(repr(name) in str(error) for name in options):
+            raise HarnessError(f"transformers refuses an option of the `load` table: {error}.") from error
+        raise
+    # transformers would fill the gaps with random numbers, and only warn.
+    if missing := sorted(report["missing_keys"]):
+        raise HarnessError(f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    return model
+
+
+def load_sharded(load: Load, config: Any, device: Any) -> Any:
+    join_ranks(load, device)
+    dtype = getattr(torch, load.dtype)
+    if config.model_type in t5_sharding.MODEL_TYPES and not load.tp_plan:
+        # In the checkpoint's own type the weights stay mapped, and only this rank's slices get copied.
+        model = from_pretrained(load.path, config, "auto", **load.options)
+        return t5_sharding.shard(model, rank=load.rank, ranks=load.ranks, dtype=dtype, device=device)
+    return from_pretrained(load.path, config, dtype, **load.options, **_plan_options(load, config))
+
+
+def join_ranks(load: Load, device: Any) -> None:
+    """Through a file: transformers' own group listens on every interface, and waits for two hours."""
+    os.environ.update(RANK=str(load.rank), WORLD_SIZE=str(load.ranks))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" and not load.shared_gpu else "gloo",
+        store=dist.FileStore(load.rendezvous, load.ranks),
+        rank=load.rank,
+        world_size=load.ranks,
+        timeout=timedelta(seconds=2 * load.timeout + 600),
+    )
+
+
+def share_of(model: Any, config: Any) -> Share:
+    whole = {name: p.numel() for name, p in architecture.skeleton(config).named_parameters(remove_duplicate=False)}
+    rank_bytes = whole_bytes = 0
+    split = {}
+    for name, parameter in model.named_parameters():
+        held = (parameter.to_local() if hasattr(parameter, "to_local") else parameter).numel()
+        rank_bytes += held * parameter.element_size()
+        whole_bytes += whole.get(name, held) * parameter.element_size()
+        if held < whole.get(name, held):
+            split[name.removesuffix(".weight").removesuffix(".bias")] = None
+    return Share(rank_bytes, whole_bytes, list(split))
+
+
+def _plan_options(load: Load, config: Any) -> dict[str, Any]:
+    plan = dict(load.tp_plan or {})
+    distributed = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
+    if "tp_plan" in getattr(distributed, "__dataclass_fields__", ()):
+        assert distributed
+        return {"distributed_config": distributed(tp_size=load.ranks, tp_plan=plan or None)}
+    if _VERSION < (4, 52) and load.device == "cpu":
+        raise Unsupported(f"transformers {transformers.__version__} cannot shard on a CPU")
+    if plan:
+        styles = _V4_STYLES if _VERSION < (5, 0) else {}
+        # The older form has rules for the base model only, and no need to be told of local parameters.
+        config.base_model_tp_plan = {
+            name.partition(".")[2]: styles.get(style, style) for name, style in plan.items() if style != "local_params"
+        }
+    return {"tp_plan": "auto", "config": config}

@@ -1,0 +1,100 @@
+"""Loads a model as one rank of a cell, runs the probes, and writes the trace."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.errors import HarnessError
+from harness.protocol import Backend, Load, Loaded, Unsupported
+from harness.trace.golden import Golden, load_golden
+from harness.trace.sketch import vocabulary_digests
+from harness.trace.trace import ProbeRun, Trace, save_trace
+from harness.worker import backends, cuda, memory
+from harness.worker.job import Context, describe_error, is_out_of_memory
+from harness.worker.probes import Misshapen, Probes
+
+
+def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cpu_will_do: bool) -> dict[str, Any]:
+    reference, backend_class = load_golden(Path(golden)), backends.find(backend)
+    device = context.device
+    if device == "cuda" and (missing := backends.lacks_cuda(backend_class)):
+        if not cpu_will_do:
+            raise HarnessError(f"--device cuda cannot be served: {missing}. Mend that, or use --device cpu.")
+        device = "cpu"
+    request = Load(
+        **load,
+        task=reference.facts.task,
+        end_ids=reference.facts.end_ids,
+        device=device,
+        threads=context.threads,
+        rank=context.rank,
+        ranks=context.ranks,
+        rendezvous=str(context.folder.parent / "rendezvous"),
+        shared_gpu=context.shared_gpu,
+        timeout=context.timeout,
+    )
+    gpu = cuda.Gpu() if device == "cuda" else None
+    context.progress("loading")
+    started = time.perf_counter()
+    with memory.anonymous_growth() as loading:
+        model = backend_class(request)
+    loaded = model.describe()
+    backends.check(loaded, request)
+    load_seconds = time.perf_counter() - started
+
+    probes = Probes(model, loaded, reference, lambda: context.progress(""))
+    runs, resident = {}, 0
+    for name, probe in probes.in_order(production=bool(request.decode)):
+        context.progress(name)
+        runs[name] = _attempt(probe, alone=context.ranks == 1)
+        resident = resident or memory.proportional()
+    save_trace(_trace(loaded, runs, reference), context.folder / "trace.safetensors")
+    measured = {
+        "device": device,
+        "gpu": gpu and gpu.name,
+        "device_bytes": gpu and gpu.used(),
+        "load_peak_bytes": loading.bytes,
+        "resident_bytes": resident,
+        "load_seconds": load_seconds,
+        "probe_seconds": time.perf_counter() - started - load_seconds,
+    }
+    _finish(model)
+    return measured
+
+
+def _attempt(probe: Callable[[], ProbeRun], *, alone: bool) -> ProbeRun:
+    try:
+        return probe()
+    except Unsupported as error:
+        return ProbeRun(skipped=str(error))
+    except Misshapen as error:
+        return ProbeRun(misshapen=str(error))
+    except Exception as error:
+        # A rank that left a collective is out of step with the others, so it cannot go on.
+        if not alone or isinstance(error, HarnessError) or is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        return ProbeRun(raised=describe_error(error))
+
+
+def _finish(model: Backend) -> None:
+    if close := getattr(model, "close", None):
+        close()
+
+
+def _trace(loaded: Loaded, runs: dict[str, ProbeRun], golden: Golden) -> Trace:
+    named = {*golden.facts.end_ids, *golden.facts.special_ids.values(), *loaded.special_ids.values()}
+    for entry in golden.entries:
+        named.update(entry.target, entry.ids.ravel().tolist())
+    for run in runs.values():
+        named.update(*(output.tokens for output in run.outputs), *(s.top.tolist() for s in run.sketches.values()))
+    vocabulary = loaded.vocabulary
+    return Trace(
+        loaded=replace(loaded, vocabulary=()),
+        vocabulary=vocabulary_digests(vocabulary, golden.facts.tokens) if vocabulary else [],
+        pieces={str(token): vocabulary[token] for token in named if 0 <= token < len(vocabulary)},
+        probes=runs,
+    )

@@ -1,0 +1,44 @@
+"""The sizes that planning needs, from a config alone."""
+
+import re
+from typing import Any
+
+from harness.worker import architecture
+from harness.worker.backends import t5_sharding
+from harness.worker.job import Context
+from harness.worker.miniature import head_counts
+
+
+def run(context: Context, *, config: dict[str, Any]) -> dict[str, Any]:
+    parsed = architecture.read_config(config)
+    model = architecture.skeleton(parsed)
+    tensors: dict[str, int] = {}
+    for name, parameter in model.named_parameters():
+        pattern = re.sub(r"\.\d+\.", ".*.", name)
+        tensors[pattern] = tensors.get(pattern, 0) + parameter.numel()
+    if parsed.model_type in t5_sharding.MODEL_TYPES:
+        plan = t5_sharding.plan(model)
+        if config.get("tie_word_embeddings") is False and "lm_head.weight" not in tensors:
+            # transformers 5 ties T5's output layer until it finds a different one in the checkpoint.
+            tensors["lm_head.weight"] = model.lm_head.weight.numel()
+    else:
+        plan = dict(getattr(model, "tp_plan", None) or getattr(model, "_tp_plan", None) or {})
+
+    text = parsed.get_text_config(decoder=True) if hasattr(parsed, "get_text_config") else parsed
+    heads, kv_heads = head_counts(text.to_dict())
+    width = model.get_input_embeddings().weight.shape[1]
+    ffn = architecture.settings(parsed, "intermediate_size", "d_ff", "ffn_dim", "n_inner", "decoder_ffn_dim")
+    return {
+        "model_type": parsed.model_type,
+        "task": architecture.task_of(parsed),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "experts": max(architecture.settings(parsed, "num_local_experts", "num_experts"), default=0),
+        "width": width,
+        "ffn": max((size for size in ffn if isinstance(size, int)), default=4 * width),
+        "vocabulary": model.get_input_embeddings().weight.shape[0],
+        "checkpoint_dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
+        "tensors": tensors,
+        "largest_tensor": max(parameter.numel() for parameter in model.parameters()),
+        "tp_plan": plan,
+    }

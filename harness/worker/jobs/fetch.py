@@ -1,0 +1,87 @@
+"""Finds a reference on disk or on the hub, and takes its fingerprint."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from harness.errors import HarnessError
+from harness.files import digest, read_json, write_json
+from harness.protocol import Unsupported
+from harness.worker.job import Context, describe_error
+
+_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja"),
+)
+_SMALL = ("config.json", "generation_config.json", "adapter_config.json", *_TOKENIZER)
+_WEIGHTS = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model.bin*", "pytorch_model-*.bin"))
+# These say where and with what a config was saved, not what the model is.
+_INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config")
+
+
+def run(
+    context: Context, *, model: str, local: bool, revision: str | None, weights: bool, digests: str
+) -> dict[str, Any]:
+    """Downloads the weights only if asked. Raises `Unsupported` where the hub does not give them."""
+    context.progress("fetching")
+    folder = Path(model) if local else _download(model, revision, _SMALL)
+    if (folder / "adapter_config.json").exists():
+        raise HarnessError(f"{model} is an adapter. Merge it into its base model, and name the merged folder.")
+    if not (folder / "config.json").is_file():
+        raise HarnessError(f"{model} has no config.json, so it is not a Hugging Face model.")
+    if (folder / "model.bin").exists() and not _weight_files(folder):
+        raise HarnessError(f"{model} is a CTranslate2 folder. The reference is the Hugging Face model.")
+    for patterns in _WEIGHTS:
+        if weights and not local and not _weight_files(folder):
+            _download(model, folder.name, patterns)
+    files = _weight_files(folder)
+    if weights and not files:
+        raise HarnessError(f"{model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard.")
+
+    def hashes(paths: list[Path]) -> str:
+        return digest([_file_digest(path, Path(digests), context) for path in paths])
+
+    configs = [read_json(path) for name in _SMALL[:2] if (path := folder / name).exists()]
+    fingerprint = {
+        "config": digest([{k: v for k, v in config.items() if k not in _INCIDENTAL} for config in configs]),
+        "tokenizer": hashes(sorted(path for pattern in _TOKENIZER for path in folder.glob(pattern))),
+    }
+    if files:
+        fingerprint["weights"] = hashes(files)
+    return {"path": str(folder), "revision": None if local else folder.name, "fingerprint": fingerprint}
+
+
+def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"])
+        )
+    except Exception as error:  # the hub's errors have no common base across its releases
+        raise Unsupported(describe_error(error)) from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+            return shards if all(shard.is_file() for shard in shards) else []
+    return []
+
+
+def _file_digest(path: Path, known: Path, context: Context) -> str:
+    """Remembered for as long as the file is untouched: a large model takes minutes to hash."""
+    stat = path.stat()
+    memo = known / digest([str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    if memo.exists():
+        return str(read_json(memo))
+    total = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 26):
+            total.update(block)
+            context.progress("hashing")
+    write_json(memo, total.hexdigest())
+    return total.hexdigest()
