@@ -11,7 +11,7 @@ from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.folder import read_folder
 from harness.report.blame import blame
-from harness.report.model import WRONG_CALL, CellResult, Report, save_report
+from harness.report.model import WRONG_CALL, CellResult, Report, drop_other_traces, save_report
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun, Libraries
 from harness.runner.plan import Cell, cells_of, check_selection
@@ -69,6 +69,7 @@ class Run:
             reasons += self._unused_gpus(run, self._cells_of(number))
         self.report.incomplete = list(dict.fromkeys(reasons))
         self.save()
+        drop_other_traces(self.report, self.settings.report_dir)
         return self.report
 
     def _cells_of(self, number: int) -> list[CellResult]:

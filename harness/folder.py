@@ -55,6 +55,13 @@ class Folder:
         name = min(name for name in self.tensors if "/embeddings" in name and name.endswith("/weight"))
         return self.tensors[name].shape[-1]
 
+    def flag(self, name: str) -> bool:
+        if not (tensor := self.tensors.get(name)):
+            return False
+        with (self.path / "model.bin").open("rb") as file:
+            file.seek(tensor.offset)
+            return any(file.read(tensor.size))
+
     def vocabulary(self, side: str = "target") -> list[str]:
         for stem in ("vocabulary", "shared_vocabulary", f"{side}_vocabulary"):
             if (path := self.path / f"{stem}.json").exists():

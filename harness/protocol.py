@@ -24,6 +24,7 @@ class Load:
     device: str  # "cpu" or "cuda"; the visible GPU of index LOCAL_RANK is this rank's
     threads: int
     end_ids: Sequence[int] = ()
+    start_id: int | None = None  # the token that an encoder-decoder's output starts from
     rank: int = 0
     ranks: int = 1
     rendezvous: str = ""  # a file name that all ranks of the cell share, and no other cell

@@ -22,6 +22,9 @@ def audit(trace: Trace, facts: Facts) -> Finding:
             f"First: among ids {edges[wrong[0]]} to {edges[wrong[0] + 1] - 1}.",
         )
     expected = {role: [token] for role, token in facts.special_ids.items()} | {"end": facts.end_ids}
+    # Converters fill these two with whichever special token is at hand, and no number depends on them.
+    for role in {"bos", "unk"} & set(expected):
+        expected[role] += [*facts.end_ids, *facts.special_ids.values()]
     for role, token in trace.loaded.special_ids.items():
         if expected.get(role) and token not in expected[role]:
             actual = quoted(trace.piece(token)) if token >= 0 else "missing from the vocabulary"

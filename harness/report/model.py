@@ -1,5 +1,7 @@
 """What `report.json` holds."""
 
+import contextlib
+import hashlib
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
@@ -73,6 +75,7 @@ class CellResult(Record):
     whole_bytes: int = 0
     by_rank: list[RankResult] = []
     seconds: float = 0
+    trace: str = ""  # rank 0's, relative to the report
 
     @property
     def subject(self) -> str:
@@ -112,6 +115,23 @@ class Report(Record):
 
 def save_report(report: Report, folder: Path) -> None:
     write_atomically(folder / "report.json", report.model_dump_json() + "\n")
+
+
+def keep_trace(trace: Path, folder: Path) -> str:
+    """Named by its content, so that it never replaces a trace that an earlier report still names."""
+    content = trace.read_bytes()
+    name = f"traces/{hashlib.sha256(content).hexdigest()[:24]}.trace"
+    write_atomically(folder / name, content)
+    return name
+
+
+def drop_other_traces(report: Report, folder: Path) -> None:
+    named = {folder / cell.trace for cell in report.cells}
+    for path in set(folder.glob("traces/*.trace")) - named:
+        # A newer one belongs to a run that is still going on.
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_mtime < report.created.timestamp():
+                path.unlink()
 
 
 def load_report(path: Path) -> Report:

@@ -11,7 +11,7 @@ from harness.case.schema import Variant
 from harness.compare.judge import judge
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
-from harness.report.model import CellResult, ProbeResult, RankResult
+from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
 from harness.runner.plan import Cell, Planned, needs_own_mpi
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, check_family
@@ -92,6 +92,7 @@ class CaseRun:
                 ranks = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
                 return self._failed(cell, outcome.failure, by_rank=ranks, **known)
             traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
+            known["trace"] = keep_trace(outcome.folder / "0" / "trace.safetensors", self._settings.report_dir)
         whole = Cell(cell.variant, cell.dtype, 1)
         if cell == whole and variant.tensor_parallel:
             self._traces[cell] = traces[0]

@@ -61,11 +61,11 @@ def float32_jitter(model: Any) -> Iterator[None]:
         for _, module in _leaves(model):
             stack.enter_context(module.register_forward_hook(jitter))
         for module in model.modules():
-            if "RotaryEmbedding" in type(module).__name__:
-                stack.enter_context(module.register_forward_pre_hook(stretch, with_kwargs=True))
-            elif torch.is_tensor(table := getattr(module, "embed_positions", None)):
+            if torch.is_tensor(table := getattr(module, "embed_positions", None)):
                 module.embed_positions = _stretched_table(table)
                 stack.callback(setattr, module, "embed_positions", table)
+            elif "RotaryEmbedding" in type(module).__name__:
+                stack.enter_context(module.register_forward_pre_hook(stretch, with_kwargs=True))
         yield
 
 

@@ -157,18 +157,28 @@ class _EncoderDecoder(_Task):
         self._source = folder.vocabulary("source")
         # The default cuts the input at 1,024 tokens, without a word.
         self._neutral = {"max_input_length": 0} | self._neutral
+        # A folder without a start token, such as mBART's, takes it from the caller.
+        given = folder.config.get("decoder_start_token", "") is None and load.start_id is not None
+        self._start = self._tokens([load.start_id or 0]) if given else []
+
+    def special_ids(self) -> dict[str, int]:
+        ids = super().special_ids()
+        if self._folder.flag("decoder/start_from_zero_embedding"):
+            ids.pop("start", None)  # Marian's names one, and never reads it
+        return ids
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
         sources = [self._tokens(request.prompt, self._source) for request in requests]
         targets = [self._tokens(request.target) for request in requests]
         if mode == "forward":
             options = {key: value for key, value in self._neutral.items() if key != "end_token"}
-            for target, result in zip(targets, self._engine.score_batch(sources, targets, **options), strict=True):
+            results = self._engine.score_batch(sources, [self._start + target for target in targets], **options)
+            for target, result in zip(targets, results, strict=True):
                 yield np.array(result.log_probs[: len(target)], np.float32)  # it appends the end token
             return
         results = self._engine.translate_batch(
             sources,
-            [target[:-1] for target in targets],
+            [self._start + target[:-1] for target in targets],
             beam_size=1,
             min_decoding_length=0,
             max_decoding_length=max(map(len, targets)),
@@ -181,7 +191,8 @@ class _EncoderDecoder(_Task):
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
         options = {"max_input_length": 0, "min_decoding_length": 0} | self._search_options(search)
         sources = [self._tokens(prompt, self._source) for prompt in prompts]
-        results = self._engine.translate_batch(sources, max_decoding_length=search.max_new_tokens, **options)
+        starts = [self._start] * len(sources) if self._start else None
+        results = self._engine.translate_batch(sources, starts, max_decoding_length=search.max_new_tokens, **options)
         return [
             Generation([self._ids.get(token, -1) for token in result.hypotheses[0]], *result.scores[:1])
             for result in results

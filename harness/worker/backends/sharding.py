@@ -1,5 +1,6 @@
 """Loads a transformers model in tensor parallel, and counts what each rank really holds."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -58,6 +59,9 @@ def join_ranks(load: Load, device: Any) -> None:
     os.environ.update(RANK=str(load.rank), WORLD_SIZE=str(load.ranks))
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # gloo's threads wake and preempt each other. Without that, a small all-reduce is 3 times faster.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group(
         "nccl" if device.type == "cuda" and not load.shared_gpu else "gloo",
         store=dist.FileStore(load.rendezvous, load.ranks),

@@ -28,6 +28,7 @@ def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cp
         **load,
         task=reference.facts.task,
         end_ids=reference.facts.end_ids,
+        start_id=reference.facts.special_ids.get("start"),
         device=device,
         threads=context.threads,
         rank=context.rank,

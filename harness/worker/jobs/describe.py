@@ -11,6 +11,7 @@ from harness.worker.miniature import head_counts
 
 def run(context: Context, *, config: dict[str, Any]) -> dict[str, Any]:
     parsed = architecture.read_config(config)
+    parsed.pad_token_id = 0  # a default may lie outside a small vocabulary; seeding gives it a place
     model = architecture.skeleton(parsed)
     tensors: dict[str, int] = {}
     for name, parameter in model.named_parameters():

@@ -137,7 +137,7 @@ class Recorder:
     def _load(self, dtype: str) -> None:
         self._context.progress(f"loading in {dtype}")
         self._loaded = None
-        gc.collect()
+        gc.collect()  # accelerate's hooks make cycles
         # sdpa drops Gemma 2's soft-cap.
         options: dict[str, Any] = {"attn_implementation": "eager"}
         if self._host_memory is not None:

@@ -55,6 +55,8 @@ def _special_ids(config: dict[str, Any], size: int) -> dict[str, int]:
     kept = {role: token for role, token in ids.items() if isinstance(token, int) and 0 <= token < size}
     if config["model_type"] == "marian":
         kept["pad"] = size - 1  # its converter takes the last token for padding
+    elif config["model_type"] == "m2m_100":
+        kept.setdefault("pad", 1)  # its positions count on from this id, and its converter assumes 1
     free = (token for token in itertools.count() if token not in kept.values())
     return {role: kept[role] if role in kept else next(free) for role in ("pad", "eos", "bos", "unk")}
 
@@ -80,7 +82,8 @@ def _portable(config: dict[str, Any], special: dict[str, int]) -> dict[str, Any]
     if rope.get("rope_type", "default") != "default" and config.get("rope_scaling"):
         config["rope_scaling"] = {"type": rope["rope_type"]} | config["rope_scaling"]
     if config["model_type"] in ("bart", "marian", "mbart", "pegasus", "m2m_100"):
-        # Real checkpoints carry this key, which only the converter reads.
+        # Real checkpoints carry these keys, which only the converter reads.
+        config.setdefault("normalize_embedding", config["model_type"] in ("bart", "mbart"))
         config.setdefault("normalize_before", config["model_type"] not in ("bart", "marian"))
     return config
 

@@ -1,0 +1,60 @@
+"""Runs many made-up cases on one pool of ranks."""
+
+import asyncio
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.api import all_of
+from harness.case.case import Case, build_case
+from harness.report.model import CellResult
+from harness.runner.cells import CaseRun, Libraries
+from harness.runner.plan import cells_of
+from harness.runner.pool import Pool
+from harness.runner.prepare import Prepared, prepare
+from harness.runner.settings import Settings
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@dataclass
+class Ran:
+    prepared: Prepared
+    cells: list[CellResult]
+
+
+def make_case(name: str, values: dict[str, Any]) -> Case:
+    """Its golden lies in the cache, under the model's fingerprint, as that of `harness check` does."""
+    return build_case(values, name=name, folder=Path.cwd(), source=name, command=("run", name), has_file=False)
+
+
+async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:
+    prepared = await prepare(case, cells_of(case, settings, settings.ranks or 1), pool, settings)
+    tasks = CaseRun(prepared, pool, settings, Libraries()).start(lambda _: None)
+    return Ran(prepared, await all_of(tasks.values()))
+
+
+async def a_few_at_a_time(jobs: list[Any], width: int = 4) -> list[Any]:
+    """Keeps the ranks busy, and still finishes jobs in about the order given."""
+    gate = asyncio.Semaphore(width)
+
+    async def guarded(job: Any) -> Any:
+        async with gate:
+            return await job
+
+    return await all_of(map(guarded, jobs))
+
+
+def table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def publish(page: str, section: str, text: str) -> None:
+    """Replaces what stands between a page's `<!-- section -->` and `<!-- /section -->`."""
+    path = DOCS / page
+    pattern = re.compile(rf"(<!-- {section} -->\n).*?(<!-- /{section} -->)", re.S)
+    content, count = pattern.subn(lambda match: f"{match[1]}{text}\n{match[2]}", path.read_text())
+    assert count == 1, f"{path} has no section {section}"
+    path.write_text(content)

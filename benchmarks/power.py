@@ -1,0 +1,183 @@
+"""Planted faults against sound cells: what the harness catches, and what the usual rules would.
+
+    python -m benchmarks.power      writes its tables into docs/figures.md
+"""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import a_few_at_a_time, make_case, publish, run_case, table
+from harness.compare import budget
+from harness.compare.logits import expected_sketches
+from harness.compare.tokens import first_difference
+from harness.report.model import CellResult
+from harness.runner.pool import Pool
+from harness.runner.settings import Settings
+from harness.trace.golden import Golden
+from harness.trace.trace import Trace, load_trace
+from tests.models import GPT2, LLAMA, T5
+from tests.planted.catalogue import FAULTS, Fault, planted_case
+
+DTYPES = ("float32", "bfloat16", "int8")
+BAND = 5e-2  # nats, for the top five log-probabilities
+SIZES = {key: LLAMA[key] for key in LLAMA if key not in ("model_type", "attention_bias")}
+SEQ2SEQ = {"vocab_size": 512, "d_model": 64} | {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in {"layers": 2, "attention_heads": 4, "ffn_dim": 128}.items()
+}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 512}
+SOUND = {
+    "llama": LLAMA,
+    "llama, linear RoPE": LLAMA | {"rope_theta": 1e5, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "llama 3 RoPE": LLAMA | {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", "factor": 8.0} | LLAMA3},
+    "wide llama": LLAMA | {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "vocab_size": 4096},
+    "qwen3": SIZES | {"model_type": "qwen3", "head_dim": 32},
+    "gemma": SIZES | {"model_type": "gemma", "head_dim": 16},
+    "gpt2": GPT2,
+    "gpt_neox": SIZES | {"model_type": "gpt_neox"},
+    "bloom": {"model_type": "bloom", "vocab_size": 512, "n_head": 4},
+    "t5 1.1": T5,
+    "t5": T5 | {"feed_forward_proj": "relu", "tie_word_embeddings": True, "relative_attention_max_distance": 256},
+    "bart": SEQ2SEQ | {"model_type": "bart"},
+}
+SHARDED = ("llama", "qwen3", "t5 1.1")
+OLD_CPU = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "CT2_FORCE_CPU_ISA": "AVX2"}
+PLAIN_CPU = {"ONEDNN_MAX_CPU_ISA": "SSE41", "CT2_FORCE_CPU_ISA": "GENERIC"}
+
+
+@dataclass
+class Sample:
+    name: str
+    seed: int  # 0 sets the multiples, and 1 is held out
+    cell: CellResult
+    flagged: dict[str, bool]
+    fault: Fault | None = None
+
+
+def sound_variants(name: str) -> dict[str, dict]:
+    ct2 = {"backend": "ctranslate2"}
+    return {
+        "ct2": ct2 | {"dtypes": ["float32", "int8"]},
+        "threads": ct2 | {"load": {"intra_threads": 2, "inter_threads": 2}},
+        "avx2": ct2 | {"dtypes": ["float32", "int8"], "env": OLD_CPU},
+        "generic": ct2 | {"env": PLAIN_CPU},
+        "stored float16": ct2 | {"convert": {"quantization": "float16"}},
+        "stored int8": ct2 | {"convert": {"quantization": "int8"}},
+        "transformers": {
+            "backend": "transformers",
+            "dtypes": ["float32", "bfloat16", "float16"],
+            "tensor_parallel": name in SHARDED,
+        },
+    }
+
+
+def usual_rules(trace: Trace, golden: Golden) -> dict[str, bool]:
+    """As a plain script would apply them: one batch of the prompts, on rank 0."""
+    outputs, sketches = trace.probes["greedy"].outputs, trace.probes["batched"].sketches
+    steps = [(output, first_difference(output, golden)) for output in outputs]
+    close = banded = bool(sketches)
+    for name, expected in expected_sketches(golden, sketches).items():
+        actual, wanted = sketches[name].values[:, 1:33], expected.values[:, 1:33]
+        close &= np.allclose(actual, wanted, rtol=1e-5, atol=1e-5)
+        banded &= bool((np.abs(actual - wanted)[:, :5] <= BAND).all())
+    return {
+        "Equal greedy tokens": any(output.tokens != golden[output.entry].target for output in outputs),
+        "Top-5 agreement": any(
+            step is not None and output.tokens[step] not in golden[output.entry].ids[step, :5] for output, step in steps
+        ),
+        "`allclose` at 1e-5": not close,
+        "Top 5 within 0.05": not banded,
+    }
+
+
+async def measure(name, seed, case, pool, settings, fault=None) -> list[Sample]:
+    ran, samples = await run_case(case, pool, settings), []
+    for cell in ran.cells:
+        assert cell.ran, cell
+        if not (fault and fault.kind == "sharding" and cell.ranks == 1):
+            assert cell.trace, cell
+            rules = usual_rules(load_trace(settings.report_dir / cell.trace), ran.prepared.golden)
+            samples.append(Sample(name, seed, cell, {"This harness": cell.failed} | rules, fault))
+        if cell.failed != bool(fault) or (fault and cell.dtype == "float32" and cell.verdict != fault.verdict):
+            print(name, seed, cell.variant, cell.dtype, cell.ranks, cell.verdict, cell.reason, sep=" | ", flush=True)
+    return samples
+
+
+async def sound(name, seed, pool, settings):
+    values = {"reference": {"architecture": SOUND[name], "seed": seed}, "variants": sound_variants(name)}
+    return await measure(name, seed, make_case("sound", values), pool, settings)
+
+
+async def faulty(fault, seed, pool, settings):
+    with tempfile.TemporaryDirectory() as folder:
+        case = await planted_case(fault, Path(folder), pool, settings, seed=seed, dtypes=DTYPES)
+        return await measure(fault.name, seed, case, pool, settings, fault)
+
+
+def precision(cell: CellResult) -> str:
+    rounded = cell.dtype == "float32" and set(cell.stored) - {"float32"}
+    return "stored only" if rounded else cell.dtype
+
+
+def margins(samples: list[Sample]) -> str:
+    limits = {"float32": budget.EXACT, "stored only": budget.STORED_ONLY}
+    rows = []
+    for name in ("float32", "stored only", "float16", "bfloat16", "int8"):
+        row = [name]
+        for seed in (0, 1):
+            cells = [x.cell for x in samples if not x.fault and x.seed == seed and precision(x.cell) == name]
+            ratios = [probe.ratios for cell in cells for probe in cell.probes]
+            row.append(" / ".join(f"{max(x.get(key, 0) for x in ratios):.2f}" for key in ("rms", "position", "slice")))
+        row.insert(2, " / ".join(f"{value:g}" for value in vars(limits.get(name, budget.ROUNDED)).values()))
+        rows.append(row)
+    return table(["Precision", "Sound, setting half", "Multiples", "Sound, held-out half"], rows)
+
+
+def tables(samples: list[Sample]) -> str:
+    held_out = [sample for sample in samples if sample.seed == 1]
+
+    def count(rule: str, dtype: str, *, planted: bool) -> str:
+        own = [x for x in held_out if precision(x.cell) == dtype and bool(x.fault) == planted]
+        return f"{sum(x.flagged[rule] for x in own)} of {len(own)}"
+
+    rules = list(samples[0].flagged)
+    kinds = ("float32", "stored only", "float16", "bfloat16", "int8")
+    caught = [[rule, *(count(rule, dtype, planted=True) for dtype in DTYPES)] for rule in rules]
+    alarms = [[rule, *(count(rule, dtype, planted=False) for dtype in kinds)] for rule in rules]
+    exact = [x for x in samples if x.fault and x.cell.dtype == "float32"]
+    faintest = min((x for x in exact if "drift" in x.cell.verdict and x.cell.used > 1), key=lambda x: x.cell.used)
+    sound_cells = [x for x in samples if not x.fault]
+    parts = [
+        f"Over both halves, float32 caught {sum(x.cell.failed for x in exact)} of {len(exact)} planted faults "
+        f"({len(FAULTS)} faults, on two seeds), and {sum(x.cell.failed for x in sound_cells)} of {len(sound_cells)} "
+        f"sound cells failed. The faintest fault in float32, {faintest.name}, stood at "
+        f"{faintest.cell.used:.1f} times its budget.",
+        "Faults caught, on the held-out half:",
+        table(["Rule", *DTYPES], caught),
+        "False alarms, on the held-out half:",
+        table(["Rule", *kinds], alarms),
+        "The largest error of any sound cell, in multiples of the noise (RMS / worst position / worst slice):",
+        margins(samples),
+    ]
+    for dtype in DTYPES[1:]:
+        missed = [x.name for x in held_out if x.fault and x.cell.dtype == dtype and not x.cell.failed]
+        parts.append(f"What {dtype} did not see: {'; '.join(missed)}.")
+    return "\n\n".join(parts)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, Pool(2) as pool:
+        settings = Settings(ranks=2, device="cpu", timeout=120, report_dir=Path(folder))
+        jobs = [sound(name, seed, pool, settings) for seed in (0, 1) for name in SOUND]
+        jobs += [faulty(fault, seed, pool, settings) for seed in (0, 1) for fault in FAULTS]
+        samples = [sample for done in pool.wait(a_few_at_a_time(jobs, 2)) for sample in done]
+    print(text := tables(samples))
+    publish("figures.md", "power", text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,191 @@
+"""Moves each option of each architecture off its default, and writes docs/sweep.md.
+
+    python -m benchmarks.sweep [MODEL_TYPE ...]     with names, it prints and does not publish
+"""
+
+import copy
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ctranslate2
+import transformers
+from ctranslate2.converters.transformers import _MODEL_LOADERS
+
+from benchmarks import direct
+from benchmarks.common import a_few_at_a_time, make_case, publish, run_case, table
+from harness.errors import HarnessError
+from harness.runner.pool import Pool
+from harness.runner.settings import Settings
+from harness.runner.task import base_environment
+from harness.worker import architecture, miniature
+
+# Sound miniatures stay under 1e-4 in the direct comparison.
+CONFIRMED = 2e-4
+# Training, other heads and modalities, token ids, and what `generate` or `forward` should return.
+NOT_OF_THE_MODEL = re.compile(
+    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
+    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden"
+)
+PARTS = ("text_config", "encoder", "decoder", "rope_parameters", "full_attention", "sliding_attention")
+# Values for the options that are off by default.
+WHEN_UNSET = {
+    "sliding_window": miniature.WINDOW,
+    "n_inner": 96,
+    "final_logit_softcapping": 3.0,
+    "attn_logit_softcapping": 3.0,
+    "use_bidirectional_attention": True,
+    "num_ln_in_parallel_attn": 2,
+}
+
+
+@dataclass
+class Trial:
+    model_type: str
+    option: str  # empty for the defaults
+    config: dict[str, Any]
+    outcome: str = ""
+    remark: str = ""
+    folders: tuple[str, str] | None = None
+    lengths: tuple[int, ...] = ()
+
+
+def model_types() -> list[str]:
+    """Those that the converter takes, and that generate text. A wrapper's text model stands for it."""
+    names = {name: key for key, name in transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES.items()}
+    found = []
+    for model_type in sorted(names[name] for name in _MODEL_LOADERS if name in names):
+        config = transformers.AutoConfig.for_model(model_type)
+        try:
+            architecture.task_of(config)
+        except HarnessError:
+            continue
+        if not hasattr(config, "text_config"):
+            found.append(model_type)
+    return found
+
+
+def options(values: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in values.items():
+        if key in PARTS and isinstance(value, dict):
+            yield from options(value, (*path, key))
+        elif NOT_OF_THE_MODEL.search(key):
+            continue
+        elif key in WHEN_UNSET and (value is None or key == "sliding_window"):
+            yield (*path, key), WHEN_UNSET[key]
+        elif isinstance(value, bool):
+            yield (*path, key), not value
+        elif isinstance(value, float):
+            yield (*path, key), float(f"{value * (100 if 'eps' in key else 0.5 if value <= 1 else 0.1):.3g}")
+        elif isinstance(value, int):
+            halved = re.search("heads?$|rotary|position|distance|n_ctx", key) and value % 2 == 0
+            yield (*path, key), value // 2 if halved else max(value * 2, 1)
+
+
+def without_windows(config: dict[str, Any]) -> dict[str, Any]:
+    """A window that the probes cross is an option of its own, or its fault would hide all others."""
+    return {k: without_windows(v) if k in PARTS else v for k, v in config.items() if k != "sliding_window"}
+
+
+def trials(model_type: str) -> Iterator[Trial]:
+    given = {"model_type": model_type}
+    small = without_windows(miniature.shrink(given, architecture.read_config(given).to_dict()))
+    full = architecture.read_config(small).to_dict()
+    yield Trial(model_type, "", small)
+    for path, value in options(full):
+        config = copy.deepcopy(small)
+        holder, source = config, full
+        for key in path[:-1]:
+            source = source[key]
+            holder = holder.setdefault(key, copy.deepcopy(source) if key == "rope_parameters" else {})
+        holder[path[-1]] = value
+        if "layer_types" in holder and path[-1] == "num_hidden_layers":
+            holder["layer_types"] = holder["layer_types"] * 2
+        if path[-1] == "use_sliding_window":
+            holder |= {"sliding_window": miniature.WINDOW, "max_window_layers": 1}
+            holder.pop("layer_types", None)
+        yield Trial(model_type, f"{'.'.join(path)} = {json.dumps(value)}", config)
+
+
+async def try_one(trial: Trial, pool: Pool) -> None:
+    values = {
+        "reference": {"architecture": trial.config},
+        "inputs": {"max_new_tokens": 8},
+        "variants": {"ct2": {"backend": "ctranslate2"}},
+    }
+    case = make_case("sweep", values)
+    try:
+        ran = await run_case(case, pool, Settings(device="cpu", timeout=60, report_dir=Path("reports/sweep")))
+    except HarnessError as error:
+        trial.outcome, trial.remark = "no reference", str(error)
+    else:
+        (cell,) = ran.cells
+        wrong = [probe for probe in cell.probes if probe.verdict in ("degenerate", "drift", "mismatch")]
+        trial.outcome = "right" if cell.verdict == "pass" else "silent" if wrong else "refused"
+        trial.remark = cell.reason
+        if wrong:
+            reference = ran.prepared.reference
+            converted = await reference.conversion(case.variants["ct2"], base_environment())
+            trial.folders = str(await reference.folder()), str(converted.path)
+            trial.lengths = (8, *(len(entry.prompt) for entry in ran.prepared.golden.group("long")))
+    print(trial.model_type, trial.option or "defaults", trial.outcome, trial.remark[:200], sep=" | ", flush=True)
+
+
+def confirm(trial: Trial) -> None:
+    try:
+        error = max(direct.largest_error(*trial.folders, length) for length in trial.lengths)
+    except Exception as failure:
+        trial.outcome, trial.remark = "unconfirmed", f"{type(failure).__name__}: {failure}"
+    else:
+        trial.outcome, trial.remark = "silent" if not error < CONFIRMED else "unconfirmed", f"{error:.1e}"
+    print("direct:", trial.model_type, trial.option, trial.outcome, trial.remark, flush=True)
+
+
+def page(everything: list[Trial]) -> str:
+    def listed(model_type: str, outcome: str) -> str:
+        own = [x for x in everything if (x.model_type, x.outcome) == (model_type, outcome)]
+        names = [f"`{x.option}`" if x.option else "**the defaults**" for x in own]
+        if outcome in ("silent", "unconfirmed"):
+            names = [f"{name} ({x.remark[:60]})" for name, x in zip(names, own, strict=True)]
+        return ", ".join(names)
+
+    outcomes = {
+        "silent": "Silently wrong",
+        "unconfirmed": "Failed the harness, but not the direct comparison",
+        "refused": "Refused, or raises",
+        "right": "Right",
+        "no reference": "transformers itself cannot run it",
+    }
+    counts = [[title, sum(x.outcome == key for x in everything)] for key, title in outcomes.items()]
+    parts = [
+        f"ctranslate2 {ctranslate2.__version__}, transformers {transformers.__version__}, float32, CPU.",
+        table(["Outcome", "Configurations"], counts),
+    ]
+    for model_type in dict.fromkeys(x.model_type for x in everything):
+        lines = [f"- {title}: {text}" for key, title in outcomes.items() if (text := listed(model_type, key))]
+        parts.append(f"### {model_type}\n\n" + "\n".join(lines))
+    return "\n\n".join(parts)
+
+
+def main(names: list[str]) -> None:
+    by_type = [list(trials(model_type)) for model_type in names or model_types()]
+    with Pool(2) as pool:
+        pool.wait(a_few_at_a_time([try_one(own[0], pool) for own in by_type]))
+        # Where the defaults are wrong already, no option's own effect can be told.
+        done = [trial for own in by_type for trial in (own if own[0].outcome == "right" else own[:1])]
+        pool.wait(a_few_at_a_time([try_one(trial, pool) for trial in done if trial.option]))
+    for trial in done:
+        if trial.folders:
+            confirm(trial)
+    if not names:
+        publish("sweep.md", "sweep", page(done))
+    Path("reports").mkdir(exist_ok=True)
+    Path("reports/sweep.md").write_text(page(done))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

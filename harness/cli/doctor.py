@@ -1,0 +1,88 @@
+"""`harness doctor`: tries each thing that a run depends on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.text import Text
+
+from harness import cache
+from harness.errors import HarnessError
+from harness.report.model import PASSED, WRONG_CALL
+from harness.report.terminal import show_table
+from harness.runner import launchers
+from harness.runner.links import World
+from harness.runner.plan import free_disk
+from harness.runner.pool import Pool
+from harness.runner.settings import DEFAULT_TIMEOUT
+from harness.runner.task import LIGHT, Task, size
+
+_STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
+_REINSTALL = {"ctranslate2": "ctranslate2", "transformers": "torch transformers"}
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    state: str  # "absent" for what only some runs need
+    detail: str
+
+
+def examine(world: World | None) -> int:
+    with Pool(world=world) as pool:
+        checks = [*_hosts(pool), *(pool.wait(_library(pool, name)) for name in _REINSTALL)]
+    checks += [_mpi(world), _open_mpi()]
+    show_table(("", "", ""), [(x.subject, Text(x.state, _STYLES[x.state]), x.detail) for x in checks])
+    return WRONG_CALL if any(check.state == "broken" for check in checks) else PASSED
+
+
+def _hosts(pool: Pool) -> Iterator[Check]:
+    for host in pool.cluster.hosts:
+        yield Check("host", "ok", f"{host.name}: {len(host.cpus)} cores, {size(host.memory)} free")
+        for gpu in host.gpus:
+            yield Check("GPU", "ok", f"{gpu.name}, {size(gpu.memory)} free")
+    if not pool.cluster.gpus:
+        yield Check("GPU", "absent", "none found. If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    yield Check("cache", "ok", f"{cache.root()}, {size(free_disk())} free")
+
+
+async def _library(pool: Pool, name: str) -> Check:
+    task = Task(
+        kind="doctor",
+        label=name,
+        arguments={"backend": name},
+        preload=LIGHT,
+        timeout=DEFAULT_TIMEOUT,
+        device="cuda" if pool.cluster.gpus else "cpu",
+    )
+    async with pool.run(task) as outcome:
+        if outcome.failure:
+            reason = outcome.failure.reason.split(". Install it")[0]
+            return Check(name, "broken", f"{reason}. Run: pip install --force-reinstall {_REINSTALL[name]}")
+        versions = ", ".join(f"{package} {version}" for package, version in outcome.versions.items())
+        if lacking := outcome.values[0]:
+            return Check(name, "broken", f"{versions}: {lacking}. Install its CUDA build, or use --device cpu.")
+        return Check(name, "ok", versions)
+
+
+def _mpi(world: World | None) -> Check:
+    if world:
+        return Check("MPI", "ok", f"this job's {len(world.seats)} ranks see each other")
+    try:
+        mpirun = launchers.find_mpirun()
+    except HarnessError as error:
+        return Check("MPI", "absent", str(error))
+    try:
+        with Pool(2):
+            return Check("MPI", "ok", f"{mpirun.path} starts 2 ranks that see each other")
+    except HarnessError as error:
+        return Check("MPI", "broken", f"{mpirun.path}: {error}")
+
+
+def _open_mpi() -> Check:
+    try:
+        mpirun = launchers.find_open_mpi()
+    except HarnessError as error:
+        return Check("Open MPI", "broken", str(error))
+    if not mpirun:
+        return Check("Open MPI", "absent", f"for CTranslate2's tensor parallel, {launchers.INSTALL_OPEN_MPI}.")
+    return Check("Open MPI", "ok", f"{mpirun.path}: {mpirun.version}")

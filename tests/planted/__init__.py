@@ -1,0 +1,1 @@
+"""Faults to plant, for the tests and for the power benchmark."""

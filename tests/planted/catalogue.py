@@ -1,0 +1,159 @@
+"""Every planted fault that gives wrong output, by its kind. Those marked quick run in the tests."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.common import make_case
+from harness.runner.reference import Reference
+from harness.runner.task import base_environment
+from tests.models import GPT2, LLAMA, T5
+from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, swap
+
+MODELS = {"llama": LLAMA, "t5": T5, "gpt2": GPT2}
+ATTENTION, MLP = "model.layers.1.self_attn.", "model.layers.1.mlp."
+BIAS = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    name: str
+    model: str
+    verdict: str  # in float32
+    weights: Callable | None = None
+    config: dict | None = None
+    folder: Callable | None = None
+    backend: str = ""
+    probe: str = ""  # one that has to show it
+    quick: bool = False
+
+
+def change(name, function):
+    return lambda tensors: tensors.update({name: function(tensors[name])})
+
+
+def add(name, index, amount):
+    def edit(tensors):
+        tensors[name][index] += amount
+
+    return edit
+
+
+def through_float16(tensors):
+    tensors.update({name: tensor.astype(np.float16).astype(np.float32) for name, tensor in tensors.items()})
+
+
+def weights(name, model, edit, verdict="drift", **more):
+    return Fault("weights", name, model, verdict, weights=edit, **more)
+
+
+def config(name, model, values, **more):
+    return Fault("config", name, model, "drift", config=values, **more)
+
+
+def vocabulary(name, model, edit, verdict="mismatch", **more):
+    return Fault("vocabulary", name, model, verdict, folder=edit, probe="audit", **more)
+
+
+def setting(**values):
+    return lambda folder: edit_json(folder / "config.json", lambda config: config.update(values))
+
+
+def serving(kind, name, model, backend, verdict, probe, **more):
+    return Fault(kind, name, model, verdict, backend=f"tests.planted.engines:{backend}", probe=probe, **more)
+
+
+def sharding(name, model, backend, probe="batched", **more):
+    return Fault("sharding", name, model, "tp-drift", backend=f"tests.planted.shards:{backend}", probe=probe, **more)
+
+
+FAULTS = [
+    weights("a NaN weight", "t5", add("encoder.block.0.layer.1.DenseReluDense.wo.weight", (0, 0), np.nan), "degenerate", quick=True),
+    weights("one weight off by 0.01", "llama", add(MLP + "down_proj.weight", (3, 5), 0.01), quick=True),
+    weights("a matrix transposed", "llama", change(ATTENTION + "o_proj.weight", np.transpose)),
+    weights("a matrix scaled by 1.001", "llama", change(MLP + "up_proj.weight", lambda w: w * 1.001)),
+    weights("a row zeroed", "llama", change(MLP + "gate_proj.weight", lambda w: w * (np.arange(len(w)) > 0)[:, None])),
+    weights("gate and up swapped", "llama", lambda t: swap(t, MLP + "gate_proj.weight", MLP + "up_proj.weight")),
+    weights("a bias dropped", "gpt2", change("transformer.h.1.mlp.c_proj.bias", np.zeros_like)),
+    weights("a norm's weight left at 1", "t5", change("encoder.final_layer_norm.weight", np.ones_like)),
+    weights("eight output rows shifted", "llama", add("lm_head.weight", slice(400, 408), 0.002), quick=True),
+    weights("positions off by one", "gpt2", change("transformer.wpe.weight", lambda w: np.roll(w, 1, axis=0))),
+    weights("late positions wrong", "gpt2", add("transformer.wpe.weight", (slice(128, None), 0), 0.05), probe="long"),
+    weights("the farthest bucket wrong", "t5", add(BIAS, 15, 0.5), probe="long", quick=True),
+    weights("float32 that went through float16", "t5", through_float16),
+    weights("logits scaled", "t5", change("lm_head.weight", lambda w: w / 8)),
+    config("RoPE base ten times too large", "llama", {"rope_theta": 1e5}, quick=True),
+    config("RoPE base 1% off", "llama", {"rope_theta": 10100.0}),
+    config("RoPE scaled", "llama", {"rope_scaling": {"rope_type": "linear", "factor": 1.05}}),
+    config("norm epsilon 1e-5 for 1e-6", "llama", {"rms_norm_eps": 1e-5}),
+    config("exact GELU for tanh", "gpt2", {"activation_function": "gelu"}, quick=True),
+    config("ReLU for GELU", "gpt2", {"activation_function": "relu"}),
+    config("the last layer missing", "llama", {"num_hidden_layers": 1}),
+    config("two heads for four", "gpt2", {"n_head": 2}),
+    config("relative distance halved", "t5", {"relative_attention_max_distance": 64}),
+    vocabulary("two rare tokens swapped", "llama", lambda f: edit_vocabulary(f, lambda v: swap(v, 500, 501)), quick=True),
+    vocabulary("the vocabulary shifted", "t5", lambda f: edit_vocabulary(f, lambda v: v.insert(4, v.pop()))),
+    vocabulary("a token respelled", "gpt2", lambda f: edit_vocabulary(f, lambda v: v.__setitem__(77, "?"))),
+    vocabulary("the wrong end token", "llama", setting(eos_token="<s>"), quick=True),
+    vocabulary("the wrong start token", "t5", setting(decoder_start_token="</s>"), "drift"),
+    vocabulary("the wrong unknown token", "t5", setting(unk_token="▁9")),
+    serving("vocabulary", "the last outputs lost", "llama", "LosesTheLastOutputs", "mismatch", "batched"),
+    serving("stopping", "the end token ignored", "llama", "IgnoresEndToken", "mismatch", "greedy", quick=True),
+    serving("stopping", "a given end token ignored", "llama", "IgnoresGivenEndToken", "mismatch", "stopping", quick=True),
+    serving("stopping", "one token short", "t5", "StopsOneShort", "mismatch", "stopping"),
+    serving("stopping", "one token over", "gpt2", "RunsOneOver", "mismatch", "stopping"),
+    serving("search", "a repetition penalty left on", "gpt2", "PenalisesRepeats", "mismatch", "greedy"),
+    serving("search", "answers in padding", "t5", "AnswersInPadding", "degenerate", "greedy", quick=True),
+    serving("search", "beam search is greedy", "llama", "BeamIsGreedy", "mismatch", "beam", quick=True),
+    serving("search", "beam scores averaged", "t5", "BeamScoreIsAveraged", "mismatch", "beam"),
+    serving("batching", "rows of a batch cut short", "gpt2", "CutsRowsOfABatch", "mismatch", "greedy", quick=True),
+    serving("batching", "padding attended to", "t5", "AttendsToPadding", "drift", "batched"),
+    serving("batching", "rows out of order", "llama", "SortsRowsByLength", "mismatch", "greedy"),
+    serving("batching", "wrong only when alone", "llama", "WrongWhenAlone", "drift", "single", quick=True),
+    serving("batching", "long prompts cut silently", "t5", "TruncatesLongPrompts", "drift", "long"),
+    serving("state", "prefill drops a token", "llama", "PrefillDropsAToken", "drift", "prefill", quick=True),
+    serving("state", "spoilt by a long request", "llama", "SpoiltByALongRequest", "drift", "repeated", quick=True),
+    serving("state", "threads share a buffer", "llama", "SharesABufferBetweenThreads", "drift", "concurrent", quick=True),
+    sharding("the first heads' position bias", "t5", "FirstHeadsBias", quick=True),
+    sharding("a lost reduction", "t5", "LostReduction"),
+    sharding("a mean for a sum", "t5", "MeanInsteadOfSum"),
+    sharding("reduced in float16", "t5", "ReducedInHalfPrecision"),
+    sharding("a duplicated shard", "t5", "DuplicatedShard"),
+    sharding("one rank astray", "t5", "OneRankAstray", "ranks", quick=True),
+    sharding("a bias added on each rank", "llama", "BiasOnEveryRank"),
+    sharding("not sharded at all", "llama", "NotSharded", "sharded", quick=True),
+]
+
+
+async def converted(reference: dict, pool, settings):
+    """The reference's folder, and a real conversion of it."""
+    case = make_case("source", {"reference": reference, "variants": {"ct2": {"backend": "ctranslate2"}}})
+    source = Reference(case, pool, settings, miniature=False)
+    conversion = await source.conversion(case.variants["ct2"], base_environment())
+    assert not conversion.failure, conversion.failure
+    return await source.folder(), conversion.path
+
+
+async def planted_case(fault, folder, pool, settings, *, seed=0, dtypes=("float32",)):
+    """CTranslate2 carries the fault in float32 and int8, and transformers in bfloat16 or when sharded."""
+    reference = {"architecture": MODELS[fault.model], "seed": seed}
+    checkpoint, conversion = await converted(reference, pool, settings)
+    if fault.weights or fault.config:
+        checkpoint = edited_checkpoint(checkpoint, folder / "checkpoint", weights=fault.weights, config=fault.config)
+        _, conversion = await converted({"model": str(checkpoint)}, pool, settings)
+    if fault.folder:
+        conversion = shutil.copytree(conversion, folder / "converted")
+        fault.folder(conversion)
+
+    variants = {}
+    for dtype in dtypes:
+        engine = "transformers" if dtype == "bfloat16" or fault.kind == "sharding" else "ctranslate2"
+        if (engine == "transformers" and (dtype == "int8" or fault.folder)) or dtype in variants:
+            continue
+        variant = {"backend": fault.backend or engine, "dtypes": dtype, "tensor_parallel": fault.kind == "sharding"}
+        variant["path"] = str(conversion if engine == "ctranslate2" else checkpoint)
+        variants[dtype] = variant | ({"load": {"engine": engine}} if "engines" in fault.backend else {})
+    return make_case(fault.model, {"reference": reference, "variants": variants})

@@ -1,0 +1,154 @@
+"""Real engines with one fault in how they serve. The variant's `load.engine` names the engine."""
+
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from harness.protocol import Generation, Request
+from harness.worker import backends
+
+
+class Engine:
+    """Sound: it only hands on."""
+
+    def __init__(self, load):
+        options = dict(load.options)
+        self.load = load
+        self.inner = backends.find(options.pop("engine", "transformers"))(replace(load, options=options))
+
+    def describe(self):
+        return self.inner.describe()
+
+    def logits(self, requests, mode):
+        return list(self.inner.logits(requests, mode))
+
+    def generate(self, prompts, search):
+        return self.inner.generate(prompts, search)
+
+    def close(self):
+        self.inner.close()
+
+
+class IgnoresEndToken(Engine):
+    def generate(self, prompts, search):
+        return super().generate(prompts, replace(search, end_id=search.end_id or 300))
+
+
+class IgnoresGivenEndToken(Engine):
+    def generate(self, prompts, search):
+        return super().generate(prompts, search if search.beams > 1 else replace(search, end_id=None))
+
+
+class StopsOneShort(Engine):
+    def generate(self, prompts, search):
+        return super().generate(prompts, replace(search, max_new_tokens=search.max_new_tokens - 1))
+
+
+class RunsOneOver(Engine):
+    def generate(self, prompts, search):
+        return super().generate(prompts, replace(search, max_new_tokens=search.max_new_tokens + 1))
+
+
+class CutsRowsOfABatch(Engine):
+    """Counts the length limit from the shortest prompt."""
+
+    def generate(self, prompts, search):
+        shortest = min(map(len, prompts))
+        return [
+            Generation(each.tokens[: max(1, search.max_new_tokens - len(prompt) + shortest)], each.score)
+            for prompt, each in zip(prompts, super().generate(prompts, search), strict=True)
+        ]
+
+
+class PenalisesRepeats(Engine):
+    def __init__(self, load):
+        super().__init__(replace(load, decode={"repetition_penalty": 5.0}))
+
+    def generate(self, prompts, search):
+        return super().generate(prompts, replace(search, production=search.beams == 1))
+
+
+class AnswersInPadding(Engine):
+    def generate(self, prompts, search):
+        return [Generation([0] * search.max_new_tokens, each.score) for each in super().generate(prompts, search)]
+
+
+class AttendsToPadding(Engine):
+    def logits(self, requests, mode):
+        longest = max(len(request.prompt) for request in requests)
+        return super().logits([Request([0] * (longest - len(x.prompt)) + x.prompt, x.target) for x in requests], mode)
+
+
+class SortsRowsByLength(Engine):
+    def generate(self, prompts, search):
+        return super().generate(sorted(prompts, key=len), search)
+
+
+class WrongWhenAlone(Engine):
+    def logits(self, requests, mode):
+        return [row * (1.01 if len(requests) == 1 and len(requests[0].prompt) < 64 else 1) for row in super().logits(requests, mode)]
+
+
+class TruncatesLongPrompts(Engine):
+    def logits(self, requests, mode):
+        return super().logits([Request(request.prompt[-128:], request.target) for request in requests], mode)
+
+
+class PrefillDropsAToken(Engine):
+    def logits(self, requests, mode):
+        if mode == "prefill":
+            requests = [Request(request.prompt[1:], request.target) for request in requests]
+        return super().logits(requests, mode)
+
+
+class SpoiltByALongRequest(Engine):
+    left_over = ()
+
+    def logits(self, requests, mode):
+        if len(requests[0].prompt) > 100:
+            self.left_over = requests[0].prompt[-1:]
+        elif self.left_over:
+            requests = [Request([*self.left_over, *x.prompt[1:]], x.target) for x in requests]
+        return super().logits(requests, mode)
+
+
+class SharesABufferBetweenThreads(Engine):
+    def logits(self, requests, mode):
+        self.buffer = requests
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.1)
+        return super().logits(self.buffer, mode)
+
+
+class BeamIsGreedy(Engine):
+    def generate(self, prompts, search):
+        if search.beams == 1:
+            return super().generate(prompts, search)
+        (each,) = super().generate(prompts, replace(search, beams=1))
+        (logits,) = self.logits([Request(prompts[0], each.tokens)], self.describe().modes[0])
+        scores = logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
+        return [Generation(each.tokens, scores[np.arange(len(scores)), each.tokens].sum())]
+
+
+class BeamScoreIsAveraged(Engine):
+    def generate(self, prompts, search):
+        return [Generation(x.tokens, x.score and x.score / len(x.tokens)) for x in super().generate(prompts, search)]
+
+
+class LosesTheLastOutputs(Engine):
+    def logits(self, requests, mode):
+        return [row[..., :-8] for row in super().logits(requests, mode)]
+
+
+class RaisesInOneProbe(Engine):
+    def generate(self, prompts, search):
+        if search.beams > 1:
+            raise RuntimeError("no beams today")
+        return super().generate(prompts, search)
+
+
+class FallsBackSilently(Engine):
+    def __init__(self, load):
+        super().__init__(replace(load, dtype="float32"))
