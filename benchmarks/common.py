@@ -31,7 +31,7 @@ def make_case(name: str, values: dict[str, Any]) -> Case:
 
 async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:
     prepared = await prepare(case, cells_of(case, settings, settings.ranks or 1), pool, settings)
-    tasks = CaseRun(prepared, pool, settings, Libraries()).start(lambda _: None)
+    tasks = CaseRun(prepared, pool, settings, Libraries()).start(prepared.plan, lambda _: None, {})
     return Ran(prepared, await all_of(tasks.values()))
 
 

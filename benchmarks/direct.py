@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-STEPS = 24
+STEPS = 40  # past a miniature's window
 
 
 def largest_error(reference: str, converted: str, length: int) -> float:

@@ -1,6 +1,6 @@
 """Planted faults against sound cells: what the harness catches, and what the usual rules would.
 
-    python -m benchmarks.power      writes its tables into docs/figures.md
+python -m benchmarks.power      writes its tables into docs/figures.md
 """
 
 import tempfile
@@ -22,6 +22,7 @@ from tests.models import GPT2, LLAMA, T5
 from tests.planted.catalogue import FAULTS, Fault, planted_case
 
 DTYPES = ("float32", "bfloat16", "int8")
+SETTING, HELD_OUT = SEEDS = (0, 2)  # the multiples are set on one seed, and reported on the other
 BAND = 5e-2  # nats, for the top five log-probabilities
 SIZES = {key: LLAMA[key] for key in LLAMA if key not in ("model_type", "attention_bias")}
 SEQ2SEQ = {"vocab_size": 512, "d_model": 64} | {
@@ -52,7 +53,7 @@ PLAIN_CPU = {"ONEDNN_MAX_CPU_ISA": "SSE41", "CT2_FORCE_CPU_ISA": "GENERIC"}
 @dataclass
 class Sample:
     name: str
-    seed: int  # 0 sets the multiples, and 1 is held out
+    seed: int
     cell: CellResult
     flagged: dict[str, bool]
     fault: Fault | None = None
@@ -102,7 +103,9 @@ async def measure(name, seed, case, pool, settings, fault=None) -> list[Sample]:
             assert cell.trace, cell
             rules = usual_rules(load_trace(settings.report_dir / cell.trace), ran.prepared.golden)
             samples.append(Sample(name, seed, cell, {"This harness": cell.failed} | rules, fault))
-        if cell.failed != bool(fault) or (fault and cell.dtype == "float32" and cell.verdict != fault.verdict):
+        if (not fault and cell.failed) or (
+            fault and samples and cell is samples[0].cell and cell.verdict != fault.verdict
+        ):
             print(name, seed, cell.variant, cell.dtype, cell.ranks, cell.verdict, cell.reason, sep=" | ", flush=True)
     return samples
 
@@ -128,7 +131,7 @@ def margins(samples: list[Sample]) -> str:
     rows = []
     for name in ("float32", "stored only", "float16", "bfloat16", "int8"):
         row = [name]
-        for seed in (0, 1):
+        for seed in SEEDS:
             cells = [x.cell for x in samples if not x.fault and x.seed == seed and precision(x.cell) == name]
             ratios = [probe.ratios for cell in cells for probe in cell.probes]
             row.append(" / ".join(f"{max(x.get(key, 0) for x in ratios):.2f}" for key in ("rms", "position", "slice")))
@@ -138,7 +141,7 @@ def margins(samples: list[Sample]) -> str:
 
 
 def tables(samples: list[Sample]) -> str:
-    held_out = [sample for sample in samples if sample.seed == 1]
+    held_out = [sample for sample in samples if sample.seed == HELD_OUT]
 
     def count(rule: str, dtype: str, *, planted: bool) -> str:
         own = [x for x in held_out if precision(x.cell) == dtype and bool(x.fault) == planted]
@@ -172,8 +175,8 @@ def tables(samples: list[Sample]) -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Pool(2) as pool:
         settings = Settings(ranks=2, device="cpu", timeout=120, report_dir=Path(folder))
-        jobs = [sound(name, seed, pool, settings) for seed in (0, 1) for name in SOUND]
-        jobs += [faulty(fault, seed, pool, settings) for seed in (0, 1) for fault in FAULTS]
+        jobs = [sound(name, seed, pool, settings) for seed in SEEDS for name in SOUND]
+        jobs += [faulty(fault, seed, pool, settings) for seed in SEEDS for fault in FAULTS]
         samples = [sample for done in pool.wait(a_few_at_a_time(jobs, 2)) for sample in done]
     print(text := tables(samples))
     publish("figures.md", "power", text)

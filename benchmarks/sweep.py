@@ -1,6 +1,6 @@
 """Moves each option of each architecture off its default, and writes docs/sweep.md.
 
-    python -m benchmarks.sweep [MODEL_TYPE ...]     with names, it prints and does not publish
+python -m benchmarks.sweep [MODEL_TYPE ...]     with names, it prints and does not publish
 """
 
 import copy

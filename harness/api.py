@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,10 +11,11 @@ from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.folder import read_folder
 from harness.report.blame import blame
+from harness.report.files import drop_drawn, write_all
 from harness.report.model import WRONG_CALL, CellResult, Report, drop_other_traces, save_report
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun, Libraries
-from harness.runner.plan import Cell, cells_of, check_selection
+from harness.runner.plan import Cell, Planned, cells_of, check_selection
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, prepare
 from harness.runner.settings import Settings
@@ -29,64 +30,97 @@ class Run:
 
     def __init__(self, pool: Pool, settings: Settings, display: Display | None = None) -> None:
         self.pool, self.settings, self._display = pool, settings, display
-        self.report = Report(incomplete=["the run did not finish"])
-        self._rows: dict[tuple[int, Cell], int] = {}
-        self._runs: list[CaseRun] = []
+        self.report = Report(finished=False, incomplete=["the run did not finish."])
+        self.resumable: dict[str, CellResult] = {}  # results to keep, by their identity
+        self._runs: list[tuple[CaseRun, slice]] = []
         if display:
             pool.on_change = display.running
 
-    def start(self, prepared: Prepared, libraries: Libraries | None = None) -> dict[Cell, asyncio.Task[CellResult]]:
-        run, number = CaseRun(prepared, self.pool, self.settings, libraries or Libraries()), len(self._runs)
-        self._runs.append(run)
-        for planned in prepared.plan:
-            self._rows[number, planned.cell] = len(self.report.cells)
-            self.report.cells.append(run.blank(planned.cell, Verdict.SKIP, _NOT_RUN))
+    def start(
+        self,
+        prepared: Prepared,
+        libraries: Libraries | None = None,
+        *,
+        plan: list[Planned] | None = None,
+        settings: Settings | None = None,
+    ) -> dict[Cell, asyncio.Task[CellResult]]:
+        run, cells = (
+            CaseRun(prepared, self.pool, settings or self.settings, libraries or Libraries()),
+            self.report.cells,
+        )
+        plan = plan or prepared.plan
+        rows = {planned.cell: row for row, planned in enumerate(plan, len(cells))}
+        self._runs.append((run, slice(len(cells), len(cells) + len(plan))))
+        cells += [run.blank(cell, Verdict.SKIP, _NOT_RUN) for cell in rows]
         for note in prepared.notes:
-            if note not in self.report.notes:
-                self.report.notes.append(note)
-                if self._display:
-                    self._display.note(note)
+            self.note(note)
         if self._display:
-            self._display.expect(len(self.report.cells))
-        return run.start(lambda result: self._keep(number, result))
+            self._display.expect(len(cells))
+
+        def keep(result: CellResult) -> None:
+            cells[rows[Cell(result.variant, result.dtype, result.ranks)]] = result
+            blame([cell for cell in cells if cell.case == result.case])
+            if result.identity not in self.resumable:
+                self.save()
+            if self._display:
+                self._display.result(result)
+
+        return run.start(plan, keep, self.resumable)
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+            if self._display:
+                self._display.note(text)
 
     def save(self) -> None:
+        # What an interrupted run had reached stays on disk until this one reaches it again.
+        reached = {cell.identity for cell in self.report.cells}
+        waiting = [cell for identity, cell in self.resumable.items() if identity not in reached]
+        kept = {(cell.place, cell.libraries): cell for cell in waiting}
+        cells = [kept.get((cell.place, cell.libraries), cell) if not cell.ran else cell for cell in self.report.cells]
         self.report.exit_status = self.report.status()
-        save_report(self.report, self.settings.report_dir)
+        drop_drawn(self.settings.report_dir)
+        save_report(self.report.model_copy(update={"cells": cells}), self.settings.report_dir)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Ctrl-C ends the block and keeps the results; an error is written into the report, and raised."""
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                yield
+        except HarnessError as error:
+            if self.report.cells:
+                self.report.incomplete, self.report.exit_status = [str(error)], WRONG_CALL
+                write_all(self.report, self.settings.report_dir)
+            raise
+        finally:
+            self.pool.cancel()
 
     def finish(self, *, named: bool) -> Report:
         """`named`: the cases were asked for by name, so a miniature is not what was asked for."""
-        cells, reasons = self.report.cells, []
-        if any(cell.reason == _NOT_RUN for cell in cells):
-            reasons.append("the run was interrupted.")
-        elif not any(cell.ran for cell in cells):
-            reasons.append("no cell ran.")
-        if self.settings.strict and (count := sum(not cell.ran and not cell.impossible for cell in cells)):
+        report = self.report
+        report.finished = all(cell.reason != _NOT_RUN for cell in report.cells)
+        reasons = [] if report.finished else ["the run was interrupted."]
+        reasons += ["no cell ran."] * (report.finished and not any(cell.ran for cell in report.cells))
+        strict = [cell for run, rows in self._runs for cell in report.cells[rows] if run.settings.strict]
+        if count := sum(not cell.ran and not cell.impossible for cell in strict):
             reasons.append(f"--strict allows no skip, and there were {count}.")
-        for number, run in enumerate(self._runs):
-            if run.prepared.fell_back and (named or self.settings.strict):
+        for run, rows in self._runs:
+            if run.prepared.fell_back and (named or run.settings.strict):
                 reasons.append(f"only the miniature of {run.case.name} ran. Pass --miniature if that is enough.")
-            reasons += self._unused_gpus(run, self._cells_of(number))
-        self.report.incomplete = list(dict.fromkeys(reasons))
-        self.save()
-        drop_other_traces(self.report, self.settings.report_dir)
-        return self.report
-
-    def _cells_of(self, number: int) -> list[CellResult]:
-        return [self.report.cells[row] for (run, _), row in self._rows.items() if run == number]
-
-    def _keep(self, number: int, result: CellResult) -> None:
-        self.report.cells[self._rows[number, Cell(result.variant, result.dtype, result.ranks)]] = result
-        blame(self._cells_of(number))
-        self.save()
-        if self._display:
-            self._display.result(result)
+            reasons += self._unused_gpus(run, report.cells[rows])
+        report.incomplete = list(dict.fromkeys(reasons))
+        report.exit_status = report.status()
+        write_all(report, self.settings.report_dir)
+        drop_other_traces(report, self.settings.report_dir)
+        return report
 
     def _unused_gpus(self, run: CaseRun, cells: Sequence[CellResult]) -> Iterable[str]:
         gpus = len(self.pool.cluster.gpus)
         for name in dict.fromkeys(cell.variant for cell in cells):
             sharded = [cell for cell in cells if cell.variant == name and 1 < cell.ranks <= gpus]
-            wanted = any(not cell.impossible for cell in sharded) if sharded else self.settings.ranks is None
+            wanted = any(not cell.impossible for cell in sharded) if sharded else run.settings.ranks is None
             possible = run.prepared.device == "cuda" and gpus > 1 and run.case.variants[name].tensor_parallel
             if possible and wanted and not any(cell.ran and cell.device == "cuda" for cell in sharded):
                 why = "See its skips." if sharded else f"Pass --ranks {gpus}."
@@ -98,26 +132,22 @@ def run_cases(
 ) -> Report:
     check_selection(cases, settings)
     run = Run(pool, settings, display)
-    try:
-        prepared = prepare_all(cases, pool, settings)
+    prepared = prepare_all(cases, pool, settings)
+    with run.guarded():
         tasks = [task for each in prepared for task in run.start(each).values()]
         run.save()
-        with contextlib.suppress(KeyboardInterrupt):
-            pool.wait(all_of(tasks))
-    except HarnessError as error:
-        if run.report.cells:
-            run.report.incomplete, run.report.exit_status = [str(error)], WRONG_CALL
-            save_report(run.report, settings.report_dir)
-        raise
-    finally:
-        pool.cancel()
+        pool.wait(all_of(tasks))
     return run.finish(named=named)
 
 
 def prepare_all(cases: list[Case], pool: Pool, settings: Settings) -> list[Prepared]:
     ranks = settings.ranks or len(pool.cluster.seats)
     chosen = [(case, cells) for case in cases if (cells := cells_of(case, settings, ranks))]
-    return pool.wait(all_of(prepare(case, cells, pool, settings) for case, cells in chosen))
+    try:
+        return pool.wait(all_of(prepare(case, cells, pool, settings) for case, cells in chosen))
+    except BaseException:
+        pool.cancel()
+        raise
 
 
 async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:

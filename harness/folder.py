@@ -83,9 +83,7 @@ def read_folder(path: Path) -> Folder:
         with weights.open("rb") as file:
             spec, tensors = _read_index(file)
     except (struct.error, ValueError, IndexError) as error:
-        raise HarnessError(
-            f"{weights} is cut short or damaged. Copy it again, or convert the model again."
-        ) from error
+        raise HarnessError(f"{weights} is cut short or damaged. Copy it again, or convert the model again.") from error
     config = path / "config.json"
     return Folder(path, spec, tensors, read_json(config) if config.exists() else {})
 

@@ -35,7 +35,9 @@ class Case:
 
 def find_cases(names: list[str]) -> list[Case]:
     if not names and not (names := [str(path) for path in sorted(Path("cases").glob("*.toml"))]):
-        raise HarnessError(f"There are no cases in ./cases. Name a file, or a shipped case: {', '.join(_stems(SHIPPED))}.")
+        raise HarnessError(
+            f"There are no cases in ./cases. Name a file, or a shipped case: {', '.join(_stems(SHIPPED))}."
+        )
     cases = [find_case(name) for name in dict.fromkeys(names)]
     for name in {case.name for case in cases}:
         if sum(case.name == name for case in cases) > 1:
@@ -68,7 +70,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     try:
         file = CaseFile.model_validate(values)
     except ValidationError as error:
-        raise HarnessError(f"{source}: {_explain(error)}") from error
+        raise HarnessError(f"{source}: {explain_invalid(error)}") from error
     reference, local = file.reference, False
     if reference.model:
         model = folder / Path(reference.model).expanduser()
@@ -96,6 +98,9 @@ def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
     update: dict[str, Any] = {"limits": limits.model_copy(update=variant.limits.model_dump(exclude_none=True))}
     if variant.path:
         update["path"] = str((folder / Path(variant.path).expanduser()).resolve())
+    if variant.python:
+        # Not resolved: a virtual environment's python is a link, and is itself only by that name.
+        update["python"] = str(folder / Path(variant.python).expanduser())
     return variant.model_copy(update=update)
 
 
@@ -103,7 +108,7 @@ def _stems(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.toml"))
 
 
-def _explain(error: ValidationError) -> str:
+def explain_invalid(error: ValidationError) -> str:
     first = error.errors()[0]
     where = ".".join(str(part) for part in first["loc"] if isinstance(part, str) and "[" not in part)
     message = "it is missing" if first["type"] == "missing" else first["msg"].removeprefix("Value error, ")

@@ -61,6 +61,7 @@ Dtypes = Annotated[
     AfterValidator(lambda dtypes: list(dict.fromkeys(dtypes))),
 ]
 Text = Annotated[str, AfterValidator(_not_blank)]
+Texts = Annotated[list[Text], _one_or_many]
 Table = dict[str, JsonValue]
 
 
@@ -93,7 +94,7 @@ class Reference(Section):
 
 
 class Inputs(Section):
-    prompts: Annotated[list[Text], _one_or_many, Field(min_length=1)] | None = None
+    prompts: Annotated[Texts, Field(min_length=1)] | None = None
     file: Text | None = None
     max_new_tokens: Annotated[StrictInt, Field(ge=1, le=MOST_NEW_TOKENS)] = 24
     long_cap: Annotated[StrictInt, Field(ge=128, le=MOST_LONG_CAP)] = 1024
@@ -136,6 +137,7 @@ class Variant(Section):
     backend: Text
     dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
     path: Text | None = None
+    python: Text | None = None  # of an existing environment, which is used unchanged
     convert: Table = {}
     load: Table = {}
     decode: Table = {}

@@ -101,3 +101,96 @@ def doctor(context: typer.Context) -> None:
     from harness.cli import doctor
 
     raise typer.Exit(doctor.examine(context.obj))
+
+
+@app.command()
+def matrix(
+    context: typer.Context,
+    cases: o.Cases = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PACKAGE=V1,V2", help="Versions: exact, latest, last:N, or a wheel's path."),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", metavar="FILE", help="Take the jobs from a matrix file.")
+    ] = None,
+    job: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this job of the file.")] = None,
+    list_jobs: Annotated[bool, typer.Option("--list-jobs", help="Print the file's jobs as JSON, for CI.")] = False,
+    wheels: o.Wheels = None,
+    against: o.Against = None,
+    ranks: o.Ranks = None,
+    dtypes: o.Dtypes = None,
+    variants: o.Variants = None,
+    device: o.Device = "auto",
+    timeout: o.Timeout = o.TIMEOUT,
+    miniature: o.Miniature = False,
+    frozen: o.Frozen = False,
+    strict: o.Strict = False,
+    goldens: o.Goldens = None,
+    report_dir: o.ReportDir = o.REPORT_DIR,
+) -> None:
+    """Run cases over library versions."""
+    from harness.cli import versioned
+
+    settings = o.settings_of(context)
+    jobs = versioned.jobs_of(cases or [], vary or [], file, job or [], settings)
+    if list_jobs:
+        return versioned.list_jobs(jobs)
+    chosen = bool(job) or not file
+    raise typer.Exit(versioned.run_matrix(jobs, settings, context.obj, wheels=wheels, against=against, chosen=chosen))
+
+
+@app.command()
+def bisect(
+    context: typer.Context,
+    case: Annotated[str, typer.Argument(metavar="CASE")],
+    package: Annotated[str, typer.Option("--package", metavar="PACKAGE")],
+    first: Annotated[str, typer.Option("--from", metavar="V1")],
+    last: Annotated[str, typer.Option("--to", metavar="V2")],
+    vary: Annotated[list[str] | None, typer.Option(metavar="PACKAGE=V", help="Hold another package at V.")] = None,
+    wheels: o.Wheels = None,
+    ranks: o.Ranks = None,
+    dtypes: o.Dtypes = None,
+    variants: o.Variants = None,
+    device: o.Device = "auto",
+    timeout: o.Timeout = o.TIMEOUT,
+    miniature: o.Miniature = False,
+    frozen: o.Frozen = False,
+    strict: o.Strict = False,
+    goldens: o.Goldens = None,
+    report_dir: o.ReportDir = o.REPORT_DIR,
+) -> None:
+    """Find the first release at which the verdict changes."""
+    from harness.cli import versioned
+
+    settings = o.settings_of(context)
+    raise typer.Exit(versioned.bisect(case, package, (first, last), vary or [], wheels, settings, context.obj))
+
+
+@app.command()
+def report(
+    reports: Annotated[
+        list[Path] | None, typer.Argument(metavar="[REPORT]...", help="Default: reports/latest.")
+    ] = None,
+    against: o.Against = None,
+    report_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: in place, or reports/merged.")
+    ] = None,
+    verbose: o.Verbose = False,
+) -> None:
+    """Draw a report again, merge several, or say what changed since an older one."""
+    from harness.cli import reporting
+
+    raise typer.Exit(reporting.report(reports or [o.REPORT_DIR], against, report_dir, verbose=verbose))
+
+
+@app.command()
+def cache(
+    prune: Annotated[bool, typer.Option("--prune", help="Delete what has not been used lately.")] = False,
+    older_than: Annotated[float, typer.Option(metavar="DAYS", help="0 deletes everything.")] = 30,
+    goldens: Annotated[bool, typer.Option("--goldens", help="Prune the cache's goldens too.")] = False,
+) -> None:
+    """Show what is kept, and prune it."""
+    from harness.cli import caching
+
+    caching.show(prune=prune, older_than=older_than, goldens=goldens)

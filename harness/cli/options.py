@@ -24,6 +24,9 @@ Goldens = Annotated[Path | None, typer.Option(metavar="DIR", help="Where goldens
 ReportDir = Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show a line for each probe.")]
 
+Wheels = Annotated[Path | None, typer.Option(metavar="DIR", help="Install from this folder, and from no index.")]
+Against = Annotated[Path | None, typer.Option(metavar="OLD", help="Lead with what changed since this report.")]
+
 TIMEOUT = 600.0
 REPORT_DIR = Path("reports/latest")
 

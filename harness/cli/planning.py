@@ -31,7 +31,7 @@ def plan(name: str, settings: Settings, world: World | None) -> None:
     cells = [plan_cell(x, case.variants[x.variant], shape, cluster, device) for x in cells_of(case, settings, ranks)]
 
     say(f"{reference.label}: {_sizes(shape)}", "bold")
-    say(f"Checkpoint: {size(needs.checkpoint(shape))}. Recording: {size(needs.recording(shape))}, or less with offloading.")
+    say(f"Checkpoint: {size(needs.checkpoint(shape))}. Recording: {size(needs.recording(shape))}, or offloaded.")
     for variant in dict.fromkeys(planned.cell.variant for planned in cells):
         say(f"\n{variant} ({case.variants[variant].backend}, {device})", "bold")
         own = [planned for planned in cells if planned.cell.variant == variant]
@@ -59,7 +59,9 @@ def _case_or_model(name: str) -> Case:
 
 
 def _sizes(shape: Shape) -> str:
-    count = f"{shape.parameters / 1e9:.1f} billion" if shape.parameters >= 1e9 else f"{shape.parameters / 1e6:.1f} million"
+    count = (
+        f"{shape.parameters / 1e9:.1f} billion" if shape.parameters >= 1e9 else f"{shape.parameters / 1e6:.1f} million"
+    )
     experts = f", {shape.experts} experts" if shape.experts else ""
     return (
         f"{shape.model_type}, {count} parameters, {shape.heads} heads, {shape.kv_heads} key/value heads, "

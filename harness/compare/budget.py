@@ -15,6 +15,7 @@ from harness.trace.noise import (
     SATURATED,
     SUMS_RMS,
     WORST,
+    WORST_MARGIN,
     Noise,
     rms,
     stored_only,
@@ -64,6 +65,7 @@ class Budget:
     def level(self, names: Sequence[str], *, forced_only: bool = False) -> Level:
         rows = [self.golden.rows[name] for name in names]
         weights = [len(self.golden[name].target) for name in names]
+        groups = [self.golden.groups.index(self.golden[name].group) for name in names]
         pooled, worst, slices = [], [], []
         for part in self.parts:
             noise = part.by_sequence[rows].astype(np.float64)
@@ -71,7 +73,8 @@ class Budget:
             pooled.append(max(mean[RMS], mean[FORCED_RMS]) if forced_only else mean[RMS])
             worst.append(max(largest[WORST], largest[FORCED_WORST]) if forced_only else largest[WORST])
             # A slice that was quiet in one measurement need not be quiet in the next.
-            slices.append(mean[SUMS_RMS] * np.maximum(part.by_slice, 1))
+            by_slice = noise[:, [SUMS_RMS]] * np.maximum(part.by_slice[groups], 1)
+            slices.append(np.sqrt(np.average(by_slice**2, axis=0, weights=weights)))
         if forced_only:
             scores = np.concatenate([self.golden[name].sketch.values[:, 0] for name in names])
             pooled.append(self.step * float(rms(scores)) / 2)
@@ -80,7 +83,8 @@ class Budget:
 
     def tie(self, names: Sequence[str]) -> float:
         """The largest margin between two tokens that rounding can turn round."""
-        return math.sqrt(2) * self.multiples.position * self.level(names).position
+        rows = [self.golden.rows[name] for name in names]
+        return self.multiples.rms * math.hypot(*(part.by_sequence[rows, WORST_MARGIN].max() for part in self.parts))
 
     def between_cells(self) -> "Budget":
         """For two outputs that were each rounded."""

@@ -90,13 +90,18 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
 def quality(actual: Sketches, golden: Golden) -> Quality | None:
     if not actual or any(s.forced_only or not np.isfinite(s.values).all() for s in actual.values()):
         return None
-    columns = slice(TOP_COLUMNS.start, REST + 1)
-    cell = np.concatenate([sketch.values[:, columns] for sketch in actual.values()]).astype(np.float64)
-    reference = np.concatenate([golden[name].sketch.values[:, columns] for name in actual]).astype(np.float64)
-    # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
-    terms = np.exp(reference) * (reference - cell - 1) + np.exp(cell)
+    cell = np.concatenate([sketch.values for sketch in actual.values()])
+    reference = np.concatenate([golden[name].sketch.values for name in actual])
     changed = np.concatenate([sketch.top != golden[name].sketch.top for name, sketch in actual.items()])
-    return Quality(max(float(terms.sum(axis=1).mean()), 0.0), float(changed.mean()))
+    return Quality(divergence(reference, cell), float(changed.mean()))
+
+
+def divergence(expected: Floats, actual: Floats) -> float:
+    """The mean KL between two sketches' values."""
+    first, second = (values[:, TOP_COLUMNS.start : REST + 1].astype(np.float64) for values in (expected, actual))
+    # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
+    terms = np.exp(first) * (first - second - 1) + np.exp(second)
+    return max(float(terms.sum(axis=1).mean()), 0.0)
 
 
 def margin(entry: Entry, step: int, token: int) -> float:

@@ -27,4 +27,7 @@ def what_moved(old: Golden, new: Golden) -> list[str]:
     noise = Budget(new, (new.noise["float32"],), EXACT).level([now.name for _, now in same], forced_only=True)
     ratio = float(rms(moved)) / noise.rms
     verdict = "which is rounding" if ratio <= EXACT.rms else "which is more than rounding"
-    return [*lines, f"Log-probabilities moved by up to {np.abs(moved).max():.2g} nats: {times(ratio)} the noise, {verdict}."]
+    return [
+        *lines,
+        f"Log-probabilities moved by up to {np.abs(moved).max():.2g} nats: {times(ratio)} the noise, {verdict}.",
+    ]

@@ -108,19 +108,16 @@ def _degenerate(
 ) -> Finding | None:
     """Most outputs have to be ill: any fault makes the odd one stick, and that is drift."""
     pad_id = golden.facts.special_ids.get("pad")
-    healthy = [
-        output
-        for output in outputs
-        if not _symptom(golden[output.entry].target[: output.limit], _end_ids(output, golden), pad_id)
-    ]
     ill = [
         (output, symptom)
-        for output in healthy
-        if (symptom := _symptom(output.tokens, _end_ids(output, golden), pad_id))
+        for output in outputs
+        if (symptom := _symptom(output.tokens, golden.facts.end_ids, pad_id))
+        and symptom != _symptom(golden[output.entry].target, golden.facts.end_ids, pad_id)
         # After a tie, a sound model may repeat itself or stop, but it does not answer in padding.
         and (output in unexplained or not output.tokens or symptom == "only padding")
     ]
-    if 2 * len(ill) <= len(healthy):
+    # The stopping probe cuts its outputs short on purpose.
+    if probe == "stopping" or 2 * len(ill) <= len(outputs):
         return None
     output, symptom = ill[0]
     return Finding(

@@ -10,7 +10,7 @@ _RAN_SHORT = (Verdict.OOM, Verdict.HANG)  # these say nothing of whether the num
 
 def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
     """Walks the chain towards `cell`. A link that was not run is never assumed sound."""
-    peers = [x for x in cells if (x.case, x.miniature) == (cell.case, cell.miniature) and x.ran]
+    peers = [x for x in cells if x.subject == cell.subject and x.ran and x.asked.items() <= cell.asked.items()]
 
     def sound(candidates: list[CellResult]) -> bool | None:
         telling = [x for x in candidates if x is cell or x.verdict not in _RAN_SHORT]

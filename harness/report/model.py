@@ -5,6 +5,7 @@ import hashlib
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -43,6 +44,32 @@ class RankResult(Record):
     log: str = ""
 
 
+class Position(Record):
+    place: str
+    tokens: list[tuple[str, float, float]]  # the reference's best: text, expected, here
+    top: str
+
+
+class Evidence(Record):
+    probe: str
+    errors: list[float]  # nats by position; where there are many, the largest of each stretch
+    limit: float
+    worst: list[Position]
+
+
+class Texts(Record):
+    prompt: str
+    expected: list[str]
+    actual: list[str]
+    parts_at: int | None
+
+
+class Change(Record):
+    kind: str
+    cell: str
+    text: str
+
+
 class CellResult(Record):
     case: str
     variant: str
@@ -75,7 +102,23 @@ class CellResult(Record):
     whole_bytes: int = 0
     by_rank: list[RankResult] = []
     seconds: float = 0
-    trace: str = ""  # rank 0's, relative to the report
+    evidence: Evidence | None = None
+    texts: list[Texts] = []
+    # Rank 0's, relative to the report.
+    trace: Annotated[str, Field(pattern=r"^(traces/\w+\.trace)?$")] = ""
+    golden: str = ""  # a digest: traces of one golden can be compared
+
+    asked: dict[str, str] = {}  # in a matrix, the versions that this cell stands for
+    untestable: str = ""  # in a matrix, what these versions cannot do: "install", "convert" or "run"
+    identity: str = ""  # a digest of all that the verdict depends on, for going on after an interruption
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.subject, self.variant, self.dtype, self.ranks, self.device
+
+    @property
+    def libraries(self) -> str:
+        return ", ".join(f"{axis} {version}" for axis, version in self.asked.items())
 
     @property
     def subject(self) -> str:
@@ -83,7 +126,8 @@ class CellResult(Record):
 
     @property
     def title(self) -> str:
-        return f"{self.subject} · {self.variant} · {self.dtype} · {self.ranks} rank{'s' * (self.ranks > 1)}"
+        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        return " · ".join(filter(None, (self.subject, self.variant, self.dtype, ranks, self.libraries)))
 
     @property
     def ran(self) -> bool:
@@ -98,6 +142,8 @@ class Report(Record):
     format: int = FORMAT
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     exit_status: int = INCOMPLETE
+    finished: bool = True
+    changes: list[Change] | None = None  # none where there was no earlier run to compare with
     incomplete: list[str] = []  # why not all that was asked for ran
     notes: list[str] = []
     cells: list[CellResult] = []

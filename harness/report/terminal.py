@@ -10,8 +10,9 @@ from rich.text import Text
 
 from harness.compare.logits import times
 from harness.compare.verdict import Verdict
+from harness.report.grid import CPU_ONLY, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import failure_text, printable, probe_line
+from harness.report.text import failure_text, first_failures, printable, probe_line
 
 _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta"}
 
@@ -36,9 +37,7 @@ def show_table(header: Row, rows: Iterable[Row]) -> None:
 
 
 def verdict_text(cell: CellResult) -> Text:
-    if cell.failed:
-        return Text("FAIL " + cell.verdict, "bold red")
-    return Text(cell.verdict, _STYLES[cell.verdict])
+    return Text(word(cell), "bold red" if cell.failed else _STYLES[cell.verdict])
 
 
 class Display:
@@ -87,34 +86,48 @@ class Display:
 
 
 def show_report(report: Report, *, verbose: bool = False) -> None:
-    for subject, grouped in itertools.groupby(report.cells, key=lambda cell: cell.subject):
-        cells = list(grouped)
-        say()
-        say(subject, "bold")
-        show_table(
-            ("variant", "dtype", "ranks", "device", "verdict", "budget", "KL", "changed", ""), map(_row, cells)
-        )
-        _show_notes(cells)
-        for cell in (cell for cell in cells if verbose and cell.probes):
-            say(f"\n  {cell.title}")
-            say("\n".join(f"    {probe_line(probe)}" for probe in cell.probes))
-    show_failures(report.cells)
+    if report.changes is not None:
+        say("\nSince the last run", "bold")
+        say("\n".join(f"  {x.kind}: {x.cell}: {x.text}" for x in report.changes) or "  Nothing changed.")
+    if any(cell.asked for cell in report.cells):
+        _show_grids(report)
+    else:
+        _show_cases(report.cells)
+    for cell in (cell for cell in report.cells if verbose and cell.probes):
+        say(f"\n{cell.title}")
+        say("\n".join(f"  {probe_line(probe)}" for probe in cell.probes))
+    for cell, others in first_failures(report.cells):
+        head, _, body = failure_text(cell).partition("\n")
+        say(f"\n{head}", "bold red")
+        say(body)
+        if others:
+            say(f"  {others} more cell{'s fail' if others > 1 else ' fails'} behind this link.")
     show_ending(report)
 
 
-def show_failures(cells: Sequence[CellResult]) -> None:
-    """One account for each broken link, from the cell nearest to it."""
-    groups: dict[tuple[str, ...], list[CellResult]] = {}
-    for cell in (cell for cell in cells if cell.failed):
-        groups.setdefault((cell.subject, cell.link, "" if cell.link == "reference" else cell.variant), []).append(cell)
-    for group in groups.values():
-        first = min(group, key=lambda cell: (cell.ranks, cell.dtype != "float32", not cell.is_reference))
-        head, _, body = failure_text(first).partition("\n")
-        say()
-        say(head, "bold red")
-        say(body)
-        if others := len(group) - 1:
-            say(f"  {others} more cell{'s fail' if others > 1 else ' fails'} behind this link.")
+def _show_cases(cells: Sequence[CellResult]) -> None:
+    for subject, grouped in itertools.groupby(cells, key=lambda cell: cell.subject):
+        own = list(grouped)
+        say(f"\n{subject}", "bold")
+        show_table(("variant", "dtype", "ranks", "device", "verdict", "budget", "KL", "changed", ""), map(_row, own))
+        _show_notes(own)
+
+
+def _show_grids(report: Report) -> None:
+    for grid in grids(report.cells):
+        say(f"\n{grid.title}", "bold")
+        rows = [[*versions, *(verdict_text(x) if x else "" for x in cells)] for versions, cells in grid.rows]
+        show_table([*grid.axes, *grid.columns], rows)
+    skipped = [cell for cell in report.cells if not cell.ran]
+    reasons = [f"{x.subject}, {x.libraries}: {x.reason}" if x.untestable else f"Skipped: {x.reason}" for x in skipped]
+    scored = any("score only" in probe.reason for cell in report.cells for probe in cell.probes[:2])
+    say()
+    for line in dict.fromkeys([*reasons, *report.notes]):
+        say(line, "dim")
+    if scored:
+        say("Before ctranslate2 4.4.0, Translator is judged by the forced token's score only.", "dim")
+    if any(cell.device == "cpu" for cell in report.cells):
+        say(CPU_ONLY, "dim")
 
 
 def show_ending(report: Report) -> None:

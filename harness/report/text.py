@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 
 from harness.compare.verdict import Verdict
 from harness.report.model import CellResult, ProbeResult
@@ -19,8 +20,26 @@ def probe_line(probe: ProbeResult) -> str:
     return f"{probe.probe:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, probe.reason)))}".rstrip()
 
 
+def hidden_faults(cell: CellResult) -> list[ProbeResult]:
+    """Wrong numbers that a graver verdict would otherwise hide."""
+    wrong = [probe for probe in cell.probes if probe.verdict in (Verdict.DRIFT, Verdict.TP_DRIFT)]
+    return wrong[:1] if any(probe.verdict is Verdict.CRASH for probe in cell.probes) else []
+
+
+def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, int]]:
+    """For each broken link, the cell nearest to it, and how many more fail behind it."""
+    groups: dict[tuple[str, ...], list[CellResult]] = {}
+    for cell in (cell for cell in cells if cell.failed):
+        groups.setdefault((cell.subject, cell.link, "" if cell.link == "reference" else cell.variant), []).append(cell)
+    return [
+        (min(group, key=lambda cell: (cell.ranks, cell.dtype != "float32", not cell.is_reference)), len(group) - 1)
+        for group in groups.values()
+    ]
+
+
 def failure_text(cell: CellResult) -> str:
     lines = [cell.reason[0].upper() + cell.reason[1:] + ".", cell.where]
+    lines += [f"Also {probe.verdict}: {probe.reason} [{probe.probe}]." for probe in hidden_faults(cell)]
     faulty = [probe.probe for probe in cell.probes if probe.verdict.is_fault]
     if passed := faulty and [probe.probe for probe in cell.probes if probe.verdict is Verdict.PASS]:
         lines += [f"Failed: {', '.join(faulty)}.", f"Passed: {', '.join(passed)}."]

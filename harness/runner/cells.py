@@ -1,8 +1,7 @@
 """Runs a prepared case's cells, and makes a result of each."""
 
 import asyncio
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,18 @@ from harness.case.schema import Variant
 from harness.compare.judge import judge
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
+from harness.files import digest
+from harness.report.evidence import evidence_of, texts_of
 from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
 from harness.runner.plan import Cell, Planned, needs_own_mpi
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, check_family
-from harness.runner.settings import DEFAULT_TIMEOUT, Settings
-from harness.runner.task import HEAVY, LIGHT, Environment, Failure, Outcome, Task, base_environment, size
+from harness.runner.reference import Conversion
+from harness.runner.remarks import again, declared, staging_note
+from harness.runner.settings import Settings
+from harness.runner.task import HEAVY, LIGHT, Environment, Failure, Outcome, Task, base_environment, environment_of
 from harness.trace.golden import Golden
 from harness.trace.trace import Trace, load_trace
-
-# A rank that stages less than this beyond its share cannot be told from a process's own overhead.
-_STAGING_VISIBLE = 64 << 20
-_STAGING_SHARE = 0.95
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,22 +30,26 @@ class Libraries:
 
     converter: Environment = field(default_factory=base_environment)
     runtime: Environment = field(default_factory=base_environment)
+    asked: dict[str, str] = field(default_factory=dict)
+    options: tuple[str, ...] = ()  # those of `harness matrix` that ask for them
+    uninstallable: str = ""
 
 
 class CaseRun:
     def __init__(self, prepared: Prepared, pool: Pool, settings: Settings, libraries: Libraries) -> None:
-        self.prepared, self.case = prepared, prepared.reference.case
-        self._pool, self._settings, self._libraries = pool, settings, libraries
+        self.prepared, self.case, self.settings = prepared, prepared.reference.case, settings
+        self._pool, self._libraries = pool, libraries
         self._results: dict[Cell, asyncio.Task[CellResult]] = {}
-        self._traces: dict[Cell, Trace] = {}
 
-    def start(self, on_result: Callable[[CellResult], None]) -> dict[Cell, asyncio.Task[CellResult]]:
+    def start(
+        self, plan: list[Planned], on_result: Callable[[CellResult], None], resumable: Mapping[str, CellResult]
+    ) -> dict[Cell, asyncio.Task[CellResult]]:
         async def run(planned: Planned) -> CellResult:
-            result = self._declared(await self._run(planned))
+            result = await self._result(planned, resumable)
             on_result(result)
             return result
 
-        self._results = {planned.cell: self._pool.loop.create_task(run(planned)) for planned in self.prepared.plan}
+        self._results = {planned.cell: self._pool.loop.create_task(run(planned)) for planned in plan}
         return self._results
 
     def blank(self, cell: Cell, verdict: Verdict, reason: str, **fields: Any) -> CellResult:
@@ -57,50 +60,66 @@ class CaseRun:
             "device": self.prepared.device,
             "miniature": self.prepared.reference.miniature,
             "versions": {},
-            "again": self._again(cell),
+            "asked": self._libraries.asked,
+            "again": again(self.prepared, cell, self.settings, self._libraries.options),
             "is_reference": variant.backend == "transformers" and not (variant.load or variant.path or variant.env),
             "failed": verdict.is_fault,
         }
         return CellResult(**known | vars(cell) | fields, verdict=verdict, reason=reason)
 
-    async def _run(self, planned: Planned) -> CellResult:
+    def environments(self, variant: Variant) -> tuple[Environment, Environment]:
+        """The converter's and the runtime's."""
+        own = environment_of(variant.python) if variant.python else None
+        return own or self._libraries.converter, own or self._libraries.runtime
+
+    async def _result(self, planned: Planned, resumable: Mapping[str, CellResult]) -> CellResult:
         cell, variant = planned.cell, self.case.variants[planned.cell.variant]
         if planned.skip:
             return self.blank(cell, Verdict.SKIP, planned.skip, impossible=planned.never)
-        reference, versions = self.prepared.reference, {}
-        recording = asyncio.ensure_future(self.prepared.recorded())
-        if variant.converts:
-            conversion, golden = await asyncio.gather(
-                reference.conversion(variant, self._libraries.converter), recording
-            )
-            path = conversion.path
-            versions = {"ctranslate2.converter": conversion.versions["ctranslate2"], **conversion.versions}
-            if conversion.failure:
-                return self._failed(cell, conversion.failure, "converting: ", versions=versions, converted=False)
-        else:
-            golden = await recording
-            path = Path(variant.path) if variant.path else await reference.folder()
-            if variant.backend == "ctranslate2":
-                check_family(path, golden.facts, self.case.reference.model or self.case.name)
+        if why := self._libraries.uninstallable:
+            return self.blank(cell, Verdict.SKIP, f"cannot install: {why}", untestable="install")
+        converter, _ = self.environments(variant)
+        converting = [self.prepared.reference.conversion(variant, converter)] if variant.converts else []
+        golden, *conversion = await asyncio.gather(self.prepared.recorded(), *converting)
+        identity = self._identity(cell, variant)
+        if identity in resumable:
+            return resumable[identity]
+        result = declared(await self._run(planned, variant, golden, *conversion), variant.xfail)
+        return result.model_copy(update={"identity": identity, "golden": self.prepared.golden_digest})
 
-        async with self._pool.run(self._task(planned, variant, path)) as outcome:
-            self._libraries.runtime.confirm(outcome.versions)
-            asked = self._libraries.runtime.versions
-            versions |= outcome.versions or {k: v for k, v in asked.items() if k == variant.backend}
+    async def _run(
+        self, planned: Planned, variant: Variant, golden: Golden, made: Conversion | None = None
+    ) -> CellResult:
+        cell, versions, (_, runtime) = planned.cell, {}, self.environments(variant)
+        path = made.path if made else Path(variant.path) if variant.path else await self.prepared.reference.folder()
+        if made:
+            versions = {"ctranslate2.converter": made.versions["ctranslate2"], **made.versions}
+            if made.failure:
+                return self._failed(cell, made.failure, "convert", versions=versions, converted=False)
+        elif variant.backend == "ctranslate2":
+            check_family(path, golden.facts, self.case.reference.model or self.case.name)
+
+        async with self._pool.run(self.task(planned, variant, path)) as outcome:
+            runtime.confirm(outcome.versions)
+            # A worker that died has not said what it imported.
+            versions |= outcome.versions or {k: v for k, v in runtime.versions.items() if k == variant.backend}
             known = {"versions": versions, "seconds": outcome.seconds, "recorded_with": golden.provenance.versions}
             if outcome.failure:
                 ranks = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
-                return self._failed(cell, outcome.failure, by_rank=ranks, **known)
+                return self._failed(cell, outcome.failure, "run", by_rank=ranks, **known)
             traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
-            known["trace"] = keep_trace(outcome.folder / "0" / "trace.safetensors", self._settings.report_dir)
-        whole = Cell(cell.variant, cell.dtype, 1)
-        if cell == whole and variant.tensor_parallel:
-            self._traces[cell] = traces[0]
-        elif cell != whole and whole in self._results:
-            await self._results[whole]
-        return self._judged(cell, golden, traces, self._traces.get(whole), outcome, known)
+            known["trace"] = keep_trace(outcome.folder / "0" / "trace.safetensors", self.settings.report_dir)
+        whole = self._results.get(Cell(cell.variant, cell.dtype, 1)) if cell.ranks > 1 else None
+        kept = whole and (await whole).trace
+        one_rank = load_trace(self.settings.report_dir / kept) if kept else None
+        return self._judged(cell, golden, traces, one_rank, outcome, known)
 
-    def _task(self, planned: Planned, variant: Variant, path: Path) -> Task:
+    def _identity(self, cell: Cell, variant: Variant) -> str:
+        files = [(str(x), x.stat().st_mtime_ns) for x in sorted(Path(variant.path).glob("*"))] if variant.path else []
+        where = [self.case.name, cell.id, self.prepared.device, self.prepared.golden_digest, self._libraries.asked]
+        return digest([where, variant.model_dump(mode="json"), files, list(map(vars, self.environments(variant)))])
+
+    def task(self, planned: Planned, variant: Variant, path: Path) -> Task:
         cell = planned.cell
         load = {
             "path": str(path),
@@ -116,13 +135,13 @@ class CaseRun:
                 "backend": variant.backend,
                 "golden": str(self.prepared.golden_file.path),
                 "load": load,
-                "cpu_will_do": self._settings.device == "auto",
+                "cpu_will_do": self.settings.device == "auto",
             },
-            environment=self._libraries.runtime,
+            environment=self.environments(variant)[1],
             preload=LIGHT if variant.backend == "ctranslate2" else HEAVY,
             env={name: str(value) for name, value in variant.env.items()},
             import_paths=(str(self.case.folder), str(Path.cwd())),
-            timeout=self._settings.timeout,
+            timeout=self.settings.timeout,
             ranks=cell.ranks,
             device=self.prepared.device,
             own_mpi=needs_own_mpi(variant, cell.ranks),
@@ -130,12 +149,17 @@ class CaseRun:
             memory_limit=variant.limits.host_memory,
         )
 
-    def _failed(self, cell: Cell, failure: Failure, prefix: str = "", **fields: Any) -> CellResult:
+    def _failed(self, cell: Cell, failure: Failure, step: str, **fields: Any) -> CellResult:
+        # In a matrix, versions that do not go together are a finding of their own, and the rest go on.
+        refused = failure.kind == "user" or (step == "convert" and failure.kind in ("crash", "unsupported"))
+        if self._libraries.asked and refused:
+            reason = f"cannot {step}: {failure.reason.removeprefix('the worker raised while converting: ')}"
+            return self.blank(cell, Verdict.SKIP, reason, untestable=step, details=failure.details, **fields)
         if failure.kind == "user":
             raise HarnessError(f"{self.case.name}, variant {cell.variant}: {failure.reason}")
         if failure.kind == "unsupported":
             return self.blank(cell, Verdict.SKIP, failure.reason, **fields)
-        return self.blank(cell, Verdict(failure.kind), prefix + failure.reason, details=failure.details, **fields)
+        return self.blank(cell, Verdict(failure.kind), failure.reason, details=failure.details, **fields)
 
     def _judged(
         self,
@@ -162,7 +186,7 @@ class CaseRun:
             )
             for value, trace, ending in zip(outcome.values, traces, outcome.endings, strict=True)
         ]
-        notes = [*judgement.notes, *_staging(ranks, loaded.whole_bytes)]
+        notes = [*judgement.notes, *staging_note(ranks, loaded.whole_bytes)]
         if devices[0] != self.prepared.device:
             notes.append("The backend cannot use this machine's GPU, so it ran on the CPU. See `harness doctor`.")
         return self.blank(
@@ -181,37 +205,7 @@ class CaseRun:
             whole_bytes=loaded.whole_bytes,
             by_rank=ranks,
             notes=notes,
+            evidence=evidence_of(golden, traces[0], judgement.findings),
+            texts=texts_of(golden, traces[0]),
             **known,
         )
-
-    def _declared(self, result: CellResult) -> CellResult:
-        """Only the very verdict that is declared is excused. A pass means the declaration is out of date."""
-        place = {"dtype": result.dtype, "ranks": result.ranks, "device": result.device, "versions": result.versions}
-        known = [fault for fault in self.case.variants[result.variant].xfail if fault.holds_for(**place)]  # type: ignore[arg-type]
-        if not known or result.verdict is Verdict.SKIP:
-            return result
-        if fault := next((fault for fault in known if fault.verdict == result.verdict), None):
-            reason = f"known {fault.verdict}: {fault.reason} {fault.link}".strip()
-            notes = [*result.notes, f"Seen: {result.reason}"]
-            return result.model_copy(update={"verdict": Verdict.XFAIL, "failed": False, "reason": reason, "notes": notes})
-        seen = "it passed; narrow the declaration's `versions`" if result.verdict is Verdict.PASS else result.reason
-        return result.model_copy(update={"failed": True, "reason": f"the case declares {known[0].verdict}, but {seen}"})
-
-    def _again(self, cell: Cell) -> str:
-        settings, words = self._settings, ["harness", *self.case.command]
-        words += ["--variants", cell.variant] * self.case.has_file + ["--dtypes", cell.dtype]
-        words += ["--ranks", str(cell.ranks)] * (cell.ranks > 1) + ["--miniature"] * self.prepared.reference.miniature
-        words += ["--device", settings.device] * (settings.device != "auto")
-        words += ["--timeout", f"{settings.timeout:g}"] * (settings.timeout != DEFAULT_TIMEOUT)
-        return shlex.join(words + ["--goldens", str(settings.goldens)] * bool(settings.goldens))
-
-
-def _staging(ranks: list[RankResult], whole: int) -> list[str]:
-    peaks = [rank.load_peak_bytes for rank in ranks]
-    if len(ranks) == 1 or whole - ranks[0].weight_bytes < _STAGING_VISIBLE or min(peaks) < _STAGING_SHARE * whole:
-        return []
-    return [
-        f"Every rank stages a whole copy while it loads: {size(max(peaks))} each, to keep "
-        f"{size(ranks[0].weight_bytes)}. That is {size(sum(peaks))} of host memory at {len(ranks)} ranks, and "
-        f"{size(2 * sum(peaks))} at {2 * len(ranks)}."
-    ]

@@ -57,7 +57,9 @@ def check_selection(cases: list[Case], settings: Settings) -> None:
 
 def choose_device(settings: Settings, cluster: Cluster) -> str:
     if settings.device == "cuda" and not cluster.gpus:
-        raise HarnessError("--device cuda finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu.")
+        raise HarnessError(
+            "--device cuda finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
     return "cuda" if settings.device != "cpu" and cluster.gpus else "cpu"
 
 

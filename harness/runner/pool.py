@@ -180,6 +180,7 @@ class Pool:
             "kind": task.kind,
             "arguments": task.arguments,
             "import_paths": task.import_paths,
+            "packages": list(task.environment.versions),
             "places": [self._describe(job, place) for place in job.places],
         }
         write_json(job.folder / "job.json", description)

@@ -1,7 +1,9 @@
 """Everything that can be wrong with a case, found before any of its cells runs."""
 
 import asyncio
+import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from harness.case.case import Case
@@ -30,6 +32,10 @@ class Prepared:
     fell_back: bool = False  # to the miniature, unasked
     _recording: asyncio.Lock = field(default_factory=asyncio.Lock)
     _failure: HarnessError | None = None
+
+    @cached_property
+    def golden_digest(self) -> str:
+        return hashlib.sha256(self.golden_file.path.read_bytes()).hexdigest()[:16]
 
     async def recorded(self) -> Golden:
         """The golden, recorded once for all the cells that wait for it."""
@@ -128,9 +134,9 @@ async def _prepare(reference: Reference, cells: list[Cell], pool: Pool, settings
         else:
             raise
     golden = golden_file.load()
-    if golden and not reference.seeded and "weights" not in reference.fingerprint:
-        if not reference.revision or reference.revision != golden.provenance.revision:
-            notes.append(f"{case.name}: the reference's weights are not here, so the golden was taken on trust.")
+    same_revision = golden and reference.revision and reference.revision == golden.provenance.revision
+    if golden and not (reference.seeded or same_revision or "weights" in reference.fingerprint):
+        notes.append(f"{case.name}: the reference's weights are not here, so the golden was taken on trust.")
     if reference.miniature:
         skip = "its folder holds the full-size model, and this is the miniature"
         plan = [Planned(x.cell, skip=skip) if v.path else x for x, v in zip(plan, variants, strict=True)]

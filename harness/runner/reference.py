@@ -93,7 +93,10 @@ class Reference:
                 raise HarnessError(f"{self.case.name}: there is no file {file}, which `convert.{key}` names.")
             options[key] = str(file)
         touched = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files.values()]
-        path = cache.entry("conversions", digest([self.fingerprint, options, touched, versions, converter.overlays]))
+        layers = [Path(overlay).name for overlay in converter.overlays]
+        path = cache.entry(
+            "conversions", digest([self.fingerprint, options, touched, versions, converter.python, layers])
+        )
 
         async def convert() -> Conversion:
             if not cache.has(path):

@@ -200,6 +200,9 @@ def _worker_variables(message: Message) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
     }
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*message["overlays"], env.get("PYTHONPATH")]))
+    # NVIDIA's wheels put their libraries where the loader does not look.
+    if cuda := [str(path) for overlay in message["overlays"] for path in Path(overlay).glob("nvidia/*/lib")]:
+        env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [*cuda, env.get("LD_LIBRARY_PATH")]))
     return defaults | env
 
 

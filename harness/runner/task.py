@@ -1,6 +1,8 @@
 """A job for one worker, or for one a rank, and how it ended."""
 
 import importlib.metadata
+import json
+import subprocess
 import sys
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,6 +12,8 @@ from typing import Any
 from packaging.version import Version
 
 from harness.errors import HarnessError
+
+_WATCHED = ("ctranslate2", "transformers", "torch")
 
 # What a fork server imports ahead. A CTranslate2 cell never pays for torch.
 LIGHT = ("harness.worker.jobs.cell",)
@@ -45,11 +49,23 @@ class Environment:
 @cache
 def base_environment() -> Environment:
     versions = {}
-    for package in ("ctranslate2", "transformers", "torch"):
+    for package in _WATCHED:
         found = next(iter(importlib.metadata.distributions(name=package)), None)
         if found:
             versions[package] = found.version
     return Environment(versions=versions)
+
+
+@cache
+def environment_of(python: str) -> Environment:
+    script = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
+    try:
+        held = json.loads(subprocess.run([python, "-c", script], capture_output=True, check=True).stdout)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        raise HarnessError(f"{python} is not a Python that runs here. Correct the variant's `python`.") from error
+    if missing := {"numpy", "safetensors"} - set(held):
+        raise HarnessError(f"A worker needs {' and '.join(sorted(missing))}. Install that beside {python}.")
+    return Environment(python=python, versions={name: held[name] for name in _WATCHED if name in held})
 
 
 @dataclass(frozen=True, kw_only=True)

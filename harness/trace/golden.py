@@ -85,6 +85,10 @@ class Golden:
     def rows(self) -> dict[str, int]:
         return {entry.name: row for row, entry in enumerate(self.entries)}
 
+    @cached_property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(entry.group for entry in self.entries))
+
     @property
     def positions(self) -> int:
         return sum(len(entry.target) for entry in self.entries)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.trace.sketch import FORCED, LOG_PROBABILITIES, SLICES, SUMS, Floats
+from harness.trace.sketch import FORCED, LOG_PROBABILITIES, SLICES, SUMS, TOP_COLUMNS, Floats
 
 # The columns of `Noise.by_sequence`.
-RMS, WORST, SUMS_RMS, FORCED_RMS, FORCED_WORST = range(5)
+RMS, WORST, SUMS_RMS, FORCED_RMS, FORCED_WORST, WORST_MARGIN = range(6)
 
 # int8 as it is computed by CPUs without VNNI, whose products saturate at 16 bits.
 SATURATED = "int8_saturated"
@@ -22,7 +22,7 @@ def stored_only(dtype: str) -> str:
 @dataclass(frozen=True)
 class Noise:
     by_sequence: Floats  # one row for each of the golden's sequences
-    by_slice: Floats  # each slice's share of SUMS_RMS, pooled over all positions
+    by_slice: Floats  # each slice's share of SUMS_RMS: one row for each group of sequences, in order
 
     def scaled(self, factor: float) -> "Noise":
         return Noise(self.by_sequence * factor, self.by_slice)
@@ -42,12 +42,16 @@ def fold(difference: Floats) -> Floats:
     return np.stack([difference[:, FORCED], difference[:, SUMS].sum(axis=1) / np.sqrt(SLICES)], axis=1)
 
 
-def measure_noise(differences: Sequence[Floats]) -> Noise:
-    """Takes, for each sequence, the rounded reference's sketch minus the exact one."""
-    rows = []
+def measure_noise(differences: Sequence[Floats], groups: Sequence[str]) -> Noise:
+    """Takes, for each sequence, the rounded reference's sketch minus the exact one, and its group."""
+    rows, shares = [], []
     for difference in differences:
-        errors, forced = position_errors(difference), np.abs(difference[:, FORCED])
-        rows.append([rms(errors), errors.max(), rms(difference[:, SUMS]), rms(forced), forced.max()])
-    slices = rms(np.concatenate(differences)[:, SUMS], axis=0)
-    shares = slices / rms(slices) if slices.any() else np.ones(SLICES)
-    return Noise(np.array(rows, np.float32), shares.astype(np.float32))
+        errors, forced, top = position_errors(difference), np.abs(difference[:, FORCED]), difference[:, TOP_COLUMNS]
+        margins = np.abs(top - top[:, :1])
+        rows.append([rms(errors), errors.max(), rms(difference[:, SUMS]), rms(forced), forced.max(), margins.max()])
+    # Rounded weights push a slice the same way at alike positions, so each group has its own loud slices.
+    for group in dict.fromkeys(groups):
+        own = [difference for difference, name in zip(differences, groups, strict=True) if name == group]
+        slices = rms(np.concatenate(own)[:, SUMS], axis=0)
+        shares.append(slices / rms(slices) if slices.any() else np.ones(SLICES))
+    return Noise(np.array(rows, np.float32), np.array(shares, np.float16))

@@ -59,8 +59,7 @@ def load_trace(path: Path) -> Trace:
     probes = {}
     for name, run in description["probes"].items():
         sketches = {
-            entry: Sketch(arrays[f"{name}/{entry}/values"], arrays[f"{name}/{entry}/top"])
-            for entry in run["sketches"]
+            entry: Sketch(arrays[f"{name}/{entry}/values"], arrays[f"{name}/{entry}/top"]) for entry in run["sketches"]
         }
         outputs = [Output(**output) for output in run["outputs"]]
         probes[name] = ProbeRun(**run | {"sketches": sketches, "outputs": outputs})

@@ -1,7 +1,7 @@
 """A worker's first code. It is run by path, so that any environment's Python can run it.
 
-    boot.py serve [MODULE ...]   import the modules once, then fork a worker for each request
-    boot.py rank TASK            one rank of an Open MPI job of the task's own
+boot.py serve [MODULE ...]   import the modules once, then fork a worker for each request
+boot.py rank TASK            one rank of an Open MPI job of the task's own
 """
 
 import importlib.util

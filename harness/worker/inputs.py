@@ -47,6 +47,11 @@ class Inputs:
                     f"Prompt {number} has {len(ids):,} tokens and asks for {max_new_tokens} more, but the model "
                     f"takes {self._longest:,}. Shorten it, or lower max_new_tokens."
                 )
+            if (trusted := architecture.trusted_length(self._config)) and needed > trusted:
+                raise HarnessError(
+                    f"Prompt {number} and its output come to {needed:,} tokens. Past {trusted}, transformers itself "
+                    "rounds this model's ALiBi, so it is no reference there. Shorten the prompt."
+                )
             inputs.append(Input(f"prompt {number}", "text", ids, text=text))
         return inputs
 
@@ -78,7 +83,7 @@ class Inputs:
                 shapes.add((past, LIMIT_TARGET))
                 if limit.name == "sliding window":
                     # A cache that fills up while decoding takes another path than a long prompt.
-                    shapes.add((max(1, limit.length - LIMIT_TARGET // 2), LIMIT_TARGET))
+                    shapes.add((max(2, limit.length - LIMIT_TARGET // 2), LIMIT_TARGET))
         # A longer target on the same prompt covers a shorter one.
         targets = dict(sorted(shapes))
         return [self._input(f"long {p}", "long", p, t) for p, t in targets.items()], unreached

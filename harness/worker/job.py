@@ -2,6 +2,7 @@
 
 import faulthandler
 import importlib
+import importlib.metadata
 import os
 import signal
 import sys
@@ -57,7 +58,9 @@ def main(folder: Path) -> NoReturn:
     except Exception as error:
         traceback.print_exc()
         result = {"error": _kind(error), "message": describe_error(error)}
-    write_json(folder / "result.json", result | {"versions": imported_versions(), "time": time.time()})
+    others = {name: importlib.metadata.version(name) for name in job["packages"] if name not in _LIBRARIES}
+    versions = imported_versions() | others
+    write_json(folder / "result.json", result | {"versions": versions, "time": time.time()})
     sys.stdout.flush()
     sys.stderr.flush()
     # The interpreter's own shutdown takes a second with torch, and can wait for a dead rank.

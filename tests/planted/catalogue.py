@@ -71,7 +71,13 @@ def sharding(name, model, backend, probe="batched", **more):
 
 
 FAULTS = [
-    weights("a NaN weight", "t5", add("encoder.block.0.layer.1.DenseReluDense.wo.weight", (0, 0), np.nan), "degenerate", quick=True),
+    weights(
+        "a NaN weight",
+        "t5",
+        add("encoder.block.0.layer.1.DenseReluDense.wo.weight", (0, 0), np.nan),
+        "degenerate",
+        quick=True,
+    ),
     weights("one weight off by 0.01", "llama", add(MLP + "down_proj.weight", (3, 5), 0.01), quick=True),
     weights("a matrix transposed", "llama", change(ATTENTION + "o_proj.weight", np.transpose)),
     weights("a matrix scaled by 1.001", "llama", change(MLP + "up_proj.weight", lambda w: w * 1.001)),
@@ -94,7 +100,9 @@ FAULTS = [
     config("the last layer missing", "llama", {"num_hidden_layers": 1}),
     config("two heads for four", "gpt2", {"n_head": 2}),
     config("relative distance halved", "t5", {"relative_attention_max_distance": 64}),
-    vocabulary("two rare tokens swapped", "llama", lambda f: edit_vocabulary(f, lambda v: swap(v, 500, 501)), quick=True),
+    vocabulary(
+        "two rare tokens swapped", "llama", lambda f: edit_vocabulary(f, lambda v: swap(v, 500, 501)), quick=True
+    ),
     vocabulary("the vocabulary shifted", "t5", lambda f: edit_vocabulary(f, lambda v: v.insert(4, v.pop()))),
     vocabulary("a token respelled", "gpt2", lambda f: edit_vocabulary(f, lambda v: v.__setitem__(77, "?"))),
     vocabulary("the wrong end token", "llama", setting(eos_token="<s>"), quick=True),
@@ -102,7 +110,9 @@ FAULTS = [
     vocabulary("the wrong unknown token", "t5", setting(unk_token="▁9")),
     serving("vocabulary", "the last outputs lost", "llama", "LosesTheLastOutputs", "mismatch", "batched"),
     serving("stopping", "the end token ignored", "llama", "IgnoresEndToken", "mismatch", "greedy", quick=True),
-    serving("stopping", "a given end token ignored", "llama", "IgnoresGivenEndToken", "mismatch", "stopping", quick=True),
+    serving(
+        "stopping", "a given end token ignored", "llama", "IgnoresGivenEndToken", "mismatch", "stopping", quick=True
+    ),
     serving("stopping", "one token short", "t5", "StopsOneShort", "mismatch", "stopping"),
     serving("stopping", "one token over", "gpt2", "RunsOneOver", "mismatch", "stopping"),
     serving("search", "a repetition penalty left on", "gpt2", "PenalisesRepeats", "mismatch", "greedy"),
@@ -116,7 +126,9 @@ FAULTS = [
     serving("batching", "long prompts cut silently", "t5", "TruncatesLongPrompts", "drift", "long"),
     serving("state", "prefill drops a token", "llama", "PrefillDropsAToken", "drift", "prefill", quick=True),
     serving("state", "spoilt by a long request", "llama", "SpoiltByALongRequest", "drift", "repeated", quick=True),
-    serving("state", "threads share a buffer", "llama", "SharesABufferBetweenThreads", "drift", "concurrent", quick=True),
+    serving(
+        "state", "threads share a buffer", "llama", "SharesABufferBetweenThreads", "drift", "concurrent", quick=True
+    ),
     sharding("the first heads' position bias", "t5", "FirstHeadsBias", quick=True),
     sharding("a lost reduction", "t5", "LostReduction"),
     sharding("a mean for a sum", "t5", "MeanInsteadOfSum"),

@@ -88,7 +88,10 @@ class SortsRowsByLength(Engine):
 
 class WrongWhenAlone(Engine):
     def logits(self, requests, mode):
-        return [row * (1.01 if len(requests) == 1 and len(requests[0].prompt) < 64 else 1) for row in super().logits(requests, mode)]
+        return [
+            row * (1.01 if len(requests) == 1 and len(requests[0].prompt) < 64 else 1)
+            for row in super().logits(requests, mode)
+        ]
 
 
 class TruncatesLongPrompts(Engine):

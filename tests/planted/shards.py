@@ -84,3 +84,14 @@ class CopiesBeforeItShards(Transformers):
         sharding.join_ranks(load, device)
         staged = copy.deepcopy(sharding.from_pretrained(load.path, self.config, dtype))
         return t5_sharding.shard(staged, rank=load.rank, ranks=load.ranks, dtype=dtype, device=device)
+
+
+class KeepsItsShare(Slip):
+    """Sound, and holds four times its own weights in memory that no file backs."""
+
+    def __init__(self, load):
+        super().__init__(load)
+        self.ballast = [parameter.clone() for parameter in self.model.parameters() for _ in range(4)]
+
+    def slip(self, model, load):
+        pass

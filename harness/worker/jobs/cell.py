@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
+from harness.files import read_json, write_json
 from harness.protocol import Backend, Load, Loaded, Unsupported
 from harness.trace.golden import Golden, load_golden
 from harness.trace.sketch import vocabulary_digests
@@ -15,6 +16,8 @@ from harness.trace.trace import ProbeRun, Trace, save_trace
 from harness.worker import backends, cuda, memory
 from harness.worker.job import Context, describe_error, is_out_of_memory
 from harness.worker.probes import Misshapen, Probes
+
+_IN_STEP_SECONDS = 2
 
 
 def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cpu_will_do: bool) -> dict[str, Any]:
@@ -50,7 +53,7 @@ def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cp
     runs, resident = {}, 0
     for name, probe in probes.in_order(production=bool(request.decode)):
         context.progress(name)
-        runs[name] = _attempt(probe, alone=context.ranks == 1)
+        runs[name] = _attempt(probe, name, context)
         resident = resident or memory.proportional()
     save_trace(_trace(loaded, runs, reference), context.folder / "trace.safetensors")
     measured = {
@@ -66,7 +69,7 @@ def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cp
     return measured
 
 
-def _attempt(probe: Callable[[], ProbeRun], *, alone: bool) -> ProbeRun:
+def _attempt(probe: Callable[[], ProbeRun], name: str, context: Context) -> ProbeRun:
     try:
         return probe()
     except Unsupported as error:
@@ -74,11 +77,22 @@ def _attempt(probe: Callable[[], ProbeRun], *, alone: bool) -> ProbeRun:
     except Misshapen as error:
         return ProbeRun(misshapen=str(error))
     except Exception as error:
-        # A rank that left a collective is out of step with the others, so it cannot go on.
-        if not alone or isinstance(error, HarnessError) or is_out_of_memory(error):
+        if isinstance(error, HarnessError) or is_out_of_memory(error) or not _all_raised(error, name, context):
             raise
         traceback.print_exc()
         return ProbeRun(raised=describe_error(error))
+
+
+def _all_raised(error: Exception, probe: str, context: Context) -> bool:
+    """Ranks that raised alike are still in step and can go on. One that left a collective alone cannot."""
+    marks = [context.folder.parent / str(rank) / f"raised-{probe}" for rank in range(context.ranks)]
+    write_json(marks[context.rank], describe_error(error))
+    deadline = time.monotonic() + _IN_STEP_SECONDS
+    while not all(mark.exists() for mark in marks):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return len({read_json(mark) for mark in marks}) == 1
 
 
 def _finish(model: Backend) -> None:

@@ -55,9 +55,7 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"])
-        )
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's errors have no common base across its releases
         raise Unsupported(describe_error(error)) from error
 

@@ -22,6 +22,7 @@ from harness.worker.job import Context, describe_error, imported_versions
 BEAMS = 3
 BEAM_STEPS = 4
 BEAM_ENTRIES = 2
+BEAM_TRIES = 8
 HALVES = ("bfloat16", "float16")
 
 
@@ -82,7 +83,7 @@ class Recorder:
 
         with rounding.watching_activations(self._backend.model) as largest:
             self.entries = [_entry(x, logits, width) for x, logits in self._logits(text + source.random() + long)]
-        self.beams = [self._search(entry, max_new_tokens) for entry in self.entries[: min(BEAM_ENTRIES, len(text))]]
+        self.beams = self._telling_beams(self.entries[: min(BEAM_TRIES, len(text))], max_new_tokens)
         peak = max(largest, key=lambda name: largest[name])
         special = {role: getattr(tokenizer, f"{role}_token_id") for role in ("pad", "unk", "bos")}
         if self._config.is_encoder_decoder:
@@ -186,8 +187,19 @@ class Recorder:
             for entry, logits in self._logits(self.entries)
         ]
         if all(np.isfinite(difference).all() for difference in differences):
-            self.noise[name] = measure_noise(differences)
+            self.noise[name] = measure_noise(differences, [entry.group for entry in self.entries])
         return differences
+
+    def _telling_beams(self, entries: list[Entry], max_new_tokens: int) -> list[Beam]:
+        """Prefers prompts on which the beams beat the greedy path: elsewhere no search at all would pass."""
+        telling: list[Beam] = []
+        others: list[Beam] = []
+        for entry in entries:
+            if len(telling) < BEAM_ENTRIES:
+                beam = self._search(entry, max_new_tokens)
+                greedy = all(a == b for a, b in zip(beam.tokens, entry.target, strict=False))
+                (others if greedy else telling).append(beam)
+        return (telling + others)[:BEAM_ENTRIES]
 
     def _search(self, entry: Entry, max_new_tokens: int) -> Beam:
         beams: list[tuple[float, list[int]]] = [(0.0, [])]

@@ -125,7 +125,7 @@ def _tensors(model: Any, config: dict[str, Any], special: dict[str, int], seed: 
             values *= TIED_EMBEDDING_SPREAD if inputs is outputs.weight else EMBEDDING_SPREAD
         if tensor is outputs.weight:
             values[special["eos"]] *= END_TOKEN_GAIN
-        if tensor is inputs and config["model_type"] == "marian":
+        if config["model_type"] == "marian" and name.endswith(("shared.weight", "embed_tokens.weight")):
             values[special["pad"]] = 0  # Marian's decoder starts from zeros
         yield name, values.astype(np.float32, copy=False)
 

@@ -1,0 +1,1 @@
+"""Cases over library versions: environments, the matrix, and bisection."""

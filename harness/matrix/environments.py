@@ -1,0 +1,85 @@
+"""Environments as layers over the base: one cached folder for each package that differs."""
+
+import hashlib
+import importlib.metadata
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cache as remembered
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from harness import cache
+from harness.files import digest, read_json, write_json
+from harness.matrix.index import Index
+from harness.matrix.versions import Pin
+from harness.runner.task import Environment, base_environment
+
+
+class Installer:
+    def __init__(self, wheels: Path | None = None, announce: Callable[[str], None] = lambda _: None) -> None:
+        self.index, self._announce = Index(wheels), announce
+
+    def environment(self, pins: Sequence[Pin], *, cuda: bool = False) -> Environment:
+        """Raises `CannotInstall`. `cuda` adds the CUDA libraries that its CTranslate2 was built for."""
+        versions = base_environment().versions | {pin.package: pin.version for pin in pins}
+        wanted = [pin.requirement for pin in pins if pin.wheel or not _in_base(pin.package, pin.version)]
+        if cuda and "ctranslate2" in versions:
+            wanted += cuda_libraries(versions["ctranslate2"])
+        if not wanted:
+            return Environment(versions=versions)
+        # A wheel that was built again under the same name is another wheel.
+        wheels = {pin.package: pin for pin in pins if pin.wheel}
+        contents = {name: _content(pin) for name, pin in wheels.items()}
+        kept = [pin.requirement for pin in pins if pin.requirement not in wanted and pin.package != "torch"]
+        known = cache.entry("resolutions", digest([sorted(wanted + kept), contents, _base(), sys.version]))
+        if not cache.has(known):
+            prefer = [f"{name}=={version}" for name, version in _base().items()]
+            write_json(known, self.index.resolve(wanted + kept, prefer=prefer))
+
+        overlays = []
+        for name, line in sorted(read_json(known).items()):
+            version = wheels[name].version if name in wheels else line.partition("==")[2]
+            if name in wheels or not _in_base(name, version):
+                requirement = wheels[name].requirement if name in wheels else line
+                overlays.append(self._layer(f"{name}-{version}{contents.get(name, '')}", requirement))
+                versions |= {name: version} if name in versions else {}
+        return Environment(overlays=tuple(overlays), versions=versions)
+
+    def _layer(self, name: str, requirement: str) -> str:
+        path = cache.entry("packages", f"{name}-{sys.implementation.cache_tag}")
+        if not cache.has(path):
+            self._announce(f"installing {name}")
+            (work := cache.root() / "work").mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=work) as folder:
+                self.index.install(requirement, Path(folder, "layer"))
+                cache.publish(Path(folder, "layer"), path)
+        return str(path)
+
+
+def cuda_libraries(ctranslate2: str) -> list[str]:
+    version = Version(ctranslate2).release
+    cuda = "cu11" if version < (4,) else "cu12"
+    cudnn = [f"nvidia-cudnn-{cuda}=={8 if version < (4, 5) else 9}.*"] if version < (4, 6, 3) else []
+    return [f"nvidia-cublas-{cuda}", *cudnn, *["nvidia-nccl-cu12"] * (version >= (4, 1))]
+
+
+def _content(pin: Pin) -> str:
+    assert pin.wheel
+    with pin.wheel.open("rb") as file:
+        return "-" + hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
+def _in_base(package: str, version: str) -> bool:
+    return package in _base() and Version(version) in (
+        Version(_base()[package]),
+        Version(Version(_base()[package]).public),
+    )
+
+
+@remembered
+def _base() -> dict[str, str]:
+    found = reversed(list(importlib.metadata.distributions()))
+    return {canonicalize_name(each.name): each.version for each in found if each.name}

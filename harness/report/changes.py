@@ -1,0 +1,97 @@
+"""What differs between two runs."""
+
+from pathlib import Path
+
+import numpy as np
+from packaging.version import Version
+
+from harness.compare.logits import divergence
+from harness.compare.verdict import Verdict
+from harness.errors import HarnessError
+from harness.report.model import CellResult, Change, Report
+from harness.trace.store import Damaged
+from harness.trace.trace import ProbeRun, Trace, load_trace
+
+# Sound cells of one model differ by less than this between machines and versions.
+_GROWTH = 1.5
+_GROWTH_SHARE = 0.15  # of the budget
+
+
+def what_changed(old: Report, new: Report) -> list[Change]:
+    changes = []
+    for cell in new.cells:
+        before = counterpart(cell, old)
+        was = (
+            f"was {before.verdict}" + (f" with {before.libraries}" if before.asked != cell.asked else "")
+            if before
+            else ""
+        )
+        if cell.failed and not (before and before.failed and before.verdict is cell.verdict):
+            changes.append(Change(kind="newly failing", cell=cell.title, text=f"{cell.verdict}; {was or 'a new cell'}"))
+        elif not before:
+            continue
+        elif cell.verdict is Verdict.PASS and before.verdict not in (Verdict.PASS, Verdict.SKIP):
+            changes.append(Change(kind="fixed", cell=cell.title, text=was))
+        elif before.ran and not cell.ran:
+            changes.append(Change(kind="no longer runs", cell=cell.title, text=f"{cell.reason}; {was}"))
+        elif cell.verdict is before.verdict is Verdict.PASS:
+            then, now = before.used or 0, cell.used or 0
+            if now > max(then * _GROWTH, then + _GROWTH_SHARE):
+                changes.append(
+                    Change(kind="error grew", cell=cell.title, text=f"from {then:.0%} to {now:.0%} of the budget")
+                )
+    order = ("newly failing", "no longer runs", "fixed", "error grew")
+    return sorted(changes, key=lambda change: order.index(change.kind))
+
+
+def what_moved(old: Report, old_folder: Path, new: Report, new_folder: Path) -> list[Change]:
+    """The two runs' traces against each other, also where both pass."""
+    changes = []
+    for cell in new.cells:
+        if (before := counterpart(cell, old)) and before.trace and cell.trace:
+            parts = _numbers(before, _trace(old_folder / before.trace), cell, _trace(new_folder / cell.trace))
+            changes.append(Change(kind="compared", cell=cell.title, text="; ".join([*parts, *_costs(before, cell)])))
+    return changes
+
+
+def counterpart(cell: CellResult, old: Report) -> CellResult | None:
+    """The same cell, or else the one with the nearest versions: a new release follows the last."""
+    same = [x for x in old.cells if x.place == cell.place]
+
+    def nearness(other: CellResult) -> tuple[int, list[Version]]:
+        versions = [Version(label.split()[0]) for _, label in sorted(other.asked.items())]
+        return len(cell.asked.items() & other.asked.items()) - len(cell.asked.keys() ^ other.asked.keys()), versions
+
+    return max(same, key=nearness, default=None)
+
+
+def _trace(path: Path) -> Trace:
+    try:
+        return load_trace(path)
+    except Damaged as error:
+        raise HarnessError(f"The trace {path} is missing or damaged. Copy the report's whole folder.") from error
+
+
+def _numbers(before: CellResult, old: Trace, cell: CellResult, new: Trace) -> list[str]:
+    if before.golden != cell.golden:
+        return ["the goldens differ, so the outputs cannot be compared"]
+    (old_greedy, new_greedy), (old_forced, new_forced) = (
+        [trace.probes.get(probe, ProbeRun()) for trace in (old, new)] for probe in ("greedy", "batched")
+    )
+    pairs = list(zip(old_greedy.outputs, new_greedy.outputs, strict=False))
+    changed = [now.entry for then, now in pairs if then.tokens != now.tokens]
+    named = f" ({', '.join(changed[:5])}{', …' * (len(changed) > 5)})" if changed else ""
+    parts = [f"{len(changed)} of {len(pairs)} outputs changed{named}"]
+    sketches = [list(run.sketches.values()) for run in (old_forced, new_forced)]
+    if all(side and not side[0].forced_only for side in sketches):
+        then, now = (np.concatenate([sketch.values for sketch in side]) for side in sketches)
+        parts.append(f"KL {divergence(then, now):.1e}" if np.isfinite([then, now]).all() else "logits are not finite")
+    return parts
+
+
+def _costs(before: CellResult, cell: CellResult) -> list[str]:
+    then, now = before.by_rank[0], cell.by_rank[0]
+    return [
+        f"probes {then.probe_seconds:.1f} s → {now.probe_seconds:.1f} s",
+        f"memory {then.resident_bytes >> 20:,} → {now.resident_bytes >> 20:,} MiB",
+    ]

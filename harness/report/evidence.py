@@ -1,0 +1,62 @@
+"""The part of a trace that a reader wants to see, kept in the report so that it can be drawn again."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.compare.budget import budget_for
+from harness.compare.logits import expected_sketches, place
+from harness.compare.tokens import first_difference
+from harness.compare.verdict import Finding
+from harness.report.model import Evidence, Position, Texts
+from harness.trace.golden import Golden
+from harness.trace.noise import position_errors
+from harness.trace.trace import ProbeRun, Trace
+
+_MOST_POINTS = 400
+_MOST_TEXTS = 8
+_MOST_PROMPT = 300  # characters
+_WORST_POSITIONS = 3
+_TOP_TOKENS = 3
+
+
+def evidence_of(golden: Golden, trace: Trace, findings: Sequence[Finding]) -> Evidence | None:
+    """From the probe that came closest to its budget, or went farthest past it."""
+    measured = [x for x in findings if x.used is not None and trace.probes.get(x.probe, ProbeRun()).sketches]
+    if not measured:
+        return None
+    probe = max(measured, key=lambda finding: finding.used or 0).probe
+    sketches, budget = trace.probes[probe].sketches, budget_for(golden, trace.loaded)
+    expected, forced_only = expected_sketches(golden, sketches), next(iter(sketches.values())).forced_only
+    errors = np.concatenate([position_errors(sketches[name].values - expected[name].values) for name in sketches])
+    places = [(golden[name], step) for name in sketches for step in range(len(sketches[name]))]
+    worst = []
+    for entry, step in (places[index] for index in np.argsort(-errors)[: 0 if forced_only else _WORST_POSITIONS]):
+        wanted, actual = entry.sketch.values[step], sketches[entry.name].values[step]
+        tokens = [(trace.piece(int(entry.ids[step, k])), wanted[1 + k], actual[1 + k]) for k in range(_TOP_TOKENS)]
+        worst.append(
+            Position(place=place(entry, step), tokens=tokens, top=trace.piece(int(sketches[entry.name].top[step])))
+        )
+    return Evidence(
+        probe=probe,
+        errors=[float(f"{part.max():.3g}") for part in np.array_split(errors, min(len(errors), _MOST_POINTS))],
+        limit=budget.multiples.position * budget.level(list(sketches), forced_only=forced_only).position,
+        worst=worst,
+    )
+
+
+def texts_of(golden: Golden, trace: Trace) -> list[Texts]:
+    """Those that differ first."""
+
+    def pieces(tokens: Sequence[int]) -> list[str]:
+        return [trace.piece(token).translate({0x2581: " ", 0x120: " ", 0x10A: "\n"}) for token in tokens]
+
+    outputs = trace.probes.get("greedy", ProbeRun()).outputs
+    texts = []
+    for output in sorted(outputs, key=lambda x: x.tokens == golden[x.entry].target)[:_MOST_TEXTS]:
+        entry, step = golden[output.entry], first_difference(output, golden)
+        if step is None and output.tokens != entry.target:
+            step = min(len(output.tokens), len(entry.target))
+        prompt = entry.text[:_MOST_PROMPT] + "…" * (len(entry.text) > _MOST_PROMPT)
+        texts.append(Texts(prompt=prompt, expected=pieces(entry.target), actual=pieces(output.tokens), parts_at=step))
+    return texts

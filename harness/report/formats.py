@@ -1,0 +1,88 @@
+"""JUnit XML, Markdown and CSV. In each, a user's text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+from harness.compare.verdict import Verdict
+from harness.report.grid import CPU_ONLY, conclusion, grids, word
+from harness.report.model import CellResult, Report
+from harness.report.text import failure_text, first_failures, printable
+
+
+def row_of(cell: CellResult) -> dict[str, Any]:
+    """A cell as one flat row."""
+    fields = ("case", "variant", "dtype", "ranks", "device", "miniature", "failed", "reason", "link")
+    return {name: getattr(cell, name) for name in fields[:6]} | {
+        "verdict": cell.verdict.value,
+        **{name: getattr(cell, name) for name in fields[6:]},
+        "budget_used": cell.used,
+        "kl": cell.kl,
+        "changed_tokens": cell.changed_tokens,
+        "seconds": round(cell.seconds, 2),
+        "resident_bytes": sum(rank.resident_bytes for rank in cell.by_rank),
+        "asked": cell.libraries,
+        "versions": ", ".join(f"{name} {version}" for name, version in cell.versions.items()),
+    }
+
+
+def as_csv(report: Report) -> str:
+    def inert(value: Any) -> Any:
+        # A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+        return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value)) if isinstance(value, str) else value
+
+    rows, text = [row_of(cell) for cell in report.cells], io.StringIO()
+    csv.writer(text).writerows([*rows[:1], *(map(inert, row.values()) for row in rows)])
+    return text.getvalue()
+
+
+def as_junit(report: Report) -> str:
+    root = ElementTree.Element("testsuites")
+    counts = {
+        "tests": len(report.cells) + len(report.incomplete),
+        "failures": sum(cell.failed for cell in report.cells),
+        "errors": len(report.incomplete),
+        "skipped": sum(cell.verdict in (Verdict.SKIP, Verdict.XFAIL) for cell in report.cells),
+    }
+    suite = ElementTree.SubElement(root, "testsuite", {"name": "harness"} | {k: str(v) for k, v in counts.items()})
+    for cell in report.cells:
+        name = f"{cell.variant}-{cell.dtype}-{cell.ranks} on {cell.device} {cell.libraries}".strip()
+        attributes = {"classname": printable(cell.subject), "name": printable(name), "time": f"{cell.seconds:.2f}"}
+        test = ElementTree.SubElement(suite, "testcase", attributes)
+        if cell.failed or cell.verdict is not Verdict.PASS:
+            tag = "failure" if cell.failed else "skipped"
+            outcome = ElementTree.SubElement(test, tag, type=cell.verdict.value, message=printable(cell.reason))
+            outcome.text = failure_text(cell) if cell.failed else None
+    for reason in report.incomplete:
+        test = ElementTree.SubElement(suite, "testcase", classname="harness", name="the run is complete")
+        ElementTree.SubElement(test, "error", message=printable(reason))
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def as_markdown(report: Report) -> str:
+    parts = [f"## {_escaped(conclusion(report))}"]
+    if report.changes is not None:
+        lines = [f"- **{change.kind}**: {_escaped(f'{change.cell}: {change.text}')}" for change in report.changes]
+        parts += ["### Since the last run", "\n".join(lines) or "Nothing changed."]
+    for grid in grids(report.cells):
+        header = [*grid.axes, *grid.columns]
+        rows = [_row([*versions, *map(word, cells)]) for versions, cells in grid.rows]
+        parts += [f"### {_escaped(grid.title)}", "\n".join([_row(header), "|" + " --- |" * len(header), *rows])]
+    for cell, _ in first_failures(report.cells):
+        text = failure_text(cell)
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+        parts.append(f"{fence}\n{text}\n{fence}")
+    notes = [*report.notes, *(f"Incomplete: {reason}" for reason in report.incomplete)]
+    notes += [CPU_ONLY] * any(cell.device == "cpu" for cell in report.cells)
+    return "\n\n".join([*parts, *map(_escaped, notes), report.tally()]) + "\n"
+
+
+def _row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(map(_escaped, cells)) + " |"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|#~&!$@]|:(?=/)|(?<=www)\.)", r"\\\1", " ".join(printable(text).split()))

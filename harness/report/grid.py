@@ -1,0 +1,68 @@
+"""The grid of versions × variant, dtype and ranks, and the conclusion. Every form of report shows both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.report.model import CellResult, Report
+
+CPU_ONLY = "A pass on the CPU says nothing about CUDA."
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    axes: list[str]
+    columns: list[str]
+    rows: list[tuple[list[str], list[CellResult | None]]]  # the versions, and a cell for each column
+
+
+def grids(cells: Sequence[CellResult]) -> list[Grid]:
+    groups: dict[tuple[str, str], list[CellResult]] = {}
+    for cell in cells:
+        groups.setdefault((cell.subject, cell.device), []).append(cell)
+    return [_grid(f"{subject}, on {device}", group) for (subject, device), group in groups.items()]
+
+
+def word(cell: CellResult | None) -> str:
+    """The verdict, in letters that tell a failure, a skip and a pass apart without colour."""
+    if cell is None:
+        return ""
+    if cell.untestable:
+        return f"cannot {cell.untestable}"
+    return f"FAIL {cell.verdict}" if cell.failed else cell.verdict.value
+
+
+def conclusion(report: Report) -> str:
+    failed, ran = [cell for cell in report.cells if cell.failed], sum(cell.ran for cell in report.cells)
+    if failed:
+        links = list(dict.fromkeys(f"{cell.link} in {cell.subject}" for cell in failed if cell.link))
+        more = f", and {len(links) - 3} more" if len(links) > 3 else ""
+        broken = f" First broken link{'s' * (len(links) > 1)}: {'; '.join(links[:3])}{more}." if links else ""
+        return f"{len(failed)} of {ran} cells that ran failed.{broken}"
+    if report.incomplete:
+        return f"Incomplete: {report.incomplete[0]}"
+    known = sum(cell.verdict == "xfail" for cell in report.cells)
+    but = f", apart from {known} with a known fault" if known else ""
+    skipped = f"; {len(report.cells) - ran} did not run" if ran < len(report.cells) else ""
+    return f"{f'All {ran} cells' if ran > 1 else 'The one cell'} that ran passed{but}{skipped}."
+
+
+def _grid(title: str, cells: list[CellResult]) -> Grid:
+    by_column: dict[str, dict[frozenset[tuple[str, str]], CellResult]] = {}
+    for cell in cells:
+        column = f"{cell.variant} {cell.dtype}" + (f" ×{cell.ranks}" if cell.ranks > 1 else "")
+        by_column.setdefault(column, {})[frozenset(cell.asked.items())] = cell
+    # A cell that uses only some of the packages stands in every row that has its versions.
+    asked = list(dict.fromkeys(frozenset(cell.asked.items()) for cell in cells))
+    rows = [row for row in asked if not any(row < other for other in asked)]
+    axes = list(dict.fromkeys(axis for cell in cells for axis in cell.asked))
+
+    def fitting(row: frozenset[tuple[str, str]], column: str) -> CellResult | None:
+        return by_column[column].get(max((x for x in by_column[column] if x <= row), key=len, default=row))
+
+    return Grid(
+        title,
+        axes,
+        list(by_column),
+        [([dict(row).get(axis, "base") for axis in axes], [fitting(row, x) for x in by_column]) for row in rows],
+    )

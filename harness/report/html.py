@@ -1,0 +1,48 @@
+"""One page that holds everything, its plotting library included, and so works offline."""
+
+import importlib.util
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from harness.compare.logits import times
+from harness.report.grid import CPU_ONLY, conclusion, grids, word
+from harness.report.model import CellResult, Report
+from harness.report.text import first_failures, printable
+
+
+def as_html(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    numbers = {id(cell): number for number, cell in enumerate(report.cells)}
+    return environment.get_template("report.html").render(
+        report=report,
+        conclusion=conclusion(report),
+        grids=grids(report.cells),
+        opened={numbers[id(cell)] for cell, _ in first_failures(report.cells)[:3]},
+        cpu_only=CPU_ONLY if any(cell.device == "cpu" for cell in report.cells) else "",
+        number=lambda cell: numbers[id(cell)],
+        word=word,
+        state=_state,
+        share=lambda used: "" if used is None else f"{used:.0%}" if used < 10 else times(used),
+        mebibytes=lambda count: f"{count / 2**20:,.0f} MiB" if count else "",
+        plotly=Markup(_plotly()),
+    )
+
+
+def _state(cell: CellResult) -> str:
+    return "fail" if cell.failed else cell.verdict.value
+
+
+def _plotly() -> str:
+    """Read from the package and not imported: the browser draws a plot only when its cell is opened."""
+    spec = importlib.util.find_spec("plotly")
+    assert spec and spec.origin
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")

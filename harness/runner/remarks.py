@@ -1,0 +1,57 @@
+"""What a result says beyond its verdict: known faults, the command to run it again, and staging."""
+
+import shlex
+from collections.abc import Sequence
+
+from harness.case.schema import KnownFault
+from harness.compare.verdict import Verdict
+from harness.report.model import CellResult, RankResult
+from harness.report.text import hidden_faults
+from harness.runner.plan import Cell
+from harness.runner.prepare import Prepared
+from harness.runner.settings import DEFAULT_TIMEOUT, Settings
+from harness.runner.task import size
+
+# A rank that stages less than this beyond its share cannot be told from a process's own overhead.
+_STAGING_VISIBLE = 64 << 20
+_STAGING_SHARE = 0.95
+
+
+def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
+    """Only the very verdict that is declared is excused. A pass means the declaration is out of date."""
+    versions = result.versions | {f"{k}.runtime": v for k, v in result.versions.items() if k == "ctranslate2"}
+    known = [
+        x
+        for x in faults
+        if x.holds_for(dtype=result.dtype, ranks=result.ranks, device=result.device, versions=versions)
+    ]
+    if not known or result.verdict is Verdict.SKIP:
+        return result
+    if fault := next((fault for fault in known if fault.verdict == result.verdict), None):
+        seen = [result.reason, *(f"{probe.reason} [{probe.probe}]" for probe in hidden_faults(result))]
+        notes = [*result.notes, *(f"Seen: {each}" for each in seen), *[f"See {fault.link}"] * bool(fault.link)]
+        reason = f"known {fault.verdict}: {fault.reason}"
+        return result.model_copy(update={"verdict": Verdict.XFAIL, "failed": False, "reason": reason, "notes": notes})
+    found = "it passed; narrow the declaration's `versions`" if result.verdict is Verdict.PASS else result.reason
+    return result.model_copy(update={"failed": True, "reason": f"the case declares {known[0].verdict}, but {found}"})
+
+
+def again(prepared: Prepared, cell: Cell, settings: Settings, matrix_options: Sequence[str]) -> str:
+    case = prepared.reference.case
+    words = ["harness", "matrix" if matrix_options else case.command[0], *case.command[1:], *matrix_options]
+    words += ["--variants", cell.variant] * case.has_file + ["--dtypes", cell.dtype]
+    words += ["--ranks", str(cell.ranks)] * (cell.ranks > 1) + ["--miniature"] * prepared.reference.miniature
+    words += ["--device", settings.device] * (settings.device != "auto")
+    words += ["--timeout", f"{settings.timeout:g}"] * (settings.timeout != DEFAULT_TIMEOUT)
+    return shlex.join(words + ["--goldens", str(settings.goldens)] * bool(settings.goldens))
+
+
+def staging_note(ranks: Sequence[RankResult], whole: int) -> list[str]:
+    peaks = [rank.load_peak_bytes for rank in ranks]
+    if len(ranks) == 1 or whole - ranks[0].weight_bytes < _STAGING_VISIBLE or min(peaks) < _STAGING_SHARE * whole:
+        return []
+    return [
+        f"Every rank stages a whole copy while it loads: {size(max(peaks))} each, to keep "
+        f"{size(ranks[0].weight_bytes)}. That is {size(sum(peaks))} of host memory at {len(ranks)} ranks, and "
+        f"{size(2 * sum(peaks))} at {2 * len(ranks)}."
+    ]

@@ -1,0 +1,85 @@
+"""`harness check` on the real flan-t5-small."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.planted.checkpoints import plant_nan
+
+MODEL = "google/flan-t5-small"
+
+
+@pytest.fixture
+def check(command, tmp_path):
+    (tmp_path / "two prompts.txt").write_text(
+        "Who is president of united states?\nTranslate to German: Good morning.\n"
+    )
+
+    def run_check(*arguments):
+        done = command("check", MODEL, *arguments, "--prompts", "two prompts.txt")
+        return done, json.loads((tmp_path / "reports/latest/report.json").read_text())
+
+    return run_check
+
+
+def test_a_sound_conversion_passes(check, folders):
+    done, report = check(folders({"model": MODEL})[1])
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1 passed, 0 failed, 0 skipped")
+    assert report["format"] == 1
+    wanted = {
+        "case": "flan-t5-small",
+        "variant": "ct2",
+        "dtype": "float32",
+        "ranks": 1,
+        "device": "cpu",
+        "miniature": False,
+    }
+    assert wanted.items() <= report["cells"][0].items()
+    # With a golden, neither torch nor transformers was imported.
+    assert set(report["cells"][0]["versions"]) == {"ctranslate2", "numpy"}
+
+
+def test_a_nan_weight_is_degenerate(check, folders, tmp_path):
+    plant_nan(shutil.copytree(folders({"model": MODEL})[1], tmp_path / "nan"))
+    done, report = check("nan")
+    assert (done.returncode, report["cells"][0]["verdict"]) == (1, "degenerate")
+    (greedy,) = [probe for probe in report["cells"][0]["probes"] if probe["probe"] == "greedy"]
+    assert "<pad><pad><pad>" in greedy["where"]
+    assert "Again: harness check google/flan-t5-small nan --prompts 'two prompts.txt' --dtypes float32" in done.stdout
+
+
+def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check, pool, settings):
+    from benchmarks.common import make_case
+    from harness.matrix.environments import Installer
+    from harness.matrix.versions import Pin
+    from harness.runner.reference import Reference
+    from tests.conftest import ASSETS
+
+    case = make_case("x", {"reference": {"model": MODEL}, "variants": {"x": {"backend": "ctranslate2"}}})
+    old = Installer(ASSETS / "wheels").environment([Pin("ctranslate2", "4.8.5")])
+    conversion = pool.wait(Reference(case, pool, settings, miniature=False).conversion(case.variants["x"], old))
+    done, report = check(conversion.path)
+    (cell,) = report["cells"]
+    assert (done.returncode, cell["verdict"], cell["link"], cell["changed_tokens"]) == (1, "drift", "conversion", 0)
+    assert {"probe": "greedy", "verdict": "pass", "reason": ""}.items() <= next(
+        x for x in cell["probes"] if x["probe"] == "greedy"
+    ).items()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", MODEL, "nowhere"], "There is no folder nowhere"),
+        (["check", "nobody/nothing"], "the hub does not give it"),
+        (["check", ".", "--prompts", "gone.txt"], "gone.txt: No such file"),
+        (["run", "tiny-lama"], "Did you mean 'tiny-llama'?"),
+        (["run", "tiny-llama", "--variants", "shard"], "Did you mean 'sharded'?"),
+        (["run", "tiny-llama", "--dtypes", "int7"], "'int7' is not a dtype"),
+        (["run", "tiny-llama", "--ranks", "0"], "Give 1 or more"),
+        (["run", "tiny-llama", "--device", "tpu"], "Choose from: auto, cpu, cuda"),
+    ],
+)
+def test_a_wrong_call_is_one_line_and_exit_2(command, arguments, message):
+    done = command(*arguments)
+    assert (done.returncode, len(done.stderr.splitlines()), message in done.stderr) == (2, 1, True)

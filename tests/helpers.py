@@ -1,0 +1,43 @@
+import json
+import time
+
+import psutil
+
+
+def verdicts(report):
+    return {f"{cell.variant}-{cell.dtype}-{cell.ranks}": cell.verdict.value for cell in report.cells}
+
+
+def probes(cell):
+    return {probe.probe: probe.verdict.value for probe in cell.probes}
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value)
+
+
+def write_case(folder, name, **tables):
+    path = folder / "cases" / f"{name}.toml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{key} = {toml(value)}\n" for key, value in tables.items()))
+    return path
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def alive(pids):
+    found = []
+    for pid in pids:
+        try:
+            if psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE:
+                found.append(pid)
+        except psutil.NoSuchProcess:
+            pass
+    return found

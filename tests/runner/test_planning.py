@@ -1,0 +1,185 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.common import make_case
+from harness import api
+from harness.case.case import find_case
+from harness.case.schema import Variant
+from harness.errors import HarnessError
+from harness.runner import host, plan
+from harness.runner.cluster import Cluster
+from harness.runner.host import Gpu, Seat
+from harness.runner.plan import Cell, cells_of, plan_cell
+from harness.runner.pool import Pool
+from harness.runner.reference import Reference
+from harness.runner.settings import Settings
+from harness.runner.task import Task
+from tests.helpers import verdicts
+from tests.models import GPT2, LLAMA, T5
+
+GIB = 1 << 30
+SHARDED = {"backend": "transformers", "tensor_parallel": True}
+SHORT = {"prompts": "Once upon a time", "max_new_tokens": 4}
+
+
+def cluster(*hosts, memory=512 * GIB):
+    """Each host as (ranks, GPUs)."""
+    return Cluster(
+        [
+            Seat(f"host{number}", [0, 1], memory, [Gpu(f"GPU-{index}", "card", 80 * GIB) for index in range(gpus)])
+            for number, (ranks, gpus) in enumerate(hosts)
+            for _ in range(ranks)
+        ]
+    )
+
+
+def task(ranks, **more):
+    return Task(kind="cell", label="", arguments={}, timeout=1, ranks=ranks, **more)
+
+
+def test_gpt_oss_on_16_ranks_offline(command):
+    done = command("plan", "gpt-oss-120b", "--ranks", 16)
+    assert done.returncode == 0
+    assert "8 key/value heads do not divide over 16 ranks" in done.stdout
+    assert "Degrees that work: 1, 2, 4, 8. The gathering plan" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (LLAMA | {"num_key_value_heads": 1}, "1 key/value head does not divide over 2 ranks"),
+        (LLAMA | {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 3}, "3 heads do not divide"),
+        (T5 | {"num_heads": 3}, "3 heads do not divide"),
+        (GPT2, "has no plan to shard gpt2"),
+        (LLAMA | {"intermediate_size": 129, "vocab_size": 513}, ""),
+        (T5 | {"d_ff": 129}, ""),
+    ],
+)
+def test_the_planner_agrees_with_real_runs(run, model, reason):
+    # By its class, the same backend is one that the planner cannot judge, and so it is run.
+    unplanned = SHARDED | {"backend": "harness.worker.backends.transformers:Transformers"}
+    variants = {"planned": SHARDED, "real": unplanned} if reason else {"planned": SHARDED}
+    report = run(model, variants, inputs=SHORT, ranks=2, strict=True)
+    planned = report.cells[1]
+    if reason:
+        assert (planned.verdict, planned.impossible, reason in planned.reason) == ("skip", True, True)
+        assert report.cells[3].verdict in ("crash", "tp-drift")
+        assert report.incomplete == []
+    else:
+        assert (planned.verdict, report.exit_status) == ("pass", 0)
+
+
+def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypatch):
+    every = api.cells_of
+    monkeypatch.setattr(api, "cells_of", lambda *call: [cell for cell in every(*call) if cell.ranks == 4])
+    settings = replace(settings, ranks=4, miniature=True, frozen=True, dtypes=("float32",))
+    with Pool(4) as pool:
+        report = api.run_cases([find_case("gpt-oss-120b")], pool, settings)
+    assert verdicts(report) == {"attention-float32-4": "pass", "gathering-float32-4": "pass"}
+
+
+def test_a_plan_that_splits_only_the_output_layer_is_not_sharding(run):
+    case = find_case("gpt-oss-120b")
+    report = run(replace(case, variants={"default": Variant(**SHARDED)}), ranks=2, miniature=True)
+    assert report.cells[1].verdict == "tp-drift"
+    assert "no layer of any block" in report.cells[1].reason
+
+
+def test_a_model_that_cannot_run_here_falls_back_to_its_miniature(run, pool, monkeypatch):
+    case, options = find_case("flan-t5-xxl"), {"variants": ("ct2",), "dtypes": ("float32",), "frozen": True}
+    for memory, cause in ((24 * GIB, "GiB of host memory, and 24.0 GiB are free"), (512 * GIB, "")):
+        monkeypatch.setattr(pool.cluster.hosts[0], "memory", memory)
+        report = api.run_cases([case], pool, Settings(ranks=1, report_dir=pool._folder / "report", **options))
+        assert (report.exit_status, [(x.verdict, x.miniature) for x in report.cells]) == (3, [("pass", True)])
+        assert (
+            "11.1 billion" in report.notes[0]
+            if cause
+            else "hub does not give" in report.notes[0] or "disk" in report.notes[0]
+        )
+        assert cause in report.notes[0]
+    assert (
+        api.run_cases([case], pool, Settings(miniature=True, report_dir=pool._folder / "report", **options)).exit_status
+        == 0
+    )
+
+
+def test_what_flan_t5_xxl_needs_of_gpus(pool):
+    case = find_case("flan-t5-xxl")
+    shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
+
+    def skip(ranks, hosts):
+        return plan_cell(Cell("ct2", "float32", ranks), case.variants["ct2"], shape, hosts, "cuda").skip
+
+    small = cluster((2, 2))
+    small.hosts[0].gpus = [Gpu(str(index), "card", 24 * GIB) for index in range(2)]
+    assert skip(2, cluster((2, 2))) == skip(2, small) == ""
+    assert "on a GPU, and 24.0 GiB are free" in skip(1, small)
+    assert "needs 2 GPUs, and there are 1" in skip(2, cluster((2, 1)))
+    assert skip(3, cluster((3, 3))) == "64 heads do not divide over 3 ranks"
+
+
+def test_each_rank_gets_a_gpu_of_its_own_where_there_are_enough():
+    def placed(hosts, ranks, running=()):
+        places = hosts.place(task(ranks, device="cuda"), running, ())
+        return places and [(x.host.name, x.gpus[x.local_rank].id, x.shared_gpu) for x in places]
+
+    assert placed(cluster((2, 2)), 2) == [("host0", "GPU-0", False), ("host0", "GPU-1", False)]
+    assert placed(cluster((2, 1), (2, 1)), 2) == [("host0", "GPU-0", False), ("host1", "GPU-0", False)]
+    assert placed(cluster((2, 1)), 2) == [("host0", "GPU-0", True)] * 2
+    hosts, first = cluster((3, 2)), task(1, device="cuda")
+    running = [(first, hosts.place(first, [], ()))]
+    assert (placed(hosts, 1, running), placed(hosts, 2, running)) == ([("host0", "GPU-1", False)], None)
+
+
+def test_cells_wait_for_memory():
+    hosts, large = cluster((2, 0), memory=10 * GIB), task(1, memory=6 * GIB)
+    running = [(large, hosts.place(large, [], ()))]
+    assert hosts.place(large, running, ()) is None
+    assert [place.rank for place in hosts.place(task(1, memory=3 * GIB), running, ())] == [1]
+
+
+def test_cuda_never_falls_back(run, pool, monkeypatch):
+    ct2 = {"x": {"backend": "ctranslate2"}}
+    with pytest.raises(HarnessError, match="finds no GPU"):
+        run(LLAMA, ct2, device="cuda")
+    # A GPU that the libraries cannot use.
+    monkeypatch.setattr(pool.cluster.hosts[0], "gpus", [Gpu("GPU-none", "card", 80 * GIB)])
+    with pytest.raises(HarnessError, match="--device cuda cannot be served"):
+        run(LLAMA, ct2, device="cuda")
+    (cell,) = run(LLAMA, ct2).cells
+    assert (cell.verdict, cell.device) == ("pass", "cpu")
+
+
+def test_gpus_that_were_there_and_not_used_leave_the_run_incomplete(run, pool, monkeypatch):
+    monkeypatch.setattr(pool.cluster.hosts[0], "gpus", [Gpu(f"GPU-none{x}", "card", 80 * GIB) for x in range(2)])
+    monkeypatch.setattr(plan.launchers, "find_open_mpi", lambda: None)
+    report = run(LLAMA, {"x": {"backend": "ctranslate2", "tensor_parallel": True}}, ranks=2)
+    assert (list(verdicts(report).values()), report.exit_status) == (["pass", "skip"], 3)
+    assert "though there are 2 GPUs" in report.incomplete[0]
+
+
+def test_visible_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho '0, GPU-aa, First, 100'; echo '1, GPU-bb, Second, 200'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for visible, names in (("1,0", ["Second", "First"]), ("GPU-b", ["Second"]), ("-1,0", []), ("", [])):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert [gpu.name for gpu in host.find_gpus()] == names
+
+
+def test_dtypes_pick_among_the_variants_own():
+    variants = {"a": {"backend": "ctranslate2", "dtypes": ["float32", "int8"]}, "b": SHARDED}
+    case = make_case("x", {"reference": {"architecture": T5}, "variants": variants})
+    assert [x.id for x in cells_of(case, Settings(dtypes=("int8",)), 2)] == ["a-int8-1"]
+    assert [x.id for x in cells_of(case, Settings(dtypes=("fp16",)), 2)] == [
+        "a-float16-1",
+        "b-float16-1",
+        "b-float16-2",
+    ]
+
+
+def test_strict_makes_a_skip_incomplete(run):
+    variants = {"x": {"backend": "transformers", "dtypes": ["float32", "int8"]}}
+    assert [run(LLAMA, variants, strict=strict).exit_status for strict in (False, True)] == [0, 3]

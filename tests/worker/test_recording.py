@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from harness.case.case import find_case
+from harness.runner.reference import Reference
+from harness.runner.settings import Settings
+from tests.models import LLAMA
+
+MEASURE = """
+import sys
+from pathlib import Path
+from harness.worker import memory
+from harness.worker.job import Context
+from harness.worker.jobs import record
+
+context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=2, device="cpu", shared_gpu=False, timeout=1)
+inputs = {"prompts": ["a b"], "max_new_tokens": 2, "long_cap": 128}
+provenance = {"model": "", "revision": None, "fingerprint": {}}
+for path in sys.argv[1:]:  # the first pays for the imports
+    with memory.anonymous_growth() as peak:
+        record.run(context, path=path, seeded=True, inputs=inputs, provenance=provenance, host_memory=None)
+print(peak.bytes)
+"""
+
+
+def seeded(pool, model):
+    from benchmarks.common import make_case
+
+    case = make_case("x", {"reference": {"architecture": model}, "variants": {"x": {"backend": "transformers"}}})
+    return pool.wait(Reference(case, pool, Settings(), miniature=False).folder())
+
+
+def test_recording_never_holds_two_copies_of_the_weights(pool, tmp_path):
+    large = seeded(pool, LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16})
+    line = [sys.executable, "-c", MEASURE, seeded(pool, LLAMA), large]
+    peak = int(subprocess.run(line, cwd=tmp_path, capture_output=True, check=True).stdout)
+    assert 0.9 < peak / (large / "model.safetensors").stat().st_size < 1.7
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("flan-t5-xxl", {"num_heads": 64, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+        ("gpt-oss-120b", {"num_attention_heads": 64, "num_key_value_heads": 8, "num_local_experts": 128}),
+    ],
+)
+def test_a_miniature_is_small_and_keeps_what_matters(pool, name, kept):
+    folder = pool.wait(Reference(find_case(name), pool, Settings(), miniature=True).folder())
+    config = json.loads((folder / "config.json").read_text())
+    assert kept.items() <= config.items()
+    assert config.get("sliding_window", 0) < 128
+    assert (folder / "model.safetensors").stat().st_size < 16 << 20
+
+
+def test_a_miniature_comes_from_a_hub_models_config_alone(run, tmp_path):
+    (cell,) = run(find_case("flan-t5-small"), miniature=True, goldens=tmp_path, dtypes=("int8",)).cells
+    assert (cell.verdict, cell.miniature, cell.title) == (
+        "pass",
+        True,
+        "flan-t5-small (miniature) · ct2 · int8 · 1 rank",
+    )
