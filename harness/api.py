@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from harness.report.files import drop_drawn, write_all
 from harness.report.model import WRONG_CALL, CellResult, Report, drop_other_traces, save_report
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun, Libraries
-from harness.runner.plan import Cell, Planned, cells_of, check_selection
+from harness.runner.plan import Cell, Planned, cells_of, check_selection, choose_device
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, prepare
 from harness.runner.settings import Settings
@@ -155,28 +156,45 @@ async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     return await asyncio.gather(*awaitables)
 
 
-def case_for_check(
-    reference: str, converted: Path | None, *, prompts: Path | None, long_cap: int | None, device: str
-) -> Case:
-    """Runs the most exact precision, and the one that CTranslate2 picks for the folder on this device."""
-    dtypes, variant = ["float32"], {"backend": "ctranslate2"}
-    if converted:
-        stored = read_folder(converted).stored
-        halves = [dtype for dtype in stored if dtype.endswith("float16") and device == "cuda"]
-        dtypes += ["int8"] if "int8" in stored else halves[:1]
-        variant["path"] = str(converted)
-    inputs = {"file": prompts and str(prompts), "long_cap": long_cap}
-    command = ["check", reference, *[str(converted)] * bool(converted)]
-    command += ["--prompts", str(prompts)] * bool(prompts) + ["--long-cap", str(long_cap)] * bool(long_cap)
-    return build_case(
-        {
-            "reference": {"model": reference},
-            "inputs": {key: value for key, value in inputs.items() if value is not None},
-            "variants": {"ct2": variant | {"dtypes": dtypes}},
-        },
-        name=Path(reference).resolve().name,
-        folder=Path.cwd(),
-        source="check",
-        command=tuple(command),
-        has_file=False,
-    )
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """What `check` is given in place of a case file."""
+
+    reference: str
+    converted: Path | None = None
+    revision: str | None = None
+    prompts: Path | None = None
+    audio: Sequence[Path] = ()
+    source_language: str | None = None
+    target_language: str | None = None
+    long_cap: int | None = None
+    trust_remote_code: bool = False
+
+    def case(self, pool: Pool, settings: Settings) -> Case:
+        """Runs the most exact precision, and the one that CTranslate2 picks for the folder on this device."""
+        dtypes, variant = ["float32"], {"backend": "ctranslate2", "tensor_parallel": len(pool.cluster.seats) > 1}
+        if self.converted:
+            stored, cuda = read_folder(self.converted).stored, choose_device(settings, pool.cluster) == "cuda"
+            dtypes += ["int8"] if "int8" in stored else [x for x in stored if x.endswith("float16") and cuda][:1]
+            variant["path"] = str(self.converted)
+        inputs = {key: getattr(self, key) for key in ("source_language", "target_language", "long_cap")}
+        inputs |= {"file": self.prompts and str(self.prompts), "audio": list(map(str, self.audio))}
+        reference = {"model": self.reference, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return build_case(
+            {
+                "reference": reference,
+                "inputs": {key: value for key, value in inputs.items() if value is not None},
+                "variants": {"ct2": variant | {"dtypes": dtypes}},
+            },
+            name=Path(self.reference).resolve().name,
+            folder=Path.cwd(),
+            source="check",
+            command=("check", *self._arguments()),
+            has_file=False,
+        )
+
+    def _arguments(self) -> Iterator[str]:
+        for name, value in vars(self).items():
+            for each in filter(None, value if name == "audio" else [value]):
+                yield from [] if name in ("reference", "converted") else [f"--{name.replace('_', '-')}"]
+                yield from [] if each is True else [str(each)]

@@ -10,7 +10,12 @@ from harness.errors import HarnessError
 from harness.files import read_json
 
 _DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
-_TASKS = {"TransformerSpec": "encoder-decoder", "TransformerDecoderSpec": "decoder"}
+_TASKS = {
+    "TransformerSpec": "encoder-decoder",
+    "TransformerDecoderSpec": "decoder",
+    "TransformerEncoderSpec": "encoder",
+    "WhisperSpec": "speech",
+}
 _OLDEST_BINARY_VERSION = 4  # the first that names each tensor's type
 
 

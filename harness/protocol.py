@@ -1,13 +1,24 @@
 """What a backend is given and what it returns. A backend knows nothing of goldens or verdicts."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Backend", "Generation", "Load", "Loaded", "Request", "Search", "Unsupported"]
+__all__ = [
+    "Backend",
+    "EncoderBackend",
+    "Encoding",
+    "Generation",
+    "Load",
+    "Loaded",
+    "Request",
+    "Search",
+    "SpeechBackend",
+    "Unsupported",
+]
 
 
 class Unsupported(Exception):
@@ -19,12 +30,13 @@ class Load:
     """The argument of a backend's constructor."""
 
     path: str  # the variant's folder, or else the reference's
-    task: str  # "decoder" or "encoder-decoder"
+    task: str  # "decoder", "encoder-decoder", "encoder" or "speech"
     dtype: str
     device: str  # "cpu" or "cuda"; the visible GPU of index LOCAL_RANK is this rank's
     threads: int
     end_ids: Sequence[int] = ()
     start_id: int | None = None  # the token that an encoder-decoder's output starts from
+    prefix: Sequence[int] = ()  # forced after it, such as the target language; no answer includes them
     rank: int = 0
     ranks: int = 1
     rendezvous: str = ""  # a file name that all ranks of the cell share, and no other cell
@@ -52,6 +64,7 @@ class Loaded:
     split_layers: Sequence[str] = ()
     vocabulary: Sequence[str] = ()
     special_ids: Mapping[str, int] = field(default_factory=dict)  # "end", "start", "bos", "unk"
+    settings: Mapping[str, Any] = field(default_factory=dict)  # held to the reference's of the same name
     notes: Sequence[str] = ()
 
 
@@ -61,6 +74,9 @@ class Request:
 
     prompt: Sequence[int]
     target: Sequence[int]
+    _: KW_ONLY
+    token_types: Sequence[int] = ()  # for an encoder; none means zeros
+    features: NDArray[np.floating[Any]] | None = None  # for speech: [mels, frames]; the prompt has the task tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +93,14 @@ class Generation:
     score: float | None = None  # for beams: the sum of the tokens' log-probabilities
 
 
+@dataclass(frozen=True)
+class Encoding:
+    states: NDArray[np.floating[Any]]  # [len(prompt), width]
+    pooled: NDArray[np.floating[Any]] | None = None  # [width]
+
+
 class Backend(Protocol):
-    """An engine with one model loaded. Its constructor takes a `Load`."""
+    """An engine with one model loaded that generates text. Its constructor takes a `Load`."""
 
     def describe(self) -> Loaded: ...
 
@@ -88,3 +110,24 @@ class Backend(Protocol):
         ...
 
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> Sequence[Generation]: ...
+
+
+class EncoderBackend(Protocol):
+    def describe(self) -> Loaded: ...
+
+    def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]: ...
+
+
+class SpeechBackend(Protocol):
+    def describe(self) -> Loaded: ...
+
+    def logits(self, requests: Sequence[Request], mode: str) -> Iterable[NDArray[np.floating[Any]]]: ...
+
+    def transcribe(self, requests: Sequence[Request], search: Search) -> Sequence[Generation]:
+        """Greedy search suppresses the model's lists of tokens, and gives timestamps unless the prompt
+        ends in <|notimestamps|>. Beam search suppresses nothing, so that its score can be checked."""
+        ...
+
+    def detect_language(self, requests: Sequence[Request]) -> Iterable[Mapping[int, float]]:
+        """For each request, the probability of each language's token."""
+        ...

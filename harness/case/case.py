@@ -1,15 +1,17 @@
 """A case as the runner takes it: checked, with its prompts read and its paths resolved."""
 
+import hashlib
 import re
 import tomllib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from harness.case import prompts
-from harness.case.schema import CaseFile, Limits, Reference, Variant, nearest
+from harness.case.schema import CaseFile, Limits, Prompt, Reference, Variant, nearest
 from harness.errors import HarnessError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -23,7 +25,10 @@ class Case:
     name: str
     reference: Reference
     local: bool  # whether `reference.model` is a folder, by its full path, and not a hub id
-    prompts: list[str]
+    prompts: list[Prompt]
+    audio: list[Path]
+    source_language: str | None
+    target_language: str | None
     max_new_tokens: int
     long_cap: int
     variants: dict[str, Variant]
@@ -31,6 +36,21 @@ class Case:
     command: tuple[str, ...]  # the arguments of `harness` that run it again
     has_file: bool = True
     packaged: bool = False  # found by name among the shipped cases, whose folder is not the user's
+
+    @cached_property
+    def inputs(self) -> dict[str, Any]:
+        """All of them that a golden depends on. A key that is not used is left out, and so stales nothing."""
+        optional = {
+            "audio": [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.audio],
+            "source_language": self.source_language,
+            "target_language": self.target_language,
+        }
+        always = {"prompts": self.prompts, "max_new_tokens": self.max_new_tokens, "long_cap": self.long_cap}
+        return always | {key: value for key, value in optional.items() if value}
+
+    @property
+    def own_prompts(self) -> bool:
+        return tuple(self.prompts) != prompts.BUILT_IN
 
 
 def find_cases(names: list[str]) -> list[Case]:
@@ -72,20 +92,30 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     except ValidationError as error:
         raise HarnessError(f"{source}: {explain_invalid(error)}") from error
     reference, local = file.reference, False
-    if reference.model:
-        model = folder / Path(reference.model).expanduser()
+    if named := reference.model:
+        model = folder / Path(named).expanduser()
         if local := model.is_dir():
             reference = reference.model_copy(update={"model": str(model.resolve())})
-        elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", reference.model):
-            raise HarnessError(f"{source}: there is no folder {model}, and {reference.model!r} is not a hub id.")
+        elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", named):
+            raise HarnessError(f"{source}: there is no folder {model}, and {named!r} is not a hub id.")
     inputs = file.inputs
-    texts = prompts.read_prompts(folder / inputs.file) if inputs.file else inputs.prompts or list(prompts.BUILT_IN)
+    audio, texts = [folder / name for name in inputs.audio], inputs.prompts or list(prompts.BUILT_IN)
+    if inputs.file and inputs.file.lower().endswith(prompts.AUDIO):
+        audio = [folder / inputs.file]
+    elif inputs.file:
+        texts = prompts.read_prompts(folder / inputs.file)
+    for path in audio:
+        if not path.is_file():
+            raise HarnessError(f"{source}: there is no audio file {path}.")
     prompts.check_size(texts, inputs.file or source)
     return Case(
         name=name,
         reference=reference,
         local=local,
         prompts=texts,
+        audio=audio,
+        source_language=inputs.source_language,
+        target_language=inputs.target_language,
         max_new_tokens=inputs.max_new_tokens,
         long_cap=inputs.long_cap,
         variants={key: _resolved(variant, file.limits, folder) for key, variant in file.variants.items()},

@@ -6,11 +6,13 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.case.schema import Prompt, parse_prompt
 from harness.errors import HarnessError
 
 MOST_FILE_BYTES = 16 << 20
 MOST_PROMPTS = 10_000
 MOST_PROMPT_CHARACTERS = 1_000_000
+AUDIO = (".wav", ".flac", ".mp3", ".ogg")
 
 # Short and long, questions and continuations, code, digits and other scripts. Every golden that
 # uses them goes stale if they change.
@@ -43,21 +45,23 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_prompts(path: Path) -> list[str]:
+def read_prompts(path: Path) -> list[Prompt]:
     readers = {".txt": _lines, ".jsonl": _json_lines, ".csv": _rows}
     if (reader := readers.get(path.suffix.lower())) is None:
         raise HarnessError(f"{path}: prompts come as {', '.join(readers)}. Rename or convert the file.")
-    prompts = [prompt for prompt in reader(read_text(path), path) if prompt.strip()]
+    prompts = [prompt for prompt in reader(read_text(path), path) if not isinstance(prompt, str) or prompt.strip()]
     if not prompts:
         raise HarnessError(f"{path} has no prompts.")
     return prompts
 
 
-def check_size(prompts: list[str], source: object) -> None:
+def check_size(prompts: list[Prompt], source: object) -> None:
     if len(prompts) > MOST_PROMPTS:
         raise HarnessError(f"{source} has {len(prompts):,} prompts; the limit is {MOST_PROMPTS:,}. Take a sample.")
     for number, prompt in enumerate(prompts, 1):
-        if len(prompt) > MOST_PROMPT_CHARACTERS:
+        if (
+            len(prompt) if isinstance(prompt, str) else sum(len(x["content"]) for x in prompt)
+        ) > MOST_PROMPT_CHARACTERS:
             raise HarnessError(f"{source}: prompt {number} has over {MOST_PROMPT_CHARACTERS:,} characters.")
 
 
@@ -65,7 +69,7 @@ def _lines(text: str, _: Path) -> Iterator[str]:
     return (line.strip() for line in text.split("\n"))
 
 
-def _json_lines(text: str, path: Path) -> Iterator[str]:
+def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -73,10 +77,14 @@ def _json_lines(text: str, path: Path) -> Iterator[str]:
             value = json.loads(line)
         except ValueError as error:
             raise HarnessError(f"{path}, line {number}: not JSON ({error}). Write one value a line.") from error
-        prompt = value.get("prompt") if isinstance(value, dict) else value
-        if not isinstance(prompt, str):
-            raise HarnessError(f'{path}, line {number}: write a string, or an object with a "prompt" string.')
-        yield prompt
+        prompt = value.get("prompt", value) if isinstance(value, dict) else value
+        try:
+            yield prompt if isinstance(prompt, str) else parse_prompt(prompt)
+        except ValueError as error:
+            raise HarnessError(
+                f'{path}, line {number}: write a string, or an object with a "prompt" string or with "messages", '
+                'each with a "role" and a "content".'
+            ) from error
 
 
 def _rows(text: str, path: Path) -> Iterator[str]:

@@ -14,6 +14,8 @@ from pydantic import (
     JsonValue,
     StrictBool,
     StrictInt,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
@@ -63,6 +65,7 @@ Dtypes = Annotated[
 Text = Annotated[str, AfterValidator(_not_blank)]
 Texts = Annotated[list[Text], _one_or_many]
 Table = dict[str, JsonValue]
+Prompt = str | list[dict[str, str]]
 
 
 class Section(BaseModel):
@@ -82,6 +85,7 @@ class Reference(Section):
     revision: Text | None = None
     architecture: Table | None = None
     seed: StrictInt = 0
+    trust_remote_code: StrictBool = False
     large: StrictBool = False  # pytest runs its miniature, unless given --full-size
 
     @model_validator(mode="after")
@@ -93,16 +97,40 @@ class Reference(Section):
         return self
 
 
+class Message(Section):
+    role: Text
+    content: str
+
+
+def parse_prompt(value: Any) -> Prompt:
+    """Text, or a conversation: a list of messages, bare or under `messages`."""
+    if isinstance(value, str):
+        return _not_blank(value)
+    messages = value.get("messages") if isinstance(value, dict) else value
+    try:
+        return [message.model_dump() for message in _CONVERSATION.validate_python(messages)]
+    except ValidationError:
+        raise ValueError("write a string, or `messages`: a list, each with a `role` and a `content`") from None
+
+
+_CONVERSATION: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message], Field(min_length=1)])
+
+
 class Inputs(Section):
-    prompts: Annotated[Texts, Field(min_length=1)] | None = None
+    prompts: Annotated[list[Annotated[Any, AfterValidator(parse_prompt)]], _one_or_many, Field(min_length=1)] | None = (
+        None
+    )
     file: Text | None = None
+    audio: Texts = []
+    source_language: Text | None = None
+    target_language: Text | None = None
     max_new_tokens: Annotated[StrictInt, Field(ge=1, le=MOST_NEW_TOKENS)] = 24
     long_cap: Annotated[StrictInt, Field(ge=128, le=MOST_LONG_CAP)] = 1024
 
     @model_validator(mode="after")
     def _have_one_source(self) -> Self:
-        if self.prompts and self.file:
-            raise ValueError("give `prompts` or `file`, not both")
+        if len(given := [f"`{key}`" for key in ("prompts", "file", "audio") if getattr(self, key)]) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
         return self
 
 
@@ -125,7 +153,7 @@ class KnownFault(Section):
         return (
             dtype in (self.dtypes or [dtype])
             and ranks in (self.ranks or [ranks])
-            and device in (self.devices or [device])
+            and (device in self.devices or not self.devices)
             and all(
                 package in versions and SpecifierSet(wanted).contains(versions[package], prereleases=True)
                 for package, wanted in self.versions.items()

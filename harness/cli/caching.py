@@ -16,6 +16,7 @@ _KINDS = {
     "packages": "library versions for the matrix",
     "resolutions": "which of them make up an environment",
     "shapes": "models' sizes, for planning",
+    "tokens": "prompts, as other transformers versions tokenize them",
     "digests": "hashes of weights",
     "work": "what killed runs left behind",
     "goldens": "of `check` and of shipped cases; pruned only with --goldens",

@@ -43,8 +43,13 @@ def check(
     context: typer.Context,
     reference: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")],
     converted: Annotated[Path | None, typer.Argument(help="A CTranslate2 folder. Default: convert one.")] = None,
-    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A .txt, .jsonl or .csv file.")] = None,
-    long_cap: Annotated[int | None, typer.Option(metavar="TOKENS", help="The longest probe. Default: 1024.")] = None,
+    revision: o.Revision = None,
+    prompts: o.Prompts = None,
+    audio: o.Audio = None,
+    source_language: o.SourceLanguage = None,
+    target_language: o.TargetLanguage = None,
+    long_cap: o.LongCap = None,
+    trust_remote_code: o.TrustRemoteCode = False,
     ranks: o.Ranks = None,
     dtypes: o.Dtypes = None,
     variants: o.Variants = None,
@@ -60,8 +65,7 @@ def check(
     """Check one conversion, with no case file."""
     from harness.cli import running
 
-    settings = o.settings_of(context)
-    raise typer.Exit(running.check(reference, converted, prompts, long_cap, settings, context.obj, verbose=verbose))
+    raise typer.Exit(running.check(o.check_of(context), o.settings_of(context), context.obj, verbose=verbose))
 
 
 @app.command()

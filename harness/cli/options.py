@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from harness.api import Check
     from harness.runner.settings import Settings
 
 Cases = Annotated[
@@ -24,6 +25,14 @@ Goldens = Annotated[Path | None, typer.Option(metavar="DIR", help="Where goldens
 ReportDir = Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show a line for each probe.")]
 
+Revision = Annotated[str | None, typer.Option(metavar="REV", help="The hub model's branch, tag or commit.")]
+Prompts = Annotated[Path | None, typer.Option(metavar="FILE", help="A .txt, .jsonl or .csv file.")]
+Audio = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="For Whisper: WAV, FLAC or MP3. Repeatable.")]
+SourceLanguage = Annotated[str | None, typer.Option(metavar="CODE", help="As the model's tokenizer spells it.")]
+TargetLanguage = Annotated[str | None, typer.Option(metavar="CODE", help="As the model's tokenizer spells it.")]
+LongCap = Annotated[int | None, typer.Option(metavar="TOKENS", help="The longest probe. Default: 1024.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
+
 Wheels = Annotated[Path | None, typer.Option(metavar="DIR", help="Install from this folder, and from no index.")]
 Against = Annotated[Path | None, typer.Option(metavar="OLD", help="Lead with what changed since this report.")]
 
@@ -38,4 +47,14 @@ def settings_of(context: typer.Context) -> "Settings":
     given = {name: value for name, value in context.params.items() if name in Settings.__dataclass_fields__}
     lists = {name: comma_list(given.get(name)) for name in ("dtypes", "variants")}
     paths = {name: Path(given[name]) for name in ("goldens", "report_dir") if given.get(name)}
-    return Settings(**given | lists | paths)
+    given |= lists | paths
+    return Settings(**given)
+
+
+def check_of(context: typer.Context) -> "Check":
+    from harness.api import Check
+
+    given = {name: value for name, value in context.params.items() if name in Check.__dataclass_fields__}
+    given |= {name: Path(given[name]) for name in ("converted", "prompts") if given[name]}
+    given["audio"] = [Path(name) for name in given["audio"] or ()]
+    return Check(**given)

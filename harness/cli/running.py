@@ -1,13 +1,9 @@
 """`harness run` and `harness check`."""
 
-from dataclasses import replace
-from pathlib import Path
-
 from harness import api
 from harness.case.case import Case, find_cases
 from harness.report.terminal import Display, show_report
 from harness.runner.links import World
-from harness.runner.plan import choose_device
 from harness.runner.pool import Pool
 from harness.runner.settings import Settings
 
@@ -18,23 +14,9 @@ def run(names: list[str], settings: Settings, world: World | None, *, verbose: b
         return _run(cases, pool, settings, named=bool(names), verbose=verbose)
 
 
-def check(
-    reference: str,
-    converted: Path | None,
-    prompts: Path | None,
-    long_cap: int | None,
-    settings: Settings,
-    world: World | None,
-    *,
-    verbose: bool,
-) -> int:
+def check(asked: api.Check, settings: Settings, world: World | None, *, verbose: bool) -> int:
     with Pool(settings.ranks, world) as pool:
-        device = choose_device(settings, pool.cluster)
-        case = api.case_for_check(reference, converted, prompts=prompts, long_cap=long_cap, device=device)
-        if len(pool.cluster.seats) > 1:
-            sharded = {name: v.model_copy(update={"tensor_parallel": True}) for name, v in case.variants.items()}
-            case = replace(case, variants=sharded)
-        return _run([case], pool, settings, named=True, verbose=verbose)
+        return _run([asked.case(pool, settings)], pool, settings, named=True, verbose=verbose)
 
 
 def _run(cases: list[Case], pool: Pool, settings: Settings, *, named: bool, verbose: bool) -> int:

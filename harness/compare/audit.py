@@ -1,8 +1,12 @@
 """Holds an engine's vocabulary and special tokens to the reference's tokenizer."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 from harness.compare.logits import quoted
 from harness.compare.verdict import Finding, Verdict
-from harness.trace.golden import Facts
+from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import slice_edges
 from harness.trace.trace import Trace
 
@@ -30,4 +34,29 @@ def audit(trace: Trace, facts: Facts) -> Finding:
             actual = quoted(trace.piece(token)) if token >= 0 else "missing from the vocabulary"
             wanted = quoted(trace.piece(expected[role][0]))
             return Finding("audit", Verdict.MISMATCH, f"the {_ROLES[role]} token is {actual}, not {wanted}")
-    return Finding("audit", Verdict.PASS, f"{facts.tokens:,} tokens")
+    for name, value in facts.settings.items():
+        if (found := trace.loaded.settings.get(name, value)) != value:
+            return Finding("audit", Verdict.MISMATCH, f"{name}: not as in the reference", _difference(value, found))
+    audited = [name for name in facts.settings if name in trace.loaded.settings]
+    return Finding("audit", Verdict.PASS, ", ".join([f"{facts.tokens:,} tokens", *audited]))
+
+
+def compare_tokenized(golden: Golden, rows: Sequence[Sequence[int]], version: str) -> Finding:
+    pairs = zip(golden.group("text"), rows, strict=True)
+    if not (changed := [(entry, list(row)) for entry, row in pairs if entry.prompt != list(row)]):
+        return Finding("tokenizer", Verdict.PASS, f"the same ids under transformers {version}")
+    entry, row = changed[0]
+    at = next(i for i, pair in enumerate(itertools.zip_longest(entry.prompt, row)) if pair[0] != pair[1])
+    return Finding(
+        "tokenizer",
+        Verdict.MISMATCH,
+        f"transformers {version} gives other ids for {len(changed)} of {len(rows)} prompts",
+        f"First: {entry.name}, from token {at}: {entry.prompt[at : at + 4]} expected, {row[at : at + 4]} here.",
+    )
+
+
+def _difference(expected: Any, actual: Any) -> str:
+    if not (isinstance(expected, list) and isinstance(actual, list)):
+        return f"{expected} expected, {actual} here."
+    lacking, extra = ([x for x in own if x not in other][:8] for own, other in ((expected, actual), (actual, expected)))
+    return f"It lacks {lacking or 'none'}, and adds {extra or 'none'}."

@@ -7,7 +7,7 @@ from harness.compare import sharding
 from harness.compare.audit import audit
 from harness.compare.budget import Budget, Unmeasured, budget_for
 from harness.compare.logits import Quality, compare_logits, expected_sketches, quality
-from harness.compare.tokens import compare_beams, compare_greedy, compare_production
+from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production
 from harness.compare.verdict import Finding, Verdict, gravest
 from harness.trace.golden import FLOAT16_MAX, Golden
 from harness.trace.trace import ProbeRun, Trace
@@ -33,6 +33,7 @@ def judge(
     traces: Sequence[Trace],
     *,
     one_rank: Trace | None = None,
+    tokenized: Finding | None = None,
     max_kl: float | None = None,
     max_changed_tokens: float | None = None,
 ) -> Judgement:
@@ -51,6 +52,7 @@ def judge(
         findings += [sharding.prove_sharded(traces), sharding.compare_ranks(traces, budget)]
         if sound or one_rank is None:
             findings.append(sharding.compare_with_one_rank(first, one_rank, budget))
+    findings += [tokenized] if tokenized else []
     batched = first.probes.get("batched", ProbeRun()).sketches
     measured = quality({name: s for name, s in batched.items() if golden[name].group == "text"}, golden)
     if max_kl is not None or max_changed_tokens is not None:
@@ -105,6 +107,8 @@ def _probe(name: str, trace: Trace, budget: Budget) -> Finding:
         return compare_beams(name, run.outputs, budget)
     if name == "production":
         return compare_production(name, run.outputs, golden, trace.piece)
+    if any(choices.probe == name for choices in golden.choices):
+        return compare_choices(name, run.outputs, budget, trace.piece)
     return compare_greedy(name, run.outputs, budget, trace.piece)
 
 
@@ -134,5 +138,6 @@ def _notes(golden: Golden, trace: Trace, hides_below: float) -> list[str]:
             f"over {FLOAT16_MAX:,.0f}. Use {trace.loaded.computed.replace('float16', 'bfloat16')}."
         )
     if hides_below > SUBTLE_FAULT:
-        notes.append(f"This precision's noise can hide a fault of up to {hides_below:.2g} nats.")
+        unit = "in the hidden states" if facts.task == "encoder" else "nats"
+        notes.append(f"This precision's noise can hide a fault of up to {hides_below:.2g} {unit}.")
     return notes + [f"No probe reaches {limit}." for limit in facts.unreached]

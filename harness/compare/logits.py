@@ -30,6 +30,11 @@ _MEASURES = {
     "slice": "one slice of the vocabulary is",
     "rounded": "against the reference with rounded weights, log-probabilities are",
 }
+_OF_STATES = _MEASURES | {
+    "rms": "hidden states are",
+    "slice": "one slice of the dimensions is",
+    "rounded": "against the reference with rounded weights, hidden states are",
+}
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,13 @@ def expected_sketches(golden: Golden, like: Sketches) -> dict[str, Sketch]:
 def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Budget, piece: Piece) -> Finding:
     golden, names = budget.golden, list(actual)
     places = [(golden[name], step) for name in names for step in range(len(actual[name]))]
+    states = golden[names[0]].kind != "logits"
     values = np.concatenate([actual[name].values for name in names]).astype(np.float64)
     wanted = np.concatenate([expected[name].values for name in names])
     if (broken := ~np.isfinite(values).all(axis=1)).any():
-        reason = f"logits are not finite at {broken.sum()} of {len(broken)} positions"
+        reason = (
+            f"{'hidden states' if states else 'logits'} are not finite at {broken.sum()} of {len(values)} positions"
+        )
         return Finding(probe, Verdict.DEGENERATE, reason, f"First: {place(*places[broken.argmax()])}.")
 
     forced_only = values.shape[1] == 1
@@ -81,14 +89,16 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
         return Finding(probe, Verdict.PASS, reason, ratios=ratios, used=used)
     measure = next(measure for measure, share in shares.items() if not share <= 1)
     if measure == "slice":
-        edges, index = slice_edges(golden.facts.width), int(slices.argmax())
-        where = f"Worst: ids {edges[index]} to {edges[index + 1] - 1}."
-    reason = f"{_MEASURES[measure]} {times(ratios[measure])} the noise (limit {times(limits[measure])})"
+        edges, index = slice_edges(golden.facts.embedding_width if states else golden.facts.width), int(slices.argmax())
+        where = f"Worst: {'dimensions' if states else 'ids'} {edges[index]} to {edges[index + 1] - 1}."
+    subject = (_OF_STATES if states else _MEASURES)[measure]
+    reason = f"{subject} {times(ratios[measure])} the noise (limit {times(limits[measure])})"
     return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
 
 
 def quality(actual: Sketches, golden: Golden) -> Quality | None:
-    if not actual or any(s.forced_only or not np.isfinite(s.values).all() for s in actual.values()):
+    # Only whole logits have a top token.
+    if not actual or any(s.top[0] < 0 or not np.isfinite(s.values).all() for s in actual.values()):
         return None
     cell = np.concatenate([sketch.values for sketch in actual.values()])
     reference = np.concatenate([golden[name].sketch.values for name in actual])
@@ -102,13 +112,6 @@ def divergence(expected: Floats, actual: Floats) -> float:
     # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
     terms = np.exp(first) * (first - second - 1) + np.exp(second)
     return max(float(terms.sum(axis=1).mean()), 0.0)
-
-
-def margin(entry: Entry, step: int, token: int) -> float:
-    """How far `token` is behind the reference's best. Outside the top ids, at least this far."""
-    top = entry.sketch.values[step, TOP_COLUMNS]
-    found = np.flatnonzero(entry.ids[step] == token)
-    return float(top[0] - top[found[0] if found.size else -1])
 
 
 def place(entry: Entry, step: int) -> str:
@@ -137,13 +140,15 @@ def _wrong_top_token(actual: Sketches, budget: Budget, piece: Piece) -> str:
     for name, sketch in actual.items():
         entry = budget.golden[name]
         for step in np.flatnonzero((sketch.top != entry.sketch.top) & (sketch.top >= 0)).tolist():
-            if margin(entry, step, token := int(sketch.top[step])) > tie:
+            if entry.margin(step, token := int(sketch.top[step])) > tie:
                 wanted = quoted(piece(int(entry.sketch.top[step])))
                 return f"First: {place(entry, step)}: {wanted} expected, {quoted(piece(token))} here."
     return ""
 
 
 def _worst_token(entry: Entry, step: int, actual: Floats, expected: Floats, piece: Piece) -> str:
+    if entry.kind != "logits":
+        return f"Worst: {place(entry, step)}, {quoted(piece(entry.target[step]))}."
     column = int(np.abs(actual - expected)[LOG_PROBABILITIES][:REST].argmax())
     token = entry.target[step] if column == FORCED else int(entry.ids[step, column - 1])
     digits = 2 if abs(actual[column] - expected[column]) > 0.05 else 6

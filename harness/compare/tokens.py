@@ -1,12 +1,13 @@
 """Holds generated tokens to the reference's, up to the first tie."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from harness.compare.budget import Budget
-from harness.compare.logits import Piece, margin, place, quoted
+from harness.compare.logits import Piece, place, quoted
 from harness.compare.verdict import Finding, Verdict
-from harness.trace.golden import Golden
+from harness.trace.golden import ANY_TOKEN, Golden
 from harness.trace.trace import Output
 
 STUCK_LENGTH = 4  # fewer equal tokens than this are an ordinary answer
@@ -19,7 +20,7 @@ def compare_greedy(probe: str, outputs: Sequence[Output], budget: Budget, piece:
     unexplained = [
         (output, step)
         for output, step in zip(outputs, steps, strict=True)
-        if step is not None and margin(golden[output.entry], step, output.tokens[step]) > tie
+        if step is not None and golden[output.entry].margin(step, output.tokens[step]) > tie
     ]
     if finding := _degenerate(probe, outputs, [output for output, _ in unexplained], golden, piece):
         return finding
@@ -33,9 +34,36 @@ def compare_greedy(probe: str, outputs: Sequence[Output], budget: Budget, piece:
             Verdict.MISMATCH,
             f"{len(unexplained)} of {len(outputs)} outputs leave the reference's where there is no tie",
             f"First: {place(entry, step)}: {quoted(piece(entry.target[step]))} expected, {quoted(piece(token))} "
-            f"here, {margin(entry, step, token):.3g} nats behind (limit {tie:.3g}).",
+            f"here, {entry.margin(step, token):.3g} nats behind (limit {tie:.3g}).",
         )
     ties = sum(step is not None for step in steps)
+    return Finding(probe, Verdict.PASS, f"{ties} of {len(outputs)} outputs part at a tie" if ties else "")
+
+
+def compare_choices(probe: str, outputs: Sequence[Output], budget: Budget, piece: Piece) -> Finding:
+    """For tokens that rules chose, so that the sketch's own best token says nothing."""
+    golden, ties = budget.golden, 0
+    if finding := _wrong_stop(probe, outputs, golden):
+        return finding
+    tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
+    for output, expected in zip(outputs, (x for x in golden.choices if x.probe == probe), strict=True):
+        pairs = zip(output.tokens, expected.tokens, expected.rivals, strict=False)
+        for step, (token, wanted, rivals) in enumerate(pairs):
+            if token == wanted:
+                continue
+            farthest = max((gap for name, gap in rivals.items() if name != ANY_TOKEN), default=math.inf)
+            if min(rivals.get(str(token), farthest or math.inf), rivals.get(ANY_TOKEN, math.inf)) > tie:
+                found = f"{quoted(piece(wanted))} expected, {quoted(piece(token))} here"
+                where = f"First: {output.entry}, step {step}: {found}."
+                return Finding(
+                    probe, Verdict.MISMATCH, "the output leaves the reference's where there is no tie", where
+                )
+            ties += 1
+            break
+        else:
+            if expected.score is not None and not abs((output.score or 0) - expected.score) <= tie + 4 * budget.step:
+                reason = f"{quoted(piece(expected.tokens[0]))} scores {output.score}, not {expected.score:.6f}"
+                return Finding(probe, Verdict.MISMATCH, reason, f"First: {output.entry}.")
     return Finding(probe, Verdict.PASS, f"{ties} of {len(outputs)} outputs part at a tie" if ties else "")
 
 
@@ -54,13 +82,13 @@ def compare_beams(probe: str, outputs: Sequence[Output], budget: Budget) -> Find
     if finding := _wrong_stop(probe, outputs, golden):
         return finding
     tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
-    for output, beam in zip(outputs, golden.beams, strict=True):
+    for output, beam in itertools.zip_longest(outputs, golden.beams):
         score, forced = output.score, output.forced_score
         if score is None or forced is None or not math.isfinite(score + forced):
             return Finding(probe, Verdict.DEGENERATE, f"the beam's score for {output.entry} is not finite")
-        limit = math.sqrt(len(beam.tokens)) * (tie + 2 * budget.step * abs(beam.score))
+        limit = math.sqrt(output.limit) * (tie + 2 * budget.step * abs(beam.score if beam else forced))
         wanted = {"its own tokens, teacher-forced, give": forced}
-        if output.tokens == beam.tokens or beam.margin > limit:
+        if beam and (output.tokens == beam.tokens or beam.margin > limit):
             wanted["the reference's search finds"] = beam.score
         for source, expected in wanted.items():
             if abs(score - expected) > limit:

@@ -76,7 +76,7 @@ def start(
     run: Run, prepared: Prepared, combined: list[Combination], installer: Installer, settings: Settings
 ) -> list[asyncio.Task[CellResult]]:
     """A variant runs once for each combination of the versions that it uses."""
-    tasks = []
+    tasks: list[asyncio.Task[CellResult]] = []
     for name, variant in prepared.reference.case.variants.items():
         plan = [planned for planned in prepared.plan if planned.cell.variant == name]
         for pins in dict.fromkeys(tuple(used_by(variant, each).items()) for each in combined if plan):
@@ -101,13 +101,13 @@ def used_by(variant: Variant, combination: Combination) -> Combination:
     if variant.backend == "transformers":
         unused = _CTRANSLATE2
     elif variant.backend == "ctranslate2" and variant.path:
-        unused = (CONVERTER, *_CONVERTS_ONLY)
+        unused = (CONVERTER, "torch")  # transformers still tokenizes
     return {} if variant.python else {axis: pin for axis, pin in combination.items() if axis not in unused}
 
 
 def _libraries(variant: Variant, pins: Combination, installer: Installer, *, cuda: bool) -> Libraries:
     asked, engine = {axis: pin.label for axis, pin in pins.items()}, variant.backend == "ctranslate2"
-    converting = [pin for axis, pin in pins.items() if axis != RUNTIME and variant.converts]
+    converting = [pin for axis, pin in pins.items() if axis != RUNTIME and (variant.converts or axis in _CONVERTS_ONLY)]
     running = [pin for axis, pin in pins.items() if axis != CONVERTER and not (engine and axis in _CONVERTS_ONLY)]
     options = tuple(x for axis, pin in pins.items() for x in ("--vary", f"{axis}={pin.wheel or pin.version}"))
     try:

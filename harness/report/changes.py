@@ -83,7 +83,7 @@ def _numbers(before: CellResult, old: Trace, cell: CellResult, new: Trace) -> li
     named = f" ({', '.join(changed[:5])}{', …' * (len(changed) > 5)})" if changed else ""
     parts = [f"{len(changed)} of {len(pairs)} outputs changed{named}"]
     sketches = [list(run.sketches.values()) for run in (old_forced, new_forced)]
-    if all(side and not side[0].forced_only for side in sketches):
+    if all(side and side[0].top[0] >= 0 for side in sketches):
         then, now = (np.concatenate([sketch.values for sketch in side]) for side in sketches)
         parts.append(f"KL {divergence(then, now):.1e}" if np.isfinite([then, now]).all() else "logits are not finite")
     return parts

@@ -30,8 +30,8 @@ def evidence_of(golden: Golden, trace: Trace, findings: Sequence[Finding]) -> Ev
     expected, forced_only = expected_sketches(golden, sketches), next(iter(sketches.values())).forced_only
     errors = np.concatenate([position_errors(sketches[name].values - expected[name].values) for name in sketches])
     places = [(golden[name], step) for name in sketches for step in range(len(sketches[name]))]
-    worst = []
-    for entry, step in (places[index] for index in np.argsort(-errors)[: 0 if forced_only else _WORST_POSITIONS]):
+    worst, has_top = [], next(iter(sketches.values())).top[0] >= 0
+    for entry, step in (places[index] for index in np.argsort(-errors)[: _WORST_POSITIONS if has_top else 0]):
         wanted, actual = entry.sketch.values[step], sketches[entry.name].values[step]
         tokens = [(trace.piece(int(entry.ids[step, k])), wanted[1 + k], actual[1 + k]) for k in range(_TOP_TOKENS)]
         worst.append(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.case.schema import Variant
-from harness.compare.judge import judge
+from harness.compare.judge import Judgement, judge
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.files import digest
@@ -54,7 +54,7 @@ class CaseRun:
 
     def blank(self, cell: Cell, verdict: Verdict, reason: str, **fields: Any) -> CellResult:
         variant = self.case.variants[cell.variant]
-        known = {
+        known: dict[str, Any] = {
             "case": self.case.name,
             "backend": variant.backend,
             "device": self.prepared.device,
@@ -80,7 +80,7 @@ class CaseRun:
             return self.blank(cell, Verdict.SKIP, f"cannot install: {why}", untestable="install")
         converter, _ = self.environments(variant)
         converting = [self.prepared.reference.conversion(variant, converter)] if variant.converts else []
-        golden, *conversion = await asyncio.gather(self.prepared.recorded(), *converting)
+        golden, conversion = await asyncio.gather(self.prepared.recorded(), asyncio.gather(*converting))
         identity = self._identity(cell, variant)
         if identity in resumable:
             return resumable[identity]
@@ -90,7 +90,7 @@ class CaseRun:
     async def _run(
         self, planned: Planned, variant: Variant, golden: Golden, made: Conversion | None = None
     ) -> CellResult:
-        cell, versions, (_, runtime) = planned.cell, {}, self.environments(variant)
+        cell, versions, (converter, runtime) = planned.cell, {}, self.environments(variant)
         path = made.path if made else Path(variant.path) if variant.path else await self.prepared.reference.folder()
         if made:
             versions = {"ctranslate2.converter": made.versions["ctranslate2"], **made.versions}
@@ -99,6 +99,7 @@ class CaseRun:
         elif variant.backend == "ctranslate2":
             check_family(path, golden.facts, self.case.reference.model or self.case.name)
 
+        tokenized = await self.prepared.reference.tokenized(golden, converter)
         async with self._pool.run(self.task(planned, variant, path)) as outcome:
             runtime.confirm(outcome.versions)
             # A worker that died has not said what it imported.
@@ -112,7 +113,9 @@ class CaseRun:
         whole = self._results.get(Cell(cell.variant, cell.dtype, 1)) if cell.ranks > 1 else None
         kept = whole and (await whole).trace
         one_rank = load_trace(self.settings.report_dir / kept) if kept else None
-        return self._judged(cell, golden, traces, one_rank, outcome, known)
+        limits = {"max_kl": variant.limits.mean_kl, "max_changed_tokens": variant.limits.changed_tokens}
+        judgement = judge(golden, traces, one_rank=one_rank, tokenized=tokenized, **limits)
+        return self._judged(cell, golden, traces, judgement, outcome, known)
 
     def _identity(self, cell: Cell, variant: Variant) -> str:
         files = [(str(x), x.stat().st_mtime_ns) for x in sorted(Path(variant.path).glob("*"))] if variant.path else []
@@ -144,6 +147,7 @@ class CaseRun:
             timeout=self.settings.timeout,
             ranks=cell.ranks,
             device=self.prepared.device,
+            remote_code=self.case.reference.trust_remote_code,
             own_mpi=needs_own_mpi(variant, cell.ranks),
             memory=planned.needs.host,
             memory_limit=variant.limits.host_memory,
@@ -166,15 +170,11 @@ class CaseRun:
         cell: Cell,
         golden: Golden,
         traces: list[Trace],
-        one_rank: Trace | None,
+        judgement: Judgement,
         outcome: Outcome,
         known: dict[str, Any],
     ) -> CellResult:
-        limits, loaded = self.case.variants[cell.variant].limits, traces[0].loaded
-        judgement = judge(
-            golden, traces, one_rank=one_rank, max_kl=limits.mean_kl, max_changed_tokens=limits.changed_tokens
-        )
-        crashed = judgement.verdict is Verdict.CRASH
+        loaded, crashed = traces[0].loaded, judgement.verdict is Verdict.CRASH
         devices = [value.pop("device") for value in outcome.values]
         ranks = [
             RankResult(

@@ -20,8 +20,7 @@ _OFFLOAD_SHARE = 0.6  # of the host's free memory for weights; the rest is for r
 class GoldenFile:
     def __init__(self, reference: Reference, pool: Pool, settings: Settings) -> None:
         self._reference, self._pool, self._settings = reference, pool, settings
-        case = reference.case
-        self._inputs = {"prompts": case.prompts, "max_new_tokens": case.max_new_tokens, "long_cap": case.long_cap}
+        self._inputs = reference.case.inputs
 
     @property
     def destination(self) -> Path:
@@ -74,8 +73,8 @@ class GoldenFile:
             "record",
             "recording",
             path=str(folder),
-            seeded=reference.seeded,
-            inputs=self._inputs,
+            inputs=self._inputs
+            | {"audio": list(map(str, case.audio)), "own_prompts": case.own_prompts, "seeded": reference.seeded},
             provenance={"model": model, "revision": reference.revision, "fingerprint": self._fingerprint()},
             host_memory=int(free * _OFFLOAD_SHARE) if need > room else None,
         )

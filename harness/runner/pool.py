@@ -179,6 +179,7 @@ class Pool:
         description = {
             "kind": task.kind,
             "arguments": task.arguments,
+            "remote_code": task.remote_code,
             "import_paths": task.import_paths,
             "packages": list(task.environment.versions),
             "places": [self._describe(job, place) for place in job.places],

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from harness import cache
 from harness.case.case import Case
 from harness.case.schema import Variant
+from harness.compare.audit import compare_tokenized
+from harness.compare.verdict import Finding, Verdict
 from harness.errors import HarnessError
 from harness.files import digest, read_json, write_json
 from harness.runner import needs
@@ -16,6 +18,7 @@ from harness.runner.pool import Pool
 from harness.runner.settings import Settings
 from harness.runner.shape import Shape
 from harness.runner.task import LIGHT, Environment, Failure, Outcome, Task, base_environment
+from harness.trace.golden import Golden
 
 T = TypeVar("T")
 
@@ -68,9 +71,13 @@ class Reference:
 
     async def shape(self) -> Shape:
         config = read_json(await self.folder() / "config.json") if self.miniature else await self.config()
-        known = cache.entry("shapes", digest([config, base_environment().versions, _SHAPE_FORMAT]))
+        known = cache.entry(
+            "shapes",
+            digest([config, self.case.reference.trust_remote_code, base_environment().versions, _SHAPE_FORMAT]),
+        )
+        code = str(self._path) if self._path and self.case.reference.trust_remote_code and not self.seeded else None
         if not known.exists():
-            async with self._pool.run(self.task("describe", "describing", config=config)) as outcome:
+            async with self._pool.run(self.task("describe", "describing", config=config, path=code)) as outcome:
                 write_json(known, self.value_of(outcome, "describe"))
         return Shape(**read_json(known))
 
@@ -110,8 +117,41 @@ class Reference:
 
         return await self._once(str(path), convert)
 
+    async def tokenized(self, golden: Golden, environment: Environment) -> Finding | None:
+        """The prompts under another transformers than the golden's. None where there is nothing to learn."""
+        version, case = environment.versions.get("transformers"), self.case
+        recorded = golden.provenance.versions.get("transformers")
+        layers = [Path(overlay).name for overlay in environment.overlays if "tokenizers" in Path(overlay).name]
+        if self.seeded or golden.facts.task == "speech" or (version == recorded and not layers):
+            return None
+        if not version or not self._path:
+            return Finding("tokenizer", Verdict.SKIP, "it takes transformers, and the reference's tokenizer")
+        asked = {"prompts": case.prompts, "source": case.source_language, "target": case.target_language}
+        known = cache.entry(
+            "tokens", digest([self.fingerprint["tokenizer"], asked, version, environment.python, layers])
+        )
+
+        async def tokenize() -> Finding:
+            if not cache.has(known):
+                task = self.task("tokenize", "tokenizing", path=str(self._path), **asked)
+                async with self._pool.run(replace(task, environment=environment)) as outcome:
+                    if outcome.failure:
+                        reason = f"under transformers {version}: {outcome.failure.reason.rstrip('.')}"
+                        return Finding("tokenizer", Verdict.CRASH, reason)
+                    environment.confirm(outcome.versions)
+                    write_json(known, outcome.values[0])
+            return compare_tokenized(golden, read_json(known), version)
+
+        return await self._once(str(known), tokenize)
+
     def task(self, kind: str, doing: str, /, **arguments: Any) -> Task:
-        return Task(kind=kind, label=f"{self.label}: {doing}", arguments=arguments, timeout=self._settings.timeout)
+        return Task(
+            kind=kind,
+            label=f"{self.label}: {doing}",
+            arguments=arguments,
+            timeout=self._settings.timeout,
+            remote_code=self.case.reference.trust_remote_code,
+        )
 
     def value_of(self, outcome: Outcome, verb: str) -> Any:
         """Without its reference a case has no cell to give a verdict on, so a failure is an error."""

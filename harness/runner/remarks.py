@@ -27,7 +27,7 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
     ]
     if not known or result.verdict is Verdict.SKIP:
         return result
-    if fault := next((fault for fault in known if fault.verdict == result.verdict), None):
+    if fault := next((fault for fault in known if Verdict(fault.verdict) is result.verdict), None):
         seen = [result.reason, *(f"{probe.reason} [{probe.probe}]" for probe in hidden_faults(result))]
         notes = [*result.notes, *(f"Seen: {each}" for each in seen), *[f"See {fault.link}"] * bool(fault.link)]
         reason = f"known {fault.verdict}: {fault.reason}"

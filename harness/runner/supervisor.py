@@ -41,7 +41,7 @@ class Supervisor:
     def poll(self) -> list[Message]:
         if not (worker := self._worker):
             return []
-        about = {"folder": str(worker.folder)}
+        about: Message = {"folder": str(worker.folder)}
         events = [about | {"stage": worker.stage}] if worker.progressed() else []
         if ending := worker.ending():
             self._worker = None
@@ -130,7 +130,7 @@ class _Worker:
                 return None
             self._kill()
             _end(self._launcher)
-        how = read_json(exited) if exited.exists() else {"code": None, "time": time.time()}
+        how: Message = read_json(exited) if exited.exists() else {"code": None, "time": time.time()}
         result = read_json(path) if (path := self.folder / "result.json").exists() else None
         if self._own_mpi and self._launcher and not launcher_ended:
             # mpirun is this rank's to end, but the other ranks get the time to say how they ended.
@@ -192,7 +192,7 @@ class _Worker:
 
 
 def _worker_variables(message: Message) -> dict[str, str]:
-    env = launchers.outside_mpi(os.environ) | message["env"]
+    env: dict[str, str] = launchers.outside_mpi(os.environ) | message["env"]
     defaults = {
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would be threads in the fork server
         "TOKENIZERS_PARALLELISM": "false",

@@ -82,6 +82,7 @@ class Task:
     device: str = "cpu"
     every_gpu: bool = False
     own_mpi: bool = False
+    remote_code: bool = False
     memory: int = 0  # expected, a rank
     memory_limit: int | None = None  # enforced, a rank
 

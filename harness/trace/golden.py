@@ -6,31 +6,45 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.trace import store
 from harness.trace.noise import Noise
-from harness.trace.sketch import Floats, Ids, Sketch
+from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
 
 FORMAT = 1
 FLOAT16_MAX = 65504.0
+ANY_TOKEN = "any"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
-    """One sequence: its input ids, and the reference's sketch at each target position."""
-
+class Input:
     name: str
-    group: str  # "text" (the target is the reference's greedy output), "random" or "long"
+    group: str  # "text" (the target is the reference's greedy output), "random", "long" or "pooled"
+    kind: str = "logits"  # or an encoder's "states" or "pooled", whose target only names the positions
     prompt: list[int]
-    target: list[int]
+    target: list[int] = field(default_factory=list)
+    token_types: list[int] = field(default_factory=list)
+    clip: str = ""  # one of the golden's, or a built-in one
+    text: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Input):
+    """One sequence: its input, and the reference's sketch at each target position."""
+
     ids: Ids  # where the sketch was taken
     sketch: Sketch
     # The log of the mass inside the compared ids. Engines' own scores count the other ids too.
     inside: Floats
     # How weights rounded to each half precision move the folded sketch.
     shifts: dict[str, Floats] = field(default_factory=dict)
-    text: str = ""
-    kind: str = "logits"
+
+    def margin(self, step: int, token: int) -> float:
+        """How far `token` is behind the reference's best. Outside the top ids, at least this far."""
+        top = self.sketch.values[step, TOP_COLUMNS]
+        found = np.flatnonzero(self.ids[step] == token)
+        return float(top[0] - top[found[0] if found.size else -1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +60,39 @@ class Beam:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Choices:
+    """The reference's tokens where rules choose among the logits, as in a transcript."""
+
+    probe: str
+    entry: str
+    prompt: list[int]
+    tokens: list[int]
+    # At each step, how far the nearest tokens are behind, by id. ANY_TOKEN: how near a rule was to turning.
+    rivals: list[dict[str, float]]
+    score: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Facts:
     task: str
-    width: int  # ids below this are compared
-    embedding_width: int
-    tokens: int  # how many of them the tokenizer names
-    vocabulary: list[str]  # one digest a slice
     end_ids: list[int]
     special_ids: dict[str, int]
     max_new_tokens: int
-    largest_activation: float
-    largest_activation_at: str
-    unreached: list[str]  # lengths at which the model changes behaviour, and which no entry crosses
+    prefix: list[int] = field(default_factory=list)
+    audio_shape: list[int] = field(default_factory=list)
+    width: int = 0  # ids below this are compared
+    embedding_width: int = 0
+    tokens: int = 0  # how many of the ids the tokenizer names
+    vocabulary: list[str] = field(default_factory=list)  # one digest a slice
+    settings: dict[str, Any] = field(default_factory=dict)
+    largest_activation: float = 0
+    largest_activation_at: str = ""
+    # Lengths at which the model changes behaviour, and which no entry crosses.
+    unreached: list[str] = field(default_factory=list)
+
+    def for_loading(self) -> dict[str, Any]:
+        start = self.special_ids.get("start")
+        return {"task": self.task, "end_ids": self.end_ids, "start_id": start, "prefix": self.prefix}
 
     @property
     def overflows_float16(self) -> bool:
@@ -80,6 +115,9 @@ class Golden:
     entries: list[Entry]
     noise: dict[str, Noise]
     beams: list[Beam]
+    choices: list[Choices] = field(default_factory=list)
+    # The samples themselves: decoders and resamplers differ between machines by more than float32's noise.
+    clips: dict[str, NDArray[np.int16]] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -114,10 +152,14 @@ def save_golden(golden: Golden, path: Path) -> None:
     }
     for dtype in entries[0].shifts:
         arrays[f"shift/{dtype}"] = np.concatenate([e.shifts[dtype] for e in entries]).astype(np.float32)
+    arrays |= {f"clip/{name}": samples for name, samples in golden.clips.items()}
     description = {
         "facts": asdict(golden.facts),
         "provenance": asdict(golden.provenance),
         "entries": [[e.name, e.group, e.kind, len(e.prompt), len(e.target), e.text] for e in entries],
+        "token_types": {e.name: e.token_types for e in entries if e.token_types},
+        "clips": {e.name: e.clip for e in entries if e.clip},
+        "choices": [asdict(choices) for choices in golden.choices],
         "precisions": list(golden.noise),
         "beams": [asdict(beam) for beam in golden.beams],
     }
@@ -139,6 +181,8 @@ def load_golden(path: Path) -> Golden:
                 group=group,
                 kind=kind,
                 text=text,
+                token_types=description.get("token_types", {}).get(name, []),
+                clip=description.get("clips", {}).get(name, ""),
                 prompt=arrays["prompts"][prompt].tolist(),
                 target=arrays["targets"][rows].tolist(),
                 ids=ids,
@@ -156,4 +200,6 @@ def load_golden(path: Path) -> Golden:
             for index, name in enumerate(description["precisions"])
         },
         beams=[Beam(**beam) for beam in description["beams"]],
+        choices=[Choices(**choices) for choices in description.get("choices", [])],
+        clips={name.removeprefix("clip/"): arrays[name] for name in arrays if name.startswith("clip/")},
     )

@@ -71,6 +71,17 @@ def sketch(logits: Floats, *, ids: Ids, forced: Sequence[int], width: int) -> Sk
         return Sketch(values.astype(np.float32), logits.argmax(axis=1))
 
 
+def sketch_states(states: Floats) -> Sketch:
+    """Hidden states in the same columns: signed sums over all dimensions, then over each slice of them."""
+    rows = np.pad(states.astype(np.float64), ((0, 0), (0, max(0, SLICES - states.shape[1]))))
+    width = rows.shape[1]
+    signs, starts, sizes, _ = _slices(width)
+    projections = stream.signs("states", width * SUMS.start).reshape(width, -1) / np.sqrt(width)
+    with np.errstate(all="ignore"):
+        values = np.hstack([rows @ projections, np.add.reduceat(rows * signs, starts, axis=1) / np.sqrt(sizes)])
+    return Sketch(values.astype(np.float32), np.full(len(rows), -1))
+
+
 def log_sum_exp(row: Floats) -> float:
     peak = row.max()
     return float(peak + np.log(np.exp((row - peak).astype(np.float32)).sum(dtype=np.float64)))

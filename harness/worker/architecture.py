@@ -11,11 +11,20 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from harness.errors import HarnessError
-from harness.files import write_json
+from harness.files import read_json, write_json
+from harness.worker import trust
 from harness.worker.job import describe_error
 
 # transformers rounds Falcon's ALiBi to bfloat16 even in float32, which holds 256 positions exactly.
 _FALCON_ALIBI_EXACT = 256
+# These count positions on from their padding's id.
+ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+AUTO_CLASSES = {
+    "decoder": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "encoder": "AutoModel",
+    "speech": "AutoModelForSpeechSeq2Seq",
+}
 
 
 @dataclass(frozen=True)
@@ -28,33 +37,44 @@ class Limit:
 
 def read_config(values: dict[str, Any]) -> Any:
     """Goes through a file, because configs are read differently from how they are constructed."""
-    if values.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise HarnessError(
-            f"transformers {transformers.__version__} has no model type {values.get('model_type')!r}. "
-            "Check `model_type`, or upgrade transformers. A model's own code is never run."
-        )
     with tempfile.TemporaryDirectory() as folder:
-        write_json(Path(folder, "config.json"), values)
-        try:
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise HarnessError(f"transformers refuses the model's config. {describe_error(error)}") from error
+        write_json(Path(folder, "config.json"), {key: value for key, value in values.items() if key != "auto_map"})
+        _know(values, own_code=False)
+        return config_in(folder)
+
+
+def config_in(path: str) -> Any:
+    values = read_json(Path(path, "config.json"))
+    _know(values, own_code=trust.remote_code and "auto_map" in values)
+    try:
+        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust.remote_code)
+    except Exception as error:
+        raise HarnessError(f"transformers refuses the model's config. {describe_error(error)}") from error
 
 
 def task_of(config: Any) -> str:
+    kind, own = config.model_type, getattr(config, "auto_map", {}) if trust.remote_code else {}
+    if kind == "whisper":
+        return "speech"
     if config.is_encoder_decoder:
-        if config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES or "AutoModelForSeq2SeqLM" in own:
             return "encoder-decoder"
-    elif config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and (
-        config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    ):
+    elif kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "encoder"
+    elif kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in own:
         return "decoder"
-    raise HarnessError(f"A {config.model_type} model does not generate text from text, so it cannot be checked.")
+    raise HarnessError(f"A {kind} model is not a text generator, a text encoder or Whisper, so it cannot be checked.")
 
 
 def auto_class(config: Any) -> Any:
-    decoder = task_of(config) == "decoder"
-    return transformers.AutoModelForCausalLM if decoder else transformers.AutoModelForSeq2SeqLM
+    return getattr(transformers, AUTO_CLASSES[task_of(config)])
+
+
+def start_id(declared: Any, config: Any) -> int | None:
+    """What an encoder-decoder's output starts from, by its generation config first."""
+    names = ("decoder_start_token_id", "bos_token_id")
+    found = (getattr(source, name, None) for name in names for source in (declared, config))
+    return next((token for token in found if token is not None), None)
 
 
 def skeleton(config: Any) -> Any:
@@ -62,7 +82,7 @@ def skeleton(config: Any) -> Any:
     model_class = auto_class(config)
     try:
         with torch.device("meta"):
-            model = model_class.from_config(config)
+            model = model_class.from_config(config, trust_remote_code=trust.remote_code)
     except Exception as error:
         raise HarnessError(f"transformers cannot build a model from this config. {describe_error(error)}") from error
     model.tie_weights()
@@ -101,6 +121,8 @@ def max_length(config: Any) -> int | None:
     """The most tokens that the model takes. T5's `n_positions` is a leftover that nothing reads."""
     if _stretches(config) or settings(config, "relative_attention_num_buckets"):
         return None
+    if config.model_type in ROBERTAS:
+        return int(config.max_position_embeddings - config.pad_token_id - 1)
     return min(settings(config, "max_position_embeddings", "n_positions", "max_seq_len"), default=None)
 
 
@@ -111,3 +133,14 @@ def trusted_length(config: Any) -> int | None:
 
 def _stretches(config: Any) -> bool:
     return "dynamic" in settings(config, "rope_type", "type")
+
+
+def _know(values: dict[str, Any], *, own_code: bool) -> None:
+    if own_code or values.get("model_type") in transformers.CONFIG_MAPPING:
+        return
+    mend = "Check `model_type`, or upgrade transformers."
+    if "auto_map" in values:
+        mend = "It brings its own code, which runs only at full size, and with `trust_remote_code`."
+    raise HarnessError(
+        f"transformers {transformers.__version__} has no model type {values.get('model_type')!r}. {mend}"
+    )

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from harness.errors import HarnessError
 from harness.files import read_json, write_json
 from harness.protocol import Unsupported
+from harness.worker import trust
 
 _LIBRARIES = ("ctranslate2", "transformers", "tokenizers", "torch", "numpy")
 _OUT_OF_MEMORY = ("out of memory", "bad_alloc", "allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -49,6 +50,7 @@ def main(folder: Path) -> NoReturn:
     job = read_json(folder.parent / "job.json")
     place = job["places"][int(folder.name)]
     os.environ.update(place.pop("env"))
+    trust.remote_code = job["remote_code"]
     sys.path.extend(job["import_paths"])
     context = Context(folder=folder, rank=int(folder.name), ranks=len(job["places"]), **place)
     context.progress("starting")

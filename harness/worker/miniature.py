@@ -10,13 +10,22 @@ Config = dict[str, Any]
 VOCABULARY = 512
 WINDOW = 24  # longer than the shortest prompts and shorter than the longest
 ROPE_LENGTH = 160  # past every sequence but the long one that is made to cross it
+AUDIO_POSITIONS = 200  # 4 s, which holds the built-in clip
 
 _HEADS = ("num_attention_heads", "num_heads", "n_head", "n_heads", "decoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads")
-_WIDTHS = ("hidden_size", "d_model", "n_embd")
+_WIDTHS = ("hidden_size", "d_model", "n_embd", "dim")
 _HEAD_WIDTHS = ("head_dim", "d_kv")
-_FEED_FORWARD = ("intermediate_size", "d_ff", "ffn_dim", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim")
-_LAYERS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "n_layer", "encoder_layers", "decoder_layers")
+_FEED_FORWARD = ("intermediate_size", "d_ff", "ffn_dim", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim")
+_LAYERS = (
+    "num_hidden_layers",
+    "num_layers",
+    "num_decoder_layers",
+    "n_layer",
+    "n_layers",
+    "encoder_layers",
+    "decoder_layers",
+)
 _PARTS = ("text_config", "encoder", "decoder")
 
 
@@ -36,6 +45,8 @@ def shrink(given: Config, full: Config) -> Config:
     for key in ("vocab_size", "decoder_vocab_size", "vocab_size_per_layer_input"):
         if full.get(key):
             small[key] = min(full[key], VOCABULARY)
+    if full.get("max_source_positions"):
+        small["max_source_positions"] = min(full["max_source_positions"], AUDIO_POSITIONS)
     if any(full.get(key) for key in _WIDTHS):
         small |= _widths(full) | _layers(full)
         _shorten(small, full)

@@ -17,11 +17,11 @@ from harness.worker.job import Context
 from harness.worker.jobs import record
 
 context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=2, device="cpu", shared_gpu=False, timeout=1)
-inputs = {"prompts": ["a b"], "max_new_tokens": 2, "long_cap": 128}
+inputs = {"prompts": ["a b"], "max_new_tokens": 2, "long_cap": 128, "seeded": True, "own_prompts": True}
 provenance = {"model": "", "revision": None, "fingerprint": {}}
 for path in sys.argv[1:]:  # the first pays for the imports
     with memory.anonymous_growth() as peak:
-        record.run(context, path=path, seeded=True, inputs=inputs, provenance=provenance, host_memory=None)
+        record.run(context, path=path, inputs=inputs, provenance=provenance, host_memory=None)
 print(peak.bytes)
 """
 

@@ -15,7 +15,7 @@ _ENTRY_POINTS = "harness.backends"
 _MODES = ("forward", "cached", "prefill")
 
 
-def find(name: str) -> Any:
+def find(name: str, needs: tuple[str, ...] = ()) -> Any:
     target = _BUILT_IN.get(name, name)
     if ":" not in target:
         installed = {point.name: point.value for point in importlib.metadata.entry_points(group=_ENTRY_POINTS)}
@@ -30,8 +30,8 @@ def find(name: str) -> Any:
         raise HarnessError(
             f"The backend {name!r} does not import: {error}. Install it, or put it beside the case file."
         ) from error
-    if missing := [m for m in ("describe", "logits", "generate") if not callable(getattr(found, m, None))]:
-        raise HarnessError(f"The backend {name!r} lacks {', '.join(missing)}. See harness.protocol.Backend.")
+    if missing := [m for m in ("describe", *needs) if not callable(getattr(found, m, None))]:
+        raise HarnessError(f"The backend {name!r} lacks {', '.join(missing)}. See harness.protocol.")
     return found
 
 

@@ -12,7 +12,7 @@ import transformers
 
 from harness.errors import HarnessError
 from harness.protocol import Load, Unsupported
-from harness.worker import architecture
+from harness.worker import architecture, trust
 from harness.worker.backends import t5_sharding
 
 _VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -32,14 +32,16 @@ def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> An
         options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
     try:
         model, report = architecture.auto_class(config).from_pretrained(
-            path, output_loading_info=True, **{"trust_remote_code": False} | options
+            path, output_loading_info=True, **{"trust_remote_code": trust.remote_code} | options
         )
     except TypeError as error:
         if any(repr(name) in str(error) for name in options):
             raise HarnessError(f"transformers refuses an option of the `load` table: {error}.") from error
         raise
     # transformers would fill the gaps with random numbers, and only warn.
-    if missing := sorted(report["missing_keys"]):
+    if any(name.startswith("pooler.") for name in report["missing_keys"]):
+        model.pooler = None
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise HarnessError(f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     return model
 
@@ -74,7 +76,7 @@ def join_ranks(load: Load, device: Any) -> None:
 def share_of(model: Any, config: Any) -> Share:
     whole = {name: p.numel() for name, p in architecture.skeleton(config).named_parameters(remove_duplicate=False)}
     rank_bytes = whole_bytes = 0
-    split = {}
+    split: dict[str, None] = {}
     for name, parameter in model.named_parameters():
         held = (parameter.to_local() if hasattr(parameter, "to_local") else parameter).numel()
         rank_bytes += held * parameter.element_size()

@@ -9,29 +9,31 @@ from typing import Any
 
 from harness.errors import HarnessError
 from harness.files import read_json, write_json
-from harness.protocol import Backend, Load, Loaded, Unsupported
+from harness.protocol import Load, Loaded, Unsupported
 from harness.trace.golden import Golden, load_golden
 from harness.trace.sketch import vocabulary_digests
 from harness.trace.trace import ProbeRun, Trace, save_trace
 from harness.worker import backends, cuda, memory
+from harness.worker.asking import Misshapen, asker_for
 from harness.worker.job import Context, describe_error, is_out_of_memory
-from harness.worker.probes import Misshapen, Probes
+from harness.worker.probes import PROBES
 
 _IN_STEP_SECONDS = 2
 
 
-def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cpu_will_do: bool) -> dict[str, Any]:
-    reference, backend_class = load_golden(Path(golden)), backends.find(backend)
-    device = context.device
+def prepare(
+    context: Context, *, backend: str, golden: str, load: dict[str, Any], cpu_will_do: bool
+) -> tuple[Golden, Any, Load]:
+    """The golden, the backend's class, and the argument of its constructor."""
+    reference = load_golden(Path(golden))
+    backend_class, device = backends.find(backend, PROBES[reference.facts.task].needs), context.device
     if device == "cuda" and (missing := backends.lacks_cuda(backend_class)):
         if not cpu_will_do:
             raise HarnessError(f"--device cuda cannot be served: {missing}. Mend that, or use --device cpu.")
         device = "cpu"
     request = Load(
         **load,
-        task=reference.facts.task,
-        end_ids=reference.facts.end_ids,
-        start_id=reference.facts.special_ids.get("start"),
+        **reference.facts.for_loading(),
         device=device,
         threads=context.threads,
         rank=context.rank,
@@ -40,6 +42,12 @@ def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cp
         shared_gpu=context.shared_gpu,
         timeout=context.timeout,
     )
+    return reference, backend_class, request
+
+
+def run(context: Context, **arguments: Any) -> dict[str, Any]:
+    reference, backend_class, request = prepare(context, **arguments)
+    device = request.device
     gpu = cuda.Gpu() if device == "cuda" else None
     context.progress("loading")
     started = time.perf_counter()
@@ -49,7 +57,7 @@ def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cp
     backends.check(loaded, request)
     load_seconds = time.perf_counter() - started
 
-    probes = Probes(model, loaded, reference, lambda: context.progress(""))
+    probes = PROBES[request.task](asker_for(model, reference, lambda: context.progress("")), loaded, reference)
     runs, resident = {}, 0
     for name, probe in probes.in_order(production=bool(request.decode)):
         context.progress(name)
@@ -65,7 +73,7 @@ def run(context: Context, *, backend: str, golden: str, load: dict[str, Any], cp
         "load_seconds": load_seconds,
         "probe_seconds": time.perf_counter() - started - load_seconds,
     }
-    _finish(model)
+    finish(model)
     return measured
 
 
@@ -95,7 +103,7 @@ def _all_raised(error: Exception, probe: str, context: Context) -> bool:
     return len({read_json(mark) for mark in marks}) == 1
 
 
-def _finish(model: Backend) -> None:
+def finish(model: object) -> None:
     if close := getattr(model, "close", None):
         close()
 
@@ -104,6 +112,7 @@ def _trace(loaded: Loaded, runs: dict[str, ProbeRun], golden: Golden) -> Trace:
     named = {*golden.facts.end_ids, *golden.facts.special_ids.values(), *loaded.special_ids.values()}
     for entry in golden.entries:
         named.update(entry.target, entry.ids.ravel().tolist())
+    named.update(*(choices.tokens for choices in golden.choices))
     for run in runs.values():
         named.update(*(output.tokens for output in run.outputs), *(s.top.tolist() for s in run.sketches.values()))
     vocabulary = loaded.vocabulary

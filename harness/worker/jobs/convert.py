@@ -7,6 +7,7 @@ from ctranslate2.converters import TransformersConverter
 
 from harness.errors import HarnessError
 from harness.protocol import Unsupported
+from harness.worker import trust
 from harness.worker.job import Context
 
 
@@ -18,6 +19,8 @@ def run(context: Context, *, path: str, options: dict[str, Any]) -> None:
         raise HarnessError(
             f"The converter has no option {unknown[0]!r}. `convert` takes: quantization, vmap, {', '.join(known)}."
         )
+    if trust.remote_code:
+        options["trust_remote_code"] = True
     try:
         TransformersConverter(path, **options).convert(str(context.folder / "model"), **writing)
     except (NotImplementedError, ValueError) as error:

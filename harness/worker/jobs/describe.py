@@ -9,8 +9,8 @@ from harness.worker.job import Context
 from harness.worker.miniature import head_counts
 
 
-def run(context: Context, *, config: dict[str, Any]) -> dict[str, Any]:
-    parsed = architecture.read_config(config)
+def run(context: Context, *, config: dict[str, Any], path: str | None) -> dict[str, Any]:
+    parsed = architecture.config_in(path) if path else architecture.read_config(config)
     parsed.pad_token_id = 0  # a default may lie outside a small vocabulary; seeding gives it a place
     model = architecture.skeleton(parsed)
     tensors: dict[str, int] = {}
@@ -28,7 +28,9 @@ def run(context: Context, *, config: dict[str, Any]) -> dict[str, Any]:
     text = parsed.get_text_config(decoder=True) if hasattr(parsed, "get_text_config") else parsed
     heads, kv_heads = head_counts(text.to_dict())
     width = model.get_input_embeddings().weight.shape[1]
-    ffn = architecture.settings(parsed, "intermediate_size", "d_ff", "ffn_dim", "n_inner", "decoder_ffn_dim")
+    ffn = architecture.settings(
+        parsed, "intermediate_size", "d_ff", "ffn_dim", "n_inner", "decoder_ffn_dim", "hidden_dim"
+    )
     return {
         "model_type": parsed.model_type,
         "task": architecture.task_of(parsed),

@@ -7,13 +7,14 @@ from typing import Any
 from harness.errors import HarnessError
 from harness.files import digest, read_json, write_json
 from harness.protocol import Unsupported
+from harness.worker import trust
 from harness.worker.job import Context, describe_error
 
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja"),
 )
-_SMALL = ("config.json", "generation_config.json", "adapter_config.json", *_TOKENIZER)
+_SMALL = ("config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json", *_TOKENIZER)
 _WEIGHTS = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model.bin*", "pytorch_model-*.bin"))
 # These say where and with what a config was saved, not what the model is.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config")
@@ -24,7 +25,7 @@ def run(
 ) -> dict[str, Any]:
     """Downloads the weights only if asked. Raises `Unsupported` where the hub does not give them."""
     context.progress("fetching")
-    folder = Path(model) if local else _download(model, revision, _SMALL)
+    folder = Path(model) if local else _download(model, revision, (*_SMALL, *["*.py"] * trust.remote_code))
     if (folder / "adapter_config.json").exists():
         raise HarnessError(f"{model} is an adapter. Merge it into its base model, and name the merged folder.")
     if not (folder / "config.json").is_file():
@@ -46,6 +47,8 @@ def run(
         "config": digest([{k: v for k, v in config.items() if k not in _INCIDENTAL} for config in configs]),
         "tokenizer": hashes(sorted(path for pattern in _TOKENIZER for path in folder.glob(pattern))),
     }
+    if trust.remote_code:
+        fingerprint["code"] = hashes(sorted(folder.glob("*.py")))
     if files:
         fingerprint["weights"] = hashes(files)
     return {"path": str(folder), "revision": None if local else folder.name, "fingerprint": fingerprint}

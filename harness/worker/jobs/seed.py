@@ -1,6 +1,5 @@
 """Writes a model with seeded weights, which are the same under any library version."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from harness.errors import HarnessError
 from harness.files import write_json
@@ -18,6 +16,7 @@ from harness.trace.sketch import SLICES
 from harness.worker import architecture
 from harness.worker.job import Context
 from harness.worker.miniature import shrink
+from harness.worker.seeded_tokenizer import special_ids, write_tokenizer
 
 # Default initialisation hides faults: attention is flat, biases are zero, and norms do nothing.
 LINEAR_GAIN = 1.5
@@ -29,6 +28,7 @@ END_TOKEN_GAIN = 2.0  # so that some outputs stop by themselves
 
 _SHARD_BYTES = 1 << 30
 _NORMS_AROUND_ZERO = ("gemma", "gemma2", "gemma3", "gemma3_text", "t5gemma", "t5gemma2")
+_SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 _NOT_SEEDED = ("auto_map", "architectures", "dtype", "quantization_config", "transformers_version")
 
 
@@ -40,40 +40,27 @@ def run(context: Context, *, config: dict[str, Any], miniature: bool, seed: int)
     size = min(architecture.settings(architecture.read_config(config), "vocab_size"))
     if size < 2 * SLICES:
         raise HarnessError(f"A vocabulary of {size} is too small to sketch. Set vocab_size to {2 * SLICES} or more.")
-    special = _special_ids(config, size)
+    special = special_ids(config, size)
     config = _portable(config, special)
     model = architecture.skeleton(architecture.read_config(config))
 
     folder = context.folder / "model"
     write_json(folder / "config.json", config | {"architectures": [type(model).__name__]})
-    _write_tokenizer(folder, size, special)
+    write_tokenizer(folder, config["model_type"], size, special)
     _write_weights(folder, _tensors(model, config, special, seed), context)
-
-
-def _special_ids(config: dict[str, Any], size: int) -> dict[str, int]:
-    ids = {role: config.get(f"{role}_token_id") for role in ("pad", "eos", "bos")}
-    kept = {role: token for role, token in ids.items() if isinstance(token, int) and 0 <= token < size}
-    if config["model_type"] == "marian":
-        kept["pad"] = size - 1  # its converter takes the last token for padding
-    elif config["model_type"] == "m2m_100":
-        kept.setdefault("pad", 1)  # its positions count on from this id, and its converter assumes 1
-    free = (token for token in itertools.count() if token not in kept.values())
-    return {role: kept[role] if role in kept else next(free) for role in ("pad", "eos", "bos", "unk")}
 
 
 def _portable(config: dict[str, Any], special: dict[str, int]) -> dict[str, Any]:
     """Spells the config so that transformers 4 and 5 read the same model from it."""
-    starts_at_end = config["model_type"] in ("bart", "mbart", "m2m_100")
-    start = special["eos" if starts_at_end else "bos" if "gemma" in config["model_type"] else "pad"]
     tokens = {f"{role}_token_id": special[role] for role in ("pad", "eos", "bos")}
     config = config | tokens | {"torch_dtype": "float32"}
-    for key in ("forced_eos_token_id", "forced_bos_token_id", "bad_words_ids"):
+    for key in ("forced_eos_token_id", "forced_bos_token_id", "bad_words_ids", "forced_decoder_ids", *_SUPPRESSED):
         config.pop(key, None)
     for key in ("text_config", "encoder", "decoder"):
         if isinstance(config.get(key), dict):
             config[key] = config[key] | tokens
     if architecture.read_config(config).is_encoder_decoder:
-        config["decoder_start_token_id"] = start
+        config["decoder_start_token_id"] = special["start"]
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
     if "rope_theta" in rope:
         config.pop("rope_parameters", None)
@@ -88,22 +75,12 @@ def _portable(config: dict[str, Any], special: dict[str, int]) -> dict[str, Any]
     return config
 
 
-def _write_tokenizer(folder: Path, size: int, special: dict[str, int]) -> None:
-    names = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "unk": "<unk>"}
-    tokens = [f"▁{index}" for index in range(size)]
-    for role, name in names.items():
-        tokens[special[role]] = name
-    tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    roles = {f"{role}_token": tokens[token] for role, token in special.items()}
-    write_json(folder / "tokenizer_config.json", roles | {"tokenizer_class": "PreTrainedTokenizerFast"})
-
-
 def _tensors(model: Any, config: dict[str, Any], special: dict[str, int], seed: int) -> Iterator[tuple[str, Any]]:
     inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings()
     # transformers 5 ties T5's output layer whatever the config says.
-    if not config.get("tie_word_embeddings", config["model_type"] not in ("mt5", "umt5")):
+    if outputs is None:
+        outputs = model.get_input_embeddings()  # an encoder
+    elif not config.get("tie_word_embeddings", config["model_type"] not in ("mt5", "umt5")):
         outputs.weight = torch.nn.Parameter(torch.empty_like(outputs.weight))
     seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -116,6 +93,8 @@ def _tensors(model: Any, config: dict[str, Any], special: dict[str, int], seed: 
             values *= BIAS_SPREAD
         elif tensor.ndim <= 1:
             values = values * NORM_SPREAD + (config["model_type"] not in _NORMS_AROUND_ZERO)
+        elif isinstance(owner, torch.nn.Conv1d):
+            values *= LINEAR_GAIN / math.sqrt(tensor[0].numel())
         elif not isinstance(owner, torch.nn.Embedding):
             transposed = tensor.ndim == 3 or type(owner).__name__ == "Conv1D"
             values *= LINEAR_GAIN / math.sqrt(tensor.shape[-2 if transposed else -1])

@@ -1,10 +1,10 @@
 """The token ids that a golden is recorded on: the user's text, random ids, and long inputs."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from harness.errors import HarnessError
 from harness.trace import stream
+from harness.trace.golden import Input
 from harness.worker import architecture
 
 # Four rows of 16 give each probe the 64 positions that its noise is pooled over.
@@ -16,58 +16,54 @@ PAST_LIMIT = 8
 LIMIT_TARGET = 32
 
 
-@dataclass
-class Input:
-    name: str
-    group: str
-    prompt: list[int]
-    target: list[int] = field(default_factory=list)
-    text: str = ""
-
-
 class Inputs:
-    def __init__(self, config: Any, tokenizer: Any, width: int) -> None:
-        self._config, self._tokenizer = config, tokenizer
-        self._two_sided = bool(config.is_encoder_decoder)
-        self._longest = architecture.max_length(config)
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        self._config, self.longest = config, architecture.max_length(config)
+        self._two_sided = architecture.task_of(config) != "decoder"
         special = set(tokenizer.all_special_ids) | set(tokenizer.get_added_vocab().values())
-        known = sorted(set(tokenizer.get_vocab().values()))
-        self._ordinary = [token for token in known if token < width and token not in special]
+        known, self._size = (
+            sorted(set(tokenizer.get_vocab().values())),
+            min(architecture.settings(config, "vocab_size")),
+        )
+        self._ordinary = [token for token in known if token < self._size and token not in special]
 
-    def text(self, prompts: list[str], max_new_tokens: int, *, seeded: bool) -> list[Input]:
+    def text(self, texts: list[str], rows: list[list[int]], max_new_tokens: int) -> list[Input]:
         inputs = []
-        for number, text in enumerate(prompts, 1):
-            # A seeded model knows no words, so each word stands for one id.
-            ids = [self._draw(w, 1)[0] for w in text.split()] if seeded else self._tokenizer(text).input_ids
+        for number, (text, ids) in enumerate(zip(texts, rows, strict=True), 1):
             needed = max(len(ids), max_new_tokens) if self._two_sided else len(ids) + max_new_tokens
+            if ids and max(ids) >= self._size:
+                raise HarnessError(
+                    f"Prompt {number} has token {max(ids):,}, and the model has {self._size:,} embeddings. "
+                    "After adding tokens, call `resize_token_embeddings` and save the model again."
+                )
             if not ids:
                 raise HarnessError(f"Prompt {number} has no tokens. Remove it.")
-            if self._longest and needed > self._longest:
+            if self.longest and needed > self.longest:
+                more = f" and asks for {max_new_tokens} more" if max_new_tokens else ""
                 raise HarnessError(
-                    f"Prompt {number} has {len(ids):,} tokens and asks for {max_new_tokens} more, but the model "
-                    f"takes {self._longest:,}. Shorten it, or lower max_new_tokens."
+                    f"Prompt {number} has {len(ids):,} tokens{more}, but the model takes {self.longest:,}. Shorten it."
                 )
             if (trusted := architecture.trusted_length(self._config)) and needed > trusted:
                 raise HarnessError(
                     f"Prompt {number} and its output come to {needed:,} tokens. Past {trusted}, transformers itself "
                     "rounds this model's ALiBi, so it is no reference there. Shorten the prompt."
                 )
-            inputs.append(Input(f"prompt {number}", "text", ids, text=text))
+            inputs.append(Input(name=f"prompt {number}", group="text", prompt=ids, text=text))
         return inputs
 
     def random(self) -> list[Input]:
-        room = (self._longest or LONG_PROMPT) - RANDOM_TARGET
+        room = (self.longest or LONG_PROMPT) - RANDOM_TARGET
         if room < 1:
-            raise HarnessError(f"The model takes {self._longest} tokens, too few to probe. Allow it 32 or more.")
+            raise HarnessError(f"The model takes {self.longest} tokens, too few to probe. Allow it 32 or more.")
         return [
             self._input(f"random {number}", "random", min(length, room), RANDOM_TARGET)
             for number, length in enumerate(RANDOM_PROMPTS, 1)
         ]
 
-    def long(self, cap: int) -> tuple[list[Input], list[str]]:
+    def long(self, cap: int, *, spare: int = 0) -> tuple[list[Input], list[str]]:
         """Inputs just past each of the model's limits, and the limits that are out of reach."""
         trusted = architecture.trusted_length(self._config)
-        room = min(length for length in (cap, self._longest, trusted) if length)
+        room = min(length for length in (cap, self.longest and self.longest - spare, trusted) if length)
         shapes, unreached = {self._fitted(LONG_PROMPT + PAST_LIMIT, LONG_TARGET, room)}, []
         if trusted:
             unreached.append(f"past {trusted} tokens, where transformers itself rounds this model's ALiBi")
@@ -75,7 +71,7 @@ class Inputs:
             past = limit.length + PAST_LIMIT
             needed = past if self._two_sided else past + LIMIT_TARGET
             if needed > room:
-                mend = f"; set long_cap to {needed}" if needed <= (self._longest or needed) else ""
+                mend = f"; set long_cap to {needed}" if needed <= (self.longest or needed) else ""
                 unreached.append(f"the {limit.name} of {limit.length:,} tokens{mend}")
             elif self._two_sided:
                 shapes.add((past, past))
@@ -95,7 +91,8 @@ class Inputs:
         return min(prompt, room - target), target
 
     def _input(self, name: str, group: str, prompt: int, target: int) -> Input:
-        return Input(name, group, self._draw(f"{name}/prompt", prompt), self._draw(f"{name}/target", target))
+        drawn = self.draw(f"{name}/prompt", prompt), self.draw(f"{name}/target", target)
+        return Input(name=name, group=group, prompt=drawn[0], target=drawn[1])
 
-    def _draw(self, name: str, count: int) -> list[int]:
+    def draw(self, name: str, count: int) -> list[int]:
         return [self._ordinary[index] for index in stream.integers(name, count, len(self._ordinary))]

@@ -1,0 +1,85 @@
+"""Puts a golden's entries to a backend, and holds the answers to their shapes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from harness.protocol import Request, Unsupported
+from harness.trace.golden import Entry, Facts, Golden, Input
+from harness.trace.sketch import Floats, Sketch, sketch, sketch_states
+from harness.worker import audio
+from harness.worker.batches import batches
+
+T = TypeVar("T")
+I = TypeVar("I", bound=Input)  # noqa: E741
+
+
+class Misshapen(Exception):
+    """An answer has the wrong number of rows, positions or ids."""
+
+
+def one_each(asked: Sequence[I], answers: Iterable[T]) -> Iterator[tuple[I, T]]:
+    answers = iter(answers)
+    for item in asked:
+        if (answer := next(answers, None)) is None:
+            raise Misshapen(f"a batch of {len(asked)} requests got fewer answers")
+        yield item, answer
+
+
+class Asker:
+    def __init__(
+        self, backend: Any, facts: Facts, clips: Mapping[str, audio.Samples], tick: Callable[[], None] = lambda: None
+    ) -> None:
+        self.backend, self.facts, self.tick = backend, facts, tick
+        self._features = lru_cache(8)(lambda name: audio.log_mel(audio.clip(name, clips), *facts.audio_shape))
+
+    def request(self, item: Input) -> Request:
+        features = self._features(item.clip) if item.clip else None
+        target = item.target if item.kind == "logits" else ()
+        return Request(item.prompt, target, token_types=item.token_types, features=features)
+
+    def batches(self, items: Sequence[I]) -> Iterator[list[I]]:
+        return batches(items, self.facts.embedding_width if self.facts.task == "encoder" else self.facts.width)
+
+    def answers(self, batch: Sequence[I], mode: str) -> Iterator[tuple[I, Floats]]:
+        """One row a position: logits, or hidden states."""
+        self.tick()
+        requests = [self.request(item) for item in batch]
+        if batch[0].kind == "logits":
+            answers, width = self.backend.logits(requests, mode), self.facts.width
+        else:
+            answers, width = self._encode(requests, pooled=batch[0].kind == "pooled"), self.facts.embedding_width
+        for item, answer in one_each(batch, answers):
+            rows = np.asarray(answer)
+            if len(rows) != len(item.target):
+                raise Misshapen(f"{len(rows)} positions came back for {len(item.target)} tokens")
+            if rows.ndim > 1 and rows.shape[1] < width:
+                raise Misshapen(f"the model has {rows.shape[1]:,} outputs a position, and should have {width:,}")
+            yield item, rows
+
+    def sketches(self, batch: Sequence[Entry], mode: str) -> dict[str, Sketch]:
+        return {entry.name: self.sketch(entry, rows) for entry, rows in self.answers(batch, mode)}
+
+    def sketch(self, entry: Entry, rows: Floats) -> Sketch:
+        if entry.kind == "logits":
+            return sketch(rows, ids=entry.ids, forced=entry.target, width=self.facts.width)
+        return sketch_states(rows)
+
+    def by_group(self, items: Sequence[I]) -> Iterator[tuple[I, Floats]]:
+        """As the reference is run. Long inputs go alone: some kinds of RoPE change with a batch's longest row."""
+        for group in dict.fromkeys(item.group for item in items):
+            own = [item for item in items if item.group == group]
+            for batch in [[item] for item in own] if group == "long" else self.batches(own):
+                yield from self.answers(batch, "forward")
+
+    def _encode(self, requests: Sequence[Request], *, pooled: bool) -> Iterator[Floats]:
+        for encoding in self.backend.encode(requests):
+            if pooled and encoding.pooled is None:
+                raise Unsupported("the engine gives no pooled output")
+            yield np.asarray(encoding.pooled)[None] if pooled else encoding.states
+
+
+def asker_for(backend: Any, golden: Golden, tick: Callable[[], None] = lambda: None) -> Asker:
+    return Asker(backend, golden.facts, golden.clips, tick)

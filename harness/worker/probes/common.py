@@ -1,0 +1,83 @@
+"""The teacher-forced probes, which every task has."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from harness.protocol import Generation, Loaded, Search, Unsupported
+from harness.trace.golden import Entry, Golden
+from harness.trace.sketch import Sketch, log_sum_exp
+from harness.trace.trace import Output, ProbeRun
+from harness.worker.asking import Asker
+
+POOLED_POSITIONS = 64
+THREADS = 4
+
+Named = Iterator[tuple[str, Callable[[], ProbeRun]]]
+
+
+class Probes:
+    needs: tuple[str, ...]  # of a backend, beside `describe`
+
+    def __init__(self, asker: Asker, loaded: Loaded, golden: Golden) -> None:
+        self._asker, self._loaded, self._golden = asker, loaded, golden
+        self._text, self._random = golden.group("text"), golden.group("random")
+        self._mode, self._limit = loaded.modes[0], golden.facts.max_new_tokens
+
+    def in_order(self, *, production: bool) -> Named:
+        text, random, modes = self._text, self._random, self._loaded.modes
+        enough = sum(len(entry.target) for entry in text) >= POOLED_POSITIONS
+        yield "batched", partial(self._forced, text if enough else text + random, self._mode)
+        yield "random", partial(self._forced, random, self._mode)
+        yield "single", partial(self._forced, text[:1] + random, self._mode, alone=True)
+        for mode in modes[1:]:
+            yield mode, partial(self._forced, random, mode)
+        yield from self._own(production=production)
+        yield "concurrent", self._concurrent
+        # Where a prompt can be prefilled, feeding a long one token by token only takes time.
+        long_modes = [mode for mode in modes if mode != "cached" or "prefill" not in modes]
+        for mode in long_modes:
+            name = "long" if mode == long_modes[0] else f"long-{mode}"
+            yield name, partial(self._forced, self._golden.group("long"), mode, alone=True)
+        yield "repeated", partial(self._forced, random, self._mode)
+
+    def _own(self, *, production: bool) -> Named:
+        raise NotImplementedError
+
+    def _forced(self, entries: Sequence[Entry], mode: str, *, alone: bool = False) -> ProbeRun:
+        sketches: dict[str, Sketch] = {}
+        for batch in [[entry] for entry in entries] if alone else self._asker.batches(entries):
+            sketches |= self._asker.sketches(batch, mode)
+        return ProbeRun(sketches=sketches)
+
+    def _concurrent(self) -> ProbeRun:
+        if not self._loaded.concurrent:
+            raise Unsupported("the backend takes one request at a time")
+        with ThreadPoolExecutor(THREADS) as pool:
+            parts = pool.map(lambda entry: self._asker.sketches([entry], self._mode), self._random)
+            return ProbeRun(sketches={name: taken for part in parts for name, taken in part.items()})
+
+    def _scored(self, output: Output) -> Output:
+        """Adds the score that the same engine gives the same tokens, teacher-forced."""
+        if not output.tokens:
+            return replace(output, forced_score=math.nan)
+        ((_, logits),) = self._asker.answers([replace(self._golden[output.entry], target=output.tokens)], self._mode)
+        if logits.ndim == 1:
+            return replace(output, forced_score=float(logits.sum()))
+        with np.errstate(all="ignore"):
+            pairs = zip(logits.astype(np.float64), output.tokens, strict=True)
+            return replace(output, forced_score=sum(float(row[token]) - log_sum_exp(row) for row, token in pairs))
+
+
+def output_of(entry: Entry, generation: Generation, search: Search) -> Output:
+    return Output(
+        entry=entry.name,
+        tokens=[int(token) for token in generation.tokens],
+        limit=search.max_new_tokens,
+        end_id=search.end_id,
+        score=None if generation.score is None else float(generation.score),
+    )

@@ -1,0 +1,50 @@
+"""Probes of generating text: greedy output, stopping and beams."""
+
+from collections.abc import Sequence
+
+from harness.protocol import Search
+from harness.trace.golden import Entry
+from harness.trace.trace import Output, ProbeRun
+from harness.worker.asking import one_each
+from harness.worker.batches import batches
+from harness.worker.probes.common import Named, Probes, output_of
+
+SHORT_LIMIT = 3
+
+
+class TextProbes(Probes):
+    needs = ("logits", "generate")
+
+    def _own(self, *, production: bool) -> Named:
+        yield "greedy", lambda: ProbeRun(outputs=self._generate(self._text, Search(max_new_tokens=self._limit)))
+        yield "stopping", self._stopping
+        yield "beam", self._beam
+        if production:
+            search = Search(max_new_tokens=self._limit, production=True)
+            yield "production", lambda: ProbeRun(outputs=self._generate(self._text, search))
+
+    def _stopping(self) -> ProbeRun:
+        """Alone, at each kind of stop: the model's own, a short limit, and a token that will come."""
+        shortest = min(self._text, key=lambda entry: len(entry.target))
+        longest = max(self._text, key=lambda entry: len(entry.target))
+        end_id = longest.target[:SHORT_LIMIT][-1]
+        return ProbeRun(
+            outputs=self._generate([shortest], Search(max_new_tokens=self._limit))
+            + self._generate([longest], Search(max_new_tokens=min(SHORT_LIMIT, self._limit)))
+            + self._generate([longest], Search(max_new_tokens=self._limit, end_id=end_id))
+        )
+
+    def _beam(self) -> ProbeRun:
+        outputs = []
+        for beam in self._golden.beams:
+            search = Search(max_new_tokens=len(beam.tokens), beams=beam.beams, end_id=beam.end_id)
+            outputs += self._generate([self._golden[beam.entry]], search)
+        return ProbeRun(outputs=list(map(self._scored, outputs)))
+
+    def _generate(self, entries: Sequence[Entry], search: Search) -> list[Output]:
+        outputs = []
+        for batch in batches(entries, 1):
+            self._asker.tick()
+            generated = self._asker.backend.generate([entry.prompt for entry in batch], search)
+            outputs += [output_of(entry, generation, search) for entry, generation in one_each(batch, generated)]
+        return outputs

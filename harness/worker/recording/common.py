@@ -1,0 +1,84 @@
+"""What every task's recording starts from, and what it has to give."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import transformers
+
+from harness.errors import HarnessError
+from harness.trace.golden import Beam, Choices, Entry, Input
+from harness.worker import audio, tokenizing
+from harness.worker.asking import Asker
+from harness.worker.recording.inputs import Inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    prompts: list[tokenizing.Prompt]
+    own_prompts: bool  # and not the built-in ones
+    max_new_tokens: int
+    long_cap: int
+    seeded: bool
+    audio: list[str] = field(default_factory=list)
+    source_language: str | None = None
+    target_language: str | None = None
+
+
+class Recording:
+    takes_audio = False
+    audio_shape: tuple[int, ...] = ()
+
+    def __init__(self, path: str, config: Any, wanted: Wanted) -> None:
+        if wanted.audio and not self.takes_audio:
+            raise HarnessError(f"A {config.model_type} model takes text, not audio. Give it prompts.")
+        if wanted.own_prompts and self.takes_audio:
+            raise HarnessError(f"A {config.model_type} model takes audio, not text. Give it audio files.")
+        self._config, self._wanted, self.tokenizer = config, wanted, tokenizing.load_tokenizer(path)
+        try:
+            self._declared = transformers.GenerationConfig.from_pretrained(path)
+        except OSError:
+            self._declared = config
+        self._source = Inputs(config, self.tokenizer)
+        self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
+        self.prefix: list[int] = []
+        self.start_id: int | None = None
+        self.clips: dict[str, audio.Samples] = {}
+        self.unreached: list[str] = []
+        self.beams: list[Beam] = []
+        self.choices: list[Choices] = []
+        self.set_up()
+
+    @property
+    def end_ids(self) -> list[int]:
+        declared = getattr(self._declared, "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        return list(dict.fromkeys(token for token in ids if token is not None))
+
+    def special_ids(self) -> dict[str, int]:
+        special = {role: getattr(self.tokenizer, f"{role}_token_id") for role in ("pad", "unk", "bos")}
+        if self.start_id is not None:
+            special |= {"bos": None, "start": self.start_id}
+        return {role: token for role, token in special.items() if token is not None}
+
+    def set_up(self) -> None:
+        """Whatever can be refused, or has to be known, before the weights are loaded."""
+
+    def inputs(self, asker: Asker) -> list[Input]:
+        """Each group's together."""
+        raise NotImplementedError
+
+    def width(self, outputs: int, inputs: list[Input]) -> int:
+        return outputs
+
+    def search(self, asker: Asker, entries: list[Entry]) -> None:
+        """Records what depends on the entries."""
+
+    def _text(self, *, new_tokens: int) -> list[Input]:
+        wanted = self._wanted
+        texts = [tokenizing.plain_text(prompt) for prompt in wanted.prompts]
+        if wanted.seeded:
+            # A seeded model knows no words, so each word stands for one id.
+            rows = [[self._source.draw(word, 1)[0] for word in text.split()] for text in texts]
+        else:
+            rows = tokenizing.tokenize(self.tokenizer, wanted.prompts, wanted.source_language, wanted.target_language)
+        return self._source.text(texts, rows, new_tokens)

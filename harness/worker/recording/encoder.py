@@ -1,0 +1,35 @@
+"""Encoders: hidden states for each token, and the pooled output where the checkpoint has a pooler."""
+
+from dataclasses import replace
+
+from harness.trace.golden import Input
+from harness.worker.asking import Asker
+from harness.worker.recording.common import Recording
+from harness.worker.recording.inputs import RANDOM_PROMPTS
+
+# An input has one pooled output, so its noise needs more inputs than the other probes have.
+POOLED_PROMPTS = 24
+
+
+class EncoderRecording(Recording):
+    def set_up(self) -> None:
+        self._prompts = self._text(new_tokens=0)
+
+    def inputs(self, asker: Asker) -> list[Input]:
+        random = [self._drawn(f"random {n}", "random", length) for n, length in enumerate(RANDOM_PROMPTS, 1)]
+        long, self.unreached = self._source.long(self._wanted.long_cap)
+        items = [*self._prompts, *random, *(self._drawn(x.name, "long", len(x.prompt)) for x in long)]
+        states = [replace(item, kind="states", target=item.prompt) for item in items]
+        if asker.backend.encode([asker.request(states[0])])[0].pooled is None:
+            return states
+        pooled = [*self._prompts, *(self._drawn(f"short {n}", "", 2 + n % 8) for n in range(1, POOLED_PROMPTS + 1))]
+        return states + [
+            replace(x, name=f"{x.name}, pooled", group="pooled", kind="pooled", target=x.prompt[:1]) for x in pooled
+        ]
+
+    def _drawn(self, name: str, group: str, length: int) -> Input:
+        """The second half is the second sentence of a pair, where the model knows of pairs."""
+        prompt = self._source.draw(f"{name}/prompt", min(length, self._source.longest or length))
+        paired = getattr(self._config, "type_vocab_size", 1) > 1
+        types = [int(2 * index >= len(prompt)) for index in range(len(prompt))] if paired else []
+        return Input(name=name, group=group, prompt=prompt, token_types=types)

@@ -1,0 +1,63 @@
+"""Turns prompts into ids as production would: through the chat template, and with language tokens."""
+
+from typing import Any
+
+import transformers
+
+from harness.errors import HarnessError
+from harness.worker import trust
+from harness.worker.job import describe_error
+
+Prompt = str | list[dict[str, str]]
+
+
+def load_tokenizer(path: str) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust.remote_code)
+    except Exception as error:
+        raise HarnessError(f"The tokenizer does not load. {describe_error(error)}") from error
+    # transformers 5 makes up an empty tokenizer where the files are missing.
+    if len(tokenizer) - len(tokenizer.get_added_vocab()) < 32:
+        raise HarnessError(f"{path} has no tokenizer. Save it there with `save_pretrained`.")
+    return tokenizer
+
+
+def vocabulary_of(tokenizer: Any) -> list[str]:
+    return [token for token, _ in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])]
+
+
+def plain_text(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(f"{x['role']}: {x['content']}" for x in prompt)
+
+
+def tokenize(tokenizer: Any, prompts: list[Prompt], source: str | None, target: str | None) -> list[list[int]]:
+    if source:
+        language_id(tokenizer, source)
+        tokenizer.src_lang = source
+    # A Marian model with several target languages takes the one that is wanted in its source.
+    lead = f">>{target}<< " if target and names_target_in_source(tokenizer, target) else ""
+    return [tokenizer(lead + x).input_ids if isinstance(x, str) else _chat(tokenizer, x) for x in prompts]
+
+
+def names_target_in_source(tokenizer: Any, language: str) -> bool:
+    return f">>{language}<<" in tokenizer.get_vocab()
+
+
+def language_id(tokenizer: Any, language: str) -> int:
+    special = tokenizer.get_added_vocab() | getattr(tokenizer, "lang_code_to_id", {})
+    for spelling in (language, f"<|{language}|>"):
+        if spelling in special:
+            return int(special[spelling])
+    close = [name for name in special if name.strip("<|_").lower().startswith(language[:2].lower())][:5]
+    hint = f"Did you mean {' or '.join(close)}?" if close else "Remove it if the model has no language tokens."
+    raise HarnessError(f"The tokenizer has no language {language!r}. {hint}")
+
+
+def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    if not getattr(tokenizer, "chat_template", None):
+        raise HarnessError("A prompt is given as messages, but the model has no chat template. Give plain text.")
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:
+        raise HarnessError(f"The chat template refuses a prompt. {describe_error(error)}") from error
+    return list(tokenizer(text, add_special_tokens=False).input_ids)
