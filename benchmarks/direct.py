@@ -9,6 +9,7 @@ import torch
 import transformers
 
 STEPS = 40  # past a miniature's window
+ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert")
 
 
 def largest_error(reference: str, converted: str, length: int) -> float:
@@ -17,6 +18,8 @@ def largest_error(reference: str, converted: str, length: int) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(reference)
     ids = np.random.default_rng(0).integers(8, len(tokenizer) - 1, length + STEPS).tolist()
     tokens = tokenizer.convert_ids_to_tokens(ids)
+    if config.model_type in ENCODERS:
+        return _largest_state_error(reference, converted, ids[:length])
     two_sided = config.is_encoder_decoder
     model_class = transformers.AutoModelForSeq2SeqLM if two_sided else transformers.AutoModelForCausalLM
     model = model_class.from_pretrained(reference, attn_implementation="eager")
@@ -47,3 +50,10 @@ def largest_error(reference: str, converted: str, length: int) -> float:
         wanted = expected[:, : actual.shape[1]]
         errors.append(float((actual.log_softmax(-1) - wanted.log_softmax(-1)).abs().max()))
     return max(errors)
+
+
+def _largest_state_error(reference: str, converted: str, ids: list[int]) -> float:
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained(reference)(torch.tensor([ids])).last_hidden_state
+    actual = ctranslate2.Encoder(converted, compute_type="float32").forward_batch([ids]).last_hidden_state
+    return float(np.abs(np.array(actual) - expected.numpy()).max())

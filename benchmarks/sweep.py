@@ -26,11 +26,6 @@ from harness.worker import architecture, miniature
 
 # Sound miniatures stay under 1e-4 in the direct comparison.
 CONFIRMED = 2e-4
-# Training, other heads and modalities, token ids, and what `generate` or `forward` should return.
-NOT_OF_THE_MODEL = re.compile(
-    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
-    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden"
-)
 PARTS = ("text_config", "encoder", "decoder", "rope_parameters", "full_attention", "sliding_attention")
 # Values for the options that are off by default.
 WHEN_UNSET = {
@@ -55,16 +50,16 @@ class Trial:
 
 
 def model_types() -> list[str]:
-    """Those that the converter takes, and that generate text. A wrapper's text model stands for it."""
+    """Those that the converter takes, and that take text. A wrapper's text model stands for it."""
     names = {name: key for key, name in transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES.items()}
     found = []
     for model_type in sorted(names[name] for name in _MODEL_LOADERS if name in names):
         config = transformers.AutoConfig.for_model(model_type)
         try:
-            architecture.task_of(config)
+            task = architecture.task_of(config)
         except HarnessError:
             continue
-        if not hasattr(config, "text_config"):
+        if task != "speech" and not hasattr(config, "text_config"):
             found.append(model_type)
     return found
 
@@ -73,7 +68,7 @@ def options(values: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tupl
     for key, value in values.items():
         if key in PARTS and isinstance(value, dict):
             yield from options(value, (*path, key))
-        elif NOT_OF_THE_MODEL.search(key):
+        elif architecture.NOT_OF_THE_MODEL.search(key):
             continue
         elif key in WHEN_UNSET and (value is None or key == "sliding_window"):
             yield (*path, key), WHEN_UNSET[key]

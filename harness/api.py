@@ -37,6 +37,19 @@ class Run:
         if display:
             pool.on_change = display.running
 
+    @property
+    def case_runs(self) -> list[CaseRun]:
+        return [run for run, _ in self._runs]
+
+    def run_cases(self, cases: list[Case], *, named: bool) -> Report:
+        check_selection(cases, self.settings)
+        prepared = prepare_all(cases, self.pool, self.settings)
+        with self.guarded():
+            tasks = [task for each in prepared for task in self.start(each).values()]
+            self.save()
+            self.pool.wait(all_of(tasks))
+        return self.finish(named=named)
+
     def start(
         self,
         prepared: Prepared,
@@ -131,14 +144,7 @@ class Run:
 def run_cases(
     cases: list[Case], pool: Pool, settings: Settings, *, named: bool = True, display: Display | None = None
 ) -> Report:
-    check_selection(cases, settings)
-    run = Run(pool, settings, display)
-    prepared = prepare_all(cases, pool, settings)
-    with run.guarded():
-        tasks = [task for each in prepared for task in run.start(each).values()]
-        run.save()
-        pool.wait(all_of(tasks))
-    return run.finish(named=named)
+    return Run(pool, settings, display).run_cases(cases, named=named)
 
 
 def prepare_all(cases: list[Case], pool: Pool, settings: Settings) -> list[Prepared]:

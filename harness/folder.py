@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
+
 from harness.errors import HarnessError
 from harness.files import read_json
 
@@ -60,12 +63,13 @@ class Folder:
         name = min(name for name in self.tensors if "/embeddings" in name and name.endswith("/weight"))
         return self.tensors[name].shape[-1]
 
+    def content(self, name: str) -> NDArray[np.uint8]:
+        """A tensor's bytes, mapped and not read."""
+        tensor = self.tensors[name]
+        return np.memmap(self.path / "model.bin", np.uint8, "r", tensor.offset, tensor.size)
+
     def flag(self, name: str) -> bool:
-        if not (tensor := self.tensors.get(name)):
-            return False
-        with (self.path / "model.bin").open("rb") as file:
-            file.seek(tensor.offset)
-            return any(file.read(tensor.size))
+        return name in self.tensors and bool(self.content(name).any())
 
     def vocabulary(self, side: str = "target") -> list[str]:
         for stem in ("vocabulary", "shared_vocabulary", f"{side}_vocabulary"):

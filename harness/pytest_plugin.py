@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from harness.runner.plan import Cell
 
 _SESSION = pytest.StashKey["Session"]()
-_TABLES = [re.compile(rb"^[\s\xef\xbb\xbf]*\[?\s*%b\s*[.\]=]" % name, re.M) for name in (b"reference", b"variants")]
+_TABLES = [
+    re.compile(rb"""^[\s\xef\xbb\xbf]*\[?\s*["']?%b["']?\s*[.\]=]""" % name, re.M) for name in (b"reference", b"variants")
+]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -47,7 +49,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "CaseFile 
         return None
     content = file_path.read_bytes().replace(b"\0", b"")
     tables = sum(bool(table.search(content)) for table in _TABLES)
-    modelled = re.search(rb"\b(backend|model|model_type)\s*=", content)
+    modelled = re.search(rb"""\b(backend|model|model_type)["']?\s*=""", content)
     if modelled and tables >= (1 if file_path.parent.name == "cases" else 2):
         return CaseFile.from_parent(parent, path=file_path)
     return None

@@ -76,6 +76,12 @@ def find_case(name: str) -> Case:
     raise HarnessError(f"There is no case {name!r}. {hint}")
 
 
+def names_a_model(name: str) -> bool:
+    """For commands that take a case or a model: a case's name comes first."""
+    is_case = name.lower().endswith(".toml") or name in (*_stems(Path("cases")), *_stems(SHIPPED))
+    return not is_case and ("/" in name or Path(name).is_dir())
+
+
 def load_case(path: Path, *, called: str | None = None, packaged: bool = False) -> Case:
     try:
         values = tomllib.loads(prompts.read_text(path))

@@ -69,6 +69,42 @@ def check(
 
 
 @app.command()
+def explain(
+    context: typer.Context,
+    reference: Annotated[str, typer.Argument(metavar="CASE|REFERENCE")],
+    converted: Annotated[Path | None, typer.Argument(help="A CTranslate2 folder.")] = None,
+    revision: o.Revision = None,
+    prompts: o.Prompts = None,
+    audio: o.Audio = None,
+    source_language: o.SourceLanguage = None,
+    target_language: o.TargetLanguage = None,
+    long_cap: o.LongCap = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    ranks: o.Ranks = None,
+    dtypes: o.Dtypes = None,
+    variants: o.Variants = None,
+    device: o.Device = "auto",
+    timeout: o.Timeout = o.TIMEOUT,
+    miniature: o.Miniature = False,
+    frozen: o.Frozen = False,
+    goldens: o.Goldens = None,
+    report_dir: o.ReportDir = o.REPORT_DIR,
+) -> None:
+    """Find why a cell fails, and write a script that shows it."""
+    from harness.cli import explaining
+
+    raise typer.Exit(explaining.run(o.check_of(context), o.settings_of(context), context.obj))
+
+
+@app.command()
+def init(model: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")]) -> None:
+    """Write a first case for a model into ./cases."""
+    from harness.cli import starting
+
+    starting.init(model)
+
+
+@app.command()
 def record(
     context: typer.Context,
     cases: Annotated[list[str], typer.Argument(metavar="CASE...")],

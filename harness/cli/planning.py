@@ -3,8 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from harness.case.case import Case, build_case, find_case
-from harness.errors import HarnessError
+from harness.case.case import Case, build_case, find_case, names_a_model
 from harness.report.terminal import Row, say, show_table
 from harness.runner import needs
 from harness.runner.cluster import Cluster
@@ -44,11 +43,8 @@ def plan(name: str, settings: Settings, world: World | None) -> None:
 
 
 def _case_or_model(name: str) -> Case:
-    try:
+    if not names_a_model(name):
         return find_case(name)
-    except HarnessError:
-        if name.endswith(".toml") or not ("/" in name or Path(name).is_dir()):
-            raise
     variants = {
         "ct2": {"backend": "ctranslate2", "dtypes": ["float32", "float16", "int8"], "tensor_parallel": True},
         "sharded": {"backend": "transformers", "dtypes": ["float32", "bfloat16"], "tensor_parallel": True},

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
@@ -128,6 +129,12 @@ class CellResult(Record):
     def title(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
         return " · ".join(filter(None, (self.subject, self.variant, self.dtype, ranks, self.libraries)))
+
+    @property
+    def explain(self) -> str:
+        """The command that looks for this cell's cause."""
+        explained, count = re.subn(r"^harness (run|check) ", "harness explain ", self.again)
+        return explained if count and self.verdict.is_fault else ""
 
     @property
     def ran(self) -> bool:

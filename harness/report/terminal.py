@@ -103,6 +103,8 @@ def show_report(report: Report, *, verbose: bool = False) -> None:
         if others:
             say(f"  {others} more cell{'s fail' if others > 1 else ' fails'} behind this link.")
     show_ending(report)
+    for command in dict.fromkeys(cell.explain for cell, _ in first_failures(report.cells) if cell.explain):
+        say(f"Find the cause: {command}")
 
 
 def _show_cases(cells: Sequence[CellResult]) -> None:

@@ -20,7 +20,7 @@ Message = dict[str, Any]
 
 _BOOT = str(Path(__file__).parents[1] / "worker" / "boot.py")
 _MOST_SERVERS = 4  # one with torch holds about 300 MiB
-_LOG_LINES = 25
+_LOG_LINES = 60
 _CURVE_POINTS = 200
 _GROWTH = 8 << 20  # bytes of new memory or of I/O that count as progress
 _KILL_SECONDS = 3

@@ -87,6 +87,12 @@ def log_sum_exp(row: Floats) -> float:
     return float(peak + np.log(np.exp((row - peak).astype(np.float32)).sum(dtype=np.float64)))
 
 
+def centring(width: int) -> Floats:
+    """How a change in a position's mean logit shows in each of its sums."""
+    _, _, sizes, sign_sums = _slices(width)
+    return np.asarray(sign_sums / np.sqrt(sizes))
+
+
 def slice_edges(width: int) -> list[int]:
     return [width * index // SLICES for index in range(SLICES + 1)]
 

@@ -1,5 +1,6 @@
 """What a config says about its model, without any weights."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,12 @@ from harness.worker.job import describe_error
 _FALCON_ALIBI_EXACT = 256
 # These count positions on from their padding's id.
 ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+# Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
+NOT_OF_THE_MODEL = re.compile(
+    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
+    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden|"
+    "dtype|label|task_specific|model_type|_version|^mask_|spec_augment"
+)
 AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
     "encoder-decoder": "AutoModelForSeq2SeqLM",

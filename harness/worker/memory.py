@@ -1,6 +1,8 @@
 """This process's host memory. Weights are memory-mapped, so its RSS misleads both ways."""
 
 import contextlib
+import ctypes
+import gc
 import mmap
 import threading
 from collections.abc import Iterator
@@ -28,6 +30,12 @@ def proportional() -> int:
             if line.startswith("Pss:"):
                 return int(line.split()[1]) * 1024
     return anonymous()
+
+
+def release() -> None:
+    """Frees a dropped model: accelerate's hooks make cycles, and malloc keeps what small tensors had."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager

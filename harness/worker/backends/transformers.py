@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
+from harness.trace.golden import Facts
 from harness.trace.sketch import Floats
 from harness.worker import architecture, cuda
 from harness.worker.backends import sharding
 from harness.worker.backends.transformers_tasks import TASKS
+from harness.worker.job import Context
 from harness.worker.tokenizing import load_tokenizer, vocabulary_of
 
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -23,6 +25,14 @@ def cuda_is_usable() -> bool:
 
 def reference_options() -> dict[str, Any]:
     return {"attn_implementation": "eager"}  # sdpa drops Gemma 2's soft-cap
+
+
+def load_reference(path: str, facts: Facts, context: Context, **options: Any) -> "Transformers":
+    device = "cuda" if context.device == "cuda" and cuda_is_usable() else "cpu"
+    options |= reference_options()
+    return Transformers(
+        Load(**facts.for_loading(), path=path, dtype="float32", device=device, threads=context.threads, options=options)
+    )
 
 
 class Transformers:

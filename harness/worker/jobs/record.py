@@ -1,6 +1,5 @@
 """Records a golden: the float32 reference, and how far each precision's rounding moves it."""
 
-import gc
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from harness.protocol import Load
 from harness.trace.golden import FLOAT16_MAX, Entry, Facts, Golden, Input, Provenance, save_golden
 from harness.trace.noise import SATURATED, Noise, fold, measure_noise, stored_only
 from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
-from harness.worker import architecture, rounding
+from harness.worker import architecture, memory, rounding
 from harness.worker.asking import Asker
 from harness.worker.backends.transformers import Transformers, cuda_is_usable, reference_options
 from harness.worker.job import Context, imported_versions
@@ -118,7 +117,7 @@ class Recorder:
     def _load(self, dtype: str) -> None:
         self._context.progress(f"loading in {dtype}")
         self._asker.backend = None
-        gc.collect()  # accelerate's hooks make cycles
+        memory.release()
         options = reference_options()
         if self._host_memory is not None:
             options |= Transformers.spreading(self.device, self._host_memory, self._context.folder / "offload")

@@ -1,0 +1,55 @@
+"""`harness explain`."""
+
+import math
+import shlex
+
+from harness import api
+from harness.case.case import find_case, names_a_model
+from harness.errors import HarnessError
+from harness.explain.explain import Explanation, explain, to_explain
+from harness.report.terminal import Display, say, show_ending
+from harness.runner.links import World
+from harness.runner.pool import Pool
+from harness.runner.settings import Settings
+
+
+def run(asked: api.Check, settings: Settings, world: World | None) -> int:
+    is_case = not asked.converted and not names_a_model(asked.reference)
+    if is_case and asked != api.Check(reference=asked.reference, audio=[]):
+        raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
+    cases = [find_case(asked.reference)] if is_case else []
+    with Pool(settings.ranks, world) as pool, Display() as display:
+        running = api.Run(pool, settings, display)
+        report = running.run_cases(cases or [asked.case(pool, settings)], named=True)
+        cells = to_explain(report) if report.finished else []
+        explanations = [pool.wait(explain(cell, running.case_runs[0], pool)) for cell in cells]
+    for explanation in explanations:
+        _show(explanation)
+    if not explanations:
+        say("\nNo cell that ran has a fault, so there is nothing to explain.")
+    show_ending(report)
+    return report.exit_status
+
+
+def _show(explanation: Explanation) -> None:
+    cell = explanation.cell
+    say(f"\n{cell.title}: {cell.verdict}", "bold")
+    say(f"  {cell.reason[0].upper()}{cell.reason[1:].rstrip('.')}. {cell.where}".rstrip())
+    for cause in explanation.causes:
+        after = "" if cause.after is None else f" → {_figure(cause.after)} {cause.without}"
+        say(f"\n  Cause: {cause.text}", "bold")
+        say(f"  Largest error: {_figure(cause.before)}{after}.")
+    say("" if explanation.causes else "\n  No hypothesis fits.")
+    if explanation.ruled_out:
+        say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")
+    for why in dict.fromkeys(explanation.untested.values()):
+        names = [name for name, reason in explanation.untested.items() if reason == why]
+        say(f"  Not tested ({why}): {'; '.join(names)}.", "dim")
+    if cell.details and not cell.trace:
+        say(cell.details)
+    if explanation.reproducer:
+        say(f"  Reproducer: {shlex.join(['python', str(explanation.reproducer)])}")
+
+
+def _figure(error: float) -> str:
+    return f"{error:.2g}" if math.isfinite(error) else "no finite output"

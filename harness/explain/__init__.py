@@ -1,0 +1,1 @@
+"""Hypotheses about a failed cell. Only what the numbers confirm is reported."""

@@ -1,0 +1,96 @@
+"""Hypotheses that take another run of the reference, or of the engine."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.explain.folders import rerun
+from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested, values_of
+from harness.trace import store
+from harness.trace.golden import FLOAT16_MAX
+from harness.trace.noise import rms
+from harness.trace.sketch import Floats, Sketch
+
+_MOST_ENTRIES = 4
+# Relative to a module's output. Sound sharding stays 10 to 100 times below.
+_ASTRAY = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
+
+
+async def ignored_option(subject: Subject) -> Cause | None:
+    sketches = dict(list(subject.sketches.items())[:_MOST_ENTRIES])
+    if next(iter(sketches.values())).forced_only:
+        raise Untested("the engine gives no whole logits")
+    before, budget, matches = subject.error_in(sketches), replace(subject.budget, rounded_to=None), []
+    async with subject.pool.run(await _on_reference(subject, "options", entries=list(sketches))) as outcome:
+        values_of(outcome)
+        changes, arrays = store.load(outcome.folder / "0" / "options.safetensors", version=1)
+    for number, change in enumerate(changes):
+        expected = {name: Sketch(arrays[f"{number}/{name}"], sketches[name].top) for name in sketches}
+        if (after := subject.error_in(sketches, expected)) * CLEAR_GAIN < before:
+            matches += [(after, change[0], *map(json.dumps, change[1:]))] * subject.fits(sketches, budget, expected)
+    if not matches:
+        return None
+    after, key, given, used = min(matches)
+    engine = "CTranslate2" if subject.cell.backend == "ctranslate2" else "The backend"
+    text = f"{engine} ignores `{key}`: the config says {given}, and it computes as if it were {used}."
+    return Cause(text, before, after, f"against the reference with {used}")
+
+
+async def overflow(subject: Subject) -> Cause | None:
+    if not subject.golden.facts.overflows_float16:
+        return None
+    async with subject.pool.run(await _on_reference(subject, "activations")) as outcome:
+        (largest,) = values_of(outcome)
+    name, peak = next((name, peak) for name, peak in largest if peak > FLOAT16_MAX)
+    wider = replace(subject, trace=await rerun(subject, subject.task("cell", dtype="float32")))
+    if wider.wrong or not wider.errors:
+        return None
+    text = f"{name} is the first module to overflow: it reaches {peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}."
+    before = max(subject.errors.values(), default=np.inf)
+    return Cause(f"{text} Use bfloat16.", before, max(wider.errors.values()), "in float32")
+
+
+async def module_astray(subject: Subject) -> Cause | None:
+    ranks = subject.cell.ranks
+    entry = next(iter(subject.trace.probes[subject.wrong[0]].sketches)) if subject.wrong else "random 2"
+    ((order, whole),), sharded = [await _outputs(subject, degree, entry) for degree in (1, ranks)]
+    agreed = 0.0
+    for name in order:
+        errors = {
+            rank: error
+            for rank, (_, outputs) in enumerate(sharded)
+            if name in outputs and (error := _distance(outputs[name], whole[name], rank, ranks)) is not None
+        }
+        if astray := [rank for rank, error in errors.items() if not error <= _ASTRAY[subject.cell.dtype]]:
+            text = (
+                f"{name} is the first module whose output leaves the one-rank run's, on "
+                f"rank{'s' * (len(astray) > 1)} {', '.join(map(str, astray))}. Errors are relative to the output."
+            )
+            return Cause(text, max(errors[rank] for rank in astray), agreed, "in every module before it")
+        agreed = max([agreed, *errors.values()])
+    return None
+
+
+async def _on_reference(subject: Subject, kind: str, **arguments: Any) -> Any:
+    prepared = subject.run.prepared
+    path, golden = str(await prepared.reference.folder()), str(prepared.golden_file.path)
+    return replace(
+        prepared.reference.task(kind, "explaining", path=path, golden=golden, **arguments), device=prepared.device
+    )
+
+
+async def _outputs(subject: Subject, ranks: int, entry: str) -> list[tuple[list[str], store.Arrays]]:
+    async with subject.pool.run(subject.task("modules", ranks=ranks, entry=entry)) as outcome:
+        values_of(outcome)
+        return [store.load(outcome.folder / str(rank) / "modules.safetensors", version=1) for rank in range(ranks)]
+
+
+def _distance(part: Floats, whole: Floats, rank: int, ranks: int) -> float | None:
+    """From the whole output, or from this rank's share of it. None where the shapes are neither."""
+    if part.ndim != whole.ndim:
+        return None
+    split = [axis for axis in range(whole.ndim) if part.shape[axis] != whole.shape[axis]]
+    wanted = np.array_split(whole, ranks, split[0])[rank] if len(split) == 1 else whole
+    return float(rms(part - wanted) / (rms(wanted) or 1)) if part.shape == wanted.shape else None

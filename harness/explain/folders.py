@@ -1,0 +1,101 @@
+"""Hypotheses about the converted folder itself."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from harness.compare.judge import judge
+from harness.compare.verdict import Verdict
+from harness.explain.subject import Cause, Subject, Untested, values_of
+from harness.folder import Folder, read_folder
+from harness.runner.task import Task
+from harness.trace.trace import Trace, load_trace
+
+_MOST_NAMES = 6
+_BLOCK = 1 << 24
+
+
+async def non_finite_weights(subject: Subject) -> Cause | None:
+    folder = read_folder(subject.path)
+    counts = {name: count for name in folder.tensors if (count := _non_finite(folder, name))}
+    if not counts:
+        return None
+    text = f"Weights are not finite: {_listed([f'{count:,} in {name}' for name, count in counts.items()])}."
+    try:
+        after = _error(subject, await rerun(subject, subject.task("cell", path=await _fresh(subject, folder))))
+    except Untested:
+        after = None
+    return Cause(text, _error(subject, subject.trace), after, "with a fresh conversion")
+
+
+async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
+    folder = read_folder(subject.path)
+    fresh = read_folder(await _fresh(subject, folder))
+    if not (differences := _differences(folder, fresh)):
+        return None
+    trace = await rerun(subject, subject.task("cell", path=fresh.path))
+    if judge(subject.golden, [trace]).verdict is not Verdict.PASS:
+        return None
+    text = f"The folder differs from a fresh conversion, which passes: {'; '.join(differences)}."
+    return Cause(text, _error(subject, subject.trace), _error(subject, trace), "with the fresh conversion")
+
+
+async def rerun(subject: Subject, task: Task) -> Trace:
+    async with subject.pool.run(task) as outcome:
+        values_of(outcome)
+        return load_trace(outcome.folder / "0" / "trace.safetensors")
+
+
+async def _fresh(subject: Subject, folder: Folder) -> Path:
+    """Stored as the folder is, so that equal weights are equal bytes."""
+    stored = "_".join(sorted(folder.stored, key=lambda dtype: dtype != "int8"))
+    variant = subject.variant.model_copy(update={"path": None, "convert": {"quantization": stored}})
+    made = await subject.run.prepared.reference.conversion(variant, subject.run.environments(variant)[0])
+    if made.failure:
+        raise Untested(f"no fresh conversion: {made.failure.reason}")
+    return made.path
+
+
+def _error(subject: Subject, trace: Trace) -> float:
+    return max(replace(subject, trace=trace).errors.values(), default=np.inf)
+
+
+def _non_finite(folder: Folder, name: str) -> int:
+    """By the exponent's bits, as numpy has no bfloat16."""
+    kinds = {"float32": ("<u4", 0x7F800000), "float16": ("<u2", 0x7C00), "bfloat16": ("<u2", 0x7F80)}
+    if (dtype := folder.tensors[name].dtype) not in kinds:
+        return 0
+    words, exponent = folder.content(name).view(kinds[dtype][0]), kinds[dtype][1]
+    return sum(int((words[at : at + _BLOCK] & exponent == exponent).sum()) for at in range(0, len(words), _BLOCK))
+
+
+def _differences(folder: Folder, fresh: Folder) -> list[str]:
+    weights, settings = [], []
+    for name in sorted(folder.tensors.keys() | fresh.tensors.keys()):
+        both = name in folder.tensors and name in fresh.tensors
+        if both and np.array_equal(folder.content(name), fresh.content(name)):
+            continue
+        if (folder.tensors.get(name) or fresh.tensors[name]).shape:
+            weights.append(name)
+        else:
+            settings.append(f"{name} is {_scalar(folder, name)}, not {_scalar(fresh, name)}")
+    for key in sorted(folder.config.keys() & fresh.config.keys()):
+        if folder.config[key] != fresh.config[key]:
+            settings.append(f"{key} is {folder.config[key]!r:.60}, not {fresh.config[key]!r:.60}")
+    found = [f"{len(weights)} tensor{'s' * (len(weights) > 1)} ({_listed(weights)})"] * bool(weights)
+    found += ["the vocabulary"] * (folder.vocabulary() != fresh.vocabulary())
+    # What only one release writes matters least.
+    return found + [_listed(sorted(settings, key=lambda text: "unset" in text))] * bool(settings)
+
+
+def _scalar(folder: Folder, name: str) -> str:
+    if name not in folder.tensors:
+        return "unset"
+    return f"{folder.content(name).view(folder.tensors[name].dtype.replace('bfloat', 'uint'))[0]:g}"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMES]) + (
+        f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    )

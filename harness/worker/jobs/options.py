@@ -1,0 +1,66 @@
+"""Runs the reference with one value of its config changed at a time."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.trace import store
+from harness.trace.golden import load_golden
+from harness.worker import architecture
+from harness.worker.asking import asker_for
+from harness.worker.backends.transformers import load_reference
+from harness.worker.job import Context
+
+# What an engine that does not read an option is likely to have built in, beside the default.
+_USUAL: dict[str, tuple[Any, ...]] = {
+    "eps": (1e-5, 1e-6, 1e-12),
+    "(^|_)act(_|ivation|$)": ("silu", "gelu", "gelu_new", "relu"),
+    "window|softcap": (None,),
+    "theta|_base$": (10_000.0,),
+    "factor|pct|scal|multiplier": (1.0,),
+}
+
+
+def run(context: Context, *, path: str, golden: str, entries: list[str]) -> None:
+    recorded, config = load_golden(Path(golden)), architecture.config_in(path)
+    values, shapes = config.to_dict(), _shapes(config)
+    changes: list[tuple[str, Any, Any]] = []
+    arrays = {}
+    for keys, given, other in _alternatives(values, type(config)().to_dict()):
+        context.progress("explaining")
+        changed = holder = copy.deepcopy(values)
+        for key in keys[:-1]:
+            holder = holder[key]
+        holder[keys[-1]] = other
+        # A value that the model refuses, or that does not fit its weights, is not what the engine uses.
+        with contextlib.suppress(Exception):
+            if _shapes(candidate := type(config).from_dict(changed)).items() <= shapes.items():
+                asker = asker_for(load_reference(path, recorded.facts, context, config=candidate), recorded)
+                for entry, rows in asker.by_group([recorded[name] for name in entries]):
+                    arrays[f"{len(changes)}/{entry.name}"] = asker.sketch(entry, rows).values
+                changes.append((".".join(keys), given, other))
+                del asker
+    store.save(context.folder / "options.safetensors", version=1, description=changes, arrays=arrays)
+
+
+def _alternatives(values: dict[str, Any], defaults: Any) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+    defaults = defaults if isinstance(defaults, dict) else {}
+    for key, value in values.items():
+        if not isinstance(key, str) or architecture.NOT_OF_THE_MODEL.search(key) or isinstance(value, list):
+            continue
+        if isinstance(value, dict):
+            yield from (((key, *keys), *rest) for keys, *rest in _alternatives(value, defaults.get(key)))  # type: ignore[misc]
+            others = [None] * (key in defaults and defaults[key] is None)
+        elif isinstance(value, bool):
+            others = [not value]
+        else:
+            others = [defaults[key]] if key in defaults else []
+            others += [x for pattern, usual in _USUAL.items() if value and re.search(pattern, key) for x in usual]
+        yield from (((key,), value, other) for other in dict.fromkeys(others) if other != value)
+
+
+def _shapes(config: Any) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in architecture.skeleton(config).state_dict().items()}

@@ -1,0 +1,115 @@
+"""Holds the engine beside the reference, and makes a failing input as small as it can."""
+
+import bisect
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.files import read_json, write_json
+from harness.trace.golden import Golden, Input
+from harness.trace.sketch import Floats
+from harness.worker import architecture
+from harness.worker.asking import asker_for
+from harness.worker.backends.transformers import load_reference
+from harness.worker.batches import MOST_ROWS
+from harness.worker.job import Context
+from harness.worker.jobs import cell
+
+
+def run(
+    context: Context, *, reference: str, entries: list[str], mode: str, limit: float, **arguments: Any
+) -> dict[str, Any] | None:
+    golden, backend_class, load = cell.prepare(context, **arguments)
+    # The reference first: once ranks have met, transformers would shard it too.
+    trial = _Trial(context, golden, load_reference(reference, golden.facts, context), backend_class(load), mode)
+    found = _search(trial, [golden[name] for name in entries[:MOST_ROWS]], golden, limit)
+    cell.finish(trial.engine.backend)
+    if found and golden.facts.task == "speech":
+        features = [trial.engine.request(golden[name]).features for name in found["entries"]]
+        np.save(context.folder / "features.npy", np.array(features))
+    if found and found.get("length"):
+        near = [x for x in architecture.length_limits(trial.config) if 0 <= found["length"] - x.length <= 2]
+        found["past"] = f"the {near[0].name} of {near[0].length:,}" if near else ""
+    return found
+
+
+class _Trial:
+    def __init__(self, context: Context, golden: Golden, reference: Any, engine: Any, mode: str) -> None:
+        self.config, self.engine = reference.config, asker_for(engine, golden, lambda: context.progress("explaining"))
+        self._context, self._reference, self._mode, self._count = context, asker_for(reference, golden), mode, 0
+
+    def error(self, batch: Sequence[Input]) -> float:
+        """Of the first row, over whole logits."""
+        ((item, expected),) = self._reference.answers(batch[:1], "forward")
+        try:
+            (_, actual), *_ = self.engine.answers(batch, self._mode)
+        except Exception:
+            return self._agreed(math.inf)
+        with np.errstate(all="ignore"):
+            if actual.ndim == 1:
+                expected = _normalised(expected)[range(len(actual)), item.target]
+            elif item.kind == "logits":
+                actual, expected = (_normalised(rows[:, : self.engine.facts.width]) for rows in (actual, expected))
+            return self._agreed(float(np.nan_to_num(np.abs(actual - expected).max(), nan=np.inf, posinf=np.inf)))
+
+    def _agreed(self, error: float) -> float:
+        """The worst rank's, so that all ranks take the same next step."""
+        self._count += 1
+        marks = [
+            self._context.folder.parent / str(rank) / f"error-{self._count}" for rank in range(self._context.ranks)
+        ]
+        write_json(marks[self._context.rank], error)
+        while not all(mark.exists() for mark in marks):
+            time.sleep(0.005)
+        return float(max(map(read_json, marks)))
+
+
+def _search(trial: _Trial, items: Sequence[Input], golden: Golden, limit: float) -> dict[str, Any] | None:
+    if alone := next((item for item in items if trial.error([item]) > limit), None):
+        return _shortened(trial, alone, golden.facts.task, limit)
+    for item in items:
+        batch = [item, *(other for other in items if other is not item)]
+        if trial.error(batch) > limit:
+            pairs = ([item, other] for other in batch[1:])
+            return _described(next((pair for pair in pairs if trial.error(pair) > limit), batch))
+    for long in golden.group("long"):
+        trial.error([long])
+        if trial.error(items[:1]) > limit:
+            return _described(items[:1]) | {"before": _described([long])["rows"]}
+    return None
+
+
+def _shortened(trial: _Trial, item: Input, task: str, limit: float) -> dict[str, Any]:
+    def cut(prompt: int, target: int) -> Input:
+        target = prompt if item.kind == "states" else target
+        return replace(
+            item, prompt=item.prompt[:prompt], target=item.target[:target], token_types=item.token_types[:prompt]
+        )
+
+    # Whisper's prompt is its task, and an encoder has no target.
+    least, prompt = len(item.prompt) if task == "speech" else 1, len(item.prompt)
+    most = 1 if task == "encoder" else len(item.target)
+    target = bisect.bisect_left(range(most), True, 1, key=lambda n: trial.error([cut(prompt, n)]) > limit)
+    prompt = bisect.bisect_left(range(prompt), True, least, key=lambda n: trial.error([cut(n, target)]) > limit)
+    shorter = [cut(prompt - 1, target)] * (prompt > least) + [cut(prompt, target - 1)] * (target > 1)
+    return _described([cut(prompt, target)]) | {
+        "error": trial.error([cut(prompt, target)]),
+        "shorter": max((trial.error([each]) for each in shorter), default=None),
+        "length": prompt + target - 1 if task in ("decoder", "speech") else max(prompt, target),
+    }
+
+
+def _described(batch: Sequence[Input]) -> dict[str, Any]:
+    rows = [
+        {"prompt": x.prompt, "target": x.target} | ({"token_types": x.token_types} if x.token_types else {})
+        for x in batch
+    ]
+    return {"rows": rows, "entries": [item.name for item in batch]}
+
+
+def _normalised(logits: Floats) -> Floats:
+    return np.asarray(logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True))
