@@ -1,6 +1,7 @@
 """Runs many made-up cases on one pool of ranks."""
 
 import asyncio
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from harness.runner.plan import cells_of
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, prepare
 from harness.runner.settings import Settings
+from harness.runner.task import base_environment
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -44,6 +46,13 @@ async def a_few_at_a_time(jobs: list[Any], width: int = 4) -> list[Any]:
             return await job
 
     return await all_of(map(guarded, jobs))
+
+
+def hardware() -> str:
+    cpu = Path("/proc/cpuinfo").read_text()
+    versions = ", ".join(f"{name} {version}" for name, version in base_environment().versions.items())
+    vnni = "with" if "_vnni" in cpu else "without"
+    return f"{re.search(r'model name.*: (.*)', cpu)[1]}, {os.cpu_count()} cores, {vnni} VNNI; {versions}."
 
 
 def table(header: list[str], rows: list[list[Any]]) -> str:

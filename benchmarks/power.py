@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import a_few_at_a_time, make_case, publish, run_case, table
+from benchmarks.common import a_few_at_a_time, hardware, make_case, publish, run_case, table
 from harness.compare import budget
 from harness.compare.logits import expected_sketches
 from harness.compare.tokens import first_difference
@@ -18,18 +18,13 @@ from harness.runner.pool import Pool
 from harness.runner.settings import Settings
 from harness.trace.golden import Golden
 from harness.trace.trace import Trace, load_trace
-from tests.models import GPT2, LLAMA, T5
-from tests.planted.catalogue import FAULTS, Fault, planted_case
+from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
+from tests.planted.catalogue import FAULTS, INPUTS, Fault, planted_case
 
 DTYPES = ("float32", "bfloat16", "int8")
 SETTING, HELD_OUT = SEEDS = (0, 2)  # the multiples are set on one seed, and reported on the other
 BAND = 5e-2  # nats, for the top five log-probabilities
 SIZES = {key: LLAMA[key] for key in LLAMA if key not in ("model_type", "attention_bias")}
-SEQ2SEQ = {"vocab_size": 512, "d_model": 64} | {
-    f"{side}_{key}": value
-    for side in ("encoder", "decoder")
-    for key, value in {"layers": 2, "attention_heads": 4, "ffn_dim": 128}.items()
-}
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 512}
 SOUND = {
     "llama": LLAMA,
@@ -43,8 +38,13 @@ SOUND = {
     "bloom": {"model_type": "bloom", "vocab_size": 512, "n_head": 4},
     "t5 1.1": T5,
     "t5": T5 | {"feed_forward_proj": "relu", "tie_word_embeddings": True, "relative_attention_max_distance": 256},
-    "bart": SEQ2SEQ | {"model_type": "bart"},
+    "bart": BART,
+    "m2m": M2M,
+    "bert": BERT,
+    "roberta": BERT | {"model_type": "roberta"},
+    "whisper": WHISPER,
 }
+TASKS = {"bart": "translation", "m2m": "translation", "bert": "encoders", "roberta": "encoders", "whisper": "speech"}
 SHARDED = ("llama", "qwen3", "t5 1.1")
 OLD_CPU = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "CT2_FORCE_CPU_ISA": "AVX2"}
 PLAIN_CPU = {"ONEDNN_MAX_CPU_ISA": "SSE41", "CT2_FORCE_CPU_ISA": "GENERIC"}
@@ -78,6 +78,8 @@ def sound_variants(name: str) -> dict[str, dict]:
 
 def usual_rules(trace: Trace, golden: Golden) -> dict[str, bool]:
     """As a plain script would apply them: one batch of the prompts, on rank 0."""
+    if golden.facts.task not in ("decoder", "encoder-decoder"):
+        return {}
     outputs, sketches = trace.probes["greedy"].outputs, trace.probes["batched"].sketches
     steps = [(output, first_difference(output, golden)) for output in outputs]
     close = banded = bool(sketches)
@@ -112,7 +114,7 @@ async def measure(name, seed, case, pool, settings, fault=None) -> list[Sample]:
 
 async def sound(name, seed, pool, settings):
     values = {"reference": {"architecture": SOUND[name], "seed": seed}, "variants": sound_variants(name)}
-    return await measure(name, seed, make_case("sound", values), pool, settings)
+    return await measure(name, seed, make_case("sound", values | {"inputs": INPUTS.get(name, {})}), pool, settings)
 
 
 async def faulty(fault, seed, pool, settings):
@@ -140,11 +142,21 @@ def margins(samples: list[Sample]) -> str:
     return table(["Precision", "Sound, setting half", "Multiples", "Sound, held-out half"], rows)
 
 
+def by_task(samples: list[Sample]) -> str:
+    rows = []
+    for task in ("text generation", *dict.fromkeys(TASKS.values())):
+        own = [x for x in samples if TASKS.get(x.fault.model if x.fault else x.name, "text generation") == task]
+        sides = [x for x in own if x.fault and x.cell.dtype == "float32"], [x for x in own if not x.fault]
+        rows.append([task, *(f"{sum(x.cell.failed for x in side)} of {len(side)}" for side in sides)])
+    return table(["Task", "Faults caught in float32", "Sound cells that failed"], rows)
+
+
 def tables(samples: list[Sample]) -> str:
     held_out = [sample for sample in samples if sample.seed == HELD_OUT]
+    generating = [sample for sample in held_out if len(sample.flagged) > 1]
 
     def count(rule: str, dtype: str, *, planted: bool) -> str:
-        own = [x for x in held_out if precision(x.cell) == dtype and bool(x.fault) == planted]
+        own = [x for x in generating if precision(x.cell) == dtype and bool(x.fault) == planted]
         return f"{sum(x.flagged[rule] for x in own)} of {len(own)}"
 
     rules = list(samples[0].flagged)
@@ -155,13 +167,15 @@ def tables(samples: list[Sample]) -> str:
     faintest = min((x for x in exact if "drift" in x.cell.verdict and x.cell.used > 1), key=lambda x: x.cell.used)
     sound_cells = [x for x in samples if not x.fault]
     parts = [
+        hardware(),
         f"Over both halves, float32 caught {sum(x.cell.failed for x in exact)} of {len(exact)} planted faults "
         f"({len(FAULTS)} faults, on two seeds), and {sum(x.cell.failed for x in sound_cells)} of {len(sound_cells)} "
         f"sound cells failed. The faintest fault in float32, {faintest.name}, stood at "
         f"{faintest.cell.used:.1f} times its budget.",
-        "Faults caught, on the held-out half:",
+        by_task(samples),
+        "Faults caught in text generators, on the held-out half:",
         table(["Rule", *DTYPES], caught),
-        "False alarms, on the held-out half:",
+        "False alarms in text generators, on the held-out half:",
         table(["Rule", *kinds], alarms),
         "The largest error of any sound cell, in multiples of the noise (RMS / worst position / worst slice):",
         margins(samples),

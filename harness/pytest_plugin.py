@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _SESSION = pytest.StashKey["Session"]()
 _TABLES = [
-    re.compile(rb"""^[\s\xef\xbb\xbf]*\[?\s*["']?%b["']?\s*[.\]=]""" % name, re.M) for name in (b"reference", b"variants")
+    re.compile(rb"""^[\s\xef\xbb\xbf]*\[?\s*["']?%b["']?\s*[.\]=]""" % name, re.M)
+    for name in (b"reference", b"variants")
 ]
 
 

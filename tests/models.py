@@ -22,3 +22,19 @@ T5 = {
     "tie_word_embeddings": False,
 }
 GPT2 = {"model_type": "gpt2", "vocab_size": 512, "n_embd": 64, "n_layer": 2, "n_head": 4}
+BERT = {
+    "model_type": "bert",
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+SEQ2SEQ = {"vocab_size": 512, "d_model": 64} | {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in {"layers": 2, "attention_heads": 4, "ffn_dim": 128}.items()
+}
+BART = SEQ2SEQ | {"model_type": "bart"}
+M2M = SEQ2SEQ | {"model_type": "m2m_100"}
+WHISPER = SEQ2SEQ | {"model_type": "whisper", "max_source_positions": 200}

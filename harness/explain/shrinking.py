@@ -19,7 +19,8 @@ class Shrunk:
     mode: str
     limit: float
     before: list[dict[str, list[int]]] = field(default_factory=list)  # to be served first
-    error: float | None = None
+    error: float = 0  # before it was shrunk
+    onset: float = 0  # at the shortest length that fails
     shorter: float | None = None  # the error with one token less
     length: int = 0
     past: str = ""  # the model's own limit at that length
@@ -49,9 +50,7 @@ async def shrink(subject: Subject) -> Shrunk:
 
 
 def from_a_length(shrunk: Shrunk) -> Cause | None:
-    if shrunk.shorter is None or shrunk.error is None or shrunk.length < _SHORTEST:
-        return None
-    if shrunk.error < _JUMP * shrunk.shorter:
+    if shrunk.shorter is None or shrunk.length < _SHORTEST or shrunk.onset < _JUMP * shrunk.shorter:
         return None
     text = f"The fault starts at a length of {shrunk.length} tokens{f', just past {shrunk.past}' * bool(shrunk.past)}."
-    return Cause(text, shrunk.error, shrunk.shorter, "with one token less")
+    return Cause(text, shrunk.error, shrunk.shorter, f"at {shrunk.length - 1} tokens")

@@ -40,7 +40,7 @@ class RankResult(Record):
     device_bytes: int | None = None
     gpu: str | None = None
     load_seconds: float = 0
-    probe_seconds: float = 0
+    probe_seconds: float = 0  # in the engine
     curve: list[tuple[float, int]] = []  # seconds, anonymous bytes
     log: str = ""
 

@@ -1,5 +1,6 @@
 """Puts a golden's entries to a backend, and holds the answers to their shapes."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ class Asker:
         self, backend: Any, facts: Facts, clips: Mapping[str, audio.Samples], tick: Callable[[], None] = lambda: None
     ) -> None:
         self.backend, self.facts, self.tick = backend, facts, tick
+        self.sketching = 0.0  # seconds that were the harness's, not the engine's
         self._features = lru_cache(8)(lambda name: audio.log_mel(audio.clip(name, clips), *facts.audio_shape))
 
     def request(self, item: Input) -> Request:
@@ -63,9 +65,13 @@ class Asker:
         return {entry.name: self.sketch(entry, rows) for entry, rows in self.answers(batch, mode)}
 
     def sketch(self, entry: Entry, rows: Floats) -> Sketch:
+        started = time.perf_counter()
         if entry.kind == "logits":
-            return sketch(rows, ids=entry.ids, forced=entry.target, width=self.facts.width)
-        return sketch_states(rows)
+            taken = sketch(rows, ids=entry.ids, forced=entry.target, width=self.facts.width)
+        else:
+            taken = sketch_states(rows)
+        self.sketching += time.perf_counter() - started
+        return taken
 
     def by_group(self, items: Sequence[I]) -> Iterator[tuple[I, Floats]]:
         """As the reference is run. Long inputs go alone: some kinds of RoPE change with a batch's longest row."""

@@ -1,6 +1,7 @@
 """`harness check` on the real flan-t5-small."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -49,7 +50,7 @@ def test_a_nan_weight_is_degenerate(check, folders, tmp_path):
     assert "Again: harness check google/flan-t5-small nan --prompts 'two prompts.txt' --dtypes float32" in done.stdout
 
 
-def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check, pool, settings):
+def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check, command, pool, settings):
     from benchmarks.common import make_case
     from harness.matrix.environments import Installer
     from harness.matrix.versions import Pin
@@ -65,6 +66,8 @@ def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check,
     assert {"probe": "greedy", "verdict": "pass", "reason": ""}.items() <= next(
         x for x in cell["probes"] if x["probe"] == "greedy"
     ).items()
+    advice = shlex.split(done.stdout.splitlines()[-1].removeprefix("Find the cause: harness"))
+    assert "Cause: All logits are multiplied by 0.0441942, which is 1/√512" in command(*advice).stdout
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every planted fault that gives wrong output, by its kind. Those marked quick run in the tests."""
 
+import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ import numpy as np
 from benchmarks.common import make_case
 from harness.runner.reference import Reference
 from harness.runner.task import base_environment
-from tests.models import GPT2, LLAMA, T5
+from harness.trace import stream
+from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, swap
 
-MODELS = {"llama": LLAMA, "t5": T5, "gpt2": GPT2}
+MODELS = {"llama": LLAMA, "t5": T5, "gpt2": GPT2, "bart": BART, "m2m": M2M, "bert": BERT, "whisper": WHISPER}
+INPUTS = {"m2m": {"target_language": "de"}}
 ATTENTION, MLP = "model.layers.1.self_attn.", "model.layers.1.mlp."
 BIAS = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 
@@ -44,6 +47,26 @@ def add(name, index, amount):
 
 def through_float16(tensors):
     tensors.update({name: tensor.astype(np.float16).astype(np.float32) for name, tensor in tensors.items()})
+
+
+def fine_tune(tensors):
+    """Read the other way round: the reference is the fine-tune, and this is its base."""
+    for name in (name for name in tensors if "layer" in name):
+        tensors[name] = tensors[name] * (1 + 0.002 * stream.normal(name, tensors[name].shape))
+
+
+def shift(name):
+    return change(name, lambda w: np.roll(w, 1, axis=0))
+
+
+def beside(name, change):
+    """Adds a file that faster-whisper reads."""
+    return lambda folder: (folder / name).write_text(json.dumps(change(folder)))
+
+
+def swapped_tokenizer(folder):
+    swap(tokens := json.loads((folder / "vocabulary.json").read_text()), 7, 8)
+    return {"model": {"vocab": {token: index for index, token in enumerate(tokens)}}, "added_tokens": []}
 
 
 def weights(name, model, edit, verdict="drift", **more):
@@ -86,7 +109,7 @@ FAULTS = [
     weights("a bias dropped", "gpt2", change("transformer.h.1.mlp.c_proj.bias", np.zeros_like)),
     weights("a norm's weight left at 1", "t5", change("encoder.final_layer_norm.weight", np.ones_like)),
     weights("eight output rows shifted", "llama", add("lm_head.weight", slice(400, 408), 0.002), quick=True),
-    weights("positions off by one", "gpt2", change("transformer.wpe.weight", lambda w: np.roll(w, 1, axis=0))),
+    weights("positions off by one", "gpt2", shift("transformer.wpe.weight")),
     weights("late positions wrong", "gpt2", add("transformer.wpe.weight", (slice(128, None), 0), 0.05), probe="long"),
     weights("the farthest bucket wrong", "t5", add(BIAS, 15, 0.5), probe="long", quick=True),
     weights("float32 that went through float16", "t5", through_float16),
@@ -137,6 +160,48 @@ FAULTS = [
     sharding("one rank astray", "t5", "OneRankAstray", "ranks", quick=True),
     sharding("a bias added on each rank", "llama", "BiasOnEveryRank"),
     sharding("not sharded at all", "llama", "NotSharded", "sharded", quick=True),
+    serving("translation", "the wrong target language", "m2m", "WrongTargetLanguage", "drift", "batched", quick=True),
+    serving("translation", "no forced first token", "m2m", "ForcesNoFirstToken", "drift", "batched"),
+    serving("translation", "the source's padding attended to", "m2m", "AttendsToPadding", "drift", "batched"),
+    weights("BART's positions shifted", "bart", shift("model.decoder.embed_positions.weight")),
+    weights("the base translator for its fine-tune", "m2m", fine_tune),
+    serving("encoder", "the padding mask ignored", "bert", "IgnoresThePaddingMask", "drift", "batched", quick=True),
+    serving("encoder", "token types ignored", "bert", "IgnoresTokenTypes", "drift", "random", quick=True),
+    weights("BERT's positions shifted", "bert", shift("embeddings.position_embeddings.weight")),
+    weights(
+        "the pooler's bias dropped", "bert", change("pooler.dense.bias", np.zeros_like), probe="pooled", quick=True
+    ),
+    weights("the base encoder for its fine-tune", "bert", fine_tune),
+    config("BERT's GELU approximated", "bert", {"hidden_act": "gelu_new"}),
+    serving("speech", "the wrong language token", "whisper", "WrongSpokenLanguage", "drift", "batched", quick=True),
+    serving(
+        "speech",
+        "the wrong language detected",
+        "whisper",
+        "DetectsTheLeastLikelyLanguage",
+        "mismatch",
+        "language",
+        quick=True,
+    ),
+    serving("speech", "timestamps late", "whisper", "TimestampsRunLate", "mismatch", "timestamps", quick=True),
+    weights("Whisper's positions shifted", "whisper", shift("model.encoder.embed_positions.weight")),
+    weights("the base Whisper for its fine-tune", "whisper", fine_tune),
+    Fault(
+        "speech",
+        "no tokens suppressed",
+        "whisper",
+        "mismatch",
+        folder=setting(suppress_ids=[]),
+        probe="greedy",
+        quick=True,
+    ),
+    vocabulary("a language missing", "whisper", setting(lang_ids=[438, 439, 440]), quick=True),
+    vocabulary("other alignment heads", "whisper", setting(alignment_heads=[[1, 1]]), quick=True),
+    vocabulary(
+        "another mel count", "whisper", beside("preprocessor_config.json", lambda _: {"feature_size": 128}), quick=True
+    ),
+    vocabulary("another tokenizer.json", "whisper", beside("tokenizer.json", swapped_tokenizer), quick=True),
+    weights("the base chat model for its fine-tune", "llama", fine_tune),
 ]
 
 
@@ -168,4 +233,4 @@ async def planted_case(fault, folder, pool, settings, *, seed=0, dtypes=("float3
         variant = {"backend": fault.backend or engine, "dtypes": dtype, "tensor_parallel": fault.kind == "sharding"}
         variant["path"] = str(conversion if engine == "ctranslate2" else checkpoint)
         variants[dtype] = variant | ({"load": {"engine": engine}} if "engines" in fault.backend else {})
-    return make_case(fault.model, {"reference": reference, "variants": variants})
+    return make_case(fault.model, {"reference": reference, "inputs": INPUTS.get(fault.model, {}), "variants": variants})

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.protocol import Generation, Request
+from harness.protocol import Encoding, Generation, Request
 from harness.worker import backends
 
 
@@ -26,6 +26,15 @@ class Engine:
 
     def generate(self, prompts, search):
         return self.inner.generate(prompts, search)
+
+    def encode(self, requests):
+        return list(self.inner.encode(requests))
+
+    def transcribe(self, requests, search):
+        return self.inner.transcribe(requests, search)
+
+    def detect_language(self, requests):
+        return self.inner.detect_language(requests)
 
     def close(self):
         self.inner.close()
@@ -155,3 +164,63 @@ class RaisesInOneProbe(Engine):
 class FallsBackSilently(Engine):
     def __init__(self, load):
         super().__init__(replace(load, dtype="float32"))
+
+
+class Babbles(Engine):
+    def __init__(self, load):
+        self.says = load.options["says"]
+        super().__init__(replace(load, options={}))
+
+    def generate(self, prompts, search):
+        print(self.says)
+        raise RuntimeError(self.says)
+
+
+class WrongTargetLanguage(Engine):
+    def __init__(self, load):
+        super().__init__(replace(load, prefix=[load.prefix[0] + 1]))
+
+
+class ForcesNoFirstToken(Engine):
+    def __init__(self, load):
+        super().__init__(replace(load, prefix=[]))
+
+
+class IgnoresThePaddingMask(Engine):
+    def encode(self, requests):
+        longest = max(len(request.prompt) for request in requests)
+        padded = [Request([*x.prompt, *[0] * (longest - len(x.prompt))], ()) for x in requests]
+        padded = [
+            replace(y, token_types=[*x.token_types, *[0] * longest][:longest])
+            for x, y in zip(requests, padded, strict=True)
+        ]
+        return [
+            Encoding(y.states[: len(x.prompt)], y.pooled) for x, y in zip(requests, super().encode(padded), strict=True)
+        ]
+
+
+class IgnoresTokenTypes(Engine):
+    def encode(self, requests):
+        return super().encode([Request(request.prompt, ()) for request in requests])
+
+
+class WrongSpokenLanguage(Engine):
+    """Takes the language whose id differs in its last bit."""
+
+    def logits(self, requests, mode):
+        return super().logits(
+            [replace(x, prompt=[x.prompt[0], x.prompt[1] ^ 1, *x.prompt[2:]]) for x in requests], mode
+        )
+
+
+class DetectsTheLeastLikelyLanguage(Engine):
+    def detect_language(self, requests):
+        return [{token: 1 - share for token, share in each.items()} for each in super().detect_language(requests)]
+
+
+class TimestampsRunLate(Engine):
+    def transcribe(self, requests, search):
+        first = 512 - 64
+        return [
+            Generation([t + 5 * (t >= first) for t in x.tokens], x.score) for x in super().transcribe(requests, search)
+        ]

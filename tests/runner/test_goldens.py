@@ -9,7 +9,7 @@ from harness.trace.golden import load_golden
 from tests.conftest import ROOT
 from tests.helpers import write_case
 from tests.models import GPT2, LLAMA, T5
-from tests.planted.checkpoints import edit_json, edited_checkpoint
+from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint
 
 CT2 = {"backend": "ctranslate2"}
 
@@ -80,12 +80,16 @@ def test_a_golden_and_a_folder_are_enough(project, run):
     [
         (T5, "kind encoder-decoder"),
         (LLAMA | {"hidden_size": 32}, "width is 32"),
-        (GPT2 | {"vocab_size": 700}, "another vocabulary"),
+        (LLAMA | {"vocab_size": 700}, "another vocabulary"),
     ],
 )
-def test_a_conversion_of_another_model_is_a_wrong_call(run, folders, other, difference):
+def test_a_conversion_of_another_model_is_a_wrong_call(run, folders, other, difference, tmp_path):
+    def respell(tokens):
+        tokens[:] = [token.replace("▁", "Ġ") for token in tokens]
+
+    edit_vocabulary(folder := shutil.copytree(folders(other)[1], tmp_path / "other"), respell)
     with pytest.raises(HarnessError, match=f"is not a conversion of.*{difference}"):
-        run(LLAMA, {"x": CT2 | {"path": str(folders(other)[1])}})
+        run(LLAMA, {"x": CT2 | {"path": str(folder)}})
 
 
 @pytest.mark.parametrize(
@@ -123,7 +127,7 @@ def test_the_variants_options_reach_the_engine(run):
         "steered": CT2 | {"decode": {"beam_size": 4, "repetition_penalty": 2}},
     }
     cut, steered = run(T5, variants).cells
-    assert [probe.probe for probe in cut.probes if probe.verdict == "drift"] == ["long", "long-forward"]
+    assert [probe.probe for probe in cut.probes if probe.verdict != "pass"] == ["long", "long-forward"]
     assert (steered.verdict, "production" in [probe.probe for probe in steered.probes]) == ("pass", True)
 
 

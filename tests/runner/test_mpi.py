@@ -11,7 +11,7 @@ from harness.errors import HarnessError
 from harness.runner import launchers
 from harness.runner.pool import Pool
 from tests.conftest import ASSETS
-from tests.helpers import verdicts
+from tests.helpers import eventually, verdicts
 from tests.models import T5
 
 LIBRARIES = {"mpich": "libmpi.so.12", "openmpi": "libmpi.so.40"}
@@ -113,6 +113,9 @@ def two_hosts():
             ]
         for step in steps:
             subprocess.run(["ip", *step.split()], check=True)
+        # MPI finds no network while the link has no carrier.
+        show = [["ip", "-n", name, "link", "show", "wire"] for name in names]
+        assert eventually(lambda: all(b"state UP" in subprocess.check_output(line) for line in show))
         yield names
     finally:
         for name in names:
@@ -134,6 +137,6 @@ def test_a_case_runs_across_two_hosts(command, tmp_path, two_hosts):
     launch = ["-launcher", "ssh", "-launcher-exec", remote, "-iface", "wire", "-hosts", "10.77.0.1,10.77.0.2"]
     before = ["ip", "netns", "exec", two_hosts[0], *mpirun("mpich"), *launch]
     env = library("mpich") | {"GLOO_SOCKET_IFNAME": "wire", "UCX_TLS": "tcp", "FI_PROVIDER": "tcp"}
-    assert two_hosts[1] in command("doctor", before=before, env=env).stdout
+    assert f"{two_hosts[1]}: " in command("doctor", before=before, env=env).stdout
     assert command(*SHARDED, module="harness.run", before=before, env=env).returncode == 0
     assert cells(tmp_path) == [(1, "pass"), (2, "pass")]

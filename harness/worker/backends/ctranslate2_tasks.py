@@ -157,6 +157,10 @@ class _Decoder(_Task):
             yield _stack(result.logits[0][len(request.prompt) - start :][: len(request.target)])
 
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
+        if 1 == min(map(len, prompts)) < max(map(len, prompts)):
+            # Beside a prompt of one token, the engine returns the other rows' prompts as their output.
+            longer = iter(self.generate([prompt for prompt in prompts if len(prompt) > 1], search))
+            return [next(longer) if len(prompt) > 1 else self.generate([prompt], search)[0] for prompt in prompts]
         results = self._engine.generate_batch(
             [self._tokens(prompt) for prompt in prompts],
             max_length=search.max_new_tokens,

@@ -57,12 +57,14 @@ def run(context: Context, **arguments: Any) -> dict[str, Any]:
     backends.check(loaded, request)
     load_seconds = time.perf_counter() - started
 
-    probes = PROBES[request.task](asker_for(model, reference, lambda: context.progress("")), loaded, reference)
+    asker = asker_for(model, reference, lambda: context.progress(""))
+    probes = PROBES[request.task](asker, loaded, reference)
     runs, resident = {}, 0
     for name, probe in probes.in_order(production=bool(request.decode)):
         context.progress(name)
         runs[name] = _attempt(probe, name, context)
         resident = resident or memory.proportional()
+    probe_seconds = time.perf_counter() - started - load_seconds - asker.sketching
     save_trace(_trace(loaded, runs, reference), context.folder / "trace.safetensors")
     measured = {
         "device": device,
@@ -71,7 +73,7 @@ def run(context: Context, **arguments: Any) -> dict[str, Any]:
         "load_peak_bytes": loading.bytes,
         "resident_bytes": resident,
         "load_seconds": load_seconds,
-        "probe_seconds": time.perf_counter() - started - load_seconds,
+        "probe_seconds": probe_seconds,
     }
     finish(model)
     return measured

@@ -19,6 +19,8 @@ from harness.worker.batches import MOST_ROWS
 from harness.worker.job import Context
 from harness.worker.jobs import cell
 
+_PLAIN = 0.1  # a shrunk input keeps at least this fraction of the error
+
 
 def run(
     context: Context, *, reference: str, entries: list[str], mode: str, limit: float, **arguments: Any
@@ -91,13 +93,21 @@ def _shortened(trial: _Trial, item: Input, task: str, limit: float) -> dict[str,
         )
 
     # Whisper's prompt is its task, and an encoder has no target.
-    least, prompt = len(item.prompt) if task == "speech" else 1, len(item.prompt)
+    whole = len(item.prompt)
+    least = whole if task == "speech" else min(whole, 2)
     most = 1 if task == "encoder" else len(item.target)
-    target = bisect.bisect_left(range(most), True, 1, key=lambda n: trial.error([cut(prompt, n)]) > limit)
-    prompt = bisect.bisect_left(range(prompt), True, least, key=lambda n: trial.error([cut(n, target)]) > limit)
+
+    def smallest(over: float) -> tuple[int, int]:
+        target = bisect.bisect_left(range(most), True, 1, key=lambda n: trial.error([cut(whole, n)]) > over)
+        return bisect.bisect_left(range(whole), True, least, key=lambda n: trial.error([cut(n, target)]) > over), target
+
+    error, (prompt, target) = trial.error([item]), smallest(limit)
     shorter = [cut(prompt - 1, target)] * (prompt > least) + [cut(prompt, target - 1)] * (target > 1)
-    return _described([cut(prompt, target)]) | {
-        "error": trial.error([cut(prompt, target)]),
+    # Where the fault only just begins, a reproducer would convince nobody.
+    plain = smallest(max(limit, error * _PLAIN)) if math.isfinite(error) else (prompt, target)
+    return _described([cut(*plain)]) | {
+        "error": error,
+        "onset": trial.error([cut(prompt, target)]),
         "shorter": max((trial.error([each]) for each in shorter), default=None),
         "length": prompt + target - 1 if task in ("decoder", "speech") else max(prompt, target),
     }

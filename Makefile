@@ -1,0 +1,38 @@
+PYTHON ?= python3.11
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+# A wheel's mpirun would shadow the system's, so it is installed only where there is none.
+SYSTEM_MPI := $(filter-out $(abspath $(BIN))/%,$(shell command -v mpirun))
+EXTRAS := dev$(if $(SYSTEM_MPI),,$(shell echo ,mpich))
+
+.PHONY: run test lint cases install
+
+run: install
+	$(BIN)/harness run flan-t5-small --ranks 2
+
+test: $(VENV)/assets/done
+	$(BIN)/pytest $(TESTS)
+
+cases: install
+	$(BIN)/pytest cases/ --ranks 2 --frozen
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	$(PIP) --editable '.[$(EXTRAS)]'
+	touch $@
+
+# All that the tests would otherwise download: both MPIs, old releases, and one real model.
+$(VENV)/assets/done: $(VENV)/installed tests/fetch_assets.py
+	$(BIN)/python tests/fetch_assets.py $(VENV)/assets
+	touch $@

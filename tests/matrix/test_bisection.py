@@ -1,0 +1,35 @@
+import pytest
+
+from harness.matrix.bisection import Change, carrier, first_change
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "expected"),
+    [
+        ("pppfffff", Change("2", "3", [])),
+        ("fffffffp", Change("6", "7", [])),
+        ("pp??ffff", Change("1", "4", ["2", "3"])),
+        ("?ppf???", Change("2", "3", [])),
+        ("ppffpp", Change("1", "2", [])),
+        ("pp?ppp", None),
+        ("???p", None),
+    ],
+)
+def test_the_first_change(verdicts, expected):
+    releases = [str(number) for number in range(len(verdicts))]
+    assert first_change(releases, lambda x: verdicts[int(x)].strip("?") or None) == expected
+
+
+@pytest.mark.parametrize(
+    ("new_runtime", "new_converter", "said"),
+    [
+        ("p", "f", "The converter carries"),
+        ("f", "p", "The runtime carries"),
+        ("p", None, "The converter carries"),
+        ("p", "p", "It takes both"),
+        ("f", "f", "each carry"),
+        (None, None, "could not be told apart"),
+    ],
+)
+def test_who_carries_the_change(new_runtime, new_converter, said):
+    assert said in carrier("p", "f", new_runtime, new_converter)
