@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SYSTEM_MPI := $(filter-out $(abspath $(BIN))/%,$(shell command -v mpirun))
 EXTRAS := dev$(if $(SYSTEM_MPI),,$(shell echo ,mpich))
 
-.PHONY: run test lint cases install
+.PHONY: run test lint cases nightly install
 
 run: install
 	$(BIN)/harness run flan-t5-small --ranks 2
@@ -17,6 +17,9 @@ test: $(VENV)/assets/done
 
 cases: install
 	$(BIN)/pytest cases/ --ranks 2 --frozen
+
+nightly: install
+	$(BIN)/harness matrix --file matrix.toml --report-dir reports/nightly $(if $(JOB),--job $(JOB))
 
 lint: install
 	$(BIN)/ruff check .
@@ -32,7 +35,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PIP) --editable '.[$(EXTRAS)]'
 	touch $@
 
-# All that the tests would otherwise download: both MPIs, old releases, and one real model.
+# All that the tests would otherwise download: both MPIs, old releases, and two real models.
 $(VENV)/assets/done: $(VENV)/installed tests/fetch_assets.py
 	$(BIN)/python tests/fetch_assets.py $(VENV)/assets
 	touch $@

@@ -42,7 +42,7 @@ class Results:
 
     def __init__(self, report: model.Report) -> None:
         self._report, self.exit_status = report, report.exit_status
-        rows = [row_of(cell) | {"versions": cell.versions} for cell in report.cells]
+        rows: list[dict[str, Any]] = [row_of(cell) | {"versions": cell.versions} for cell in report.cells]
         self.cells = [Cell(**{field.name: row[field.name] for field in fields(Cell)}) for row in rows]
 
     def __repr__(self) -> str:
@@ -65,7 +65,7 @@ class Results:
 
 def run_cases(*cases: Location, **options: Any) -> Results:
     """As `harness run`. Options have the flags' names, with _ for -."""
-    settings, found = _settings(options), find_cases(list(map(fspath, cases)))
+    settings, found = _settings(options), find_cases([fspath(case) for case in cases])
     with Pool(settings.ranks) as pool:
         return _results(api.run_cases(found, pool, settings, named=bool(cases)))
 

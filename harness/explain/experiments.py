@@ -22,7 +22,8 @@ async def ignored_option(subject: Subject) -> Cause | None:
     sketches = dict(list(subject.sketches.items())[:_MOST_ENTRIES])
     if next(iter(sketches.values())).forced_only:
         raise Untested("the engine gives no whole logits")
-    before, budget, matches = subject.error_in(sketches), replace(subject.budget, rounded_to=None), []
+    before, budget = subject.error_in(sketches), replace(subject.budget, rounded_to=None)
+    matches: list[tuple[Any, ...]] = []
     async with subject.pool.run(await _on_reference(subject, "options", entries=list(sketches))) as outcome:
         values_of(outcome)
         changes, arrays = store.load(outcome.folder / "0" / "options.safetensors", version=1)
@@ -32,10 +33,10 @@ async def ignored_option(subject: Subject) -> Cause | None:
             matches += [(after, change[0], *map(json.dumps, change[1:]))] * subject.fits(sketches, budget, expected)
     if not matches:
         return None
-    after, key, given, used = min(matches)
+    least, key, given, used = min(matches)
     engine = "CTranslate2" if subject.cell.backend == "ctranslate2" else "The backend"
     text = f"{engine} ignores `{key}`: the config says {given}, and it computes as if it were {used}."
-    return Cause(text, before, after, f"against the reference with {used}")
+    return Cause(text, before, least, f"against the reference with {used}")
 
 
 async def overflow(subject: Subject) -> Cause | None:

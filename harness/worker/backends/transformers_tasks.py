@@ -58,7 +58,7 @@ class _Generating(Task):
         super().__init__(model, load, device)
         self._declared = model.generation_config
         start = architecture.start_id(self._declared, model.config) if load.start_id is None else load.start_id
-        self._lead = [start, *load.prefix]
+        self._lead: list[Any] = [start, *load.prefix]
         # Sampling, penalties and forced tokens are choices of the caller's, not part of the model.
         model.generation_config = transformers.GenerationConfig(
             pad_token_id=0, decoder_start_token_id=start if model.config.is_encoder_decoder else None
@@ -100,7 +100,7 @@ class _Generating(Task):
         generate = transformers.GenerationMixin.generate if "input_features" in inputs else type(self._model).generate
         options["logits_processor"] = transformers.LogitsProcessorList(processors)
         result = generate(self._model, **inputs, return_dict_in_generate=True, **options)
-        given = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        given = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"]
         return result.sequences[:, given.shape[1] :].tolist(), result
 
     def _stepwise(self, requests: Sequence[Request]) -> Iterator[Any]:

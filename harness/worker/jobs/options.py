@@ -53,7 +53,7 @@ def _alternatives(values: dict[str, Any], defaults: Any) -> Iterator[tuple[tuple
             continue
         if isinstance(value, dict):
             yield from (((key, *keys), *rest) for keys, *rest in _alternatives(value, defaults.get(key)))  # type: ignore[misc]
-            others = [None] * (key in defaults and defaults[key] is None)
+            others: list[Any] = [None] * (key in defaults and defaults[key] is None)
         elif isinstance(value, bool):
             others = [not value]
         else:

@@ -132,7 +132,8 @@ class Recorder:
         self._asker.backend = Transformers(load)
 
     def _measure(self, name: str) -> list[Floats]:
-        differences, upsets = [], []
+        differences: list[Floats] = []
+        upsets = []
         for entry, rows in self._asker.by_group(self.entries):
             taken = self._asker.sketch(entry, rows)
             differences.append(taken.values - entry.sketch.values)
