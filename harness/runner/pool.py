@@ -101,11 +101,12 @@ class Pool:
         self._waiting.clear()
         for job in self._running:
             self._stop(job)
-        tasks = asyncio.all_tasks(self.loop)
-        for task in tasks:
-            task.cancel()
-        if tasks:
-            self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        while tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            # A Ctrl-C that landed inside a coroutine is raised again by each one that awaited it.
+            with contextlib.suppress(KeyboardInterrupt):
+                self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
     def _step(self) -> None:
         events = self._link.receive()
