@@ -271,7 +271,7 @@ class _Speech(_Task):
 
 
 def _array(view: Any) -> Floats:
-    if view.device == "cuda":
+    if not hasattr(view, "__array_interface__"):  # it is on a GPU; old releases have no `device` to ask
         if not hasattr(view, "to_device"):
             import torch
 
