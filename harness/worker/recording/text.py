@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from harness.errors import HarnessError
-from harness.protocol import Request, Search
+from harness.protocol import Search
 from harness.trace.golden import Beam, Entry, Input
-from harness.trace.sketch import log_sum_exp, top_ids
+from harness.trace.sketch import Floats, log_sum_exp, top_ids
 from harness.worker import architecture, tokenizing
 from harness.worker.asking import Asker
 from harness.worker.recording.common import Recording
@@ -52,29 +52,37 @@ class TextRecording(Recording):
 
     def search(self, asker: Asker, entries: list[Entry]) -> None:
         """Prefers prompts on which the beams beat the greedy path: elsewhere no search at all would pass."""
-        telling: list[Beam] = []
-        others: list[Beam] = []
-        for entry in entries[: min(BEAM_TRIES, len(self._prompts))]:
-            if len(telling) < BEAM_ENTRIES:
-                beam = self._beam(asker, entry)
-                greedy = all(a == b for a, b in zip(beam.tokens, entry.target, strict=False))
-                (others if greedy else telling).append(beam)
-        self.beams = (telling + others)[:BEAM_ENTRIES]
-
-    def _beam(self, asker: Asker, entry: Entry) -> Beam:
-        beams: list[tuple[float, list[int]]] = [(0.0, [])]
-        margin, best_case = np.inf, np.full(entry.ids.max() + 1, -np.inf)
+        searches = [_BeamSearch(entry) for entry in entries[: min(BEAM_TRIES, len(self._prompts))]]
         for _ in range(min(BEAM_STEPS, self._wanted.max_new_tokens)):
-            asker.tick()
-            requests = [Request(entry.prompt, [*tokens, 0]) for _, tokens in beams]
-            rows = [logits[-1].astype(np.float64) for logits in asker.backend.logits(requests, "forward")]
-            best_case = np.max([best_case, *(row[: len(best_case)] - row.max() for row in rows)], axis=0)
-            candidates = [
-                (score + float(row[token]) - log_sum_exp(row), [*tokens, int(token)])
-                for (score, tokens), row in zip(beams, rows, strict=True)
-                for token in top_ids(row[None], len(row))[0, : BEAMS + 1]
-            ]
-            candidates.sort(reverse=True)
-            beams, margin = candidates[:BEAMS], min(margin, candidates[BEAMS - 1][0] - candidates[BEAMS][0])
-        (score, tokens), end_id = beams[0], int(best_case.argmin())
-        return Beam(entry=entry.name, beams=BEAMS, end_id=end_id, tokens=tokens, score=score, margin=float(margin))
+            asked = [replace(x.entry, target=[*tokens, 0]) for x in searches for _, tokens in x.beams]
+            rows = iter([logits[-1].astype(np.float64) for _, logits in asker.by_group(asked)])
+            for search in searches:
+                search.step([next(rows) for _ in search.beams])
+        self.beams = [search.result() for search in sorted(searches, key=_BeamSearch.is_greedy)[:BEAM_ENTRIES]]
+
+
+class _BeamSearch:
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.beams: list[tuple[float, list[int]]] = [(0.0, [])]
+        self._margin, self._best_case = np.inf, np.full(entry.ids.max() + 1, -np.inf)
+
+    def step(self, rows: list[Floats]) -> None:
+        """Takes each beam's next logits."""
+        known = len(self._best_case)
+        self._best_case = np.max([self._best_case, *(row[:known] - row.max() for row in rows)], axis=0)
+        candidates = [
+            (score + float(row[token]) - log_sum_exp(row), [*tokens, int(token)])
+            for (score, tokens), row in zip(self.beams, rows, strict=True)
+            for token in top_ids(row[None], len(row))[0, : BEAMS + 1]
+        ]
+        candidates.sort(reverse=True)
+        self.beams = candidates[:BEAMS]
+        self._margin = min(self._margin, candidates[BEAMS - 1][0] - candidates[BEAMS][0])
+
+    def is_greedy(self) -> bool:
+        return all(a == b for a, b in zip(self.beams[0][1], self.entry.target, strict=False))
+
+    def result(self) -> Beam:
+        (score, tokens), end_id = self.beams[0], int(self._best_case.argmin())
+        return Beam(entry=self.entry.name, beams=BEAMS, end_id=end_id, tokens=tokens, score=score, margin=self._margin)
