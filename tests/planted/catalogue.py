@@ -161,7 +161,7 @@ FAULTS = [
     sharding("a bias added on each rank", "llama", "BiasOnEveryRank"),
     sharding("not sharded at all", "llama", "NotSharded", "sharded", quick=True),
     serving("translation", "the wrong target language", "m2m", "WrongTargetLanguage", "drift", "batched", quick=True),
-    serving("translation", "no forced first token", "m2m", "ForcesNoFirstToken", "drift", "batched"),
+    serving("translation", "no forced first token", "m2m", "ForcesNoFirstToken", "degenerate", "batched"),
     serving("translation", "the source's padding attended to", "m2m", "AttendsToPadding", "drift", "batched"),
     weights("BART's positions shifted", "bart", shift("model.decoder.embed_positions.weight")),
     weights("the base translator for its fine-tune", "m2m", fine_tune),
