@@ -37,6 +37,10 @@ EXACT = Multiples(8, 12, 8)
 ROUNDED = Multiples(2, 4, 2.5)
 STORED_ONLY = Multiples(1.5, 2, 1.5)
 
+# Slices are measured over a whole group. One sequence that repeats itself errs alike at each position,
+# so by itself its loudest slice is the largest of 64 normal values: about this many times their RMS.
+LOUDEST_SLICE = 3
+
 HALF_STEP = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 
@@ -63,9 +67,11 @@ class Budget:
     step: float = 2.0**-24  # the relative rounding of a score that the engine itself adds up
 
     def level(self, names: Sequence[str], *, forced_only: bool = False) -> Level:
-        rows = [self.golden.rows[name] for name in names]
+        rows, asked = [self.golden.rows[name] for name in names], set(names)
         weights = [len(self.golden[name].target) for name in names]
         groups = [self.golden.groups.index(self.golden[name].group) for name in names]
+        whole = {group: all(x.name in asked for x in self.golden.group(group)) for group in self.golden.groups}
+        least = [[1 if whole[self.golden[name].group] else LOUDEST_SLICE] for name in names]
         pooled, worst, slices = [], [], []
         for part in self.parts:
             noise = part.by_sequence[rows].astype(np.float64)
@@ -73,7 +79,7 @@ class Budget:
             pooled.append(max(mean[RMS], mean[FORCED_RMS]) if forced_only else mean[RMS])
             worst.append(max(largest[WORST], largest[FORCED_WORST]) if forced_only else largest[WORST])
             # A slice that was quiet in one measurement need not be quiet in the next.
-            by_slice = noise[:, [SUMS_RMS]] * np.maximum(part.by_slice[groups], 1)
+            by_slice = noise[:, [SUMS_RMS]] * np.maximum(part.by_slice[groups], least)
             slices.append(np.sqrt(np.average(by_slice**2, axis=0, weights=weights)))
         if forced_only:
             scores = np.concatenate([self.golden[name].sketch.values[:, 0] for name in names])

@@ -41,6 +41,13 @@ def test_sound_cells_pass(model, run):
     assert hiding == [False, True, False, True]
 
 
+def test_a_long_output_that_repeats_itself_raises_no_alarm_when_it_runs_alone(run):
+    variants = {"x": CT2 | {"convert": {"quantization": "int8"}, "dtypes": ["float32", "int8"]}}
+    tied = T5 | {"tie_word_embeddings": True, "feed_forward_proj": "relu"}
+    report = run(tied, variants, inputs={"max_new_tokens": 200})
+    assert set(verdicts(report).values()) == {"pass"}, report.cells[0].reason
+
+
 def test_int8_passes_on_a_cpu_whose_products_saturate(run):
     env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "CT2_USE_MKL": "0"}
     (cell,) = run(LLAMA, {"old": CT2 | {"dtypes": "int8", "env": env}}).cells
