@@ -93,6 +93,8 @@ def show_report(report: Report, *, verbose: bool = False) -> None:
         _show_grids(report)
     else:
         _show_cases(report.cells)
+        for note in report.notes:
+            say(f"\n{note}")
     for cell in (cell for cell in report.cells if verbose and cell.probes):
         say(f"\n{cell.title}")
         say("\n".join(f"  {probe_line(probe)}" for probe in cell.probes))

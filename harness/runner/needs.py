@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from harness.case.schema import Variant
 from harness.runner.shape import Shape
 
-# A worker before it loads, with room for a batch's logits. docs/figures.md has the measurements.
+# A worker before it loads, with room for a batch's logits. tests/runner/test_needs.py holds them to real runs.
 TORCH_PROCESS = 400 << 20
 LIGHT_PROCESS = 120 << 20
 CUDA_CONTEXT = 600 << 20

@@ -1,0 +1,48 @@
+"""The planner's memory figure against what flan-t5-base really takes, on flan-t5-xxl's own path."""
+
+import contextlib
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from harness.case.case import load_case
+from harness.runner import needs
+from harness.runner.reference import Reference
+from harness.runner.settings import Settings
+from tests.conftest import ROOT
+
+TO_BASE = {"-xxl": "-base", "= 4096": "= 768", "= 10240": "= 2048", "heads = 64": "heads = 12", "= 24": "= 12"}
+
+
+def workers_memory(process):
+    """Proportional, so that what a fork server shares with its worker counts once."""
+    with contextlib.suppress(psutil.Error):
+        workers = [child for child in process.children(recursive=True) if "serve" in child.cmdline()]
+        return sum(worker.memory_full_info().pss for worker in workers)
+    return 0
+
+
+def test_the_planned_memory_is_within_a_quarter_of_the_real(run, pool, tmp_path):
+    text = (ROOT / "cases/flan-t5-xxl.toml").read_text() + '[inputs]\nprompts = "Hello"\nmax_new_tokens = 4\n'
+    for large, base in TO_BASE.items():
+        text = text.replace(large, base)
+    (tmp_path / "cases").mkdir()
+    (tmp_path / "cases/base.toml").write_text(text)
+    case = load_case(tmp_path / "cases/base.toml")
+    (cell,) = run(case, dtypes=("int8",)).cells  # records and converts
+    assert (cell.verdict, cell.miniature) == ("pass", False)
+
+    shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
+    for variant, ranks in (("ct2", 1), ("sharded", 2)):
+        line = ["-m", "harness", "run", "--variants", variant, "--dtypes", "float32", "--ranks", str(ranks)]
+        peak = 0
+        with psutil.Popen([sys.executable, *line], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                peak = max(peak, workers_memory(process))
+                time.sleep(0.3)
+        assert process.returncode == 0
+        planned = ranks * needs.cell(shape, case.variants[variant], "float32", ranks, "cpu").host
+        assert planned == pytest.approx(peak, rel=0.25)
