@@ -89,7 +89,7 @@ def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
 
 def _rows(text: str, path: Path) -> Iterator[str]:
     csv.field_size_limit(MOST_FILE_BYTES)
-    reader = csv.reader(io.StringIO(text), strict=True)
+    reader = csv.reader(io.StringIO(text), strict=True, skipinitialspace=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         header = [cell.strip().lower() for cell in next(rows, ["prompt"])]

@@ -18,6 +18,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     from harness.runner.launchers import launched_size
 
     world, status = None, _WRONG_CALL
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         if launched_size() > 1:
             from harness.runner.links import World

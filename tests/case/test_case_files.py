@@ -73,6 +73,7 @@ def test_a_wrong_case_names_its_file_and_the_cause(tmp_path, content, message):
     [
         ("p.txt", 'Grüße, 世界\nSay "hi"\n'),
         ("p.jsonl", '"Grüße, 世界"\n{"id": 2, "prompt": "Say \\"hi\\""}\n'),
+        ("p.csv", 'id, prompt\n1, "Grüße, 世界"\n2, Say "hi"\n'),
         ("p.CSV", 'id,Prompt\n1,"Grüße, 世界"\n,\n2,"Say ""hi"""\n'),
     ],
 )

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.planted.checkpoints import plant_nan
 
 MODEL = "google/flan-t5-small"
@@ -86,3 +87,10 @@ def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check,
 def test_a_wrong_call_is_one_line_and_exit_2(command, arguments, message):
     done = command(*arguments)
     assert (done.returncode, len(done.stderr.splitlines()), message in done.stderr) == (2, 1, True)
+
+
+def test_a_terminal_that_knows_only_ascii_gets_the_verdict(command):
+    done = command(
+        "report", ROOT / "tests/formats/report-1", "-v", "--report-dir", "out", env={"PYTHONIOENCODING": "ascii"}
+    )
+    assert (done.returncode, "tiny-llama \\xb7 ct2" in done.stdout) == (0, True)
