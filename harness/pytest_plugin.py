@@ -23,6 +23,7 @@ _TABLES = [
     re.compile(rb"""^[\s\xef\xbb\xbf]*\[?\s*["']?%b["']?\s*[.\]=]""" % name, re.M)
     for name in (b"reference", b"variants")
 ]
+_KEYS = [re.compile(rb"""(?<![\w-])(%b)["']?\s*=""" % name) for name in (b"backend", b"model|model_type")]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,14 +45,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "CaseFile | None":
-    """Takes a TOML file with both of a case's tables. In a folder called `cases` one will do,
-    so that a case with a mistyped table is an error, and not silently left out."""
+    """Takes a TOML file with both of a case's tables. One will do in a folder called `cases`, or beside
+    both of a case's keys, so that a case with a mistyped table is an error, and not silently left out."""
     if file_path.suffix != ".toml":
         return None
     content = file_path.read_bytes().replace(b"\0", b"")
     tables = sum(bool(table.search(content)) for table in _TABLES)
-    modelled = re.search(rb"""\b(backend|model|model_type)["']?\s*=""", content)
-    if modelled and tables >= (1 if file_path.parent.name == "cases" else 2):
+    keys = sum(bool(key.search(content)) for key in _KEYS)
+    if tables and keys and (tables + keys > 2 or file_path.parent.name == "cases"):
         return CaseFile.from_parent(parent, path=file_path)
     return None
 

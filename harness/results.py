@@ -8,8 +8,10 @@ from typing import Any
 
 from harness import api
 from harness.case.case import find_cases
+from harness.case.schema import nearest
 from harness.errors import HarnessError
 from harness.report import model
+from harness.report.files import superseding
 from harness.report.formats import row_of
 from harness.report.text import failure_text, first_failures
 from harness.runner.pool import Pool
@@ -65,8 +67,9 @@ class Results:
 
 def run_cases(*cases: Location, **options: Any) -> Results:
     """As `harness run`. Options have the flags' names, with _ for -."""
-    settings, found = _settings(options), find_cases([fspath(case) for case in cases])
-    with Pool(settings.ranks) as pool:
+    settings = _settings(options)
+    with superseding(settings.report_dir), Pool(settings.ranks) as pool:
+        found = find_cases([fspath(case) for case in cases])
         return _results(api.run_cases(found, pool, settings, named=bool(cases)))
 
 
@@ -79,7 +82,7 @@ def check(reference: Location, converted: Location | None = None, **options: Any
         raise HarnessError("`prompts` is the path of a file. For a list of prompts, write a case.")
     folder = None if converted is None else Path(converted)
     asked, settings = api.Check(reference=fspath(reference), converted=folder, audio=audio, **own), _settings(options)
-    with Pool(settings.ranks) as pool:
+    with superseding(settings.report_dir), Pool(settings.ranks) as pool:
         return _results(api.run_cases([asked.case(pool, settings)], pool, settings))
 
 
@@ -98,6 +101,9 @@ def _settings(options: dict[str, Any]) -> Settings:
     def names(value: str | Sequence[str]) -> tuple[str, ...]:
         return comma_list(value) if isinstance(value, str) else tuple(value)
 
+    known = [field.name for field in fields(Settings)]
+    for key in options.keys() - known:
+        raise HarnessError(f"There is no option {key!r}. {nearest(key, known)}")
     readers: dict[str, Any] = {"dtypes": names, "variants": names, "goldens": Path, "report_dir": Path}
     given = {key: value for key, value in options.items() if value is not None}
     return Settings(**{key: readers[key](value) if key in readers else value for key, value in given.items()})

@@ -54,6 +54,7 @@ def test_other_toml_files_are_left_alone_but_a_mistyped_case_is_not(command, tmp
         "import sys\ndef test_light():\n    assert 'harness.api' not in sys.modules\n"
     )
     assert "1 passed" in command(module="pytest").stdout
-    write_case(tmp_path, "typo", reference={"architecture": LLAMA}, variant={"x": CT2})
+    typo = write_case(tmp_path, "typo", reference={"architecture": LLAMA}, variant={"x": CT2})
+    typo.rename(tmp_path / typo.name)
     done = command(module="pytest")
     assert (done.returncode, "Did you mean 'variants'?" in done.stdout) == (2, True)

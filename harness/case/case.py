@@ -58,7 +58,9 @@ def find_cases(names: list[str]) -> list[Case]:
         raise HarnessError(
             f"There are no cases in ./cases. Name a file, or a shipped case: {', '.join(_stems(SHIPPED))}."
         )
-    cases = [find_case(name) for name in dict.fromkeys(names)]
+    named = (*_stems(Path("cases")), *_stems(SHIPPED))
+    inside = {name: sorted(map(str, Path(name).glob("*.toml"))) for name in names if name not in named}
+    cases = [find_case(each) for name in dict.fromkeys(names) for each in inside.get(name) or [name]]
     for name in {case.name for case in cases}:
         if sum(case.name == name for case in cases) > 1:
             raise HarnessError(f"Two cases are called {name!r}, and a report could not tell them apart. Rename one.")
@@ -100,9 +102,11 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     reference, local = file.reference, False
     if named := reference.model:
         model = folder / Path(named).expanduser()
+        # A golden and converted folders are enough, so a case that has them may lack its reference.
+        spare = fields.get("has_file", True) and all(variant.path for variant in file.variants.values())
         if local := model.is_dir():
             reference = reference.model_copy(update={"model": str(model.resolve())})
-        elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", named):
+        elif not spare and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", named):
             raise HarnessError(f"{source}: there is no folder {model}, and {named!r} is not a hub id.")
     inputs = file.inputs
     audio, texts = [folder / name for name in inputs.audio], inputs.prompts or list(prompts.BUILT_IN)

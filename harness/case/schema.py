@@ -56,6 +56,12 @@ def _not_blank(text: str) -> str:
     return text
 
 
+def _has_a_unit(size: ByteSize) -> ByteSize:
+    if size < 1_000_000:
+        raise ValueError(f'that is {int(size)} bytes. Give a unit, as in "30 GiB"')
+    return size
+
+
 _one_or_many = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Dtypes = Annotated[
     list[Annotated[str, AfterValidator(parse_dtype)]],
@@ -137,7 +143,7 @@ class Inputs(Section):
 class Limits(Section):
     mean_kl: Annotated[float, Field(ge=0)] | None = None
     changed_tokens: Annotated[float, Field(ge=0, le=1)] | None = None
-    host_memory: Annotated[ByteSize, Field(gt=0)] | None = None  # of one rank
+    host_memory: Annotated[ByteSize, AfterValidator(_has_a_unit)] | None = None  # of one rank
 
 
 class KnownFault(Section):

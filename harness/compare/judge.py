@@ -68,6 +68,8 @@ def judge(
         verdict, reason, where = worst.verdict, f"{worst.reason} [{worst.probe}]", worst.where
     elif not batched:
         verdict, reason, where = Verdict.SKIP, "the backend gave no log-probabilities to judge", ""
+    elif findings[-1].probe == "quality" and findings[-1].verdict is Verdict.SKIP:
+        verdict, reason, where = Verdict.SKIP, findings[-1].reason, ""
     else:
         used = max(finding.used or 0 for finding in findings)
         verdict, reason, where = Verdict.PASS, f"{used:.0%} of the budget", ""
@@ -121,7 +123,7 @@ def _as_sharding_fault(finding: Finding, ranks: int) -> Finding:
 
 def _quality_limits(measured: Quality | None, max_kl: float | None, max_changed: float | None) -> Finding:
     if measured is None:
-        return Finding("quality", Verdict.SKIP, "the case's limits need whole, finite logits")
+        return Finding("quality", Verdict.SKIP, "the case's limits on KL and changed tokens need whole logits")
     if max_kl is not None and measured.kl > max_kl:
         return Finding("quality", Verdict.DRIFT, f"mean KL is {measured.kl:.3g}; the case allows {max_kl:g}")
     if max_changed is not None and measured.changed_tokens > max_changed:

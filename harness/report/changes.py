@@ -1,5 +1,6 @@
 """What differs between two runs."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,9 @@ def what_changed(old: Report, new: Report) -> list[Change]:
                 changes.append(
                     Change(kind="error grew", cell=cell.title, text=f"from {then:.0%} to {now:.0%} of the budget")
                 )
+    places = {cell.place for cell in new.cells}
+    for subject, count in Counter(cell.subject for cell in old.cells if cell.ran and cell.place not in places).items():
+        changes.append(Change(kind="no longer runs", cell=subject, text=f"this run lacks {count} of its cells"))
     order = ("newly failing", "no longer runs", "fixed", "error grew")
     return sorted(changes, key=lambda change: order.index(change.kind))
 

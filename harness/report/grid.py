@@ -38,7 +38,7 @@ def conclusion(report: Report) -> str:
         links = list(dict.fromkeys(f"{cell.link} in {cell.subject}" for cell in failed if cell.link))
         more = f", and {len(links) - 3} more" if len(links) > 3 else ""
         broken = f" First broken link{'s' * (len(links) > 1)}: {'; '.join(links[:3])}{more}." if links else ""
-        return f"{len(failed)} of {ran} cells that ran failed.{broken}"
+        return f"{f'{len(failed)} of {ran} cells' if ran > 1 else 'The one cell'} that ran failed.{broken}"
     if report.incomplete:
         return f"Incomplete: {report.incomplete[0]}"
     known = sum(cell.verdict == "xfail" for cell in report.cells)

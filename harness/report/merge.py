@@ -16,10 +16,11 @@ def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:
                 trace = keep_trace(origin / cell.trace, folder) if cell.trace and (origin / cell.trace).exists() else ""
                 cells[key] = cell.model_copy(update={"trace": trace})
     compared = [report.changes for report in reports if report.changes is not None]
+    part = "in a merged report, " * (len(reports) > 1)
     merged = Report(
         created=max(report.created for report in reports),
         finished=all(report.finished for report in reports),
-        incomplete=list(dict.fromkeys(reason for report in reports for reason in report.incomplete)),
+        incomplete=list(dict.fromkeys(part + reason for report in reports for reason in report.incomplete)),
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
         changes=[change for changes in compared for change in changes] if compared else None,
         cells=list(cells.values()),

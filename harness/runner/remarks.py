@@ -25,6 +25,9 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
         for x in faults
         if x.holds_for(dtype=result.dtype, ranks=result.ranks, device=result.device, versions=versions)
     ]
+    if result.failed and not known and (absent := sorted({x for f in faults for x in f.versions} - versions.keys())):
+        hint = f"The known fault is declared for {', '.join(absent)}, which this cell does not use."
+        return result.model_copy(update={"where": f"{result.where} {hint}".lstrip()})
     if not known or result.verdict is Verdict.SKIP:
         return result
     if fault := next((fault for fault in known if Verdict(fault.verdict) is result.verdict), None):

@@ -31,6 +31,9 @@ class Settings:
             raise HarnessError(f"--timeout is {self.timeout:g}. Give a number of seconds above 0.")
         if self.device not in DEVICES:
             raise HarnessError(f"--device is {self.device!r}. Choose from: {', '.join(DEVICES)}.")
+        for folder in filter(None, (self.report_dir, self.goldens)):
+            for file in filter(Path.is_file, (folder, *folder.parents)):
+                raise HarnessError(f"{file} is a file, so {folder} cannot be a folder. Name another.")
         try:
             object.__setattr__(self, "dtypes", tuple(dict.fromkeys(map(parse_dtype, self.dtypes))))
         except ValueError as error:

@@ -55,6 +55,7 @@ def test_a_case_as_people_save_it(tmp_path, content):
         (CLEAN.replace("[inputs]", "[inputs]\nfile = 'x.txt'"), "give `prompts` or `file`, not both"),
         (CLEAN.replace("[inputs]", "[inputs]\nmax_new_tokens = 0"), "inputs.max_new_tokens"),
         (CLEAN.replace("Grüße, 世界", " "), "inputs.prompts: it is blank"),
+        (CLEAN + "limits = {host_memory = 30}", "that is 30 bytes. Give a unit"),
         (CLEAN + "tp_plan = {}", "`tp_plan` needs `tensor_parallel = true`"),
         (CLEAN + "path = 'x'\nconvert = {quantization = 'int8'}", "only without `path`"),
         (CLEAN + "xfail = {verdict = 'pass', reason = 'x'}", "variants.ct2.xfail.verdict"),
@@ -122,3 +123,4 @@ def test_a_name_is_looked_up_in_cases_and_then_among_the_shipped(tmp_path, monke
     (tmp_path / "cases").mkdir()
     (tmp_path / "cases/tiny-llama.toml").write_text(CLEAN)
     assert not find_case("tiny-llama").packaged
+    assert [case.name for case in find_cases(["cases/"])] == ["tiny-llama"]

@@ -80,6 +80,7 @@ def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check,
         (["run", "tiny-lama"], "Did you mean 'tiny-llama'?"),
         (["run", "tiny-llama", "--variants", "shard"], "Did you mean 'sharded'?"),
         (["run", "tiny-llama", "--dtypes", "int7"], "'int7' is not a dtype"),
+        (["run", "tiny-llama", "--report-dir", f"{__file__}/x"], "is a file"),
         (["run", "tiny-llama", "--ranks", "0"], "Give 1 or more"),
         (["run", "tiny-llama", "--device", "tpu"], "Choose from: auto, cpu, cuda"),
     ],
@@ -94,3 +95,11 @@ def test_a_terminal_that_knows_only_ascii_gets_the_verdict(command):
         "report", ROOT / "tests/formats/report-1", "-v", "--report-dir", "out", env={"PYTHONIOENCODING": "ascii"}
     )
     assert (done.returncode, "tiny-llama \\xb7 ct2" in done.stdout) == (0, True)
+
+
+def test_an_error_leaves_no_earlier_pass_standing_and_loses_nothing(command, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/report-1", tmp_path / "reports/latest")
+    for name in ("first-typo", "second-typo"):
+        assert command("run", name).returncode == 2
+    assert (command("report").returncode, command("report", folder / "superseded").returncode) == (2, 0)
+    assert "There is no case 'second-typo'" in (folder / "junit.xml").read_text()

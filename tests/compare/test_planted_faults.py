@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.helpers import probes, verdicts
-from tests.models import GPT2, LLAMA, T5
+from tests.models import BERT, GPT2, LLAMA, T5
 from tests.planted.catalogue import FAULTS, planted_case
 from tests.planted.checkpoints import tensor_in
 
@@ -92,6 +92,11 @@ def test_a_cases_quality_limit_fails_a_faithful_cell(run, limits):
     assert verdicts(report) == {"x-float32-1": "pass", "x-int8-1": "drift"}
     assert "the case allows" in report.cells[1].reason
     assert report.cells[1].link == "precision"
+
+
+def test_a_quality_limit_that_cannot_be_measured_is_no_pass(run):
+    report = run(BERT, {"x": CT2 | {"limits": {"mean_kl": 1}}})
+    assert (report.cells[0].verdict, report.exit_status) == ("skip", 3)
 
 
 def test_only_the_declared_verdict_is_excused(run, folders):

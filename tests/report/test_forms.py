@@ -107,6 +107,9 @@ def test_what_changed_since_the_last_run(hostile):
     new.cells[2] = old.cells[0].model_copy(update={"variant": "wrong"})
     assert [change.kind for change in what_changed(old, new)] == ["fixed", "error grew"]
     assert [change.kind for change in what_changed(new, old)] == ["newly failing"]
+    assert [x.text for x in what_changed(old, old.model_copy(update={"cells": []}))] == [
+        "this run lacks 3 of its cells"
+    ]
 
 
 def test_against_compares_two_runs_that_both_pass(run, command, tmp_path):

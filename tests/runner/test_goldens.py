@@ -66,9 +66,10 @@ def test_only_record_overwrites_and_it_says_what_moved(project, run, command):
         run(load_case(project / "cases/mine.toml"))
 
 
-def test_a_golden_and_a_folder_are_enough(project, run):
+@pytest.mark.parametrize("absent", ["nobody/not-on-any-hub", "../gone"])
+def test_a_golden_and_a_folder_are_enough(project, run, absent):
     path = project / "cases/mine.toml"
-    path.write_text(path.read_text().replace("../model", "nobody/not-on-any-hub"))
+    path.write_text(path.read_text().replace("../model", absent))
     report = run(load_case(path))
     assert report.exit_status == 0
     assert "taken on trust" in report.notes[0]
@@ -100,6 +101,8 @@ def test_a_conversion_of_another_model_is_a_wrong_call(run, folders, other, diff
         (CT2 | {"load": {"threads": 2}}, "has no load option 'threads'"),
         (CT2 | {"load": {"compute_type": "int8"}}, "sets 'compute_type' itself"),
         (CT2 | {"decode": {"num_beams": 2}}, "has no decode option 'num_beams'"),
+        (CT2 | {"decode": {"min_length": 30}}, "refuses the `decode` table, with max_new_tokens = 24"),
+        (CT2 | {"decode": {"beam_size": "4"}}, "refuses the `decode` table"),
         (CT2 | {"convert": {"quantisation": "int8"}}, "has no option 'quantisation'"),
         (CT2 | {"convert": {"quantization": "int7"}}, "not a valid quantization"),
         ({"backend": "onnx"}, "There is no backend 'onnx'"),

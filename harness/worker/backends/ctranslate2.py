@@ -15,7 +15,14 @@ from harness.trace.sketch import Floats
 from harness.worker import cuda
 from harness.worker.backends.ctranslate2_tasks import TASKS, ct2
 
-_OURS = ("asynchronous", "return_end_token", "include_prompt_in_result", "max_length", "max_decoding_length")
+_OURS = (
+    "asynchronous",
+    "return_alternatives",
+    "return_end_token",
+    "include_prompt_in_result",
+    "max_length",
+    "max_decoding_length",
+)
 _SPLIT = re.compile(r"/(self_attention|attention|ffn)/linear_\w+/weight$")
 
 

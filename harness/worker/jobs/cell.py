@@ -64,6 +64,7 @@ def run(context: Context, **arguments: Any) -> dict[str, Any]:
         context.progress(name)
         runs[name] = _attempt(probe, name, context)
         resident = resident or memory.proportional()
+    _check_decode(runs, reference.facts.max_new_tokens)
     probe_seconds = time.perf_counter() - started - load_seconds - asker.sketching
     save_trace(_trace(loaded, runs, reference), context.folder / "trace.safetensors")
     measured = {
@@ -91,6 +92,13 @@ def _attempt(probe: Callable[[], ProbeRun], name: str, context: Context) -> Prob
             raise
         traceback.print_exc()
         return ProbeRun(raised=describe_error(error))
+
+
+def _check_decode(runs: dict[str, ProbeRun], limit: int) -> None:
+    """Options that the engine refuses are a fault of the case, not of the model."""
+    raised = runs.get("production", ProbeRun()).raised
+    if raised.startswith("TypeError") or (raised.startswith("ValueError") and not runs["greedy"].raised):
+        raise HarnessError(f"The engine refuses the `decode` table, with max_new_tokens = {limit}. {raised[:160]}")
 
 
 def _all_raised(error: Exception, probe: str, context: Context) -> bool:
