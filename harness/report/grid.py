@@ -60,9 +60,14 @@ def _grid(title: str, cells: list[CellResult]) -> Grid:
     def fitting(row: frozenset[tuple[str, str]], column: str) -> CellResult | None:
         return by_column[column].get(max((x for x in by_column[column] if x <= row), key=len, default=row))
 
+    def version(row: dict[str, str], axis: str) -> str:
+        # Converter and runtime are set together or apart, so one form says nothing of the other.
+        otherwise = any(x.startswith(f"{axis}.") or axis.startswith(f"{x}.") for x in row)
+        return row.get(axis, "" if otherwise else "base")
+
     return Grid(
         title,
         axes,
         list(by_column),
-        [([dict(row).get(axis, "base") for axis in axes], [fitting(row, x) for x in by_column]) for row in rows],
+        [([version(dict(row), axis) for axis in axes], [fitting(row, x) for x in by_column]) for row in rows],
     )

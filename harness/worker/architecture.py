@@ -16,8 +16,6 @@ from harness.files import read_json, write_json
 from harness.worker import trust
 from harness.worker.job import describe_error
 
-# transformers rounds Falcon's ALiBi to bfloat16 even in float32, which holds 256 positions exactly.
-_FALCON_ALIBI_EXACT = 256
 # These count positions on from their padding's id.
 ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 # Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
@@ -131,11 +129,6 @@ def max_length(config: Any) -> int | None:
     if config.model_type in ROBERTAS:
         return int(config.max_position_embeddings - config.pad_token_id - 1)
     return min(settings(config, "max_position_embeddings", "n_positions", "max_seq_len"), default=None)
-
-
-def trusted_length(config: Any) -> int | None:
-    """The length past which the reference itself is off."""
-    return _FALCON_ALIBI_EXACT if config.model_type == "falcon" and config.alibi else None
 
 
 def _stretches(config: Any) -> bool:

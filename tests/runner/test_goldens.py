@@ -150,19 +150,13 @@ def test_long_probes_cross_each_limit_or_name_it(run):
     assert (raised.failed, raised.notes) == (True, [])
 
 
-def test_falcons_alibi_is_probed_only_where_the_reference_is_right(run):
-    model = {
-        "model_type": "falcon",
-        "vocab_size": 512,
-        "hidden_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "alibi": True,
-    }
-    (cell,) = run(model, {"x": {"backend": "transformers"}}).cells
-    assert "past 256 tokens" in cell.notes[0]
-    with pytest.raises(HarnessError, match="transformers itself"):
-        run(model, {"x": CT2}, inputs={"prompts": "word " * 300})
+def test_falcons_alibi_is_not_held_to_transformers_rounding_of_it(run):
+    # bfloat16 holds neither 12 heads' slopes nor positions past 256.
+    model = {"model_type": "falcon", "vocab_size": 512, "hidden_size": 96, "num_attention_heads": 12, "alibi": True}
+    variants = {"x": CT2, "y": {"backend": "transformers"}}
+    report = run(model | {"num_hidden_layers": 2}, variants, inputs={"prompts": "word " * 300})
+    assert (report.exit_status, report.cells[0].hides_below < 1e-3) == (0, True)
+    assert "ALiBi was computed in float32" in report.cells[1].notes[0]
 
 
 def test_overflow_is_named_and_never_widens_the_budget(run, folders, settings, tmp_path):

@@ -46,6 +46,7 @@ class Transformers:
         self._load = load
         self._device = torch.device("cuda", cuda.local_rank()) if load.device == "cuda" else torch.device("cpu")
         self.config = architecture.config_in(load.path)
+        self._notes = _mend_alibi(self.config)
         self.model = self.load_model(load).eval().requires_grad_(False)  # for every thread
         self.task = TASKS[load.task](self.model, load, self._device)
 
@@ -80,7 +81,8 @@ class Transformers:
             split_layers=share.split_layers,
             vocabulary=vocabulary_of(load_tokenizer(self._load.path)),
             settings=self.task.settings(),
-            notes=["There are fewer GPUs than ranks, so ranks shared one, over gloo and not NCCL."] * shared,
+            notes=["There are fewer GPUs than ranks, so ranks shared one, over gloo and not NCCL."] * shared
+            + self._notes,
         )
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterable[Floats]:
@@ -101,3 +103,14 @@ class Transformers:
     def close(self) -> None:
         if self._load.ranks > 1:
             torch.distributed.barrier()  # a rank that leaves early would break the others' last collective
+
+
+def _mend_alibi(config: Any) -> list[str]:
+    """transformers rounds Falcon's ALiBi to bfloat16 even in float32, which moves logits by up to a nat."""
+    if config.model_type != "falcon" or not config.alibi:
+        return []
+    from transformers.models.bloom import modeling_bloom
+    from transformers.models.falcon import modeling_falcon
+
+    modeling_falcon.build_alibi_tensor = modeling_bloom.build_alibi_tensor
+    return ["ALiBi was computed in float32, where transformers itself rounds it to bfloat16."]

@@ -43,11 +43,6 @@ class Inputs:
                 raise HarnessError(
                     f"Prompt {number} has {len(ids):,} tokens{more}, but the model takes {self.longest:,}. Shorten it."
                 )
-            if (trusted := architecture.trusted_length(self._config)) and needed > trusted:
-                raise HarnessError(
-                    f"Prompt {number} and its output come to {needed:,} tokens. Past {trusted}, transformers itself "
-                    "rounds this model's ALiBi, so it is no reference there. Shorten the prompt."
-                )
             inputs.append(Input(name=f"prompt {number}", group="text", prompt=ids, text=text))
         return inputs
 
@@ -62,11 +57,8 @@ class Inputs:
 
     def long(self, cap: int, *, spare: int = 0) -> tuple[list[Input], list[str]]:
         """Inputs just past each of the model's limits, and the limits that are out of reach."""
-        trusted = architecture.trusted_length(self._config)
-        room = min(length for length in (cap, self.longest and self.longest - spare, trusted) if length)
+        room = min(cap, self.longest - spare) if self.longest else cap
         shapes, unreached = {self._fitted(LONG_PROMPT + PAST_LIMIT, LONG_TARGET, room)}, []
-        if trusted:
-            unreached.append(f"past {trusted} tokens, where transformers itself rounds this model's ALiBi")
         for limit in architecture.length_limits(self._config):
             past = limit.length + PAST_LIMIT
             needed = past if self._two_sided else past + LIMIT_TARGET
