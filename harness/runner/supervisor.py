@@ -195,6 +195,7 @@ def _worker_variables(message: Message) -> dict[str, str]:
     env: dict[str, str] = launchers.outside_mpi(os.environ) | message["env"]
     defaults = {
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would be threads in the fork server
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or an import that asks for a GPU starts CUDA before the fork
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONUNBUFFERED": "1",
