@@ -43,6 +43,10 @@ def available_memory() -> int:
     return max(0, min(room))
 
 
+def cpu_is_intel() -> bool:
+    return "GenuineIntel" in _read(Path("/proc/cpuinfo"))
+
+
 def cpu_quota() -> int:
     """Whole cores that the cgroup allows; 0 where it sets no limit."""
     quotas = []

@@ -10,6 +10,7 @@ import pytest
 
 from harness.case.case import load_case
 from harness.runner import needs
+from harness.runner.host import cpu_is_intel
 from harness.runner.reference import Reference
 from harness.runner.settings import Settings
 from tests.conftest import ROOT
@@ -25,7 +26,7 @@ def workers_memory(process):
     return 0
 
 
-def test_the_planned_memory_is_within_a_quarter_of_the_real(run, pool, tmp_path):
+def test_the_planned_memory_is_within_a_quarter_of_the_real(run, pool, tmp_path, monkeypatch):
     text = (ROOT / "cases/flan-t5-xxl.toml").read_text() + '[inputs]\nprompts = "Hello"\nmax_new_tokens = 4\n'
     for large, base in TO_BASE.items():
         text = text.replace(large, base)
@@ -36,7 +37,10 @@ def test_the_planned_memory_is_within_a_quarter_of_the_real(run, pool, tmp_path)
     assert (cell.verdict, cell.miniature) == ("pass", False)
 
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
-    for variant, ranks in (("ct2", 1), ("sharded", 2)):
+    # MKL doubles the peak, and is the default on Intel alone: try this machine's choice, and the other.
+    other = "0" if cpu_is_intel() else "1"
+    for variant, ranks, mkl in (("ct2", 1, ""), ("ct2", 1, other), ("sharded", 2, "")):
+        monkeypatch.setenv("CT2_USE_MKL", mkl)
         line = ["-m", "harness", "run", "--variants", variant, "--dtypes", "float32", "--ranks", str(ranks)]
         peak = 0
         with psutil.Popen([sys.executable, *line], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
@@ -45,4 +49,4 @@ def test_the_planned_memory_is_within_a_quarter_of_the_real(run, pool, tmp_path)
                 time.sleep(0.3)
         assert process.returncode == 0
         planned = ranks * needs.cell(shape, case.variants[variant], "float32", ranks, "cpu").host
-        assert planned == pytest.approx(peak, rel=0.25)
+        assert planned == pytest.approx(peak, rel=0.25), (variant, mkl)
