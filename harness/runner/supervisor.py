@@ -21,6 +21,8 @@ Message = dict[str, Any]
 _BOOT = str(Path(__file__).parents[1] / "worker" / "boot.py")
 _MOST_SERVERS = 4  # one with torch holds about 300 MiB
 _LOG_LINES = 60
+_LOG_BYTES = 8 << 10
+_DUMP_BYTES = 64 << 10
 _CURVE_POINTS = 200
 _GROWTH = 8 << 20  # bytes of new memory or of I/O that count as progress
 _KILL_SECONDS = 3
@@ -229,6 +231,9 @@ def _end(process: subprocess.Popen[bytes] | None) -> None:
 
 def _tail(path: Path) -> str:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 8192))
-        return "\n".join(file.read().decode(errors="replace").splitlines()[-_LOG_LINES:])
+        file.seek(max(0, path.stat().st_size - _DUMP_BYTES))
+        # Python dumps a fatal signal's stack last, and innermost first, so there the start is what matters.
+        log, heading, stack = file.read().decode(errors="replace").partition("Current thread 0x")
+        innermost = (heading + stack).partition("\n\n")[0].splitlines()[: _LOG_LINES // 2]
+        return "\n".join((log[-_LOG_BYTES:].splitlines() + innermost)[-_LOG_LINES:])
     return ""

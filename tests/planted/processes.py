@@ -37,9 +37,11 @@ class Killed(Accident):
 
 
 class Segfaults(Accident):
-    def happen(self):
+    def happen(self, depth=90):
+        if depth:  # as deep as a real model's stack
+            return self.happen(depth - 1)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        ctypes.string_at(0)
+        return ctypes.string_at(0)
 
 
 class Raises(Accident):

@@ -36,7 +36,7 @@ def two_ranks_only(monkeypatch):
     ("name", "verdict", "reason", "details"),
     [
         ("Killed", "crash", "rank 1 got SIGKILL in the random probe", ""),
-        ("Segfaults", "crash", "rank 1 got SIGSEGV", "in happen"),
+        ("Segfaults", "crash", "rank 1 got SIGSEGV", "in string_at"),
         ("Raises", "crash", "rank 1 raised in the random probe: RuntimeError: too many blocks", "last words"),
         ("ExitsQuietly", "crash", "rank 1 exited with status 0", ""),
         ("Stopped", "hang", "rank 1 was stopped by a signal", "all_reduce"),
