@@ -95,3 +95,19 @@ class KeepsItsShare(Slip):
 
     def slip(self, model, load):
         pass
+
+
+class GathersThroughHost(Transformers):
+    """Sound. It gathers as ranks that share a GPU do, and says whether it did."""
+
+    def __init__(self, load):
+        super().__init__(load)
+        if load.ranks > 1:
+            sharding.gather_through_host("cpu")
+            real = torch.distributed.all_gather
+
+            def all_gather(*call, **options):
+                print("gathered through the host", flush=True)
+                real(*call, **options)
+
+            torch.distributed.all_gather = all_gather

@@ -79,6 +79,14 @@ def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypa
     assert verdicts(report) == {"attention-float32-4": "pass", "gathering-float32-4": "pass"}
 
 
+def test_the_gather_of_ranks_that_share_a_gpu_is_exact(run):
+    backend = "tests.planted.shards:GathersThroughHost"
+    plan = find_case("gpt-oss-120b").variants["gathering"].tp_plan
+    report = run(LLAMA, {"x": {"backend": backend, "tensor_parallel": True, "tp_plan": plan}}, ranks=2)
+    assert verdicts(report) == {"x-float32-1": "pass", "x-float32-2": "pass"}
+    assert all("gathered through the host" in rank.log for rank in report.cells[1].by_rank)
+
+
 def test_a_plan_that_splits_only_the_output_layer_is_not_sharding(run):
     case = find_case("gpt-oss-120b")
     report = run(replace(case, variants={"default": Variant(**SHARDED)}), ranks=2, miniature=True)

@@ -71,6 +71,21 @@ def join_ranks(load: Load, device: Any) -> None:
         world_size=load.ranks,
         timeout=timedelta(seconds=2 * load.timeout + 600),
     )
+    if device.type == "cuda" and load.shared_gpu:
+        gather_through_host("cuda")
+
+
+def gather_through_host(device: str) -> None:
+    """DTensor's gather over gloo reads a GPU's address as the host's, and segfaults (pytorch issue 152645)."""
+
+    def gather(part: Any, ranks: int, group: Any) -> Any:
+        group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+        mine = part.contiguous().cpu()
+        parts = [torch.empty_like(mine) for _ in range(ranks)]
+        dist.all_gather(parts, mine, group=group)
+        return torch.cat(parts).to(part.device)
+
+    torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", device, gather)
 
 
 def share_of(model: Any, config: Any) -> Share:
