@@ -1,7 +1,11 @@
 """Reads a CTranslate2 folder without loading it. Only `model.bin` says how weights are stored."""
 
+import contextlib
 import math
+import shutil
 import struct
+import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.errors import HarnessError
-from harness.files import read_json
+from harness.files import read_json, write_json
 
 _DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 _TASKS = {
@@ -71,6 +75,10 @@ class Folder:
     def flag(self, name: str) -> bool:
         return name in self.tensors and bool(self.content(name).any())
 
+    def adds_to_source(self, token: str) -> bool:
+        """Whether the engine itself adds "bos" or "eos" to each source. Old folders say so in model.bin."""
+        return bool(self.config.get(f"add_source_{token}")) or self.flag(f"with_source_{token}")
+
     def vocabulary(self, side: str = "target") -> list[str]:
         for stem in ("vocabulary", "shared_vocabulary", f"{side}_vocabulary"):
             if (path := self.path / f"{stem}.json").exists():
@@ -95,6 +103,32 @@ def read_folder(path: Path) -> Folder:
         raise HarnessError(f"{weights} is cut short or damaged. Copy it again, or convert the model again.") from error
     config = path / "config.json"
     return Folder(path, spec, tensors, read_json(config) if config.exists() else {})
+
+
+def with_config(folder: Folder, changes: Mapping[str, Any], destination: Path) -> Path:
+    """The folder with other values in its config.json. Its other files are linked, not copied."""
+    write_json(destination / "config.json", folder.config | dict(changes))
+    for path in folder.path.resolve().iterdir():
+        if path.name != "config.json":
+            (destination / path.name).symlink_to(path)
+    return destination
+
+
+@contextlib.contextmanager
+def without_added_tokens(folder: Folder) -> Iterator[Path]:
+    """The folder, set to add nothing to a source. Prompts have their special tokens, and random ids need none."""
+    if not (added := [token for token in ("bos", "eos") if folder.adds_to_source(token)]):
+        yield folder.path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        path = with_config(folder, {f"add_source_{token}": False for token in added}, Path(scratch))
+        if flags := [name for token in added if folder.flag(name := f"with_source_{token}")]:
+            (path / "model.bin").unlink()
+            with Path(shutil.copyfile(folder.path / "model.bin", path / "model.bin")).open("r+b") as file:
+                for name in flags:
+                    file.seek(folder.tensors[name].offset)
+                    file.write(bytes(folder.tensors[name].size))
+        yield path
 
 
 def _read_index(file: BinaryIO) -> tuple[str, dict[str, Tensor]]:

@@ -37,6 +37,7 @@ class Cell:
     changed_tokens: float | None
     seconds: float
     versions: dict[str, str]
+    rehearsed: bool = False
 
 
 class Results:

@@ -26,6 +26,12 @@ _ALIASES = {
     "bf16": "bfloat16",
 }
 
+PROBES = (
+    *("audit", "tokenizer", "batched", "random", "single", "forward", "cached", "prefill", "concurrent", "repeated"),
+    *("long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
+    *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality"),
+)
+
 MOST_NEW_TOKENS = 4096
 MOST_LONG_CAP = 131_072
 
@@ -41,6 +47,12 @@ def parse_dtype(text: str) -> str:
     if dtype not in DTYPES:
         raise ValueError(f"{text!r} is not a dtype. {nearest(text, DTYPES)}")
     return dtype
+
+
+def parse_probe(text: str) -> str:
+    if text not in PROBES:
+        raise ValueError(f"{text!r} is not a probe. {nearest(text, PROBES)}")
+    return text
 
 
 def _specifier(text: str) -> str:
@@ -153,11 +165,13 @@ class KnownFault(Section):
     versions: dict[str, Annotated[str, AfterValidator(_specifier)]] = {}
     dtypes: Dtypes = []
     ranks: Annotated[list[StrictInt], _one_or_many] = []
+    probes: Annotated[list[Annotated[str, AfterValidator(parse_probe)]], _one_or_many] = []
     devices: Annotated[list[Literal["cpu", "cuda"]], _one_or_many] = []
 
     def holds_for(self, *, dtype: str, ranks: int, device: str, versions: dict[str, str]) -> bool:
         return (
-            dtype in (self.dtypes or [dtype])
+            (ranks > 1 or self.verdict != "tp-drift")
+            and dtype in (self.dtypes or [dtype])
             and ranks in (self.ranks or [ranks])
             and (device in self.devices or not self.devices)
             and all(

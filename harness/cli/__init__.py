@@ -20,14 +20,16 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     world, status = None, _WRONG_CALL
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        if launched_size() > 1:
+        arguments = sys.argv[1:] if arguments is None else arguments
+        # Help needs no MPI, and has to work where MPI does not.
+        if launched_size() > 1 and "--help" not in arguments:
             from harness.runner.links import World
 
             # Before the arguments are read, so that only one rank speaks of them.
             if (world := World()).rank:
                 sys.exit(world.serve())
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        status = _dispatch(sys.argv[1:] if arguments is None else arguments, world)
+        status = _dispatch(arguments, world)
     except HarnessError as error:
         from harness.report.text import printable
 

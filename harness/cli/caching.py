@@ -13,7 +13,8 @@ _DAY = 86_400
 _KINDS = {
     "conversions": "converted models",
     "seeded": "seeded models and miniatures",
-    "packages": "library versions for the matrix",
+    "packages": "library versions for the matrix, and the private Open MPI",
+    "stand-ins": "the library for rehearsing tensor parallel",
     "resolutions": "which of them make up an environment",
     "shapes": "models' sizes, for planning",
     "tokens": "prompts, as other transformers versions tokenize them",

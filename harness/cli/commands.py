@@ -188,6 +188,7 @@ def bisect(
     first: Annotated[str, typer.Option("--from", metavar="V1")],
     last: Annotated[str, typer.Option("--to", metavar="V2")],
     vary: Annotated[list[str] | None, typer.Option(metavar="PACKAGE=V", help="Hold another package at V.")] = None,
+    probe: Annotated[str | None, typer.Option(metavar="NAME", help="Follow one probe's verdict.")] = None,
     wheels: o.Wheels = None,
     ranks: o.Ranks = None,
     dtypes: o.Dtypes = None,
@@ -204,7 +205,7 @@ def bisect(
     from harness.cli import versioned
 
     settings = o.settings_of(context)
-    raise typer.Exit(versioned.bisect(case, package, (first, last), vary or [], wheels, settings, context.obj))
+    raise typer.Exit(versioned.bisect(case, package, (first, last), vary or [], probe, wheels, settings, context.obj))
 
 
 @app.command()

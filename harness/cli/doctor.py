@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from harness import cache
+from harness.engines.ctranslate2 import rehearsal
 from harness.errors import HarnessError
 from harness.report.model import PASSED, WRONG_CALL
 from harness.report.terminal import show_table
@@ -30,7 +31,7 @@ class Check:
 def examine(world: World | None) -> int:
     with Pool(world=world) as pool:
         checks = [*_hosts(pool), *(pool.wait(_library(pool, name)) for name in _REINSTALL)]
-    checks += [_mpi(world), _open_mpi()]
+    checks += [_mpi(world), _open_mpi(), _rehearsal()]
     show_table(("", "", ""), [(x.subject, Text(x.state, _STYLES[x.state]), x.detail) for x in checks])
     return WRONG_CALL if any(check.state == "broken" for check in checks) else PASSED
 
@@ -84,5 +85,11 @@ def _open_mpi() -> Check:
     except HarnessError as error:
         return Check("Open MPI", "broken", str(error))
     if not mpirun:
-        return Check("Open MPI", "absent", f"for CTranslate2's tensor parallel, {launchers.INSTALL_OPEN_MPI}.")
+        return Check("Open MPI", "absent", "CTranslate2's tensor parallel will use a private one, in the cache.")
     return Check("Open MPI", "ok", f"{mpirun.path}: {mpirun.version}")
+
+
+def _rehearsal() -> Check:
+    if why := rehearsal.obstacle():
+        return Check("rehearsal", "absent", f"{why}.")
+    return Check("rehearsal", "ok", "CTranslate2's tensor parallel can be run without GPUs")

@@ -39,9 +39,16 @@ def _show(explanation: Explanation) -> None:
         after = "" if cause.after is None else f" → {_figure(cause.after)} {cause.without}"
         say(f"\n  Cause: {cause.text}", "bold")
         say(f"  Largest error: {_figure(cause.before)}{after}.")
+    for way in explanation.ways_round:
+        if way.works:
+            say(f"\n  Way round: {way.change}.", "bold")
+            rest = "Beam search stays wrong; every other probe passes" if way.still_wrong else "Every probe passes"
+            say(f"  Largest error: {_figure(way.before)} → {_figure(way.after)} on {cell.ranks} ranks. {rest}.")
     say("" if explanation.causes else "\n  No hypothesis fits.")
     if explanation.ruled_out:
         say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")
+    if failed := [way.change for way in explanation.ways_round if not way.works]:
+        say(f"  Tried, and no way round: {'; '.join(failed)}.", "dim")
     for why in dict.fromkeys(explanation.untested.values()):
         names = [name for name, reason in explanation.untested.items() if reason == why]
         say(f"  Not tested ({why}): {'; '.join(names)}.", "dim")

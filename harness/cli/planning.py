@@ -27,10 +27,13 @@ def plan(name: str, settings: Settings, world: World | None) -> None:
     cluster = Cluster(seats if world else seats * ranks)
     # Planning for GPUs is done on machines that have none.
     device = "cuda" if settings.device == "cuda" or (settings.device == "auto" and cluster.gpus) else "cpu"
-    cells = [plan_cell(x, case.variants[x.variant], shape, cluster, device) for x in cells_of(case, settings, ranks)]
+    cells = [
+        plan_cell(cell, case.variants[cell.variant], shape, cluster, device, may_rehearse=settings.device != "cuda")
+        for cell in cells_of(case, settings, ranks)
+    ]
 
     say(f"{reference.label}: {_sizes(shape)}", "bold")
-    say(f"Checkpoint: {size(needs.checkpoint(shape))}. Recording: {size(needs.recording(shape))}, or offloaded.")
+    say(f"Checkpoint: {size(shape.checkpoint_bytes)}. Recording: {size(needs.recording(shape))}, or offloaded.")
     for variant in dict.fromkeys(planned.cell.variant for planned in cells):
         say(f"\n{variant} ({case.variants[variant].backend}, {device})", "bold")
         own = [planned for planned in cells if planned.cell.variant == variant]
@@ -68,7 +71,8 @@ def _sizes(shape: Shape) -> str:
 def _row(planned: Planned) -> Row:
     cell, need = planned.cell, planned.needs
     sizes = (need.host, need.host * cell.ranks, need.device, need.disk)
-    return (cell.dtype, str(cell.ranks), *(size(x) if x else "" for x in sizes), planned.skip or "runs")
+    here = planned.skip or ("rehearsed on the CPU" if planned.rehearsed else "runs")
+    return (cell.dtype, str(cell.ranks), *(size(x) if x else "" for x in sizes), here)
 
 
 def _show_obstacles(shape: Shape, case: Case, name: str, degrees: list[int]) -> None:

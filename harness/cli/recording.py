@@ -6,14 +6,12 @@ from harness.case.case import Case, find_cases
 from harness.compare.movement import what_moved
 from harness.errors import HarnessError
 from harness.report.terminal import Display, say
-from harness.runner import needs
 from harness.runner.goldens import GoldenFile
 from harness.runner.links import World
-from harness.runner.plan import choose_device, free_disk
+from harness.runner.plan import choose_device, disk_shortfall
 from harness.runner.pool import Pool
 from harness.runner.reference import Reference
 from harness.runner.settings import Settings
-from harness.runner.task import size
 from harness.trace.golden import load_golden
 from harness.trace.store import Damaged
 
@@ -32,8 +30,9 @@ async def _record(case: Case, pool: Pool, settings: Settings) -> list[str]:
     reference = Reference(case, pool, settings, miniature=settings.miniature)
     file, old = GoldenFile(reference, pool, settings), None
     await reference.locate()
-    if "weights" not in reference.fingerprint and (disk := needs.checkpoint(await reference.shape())) > free_disk():
-        raise HarnessError(f"{case.name} needs {size(disk)} of disk, and {size(free_disk())} are free.")
+    downloads = not reference.seeded and "weights" not in reference.fingerprint
+    if downloads and (why := disk_shortfall(download=(await reference.shape()).checkpoint_bytes)):
+        raise HarnessError(f"{case.name} cannot be downloaded. {why}")
     with contextlib.suppress(Damaged):
         old = load_golden(file.path)
     new = await file.record(choose_device(settings, pool.cluster))

@@ -24,6 +24,7 @@ _CASE = """\
 
 [variants.ct2]
 backend = "ctranslate2"
+tensor_parallel = true   # with --ranks N; rehearsed on the CPU where there are fewer GPUs
 dtypes = ["float32", "int8"]
 # path = "../my-conversion"   # check this folder, and not a fresh conversion
 
@@ -53,4 +54,4 @@ def init(model: str) -> None:
     )
     write_atomically(path, text)
     say(f"Wrote {path}. Its first run records the golden; commit both.")
-    say(f"  {shlex.join(['harness', 'run', case.name])}{' --ranks 2' * bool(shape.tp_plan)}")
+    say(f"  {shlex.join(['harness', 'run', case.name])} --ranks 2")

@@ -10,6 +10,8 @@ from packaging.version import Version
 
 from harness import api
 from harness.case.case import find_case, find_cases
+from harness.case.schema import PROBES, nearest
+from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.matrix import matrix
 from harness.matrix.bisection import Change, carrier, first_change
@@ -57,12 +59,15 @@ def bisect(
     package: str,
     ends: tuple[str, str],
     held: list[str],
+    probe: str | None,
     wheels: Path | None,
     settings: Settings,
     world: World | None,
 ) -> int:
     case, axis = find_case(name), axis_name(package)
     check_selection([case], settings)
+    if probe is not None and probe not in PROBES:
+        raise HarnessError(f"--probe: {probe!r} is not a probe. {nearest(probe, PROBES)}")
     # What changed is the question, whether or not the case knows of it.
     case = replace(case, variants={key: v.model_copy(update={"xfail": []}) for key, v in case.variants.items()})
     with Pool(settings.ranks, world) as pool, Display() as display:
@@ -80,8 +85,10 @@ def bisect(
             pins = {each: Pin(package_of(each), version) for each, version in versions}
             tasks = matrix.start(run, _using(prepared, axis), [fixed | pins], installer, settings)
             cells = pool.wait(api.all_of(tasks))
-            state = _state(cells)
-            reason = next((cell.reason for cell in cells if cell.untestable), "nothing ran")
+            state = _state(cells, probe)
+            reason = next(
+                (cell.reason for cell in cells if cell.untestable), f"{probe} did not run" if probe else "nothing ran"
+            )
             said = _in_words(state) if state else f"cannot be tested ({reason[:120]})"
             display.note(f"{', '.join(' '.join(pair) for pair in versions)}: {said}")
             return state
@@ -117,10 +124,17 @@ def _using(prepared: Prepared, axis: str) -> Prepared:
     return prepared
 
 
-def _state(cells: list[CellResult]) -> Verdicts | None:
+def _state(cells: list[CellResult], probe: str | None) -> Verdicts | None:
     if any(cell.untestable for cell in cells):
         return None
-    return tuple((f"{x.variant}-{x.dtype}-{x.ranks}", x.verdict.value) for x in cells if x.ran) or None
+    state = []
+    for cell in cells:
+        verdict = next((x.verdict for x in cell.probes if x.probe == probe), Verdict.SKIP) if probe else cell.verdict
+        if verdict is not Verdict.SKIP:
+            state.append((f"{cell.variant}-{cell.dtype}-{cell.ranks}", verdict.value))
+        elif cell.failed and not cell.probes:
+            return None  # the worker died, so nothing is known of the probe
+    return tuple(state) or None
 
 
 def _in_words(state: Verdicts) -> str:

@@ -6,14 +6,15 @@ from typing import Any
 
 from harness.compare.logits import quoted
 from harness.compare.verdict import Finding, Verdict
-from harness.trace.golden import Facts, Golden
+from harness.trace.golden import Golden
 from harness.trace.sketch import slice_edges
 from harness.trace.trace import Trace
 
 _ROLES = {"end": "end", "start": "decoder's start", "bos": "beginning", "unk": "unknown"}
 
 
-def audit(trace: Trace, facts: Facts) -> Finding:
+def audit(trace: Trace, golden: Golden) -> Finding:
+    facts = golden.facts
     if not trace.vocabulary:
         return Finding("audit", Verdict.SKIP, "the backend has no vocabulary of its own")
     edges = slice_edges(facts.tokens)
@@ -34,6 +35,12 @@ def audit(trace: Trace, facts: Facts) -> Finding:
             actual = quoted(trace.piece(token)) if token >= 0 else "missing from the vocabulary"
             wanted = quoted(trace.piece(expected[role][0]))
             return Finding("audit", Verdict.MISMATCH, f"the {_ROLES[role]} token is {actual}, not {wanted}")
+    # A seeded model's prompts never met a tokenizer.
+    for role, index in () if golden.provenance.model == "seeded" else (("source_start", 0), ("source_end", -1)):
+        added = trace.loaded.special_ids.get(role)
+        if added is not None and any(entry.prompt[index] != added for entry in golden.group("text")):
+            reason = f"the engine adds {quoted(trace.piece(added))} to each source, and the tokenizer does not"
+            return Finding("audit", Verdict.MISMATCH, reason)
     for name, value in facts.settings.items():
         if (found := trace.loaded.settings.get(name, value)) != value:
             return Finding("audit", Verdict.MISMATCH, f"{name}: not as in the reference", _difference(value, found))

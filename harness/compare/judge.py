@@ -87,8 +87,7 @@ def judge(
 def _findings(traces: Sequence[Trace], budget: Budget) -> list[Finding]:
     """Every rank is held to the golden; each probe's line is its worst rank's."""
     by_rank = [
-        [audit(trace, budget.golden.facts), *(_probe(name, trace, budget) for name in traces[0].probes)]
-        for trace in traces
+        [audit(trace, budget.golden), *(_probe(name, trace, budget) for name in traces[0].probes)] for trace in traces
     ]
     return [gravest(same) for same in zip(*by_rank, strict=True)]
 

@@ -7,10 +7,12 @@ from dataclasses import replace
 from harness.compare.budget import Budget
 from harness.compare.logits import compare_logits
 from harness.compare.verdict import Finding, Verdict, gravest
-from harness.trace.trace import Trace
+from harness.trace.trace import UNCOUNTED, Trace
 
 
 def prove_sharded(traces: Sequence[Trace]) -> Finding:
+    if any(trace.loaded.rank_bytes == UNCOUNTED for trace in traces):
+        return Finding("sharded", Verdict.SKIP, "counting each rank's weights takes a C compiler: install gcc")
     for rank, trace in enumerate(traces):
         loaded = trace.loaded
         if not loaded.split_layers or not 0 < loaded.rank_bytes < loaded.whole_bytes:
@@ -43,6 +45,8 @@ def compare_ranks(traces: Sequence[Trace], budget: Budget) -> Finding:
 def compare_with_one_rank(trace: Trace, one_rank: Trace | None, budget: Budget) -> Finding:
     if one_rank is None:
         return Finding("one-rank", Verdict.SKIP, "the one-rank cell gave nothing to compare with")
+    if one_rank.loaded.computed != trace.loaded.computed:
+        return Finding("one-rank", Verdict.SKIP, f"the one-rank cell computed in {one_rank.loaded.computed}")
     return _compare("one-rank", trace, one_rank, budget, "against the one-rank cell")
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from harness.explain.folders import rerun
 from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested, values_of
 from harness.trace import store
 from harness.trace.golden import FLOAT16_MAX
@@ -45,12 +44,12 @@ async def overflow(subject: Subject) -> Cause | None:
     async with subject.pool.run(await _on_reference(subject, "activations")) as outcome:
         (largest,) = values_of(outcome)
     name, peak = next((name, peak) for name, peak in largest if peak > FLOAT16_MAX)
-    wider = replace(subject, trace=await rerun(subject, subject.task("cell", dtype="float32")))
+    (trace,) = await subject.rerun(subject.task("cell", dtype="float32"))
+    wider = replace(subject, trace=trace)
     if wider.wrong or not wider.errors:
         return None
     text = f"{name} is the first module to overflow: it reaches {peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}."
-    before = max(subject.errors.values(), default=np.inf)
-    return Cause(f"{text} Use bfloat16.", before, max(wider.errors.values()), "in float32")
+    return Cause(f"{text} Use bfloat16.", subject.largest_error, wider.largest_error, "in float32")
 
 
 async def module_astray(subject: Subject) -> Cause | None:

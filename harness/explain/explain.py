@@ -10,12 +10,12 @@ from harness.errors import HarnessError
 from harness.explain import experiments, folders, patterns
 from harness.explain.reproducer import write_reproducer
 from harness.explain.shrinking import from_a_length, shrink
-from harness.explain.subject import Cause, Subject, Untested
+from harness.explain.subject import Cause, Subject, Untested, subject_of
+from harness.explain.ways_round import WayRound, ways_round
 from harness.report.model import CellResult, Report
 from harness.report.text import first_failures
 from harness.runner.cells import CaseRun
 from harness.runner.pool import Pool
-from harness.trace.trace import load_trace
 
 Hypothesis = Callable[[Subject], Awaitable[Cause | None]]
 
@@ -26,6 +26,7 @@ class Explanation:
     causes: list[Cause] = field(default_factory=list)
     ruled_out: list[str] = field(default_factory=list)
     untested: dict[str, str] = field(default_factory=dict)  # and why
+    ways_round: list[WayRound] = field(default_factory=list)
     reproducer: Path | None = None
 
 
@@ -40,12 +41,7 @@ async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
     if not cell.trace:
         result.untested["every hypothesis"] = "the worker left no output"
         return result
-    variant, reference = run.case.variants[cell.variant], run.prepared.reference
-    if variant.converts:
-        path = (await reference.conversion(variant, run.environments(variant)[0])).path
-    else:
-        path = Path(variant.path) if variant.path else await reference.folder()
-    subject = Subject(cell, run, pool, await run.prepared.recorded(), load_trace(folder / cell.trace), path)
+    subject = await subject_of(cell, run, pool)
 
     async def from_shrinking(subject: Subject) -> Cause | None:
         shrunk = await shrink(subject)
@@ -63,6 +59,8 @@ async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
             result.causes.append(outcome)
         else:
             result.ruled_out.append(name)
+    if cell.backend == "ctranslate2" and cell.ranks > 1 and any(probe.verdict.is_fault for probe in cell.probes):
+        result.ways_round = [way async for way in ways_round(subject)]
     return result
 
 
@@ -71,11 +69,16 @@ def _hypotheses(subject: Subject) -> Iterator[tuple[str, Hypothesis]]:
         yield "non-finite weights", folders.non_finite_weights
     if "float16" in subject.cell.computed.split("_"):
         yield "overflow", experiments.overflow
-    if subject.cell.ranks > 1:
+    if subject.cell.ranks > 1 and subject.cell.backend != "ctranslate2":
         yield "a module that differs from the one-rank run", experiments.module_astray
+    if subject.cell.ranks > 1 and subject.cell.backend == "ctranslate2":
+        yield "attention weights split at the wrong rows", folders.split_at_the_wrong_rows
     yield "logits off by one factor", patterns.one_factor
-    yield "an ignored option", experiments.ignored_option
+    # A config or a folder that is sound on one rank is not the cause.
+    sound_alone = any(x.verdict is Verdict.TP_DRIFT and x.probe in subject.wrong for x in subject.cell.probes)
+    if not sound_alone:
+        yield "an ignored option", experiments.ignored_option
     yield "one part of the vocabulary", patterns.few_slices
     yield "a fault of batching, caching, threads or an earlier request", patterns.one_way_of_serving
-    if subject.cell.backend == "ctranslate2" and subject.variant.path:
+    if subject.cell.backend == "ctranslate2" and subject.variant.path and not sound_alone:
         yield "a folder that differs from a fresh conversion", folders.unlike_a_fresh_conversion

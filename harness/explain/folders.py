@@ -7,10 +7,9 @@ import numpy as np
 
 from harness.compare.judge import judge
 from harness.compare.verdict import Verdict
-from harness.explain.subject import Cause, Subject, Untested, values_of
+from harness.explain.subject import Cause, Subject, Untested
 from harness.folder import Folder, read_folder
-from harness.runner.task import Task
-from harness.trace.trace import Trace, load_trace
+from harness.trace.trace import Trace
 
 _MOST_NAMES = 6
 _BLOCK = 1 << 24
@@ -23,7 +22,7 @@ async def non_finite_weights(subject: Subject) -> Cause | None:
         return None
     text = f"Weights are not finite: {_listed([f'{count:,} in {name}' for name, count in counts.items()])}."
     try:
-        after = _error(subject, await rerun(subject, subject.task("cell", path=await _fresh(subject, folder))))
+        after = _error(subject, *await subject.rerun(subject.task("cell", path=await _fresh(subject, folder))))
     except Untested:
         after = None
     return Cause(text, _error(subject, subject.trace), after, "with a fresh conversion")
@@ -34,17 +33,28 @@ async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
     fresh = read_folder(await _fresh(subject, folder))
     if not (differences := _differences(folder, fresh)):
         return None
-    trace = await rerun(subject, subject.task("cell", path=fresh.path))
+    (trace,) = await subject.rerun(subject.task("cell", path=fresh.path))
     if judge(subject.golden, [trace]).verdict is not Verdict.PASS:
         return None
     text = f"The folder differs from a fresh conversion, which passes: {'; '.join(differences)}."
     return Cause(text, _error(subject, subject.trace), _error(subject, trace), "with the fresh conversion")
 
 
-async def rerun(subject: Subject, task: Task) -> Trace:
-    async with subject.pool.run(task) as outcome:
-        values_of(outcome)
-        return load_trace(outcome.folder / "0" / "trace.safetensors")
+async def split_at_the_wrong_rows(subject: Subject) -> Cause | None:
+    """With `multi_query_attention`, the engine takes the queries' width from the first fused tensor's last axis."""
+    folder = read_folder(subject.path)
+    fused = [name for name in folder.tensors if "/self_attention/linear_0/" in name]
+    if not subject.wrong or not fused or not folder.config.get("multi_query_attention"):
+        return None
+    taken = folder.tensors[fused[0]].shape[-1]
+    queries = folder.tensors[fused[0].partition("linear_0")[0] + "linear_1/weight"].shape[-1]
+    if taken == queries:
+        return None
+    text = (
+        f"The fused query, key and value weights are split at the wrong rows. The engine takes {taken} rows for "
+        f"queries, from the shape of {fused[0]}, and the model has {queries}."
+    )
+    return Cause(text, subject.largest_error, None, "")
 
 
 async def _fresh(subject: Subject, folder: Folder) -> Path:
@@ -58,7 +68,7 @@ async def _fresh(subject: Subject, folder: Folder) -> Path:
 
 
 def _error(subject: Subject, trace: Trace) -> float:
-    return max(replace(subject, trace=trace).errors.values(), default=np.inf)
+    return replace(subject, trace=trace).largest_error
 
 
 def _non_finite(folder: Folder, name: str) -> int:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import jinja2
 
+from harness.engines.ctranslate2 import rehearsal
 from harness.explain.shrinking import Shrunk
-from harness.explain.subject import Subject
+from harness.explain.subject import Subject, Untested
 from harness.files import write_atomically
 from harness.folder import read_folder
 
@@ -21,6 +22,8 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, parent: Path) -> Pa
         subject.golden.facts,
         subject.run.prepared.reference,
     )
+    if {"source_start", "source_end"} & set(subject.trace.loaded.special_ids):
+        raise Untested("this folder adds tokens to each source, so a script could not send the ids that fail")
     folder = parent / re.sub(r"[^\w.-]", "_", f"{cell.case}-{cell.variant}-{cell.dtype}-{cell.ranks}")
     source = await reference.folder()
     if reference.seeded:
@@ -31,10 +34,11 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, parent: Path) -> Pa
     plain = len(shrunk.rows) == 1 and shrunk.mode == "forward" and not shrunk.before
     planned = cell.ranks == 1 or variant.tp_plan or (await reference.shape()).model_type not in ("t5", "mt5", "umt5")
     engine = "backend"
-    if (variant.backend == "ctranslate2" and cell.ranks == 1) or (
-        variant.backend == "transformers" and plain and planned
-    ):
+    if variant.backend == "ctranslate2" or (variant.backend == "transformers" and plain and planned):
         engine = variant.backend
+    mpirun = subject.task("cell", ranks=cell.ranks).own_mpi
+    if engine == "ctranslate2" and mpirun:
+        write_atomically(folder / rehearsal.SOURCE.name, rehearsal.SOURCE.read_bytes())
 
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     # Every value enters the script as a literal, and none as text.
@@ -50,6 +54,8 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, parent: Path) -> Pa
         files=sorted(path.name for path in source.iterdir() if path.is_file()),
         pooled=subject.golden[shrunk.entries[0]].kind == "pooled",
         given_start=engine == "ctranslate2" and read_folder(subject.path).config.get("decoder_start_token", "") is None,
+        mpirun=mpirun and str(mpirun.path),
+        flags=rehearsal.FLAGS,
         beside=str(reference.case.folder),
         seen={
             **cell.versions,

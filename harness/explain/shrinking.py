@@ -13,7 +13,9 @@ _PEAK = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Shrunk:
-    rows: list[dict[str, list[int]]]  # a batch, in which the first is the one that goes wrong
+    rows: list[dict[str, list[int]]]  # a batch
+    wrong_row: int = 0
+    raised: str = ""  # the kind of exception, where that is the fault
     entries: list[str]  # where the rows come from
     features: bytes  # for speech, as a .npy file
     mode: str

@@ -18,7 +18,7 @@ from harness.runner.pool import Pool
 from harness.runner.task import HEAVY, Outcome, Task
 from harness.trace.golden import Golden
 from harness.trace.sketch import Sketch
-from harness.trace.trace import Trace
+from harness.trace.trace import Trace, load_trace
 
 # Under a coarse budget, a wrong guess can land inside it too. A cause has to remove most of the error.
 CLEAR_GAIN = 3
@@ -58,6 +58,10 @@ class Subject:
         """Of each probe that gave logits."""
         return {name: self.error_in(run.sketches) for name, run in self.trace.probes.items() if run.sketches}
 
+    @property
+    def largest_error(self) -> float:
+        return max(self.errors.values(), default=np.inf)
+
     @cached_property
     def wrong(self) -> list[str]:
         """The probes whose numbers are outside the budget, on rank 0."""
@@ -80,13 +84,39 @@ class Subject:
         finding = compare_logits("", sketches, expected or expected_sketches(self.golden, sketches), budget, str)
         return finding.used is not None and finding.used <= 1
 
-    def task(self, kind: str, *, ranks: int = 1, dtype: str = "", path: Path | None = None, **arguments: Any) -> Task:
+    def task(
+        self,
+        kind: str,
+        *,
+        ranks: int = 1,
+        dtype: str = "",
+        path: Path | None = None,
+        decode: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> Task:
         """A job that loads the model as the cell did."""
         cell = Cell(self.cell.variant, dtype or self.cell.dtype, ranks)
-        need = next((x.needs for x in self.run.prepared.plan if x.cell == cell), Planned(cell).needs)
-        task = self.run.task(Planned(cell, need), self.variant, path or self.path)
+        planned = next((x for x in self.run.prepared.plan if x.cell == cell), Planned(cell))
+        variant = self.variant.model_copy(update={"decode": {**self.variant.decode, **(decode or {})}})
+        task = self.run.task(planned, variant, path or self.path)
         preload = task.preload if kind == "cell" else HEAVY
         return replace(task, kind=kind, arguments=task.arguments | arguments, preload=preload, memory_limit=None)
+
+    async def rerun(self, task: Task) -> list[Trace]:
+        """One trace a rank."""
+        async with self.pool.run(task) as outcome:
+            values_of(outcome)
+            return [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(task.ranks)]
+
+
+async def subject_of(cell: CellResult, run: CaseRun, pool: Pool) -> Subject:
+    variant, reference = run.case.variants[cell.variant], run.prepared.reference
+    if variant.converts:
+        path = (await reference.conversion(variant, run.environments(variant)[0])).path
+    else:
+        path = Path(variant.path) if variant.path else await reference.folder()
+    golden = await run.prepared.recorded()
+    return Subject(cell, run, pool, golden, load_trace(run.settings.report_dir / cell.trace), path)
 
 
 def values_of(outcome: Outcome) -> list[Any]:

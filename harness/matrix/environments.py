@@ -3,7 +3,6 @@
 import hashlib
 import importlib.metadata
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import cache as remembered
 from pathlib import Path
@@ -13,7 +12,7 @@ from packaging.version import Version
 
 from harness import cache
 from harness.files import digest, read_json, write_json
-from harness.matrix.index import Index
+from harness.index import Index
 from harness.matrix.versions import Pin
 from harness.runner.task import Environment, base_environment
 
@@ -44,19 +43,10 @@ class Installer:
             version = wheels[name].version if name in wheels else line.partition("==")[2]
             if name in wheels or not _in_base(name, version):
                 requirement = wheels[name].requirement if name in wheels else line
-                overlays.append(self._layer(f"{name}-{version}{contents.get(name, '')}", requirement))
+                layer = f"{name}-{version}{contents.get(name, '')}"
+                overlays.append(str(self.index.installed(layer, requirement, self._announce)))
                 versions |= {name: version} if name in versions else {}
         return Environment(overlays=tuple(overlays), versions=versions)
-
-    def _layer(self, name: str, requirement: str) -> str:
-        path = cache.entry("packages", f"{name}-{sys.implementation.cache_tag}")
-        if not cache.has(path):
-            self._announce(f"installing {name}")
-            (work := cache.root() / "work").mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=work) as folder:
-                self.index.install(requirement, Path(folder, "layer"))
-                cache.publish(Path(folder, "layer"), path)
-        return str(path)
 
 
 def cuda_libraries(ctranslate2: str) -> list[str]:

@@ -12,8 +12,8 @@ from packaging.specifiers import SpecifierSet
 from harness.api import Run, all_of, prepare_all
 from harness.case.schema import Variant
 from harness.errors import HarnessError
+from harness.index import CannotInstall
 from harness.matrix.environments import Installer
-from harness.matrix.index import CannotInstall
 from harness.matrix.jobs import Job
 from harness.matrix.versions import CONVERTER, RUNTIME, Axes, Pin, package_of
 from harness.report.changes import what_changed
@@ -115,7 +115,7 @@ def _libraries(variant: Variant, pins: Combination, installer: Installer, *, cud
         runtime = installer.environment(running, cuda=cuda and engine and not variant.python)
     except CannotInstall as error:
         return Libraries(asked=asked, options=options, uninstallable=str(error))
-    return Libraries(asked=asked, options=options, converter=converter, runtime=runtime)
+    return Libraries(asked=asked, options=options, converter=converter, runtime=runtime, index=installer.index)
 
 
 def _take_over(run: Run, folder: Path) -> Report | None:

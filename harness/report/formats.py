@@ -8,7 +8,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from harness.compare.verdict import Verdict
-from harness.report.grid import CPU_ONLY, conclusion, grids, word
+from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import failure_text, first_failures, printable
 
@@ -26,6 +26,7 @@ def row_of(cell: CellResult) -> dict[str, Any]:
         "resident_bytes": sum(rank.resident_bytes for rank in cell.by_rank),
         "asked": cell.libraries,
         "versions": ", ".join(f"{name} {version}" for name, version in cell.versions.items()),
+        "rehearsed": cell.rehearsed,
     }
 
 
@@ -77,6 +78,8 @@ def as_markdown(report: Report) -> str:
         parts.append(f"{fence}\n{text}\n{fence}")
     notes = [*report.notes, *(f"Incomplete: {reason}" for reason in report.incomplete)]
     notes += [CPU_ONLY] * any(cell.device == "cpu" for cell in report.cells)
+    if any(cell.rehearsed for cell in report.cells):
+        notes.append(REHEARSED)
     return "\n\n".join([*parts, *map(_escaped, notes), report.tally()]) + "\n"
 
 

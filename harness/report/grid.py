@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from harness.report.model import CellResult, Report
 
 CPU_ONLY = "A pass on the CPU says nothing about CUDA."
+REHEARSED = "A rehearsed cell ran the engine's multi-GPU code on the CPU, without its CUDA kernels and NCCL."
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,11 @@ def conclusion(report: Report) -> str:
 
 def _grid(title: str, cells: list[CellResult]) -> Grid:
     by_column: dict[str, dict[frozenset[tuple[str, str]], CellResult]] = {}
+    rehearsed = {(cell.variant, cell.dtype, cell.ranks) for cell in cells if cell.rehearsed}
     for cell in cells:
         column = f"{cell.variant} {cell.dtype}" + (f" ×{cell.ranks}" if cell.ranks > 1 else "")
+        if (cell.variant, cell.dtype, cell.ranks) in rehearsed:
+            column += " rehearsed"
         by_column.setdefault(column, {})[frozenset(cell.asked.items())] = cell
     # A cell that uses only some of the packages stands in every row that has its versions.
     asked = list(dict.fromkeys(frozenset(cell.asked.items()) for cell in cells))

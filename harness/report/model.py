@@ -84,6 +84,7 @@ class CellResult(Record):
 
     failed: bool = False  # also true for a pass where a known fault was declared
     impossible: bool = False  # skipped for a degree that the model can never have
+    rehearsed: bool = False  # the engine's multi-GPU code ran on the CPU
     where: str = ""
     details: str = ""
     link: str = ""  # the first broken link, for a failed cell
@@ -128,6 +129,8 @@ class CellResult(Record):
     @property
     def title(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        if self.rehearsed:
+            ranks += " (rehearsed on the CPU)"
         return " · ".join(filter(None, (self.subject, self.variant, self.dtype, ranks, self.libraries)))
 
     @property

@@ -10,9 +10,9 @@ from rich.text import Text
 
 from harness.compare.logits import times
 from harness.compare.verdict import Verdict
-from harness.report.grid import CPU_ONLY, grids, word
+from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import failure_text, first_failures, printable, probe_line
+from harness.report.text import failure_text, first_failures, known_fault_text, printable, probe_line
 
 _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta"}
 
@@ -98,6 +98,11 @@ def show_report(report: Report, *, verbose: bool = False) -> None:
     for cell in (cell for cell in report.cells if verbose and cell.probes):
         say(f"\n{cell.title}")
         say("\n".join(f"  {probe_line(probe)}" for probe in cell.probes))
+    known = [cell for cell in report.cells if cell.verdict is Verdict.XFAIL]
+    for _, alike in itertools.groupby(known, key=lambda cell: (cell.subject, cell.variant, cell.reason)):
+        head, _, body = known_fault_text(next(alike)).partition("\n")
+        say(f"\n{head}", "bold magenta")
+        say(body)
     for cell, others in first_failures(report.cells):
         head, _, body = failure_text(cell).partition("\n")
         say(f"\n{head}", "bold red")
@@ -128,6 +133,8 @@ def _show_grids(report: Report) -> None:
     say()
     for line in dict.fromkeys([*reasons, *report.notes]):
         say(line, "dim")
+    if any(cell.rehearsed for cell in report.cells):
+        say(REHEARSED, "dim")
     if scored:
         say("Before ctranslate2 4.4.0, Translator is judged by the forced token's score only.", "dim")
     if any(cell.device == "cpu" for cell in report.cells):
@@ -144,7 +151,9 @@ def show_ending(report: Report) -> None:
 def _row(cell: CellResult) -> Row:
     sharded = next((probe.reason for probe in cell.probes if probe.probe == "sharded"), "")
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
-    remark = cell.reason if cell.verdict in (Verdict.SKIP, Verdict.XFAIL) else sharded
+    remark = sharded if cell.ran else cell.reason
+    if cell.rehearsed:
+        remark = "; ".join(filter(None, ("rehearsed", remark)))
     return (
         cell.variant,
         cell.dtype,
@@ -162,7 +171,8 @@ def _show_notes(cells: Sequence[CellResult]) -> None:
     holders: dict[str, list[str]] = {}
     for cell in cells:
         for note in cell.notes:
-            holders.setdefault(note, []).append(f"{cell.variant} {cell.dtype}")
+            ranks = f" ×{cell.ranks}" if cell.rehearsed else ""
+            holders.setdefault(note, []).append(f"{cell.variant} {cell.dtype}{ranks}")
     for note, names in holders.items():
         everywhere = len(names) == sum(cell.ran for cell in cells) > 1
         say(f"  {note}" if everywhere else f"  {', '.join(dict.fromkeys(names))}: {note}", "dim")

@@ -9,10 +9,14 @@ from typing import Any
 from harness.case.schema import Variant
 from harness.compare.judge import Judgement, judge
 from harness.compare.verdict import Verdict
+from harness.engines.ctranslate2 import rehearsal, stand_in
 from harness.errors import HarnessError
 from harness.files import digest
+from harness.index import Index
+from harness.protocol import Unsupported
 from harness.report.evidence import evidence_of, texts_of
 from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
+from harness.runner import launchers
 from harness.runner.plan import Cell, Planned, needs_own_mpi
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, check_family
@@ -33,6 +37,7 @@ class Libraries:
     asked: dict[str, str] = field(default_factory=dict)
     options: tuple[str, ...] = ()  # those of `harness matrix` that ask for them
     uninstallable: str = ""
+    index: Index = field(default_factory=Index)  # where a private Open MPI comes from
 
 
 class CaseRun:
@@ -54,10 +59,11 @@ class CaseRun:
 
     def blank(self, cell: Cell, verdict: Verdict, reason: str, **fields: Any) -> CellResult:
         variant = self.case.variants[cell.variant]
+        on_cpu = any(planned.cell == cell and planned.rehearsed for planned in self.prepared.plan)
         known: dict[str, Any] = {
             "case": self.case.name,
             "backend": variant.backend,
-            "device": self.prepared.device,
+            "device": "cpu" if on_cpu else self.prepared.device,
             "miniature": self.prepared.reference.miniature,
             "versions": {},
             "asked": self._libraries.asked,
@@ -65,7 +71,12 @@ class CaseRun:
             "is_reference": variant.backend == "transformers" and not (variant.load or variant.path or variant.env),
             "failed": verdict.is_fault,
         }
-        return CellResult(**known | vars(cell) | fields, verdict=verdict, reason=reason)
+        result = CellResult(**known | vars(cell) | fields, verdict=verdict, reason=reason)
+        sharded_on_cpu = variant.backend == "ctranslate2" and cell.ranks > 1 and result.device == "cpu"
+        if sharded_on_cpu and result.ran and result.converted:
+            result.rehearsed = True
+            result.notes.append(rehearsal.LEAVES_OUT)
+        return result
 
     def environments(self, variant: Variant) -> tuple[Environment, Environment]:
         """The converter's and the runtime's."""
@@ -100,7 +111,11 @@ class CaseRun:
             check_family(path, golden.facts, self.case.reference.model or self.case.name)
 
         tokenized = await self.prepared.reference.tokenized(golden, converter)
-        async with self._pool.run(self.task(planned, variant, path)) as outcome:
+        try:
+            task = self.task(planned, variant, path)
+        except Unsupported as error:
+            return self.blank(cell, Verdict.SKIP, str(error), versions=versions)
+        async with self._pool.run(task) as outcome:
             runtime.confirm(outcome.versions)
             # A worker that died has not said what it imported.
             versions |= outcome.versions or {k: v for k, v in runtime.versions.items() if k == variant.backend}
@@ -123,7 +138,11 @@ class CaseRun:
         return digest([where, variant.model_dump(mode="json"), files, list(map(vars, self.environments(variant)))])
 
     def task(self, planned: Planned, variant: Variant, path: Path) -> Task:
-        cell = planned.cell
+        """Raises `Unsupported` where the stand-in library or Open MPI cannot be had."""
+        cell, env = planned.cell, {name: str(value) for name, value in variant.env.items()}
+        # On GPUs the library only counts what each rank holds, and the cell can run without it.
+        if planned.rehearsed or (variant.backend == "ctranslate2" and cell.ranks > 1 and not rehearsal.obstacle()):
+            env[stand_in.VARIABLE] = str(rehearsal.build())
         load = {
             "path": str(path),
             "dtype": cell.dtype,
@@ -142,13 +161,13 @@ class CaseRun:
             },
             environment=self.environments(variant)[1],
             preload=LIGHT if variant.backend == "ctranslate2" else HEAVY,
-            env={name: str(value) for name, value in variant.env.items()},
+            env=env,
             import_paths=(str(self.case.folder), str(Path.cwd())),
             timeout=self.settings.timeout,
             ranks=cell.ranks,
-            device=self.prepared.device,
+            device="cpu" if planned.rehearsed else self.prepared.device,
             remote_code=self.case.reference.trust_remote_code,
-            own_mpi=needs_own_mpi(variant, cell.ranks),
+            own_mpi=launchers.open_mpi(self._libraries.index) if needs_own_mpi(variant, cell.ranks) else None,
             memory=planned.needs.host,
             memory_limit=variant.limits.host_memory,
         )
@@ -176,10 +195,11 @@ class CaseRun:
     ) -> CellResult:
         loaded, crashed = traces[0].loaded, judgement.verdict is Verdict.CRASH
         devices = [value.pop("device") for value in outcome.values]
+        lacking = [value.pop("lacks_cuda") for value in outcome.values]
         ranks = [
             RankResult(
                 **value,
-                weight_bytes=trace.loaded.rank_bytes,
+                weight_bytes=max(trace.loaded.rank_bytes, 0),
                 split_layers=len(trace.loaded.split_layers),
                 curve=ending.curve,
                 log=ending.log,
@@ -187,8 +207,8 @@ class CaseRun:
             for value, trace, ending in zip(outcome.values, traces, outcome.endings, strict=True)
         ]
         notes = [*judgement.notes, *staging_note(ranks, loaded.whole_bytes)]
-        if devices[0] != self.prepared.device:
-            notes.append("The backend cannot use this machine's GPU, so it ran on the CPU. See `harness doctor`.")
+        if lacking[0]:
+            notes.append(f"The backend cannot use this machine's GPU, so it ran on the CPU: {lacking[0]}.")
         return self.blank(
             cell,
             judgement.verdict,

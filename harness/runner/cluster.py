@@ -14,6 +14,12 @@ class Host:
     ranks: list[int] = field(default_factory=list)
     cpus: set[int] = field(default_factory=set)
     gpus: list[Gpu] = field(default_factory=list)
+    visible: dict[int, list[Gpu]] = field(default_factory=dict)  # by rank, and under that rank's names
+
+    @property
+    def partitioned(self) -> bool:
+        """Whether its ranks see different GPUs, as under `srun --gpus-per-task`."""
+        return len({tuple(gpu.card for gpu in gpus) for gpus in self.visible.values()}) > 1
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,8 @@ class Cluster:
             host = hosts.setdefault(seat.host, Host(seat.host, seat.memory))
             host.ranks.append(rank)
             host.cpus.update(seat.cpus)
-            host.gpus += [gpu for gpu in seat.gpus if gpu.id not in [known.id for known in host.gpus]]
+            host.gpus += [gpu for gpu in seat.gpus if gpu.card not in [known.card for known in host.gpus]]
+            host.visible[rank] = seat.gpus
         self.seats, self.hosts = seats, list(hosts.values())
 
     @property
@@ -42,6 +49,11 @@ class Cluster:
     @property
     def ranks_with_own_gpu(self) -> int:
         return sum(min(len(host.ranks), len(host.gpus)) for host in self.hosts)
+
+    @property
+    def gpus_of_one_launcher(self) -> int:
+        """For a job whose workers one rank starts: on a host, they all see that rank's GPUs."""
+        return sum(min(len(host.ranks), len(host.gpus)) for host in self.hosts if not host.partitioned)
 
     def holds(self, ranks: int, memory: int) -> bool:
         """Whether this many workers of this size fit, spread over the hosts."""
@@ -60,9 +72,14 @@ class Cluster:
         for host in self.hosts:
             here = [(other, place) for other, place in taken if place.host is host]
             ranks = [rank for rank in host.ranks if all(place.rank != rank for _, place in here)]
-            gpus = [gpu for gpu in host.gpus if all(gpu not in place.gpus for _, place in here)]
+            busy = {gpu.card for _, place in here for gpu in place.gpus}
+            gpus = [gpu for gpu in host.gpus if gpu.card not in busy]
             room = (host.memory - sum(other.memory for other, _ in here)) // max(task.memory, 1)
             count = min(task.ranks - len(places), len(ranks), task.ranks if forced else max(room, 0))
+            if cuda and host.partitioned:
+                if not task.own_mpi:
+                    places += _on_own_gpus(host, ranks, busy, shared=shared)[:count]
+                continue
             if cuda and (not gpus or (task.every_gpu and gpus != host.gpus)):
                 continue
             if cuda and not shared:
@@ -75,3 +92,14 @@ class Cluster:
                 else:
                     places.append(Place(rank, host, tuple(gpus if task.every_gpu else gpus[:count]), index))
         return places if len(places) == task.ranks else None
+
+
+def _on_own_gpus(host: Host, ranks: Sequence[int], busy: Collection[str], *, shared: bool) -> list[Place]:
+    """Each rank gets a free GPU from those that it can see."""
+    places, taken = [], set(busy)
+    for rank in ranks:
+        if gpu := next((gpu for gpu in host.visible[rank] if gpu.card not in taken), None):
+            places.append(Place(rank, host, (gpu,), shared_gpu=shared))
+            if not shared:
+                taken.add(gpu.card)
+    return places

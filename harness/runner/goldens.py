@@ -56,7 +56,8 @@ class GoldenFile:
             golden = load_golden(path)
         except Damaged as error:
             raise HarnessError(f"The golden {path} is damaged: {error}. {self._mend()}") from error
-        then = golden.provenance.fingerprint
+        # Older goldens did not note the target vocabulary.
+        then = {"target vocabulary": self._fingerprint().get("target vocabulary")} | golden.provenance.fingerprint
         if changed := [part for part, now in self._fingerprint().items() if then.get(part) != now]:
             raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._mend()}")
         return golden
@@ -90,7 +91,7 @@ class GoldenFile:
     def _identity(self) -> str:
         """`check` has no `record`, so each state of its model gets a golden of its own."""
         fingerprint, revision = self._reference.fingerprint, self._reference.revision
-        return digest(revision or fingerprint)[:12]
+        return digest(revision or {k: v for k, v in fingerprint.items() if k != "target vocabulary"})[:12]
 
     def _name(self, identity: str) -> str:
         case = self._reference.case

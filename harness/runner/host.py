@@ -4,7 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,11 @@ class Gpu:
     id: str  # as CUDA_VISIBLE_DEVICES names it
     name: str
     memory: int  # free at the start
+    uuid: str = ""  # the same for every rank, whatever each calls the card
+
+    @property
+    def card(self) -> str:
+        return self.uuid or self.id
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ def find_gpus() -> list[Gpu]:
     if answer.returncode:
         return []
     rows = [line.split(", ") for line in answer.stdout.splitlines()]
-    gpus = {index: Gpu(uuid, name, int(free) << 20 if free.isdigit() else 0) for index, uuid, name, free in rows}
+    gpus = {index: Gpu(uuid, name, int(free) << 20 if free.isdigit() else 0, uuid) for index, uuid, name, free in rows}
     if visible is None:
         return list(gpus.values())
     chosen = []
@@ -85,7 +90,7 @@ def find_gpus() -> list[Gpu]:
         if not known and not name.startswith("MIG-"):
             break  # CUDA too stops at the first name that it does not know
         # By the user's own name: CUDA may number the GPUs otherwise than nvidia-smi does.
-        chosen.append(Gpu(name, known.name, known.memory) if known else Gpu(name, "MIG instance", 0))
+        chosen.append(replace(known, id=name) if known else Gpu(name, "MIG instance", 0))
     return chosen
 
 

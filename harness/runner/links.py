@@ -7,6 +7,7 @@ mpirun itself, and keeps the terminal, while rank 0 relays for it.
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,10 @@ from harness.runner.supervisor import Message, Supervisor
 # A blocking MPI call spins a core that a worker needs; polling at this rate costs 1% of one.
 POLL_SECONDS = 0.01
 _LAUNCH_SECONDS = 120
+_OTHER_MPI = (
+    "they belong to different MPIs. Use that library's own launcher, or set MPI4PY_LIBMPI to the launcher's library."
+)
+_NO_PMI = "the Slurm step has no PMI for it. Give srun --mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI."
 
 
 class Link(Protocol):
@@ -61,9 +66,11 @@ class World:
             library = " ".join(MPI.Get_library_version().replace("Version:", "").split()[:3]).strip(",")
             raise HarnessError(
                 f"The launcher started {launchers.launched_size()} ranks, but the MPI library ({library}) sees "
-                f"{self._comm.size}: they belong to different MPIs. Use that library's own launcher, or set "
-                "MPI4PY_LIBMPI to the launcher's library."
+                f"{self._comm.size}: {_NO_PMI if launchers.launched_by_srun() else _OTHER_MPI}"
             )
+        # Ranks only supervise, so a worker may use the cores of all the ranks on its host.
+        cpus = self._comm.allgather((socket.gethostname(), launchers.usable_cpus()))
+        os.sched_setaffinity(0, {cpu for name, own in cpus if name == socket.gethostname() for cpu in own})
         self._supervisor = Supervisor()
         self._sent: list[Any] = []
         self.seats: list[host.Seat] = self._comm.allgather(host.this_seat())

@@ -29,14 +29,10 @@ def bytes_of(dtype: str) -> int:
     return 1 if dtype.startswith("int8") else 2 if dtype.endswith("16") else 4
 
 
-def checkpoint(shape: Shape) -> int:
-    return shape.parameters * bytes_of(shape.checkpoint_dtype)
-
-
 def conversion(shape: Shape, variant: Variant) -> Needs:
     """The converter holds the whole model, and beside it the layers that it fuses or rounds."""
     stored = shape.parameters * bytes_of(str(variant.convert.get("quantization") or shape.checkpoint_dtype))
-    return Needs(host=TORCH_PROCESS + checkpoint(shape) + stored // 2, disk=stored)
+    return Needs(host=TORCH_PROCESS + shape.parameters * bytes_of(shape.checkpoint_dtype) + stored // 2, disk=stored)
 
 
 def recording(shape: Shape) -> int:

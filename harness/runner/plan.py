@@ -2,12 +2,14 @@
 
 import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from harness import cache
 from harness.case.case import Case
 from harness.case.schema import Variant, nearest
+from harness.engines.ctranslate2 import rehearsal
 from harness.errors import HarnessError
-from harness.runner import launchers, needs
+from harness.runner import needs
 from harness.runner.cluster import Cluster
 from harness.runner.needs import Needs
 from harness.runner.settings import Settings
@@ -33,6 +35,7 @@ class Planned:
     skip: str = ""
     never: bool = False  # no machine could run it
     too_large: bool = False
+    rehearsed: bool = False  # on the CPU, for lack of GPUs
 
 
 def cells_of(case: Case, settings: Settings, ranks: int) -> list[Cell]:
@@ -67,34 +70,56 @@ def needs_own_mpi(variant: Variant, ranks: int) -> bool:
     return ranks > 1 and (variant.own_mpi or variant.backend == "ctranslate2")
 
 
-def plan_cell(cell: Cell, variant: Variant, shape: Shape | None, cluster: Cluster, device: str) -> Planned:
+def plan_cell(
+    cell: Cell, variant: Variant, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool = True
+) -> Planned:
     """Refuses only what is known not to work."""
     if shape and (never := obstacle(shape, variant, cell.ranks)):
         return Planned(cell, skip=never, never=True)
+    gpus = cluster.gpus_of_one_launcher if device == "cuda" else 0
+    too_few_gpus = variant.backend == "ctranslate2" and cell.ranks > max(gpus, 1)
+    rehearsed = too_few_gpus and may_rehearse
+    device = "cpu" if rehearsed else device
     planned = Planned(cell, needs.cell(shape, variant, cell.dtype, cell.ranks, device) if shape else Needs())
-    if lacking := _lacking(variant, cell.ranks, cluster, device):
-        return replace(planned, skip=lacking)
+    if too_few_gpus and (why := _cannot_rehearse(cell, gpus, cluster, may_rehearse=may_rehearse)):
+        return replace(planned, skip=why)
+    if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < cell.ranks:
+        return replace(planned, skip=f"fewer than {cell.ranks} ranks are on hosts with a GPU")
     if shape and (shortfall := _shortfall(planned, variant, shape, cluster)):
         return replace(planned, skip=shortfall, too_large=True)
-    return planned
+    return replace(planned, rehearsed=rehearsed)
 
 
-def free_disk() -> int:
-    cache.root().mkdir(parents=True, exist_ok=True)
-    return shutil.disk_usage(cache.root()).free
+def free_disk(folder: Path | None = None) -> int:
+    """Where the folder is, or would be made. By default, the cache."""
+    return shutil.disk_usage(_existing(folder or cache.root())).free
 
 
-def _lacking(variant: Variant, ranks: int, cluster: Cluster, device: str) -> str:
-    if variant.backend == "ctranslate2" and ranks > 1:
-        if device != "cuda":
-            return "CTranslate2's tensor parallel runs only on CUDA"
-        if cluster.ranks_with_own_gpu < ranks:
-            return f"CTranslate2's tensor parallel needs {ranks} GPUs, and there are {cluster.ranks_with_own_gpu}"
-    if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < ranks:
-        return f"fewer than {ranks} ranks are on hosts with a GPU"
-    if needs_own_mpi(variant, ranks) and not launchers.find_open_mpi():
-        return f"its ranks need an Open MPI job: {launchers.INSTALL_OPEN_MPI}"
+def disk_shortfall(*, download: int, cached: int = 0) -> str:
+    """Downloads go to the hub's cache and conversions to ours, which may be on another disk."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    hub, ours = Path(HF_HUB_CACHE).absolute(), cache.root()
+    one_disk = _existing(hub).stat().st_dev == _existing(ours).stat().st_dev
+    for folder, need in [(hub, download + cached)] if one_disk else [(hub, download), (ours, cached)]:
+        if need > (free := free_disk(folder)):
+            return f"It needs {size(need)} of disk at {folder}, and {size(free)} are free."
     return ""
+
+
+def _existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def _cannot_rehearse(cell: Cell, gpus: int, cluster: Cluster, *, may_rehearse: bool) -> str:
+    if not may_rehearse:
+        why = f"CTranslate2's tensor parallel needs {cell.ranks} GPUs, and there are {gpus}"
+        if any(host.partitioned for host in cluster.hosts):
+            why += " that every rank of a host can see: give srun --gpus-per-node, not --gpus-per-task"
+        return why
+    if cell.dtype not in rehearsal.DTYPES:
+        return f"{cell.dtype} needs {cell.ranks} GPUs: a rehearsal computes in float32 and int8 only"
+    return rehearsal.obstacle()
 
 
 def _shortfall(planned: Planned, variant: Variant, shape: Shape, cluster: Cluster) -> str:

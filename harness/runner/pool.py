@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
@@ -51,14 +50,8 @@ class Pool:
             raise HarnessError(f"--ranks is {ranks}, but the MPI job has {len(world.seats)}. Drop --ranks.")
         if not world and launchers.launched_size() > 1:
             raise HarnessError("This way in starts MPI itself. Run it without mpirun, and give it --ranks.")
-        try:
-            # Inside the cache, so that what a worker made is published by a rename.
-            (cache.root() / "work").mkdir(parents=True, exist_ok=True)
-            self._folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=cache.root() / "work"))
-        except OSError as error:
-            raise HarnessError(f"Cannot write to {cache.root()}: {error.strerror}. Set HARNESS_CACHE.") from error
         with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self._folder = stack.enter_context(cache.work_folder())
             self._link: Link = world or (LaunchedLink(ranks) if ranks and ranks > 1 else LocalLink())
             stack.callback(self._link.close)
             self._cleanup = stack.pop_all()
@@ -195,6 +188,7 @@ class Pool:
                 "env": task.env,
                 "preload": task.preload,
                 "own_mpi": [place.host.name for place in job.places] if task.own_mpi else [],
+                "mpirun": task.own_mpi,
                 "memory_limit": task.memory_limit,
                 # A cell that only writes to its log is not getting anywhere.
                 "counts_io": task.kind != "cell",

@@ -9,14 +9,12 @@ from pathlib import Path
 from harness.case.case import Case
 from harness.errors import HarnessError
 from harness.folder import read_folder
-from harness.runner import needs
 from harness.runner.goldens import GoldenFile
-from harness.runner.plan import Cell, Planned, choose_device, free_disk, plan_cell
+from harness.runner.plan import Cell, Planned, choose_device, disk_shortfall, plan_cell
 from harness.runner.pool import Pool
 from harness.runner.reference import Reference, Unavailable
 from harness.runner.settings import Settings
 from harness.runner.shape import Shape
-from harness.runner.task import size
 from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import vocabulary_digests
 
@@ -79,10 +77,9 @@ def too_large(plan: list[Planned], shape: Shape, *, downloads: bool) -> str:
         if all(planned.skip for planned in own) and (large := [planned for planned in own if planned.too_large]):
             least = min(large, key=lambda planned: planned.needs.host * planned.cell.ranks + planned.needs.device)
             return f"It has {shape.parameters / 1e9:.1f} billion parameters. For {least.cell.id}, {least.skip}."
-    disk = needs.checkpoint(shape) + max(planned.needs.disk for planned in plan)
-    if downloads and disk > free_disk():
-        return f"It needs {size(disk)} of disk, and {size(free_disk())} are free."
-    return ""
+    if not downloads:
+        return ""
+    return disk_shortfall(download=shape.checkpoint_bytes, cached=max(planned.needs.disk for planned in plan))
 
 
 def check_family(path: Path, facts: Facts, model: str) -> None:
@@ -109,7 +106,10 @@ async def _prepare(reference: Reference, cells: list[Cell], pool: Pool, settings
     self_sufficient = all(variant.path for variant in variants) and all(cell.ranks == 1 for cell in cells)
 
     def planned(shape: Shape | None) -> list[Planned]:
-        plan = [plan_cell(cell, v, shape, pool.cluster, device) for cell, v in zip(cells, variants, strict=True)]
+        plan = [
+            plan_cell(cell, variant, shape, pool.cluster, device, may_rehearse=settings.device != "cuda")
+            for cell, variant in zip(cells, variants, strict=True)
+        ]
         downloads = not self_sufficient and not case.local and "weights" not in reference.fingerprint
         if shape and not reference.miniature and (why := too_large(plan, shape, downloads=downloads and located)):
             raise _NotHere(why)

@@ -25,7 +25,7 @@ T = TypeVar("T")
 # Part of every seeded model's fingerprint. Stored goldens hold for as long as the weights of
 # this recipe stay as they are, so a change to them needs a new recipe beside it.
 SEED_RECIPE = 1
-_SHAPE_FORMAT = 1
+_SHAPE_FORMAT = 2
 
 
 class Unavailable(HarnessError):
@@ -85,6 +85,8 @@ class Reference:
         """The model with its weights, downloaded or seeded if need be."""
         if self.seeded:
             return await self._once("seed", self._seed)
+        if "weights" not in self.fingerprint or self.case.local:
+            await self._once("quantizer", self._check_quantizer)
         if "weights" not in self.fingerprint:
             await self._fetch(weights=True)
         assert self._path
@@ -186,6 +188,13 @@ class Reference:
                 self.revision, self.fingerprint = found["revision"], found["fingerprint"]
 
         await self._once(f"fetch {weights}", fetch)
+
+    async def _check_quantizer(self) -> None:
+        """Before the download: a quantized checkpoint may need a package that is not installed."""
+        await self._fetch(weights=False)
+        if quantization := (await self.config()).get("quantization_config"):
+            async with self._pool.run(self.task("quantizer", "describing", config=quantization)) as outcome:
+                self.value_of(outcome, "describe")
 
     async def _seed(self) -> Path:
         await self.locate()

@@ -24,9 +24,11 @@ class Shape:
     ffn: int
     vocabulary: int
     checkpoint_dtype: str
+    checkpoint_bytes: int
     tensors: dict[str, int]  # elements by name, with * for a layer's number
     largest_tensor: int
     tp_plan: dict[str, str]  # transformers' own, or ours for T5
+    ep_plan: dict[str, str]  # for experts that `tp_plan` leaves whole
 
     @property
     def parameters(self) -> int:
@@ -38,6 +40,8 @@ class Shape:
     def held(self, variant: Variant, ranks: int) -> int:
         """The parameters on one rank."""
         plan = {name: style for name, style in self.plan_of(variant).items() if style not in _KEEPS_WHOLE}
+        if self.experts % ranks == 0:
+            plan |= self.ep_plan
 
         def is_split(name: str) -> bool:
             if variant.backend == "ctranslate2":

@@ -63,11 +63,10 @@ class Supervisor:
         if hosts := message["own_mpi"]:
             if folder.name != "0":
                 return None  # the first rank's mpirun starts all of them
-            mpirun = launchers.find_open_mpi()
-            assert mpirun
+            mpirun = message["mpirun"]
             command = mpirun.command(len(hosts), hosts=hosts, forward=[*message["env"], "PYTHONPATH"])
             command += [message["python"], _BOOT, "rank", str(folder.parent)]
-            return _spawn(command, mpirun.with_library(env), folder / "log")
+            return _spawn(command, mpirun.nested_variables(env, hosts), folder / "log")
         key = json.dumps([message[name] for name in ("python", "overlays", "env", "preload")])
         server = self._servers.pop(key, None)
         if not server or server.poll() is not None:

@@ -12,6 +12,7 @@ from typing import Any
 from packaging.version import Version
 
 from harness.errors import HarnessError
+from harness.runner.launchers import Launcher
 
 _WATCHED = ("ctranslate2", "transformers", "torch")
 
@@ -81,7 +82,7 @@ class Task:
     ranks: int = 1
     device: str = "cpu"
     every_gpu: bool = False
-    own_mpi: bool = False
+    own_mpi: Launcher | None = None  # starts the workers, where they call MPI_Init themselves
     remote_code: bool = False
     memory: int = 0  # expected, a rank
     memory_limit: int | None = None  # enforced, a rank

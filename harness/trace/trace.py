@@ -9,6 +9,7 @@ from harness.trace import store
 from harness.trace.sketch import Sketch
 
 FORMAT = 1
+UNCOUNTED = -1  # as `rank_bytes`: the backend had no means to count what it holds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """CTranslate2: loading a folder, and what the engine then holds."""
 
 import ctypes
+import math
 import os
 import platform
 import re
@@ -8,10 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.engines.ctranslate2 import stand_in
 from harness.errors import HarnessError
-from harness.folder import read_folder
+from harness.folder import read_folder, without_added_tokens
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
 from harness.trace.sketch import Floats
+from harness.trace.trace import UNCOUNTED
 from harness.worker import cuda
 from harness.worker.backends.ctranslate2_tasks import TASKS, ct2
 
@@ -23,7 +26,6 @@ _OURS = (
     "max_length",
     "max_decoding_length",
 )
-_SPLIT = re.compile(r"/(self_attention|attention|ffn)/linear_\w+/weight$")
 
 
 class CTranslate2:
@@ -37,10 +39,11 @@ class CTranslate2:
         _check_options("decode", load.decode, getattr(task.engine(), task.method), _OURS)
         options = {"intra_threads": load.threads} | dict(load.options)
         if load.ranks > 1:
-            options["tensor_parallel"] = True
-            if load.device == "cuda":
-                cuda.load_library("libnccl.so.2", "nvidia-nccl-cu12")
-        self._engine = task.engine()(load.path, load.device, compute_type=load.dtype, **options)
+            options |= _prepare_ranks(load)
+        with without_added_tokens(self._folder) as path:
+            self._engine = task.engine()(str(path), load.device, compute_type=load.dtype, **options)
+        if load.ranks > 1 and load.device == "cpu" and not stand_in.elements_held():
+            raise Unsupported("this build of CTranslate2 does not call the stand-in library: install PyPI's wheel")
         found = (ct2.MpiInfo.getCurRank(), ct2.MpiInfo.getNRanks()) if load.ranks > 1 else (0, 1)
         if found != (load.rank, load.ranks):
             raise HarnessError(
@@ -66,9 +69,9 @@ class CTranslate2:
         computed = getattr(self._engine, "compute_type", load.dtype)
         computed = "int8_float32" if computed == "int8" else computed
         saturates = load.device == "cpu" and computed.startswith("int8") and not _has_vnni()
-        # The engine does not tell what it holds. It splits these tensors once its world has several ranks.
-        split = {n: t.size for n, t in folder.tensors.items() if load.ranks > 1 and _SPLIT.search(n)}
-        whole = sum(tensor.size for tensor in folder.tensors.values())
+        held = stand_in.elements_held()
+        shares = {name: held[name] / math.prod(t.shape) if name in held else 1 for name, t in folder.tensors.items()}
+        kept = round(sum(tensor.size * shares[name] for name, tensor in folder.tensors.items()))
         notes = ["This CPU's int8 products saturate at 16 bits, which the budget allows for."] * saturates
         if len(load.end_ids) > 1 and load.task != "encoder" and "end_token" not in load.decode:
             ends = [self._task.vocabulary[token] for token in load.end_ids]
@@ -79,9 +82,9 @@ class CTranslate2:
             modes=self._task.modes,
             concurrent=load.ranks == 1,
             saturates=saturates,
-            rank_bytes=whole - sum(split.values()) * (load.ranks - 1) // load.ranks,
-            whole_bytes=whole,
-            split_layers=list(split),
+            rank_bytes=kept if held or load.ranks == 1 else UNCOUNTED,
+            whole_bytes=sum(tensor.size for tensor in folder.tensors.values()),
+            split_layers=[name for name, share in shares.items() if share < 1 and name.endswith("/weight")],
             vocabulary=self._task.vocabulary,
             special_ids=self._task.special_ids(),
             settings=self._task.settings(),
@@ -107,6 +110,19 @@ class CTranslate2:
         if self._load.ranks > 1:
             # The engine leaves this to an exit handler; without it, mpirun ends the slower ranks.
             ctypes.CDLL("libmpi.so.40").MPI_Finalize()
+
+
+def _prepare_ranks(load: Load) -> dict[str, Any]:
+    """The constructor's options for tensor parallel. In a rehearsal, the stand-in library switches it on."""
+    rehearsed = load.device == "cpu"
+    if not hasattr(ct2, "MpiInfo"):
+        raise Unsupported(f"CTranslate2 {ct2.__version__} has no tensor parallel: use 4.1.0 or later")
+    if rehearsed or stand_in.is_loaded():
+        stand_in.attach(rehearse=rehearsed)
+    if rehearsed:
+        return {}
+    cuda.load_library("libnccl.so.2", "nvidia-nccl-cu12")
+    return {"tensor_parallel": True}
 
 
 def _check_options(table: str, options: Iterable[str], function: Any, ours: Sequence[str]) -> None:

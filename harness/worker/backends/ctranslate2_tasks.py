@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.engines.ctranslate2 import stand_in  # noqa: F401  (it has to load before the wheel)
 from harness.errors import HarnessError
 from harness.files import read_json
 from harness.folder import Folder
@@ -91,7 +92,15 @@ class _EncoderDecoder(_Task):
         ids = super().special_ids()
         if self._folder.flag("decoder/start_from_zero_embedding"):
             ids.pop("start", None)  # Marian's names one, and never reads it
-        return ids
+        return ids | {role: self._source.index(token) if token in self._source else -1 for role, token in self._added()}
+
+    def notes(self) -> list[str]:
+        return [f"The engine adds {token} to each source itself, so send yours without." for _, token in self._added()]
+
+    def _added(self) -> Iterator[tuple[str, str]]:
+        for role, name, default in (("source_start", "bos", "<s>"), ("source_end", "eos", "</s>")):
+            if self._folder.adds_to_source(name):
+                yield role, self._folder.config.get(f"{name}_token", default)
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
         sources = [self._tokens(request.prompt, self._source) for request in requests]

@@ -101,12 +101,28 @@ def share_of(model: Any, config: Any) -> Share:
     return Share(rank_bytes, whole_bytes, list(split))
 
 
+def expert_plan(model: Any) -> dict[str, str]:
+    """The model's rules for expert parallel, where its tensor-parallel plan leaves the experts whole."""
+    if not _can_configure("ep_size") or any("experts" in name for name in getattr(model, "_tp_plan", None) or {}):
+        return {}
+    return dict(getattr(model, "_ep_plan", None) or {})
+
+
+def _can_configure(option: str) -> bool:
+    distributed = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
+    return option in getattr(distributed, "__dataclass_fields__", ())
+
+
 def _plan_options(load: Load, config: Any) -> dict[str, Any]:
     plan = dict(load.tp_plan or {})
-    distributed = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
-    if "tp_plan" in getattr(distributed, "__dataclass_fields__", ()):
-        assert distributed
-        return {"distributed_config": distributed(tp_size=load.ranks, tp_plan=plan or None)}
+    if _can_configure("tp_plan"):
+        distributed = transformers.distributed.DistributedConfig
+        sizes = {"tp_size": load.ranks}
+        experts = max(architecture.settings(config, "num_local_experts", "num_experts"), default=0)
+        ours = any("experts" in name for name in plan)
+        if experts and experts % load.ranks == 0 and not ours and expert_plan(architecture.skeleton(config)):
+            sizes["ep_size"] = load.ranks
+        return {"distributed_config": distributed(**sizes, tp_plan=plan or None)}
     if _VERSION < (4, 52) and load.device == "cpu":
         raise Unsupported(f"transformers {transformers.__version__} cannot shard on a CPU")
     if plan:

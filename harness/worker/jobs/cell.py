@@ -69,6 +69,7 @@ def run(context: Context, **arguments: Any) -> dict[str, Any]:
     save_trace(_trace(loaded, runs, reference), context.folder / "trace.safetensors")
     measured = {
         "device": device,
+        "lacks_cuda": backends.lacks_cuda(backend_class) if device != context.device else "",
         "gpu": gpu and gpu.name,
         "device_bytes": gpu and gpu.used(),
         "load_peak_bytes": loading.bytes,

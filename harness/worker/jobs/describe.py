@@ -4,9 +4,11 @@ import re
 from typing import Any
 
 from harness.worker import architecture
-from harness.worker.backends import t5_sharding
+from harness.worker.backends import sharding, t5_sharding
 from harness.worker.job import Context
 from harness.worker.miniature import head_counts
+
+_MXFP4_BITS = 4.25  # with a scale of one byte for every 32 weights
 
 
 def run(context: Context, *, config: dict[str, Any], path: str | None) -> dict[str, Any]:
@@ -31,6 +33,9 @@ def run(context: Context, *, config: dict[str, Any], path: str | None) -> dict[s
     ffn = architecture.settings(
         parsed, "intermediate_size", "d_ff", "ffn_dim", "n_inner", "decoder_ffn_dim", "hidden_dim"
     )
+    quantization = config.get("quantization_config") or {}
+    # What a quantized checkpoint leaves unrounded is in half precision, also where its config names no dtype.
+    dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if quantization else "float32")
     return {
         "model_type": parsed.model_type,
         "task": architecture.task_of(parsed),
@@ -40,8 +45,21 @@ def run(context: Context, *, config: dict[str, Any], path: str | None) -> dict[s
         "width": width,
         "ffn": max((size for size in ffn if isinstance(size, int)), default=4 * width),
         "vocabulary": model.get_input_embeddings().weight.shape[0],
-        "checkpoint_dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
+        "checkpoint_dtype": dtype,
+        "checkpoint_bytes": _checkpoint_bytes(tensors, dtype, quantization),
         "tensors": tensors,
         "largest_tensor": max(parameter.numel() for parameter in model.parameters()),
         "tp_plan": plan,
+        "ep_plan": sharding.expert_plan(model),
     }
+
+
+def _checkpoint_bytes(tensors: dict[str, int], dtype: str, quantization: dict[str, Any]) -> int:
+    plain = 16 if dtype.endswith("16") else 32
+    if quantization.get("quant_method") == "mxfp4":
+        pattern, bits = r"experts\.\w+_proj$", _MXFP4_BITS
+    else:
+        # Other schemes round the weights inside the blocks.
+        pattern = r"\.\*\..*weight$"
+        bits = quantization.get("bits") or (4 if quantization.get("load_in_4bit") else 8 if quantization else plain)
+    return int(sum(count * (bits if re.search(pattern, name) else plain) for name, count in tensors.items()) / 8)

@@ -1,5 +1,6 @@
 """Finds a reference on disk or on the hub, and takes its fingerprint."""
 
+import glob
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ _TOKENIZER = (
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja"),
 )
 _SMALL = ("config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json", *_TOKENIZER)
-_WEIGHTS = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model.bin*", "pytorch_model-*.bin"))
+_TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # These say where and with what a config was saved, not what the model is.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config")
 
@@ -25,16 +27,19 @@ def run(
 ) -> dict[str, Any]:
     """Downloads the weights only if asked. Raises `Unsupported` where the hub does not give them."""
     context.progress("fetching")
-    folder = Path(model) if local else _download(model, revision, (*_SMALL, *["*.py"] * trust.remote_code))
+    code = ("*.py",) if trust.remote_code else ()
+    folder = Path(model) if local else _download(model, revision, (*_SMALL, _TARGET_VOCABULARY, *code))
     if (folder / "adapter_config.json").exists():
         raise HarnessError(f"{model} is an adapter. Merge it into its base model, and name the merged folder.")
     if not (folder / "config.json").is_file():
         raise HarnessError(f"{model} has no config.json, so it is not a Hugging Face model.")
     if (folder / "model.bin").exists() and not _weight_files(folder):
         raise HarnessError(f"{model} is a CTranslate2 folder. The reference is the Hugging Face model.")
-    for patterns in _WEIGHTS:
+    for name in _WEIGHTS:
         if weights and not local and not _weight_files(folder):
-            _download(model, folder.name, patterns)
+            _download(model, folder.name, (name, f"{name}.index.json"))
+            if not (folder / name).is_file() and (shards := _shards(folder, name)):
+                _download(model, folder.name, tuple(map(glob.escape, shards)))
     files = _weight_files(folder)
     if weights and not files:
         raise HarnessError(f"{model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard.")
@@ -47,6 +52,8 @@ def run(
         "config": digest([{k: v for k, v in config.items() if k not in _INCIDENTAL} for config in configs]),
         "tokenizer": hashes(sorted(path for pattern in _TOKENIZER for path in folder.glob(pattern))),
     }
+    if (folder / _TARGET_VOCABULARY).exists():
+        fingerprint["target vocabulary"] = hashes([folder / _TARGET_VOCABULARY])
     if trust.remote_code:
         fingerprint["code"] = hashes(sorted(folder.glob("*.py")))
     if files:
@@ -64,13 +71,19 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in _WEIGHTS:
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            shards = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
-            return shards if all(shard.is_file() for shard in shards) else []
+        shards = [folder / shard for shard in _shards(folder, name)]
+        if shards and all(shard.is_file() for shard in shards):
+            return shards
     return []
+
+
+def _shards(folder: Path, name: str) -> list[str]:
+    """They may have any names, so only the index knows them."""
+    index = folder / f"{name}.index.json"
+    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else []
 
 
 def _file_digest(path: Path, known: Path, context: Context) -> str:

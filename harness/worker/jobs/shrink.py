@@ -36,20 +36,22 @@ def run(
     if found and found.get("length"):
         near = [x for x in architecture.length_limits(trial.config) if 0 <= found["length"] - x.length <= 2]
         found["past"] = f"the {near[0].name} of {near[0].length:,}" if near else ""
-    return found
+    return found and found | {"raised": trial.raised}
 
 
 class _Trial:
     def __init__(self, context: Context, golden: Golden, reference: Any, engine: Any, mode: str) -> None:
         self.config, self.engine = reference.config, asker_for(engine, golden, lambda: context.progress("explaining"))
         self._context, self._reference, self._mode, self._count = context, asker_for(reference, golden), mode, 0
+        self.raised = ""  # the kind of exception that the engine last raised
 
-    def error(self, batch: Sequence[Input]) -> float:
-        """Of the first row, over whole logits."""
-        ((item, expected),) = self._reference.answers(batch[:1], "forward")
+    def error(self, batch: Sequence[Input], row: int = 0) -> float:
+        """Of one row, over whole logits."""
+        ((item, expected),) = self._reference.answers([batch[row]], "forward")
         try:
-            (_, actual), *_ = self.engine.answers(batch, self._mode)
-        except Exception:
+            _, actual = list(self.engine.answers(batch, self._mode))[row]
+        except Exception as error:
+            self.raised = type(error).__name__
             return self._agreed(math.inf)
         with np.errstate(all="ignore"):
             if actual.ndim == 1:
@@ -78,6 +80,10 @@ def _search(trial: _Trial, items: Sequence[Input], golden: Golden, limit: float)
         if trial.error(batch) > limit:
             pairs = ([item, other] for other in batch[1:])
             return _described(next((pair for pair in pairs if trial.error(pair) > limit), batch))
+    # The same request twice is the plainest case of a fault that depends on the row.
+    for pair in ([item, item] for item in items):
+        if trial.error(pair, 1) > limit:
+            return _described(pair) | {"wrong_row": 1}
     for long in golden.group("long"):
         trial.error([long])
         if trial.error(items[:1]) > limit:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
+from harness import cache
 from harness.errors import HarnessError
 
 # uv does not read pip's settings, and a company's index is usually set there.
@@ -46,8 +47,16 @@ class Index:
             lines = [line for line in lock.read_text().splitlines() if line.strip()]
         return {canonicalize_name(Requirement(line).name): line for line in lines}
 
-    def install(self, requirement: str, target: Path) -> None:
-        self._uv(["install", "--no-deps", "--compile-bytecode", f"--target={target}", "-r", "-"], [requirement])
+    def installed(self, name: str, requirement: str, announce: Callable[[str], None] = lambda _: None) -> Path:
+        """A folder of the cache that holds this one package."""
+        path = cache.entry("packages", f"{name}-{sys.implementation.cache_tag}")
+        if not cache.has(path):
+            announce(f"installing {name}")
+            with cache.work_folder() as folder:
+                flags = ["--no-deps", "--compile-bytecode", f"--target={folder / 'package'}"]
+                self._uv(["install", *flags, "-r", "-"], [requirement])
+                cache.publish(folder / "package", path)
+        return path
 
     def releases(self, package: str, bounds: str = "") -> Iterator[str]:
         """Newest first, and only those that this Python can install."""

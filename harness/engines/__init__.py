@@ -1,0 +1,1 @@
+"""What is particular to each library that runs models."""
