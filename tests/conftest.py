@@ -9,12 +9,13 @@ from hypothesis import settings as hypothesis_settings
 
 from benchmarks.common import make_case
 from harness import api
+from harness.explain.explain import explain, to_explain
 from harness.runner.goldens import GoldenFile
 from harness.runner.pool import Pool
 from harness.runner.reference import Reference
 from harness.runner.settings import Settings
 from tests.models import LLAMA
-from tests.planted.catalogue import converted
+from tests.planted.catalogue import FAULTS, converted, planted_case
 
 ROOT = Path(__file__).parents[1]
 ASSETS = Path(sys.prefix) / "assets"
@@ -90,3 +91,19 @@ def command(tmp_path):
         return done
 
     return run_command
+
+
+@pytest.fixture
+def explained(pool, settings, tmp_path):
+    """Takes a case, or the name of a planted fault."""
+
+    def explain_case(case, *, ranks=2, even_if_sound=False):
+        if isinstance(case, str):
+            (fault,) = [fault for fault in FAULTS if fault.name == case]
+            case = pool.wait(planted_case(fault, tmp_path, pool, settings))
+        run = api.Run(pool, replace(settings, ranks=ranks))
+        report = run.run_cases([case], named=True)
+        (cell,) = report.cells[-1:] if even_if_sound else to_explain(report)
+        return pool.wait(explain(cell, run.case_runs[0], pool))
+
+    return explain_case

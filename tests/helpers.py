@@ -3,6 +3,13 @@ import time
 
 import psutil
 
+from benchmarks.common import make_case
+
+
+def case_of(model, **variant):
+    variants = {"x": {"backend": "ctranslate2"} | variant}
+    return make_case("x", {"reference": {"architecture": model}, "variants": variants})
+
 
 def verdicts(report):
     return {f"{cell.variant}-{cell.dtype}-{cell.ranks}": cell.verdict.value for cell in report.cells}

@@ -37,7 +37,7 @@ def test_the_wheel_as_a_newcomer_meets_it(tmp_path, folders):
     installed = set(packages.rglob("*"))
 
     harness, two_ranks = venv / "bin/harness", ("--ranks", "2", "--dtypes", "float32", "--frozen")
-    assert "3 passed, 0 failed" in call(harness, "run", "tiny-llama", *two_ranks)
+    assert "4 passed, 0 failed" in call(harness, "run", "tiny-llama", *two_ranks)
     assert "Wrote cases/my model.toml" in call(harness, "init", "my model")
     assert "1 passed" in call(venv / "bin/python", "-m", "pytest", "cases", "-k", "ct2-float32")
     assert (project / "goldens/my model.safetensors").exists()

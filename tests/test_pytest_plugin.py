@@ -20,18 +20,17 @@ def test_one_test_a_cell(command, tmp_path):
     shipped(tmp_path, "flan-t5-small")
     listed = command("cases", "--ranks", 2, "--collect-only", "-q", module="pytest").stdout
     assert "cases/flan-t5-small.toml::flan-t5-small[sharded-float32-2]" in listed
-    assert "7 tests collected" in listed
+    assert "10 tests collected" in listed
 
 
 def test_k_selects_what_really_runs_and_a_large_case_runs_its_miniature(command, tmp_path):
     shipped(tmp_path, "flan-t5-xxl")
     done = command("cases", "--ranks", 2, "--frozen", "-k", "ct2-float32", "-rs", module="pytest")
-    assert (done.returncode, "1 passed, 1 skipped, 12 deselected" in done.stdout) == (0, True)
-    assert "only on CUDA" in done.stdout
+    assert (done.returncode, "1 passed, 12 deselected, 1 xfailed" in done.stdout) == (0, True)
     assert "Checked as miniatures, not at full size: flan-t5-xxl" in done.stdout
     assert len(json.loads((tmp_path / "reports/latest/report.json").read_text())["cells"]) == 2
     # All skipped, and a miniature in place of the full size, are both incomplete.
-    assert command("cases", "--ranks", 2, "-k", "ct2-float32-2", module="pytest").returncode == 3
+    assert command("cases", "--ranks", 2, "-k", "ct2-float16-2", module="pytest").returncode == 3
     assert command("cases", "--full-size", "-k", "ct2-float32-1", module="pytest").returncode == 3
 
 

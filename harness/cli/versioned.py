@@ -86,9 +86,8 @@ def bisect(
             tasks = matrix.start(run, _using(prepared, axis), [fixed | pins], installer, settings)
             cells = pool.wait(api.all_of(tasks))
             state = _state(cells, probe)
-            reason = next(
-                (cell.reason for cell in cells if cell.untestable), f"{probe} did not run" if probe else "nothing ran"
-            )
+            unrun = f"the {probe} probe did not run" if probe else "nothing ran"
+            reason = next((cell.reason for cell in cells if cell.untestable), unrun)
             said = _in_words(state) if state else f"cannot be tested ({reason[:120]})"
             display.note(f"{', '.join(' '.join(pair) for pair in versions)}: {said}")
             return state

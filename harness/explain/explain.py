@@ -1,6 +1,7 @@
 """Tries on a failed cell each hypothesis that could apply to it."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.explain import experiments, folders, patterns
 from harness.explain.reproducer import write_reproducer
-from harness.explain.shrinking import from_a_length, shrink
+from harness.explain.shrinking import from_a_length, from_the_second_row, shrink
 from harness.explain.subject import Cause, Subject, Untested, subject_of
 from harness.explain.ways_round import WayRound, ways_round
 from harness.report.model import CellResult, Report
@@ -43,12 +44,24 @@ async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
         return result
     subject = await subject_of(cell, run, pool)
 
-    async def from_shrinking(subject: Subject) -> Cause | None:
-        shrunk = await shrink(subject)
+    shrinking = asyncio.ensure_future(shrink(subject))
+
+    async def at_a_length(subject: Subject) -> Cause | None:
+        shrunk = await shrinking
         result.reproducer = await write_reproducer(subject, shrunk, folder / "explain")
         return from_a_length(shrunk)
 
-    hypotheses = [*_hypotheses(subject), ("a fault that starts at a length", from_shrinking)]
+    async def in_one_way_of_serving(subject: Subject) -> Cause | None:
+        with contextlib.suppress(Untested):
+            if cause := from_the_second_row(await shrinking):
+                return cause
+        return await patterns.one_way_of_serving(subject)
+
+    hypotheses = [
+        *_hypotheses(subject),
+        ("a fault of batching, caching, threads or an earlier request", in_one_way_of_serving),
+        ("a fault that starts at a length", at_a_length),
+    ]
     outcomes = await asyncio.gather(*(test(subject) for _, test in hypotheses), return_exceptions=True)
     for (name, _), outcome in zip(hypotheses, outcomes, strict=True):
         if isinstance(outcome, Untested | HarnessError):
@@ -79,6 +92,5 @@ def _hypotheses(subject: Subject) -> Iterator[tuple[str, Hypothesis]]:
     if not sound_alone:
         yield "an ignored option", experiments.ignored_option
     yield "one part of the vocabulary", patterns.few_slices
-    yield "a fault of batching, caching, threads or an earlier request", patterns.one_way_of_serving
     if subject.cell.backend == "ctranslate2" and subject.variant.path and not sound_alone:
         yield "a folder that differs from a fresh conversion", folders.unlike_a_fresh_conversion

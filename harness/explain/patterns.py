@@ -62,19 +62,8 @@ async def one_way_of_serving(subject: Subject) -> Cause | None:
             both = [{name: own[name] for name in first if name in second} for own in (first, second)]
             before, after = map(subject.error_in, both)
             if before > after * CLEAR_GAIN:
-                rows = _later_rows(subject) if (failing, sound) == ("random", "single") else ""
-                return Cause(rows or f"The fault shows only {when}.", before, after, without)
+                return Cause(f"The fault shows only {when}.", before, after, without)
     return None
-
-
-def _later_rows(subject: Subject) -> str:
-    """The first row is the shortest, so where that one is right, padding is not the cause."""
-    rows = subject.trace.probes["random"].sketches
-    wrong = [n for n, name in enumerate(rows, 1) if not subject.fits({name: rows[name]}, subject.budget)]
-    if not wrong or wrong[0] != 2:
-        return ""
-    listed = f"rows {', '.join(map(str, wrong[:-1]))} and {wrong[-1]} are" if len(wrong) > 1 else "row 2 is"
-    return f"The fault shows only from a batch's second row: of {len(rows)}, {listed} wrong."
 
 
 def _sums(subject: Subject) -> tuple[Floats, Floats, Floats]:

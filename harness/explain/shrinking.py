@@ -15,6 +15,7 @@ _PEAK = 2
 class Shrunk:
     rows: list[dict[str, list[int]]]  # a batch
     wrong_row: int = 0
+    first_row: float | None = None  # its error, where the batch is one request twice and the second goes wrong
     raised: str = ""  # the kind of exception, where that is the fault
     entries: list[str]  # where the rows come from
     features: bytes  # for speech, as a .npy file
@@ -49,6 +50,13 @@ async def shrink(subject: Subject) -> Shrunk:
     if not found:
         raise Untested("no request shows the fault in a direct comparison")
     return Shrunk(mode=mode, limit=limit, features=features, **found)
+
+
+def from_the_second_row(shrunk: Shrunk) -> Cause | None:
+    if shrunk.first_row is None:
+        return None
+    text = "The fault shows only from a batch's second row: with one request sent twice, the first answer is right."
+    return Cause(text, shrunk.error, shrunk.first_row, "in the first row")
 
 
 def from_a_length(shrunk: Shrunk) -> Cause | None:

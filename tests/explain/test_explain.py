@@ -2,39 +2,16 @@ import runpy
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
 from benchmarks.common import make_case
-from harness import api
 from harness.case.case import find_case
-from harness.explain.explain import explain, to_explain
+from tests.helpers import case_of
 from tests.models import LLAMA, T5
-from tests.planted.catalogue import FAULTS, planted_case
 from tests.planted.checkpoints import edited_checkpoint, plant_nan
 
 CT2 = {"backend": "ctranslate2"}
-
-
-@pytest.fixture
-def explained(pool, settings, tmp_path):
-    """Takes a case, or the name of a planted fault."""
-
-    def explain_case(case, *, ranks=2, even_if_sound=False):
-        if isinstance(case, str):
-            (fault,) = [fault for fault in FAULTS if fault.name == case]
-            case = pool.wait(planted_case(fault, tmp_path, pool, settings))
-        run = api.Run(pool, replace(settings, ranks=ranks))
-        report = run.run_cases([case], named=True)
-        (cell,) = report.cells[-1:] if even_if_sound else to_explain(report)
-        return pool.wait(explain(cell, run.case_runs[0], pool))
-
-    return explain_case
-
-
-def case_of(model, **variant):
-    return make_case("x", {"reference": {"architecture": model}, "variants": {"x": CT2 | variant}})
 
 
 def reproduce(explanation):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.common import make_case
 from harness import api
 from harness.case.case import find_case
 from harness.errors import HarnessError
@@ -16,6 +15,7 @@ from harness.runner.reference import Reference
 from harness.runner.settings import Settings
 from harness.runner.task import base_environment
 from tests.conftest import ASSETS, ROOT
+from tests.helpers import case_of
 from tests.models import LLAMA, T5
 
 WHEELS = ASSETS / "wheels"
@@ -29,12 +29,6 @@ def matrix(pool, settings):
         return run_matrix([job], api.Run(pool, settings), Installer(WHEELS), against=None, chosen=True)
 
     return run
-
-
-def case_of(model, **variant):
-    return make_case(
-        "x", {"reference": {"architecture": model}, "variants": {"x": {"backend": "ctranslate2"} | variant}}
-    )
 
 
 def test_a_historical_fault_in_the_matrix_and_by_bisection(command, tmp_path):
@@ -118,7 +112,14 @@ def test_transformers_4_seeds_the_same_weights_and_matches_the_golden(pool, fold
 
 
 def test_releases_come_from_the_index_newest_first():
-    assert list(Installer(WHEELS).index.releases("ctranslate2")) == ["4.8.5", "4.7.0", "4.6.3", "4.2.1"]
+    assert list(Installer(WHEELS).index.releases("ctranslate2")) == [
+        "4.8.5",
+        "4.7.0",
+        "4.6.3",
+        "4.3.1",
+        "4.2.1",
+        "4.1.0",
+    ]
 
 
 @pytest.mark.parametrize(

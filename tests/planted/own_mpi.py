@@ -29,3 +29,10 @@ class OwnMpi(Transformers):
         super().close()
         if self.mpi:
             self.mpi.MPI_Finalize()
+
+
+class SaysWhereItRuns(OwnMpi):
+    def __init__(self, load):
+        setting, job = os.environ.get("OMPI_MCA_coll_base_verbose"), os.environ.get("SLURM_JOBID")
+        print(f"cores {len(os.sched_getaffinity(0))}, setting {setting}, Slurm job {job}")
+        super().__init__(load)

@@ -8,10 +8,11 @@ import textwrap
 import pytest
 
 from harness.errors import HarnessError
+from harness.report.model import load_report
 from harness.runner import launchers
 from harness.runner.pool import Pool
 from tests.conftest import ASSETS
-from tests.helpers import eventually, verdicts
+from tests.helpers import eventually, verdicts, write_case
 from tests.models import T5
 
 LIBRARIES = {"mpich": "libmpi.so.12", "openmpi": "libmpi.so.40"}
@@ -57,7 +58,8 @@ def test_a_launcher_of_another_mpi_is_an_error(command):
 
 def test_a_slurm_step_whose_ranks_do_not_meet_is_an_error(command):
     done = command(*SHARDED, module="harness.run", env={"SLURM_STEP_NUM_TASKS": "2"})
-    assert (done.returncode, "started 2 ranks" in done.stderr) == (2, True)
+    assert (done.returncode, "started 2 ranks" in done.stderr, "--mpi=pmi2" in done.stderr) == (2, True, True)
+    assert command("--help", module="harness.run", env={"SLURM_STEP_NUM_TASKS": "2"}).returncode == 0
 
 
 def test_no_mpi_is_one_message_and_one_rank_needs_none(monkeypatch):
@@ -84,18 +86,17 @@ def test_a_backend_that_calls_mpi_init_gets_a_world_of_its_own(run):
     assert "rank 1 exited with status 7" in report.cells[3].reason
 
 
-def test_ctranslate2s_tensor_parallel_up_to_its_refusal_of_the_cpu(run, folders):
-    # By its class, so that the planner does not refuse first.
-    unplanned = {
-        "backend": "harness.worker.backends.ctranslate2:CTranslate2",
-        "own_mpi": True,
-        "path": str(folders(T5)[1]),
-    }
-    variants = {"planned": {"backend": "ctranslate2"}, "real": unplanned}
-    report = run(T5, {name: variant | {"tensor_parallel": True} for name, variant in variants.items()}, ranks=2)
-    assert list(verdicts(report).values()) == ["pass", "skip", "pass", "crash"]
-    assert "only on CUDA" in report.cells[1].reason
-    assert "Tensor Parallel mode can run only on cuda" in report.cells[3].reason
+def test_workers_are_not_held_to_the_core_that_open_mpi_bound_their_rank_to(command, tmp_path):
+    variants = {"x": {"backend": "tests.planted.own_mpi:SaysWhereItRuns", "tensor_parallel": True, "own_mpi": True}}
+    write_case(tmp_path, "x", reference={"architecture": T5}, variants=variants)
+    before = [*mpirun("openmpi"), "--bind-to", "core:overload-allowed"]
+    env = library("openmpi") | {"OMPI_MCA_coll_base_verbose": "0", "SLURM_JOBID": "7", "PRTE_MCA_ras": "^slurm"}
+    goldens = ("--goldens", tmp_path.parent / "shared-goldens")
+    assert command(*goldens, module="harness.run", before=before, env=env | {"PRTE_MCA_plm": "ssh"}).returncode == 0
+    ranks = [rank for x in load_report(tmp_path / "reports/latest").cells for rank in x.by_rank]
+    assert all(f"cores {len(os.sched_getaffinity(0))}," in rank.log for rank in ranks)
+    # The user's own setting reaches the nested job, and Slurm's do not.
+    assert all("setting 0, Slurm job None" in rank.log for rank in ranks[1:])
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import pytest
 from benchmarks.common import make_case
 from harness import api
 from harness.case.case import find_case
-from harness.case.schema import Variant
 from harness.errors import HarnessError
 from harness.runner import host, plan
 from harness.runner.cluster import Cluster
@@ -77,6 +76,23 @@ def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypa
     with Pool(4) as pool:
         report = api.run_cases([find_case("gpt-oss-120b")], pool, settings)
     assert verdicts(report) == {"attention-float32-4": "pass", "gathering-float32-4": "pass"}
+    # The experts are most of the weights.
+    assert all(rank.weight_bytes < 0.3 * cell.whole_bytes for cell in report.cells for rank in cell.by_rank)
+
+
+def test_gpt_oss_is_planned_with_its_experts_split_and_its_checkpoint_packed(pool):
+    case = find_case("gpt-oss-120b")
+    shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
+    planned = plan_cell(Cell("attention", "bfloat16", 8), case.variants["attention"], shape, cluster((8, 8)), "cuda")
+    assert (planned.skip, 27 * GIB < planned.needs.device < 32 * GIB) == ("", True)
+    assert 60 * GIB < shape.checkpoint_bytes < 62 * GIB
+
+
+def test_a_download_is_measured_against_the_hubs_disk(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "/dev/shm/hub")
+    monkeypatch.setattr(plan, "free_disk", lambda folder: GIB if folder.name == "hub" else 100 * GIB)
+    assert plan.disk_shortfall(download=GIB, cached=50 * GIB) == ""
+    assert "2.0 GiB of disk at /dev/shm/hub" in plan.disk_shortfall(download=2 * GIB)
 
 
 def test_the_gather_of_ranks_that_share_a_gpu_is_exact(run):
@@ -88,8 +104,10 @@ def test_the_gather_of_ranks_that_share_a_gpu_is_exact(run):
 
 
 def test_a_plan_that_splits_only_the_output_layer_is_not_sharding(run):
-    case = find_case("gpt-oss-120b")
-    report = run(replace(case, variants={"default": Variant(**SHARDED)}), ranks=2, miniature=True)
+    model = {key: LLAMA[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")}
+    model |= {"model_type": "gpt_oss", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    # Three experts do not divide, which leaves the default plan with the embedding alone.
+    report = run(model | {"num_local_experts": 3, "num_experts_per_tok": 2}, {"x": SHARDED}, inputs=SHORT, ranks=2)
     assert report.cells[1].verdict == "tp-drift"
     assert "no layer of any block" in report.cells[1].reason
 
@@ -116,8 +134,11 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
     case = find_case("flan-t5-xxl")
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
 
+    def planned(ranks, hosts, **options):
+        return plan_cell(Cell("ct2", "float32", ranks), case.variants["ct2"], shape, hosts, "cuda", **options)
+
     def skip(ranks, hosts):
-        return plan_cell(Cell("ct2", "float32", ranks), case.variants["ct2"], shape, hosts, "cuda").skip
+        return planned(ranks, hosts, may_rehearse=False).skip
 
     small = cluster((2, 2))
     small.hosts[0].gpus = [Gpu(str(index), "card", 24 * GIB) for index in range(2)]
@@ -125,6 +146,21 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
     assert "on a GPU, and 24.0 GiB are free" in skip(1, small)
     assert "needs 2 GPUs, and there are 1" in skip(2, cluster((2, 1)))
     assert skip(3, cluster((3, 3))) == "64 heads do not divide over 3 ranks"
+    assert [planned(2, cluster((2, gpus))).rehearsed for gpus in (1, 2)] == [True, False]
+    assert "--gpus-per-node" in skip(2, one_card_a_task())
+
+
+def one_card_a_task():
+    """As under `srun --gpus-per-task=1`: each rank calls its own card GPU 0."""
+    return Cluster([Seat("host", [0, 1], 512 * GIB, [Gpu("0", "card", 80 * GIB, f"GPU-{x}")]) for x in "ab"])
+
+
+def test_ranks_that_each_see_their_own_card_as_gpu_0_have_two_cards():
+    places = one_card_a_task().place(task(2, device="cuda"), [], ())
+    assert [(x.rank, x.gpus[x.local_rank].uuid, x.shared_gpu) for x in places] == [
+        (0, "GPU-a", False),
+        (1, "GPU-b", False),
+    ]
 
 
 def test_each_rank_gets_a_gpu_of_its_own_where_there_are_enough():
@@ -161,9 +197,10 @@ def test_cuda_never_falls_back(run, pool, monkeypatch):
 
 def test_gpus_that_were_there_and_not_used_leave_the_run_incomplete(run, pool, monkeypatch):
     monkeypatch.setattr(pool.cluster.hosts[0], "gpus", [Gpu(f"GPU-none{x}", "card", 80 * GIB) for x in range(2)])
-    monkeypatch.setattr(plan.launchers, "find_open_mpi", lambda: None)
-    report = run(LLAMA, {"x": {"backend": "ctranslate2", "tensor_parallel": True}}, ranks=2)
-    assert (list(verdicts(report).values()), report.exit_status) == (["pass", "skip"], 3)
+    report = run(find_case("tiny-llama"), ranks=2, variants=("ct2",), dtypes=("float32",))
+    assert (list(verdicts(report).values()), report.exit_status) == (["pass", "pass"], 3)
+    assert report.cells[1].rehearsed
+    assert any("ran on the CPU: CTranslate2 finds no GPU" in note for note in report.cells[1].notes)
     assert "though there are 2 GPUs" in report.incomplete[0]
 
 

@@ -75,15 +75,15 @@ class _Trial:
 def _search(trial: _Trial, items: Sequence[Input], golden: Golden, limit: float) -> dict[str, Any] | None:
     if alone := next((item for item in items if trial.error([item]) > limit), None):
         return _shortened(trial, alone, golden.facts.task, limit)
+    # The same request twice has no padding, so only its row can tell the two answers apart.
+    for pair in ([item, item] for item in items):
+        if (error := trial.error(pair, 1)) > limit >= (first := trial.error(pair)):
+            return _described(pair) | {"wrong_row": 1, "error": error, "first_row": first}
     for item in items:
         batch = [item, *(other for other in items if other is not item)]
         if trial.error(batch) > limit:
             pairs = ([item, other] for other in batch[1:])
             return _described(next((pair for pair in pairs if trial.error(pair) > limit), batch))
-    # The same request twice is the plainest case of a fault that depends on the row.
-    for pair in ([item, item] for item in items):
-        if trial.error(pair, 1) > limit:
-            return _described(pair) | {"wrong_row": 1}
     for long in golden.group("long"):
         trial.error([long])
         if trial.error(items[:1]) > limit:

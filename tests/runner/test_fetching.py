@@ -1,0 +1,53 @@
+"""Checkpoints as they are published, and folders as other converters write them."""
+
+import json
+import shutil
+
+import pytest
+
+from harness.errors import HarnessError
+from harness.worker.job import Context
+from harness.worker.jobs import fetch
+from tests.models import LLAMA, T5
+from tests.planted.checkpoints import edit_json, edited_checkpoint
+
+CT2 = {"backend": "ctranslate2"}
+
+
+def test_shards_of_any_name_and_a_target_vocabulary_are_downloaded(tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    shards = ["model_00001-of-00002.safetensors", "part[2].safetensors"]
+    hub = dict.fromkeys(["config.json", "target_vocab.json", "unused.safetensors", *shards], "{}")
+    hub["model.safetensors.index.json"] = json.dumps({"weight_map": dict(enumerate(shards))})
+
+    def download(model, revision, patterns):
+        (folder := tmp_path / "commit").mkdir(exist_ok=True)
+        for name in filter_repo_objects(hub, allow_patterns=list(patterns)):
+            (folder / name).write_text(hub[name])
+        return folder
+
+    monkeypatch.setattr(fetch, "_download", download)
+    context = Context(folder=tmp_path, rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
+    found = fetch.run(context, model="a/b", local=False, revision=None, weights=True, digests=str(tmp_path))
+    assert {path.name for path in (tmp_path / "commit").iterdir()} == hub.keys() - {"unused.safetensors"}
+    assert {"weights", "target vocabulary"} < found["fingerprint"].keys()
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes"])
+def test_a_quantized_reference_is_refused_before_its_weights_are_asked_for(run, folders, tmp_path, method):
+    quantization = {"quant_method": method} | ({"load_in_4bit": True} if method == "bitsandbytes" else {"bits": 4})
+    model = edited_checkpoint(folders(LLAMA)[0], tmp_path / "model", config={"quantization_config": quantization})
+    (model / "model.safetensors").unlink()
+    with pytest.raises(HarnessError, match=f"quantized with {method}.*Name the model that it was made from.*install"):
+        run({"model": str(model)}, {"x": CT2})
+
+
+@pytest.mark.parametrize(("key", "verdict"), [("add_source_eos", "pass"), ("add_source_bos", "mismatch")])
+def test_a_folder_that_adds_source_tokens_itself_must_add_the_tokenizers(run, folders, tmp_path, key, verdict):
+    folder = shutil.copytree(folders(T5)[1], tmp_path / "folder")
+    edit_json(folder / "config.json", lambda config: config.update({key: True}))
+    inputs = {"prompts": ["▁5 ▁6 </s>", "▁7 </s>"], "max_new_tokens": 4}
+    (cell,) = run({"model": str(folders(T5)[0])}, {"x": CT2 | {"path": str(folder)}}, inputs=inputs).cells
+    assert cell.verdict == verdict
+    assert any("to each source itself" in note for note in cell.notes)
