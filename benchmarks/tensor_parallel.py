@@ -62,9 +62,9 @@ def sized(full: dict[str, Any], *, biases: bool, grouped: bool) -> dict[str, Any
         elif re.search("(^n|^num|attention)_heads?$", key):
             config[key] = HEADS
         elif key in ("hidden_size", "d_model", "n_embd", "dim"):
-            config[key] = value * HEADS // heads
+            config[key] = value * HEADS // heads // 16 * 16
     if "new_decoder_architecture" in full:
-        return config | {"new_decoder_architecture": grouped, "multi_query": False}
+        return config | {"new_decoder_architecture": True, "multi_query": False}
     return config | ({"multi_query": grouped} if "multi_query" in full else {})
 
 
@@ -77,7 +77,7 @@ def trials(model_type: str) -> Iterator[Trial]:
             small = without_windows(miniature.shrink(given, architecture.read_config(given).to_dict()))
             parsed = architecture.read_config(small)
             parsed.pad_token_id = 0
-            names = [name for name, _ in architecture.skeleton(parsed).named_parameters()]
+            names = [name for name, _ in architecture.skeleton(parsed).named_parameters() if "vision" not in name]
             has_biases = any(re.search(r"(?i)(attn|attention)\.(?!.*(norm|relative)).*\.bias$", x) for x in names)
             yield Trial(model_type, has_biases, grouped, small)
 

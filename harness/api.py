@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness.case.case import Case, build_case
-from harness.compare.verdict import Verdict
+from harness.compare.verdict import SkipCause
 from harness.errors import HarnessError
 from harness.folder import read_folder
 from harness.report.blame import blame
-from harness.report.files import drop_drawn, write_all
-from harness.report.model import WRONG_CALL, CellResult, Report, drop_other_traces, save_report
+from harness.report.files import write_all
+from harness.report.model import CellResult, Report, drop_other_traces, save_report
+from harness.report.status import conclude, exit_status
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun, Libraries
 from harness.runner.plan import Cell, Planned, cells_of, check_selection, choose_device
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, prepare
 from harness.runner.settings import Settings
+from harness.superseding import UNFINISHED, drop_drawn
 
 T = TypeVar("T")
 
@@ -31,7 +33,7 @@ class Run:
 
     def __init__(self, pool: Pool, settings: Settings, display: Display | None = None) -> None:
         self.pool, self.settings, self._display = pool, settings, display
-        self.report = Report(finished=False, incomplete=["the run did not finish."])
+        self.report = Report(finished=False, incomplete=[UNFINISHED])
         self.resumable: dict[str, CellResult] = {}  # results to keep, by their identity
         self._runs: list[tuple[CaseRun, slice]] = []
         if display:
@@ -65,7 +67,7 @@ class Run:
         plan = plan or prepared.plan
         rows = {planned.cell: row for row, planned in enumerate(plan, len(cells))}
         self._runs.append((run, slice(len(cells), len(cells) + len(plan))))
-        cells += [run.blank(cell, Verdict.SKIP, _NOT_RUN) for cell in rows]
+        cells += [run.skip(cell, SkipCause.UNFINISHED, _NOT_RUN) for cell in rows]
         for note in prepared.notes:
             self.note(note)
         if self._display:
@@ -93,7 +95,7 @@ class Run:
         waiting = [cell for identity, cell in self.resumable.items() if identity not in reached]
         kept = {(cell.place, cell.libraries): cell for cell in waiting}
         cells = [kept.get((cell.place, cell.libraries), cell) if not cell.ran else cell for cell in self.report.cells]
-        self.report.exit_status = self.report.status()
+        self.report.exit_status = exit_status(self.report.cells, incomplete=self.report.incomplete)
         drop_drawn(self.settings.report_dir)
         save_report(self.report.model_copy(update={"cells": cells}), self.settings.report_dir)
 
@@ -105,28 +107,22 @@ class Run:
                 yield
         except HarnessError as error:
             if self.report.cells:
-                self.report.incomplete, self.report.exit_status = [str(error)], WRONG_CALL
-                write_all(self.report, self.settings.report_dir)
+                self.report.errors, self.report.incomplete = [str(error)], []
+                write_all(conclude(self.report), self.settings.report_dir)
             raise
         finally:
             self.pool.cancel()
 
-    def finish(self, *, named: bool) -> Report:
+    def finish(self, *, named: bool, incomplete: Sequence[str] = ()) -> Report:
         """`named`: the cases were asked for by name, so a miniature is not what was asked for."""
-        report = self.report
-        report.finished = all(cell.reason != _NOT_RUN for cell in report.cells)
-        reasons = [] if report.finished else ["the run was interrupted."]
-        reasons += ["no cell ran."] * (report.finished and not any(cell.ran for cell in report.cells))
-        strict = [cell for run, rows in self._runs for cell in report.cells[rows] if run.settings.strict]
-        if count := sum(not cell.ran and not cell.impossible for cell in strict):
-            reasons.append(f"--strict allows no skip, and there were {count}.")
+        report, reasons = self.report, list(incomplete)
+        report.finished = all(cell.skip_cause is not SkipCause.UNFINISHED for cell in report.cells)
         for run, rows in self._runs:
             if run.prepared.fell_back and (named or run.settings.strict):
                 reasons.append(f"only the miniature of {run.case.name} ran. Pass --miniature if that is enough.")
             reasons += self._unused_gpus(run, report.cells[rows])
-        report.incomplete = list(dict.fromkeys(reasons))
-        report.exit_status = report.status()
-        write_all(report, self.settings.report_dir)
+        report.incomplete = reasons
+        write_all(conclude(report), self.settings.report_dir)
         drop_other_traces(report, self.settings.report_dir)
         return report
 

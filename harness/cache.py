@@ -1,8 +1,11 @@
 """Where conversions, seeded models and the goldens of `check` are kept."""
 
 import contextlib
+import fcntl
+import glob
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,13 +35,44 @@ def work_folder() -> Iterator[Path]:
     """Inside the cache, so that what is made in it is published by a rename."""
     try:
         (root() / "work").mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=root() / "work"))
+        folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}@{socket.gethostname()}@", dir=root() / "work"))
     except OSError as error:
         raise HarnessError(f"Cannot write to {root()}: {error.strerror}. Set HARNESS_CACHE.") from error
+    with _locked(folder):
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear_abandoned_work() -> None:
+    """What killed runs left on this host. The lock tells of a run in another container, whose pid means nothing."""
+    for folder in (root() / "work").glob(f"*@{glob.escape(socket.gethostname())}@*"):
+        if not Path("/proc", folder.name.partition("@")[0]).exists():
+            with contextlib.suppress(OSError), _locked(folder) as ours:
+                if ours:
+                    shutil.rmtree(folder)
+
+
+def full_disk_advice() -> str:
+    return (
+        f"the disk is full (no space left for {root()}, or for the hub's cache). "
+        "Run `harness cache --prune`, or set HARNESS_CACHE and HF_HOME to a larger disk."
+    )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        yield folder
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            yield not isinstance(error, BlockingIOError)  # some network file systems have no such locks
+        else:
+            yield True
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
 
 
 def publish(made: Path, destination: Path) -> None:

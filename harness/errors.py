@@ -3,3 +3,7 @@
 
 class HarnessError(Exception):
     """A wrong call, case file or installation. The message names the cause and the mend."""
+
+
+class BrokenLibrary(HarnessError):
+    """A library that is installed does not import. In a matrix, that is a fault of the release."""

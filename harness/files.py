@@ -9,6 +9,15 @@ from typing import Any
 
 from harness.errors import HarnessError
 
+_IMPOSTORS: dict[tuple[bytes, ...], str] = {
+    (b"version https://git-lfs",): "a Git LFS pointer, not the file itself. Run: git lfs pull",
+    (
+        b"pk\x03\x04",
+    ): "a zip archive, as PyTorch checkpoints and Excel workbooks also are. Unpack, convert or export it.",
+    (b"\x1f\x8b",): "a gzip archive. Unpack it.",
+    (b"<!doctype html", b"<html"): "a web page. Download the file itself, not the page that shows it.",
+}
+
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -33,8 +42,20 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
+    except RecursionError as error:
+        raise HarnessError(f"{path} is nested too deeply to be read.") from error
     except ValueError as error:
+        refuse_impostor(path)
         raise HarnessError(f"{path} is not valid JSON: {error}.") from error
+
+
+def refuse_impostor(path: Path) -> None:
+    """Raises where a copy or a download has left something else under the file's name."""
+    with path.open("rb") as file:
+        start = file.read(64).lstrip().lower()
+    for signatures, problem in _IMPOSTORS.items():
+        if start.startswith(signatures):
+            raise HarnessError(f"{path} is {problem}")
 
 
 def digest(value: Any) -> str:

@@ -14,16 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.errors import HarnessError
-from harness.files import read_json, write_json
+from harness.files import read_json, refuse_impostor, write_json
+from harness.weights import count_non_finite
 
 _DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 _TASKS = {
-    "TransformerSpec": "encoder-decoder",
+    **dict.fromkeys(("TransformerSpec", "TransformerBase", "TransformerBig"), "encoder-decoder"),
     "TransformerDecoderSpec": "decoder",
     "TransformerEncoderSpec": "encoder",
     "WhisperSpec": "speech",
 }
-_OLDEST_BINARY_VERSION = 4  # the first that names each tensor's type
+_BINARY_VERSIONS = range(2, 100)  # the first has no name for its kind of model, and a larger number is not one
+_DTYPES_BY_SIZE = {4: "float32", 2: "int16", 1: "int8"}  # before binary version 4
+_WEIGHTS = ("/weight", "/bias", "/gamma", "/beta")
+_DEFAULT_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Folder:
     spec: str
     tensors: dict[str, Tensor]
     config: dict[str, Any]
+    binary_version: int
 
     @property
     def task(self) -> str:
@@ -53,10 +58,18 @@ class Folder:
                 {
                     tensor.dtype
                     for name, tensor in self.tensors.items()
-                    if tensor.shape and tensor.dtype != "int32" and not name.endswith("_scale")
+                    if tensor.shape and tensor.dtype != "int32" and not name.endswith(("_scale", "_token"))
                 }
             )
         )
+
+    def partly_stored(self) -> list[str]:
+        """The rounded types that only some of the weights have, of those that a converter would give that type."""
+        weights = {name: x for name, x in self.tensors.items() if x.shape and name.endswith(_WEIGHTS)}
+        matrices = {x.dtype for name, x in weights.items() if len(x.shape) == 2 and name.endswith("/weight")}
+        floats = {x.dtype for x in weights.values() if "float" in x.dtype}
+        partly = {x for group in (floats, matrices) if len(group) > 1 for x in group if x != "float32"}
+        return sorted(partly)
 
     @property
     def parameters(self) -> int:
@@ -79,13 +92,39 @@ class Folder:
         """Whether the engine itself adds "bos" or "eos" to each source. Old folders say so in model.bin."""
         return bool(self.config.get(f"add_source_{token}")) or self.flag(f"with_source_{token}")
 
+    def non_finite(self) -> dict[str, int]:
+        counts = {name: count_non_finite(self.content(name), x.dtype) for name, x in self.tensors.items() if x.size}
+        return {name: count for name, count in counts.items() if count}
+
+    def special_tokens(self) -> dict[str, str | None]:
+        """By the keys of config.json. Folders from before 3.0 have them in model.bin."""
+        if self.binary_version >= 6:
+            return {key: value for key, value in self.config.items() if key.endswith("_token")}
+        tokens: dict[str, str | None] = {
+            key: self.content(key).tobytes().decode() if key in self.tensors else default
+            for key, default in _DEFAULT_TOKENS.items()
+        }
+        if self.task == "encoder-decoder":
+            start = (
+                "bos_token" if "with_target_bos" not in self.tensors or self.flag("with_target_bos") else "eos_token"
+            )
+            tokens["decoder_start_token"] = None if self.flag("user_decoder_start_tokens") else tokens[start]
+        return tokens
+
     def vocabulary(self, side: str = "target") -> list[str]:
-        for stem in ("vocabulary", "shared_vocabulary", f"{side}_vocabulary"):
+        """From the file that the engine reads."""
+        for stem in ("shared_vocabulary", f"{side}_vocabulary") if self.task == "encoder-decoder" else ("vocabulary",):
             if (path := self.path / f"{stem}.json").exists():
-                return list(read_json(path))
+                tokens = read_json(path)
+                if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+                    raise HarnessError(f"{path} is not a list of tokens. Copy it again, or convert the model again.")
+                return tokens
             if (path := self.path / f"{stem}.txt").exists():
-                return path.read_bytes().decode().removesuffix("\n").split("\n")
-        raise HarnessError(f"{self.path} has no vocabulary file. Copy the whole folder, or convert again.")
+                refuse_impostor(path)
+                lines = path.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
+                # A token may itself end in a carriage return, so only a file in which all do is from Windows.
+                return [line[:-1] for line in lines] if all(line.endswith("\r") for line in lines) else lines
+        raise HarnessError(f"{self.path} lacks its {side} vocabulary. Copy the whole folder, or convert again.")
 
 
 def read_folder(path: Path) -> Folder:
@@ -96,13 +135,16 @@ def read_folder(path: Path) -> Folder:
         raise HarnessError(
             f"{path} is not a CTranslate2 folder: it has no model.bin. Give the folder that the converter wrote."
         )
+    refuse_impostor(weights)
     try:
         with weights.open("rb") as file:
-            spec, tensors = _read_index(file)
-    except (struct.error, ValueError, IndexError) as error:
+            version, spec, tensors = _read_index(file)
+    except (struct.error, ValueError, LookupError) as error:
         raise HarnessError(f"{weights} is cut short or damaged. Copy it again, or convert the model again.") from error
-    config = path / "config.json"
-    return Folder(path, spec, tensors, read_json(config) if config.exists() else {})
+    config = read_json(path / "config.json") if (path / "config.json").exists() else {}
+    if not isinstance(config, dict):
+        raise HarnessError(f"{path / 'config.json'} is not a JSON object. Copy it again, or convert the model again.")
+    return Folder(path, spec, tensors, config, version)
 
 
 def with_config(folder: Folder, changes: Mapping[str, Any], destination: Path) -> Path:
@@ -131,22 +173,24 @@ def without_added_tokens(folder: Folder) -> Iterator[Path]:
         yield path
 
 
-def _read_index(file: BinaryIO) -> tuple[str, dict[str, Tensor]]:
+def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, Tensor]]:
     def number(code: str) -> int:
         return int(struct.unpack(code, file.read(struct.calcsize(code)))[0])
 
     def text() -> str:
         return file.read(number("<H"))[:-1].decode()
 
-    if number("<I") < _OLDEST_BINARY_VERSION:
+    if (version := number("<I")) not in _BINARY_VERSIONS:
         raise ValueError("unknown binary version")
     spec, _revision = text(), number("<I")
     tensors = {}
     for _ in range(number("<I")):
         name = text()
         shape = tuple(number("<I") for _ in range(number("<B")))
-        dtype, size = _DTYPES[number("<B")], number("<I")
+        code, count = number("<B"), number("<I")
+        dtype, size = (_DTYPES[code], count) if version >= 4 else (_DTYPES_BY_SIZE[code], code * count)
         tensors[name] = Tensor(shape, dtype, file.tell(), size)
         file.seek(size, 1)
-    number("<I")  # the count of aliases follows the last tensor, unless the file was cut
-    return spec, tensors
+    if version >= 3:
+        number("<I")  # the count of aliases follows the last tensor, unless the file was cut
+    return version, spec, tensors

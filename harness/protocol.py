@@ -63,6 +63,8 @@ class Loaded:
     whole_bytes: int = 0  # weights of the whole model
     split_layers: Sequence[str] = ()
     vocabulary: Sequence[str] = ()
+    source_vocabulary: Sequence[str] = ()  # where input has a vocabulary of its own
+    end_ids: Sequence[int] = ()  # all that its own files stop at, where they can name several
     special_ids: Mapping[str, int] = field(default_factory=dict)  # "end", "start", "bos", "unk"
     settings: Mapping[str, Any] = field(default_factory=dict)  # held to the reference's of the same name
     notes: Sequence[str] = ()

@@ -64,7 +64,8 @@ class CaseFile(pytest.File):
         except HarnessError as error:
             raise self.CollectError(str(error)) from None
         for cell in cells:
-            yield CellItem.from_parent(self, name=f"{case.name}[{cell.id}]", case=case, cell=cell)
+            name = f"{case.name}[{cell.id}]".replace("\n", "\\n")
+            yield CellItem.from_parent(self, name=name, case=case, cell=cell)
 
 
 class CellItem(pytest.Item):

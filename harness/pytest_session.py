@@ -11,12 +11,16 @@ from harness.api import Run
 from harness.case.case import Case, load_case
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
-from harness.report.model import PASSED, CellResult
-from harness.report.text import failure_text, printable
+from harness.report.files import write_all
+from harness.report.model import CellResult, Report
+from harness.report.status import conclude
+from harness.report.text import failure_text, left_out_text, one_line, printable
 from harness.runner.plan import Cell, cells_of
 from harness.runner.pool import Pool
 from harness.runner.prepare import prepare
 from harness.runner.settings import Settings
+from harness.statuses import PASSED
+from harness.superseding import supersede
 
 Started = dict[Cell, asyncio.Task[CellResult]]
 
@@ -24,7 +28,16 @@ Started = dict[Cell, asyncio.Task[CellResult]]
 class Session:
     def __init__(self, config: pytest.Config) -> None:
         names = ("ranks", "device", "timeout", "miniature", "frozen", "strict", "goldens", "report-dir")
-        self._settings = Settings(**{name.replace("-", "_"): config.getoption(f"harness_{name}") for name in names})
+        options = {name.replace("-", "_"): config.getoption(f"harness_{name}") for name in names}
+        self._writes = not config.getoption("collectonly")
+        if self._writes:
+            supersede(options["report_dir"])
+        if worker := getattr(config, "workerinput", None):
+            options["report_dir"] /= worker["workerid"]  # each xdist process has only some of the cells
+        self._settings = Settings(**options)
+        self._selected: set[tuple[Path, str, Cell]] = set()
+        self._reported: set[tuple[Path, str, Cell]] = set()
+        self._errors: list[str] = []
         self._full_size = config.getoption("harness_full-size")
         self._stack = contextlib.ExitStack()
         self._run: Run | None = None
@@ -32,32 +45,51 @@ class Session:
         self.summary: list[str] = []
 
     def collect(self, path: Path) -> tuple[Case, list[Cell]]:
-        case = load_case(path)
+        try:
+            case = load_case(path)
+        except HarnessError as error:
+            self._errors.append(str(error))
+            raise
         return case, cells_of(case, self._settings, self._settings.ranks or 1)
 
     def test(self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]]) -> None:
+        self._selected |= {(x.folder, x.name, y) for x, y in selected}
         try:
             result = self._result(case, cell, selected)
         except HarnessError as error:
+            self._errors.append(str(error))
             raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+        self._reported.add((case.folder, case.name, cell))
         if result.failed:
             pytest.fail(failure_text(result), pytrace=False)
+        if self._settings.strict and not result.impossible:
+            missing = (
+                [f"{x.probe}: {x.reason}" for x in result.left_out if x.required] if result.ran else [result.reason]
+            )
+            if missing:
+                pytest.fail(one_line(f"--harness-strict allows no skip: {missing[0]}"), pytrace=False)
         if result.verdict is Verdict.XFAIL:
-            pytest.xfail(printable(result.reason))
+            pytest.xfail(one_line(result.reason))
         if result.verdict is Verdict.SKIP:
-            if self._settings.strict and not result.impossible:
-                pytest.fail(printable(f"--harness-strict allows no skip: {result.reason}"), pytrace=False)
-            raise pytest.skip.Exception(printable(result.reason), _use_item_location=True)
+            raise pytest.skip.Exception(one_line(result.reason), _use_item_location=True)
 
     def finish(self) -> int:
         with self._stack:
-            if not self._run or not self._run.report.cells:
+            errors = list(dict.fromkeys(self._errors))
+            if not self._run:
+                if errors and self._writes:
+                    write_all(conclude(Report(errors=errors)), self._settings.report_dir)
                 return PASSED
             self._run.pool.cancel()
-            report = self._run.finish(named=True)
-        self.summary = [printable(line) for line in (*report.notes, *(f"Incomplete: {x}" for x in report.incomplete))]
+            self._run.report.errors = errors
+            unreported = ["the session ended before all its cells had run."] if self._selected - self._reported else []
+            report = self._run.finish(named=True, incomplete=[] if errors else unreported)
+        in_part = [f"{cell.title}: {left_out_text(cell)}" for cell in report.cells if cell.left_out]
+        self.summary = [
+            one_line(x) for x in (*in_part, *report.notes, *(f"Incomplete: {x}" for x in report.incomplete))
+        ]
         if small := dict.fromkeys(cell.case for cell in report.cells if cell.miniature):
-            self.summary.append(printable(f"Checked as miniatures, not at full size: {', '.join(small)}."))
+            self.summary.append(one_line(f"Checked as miniatures, not at full size: {', '.join(small)}."))
         return report.exit_status
 
     def _result(self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]]) -> CellResult:

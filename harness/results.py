@@ -8,7 +8,6 @@ from typing import Any
 
 from harness import api
 from harness.case.case import find_cases
-from harness.case.schema import nearest
 from harness.errors import HarnessError
 from harness.report import model
 from harness.report.files import superseding
@@ -16,6 +15,9 @@ from harness.report.formats import row_of
 from harness.report.text import failure_text, first_failures
 from harness.runner.pool import Pool
 from harness.runner.settings import Settings, comma_list
+from harness.spelling import nearest
+from harness.statuses import PASSED
+from harness.superseding import DEFAULT_REPORT_DIR
 
 Location = str | PathLike[str]
 
@@ -60,7 +62,7 @@ class Results:
     def assert_passed(self) -> None:
         """Raises AssertionError wherever the command would exit with another status than 0."""
         __tracebackhide__ = True
-        if self.exit_status != model.PASSED:
+        if self.exit_status != PASSED:
             failures = [failure_text(cell) for cell, _ in first_failures(self._report.cells)]
             incomplete = [f"Incomplete: {reason}" for reason in self._report.incomplete]
             raise AssertionError("\n".join([*failures, *incomplete, self._report.tally()]))
@@ -68,23 +70,24 @@ class Results:
 
 def run_cases(*cases: Location, **options: Any) -> Results:
     """As `harness run`. Options have the flags' names, with _ for -."""
-    settings = _settings(options)
-    with superseding(settings.report_dir), Pool(settings.ranks) as pool:
-        found = find_cases([fspath(case) for case in cases])
-        return _results(api.run_cases(found, pool, settings, named=bool(cases)))
+    with superseding(_report_dir(options)):
+        settings, found = _settings(options), find_cases([fspath(case) for case in cases])
+        with Pool(settings.ranks) as pool:
+            return _results(api.run_cases(found, pool, settings, named=bool(cases)))
 
 
 def check(reference: Location, converted: Location | None = None, **options: Any) -> Results:
     """As `harness check`. Options have the flags' names, with _ for -."""
-    own = {field.name: options.pop(field.name) for field in fields(api.Check) if field.name in options}
-    if isinstance(audio := own.pop("audio", ()), str | PathLike):
-        audio = [audio]
-    if not isinstance(own.get("prompts"), str | PathLike | None):
-        raise HarnessError("`prompts` is the path of a file. For a list of prompts, write a case.")
-    folder = None if converted is None else Path(converted)
-    asked, settings = api.Check(reference=fspath(reference), converted=folder, audio=audio, **own), _settings(options)
-    with superseding(settings.report_dir), Pool(settings.ranks) as pool:
-        return _results(api.run_cases([asked.case(pool, settings)], pool, settings))
+    with superseding(_report_dir(options)):
+        own = {field.name: options.pop(field.name) for field in fields(api.Check) if field.name in options}
+        if isinstance(audio := own.pop("audio", ()), str | PathLike):
+            audio = [audio]
+        if not isinstance(own.get("prompts"), str | PathLike | None):
+            raise HarnessError("`prompts` is the path of a file. For a list of prompts, write a case.")
+        folder, settings = None if converted is None else Path(converted), _settings(options)
+        asked = api.Check(reference=fspath(reference), converted=folder, audio=audio, **own)
+        with Pool(settings.ranks) as pool:
+            return _results(api.run_cases([asked.case(pool, settings)], pool, settings))
 
 
 def load_results(path: Location) -> Results:
@@ -96,6 +99,10 @@ def _results(report: model.Report) -> Results:
     if not report.finished:
         raise KeyboardInterrupt  # the run took it, to keep its results
     return Results(report)
+
+
+def _report_dir(options: dict[str, Any]) -> Path:
+    return Path(options.get("report_dir") or DEFAULT_REPORT_DIR)
 
 
 def _settings(options: dict[str, Any]) -> Settings:

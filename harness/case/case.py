@@ -1,8 +1,8 @@
 """A case as the runner takes it: checked, with its prompts read and its paths resolved."""
 
 import hashlib
+import os
 import re
-import tomllib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.case import prompts
-from harness.case.schema import CaseFile, Limits, Prompt, Reference, Variant, nearest
+from harness.case.reading import read_toml
+from harness.case.schema import CaseFile, Limits, Prompt, Reference, Variant
 from harness.errors import HarnessError
+from harness.spelling import nearest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the cases inside the package; a checkout has them beside it.
@@ -25,6 +27,7 @@ class Case:
     name: str
     reference: Reference
     local: bool  # whether `reference.model` is a folder, by its full path, and not a hub id
+    named: dict[str, str | None]  # `model` and `revision` as they were written, to tell whose a golden is
     prompts: list[Prompt]
     audio: list[Path]
     source_language: str | None
@@ -85,10 +88,7 @@ def names_a_model(name: str) -> bool:
 
 
 def load_case(path: Path, *, called: str | None = None, packaged: bool = False) -> Case:
-    try:
-        values = tomllib.loads(prompts.read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise HarnessError(f"{path} is not valid TOML: {error}.") from error
+    values = read_toml(path)
     folder = path.resolve().parent
     called = called or (path.stem if folder == Path("cases").resolve() else str(path))
     return build_case(values, name=path.stem, folder=folder, source=path, command=("run", called), packaged=packaged)
@@ -122,6 +122,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
         name=name,
         reference=reference,
         local=local,
+        named={"model": named and os.path.normpath(named), "revision": reference.revision},
         prompts=texts,
         audio=audio,
         source_language=inputs.source_language,

@@ -3,15 +3,19 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.case.reading import MOST_FILE_BYTES, TOO_DEEP, read_text, too_deep
 from harness.case.schema import Prompt, parse_prompt
 from harness.errors import HarnessError
 
-MOST_FILE_BYTES = 16 << 20
 MOST_PROMPTS = 10_000
 MOST_PROMPT_CHARACTERS = 1_000_000
+_DELIMITERS = ",;\t|"
+_HEADING = re.compile(rf'(?:^|[{_DELIMITERS}]) *"? *prompt *"? *(?:$|[{_DELIMITERS}])', re.I)
+_MOST_TITLE_LINES = 20
 AUDIO = (".wav", ".flac", ".mp3", ".ogg")
 
 # Short and long, questions and continuations, code, digits and other scripts. Every golden that
@@ -29,24 +33,8 @@ BUILT_IN = (
 )
 
 
-def read_text(path: Path) -> str:
-    try:
-        if (size := path.stat().st_size) > MOST_FILE_BYTES:
-            raise HarnessError(f"{path} has {size:,} bytes; the limit is {MOST_FILE_BYTES:,}. Split it.")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise HarnessError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise HarnessError(f"{path}, line {line}: the file is not UTF-8. Save it as UTF-8.") from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise HarnessError(f"{path}, line {line}: a NUL character, so this is not UTF-8 text. Save it as UTF-8.")
-    return text
-
-
 def read_prompts(path: Path) -> list[Prompt]:
-    readers = {".txt": _lines, ".jsonl": _json_lines, ".csv": _rows}
+    readers = {".txt": _lines, ".jsonl": _json_lines, ".csv": _rows, ".tsv": _rows}
     if (reader := readers.get(path.suffix.lower())) is None:
         raise HarnessError(f"{path}: prompts come as {', '.join(readers)}. Rename or convert the file.")
     prompts = [prompt for prompt in reader(read_text(path), path) if not isinstance(prompt, str) or prompt.strip()]
@@ -74,9 +62,17 @@ def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
         if not line.strip():
             continue
         try:
-            value = json.loads(line)
+            if too_deep(value := json.loads(line)):
+                raise RecursionError
+        except RecursionError:
+            raise HarnessError(f"{path}, line {number} {TOO_DEEP}.") from None
         except ValueError as error:
             raise HarnessError(f"{path}, line {number}: not JSON ({error}). Write one value a line.") from error
+        if isinstance(value, dict):
+            keys = [key.strip().lower() for key in value]
+            if keys.count("prompt") > 1:
+                raise HarnessError(f"{path}, line {number}: two keys are spelled `prompt`. Keep one.")
+            value = dict(zip(keys, value.values(), strict=True))
         prompt = value.get("prompt", value) if isinstance(value, dict) else value
         try:
             yield prompt if isinstance(prompt, str) else parse_prompt(prompt)
@@ -88,16 +84,37 @@ def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
 
 
 def _rows(text: str, path: Path) -> Iterator[str]:
+    lines = io.StringIO(text).readlines()
+    # What stands above the headings is a title, or Excel's `sep=` line.
+    found = (number for number, line in enumerate(lines[:_MOST_TITLE_LINES]) if _HEADING.search(line.rstrip("\n")))
+    if (start := next(found, None)) is None:
+        raise HarnessError(f"{path}: no row of headings names a column `prompt`. Add one.")
     csv.field_size_limit(MOST_FILE_BYTES)
-    reader = csv.reader(io.StringIO(text), strict=True, skipinitialspace=True)
-    rows = (row for row in reader if any(cell.strip() for cell in row))
+    reader = csv.reader(lines[start:], delimiter=_delimiter(lines, start, path), strict=True, skipinitialspace=True)
     try:
-        header = [cell.strip().lower() for cell in next(rows, ["prompt"])]
+        header = [cell.strip().lower() for cell in next(reader)]
         if header.count("prompt") != 1:
-            raise csv.Error("the first row must name one column `prompt`, with commas between the columns")
-        for row in rows:
-            if any(row[len(header) :]) or len(row) <= header.index("prompt"):
-                raise csv.Error(f"{len(row)} cells under {len(header)} headings. Quote text that has commas")
-            yield row[header.index("prompt")]
+            raise csv.Error("the headings must name one column `prompt`, with one kind of separator between them")
+        column = header.index("prompt")
+        for row in (row for row in reader if any(cell.strip() for cell in row)):
+            headings = [cell.strip().lower() for cell in row]
+            if any(row[len(header) :]) or len(row) <= column:
+                raise csv.Error(f"{len(row)} cells under {len(header)} headings. Quote text that has a separator in it")
+            if "prompt" in headings and headings[column] != "prompt" and sum(map(bool, header)) == 1:
+                raise csv.Error("this may be the row of headings, and the one above a title. Remove one of them")
+            if headings != header or len(header) == 1:  # joined files repeat their headings
+                yield row[column]
     except csv.Error as error:
-        raise HarnessError(f"{path}, line {reader.line_num}: {error}.") from error
+        raise HarnessError(f"{path}, line {start + reader.line_num}: {error}.") from error
+
+
+def _delimiter(lines: list[str], start: int, path: Path) -> str:
+    """From the headings alone: prompts are full of commas and quotes."""
+    if stated := re.match(rf'"?sep=([{_DELIMITERS}])', lines[0], re.I):
+        return stated[1]
+    try:
+        # A separator that touches the `prompt` heading is the table's; others may be part of a heading.
+        heading = _HEADING.search(lines[start].rstrip("\n"))
+        return csv.Sniffer().sniff(heading[0] if heading else "", _DELIMITERS).delimiter
+    except csv.Error:
+        return "\t" if path.suffix.lower() == ".tsv" else ","  # there is one column

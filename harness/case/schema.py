@@ -1,6 +1,5 @@
 """What a case file may say."""
 
-import difflib
 from typing import Annotated, Any, Literal, Self
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -19,6 +18,8 @@ from pydantic import (
     model_validator,
 )
 
+from harness.spelling import nearest
+
 DTYPES = ("float32", "float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_bfloat16")
 _ALIASES = {
     **dict.fromkeys(("fp32", "f32", "float"), "float32"),
@@ -32,13 +33,13 @@ PROBES = (
     *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality"),
 )
 
+_SET_FOR_TRANSFORMERS = {
+    "load": {"dtype": "`dtypes`", "torch_dtype": "`dtypes`", "tp_plan": "the variant's `tp_plan`"},
+    "decode": {"max_new_tokens": "`[inputs]`", "max_length": "`[inputs]`", "eos_token_id": "the model"},
+}
+
 MOST_NEW_TOKENS = 4096
 MOST_LONG_CAP = 131_072
-
-
-def nearest(word: str, known: list[str] | tuple[str, ...]) -> str:
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
 
 
 def parse_dtype(text: str) -> str:
@@ -206,6 +207,9 @@ class Variant(Section):
             raise ValueError("`convert` applies only to the ctranslate2 backend, and only without `path`")
         if self.tp_plan is not None and (not self.tensor_parallel or self.backend == "ctranslate2"):
             raise ValueError("`tp_plan` needs `tensor_parallel = true`, and CTranslate2 takes no plan")
+        for table, keys in _SET_FOR_TRANSFORMERS.items() if self.backend == "transformers" else ():
+            for key in keys.keys() & getattr(self, table).keys():
+                raise ValueError(f"the harness sets {key!r} itself, from {keys[key]}. Remove it from `{table}`")
         return self
 
 

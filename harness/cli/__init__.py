@@ -1,46 +1,83 @@
 """The `harness` command. Modules here import what they need late, so that --help is quick."""
 
+import errno
 import os
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from harness.errors import HarnessError
+from harness.job_variables import launched_rank, launched_size
+from harness.statuses import INCOMPLETE, WRONG_CALL
+from harness.superseding import DEFAULT_REPORT_DIR, supersede
 
 if TYPE_CHECKING:
     from harness.runner.links import World
 
-_WRONG_CALL, _INCOMPLETE = 2, 3
+_WRITE_A_REPORT = ("run", "check", "explain", "matrix", "bisect")
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    from harness.runner.launchers import launched_size
-
-    world, status = None, _WRONG_CALL
+    arguments = sys.argv[1:] if arguments is None else arguments
+    world, status, problem = None, WRONG_CALL, ""
+    folder = _report_folder(arguments) if launched_rank() == 0 else None
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        arguments = sys.argv[1:] if arguments is None else arguments
-        # Help needs no MPI, and has to work where MPI does not.
-        if launched_size() > 1 and "--help" not in arguments:
-            from harness.runner.links import World
-
-            # Before the arguments are read, so that only one rank speaks of them.
-            if (world := World()).rank:
-                sys.exit(world.serve())
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if folder:
+            supersede(folder)
+        if arguments and "--help" not in arguments:
+            world = _join()
         status = _dispatch(arguments, world)
+    except KeyboardInterrupt:
+        status, problem = INCOMPLETE, "Interrupted."
     except HarnessError as error:
-        from harness.report.text import printable
+        problem = str(error)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            problem = f"The disk is full: no space is left for {error.filename or 'a file'}."
+        else:
+            traceback.print_exc()  # our own fault must not read as a failed cell
+    if problem:
+        from harness.report.text import one_line
 
         # In one write: the ranks of a broken job all say it, and their lines would mix.
-        os.write(2, f"harness: {printable(str(error))}\n".encode())
-    except Exception:
-        traceback.print_exc()  # our own fault must not read as a failed cell
+        os.write(2, f"harness: {one_line(problem)}\n".encode())
+    if folder and status == WRONG_CALL and (folder / "report.json").is_file():
+        from harness.report.files import record_error
+
+        record_error(problem or "the command could not be run. See its output.", folder)
     if world:
         sys.stdout.flush()
         world.finish(status)
     sys.exit(status)
+
+
+def _report_folder(arguments: list[str]) -> Path | None:
+    """Read by hand, since arguments that do not parse must not leave an earlier report standing either."""
+    if not arguments or arguments[0] not in _WRITE_A_REPORT or {"--help", "--list-jobs"} & set(arguments):
+        return None
+    folder = DEFAULT_REPORT_DIR
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=True):
+        name, equals, value = word.partition("=")
+        if name == "--report-dir" and (value := value if equals else following):
+            folder = Path(value)
+    return folder
+
+
+def _join() -> "World | None":
+    """Before the arguments are read, so that only one rank speaks of them. The others serve, and never return."""
+    if sys.platform != "linux":
+        raise HarnessError(f"The harness runs only on Linux, and this is {sys.platform}. Use a container, or WSL.")
+    if launched_size() < 2:
+        return None
+    from harness.runner.links import World
+
+    if (world := World()).rank:
+        sys.exit(world.serve())
+    return world
 
 
 def _dispatch(arguments: list[str], world: "World | None") -> int:
@@ -49,5 +86,5 @@ def _dispatch(arguments: list[str], world: "World | None") -> int:
     try:
         app(arguments, prog_name="harness", obj=world)
     except SystemExit as leaving:
-        return _INCOMPLETE if leaving.code == 130 else int(leaving.code or 0)
+        return INCOMPLETE if leaving.code == 130 else int(leaving.code or 0)
     return 0

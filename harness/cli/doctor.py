@@ -8,7 +8,6 @@ from rich.text import Text
 from harness import cache
 from harness.engines.ctranslate2 import rehearsal
 from harness.errors import HarnessError
-from harness.report.model import PASSED, WRONG_CALL
 from harness.report.terminal import show_table
 from harness.runner import launchers
 from harness.runner.links import World
@@ -16,6 +15,7 @@ from harness.runner.plan import free_disk
 from harness.runner.pool import Pool
 from harness.runner.settings import DEFAULT_TIMEOUT
 from harness.runner.task import LIGHT, Task, size
+from harness.statuses import PASSED, WRONG_CALL
 
 _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
 _REINSTALL = {"ctranslate2": "ctranslate2", "transformers": "torch transformers"}
@@ -57,8 +57,9 @@ async def _library(pool: Pool, name: str) -> Check:
     )
     async with pool.run(task) as outcome:
         if outcome.failure:
-            reason = outcome.failure.reason.split(". Install it")[0]
-            return Check(name, "broken", f"{reason}. Run: pip install --force-reinstall {_REINSTALL[name]}")
+            return Check(
+                name, "broken", f"{outcome.failure.reason}. Run: pip install --force-reinstall {_REINSTALL[name]}"
+            )
         versions = ", ".join(f"{package} {version}" for package, version in outcome.versions.items())
         if lacking := outcome.values[0]:
             return Check(name, "broken", f"{versions}: {lacking}. Install its CUDA build, or use --device cpu.")

@@ -7,7 +7,7 @@ from harness import api
 from harness.case.case import find_case, names_a_model
 from harness.errors import HarnessError
 from harness.explain.explain import Explanation, explain, to_explain
-from harness.report.terminal import Display, say, show_ending
+from harness.report.terminal import Display, say, say_lines, show_ending
 from harness.runner.links import World
 from harness.runner.pool import Pool
 from harness.runner.settings import Settings
@@ -53,7 +53,7 @@ def _show(explanation: Explanation) -> None:
         names = [name for name, reason in explanation.untested.items() if reason == why]
         say(f"  Not tested ({why}): {'; '.join(names)}.", "dim")
     if cell.details and not cell.trace:
-        say(cell.details)
+        say_lines(cell.details.splitlines())
     if explanation.reproducer:
         say(f"  Reproducer: {shlex.join(['python', str(explanation.reproducer)])}")
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from harness.superseding import DEFAULT_REPORT_DIR
+
 if TYPE_CHECKING:
     from harness.api import Check
     from harness.runner.settings import Settings
@@ -26,7 +28,7 @@ ReportDir = Annotated[Path, typer.Option(metavar="DIR", help="Where the report g
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show a line for each probe.")]
 
 Revision = Annotated[str | None, typer.Option(metavar="REV", help="The hub model's branch, tag or commit.")]
-Prompts = Annotated[Path | None, typer.Option(metavar="FILE", help="A .txt, .jsonl or .csv file.")]
+Prompts = Annotated[Path | None, typer.Option(metavar="FILE", help="A .txt, .jsonl, .csv or .tsv file.")]
 Audio = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="For Whisper: WAV, FLAC or MP3. Repeatable.")]
 SourceLanguage = Annotated[str | None, typer.Option(metavar="CODE", help="As the model's tokenizer spells it.")]
 TargetLanguage = Annotated[str | None, typer.Option(metavar="CODE", help="As the model's tokenizer spells it.")]
@@ -37,7 +39,7 @@ Wheels = Annotated[Path | None, typer.Option(metavar="DIR", help="Install from t
 Against = Annotated[Path | None, typer.Option(metavar="OLD", help="Lead with what changed since this report.")]
 
 TIMEOUT = 600.0
-REPORT_DIR = Path("reports/latest")
+REPORT_DIR = DEFAULT_REPORT_DIR
 
 
 def settings_of(context: typer.Context) -> "Settings":

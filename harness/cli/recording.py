@@ -5,7 +5,7 @@ import contextlib
 from harness.case.case import Case, find_cases
 from harness.compare.movement import what_moved
 from harness.errors import HarnessError
-from harness.report.terminal import Display, say
+from harness.report.terminal import Display, say_lines
 from harness.runner.goldens import GoldenFile
 from harness.runner.links import World
 from harness.runner.plan import choose_device, disk_shortfall
@@ -23,7 +23,7 @@ def record(names: list[str], settings: Settings, world: World | None) -> None:
             with Display() as display:
                 pool.on_change = display.running
                 lines = pool.wait(_record(case, pool, settings))
-            say("\n  ".join(lines))
+            say_lines([lines[0], *(f"  {line}" for line in lines[1:])])
 
 
 async def _record(case: Case, pool: Pool, settings: Settings) -> list[str]:

@@ -2,7 +2,6 @@
 
 from harness import api
 from harness.case.case import Case, find_cases
-from harness.report.files import superseding
 from harness.report.terminal import Display, show_report
 from harness.runner.links import World
 from harness.runner.pool import Pool
@@ -10,14 +9,13 @@ from harness.runner.settings import Settings
 
 
 def run(names: list[str], settings: Settings, world: World | None, *, verbose: bool) -> int:
-    with superseding(settings.report_dir):
-        cases = find_cases(names)
-        with Pool(settings.ranks, world) as pool:
-            return _run(cases, pool, settings, named=bool(names), verbose=verbose)
+    cases = find_cases(names)
+    with Pool(settings.ranks, world) as pool:
+        return _run(cases, pool, settings, named=bool(names), verbose=verbose)
 
 
 def check(asked: api.Check, settings: Settings, world: World | None, *, verbose: bool) -> int:
-    with superseding(settings.report_dir), Pool(settings.ranks, world) as pool:
+    with Pool(settings.ranks, world) as pool:
         return _run([asked.case(pool, settings)], pool, settings, named=True, verbose=verbose)
 
 

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from harness import api
 from harness.case.case import find_case, find_cases
-from harness.case.schema import PROBES, nearest
+from harness.case.schema import PROBES
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.matrix import matrix
@@ -18,13 +18,15 @@ from harness.matrix.bisection import Change, carrier, first_change
 from harness.matrix.environments import Installer
 from harness.matrix.jobs import Job, load_jobs
 from harness.matrix.versions import CONVERTER, RUNTIME, Pin, axis_name, package_of, parse_vary
-from harness.report.model import INCOMPLETE, PASSED, CellResult
-from harness.report.terminal import Display, say, show_report
+from harness.report.model import CellResult
+from harness.report.terminal import Display, say_lines, show_report
 from harness.runner.links import World
 from harness.runner.plan import check_selection
 from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared
 from harness.runner.settings import Settings
+from harness.spelling import nearest
+from harness.statuses import INCOMPLETE, PASSED
 
 Verdicts = tuple[tuple[str, str], ...]
 
@@ -102,7 +104,7 @@ def bisect(
                 lines = [f"No verdict changes over the {len(tested)} of {len(releases)} releases that could be tested."]
                 status = PASSED if len(tested) > 1 else INCOMPLETE
         run.finish(named=True)
-    say("\n".join(lines), "bold")
+    say_lines(lines, "bold")
     return status
 
 

@@ -1,65 +1,110 @@
-"""Holds an engine's vocabulary and special tokens to the reference's tokenizer."""
+"""Holds all that a variant's own files decide to the reference: vocabularies, special tokens and finite weights."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.compare.logits import quoted
-from harness.compare.verdict import Finding, Verdict
-from harness.trace.golden import Golden
+from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
+from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import slice_edges
 from harness.trace.trace import Trace
 
 _ROLES = {"end": "end", "start": "decoder's start", "bos": "beginning", "unk": "unknown"}
+_ADDED_AT = {"source_start": 0, "source_end": -1}
 
 
-def audit(trace: Trace, golden: Golden) -> Finding:
+def audit(trace: Trace, golden: Golden) -> list[Finding]:
+    """One finding for each thing that is wrong, or else one that says what was checked."""
     facts = golden.facts
+    problems = [
+        *_weights(trace),
+        *_vocabularies(trace, facts),
+        *_special_tokens(trace, facts),
+        *_added_tokens(trace, golden),
+        *_settings(trace, facts),
+    ]
+    if problems:
+        return problems
     if not trace.vocabulary:
-        return Finding("audit", Verdict.SKIP, "the backend has no vocabulary of its own")
-    edges = slice_edges(facts.tokens)
-    pairs = zip(trace.vocabulary, facts.vocabulary, strict=True)
-    if wrong := [index for index, (actual, expected) in enumerate(pairs) if actual != expected]:
-        return Finding(
-            "audit",
-            Verdict.MISMATCH,
-            f"the vocabulary differs from the tokenizer's in {len(wrong)} of {len(facts.vocabulary)} slices",
-            f"First: among ids {edges[wrong[0]]} to {edges[wrong[0] + 1] - 1}.",
-        )
-    expected = {role: [token] for role, token in facts.special_ids.items()} | {"end": facts.end_ids}
-    # Converters fill these two with whichever special token is at hand, and no number depends on them.
-    for role in {"bos", "unk"} & set(expected):
-        expected[role] += [*facts.end_ids, *facts.special_ids.values()]
-    for role, token in trace.loaded.special_ids.items():
-        if expected.get(role) and token not in expected[role]:
-            actual = quoted(trace.piece(token)) if token >= 0 else "missing from the vocabulary"
-            wanted = quoted(trace.piece(expected[role][0]))
-            return Finding("audit", Verdict.MISMATCH, f"the {_ROLES[role]} token is {actual}, not {wanted}")
-    # A seeded model's prompts never met a tokenizer.
-    for role, index in () if golden.provenance.model == "seeded" else (("source_start", 0), ("source_end", -1)):
-        added = trace.loaded.special_ids.get(role)
-        if added is not None and any(entry.prompt[index] != added for entry in golden.group("text")):
-            reason = f"the engine adds {quoted(trace.piece(added))} to each source, and the tokenizer does not"
-            return Finding("audit", Verdict.MISMATCH, reason)
-    for name, value in facts.settings.items():
-        if (found := trace.loaded.settings.get(name, value)) != value:
-            return Finding("audit", Verdict.MISMATCH, f"{name}: not as in the reference", _difference(value, found))
+        return [skipped("audit", SkipCause.ENGINE, "the backend does not give its vocabulary")]
     audited = [name for name in facts.settings if name in trace.loaded.settings]
-    return Finding("audit", Verdict.PASS, ", ".join([f"{facts.tokens:,} tokens", *audited]))
+    return [Finding("audit", Verdict.PASS, ", ".join([f"{facts.tokens:,} tokens", *audited]))]
 
 
-def compare_tokenized(golden: Golden, rows: Sequence[Sequence[int]], version: str) -> Finding:
+def compare_tokenized(golden: Golden, rows: Sequence[Sequence[int]], tokenizer: str) -> Finding:
     pairs = zip(golden.group("text"), rows, strict=True)
     if not (changed := [(entry, list(row)) for entry, row in pairs if entry.prompt != list(row)]):
-        return Finding("tokenizer", Verdict.PASS, f"the same ids under transformers {version}")
+        return Finding("tokenizer", Verdict.PASS, f"the same ids from {tokenizer}")
     entry, row = changed[0]
     at = next(i for i, pair in enumerate(itertools.zip_longest(entry.prompt, row)) if pair[0] != pair[1])
     return Finding(
         "tokenizer",
         Verdict.MISMATCH,
-        f"transformers {version} gives other ids for {len(changed)} of {len(rows)} prompts",
+        f"{tokenizer} gives other ids for {len(changed)} of {len(rows)} prompts",
         f"First: {entry.name}, from token {at}: {entry.prompt[at : at + 4]} expected, {row[at : at + 4]} here.",
+        kind=FaultKind.FILES,
     )
+
+
+def _mismatch(reason: str, where: str = "") -> Finding:
+    return Finding("audit", Verdict.MISMATCH, reason, where, kind=FaultKind.FILES)
+
+
+def _weights(trace: Trace) -> Iterator[Finding]:
+    if trace.non_finite:
+        name, count = next(iter(trace.non_finite.items()))
+        others = f", and more in {len(trace.non_finite) - 1} other tensors" if len(trace.non_finite) > 1 else ""
+        reason = f"stored weights are not finite: {count:,} in {name}{others}"
+        yield Finding("audit", Verdict.DEGENERATE, reason, kind=FaultKind.FILES)
+
+
+def _vocabularies(trace: Trace, facts: Facts) -> Iterator[Finding]:
+    sides = [
+        ("vocabulary", trace.vocabulary, facts.vocabulary, facts.tokens),
+        ("source vocabulary", trace.source_vocabulary, facts.source_digests, facts.source_size),
+    ]
+    for name, actual, expected, size in sides:
+        if wrong := [index for index, digest in enumerate(actual) if digest != expected[index]]:
+            edges = slice_edges(size)
+            yield _mismatch(
+                f"the {name} differs from the tokenizer's in {len(wrong)} of {len(expected)} slices",
+                f"First: among ids {edges[wrong[0]]} to {edges[wrong[0] + 1] - 1}.",
+            )
+
+
+def _special_tokens(trace: Trace, facts: Facts) -> Iterator[Finding]:
+    if trace.vocabulary and trace.vocabulary != facts.vocabulary and -1 in trace.loaded.special_ids.values():
+        return  # they went missing along with the vocabulary
+    expected = {role: [token] for role, token in facts.special_ids.items()} | {"end": facts.end_ids}
+    # Converters fill these two with whichever special token is at hand, and no number depends on them.
+    for role in {"bos", "unk"} & set(expected):
+        expected[role] += [*facts.end_ids, *facts.special_ids.values()]
+    for role, token in trace.loaded.special_ids.items():
+        if role in _ROLES and expected.get(role) and token not in expected[role]:
+            actual = quoted(trace.piece(token)) if token >= 0 else "missing from the vocabulary"
+            yield _mismatch(f"the {_ROLES[role]} token is {actual}, not {quoted(trace.piece(expected[role][0]))}")
+            return
+    if trace.loaded.end_ids and set(trace.loaded.end_ids) != set(facts.end_ids):
+        actual, wanted = (
+            ", ".join(quoted(trace.piece(x)) for x in ids) for ids in (trace.loaded.end_ids, facts.end_ids)
+        )
+        yield _mismatch(f"the end tokens are {actual}, not {wanted}")
+
+
+def _added_tokens(trace: Trace, golden: Golden) -> Iterator[Finding]:
+    if "architecture" in golden.provenance.fingerprint:
+        return  # a seeded model's prompts never met a tokenizer
+    for role, index in _ADDED_AT.items():
+        added = trace.loaded.special_ids.get(role)
+        if added is not None and any(entry.prompt[index] != added for entry in golden.group("text")):
+            yield _mismatch(f"the engine adds {quoted(trace.piece(added))} to each source, and the tokenizer does not")
+
+
+def _settings(trace: Trace, facts: Facts) -> Iterator[Finding]:
+    for name, value in facts.settings.items():
+        if (found := trace.loaded.settings.get(name, value)) != value:
+            yield _mismatch(f"{name}: not as in the reference", _difference(value, found))
 
 
 def _difference(expected: Any, actual: Any) -> str:

@@ -1,14 +1,16 @@
 """One verdict for a cell, from the traces of its ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.compare import sharding
 from harness.compare.audit import audit
 from harness.compare.budget import Budget, Unmeasured, budget_for
-from harness.compare.logits import Quality, compare_logits, expected_sketches, quality
-from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production
-from harness.compare.verdict import Finding, Verdict, gravest
+from harness.compare.faults import distinct_faults
+from harness.compare.logits import Quality, compare_logits, expected_sketches, not_finite, quality
+from harness.compare.own_logits import compare_with_own_logits
+from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production, unhealthy
+from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
 from harness.trace.golden import FLOAT16_MAX, Golden
 from harness.trace.trace import ProbeRun, Trace
 
@@ -22,6 +24,7 @@ class Judgement:
     verdict: Verdict
     reason: str
     where: str = ""
+    skip_cause: SkipCause | None = None
     findings: Sequence[Finding] = ()
     quality: Quality | None = None
     hides_below: float | None = None  # nats RMS
@@ -38,13 +41,13 @@ def judge(
     max_changed_tokens: float | None = None,
 ) -> Judgement:
     """`traces` has one trace a rank; `one_rank` is that of the same variant and dtype, unsharded."""
-    first = traces[0]
+    first, files = traces[0], [tokenized] if tokenized else []
     try:
         budget = budget_for(golden, first.loaded)
     except Unmeasured as error:
-        return Judgement(verdict=Verdict.SKIP, reason=str(error))
+        return judge_health(golden, traces, str(error), files)
 
-    findings = _findings(traces, budget)
+    findings = _findings(golden, traces, lambda name, trace: _probe(name, trace, budget))
     if len(traces) > 1:
         sound = one_rank is not None and judge(golden, [one_rank]).verdict is Verdict.PASS
         if sound:
@@ -52,69 +55,95 @@ def judge(
         findings += [sharding.prove_sharded(traces), sharding.compare_ranks(traces, budget)]
         if sound or one_rank is None:
             findings.append(sharding.compare_with_one_rank(first, one_rank, budget))
-    findings += [tokenized] if tokenized else []
+    findings += files
     batched = first.probes.get("batched", ProbeRun()).sketches
     measured = quality({name: s for name, s in batched.items() if golden[name].group == "text"}, golden)
     if max_kl is not None or max_changed_tokens is not None:
         findings.append(_quality_limits(measured, max_kl, max_changed_tokens))
 
-    sharpest = budget.exact() if budget.rounded_to else budget
-    hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
-    faults = [finding for finding in findings if finding.verdict.is_fault]
-    # Comparisons between cells repeat what the golden shows, so they lead only where they alone fail.
-    leading = [fault for fault in faults if fault.probe != "one-rank"] or faults
-    if leading:
-        worst = gravest(leading)
-        verdict, reason, where = worst.verdict, f"{worst.reason} [{worst.probe}]", worst.where
+    if failure := failed(findings):
+        judgement = failure
     elif not batched:
-        verdict, reason, where = Verdict.SKIP, "the backend gave no log-probabilities to judge", ""
+        judgement = _skip("the backend gave no log-probabilities to judge", SkipCause.ENGINE, findings)
     elif findings[-1].probe == "quality" and findings[-1].verdict is Verdict.SKIP:
-        verdict, reason, where = Verdict.SKIP, findings[-1].reason, ""
+        judgement = _skip(findings[-1].reason, SkipCause.ENGINE, findings)
     else:
         used = max(finding.used or 0 for finding in findings)
-        verdict, reason, where = Verdict.PASS, f"{used:.0%} of the budget", ""
-    return Judgement(
-        verdict=verdict,
-        reason=reason,
-        where=where,
-        findings=findings,
-        quality=measured,
-        hides_below=hides_below,
-        notes=_notes(golden, first, hides_below),
-    )
+        judgement = Judgement(verdict=Verdict.PASS, reason=f"{used:.0%} of the budget", findings=findings)
+    sharpest = budget.exact() if budget.rounded_to else budget
+    hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
+    return replace(judgement, quality=measured, hides_below=hides_below, notes=_notes(golden, first, hides_below))
 
 
-def _findings(traces: Sequence[Trace], budget: Budget) -> list[Finding]:
+def judge_health(golden: Golden, traces: Sequence[Trace], why: str, others: Sequence[Finding] = ()) -> Judgement:
+    """Where there is no budget, for the reason given. Faults that need none still fail the cell."""
+
+    def probe(name: str, trace: Trace) -> Finding:
+        run = trace.probes[name]
+        found = _health(name, run, golden) or unhealthy(name, run.outputs, golden, trace.piece)
+        return found or skipped(name, SkipCause.EARLIER_STEP, why)
+
+    findings = [*_findings(golden, traces, probe), *others]
+    if len(traces) > 1:
+        findings.append(sharding.prove_sharded(traces))
+    return failed(findings) or _skip(why, SkipCause.MACHINE, findings)
+
+
+def failed(findings: Sequence[Finding]) -> Judgement | None:
+    """The gravest verdict, and the likeliest cause."""
+    if not (faults := distinct_faults(findings)):
+        return None
+    verdict, cause = gravest(fault.worst for fault in faults).verdict, faults[0].worst
+    return Judgement(verdict=verdict, reason=f"{cause.reason} [{cause.probe}]", where=cause.where, findings=findings)
+
+
+def _skip(reason: str, cause: SkipCause, findings: Sequence[Finding]) -> Judgement:
+    return Judgement(verdict=Verdict.SKIP, reason=reason, skip_cause=cause, findings=findings)
+
+
+def _findings(golden: Golden, traces: Sequence[Trace], probe: Callable[[str, Trace], Finding]) -> list[Finding]:
     """Every rank is held to the golden; each probe's line is its worst rank's."""
-    by_rank = [
-        [audit(trace, budget.golden), *(_probe(name, trace, budget) for name in traces[0].probes)] for trace in traces
-    ]
-    return [gravest(same) for same in zip(*by_rank, strict=True)]
+    audits = [audit(trace, golden) for trace in traces]
+    worst_audit = max(audits, key=lambda findings: sum(finding.verdict.is_fault for finding in findings))
+    return worst_audit + [gravest(probe(name, trace) for trace in traces) for name in traces[0].probes]
+
+
+def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
+    if run.raised:
+        return Finding(name, Verdict.CRASH, run.raised, kind=FaultKind.EXCEPTION)
+    if run.misshapen:
+        return Finding(name, Verdict.MISMATCH, run.misshapen, kind=FaultKind.SHAPE)
+    if run.skipped:
+        return skipped(name, SkipCause.ENGINE if run.applies else SkipCause.NOT_APPLICABLE, run.skipped)
+    if run.sketches:
+        return not_finite(name, run.sketches, golden)
+    return None if run.outputs else Finding(name, Verdict.MISMATCH, "the probe gave no output", kind=FaultKind.SHAPE)
 
 
 def _probe(name: str, trace: Trace, budget: Budget) -> Finding:
     run, golden = trace.probes[name], budget.golden
-    if run.raised:
-        return Finding(name, Verdict.CRASH, run.raised)
-    if run.misshapen:
-        return Finding(name, Verdict.MISMATCH, run.misshapen)
-    if run.skipped:
-        return Finding(name, Verdict.SKIP, run.skipped)
+    if finding := _health(name, run, golden):
+        return finding
     if run.sketches:
         return compare_logits(name, run.sketches, expected_sketches(golden, run.sketches), budget, trace.piece)
-    if not run.outputs:
-        return Finding(name, Verdict.MISMATCH, "the probe gave no output")
     if name == "beam":
         return compare_beams(name, run.outputs, budget)
     if name == "production":
         return compare_production(name, run.outputs, golden, trace.piece)
-    if any(choices.probe == name for choices in golden.choices):
-        return compare_choices(name, run.outputs, budget, trace.piece)
-    return compare_greedy(name, run.outputs, budget, trace.piece)
+    compare = compare_choices if any(choices.probe == name for choices in golden.choices) else compare_greedy
+    if (finding := compare(name, run.outputs, budget, trace.piece)).verdict.is_fault:
+        return finding
+    if wrong := compare_with_own_logits(name, run.outputs, trace, budget):
+        return wrong
+    if run.unforced:
+        # The outputs are right up to a tie, and nothing is known of the rest.
+        return skipped(name, SkipCause.ENGINE, f"{finding.reason}, and cannot be followed past it: {run.unforced}")
+    return finding
 
 
 def _as_sharding_fault(finding: Finding, ranks: int) -> Finding:
-    if finding.verdict not in (Verdict.DRIFT, Verdict.MISMATCH):
+    stuck = finding.verdict is Verdict.DEGENERATE and finding.kind is FaultKind.TOKENS
+    if finding.verdict not in (Verdict.DRIFT, Verdict.MISMATCH) and not stuck:
         return finding
     reason = f"1 rank matches the reference; on {ranks} ranks {finding.reason}"
     return replace(finding, verdict=Verdict.TP_DRIFT, reason=reason)
@@ -122,12 +151,13 @@ def _as_sharding_fault(finding: Finding, ranks: int) -> Finding:
 
 def _quality_limits(measured: Quality | None, max_kl: float | None, max_changed: float | None) -> Finding:
     if measured is None:
-        return Finding("quality", Verdict.SKIP, "the case's limits on KL and changed tokens need whole logits")
+        return skipped("quality", SkipCause.ENGINE, "the case's limits on KL and changed tokens need whole logits")
     if max_kl is not None and measured.kl > max_kl:
-        return Finding("quality", Verdict.DRIFT, f"mean KL is {measured.kl:.3g}; the case allows {max_kl:g}")
+        reason = f"mean KL is {measured.kl:.3g}; the case allows {max_kl:g}"
+        return Finding("quality", Verdict.DRIFT, reason, kind=FaultKind.QUALITY)
     if max_changed is not None and measured.changed_tokens > max_changed:
         reason = f"{measured.changed_tokens:.1%} of top tokens changed; the case allows {max_changed:.1%}"
-        return Finding("quality", Verdict.DRIFT, reason)
+        return Finding("quality", Verdict.DRIFT, reason, kind=FaultKind.QUALITY)
     return Finding("quality", Verdict.PASS)
 
 

@@ -55,17 +55,24 @@ def expected_sketches(golden: Golden, like: Sketches) -> dict[str, Sketch]:
     return expected
 
 
+def not_finite(probe: str, actual: Sketches, golden: Golden) -> Finding | None:
+    places = [(golden[name], step) for name, sketch in actual.items() for step in range(len(sketch))]
+    broken = np.concatenate([~np.isfinite(sketch.values).all(axis=1) for sketch in actual.values()])
+    if not broken.any():
+        return None
+    subject = "logits" if places[0][0].kind == "logits" else "hidden states"
+    reason = f"{subject} are not finite at {broken.sum()} of {len(places)} positions"
+    return Finding(probe, Verdict.DEGENERATE, reason, f"First: {place(*places[broken.argmax()])}.")
+
+
 def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Budget, piece: Piece) -> Finding:
     golden, names = budget.golden, list(actual)
     places = [(golden[name], step) for name in names for step in range(len(actual[name]))]
     states = golden[names[0]].kind != "logits"
     values = np.concatenate([actual[name].values for name in names]).astype(np.float64)
     wanted = np.concatenate([expected[name].values for name in names])
-    if (broken := ~np.isfinite(values).all(axis=1)).any():
-        reason = (
-            f"{'hidden states' if states else 'logits'} are not finite at {broken.sum()} of {len(values)} positions"
-        )
-        return Finding(probe, Verdict.DEGENERATE, reason, f"First: {place(*places[broken.argmax()])}.")
+    if broken := not_finite(probe, actual, golden):
+        return broken
 
     forced_only = values.shape[1] == 1
     level, difference = budget.level(names, forced_only=forced_only), values - wanted

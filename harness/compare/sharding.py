@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from harness.compare.budget import Budget
 from harness.compare.logits import compare_logits
-from harness.compare.verdict import Finding, Verdict, gravest
+from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
 from harness.trace.trace import UNCOUNTED, Trace
 
 
 def prove_sharded(traces: Sequence[Trace]) -> Finding:
     if any(trace.loaded.rank_bytes == UNCOUNTED for trace in traces):
-        return Finding("sharded", Verdict.SKIP, "counting each rank's weights takes a C compiler: install gcc")
+        return skipped("sharded", SkipCause.MACHINE, "counting each rank's weights takes a C compiler: install gcc")
     for rank, trace in enumerate(traces):
         loaded = trace.loaded
         if not loaded.split_layers or not 0 < loaded.rank_bytes < loaded.whole_bytes:
@@ -22,7 +22,9 @@ def prove_sharded(traces: Sequence[Trace]) -> Finding:
             problem = f"only {', '.join(loaded.split_layers)} were split, and no layer of any block"
         else:
             continue
-        return Finding("sharded", Verdict.TP_DRIFT, f"nothing was really sharded: {problem}")
+        return Finding(
+            "sharded", Verdict.TP_DRIFT, f"nothing was really sharded: {problem}", kind=FaultKind.NOT_SHARDED
+        )
     loaded = max((trace.loaded for trace in traces), key=lambda loaded: loaded.rank_bytes)
     share = loaded.rank_bytes / loaded.whole_bytes
     reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
@@ -44,9 +46,9 @@ def compare_ranks(traces: Sequence[Trace], budget: Budget) -> Finding:
 
 def compare_with_one_rank(trace: Trace, one_rank: Trace | None, budget: Budget) -> Finding:
     if one_rank is None:
-        return Finding("one-rank", Verdict.SKIP, "the one-rank cell gave nothing to compare with")
+        return skipped("one-rank", SkipCause.EARLIER_STEP, "the one-rank cell gave nothing to compare with")
     if one_rank.loaded.computed != trace.loaded.computed:
-        return Finding("one-rank", Verdict.SKIP, f"the one-rank cell computed in {one_rank.loaded.computed}")
+        return skipped("one-rank", SkipCause.MACHINE, f"the one-rank cell computed in {one_rank.loaded.computed}")
     return _compare("one-rank", trace, one_rank, budget, "against the one-rank cell")
 
 
@@ -57,7 +59,7 @@ def _compare(probe: str, actual: Trace, expected: Trace, budget: Budget, subject
         if run.sketches and (other := expected.probes.get(name)) and other.sketches
     ]
     if not findings:
-        return Finding(probe, Verdict.SKIP, "no probe gave logits on both sides")
+        return skipped(probe, SkipCause.EARLIER_STEP, "no probe gave logits on both sides")
     worst = gravest(findings)
     if worst.verdict is Verdict.DRIFT:
         return replace(worst, verdict=Verdict.TP_DRIFT, reason=f"{subject}: {worst.reason}")

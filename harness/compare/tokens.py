@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from harness.compare.budget import Budget
 from harness.compare.logits import Piece, place, quoted
-from harness.compare.verdict import Finding, Verdict
+from harness.compare.verdict import FaultKind, Finding, Verdict
 from harness.trace.golden import ANY_TOKEN, Golden
 from harness.trace.trace import Output
 
@@ -35,6 +35,7 @@ def compare_greedy(probe: str, outputs: Sequence[Output], budget: Budget, piece:
             f"{len(unexplained)} of {len(outputs)} outputs leave the reference's where there is no tie",
             f"First: {place(entry, step)}: {quoted(piece(entry.target[step]))} expected, {quoted(piece(token))} "
             f"here, {entry.margin(step, token):.3g} nats behind (limit {tie:.3g}).",
+            kind=FaultKind.TOKENS,
         )
     ties = sum(step is not None for step in steps)
     return Finding(probe, Verdict.PASS, f"{ties} of {len(outputs)} outputs part at a tie" if ties else "")
@@ -55,15 +56,13 @@ def compare_choices(probe: str, outputs: Sequence[Output], budget: Budget, piece
             if min(rivals.get(str(token), farthest or math.inf), rivals.get(ANY_TOKEN, math.inf)) > tie:
                 found = f"{quoted(piece(wanted))} expected, {quoted(piece(token))} here"
                 where = f"First: {output.entry}, step {step}: {found}."
-                return Finding(
-                    probe, Verdict.MISMATCH, "the output leaves the reference's where there is no tie", where
-                )
+                return _wrong_tokens(probe, "the output leaves the reference's where there is no tie", where)
             ties += 1
             break
         else:
             if expected.score is not None and not abs((output.score or 0) - expected.score) <= tie + 4 * budget.step:
                 reason = f"{quoted(piece(expected.tokens[0]))} scores {output.score}, not {expected.score:.6f}"
-                return Finding(probe, Verdict.MISMATCH, reason, f"First: {output.entry}.")
+                return _wrong_tokens(probe, reason, f"First: {output.entry}.")
     return Finding(probe, Verdict.PASS, f"{ties} of {len(outputs)} outputs part at a tie" if ties else "")
 
 
@@ -76,6 +75,11 @@ def compare_production(probe: str, outputs: Sequence[Output], golden: Golden, pi
     )
 
 
+def unhealthy(probe: str, outputs: Sequence[Output], golden: Golden, piece: Piece) -> Finding | None:
+    """What is wrong with outputs in any precision."""
+    return _degenerate(probe, outputs, [], golden, piece) or _wrong_stop(probe, outputs, golden)
+
+
 def compare_beams(probe: str, outputs: Sequence[Output], budget: Budget) -> Finding:
     """Beams are judged by their scores: near-equal ones may end in quite different tokens."""
     golden = budget.golden
@@ -85,7 +89,8 @@ def compare_beams(probe: str, outputs: Sequence[Output], budget: Budget) -> Find
     for output, beam in itertools.zip_longest(outputs, golden.beams):
         score, forced = output.score, output.forced_score
         if score is None or forced is None or not math.isfinite(score + forced):
-            return Finding(probe, Verdict.DEGENERATE, f"the beam's score for {output.entry} is not finite")
+            reason = f"the beam's score for {output.entry} is not finite"
+            return Finding(probe, Verdict.DEGENERATE, reason, kind=FaultKind.TOKENS)
         limit = math.sqrt(output.limit) * (tie + 2 * budget.step * abs(beam.score if beam else forced))
         wanted = {"its own tokens, teacher-forced, give": forced}
         if beam and (output.tokens == beam.tokens or beam.margin > limit):
@@ -93,13 +98,17 @@ def compare_beams(probe: str, outputs: Sequence[Output], budget: Budget) -> Find
         for source, expected in wanted.items():
             if abs(score - expected) > limit:
                 reason = f"beam search scores {output.entry} at {score:.5f}, but {source} {expected:.5f}"
-                return Finding(probe, Verdict.MISMATCH, f"{reason} (limit {limit:.2g})")
+                return _wrong_tokens(probe, f"{reason} (limit {limit:.2g})")
     return Finding(probe, Verdict.PASS)
 
 
 def first_difference(output: Output, golden: Golden) -> int | None:
     pairs = zip(output.tokens, golden[output.entry].target, strict=False)
     return next((step for step, (actual, expected) in enumerate(pairs) if actual != expected), None)
+
+
+def _wrong_tokens(probe: str, reason: str, where: str = "") -> Finding:
+    return Finding(probe, Verdict.MISMATCH, reason, where, kind=FaultKind.TOKENS)
 
 
 def _end_ids(output: Output, golden: Golden) -> list[int]:
@@ -118,7 +127,7 @@ def _wrong_stop(probe: str, outputs: Sequence[Output], golden: Golden) -> Findin
             problem = f"stops after {count} of {output.limit} tokens, with no end token"
         else:
             continue
-        return Finding(probe, Verdict.MISMATCH, f"the output for {output.entry} {problem}")
+        return Finding(probe, Verdict.MISMATCH, f"the output for {output.entry} {problem}", kind=FaultKind.STOPPING)
     return None
 
 
@@ -153,4 +162,5 @@ def _degenerate(
         Verdict.DEGENERATE,
         f"{len(ill)} of {len(outputs)} outputs are {symptom}",
         f"First: {output.entry}: {quoted(''.join(map(piece, output.tokens[:8])))}.",
+        kind=FaultKind.TOKENS,
     )

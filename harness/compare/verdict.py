@@ -24,6 +24,27 @@ class Verdict(StrEnum):
         return self not in (Verdict.XFAIL, Verdict.SKIP, Verdict.PASS)
 
 
+class SkipCause(StrEnum):
+    NOT_APPLICABLE = "not-applicable"  # to this model, on any machine
+    ENGINE = "engine"  # the engine cannot serve it
+    MACHINE = "machine"  # this machine cannot
+    EARLIER_STEP = "earlier-step"  # installing, converting or another cell failed
+    UNFINISHED = "unfinished"  # the run ended first
+
+
+class FaultKind(StrEnum):
+    """The likeliest cause first: each can bring about those after it."""
+
+    FILES = "files"
+    NOT_SHARDED = "not-sharded"
+    EXCEPTION = "exception"
+    SHAPE = "shape"
+    NUMBERS = "numbers"
+    TOKENS = "tokens"
+    STOPPING = "stopping"
+    QUALITY = "quality"
+
+
 @dataclass(frozen=True)
 class Finding:
     probe: str
@@ -33,6 +54,12 @@ class Finding:
     # Error over noise, by measure: "rms", "position", "slice", "rounded".
     ratios: dict[str, float] = field(default_factory=dict)
     used: float | None = None  # the largest share of a budget that was used; over 1 is outside
+    kind: FaultKind = FaultKind.NUMBERS  # for a fault
+    skip_cause: SkipCause | None = None
+
+
+def skipped(probe: str, cause: SkipCause, reason: str) -> Finding:
+    return Finding(probe, Verdict.SKIP, reason, skip_cause=cause)
 
 
 def gravest(findings: Iterable[Finding]) -> Finding:

@@ -12,12 +12,11 @@ from harness.folder import Folder, read_folder
 from harness.trace.trace import Trace
 
 _MOST_NAMES = 6
-_BLOCK = 1 << 24
 
 
 async def non_finite_weights(subject: Subject) -> Cause | None:
     folder = read_folder(subject.path)
-    counts = {name: count for name in folder.tensors if (count := _non_finite(folder, name))}
+    counts = folder.non_finite()
     if not counts:
         return None
     text = f"Weights are not finite: {_listed([f'{count:,} in {name}' for name, count in counts.items()])}."
@@ -69,15 +68,6 @@ async def _fresh(subject: Subject, folder: Folder) -> Path:
 
 def _error(subject: Subject, trace: Trace) -> float:
     return replace(subject, trace=trace).largest_error
-
-
-def _non_finite(folder: Folder, name: str) -> int:
-    """By the exponent's bits, as numpy has no bfloat16."""
-    kinds = {"float32": ("<u4", 0x7F800000), "float16": ("<u2", 0x7C00), "bfloat16": ("<u2", 0x7F80)}
-    if (dtype := folder.tensors[name].dtype) not in kinds:
-        return 0
-    words, exponent = folder.content(name).view(kinds[dtype][0]), kinds[dtype][1]
-    return sum(int((words[at : at + _BLOCK] & exponent == exponent).sum()) for at in range(0, len(words), _BLOCK))
 
 
 def _differences(folder: Folder, fresh: Folder) -> list[str]:

@@ -1,6 +1,5 @@
 """A matrix file: named jobs, each with its cases, its axes and its options."""
 
-import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,11 +7,12 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictBool, StrictInt, ValidationError
 
 from harness.case.case import Case, explain_invalid, find_case
-from harness.case.prompts import read_text
-from harness.case.schema import Dtypes, Section, Texts, nearest
+from harness.case.reading import read_toml
+from harness.case.schema import Dtypes, Section, Texts
 from harness.errors import HarnessError
 from harness.matrix.versions import Axes, parse_axes
 from harness.runner.settings import Settings
+from harness.spelling import nearest
 
 
 class JobTable(Section):
@@ -44,9 +44,7 @@ class Job:
 def load_jobs(path: Path, names: list[str], settings: Settings) -> list[Job]:
     """What the command line sets counts over what a job sets."""
     try:
-        tables = MatrixFile.model_validate(tomllib.loads(read_text(path))).jobs
-    except tomllib.TOMLDecodeError as error:
-        raise HarnessError(f"{path} is not valid TOML: {error}.") from error
+        tables = MatrixFile.model_validate(read_toml(path)).jobs
     except ValidationError as error:
         raise HarnessError(f"{path}: {explain_invalid(error)}") from error
     for name in set(names) - set(tables):

@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 
 from harness.api import Run, all_of, prepare_all
 from harness.case.schema import Variant
+from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
 from harness.index import CannotInstall
 from harness.matrix.environments import Installer
@@ -22,16 +23,21 @@ from harness.runner.cells import Libraries
 from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
 from harness.runner.settings import Settings
+from harness.superseding import SUPERSEDED
 
 Combination = dict[str, Pin]
 
 _CTRANSLATE2 = ("ctranslate2", CONVERTER, RUNTIME)
 _CONVERTS_ONLY = ("transformers", "tokenizers", "torch")  # a CTranslate2 cell never imports these
+_FOR_CONVERTING = (*_CONVERTS_ONLY, "accelerate", "huggingface-hub", "safetensors", "sentencepiece")
 
 
 def run_matrix(jobs: list[Job], run: Run, installer: Installer, *, against: Path | None, chosen: bool) -> Report:
     """`chosen`: the jobs were named, so one that needs a GPU may not be left out."""
     folder = run.settings.report_dir
+    # The command has set this folder's last report aside.
+    if against and against.resolve() in (folder.resolve(), folder.resolve() / "report.json"):
+        against = _last_report(folder)
     previous = load_report(against) if against else None
     for job in jobs:
         check_selection(job.cases, job.settings)
@@ -42,20 +48,38 @@ def run_matrix(jobs: list[Job], run: Run, installer: Installer, *, against: Path
         else:
             work.append((job, prepare_all(job.cases, run.pool, job.settings), combinations(job.axes, installer)))
     previous = previous or _take_over(run, folder)
+    started: list[list[asyncio.Task[CellResult]]] = []
+    unexercised = []
     with run.guarded():
-        tasks = [
-            task
-            for job, cases, combined in work
-            for prepared in cases
-            for task in start(run, prepared, combined, installer, job.settings)
-        ]
+        for job, cases, combined in work:
+            started.append([x for prepared in cases for x in start(run, prepared, combined, installer, job.settings)])
         for note in gpu_faults([pin for _, _, combined in work for each in combined for pin in _runtimes(each)]):
             run.note(note)
         run.save()
-        run.pool.wait(all_of(tasks))
+        results = run.pool.wait(all_of(map(all_of, started)))
+        unexercised = [x for (job, _, _), cells in zip(work, results, strict=True) for x in _unexercised(job, cells)]
     if previous:
         run.report.changes = what_changed(previous, run.report)
-    return run.finish(named=True)
+    return run.finish(named=True, incomplete=unexercised)
+
+
+def _unexercised(job: Job, cells: list[CellResult]) -> Iterator[str]:
+    """A job says nothing of a package that none of its cells used."""
+    where = f" in the job {job.name}" if job.name else ""
+    if not any(cell.ran for cell in cells):
+        yield f"no cell ran{where}."
+        return
+    for axis in job.axes:
+        if not any(cell.ran and axis in cell.asked and _exercised(cell, package_of(axis)) for cell in cells):
+            yield f"no cell that ran{where} used the versions of {axis}."
+
+
+def _exercised(cell: CellResult, package: str) -> bool:
+    converted = CONVERTER in cell.versions and package in _FOR_CONVERTING
+    tokenized = package in ("transformers", "tokenizers") and any(
+        probe.probe == "tokenizer" and probe.verdict is not Verdict.SKIP for probe in cell.probes
+    )
+    return cell.failed or package in cell.versions or converted or tokenized
 
 
 def combinations(axes: Axes, installer: Installer) -> list[Combination]:
@@ -121,9 +145,13 @@ def _libraries(variant: Variant, pins: Combination, installer: Installer, *, cud
 def _take_over(run: Run, folder: Path) -> Report | None:
     """Goes on from an interrupted matrix in the report's folder, and returns the last one that finished."""
     with contextlib.suppress(HarnessError):
-        last = load_report(folder)
+        last = load_report(_last_report(folder))
         if not last.finished:
             run.resumable = {cell.identity: cell for cell in last.cells if cell.ran and cell.identity}
         elif any(cell.asked for cell in last.cells):
             save_report(last, folder / "previous")
     return load_report(folder / "previous") if (folder / "previous/report.json").exists() else None
+
+
+def _last_report(folder: Path) -> Path:
+    return folder if load_report(folder).cells else folder / SUPERSEDED

@@ -8,9 +8,11 @@ from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.report.formats import as_csv, as_junit, as_markdown
 from harness.report.html import as_html
-from harness.report.model import WRONG_CALL, Report, load_report, save_report
+from harness.report.model import Report, load_report, save_report
+from harness.report.status import conclude
+from harness.superseding import DRAWN_FORMS, supersede
 
-_FORMS = {"report.html": as_html, "junit.xml": as_junit, "summary.md": as_markdown, "cells.csv": as_csv}
+_FORMS = dict(zip(DRAWN_FORMS, (as_html, as_junit, as_markdown, as_csv), strict=True))
 
 
 def write_all(report: Report, folder: Path) -> None:
@@ -19,24 +21,20 @@ def write_all(report: Report, folder: Path) -> None:
         write_atomically(folder / name, render(report))
 
 
-def drop_drawn(folder: Path) -> None:
-    """An earlier run's pages must not stand beside this run's `report.json`, should it be killed."""
-    try:
-        for name in _FORMS:
-            (folder / name).unlink(missing_ok=True)
-    except OSError as error:
-        raise HarnessError(f"Cannot write to {folder}: {error.strerror}.") from error
+def record_error(message: str, folder: Path) -> None:
+    """Adds the error to this run's report, where there is one."""
+    with contextlib.suppress(HarnessError):
+        report = load_report(folder)
+        report.errors, report.incomplete = [message], []
+        write_all(conclude(report), folder)
 
 
 @contextlib.contextmanager
 def superseding(folder: Path) -> Iterator[None]:
-    """A run that ends in an error must not leave an earlier pass to be published as its own."""
+    """For a run that starts from Python. The command does the same, sooner."""
+    supersede(folder)
     try:
         yield
     except HarnessError as error:
-        with contextlib.suppress(HarnessError):
-            if (earlier := load_report(folder)).exit_status != WRONG_CALL:
-                save_report(earlier, folder / "superseded")
-            if earlier.incomplete != [str(error)]:
-                write_all(Report(incomplete=[str(error)], exit_status=WRONG_CALL), folder)
+        record_error(str(error), folder)
         raise

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from harness.compare.logits import times
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import first_failures, printable
+from harness.report.text import first_failures, other_faults, printable
 
 
 def as_html(report: Report) -> str:
@@ -30,6 +30,7 @@ def as_html(report: Report) -> str:
         cpu_only=CPU_ONLY if any(cell.device == "cpu" for cell in report.cells) else "",
         number=lambda cell: numbers[id(cell)],
         word=word,
+        other_faults=other_faults,
         state=_state,
         share=lambda used: "" if used is None else f"{used:.0%}" if used < 10 else times(used),
         mebibytes=lambda count: f"{count / 2**20:,.0f} MiB" if count else "",

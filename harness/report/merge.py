@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from harness.report.model import WRONG_CALL, CellResult, Report, keep_trace
+from harness.report.model import CellResult, Report, keep_trace
+from harness.report.status import conclude
+from harness.statuses import WRONG_CALL
 
 
 def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:
@@ -21,9 +23,10 @@ def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:
         created=max(report.created for report in reports),
         finished=all(report.finished for report in reports),
         incomplete=list(dict.fromkeys(part + reason for report in reports for reason in report.incomplete)),
+        # Older reports have their error among the reasons for being incomplete.
+        errors=[part + x for each in reports if each.exit_status == WRONG_CALL for x in each.errors or each.incomplete],
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
         changes=[change for changes in compared for change in changes] if compared else None,
         cells=list(cells.values()),
     )
-    merged.exit_status = WRONG_CALL if any(x.exit_status == WRONG_CALL for x in reports) else merged.status()
-    return merged
+    return conclude(merged)

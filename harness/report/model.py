@@ -10,13 +10,12 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from harness.compare.verdict import Verdict
+from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
 from harness.errors import HarnessError
 from harness.files import read_json, write_atomically
+from harness.statuses import INCOMPLETE
 
 FORMAT = 1
-
-PASSED, FAILED, WRONG_CALL, INCOMPLETE = range(4)
 
 
 class Record(BaseModel):
@@ -30,6 +29,12 @@ class ProbeResult(Record):
     where: str = ""
     ratios: dict[str, float] = {}
     used: float | None = None
+    kind: FaultKind = FaultKind.NUMBERS
+    skip_cause: SkipCause | None = None
+    required: bool = False
+
+    def finding(self) -> Finding:
+        return Finding(**self.model_dump(exclude={"required"}))
 
 
 class RankResult(Record):
@@ -83,6 +88,8 @@ class CellResult(Record):
     reason: str
 
     failed: bool = False  # also true for a pass where a known fault was declared
+    skip_cause: SkipCause | None = None
+    strict: bool = False  # whether it was run under --strict
     impossible: bool = False  # skipped for a degree that the model can never have
     rehearsed: bool = False  # the engine's multi-GPU code ran on the CPU
     where: str = ""
@@ -144,6 +151,21 @@ class CellResult(Record):
         return self.verdict is not Verdict.SKIP
 
     @property
+    def findings(self) -> list[Finding]:
+        return [probe.finding() for probe in self.probes]
+
+    @property
+    def left_out(self) -> list[ProbeResult]:
+        """The probes that apply to this cell and did not run."""
+        skips = [probe for probe in self.probes if probe.verdict is Verdict.SKIP]
+        return [probe for probe in skips if probe.skip_cause is not SkipCause.NOT_APPLICABLE] if self.ran else []
+
+    @property
+    def under_test(self) -> bool:
+        """False for the reference itself: whole, and under the libraries that are installed."""
+        return not self.is_reference or self.ranks > 1 or bool(self.asked)
+
+    @property
     def used(self) -> float | None:
         return max((probe.used for probe in self.probes if probe.used is not None), default=None)
 
@@ -155,18 +177,16 @@ class Report(Record):
     finished: bool = True
     changes: list[Change] | None = None  # none where there was no earlier run to compare with
     incomplete: list[str] = []  # why not all that was asked for ran
+    errors: list[str] = []  # wrong calls, case files or installations
     notes: list[str] = []
     cells: list[CellResult] = []
 
     def tally(self) -> str:
         counts = Counter("failed" if cell.failed else cell.verdict.value for cell in self.cells)
         known = f", {counts['xfail']} known fault{'s' * (counts['xfail'] > 1)}" if counts["xfail"] else ""
-        return f"{counts['pass']} passed, {counts['failed']} failed{known}, {counts['skip']} skipped"
-
-    def status(self) -> int:
-        if any(cell.failed for cell in self.cells):
-            return FAILED
-        return INCOMPLETE if self.incomplete or not any(cell.ran for cell in self.cells) else PASSED
+        in_part = sum(x.verdict is Verdict.PASS and any(y.required for y in x.left_out) for x in self.cells)
+        partly = f" ({in_part} only in part)" if in_part else ""
+        return f"{counts['pass']} passed{partly}, {counts['failed']} failed{known}, {counts['skip']} skipped"
 
 
 def save_report(report: Report, folder: Path) -> None:

@@ -12,7 +12,14 @@ from harness.compare.logits import times
 from harness.compare.verdict import Verdict
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import failure_text, first_failures, known_fault_text, printable, probe_line
+from harness.report.text import (
+    failure_text,
+    first_failures,
+    known_fault_text,
+    left_out_text,
+    one_line,
+    probe_line,
+)
 
 _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta"}
 
@@ -20,13 +27,20 @@ Row = Sequence[str | Text]
 
 
 def say(text: str | Text = "", style: str = "", *, stderr: bool = False) -> None:
-    line = text if isinstance(text, Text) else Text(printable(text), style)
-    Console(stderr=stderr, highlight=False).print(line, soft_wrap=True)
+    """One line. A newline at its start leaves a blank line, and any other is shown as text."""
+    if isinstance(text, str):
+        text = Text(("\n" if text.startswith("\n") else "") + one_line(text.removeprefix("\n")), style)
+    Console(stderr=stderr, highlight=False).print(text, soft_wrap=True)
+
+
+def say_lines(lines: Iterable[str], style: str = "") -> None:
+    for line in lines:
+        say(line, style)
 
 
 def show_table(header: Row, rows: Iterable[Row]) -> None:
     """Plain columns that never wrap or cut: the last one may be long, and logs have no width."""
-    table = [[cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row] for row in (header, *rows)]
+    table = [[cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
     for number, row in enumerate(table):
         line = Text("  ", style="dim" if number == 0 else "")
@@ -70,14 +84,14 @@ class Display:
 
     def running(self, stages: dict[str, str]) -> None:
         shown = [label if ": " in label else f"{label}: {stage}" for label, stage in stages.items()]
-        self._bar.update(self._row, description=printable(", ".join(shown)))
+        self._bar.update(self._row, description=one_line(", ".join(shown)))
         for label in stages.keys() - self._announced if self._bar.disable else ():
             self._announced.add(label)
             if label.endswith(("recording", "converting")):
                 self.note(label)
 
     def note(self, text: str) -> None:
-        self._console.print(Text(printable(text)), soft_wrap=True)
+        self._console.print(Text(one_line(text)), soft_wrap=True)
 
     def result(self, cell: CellResult) -> None:
         self._bar.advance(self._row)
@@ -88,7 +102,7 @@ class Display:
 def show_report(report: Report, *, verbose: bool = False) -> None:
     if report.changes is not None:
         say("\nSince the last run", "bold")
-        say("\n".join(f"  {x.kind}: {x.cell}: {x.text}" for x in report.changes) or "  Nothing changed.")
+        say_lines([f"  {x.kind}: {x.cell}: {x.text}" for x in report.changes] or ["  Nothing changed."])
     if any(cell.asked for cell in report.cells):
         _show_grids(report)
     else:
@@ -97,16 +111,16 @@ def show_report(report: Report, *, verbose: bool = False) -> None:
             say(f"\n{note}")
     for cell in (cell for cell in report.cells if verbose and cell.probes):
         say(f"\n{cell.title}")
-        say("\n".join(f"  {probe_line(probe)}" for probe in cell.probes))
+        say_lines(f"  {probe_line(probe)}" for probe in cell.probes)
     known = [cell for cell in report.cells if cell.verdict is Verdict.XFAIL]
     for _, alike in itertools.groupby(known, key=lambda cell: (cell.subject, cell.variant, cell.reason)):
         head, _, body = known_fault_text(next(alike)).partition("\n")
         say(f"\n{head}", "bold magenta")
-        say(body)
+        say_lines(body.split("\n"))
     for cell, others in first_failures(report.cells):
         head, _, body = failure_text(cell).partition("\n")
         say(f"\n{head}", "bold red")
-        say(body)
+        say_lines(body.split("\n"))
         if others:
             say(f"  {others} more cell{'s fail' if others > 1 else ' fails'} behind this link.")
     show_ending(report)
@@ -129,6 +143,7 @@ def _show_grids(report: Report) -> None:
         show_table([*grid.axes, *grid.columns], rows)
     skipped = [cell for cell in report.cells if not cell.ran]
     reasons = [f"{x.subject}, {x.libraries}: {x.reason}" if x.untestable else f"Skipped: {x.reason}" for x in skipped]
+    reasons += [f"{x.title}: {left_out_text(x)}" for x in report.cells if x.left_out]
     scored = any("score only" in probe.reason for cell in report.cells for probe in cell.probes[:2])
     say()
     for line in dict.fromkeys([*reasons, *report.notes]):
@@ -152,6 +167,8 @@ def _row(cell: CellResult) -> Row:
     sharded = next((probe.reason for probe in cell.probes if probe.probe == "sharded"), "")
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
     remark = sharded if cell.ran else cell.reason
+    if missing := [probe.probe for probe in cell.left_out if probe.required]:
+        remark = f"not run: {', '.join(missing)}"
     if cell.rehearsed:
         remark = "; ".join(filter(None, ("rehearsed", remark)))
     return (
@@ -170,7 +187,7 @@ def _row(cell: CellResult) -> Row:
 def _show_notes(cells: Sequence[CellResult]) -> None:
     holders: dict[str, list[str]] = {}
     for cell in cells:
-        for note in cell.notes:
+        for note in filter(None, [left_out_text(cell), *cell.notes]):
             ranks = f" ×{cell.ranks}" if cell.rehearsed else ""
             holders.setdefault(note, []).append(f"{cell.variant} {cell.dtype}{ranks}")
     for note, names in holders.items():

@@ -1,14 +1,16 @@
 """A failure in words, the same for the terminal and for pytest."""
 
 import re
-import textwrap
 from collections.abc import Sequence
 
+from harness.compare.faults import distinct_faults
 from harness.compare.logits import quoted
 from harness.compare.verdict import Verdict
 from harness.report.model import CellResult, ProbeResult
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
+_TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
 
 
@@ -17,15 +19,22 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def one_line(text: str) -> str:
+    """For names and reasons, none of which may start a line of its own."""
+    return re.sub("[\n\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), printable(text))
+
+
 def probe_line(probe: ProbeResult) -> str:
     used = f"{probe.used:.0%} of the budget" if probe.used is not None and probe.verdict is Verdict.PASS else ""
-    return f"{probe.probe:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, probe.reason)))}".rstrip()
+    return one_line(f"{probe.probe:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, probe.reason)))}".rstrip())
 
 
-def hidden_faults(cell: CellResult) -> list[ProbeResult]:
-    """Wrong numbers that a graver verdict would otherwise hide."""
-    wrong = [probe for probe in cell.probes if probe.verdict in (Verdict.DRIFT, Verdict.TP_DRIFT)]
-    return wrong[:1] if any(probe.verdict is Verdict.CRASH for probe in cell.probes) else []
+def left_out_text(cell: CellResult) -> str:
+    """The probes that did not run, by reason."""
+    by_reason: dict[str, list[str]] = {}
+    for probe in cell.left_out:
+        by_reason.setdefault(probe.reason, []).append(probe.probe)
+    return " ".join(f"Not run: {', '.join(names)} ({reason})." for reason, names in by_reason.items())
 
 
 def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, int]]:
@@ -54,17 +63,36 @@ def _shortened(text: str) -> str:
 
 
 def known_fault_text(cell: CellResult) -> str:
-    body = textwrap.indent("\n".join([cell.reason[0].upper() + cell.reason[1:], *text_lines(cell)]), "  ")
-    return printable(f"XFAIL {cell.title}\n{body}")
+    return _block(f"XFAIL {cell.title}", [_sentence(cell.reason), *text_lines(cell)])
+
+
+def other_faults(cell: CellResult) -> list[str]:
+    """Each distinct fault beside the one that the cell's reason gives."""
+    worst = [fault.worst for fault in distinct_faults(cell.findings)]
+    others = [x for x in worst if f"{x.reason} [{x.probe}]" not in cell.reason]
+    return [f"Also {x.verdict}: {x.reason} [{x.probe}]. {x.where}".rstrip() for x in others]
 
 
 def failure_text(cell: CellResult) -> str:
-    lines = [cell.reason[0].upper() + cell.reason[1:] + ".", cell.where, *text_lines(cell)]
-    lines += [f"Also {probe.verdict}: {probe.reason} [{probe.probe}]." for probe in hidden_faults(cell)]
-    faulty = [probe.probe for probe in cell.probes if probe.verdict.is_fault]
+    lines = [_sentence(cell.reason), cell.where, *text_lines(cell), *other_faults(cell)]
+    faulty = dict.fromkeys(probe.probe for probe in cell.probes if probe.verdict.is_fault)
     if passed := faulty and [probe.probe for probe in cell.probes if probe.verdict is Verdict.PASS]:
         lines += [f"Failed: {', '.join(faulty)}.", f"Passed: {', '.join(passed)}."]
-    lines += [textwrap.indent(cell.details, "| "), f"First broken link: {cell.link}." * bool(cell.link)]
+    lines += [f"| {line}" for line in _without_tracebacks(cell.details).splitlines()]
+    if cell.link:
+        lines.append(f"First broken link: {cell.link}.")
     lines += [note for note in cell.notes if "overflows" in note] + [f"Again: {cell.again}"]
-    body = textwrap.indent("\n".join(filter(None, lines)), "  ")
-    return printable(f"FAIL {cell.title}: {cell.verdict}\n{body}")
+    return _block(f"FAIL {cell.title}: {cell.verdict}", lines)
+
+
+def _without_tracebacks(log: str) -> str:
+    """The reason names the exception, and report.html has the whole log."""
+    return _TRACEBACK.sub("", log)
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:].rstrip(".") + "."
+
+
+def _block(head: str, lines: Sequence[str]) -> str:
+    return "\n".join([one_line(head), *(f"  {one_line(line)}" for line in lines if line)])

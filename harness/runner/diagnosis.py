@@ -34,10 +34,10 @@ def diagnose(task: Task, endings: Sequence[Ending], *, hung: bool) -> Failure | 
         return Failure("oom", reason, _curve(first))
     if first.result:
         kind, message = first.result["error"], first.result["message"]
-        if kind in ("user", "unsupported"):
-            return Failure(kind, message)
+        if kind in ("user", "unsupported", "import", "disk"):
+            return Failure(kind, message, first.log if kind == "import" else "")
         details = f"{_curve(first)}\n{first.log}" if kind == "oom" else first.log
-        return Failure(kind, f"{who(rank)} raised {_during(first)}: {message}", details)
+        return Failure(kind, f"{who(rank)} raised {_during(first)}: {message}", details, first.result["exception"])
     if first.kernel_killed:
         return Failure("oom", f"the kernel killed {who(rank)} for memory {_during(first)}", _curve(first))
     if first.code is None:

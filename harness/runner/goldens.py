@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness import cache
+from harness.case.case import Case
 from harness.errors import HarnessError
-from harness.files import digest, write_atomically
+from harness.files import digest, refuse_impostor, write_atomically
 from harness.runner import needs
 from harness.runner.pool import Pool
 from harness.runner.reference import Reference
 from harness.runner.settings import Settings
-from harness.trace.golden import Golden, load_golden
+from harness.trace.golden import Golden, Provenance, load_golden
 from harness.trace.store import Damaged
 
+_SHORTEST_COMMIT = 7
 _OFFLOAD_SHARE = 0.6  # of the host's free memory for weights; the rest is for rounding and activations
 
 
@@ -38,10 +40,11 @@ class GoldenFile:
         if case.packaged and not self._settings.goldens:
             return case.folder.parent / "goldens" / path.name
         if not case.has_file and not self._reference.fingerprint:
-            # Offline, `check` cannot know the revision, and takes the last one that it recorded.
+            # Offline, `check` cannot know the revision, and takes the last one that it recorded of this hub model.
             start, _, end = self._name("\0").partition("\0")
-            known = [x for x in path.parent.glob("*") if x.name.startswith(start) and x.name.endswith(end)]
-            return max(known, key=lambda file: file.stat().st_mtime, default=path)
+            alike = [x for x in path.parent.glob("*") if x.name.startswith(start) and x.name.endswith(end)]
+            newest_first = sorted(alike, key=lambda file: -file.stat().st_mtime)
+            return next((file for file in newest_first if self._is_of_this_hub_model(file)), path)
         return path
 
     def load(self) -> Golden | None:
@@ -55,12 +58,36 @@ class GoldenFile:
         try:
             golden = load_golden(path)
         except Damaged as error:
+            refuse_impostor(path)
             raise HarnessError(f"The golden {path} is damaged: {error}. {self._mend()}") from error
-        # Older goldens did not note the target vocabulary.
-        then = {"target vocabulary": self._fingerprint().get("target vocabulary")} | golden.provenance.fingerprint
+        then = golden.provenance.fingerprint
         if changed := [part for part, now in self._fingerprint().items() if then.get(part) != now]:
             raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._mend()}")
         return golden
+
+    def is_confirmed(self, golden: Golden) -> bool:
+        """Whether the reference itself has been seen to be the golden's: by its recipe, its weights or its commit."""
+        reference = self._reference
+        same_commit = reference.revision is not None and reference.revision == golden.provenance.revision
+        return reference.seeded or same_commit or "weights" in reference.fingerprint
+
+    def check_names(self, golden: Golden) -> None:
+        """Where the reference cannot be seen, the case must at least name what the golden was recorded from."""
+        moved_on = self._reference.revision is not None
+        if moved_on or not _same_names(self._reference.case, golden.provenance):
+            then = golden.provenance
+            recorded = " at ".join(filter(None, (then.named.get("model") or then.model, then.revision)))
+            raise HarnessError(
+                f"The golden {self.path} is stale: it was recorded from {recorded}, and the case now names another "
+                f"model or revision, whose weights are not here. {self._mend()}"
+            )
+
+    def _is_of_this_hub_model(self, file: Path) -> bool:
+        try:
+            then = load_golden(file).provenance
+        except Damaged:
+            return False
+        return then.revision is not None and _same_names(self._reference.case, then)
 
     async def record(self, device: str) -> Golden:
         """Always in the base environment, never under an upgrade that is being tested."""
@@ -76,7 +103,12 @@ class GoldenFile:
             path=str(folder),
             inputs=self._inputs
             | {"audio": list(map(str, case.audio)), "own_prompts": case.own_prompts, "seeded": reference.seeded},
-            provenance={"model": model, "revision": reference.revision, "fingerprint": self._fingerprint()},
+            provenance={
+                "model": model,
+                "revision": reference.revision,
+                "fingerprint": self._fingerprint(),
+                "named": case.named,
+            },
             host_memory=int(free * _OFFLOAD_SHARE) if need > room else None,
         )
         task = replace(task, device=device, every_gpu=need > room, memory=min(need, free))
@@ -91,7 +123,7 @@ class GoldenFile:
     def _identity(self) -> str:
         """`check` has no `record`, so each state of its model gets a golden of its own."""
         fingerprint, revision = self._reference.fingerprint, self._reference.revision
-        return digest(revision or {k: v for k, v in fingerprint.items() if k != "target vocabulary"})[:12]
+        return digest(revision or fingerprint)[:12]
 
     def _name(self, identity: str) -> str:
         case = self._reference.case
@@ -106,3 +138,15 @@ class GoldenFile:
     def _record_command(self) -> str:
         words = ["harness", "record", *self._reference.case.command[1:], *["--miniature"] * self._reference.miniature]
         return shlex.join(words + (["--goldens", str(self._settings.goldens)] if self._settings.goldens else []))
+
+
+def _same_names(case: Case, then: Provenance) -> bool:
+    model, revision = case.named["model"] or "", case.named["revision"]
+    if revision and len(revision) >= _SHORTEST_COMMIT and (then.revision or "").startswith(revision):
+        return model == then.model
+    if then.named:
+        return then.named == case.named
+    # Format 1 has only a hub model's id and commit, or a folder's last name.
+    if "architecture" in then.fingerprint or revision not in (None, "main"):
+        return False
+    return then.model == (model if then.revision else Path(model).name)

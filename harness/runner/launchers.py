@@ -19,11 +19,11 @@ import psutil
 
 from harness.errors import HarnessError
 from harness.index import CannotInstall, Index
+from harness.job_variables import SIZES
 from harness.protocol import Unsupported
 
 INSTALL_MPI = "Install your system's MPI, or run: pip install mpich"
 
-_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # A child that keeps these takes itself for a rank of this job as soon as it touches MPI.
 _OF_THE_JOB = re.compile(
     "PMI_|PMIX_(?!MCA_)|ORTE_|PRTE_(?!MCA_)|HYDI_|HYDRA_|MPI_LOCAL|OMPI_(?!MCA_|ALLOW_RUN_AS_ROOT)|"
@@ -72,11 +72,6 @@ class Launcher:
         return {**defaults, **env, "LD_LIBRARY_PATH": libraries}
 
 
-def launched_size() -> int:
-    """How many ranks the launcher says that it started; 0 outside an MPI job."""
-    return next((int(os.environ[name]) for name in _SIZES if os.environ.get(name, "").isdigit()), 0)
-
-
 def launched_by_srun() -> bool:
     """MPICH's and Open MPI's launchers use srun too, and each leaves a variable of its own."""
     return "SLURM_STEP_NUM_TASKS" in os.environ and not {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"} & set(os.environ)
@@ -93,7 +88,7 @@ def usable_cpus() -> set[int]:
 
 
 def outside_mpi(env: Mapping[str, str]) -> dict[str, str]:
-    if not any(name in env for name in _SIZES):
+    if not any(name in env for name in SIZES):
         return dict(env)
     return {k: v for k, v in env.items() if not _OF_THE_JOB.match(k) and k not in _OF_THE_INSTALLATION}
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from harness.errors import HarnessError
+from harness.job_variables import launched_size
 from harness.runner import host, launchers
 from harness.runner.supervisor import Message, Supervisor
 
@@ -62,10 +63,10 @@ class World:
             raise HarnessError(f"mpi4py finds no MPI library. {launchers.INSTALL_MPI}") from error
         self._comm: Any = MPI.COMM_WORLD
         self.rank: int = self._comm.rank
-        if self._comm.size != launchers.launched_size():
+        if self._comm.size != launched_size():
             library = " ".join(MPI.Get_library_version().replace("Version:", "").split()[:3]).strip(",")
             raise HarnessError(
-                f"The launcher started {launchers.launched_size()} ranks, but the MPI library ({library}) sees "
+                f"The launcher started {launched_size()} ranks, but the MPI library ({library}) sees "
                 f"{self._comm.size}: {_NO_PMI if launchers.launched_by_srun() else _OTHER_MPI}"
             )
         # Ranks only supervise, so a worker may use the cores of all the ranks on its host.
@@ -175,7 +176,9 @@ class LaunchedLink:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
         ours = [line.partition("harness: ")[2] for line in lines if "harness: " in line]
-        return HarnessError(ours[0] if ours else "\n".join([f"The MPI job {how}. It said:", *lines[-12:]]))
+        return HarnessError(
+            ours[0] if ours else " ".join([f"The MPI job {how}. It said:", *" ".join(lines[-12:]).split()])
+        )
 
 
 def _relay(address: str) -> None:

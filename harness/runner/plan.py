@@ -6,7 +6,8 @@ from pathlib import Path
 
 from harness import cache
 from harness.case.case import Case
-from harness.case.schema import Variant, nearest
+from harness.case.schema import Variant
+from harness.compare.verdict import SkipCause
 from harness.engines.ctranslate2 import rehearsal
 from harness.errors import HarnessError
 from harness.runner import needs
@@ -15,6 +16,7 @@ from harness.runner.needs import Needs
 from harness.runner.settings import Settings
 from harness.runner.shape import Shape, obstacle
 from harness.runner.task import size
+from harness.spelling import nearest
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,15 @@ class Cell:
 class Planned:
     cell: Cell
     needs: Needs = Needs()  # noqa: RUF009
-    skip: str = ""
-    never: bool = False  # no machine could run it
+    skip: str = ""  # why it cannot run
+    skip_cause: SkipCause = SkipCause.MACHINE
     too_large: bool = False
     rehearsed: bool = False  # on the CPU, for lack of GPUs
+
+    @property
+    def never(self) -> bool:
+        """No machine could run it."""
+        return bool(self.skip) and self.skip_cause is SkipCause.NOT_APPLICABLE
 
 
 def cells_of(case: Case, settings: Settings, ranks: int) -> list[Cell]:
@@ -75,7 +82,7 @@ def plan_cell(
 ) -> Planned:
     """Refuses only what is known not to work."""
     if shape and (never := obstacle(shape, variant, cell.ranks)):
-        return Planned(cell, skip=never, never=True)
+        return Planned(cell, skip=never, skip_cause=SkipCause.NOT_APPLICABLE)
     gpus = cluster.gpus_of_one_launcher if device == "cuda" else 0
     too_few_gpus = variant.backend == "ctranslate2" and cell.ranks > max(gpus, 1)
     rehearsed = too_few_gpus and may_rehearse

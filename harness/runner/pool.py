@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 from harness import cache
 from harness.errors import HarnessError
 from harness.files import write_json
-from harness.runner import launchers
+from harness.job_variables import launched_size
 from harness.runner.cluster import Cluster, Place
 from harness.runner.diagnosis import diagnose, succeeded
 from harness.runner.links import POLL_SECONDS, LaunchedLink, Link, LocalLink, World
@@ -24,6 +24,7 @@ from harness.runner.task import Ending, Outcome, Task
 T = TypeVar("T")
 
 _IMPORT_SECONDS = 180  # importing is not the model's time, and is slow on a cold or crowded disk
+_FULL_DISK = 1 << 20  # bytes free
 _GRACE_SECONDS = 1  # for the other ranks to fail by themselves, so that the first can be told
 
 
@@ -48,9 +49,10 @@ class Pool:
     def __init__(self, ranks: int | None = None, world: World | None = None) -> None:
         if world and ranks and ranks > len(world.seats):
             raise HarnessError(f"--ranks is {ranks}, but the MPI job has {len(world.seats)}. Drop --ranks.")
-        if not world and launchers.launched_size() > 1:
+        if not world and launched_size() > 1:
             raise HarnessError("This way in starts MPI itself. Run it without mpirun, and give it --ranks.")
         with contextlib.ExitStack() as stack:
+            cache.clear_abandoned_work()
             self._folder = stack.enter_context(cache.work_folder())
             self._link: Link = world or (LaunchedLink(ranks) if ranks and ranks > 1 else LocalLink())
             stack.callback(self._link.close)
@@ -139,7 +141,11 @@ class Pool:
         if not job.done.cancelled():
             endings = [job.endings[rank] for rank in range(job.task.ranks)]
             failure = diagnose(job.task, endings, hung=job.hung)
-            job.done.set_result(Outcome(job.folder, endings, failure, now - job.started))
+            # On a full disk, a worker may not even be able to say why it failed.
+            if failure and (failure.kind == "disk" or shutil.disk_usage(job.folder).free < _FULL_DISK):
+                job.done.set_exception(HarnessError(f"{job.task.label}: {cache.full_disk_advice()}"))
+            else:
+                job.done.set_result(Outcome(job.folder, endings, failure, now - job.started))
 
     def _stop(self, job: _Job) -> None:
         if not job.stopping:

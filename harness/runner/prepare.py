@@ -1,12 +1,14 @@
 """Everything that can be wrong with a case, found before any of its cells runs."""
 
 import asyncio
+import contextlib
 import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from harness.case.case import Case
+from harness.compare.logits import quoted
 from harness.errors import HarnessError
 from harness.folder import read_folder
 from harness.runner.goldens import GoldenFile
@@ -17,6 +19,8 @@ from harness.runner.settings import Settings
 from harness.runner.shape import Shape
 from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import vocabulary_digests
+
+_MOST_SPECIAL_TOKENS = 3  # a start, an end and a language
 
 
 @dataclass(kw_only=True)
@@ -98,6 +102,24 @@ def check_family(path: Path, facts: Facts, model: str) -> None:
     raise HarnessError(f"{path} is not a conversion of {model}: {difference}. Name the model that it was made from.")
 
 
+def check_prompts(path: Path, golden: Golden, case: str) -> None:
+    """CTranslate2 answers a source of special tokens alone without running the model."""
+    if golden.facts.task != "encoder-decoder":
+        return
+    short = [entry for entry in golden.group("text") if len(entry.prompt) <= _MOST_SPECIAL_TOKENS]
+    if short:
+        folder = read_folder(path)
+        vocabulary, tokens = folder.vocabulary("source"), folder.special_tokens()
+        for entry in short:
+            pieces = [vocabulary[token] if token < len(vocabulary) else "" for token in entry.prompt]
+            content = pieces[1:] if pieces[0] == tokens.get("bos_token") else pieces
+            if not content or (len(content) <= 2 and content[0] == tokens.get("eos_token")):
+                raise HarnessError(
+                    f"{case}: {entry.name}, {quoted(entry.text)}, has only special tokens ({' '.join(pieces)}), "
+                    "and CTranslate2 does not run the model on such a source. Remove it."
+                )
+
+
 async def _prepare(reference: Reference, cells: list[Cell], pool: Pool, settings: Settings) -> Prepared:
     case, notes = reference.case, []
     variants = [case.variants[cell.variant] for cell in cells]
@@ -116,6 +138,8 @@ async def _prepare(reference: Reference, cells: list[Cell], pool: Pool, settings
         return plan
 
     located = False
+    if not (self_sufficient and golden_file.destination.exists()):
+        notes += await reference.architecture_notes()
     if case.reference.architecture and not reference.seeded and not self_sufficient:
         planned(await reference.shape())  # before the hub is asked for anything
     try:
@@ -134,9 +158,15 @@ async def _prepare(reference: Reference, cells: list[Cell], pool: Pool, settings
         else:
             raise
     golden = golden_file.load()
-    same_revision = golden and reference.revision and reference.revision == golden.provenance.revision
-    if golden and not (reference.seeded or same_revision or "weights" in reference.fingerprint):
-        notes.append(f"{case.name}: the reference's weights are not here, so the golden was taken on trust.")
+    if golden and not golden_file.is_confirmed(golden):
+        if reference.revision:
+            # Another commit, with the same config and tokenizer: only its weights can tell.
+            with contextlib.suppress(Unavailable):
+                await reference.folder()
+                golden_file.load()
+        if not golden_file.is_confirmed(golden):
+            golden_file.check_names(golden)
+            notes.append(f"{case.name}: the reference's weights are not here, so the golden was taken on trust.")
     if reference.miniature:
         skip = "its folder holds the full-size model, and this is the miniature"
         plan = [Planned(x.cell, skip=skip) if v.path else x for x, v in zip(plan, variants, strict=True)]

@@ -1,16 +1,17 @@
 """A case's reference model: where it is, what it is like, and what is made from it."""
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import cache
+from harness import cache, seeded_tokens
 from harness.case.case import Case
 from harness.case.schema import Variant
 from harness.compare.audit import compare_tokenized
-from harness.compare.verdict import Finding, Verdict
+from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
 from harness.errors import HarnessError
 from harness.files import digest, read_json, write_json
 from harness.runner import needs
@@ -25,7 +26,8 @@ T = TypeVar("T")
 # Part of every seeded model's fingerprint. Stored goldens hold for as long as the weights of
 # this recipe stay as they are, so a change to them needs a new recipe beside it.
 SEED_RECIPE = 1
-_SHAPE_FORMAT = 2
+_SHAPE_FORMAT = 3
+_TOKEN_KEY = re.compile("_token_id$|_ids$|suppress_tokens$")
 
 
 class Unavailable(HarnessError):
@@ -53,10 +55,18 @@ class Reference:
     def label(self) -> str:
         return f"{self.case.name} (miniature)" if self.miniature else self.case.name
 
+    @property
+    def _own_start(self) -> int | None:
+        """A start token that the case gives a seeded model, where seeding would have chosen another."""
+        typed = self.case.reference.architecture
+        return seeded_tokens.own_start(typed) if typed and not self.miniature else None
+
     async def locate(self) -> None:
         """Takes as much of the fingerprint as can be had without downloading weights."""
         if self.seeded:
             recipe = [await self.config(), self.miniature, self.case.reference.seed, SEED_RECIPE]
+            if self._own_start is not None:
+                recipe.append(self._own_start)
             self.fingerprint = {"architecture": digest(recipe)}
         else:
             await self._fetch(weights=False)
@@ -119,32 +129,61 @@ class Reference:
 
         return await self._once(str(path), convert)
 
-    async def tokenized(self, golden: Golden, environment: Environment) -> Finding | None:
-        """The prompts under another transformers than the golden's. None where there is nothing to learn."""
+    async def tokenized(self, golden: Golden, environment: Environment, own: Path | None = None) -> Finding | None:
+        """The prompts through a variant's `own` tokenizer, or under another transformers than the golden's.
+
+        None where there is nothing to learn.
+        """
         version, case = environment.versions.get("transformers"), self.case
         recorded = golden.provenance.versions.get("transformers")
         layers = [Path(overlay).name for overlay in environment.overlays if "tokenizers" in Path(overlay).name]
-        if self.seeded or golden.facts.task == "speech" or (version == recorded and not layers):
+        if self.seeded or golden.facts.task == "speech" or (version == recorded and not layers and not own):
             return None
-        if not version or not self._path:
-            return Finding("tokenizer", Verdict.SKIP, "it takes transformers, and the reference's tokenizer")
+        if not version or not (path := own or self._path):
+            return skipped("tokenizer", SkipCause.MACHINE, "it takes transformers, and the reference's tokenizer")
         asked = {"prompts": case.prompts, "source": case.source_language, "target": case.target_language}
-        known = cache.entry(
-            "tokens", digest([self.fingerprint["tokenizer"], asked, version, environment.python, layers])
+        files = (
+            [(str(x), x.stat().st_ctime_ns) for x in sorted(own.iterdir())] if own else self.fingerprint["tokenizer"]
         )
+        known = cache.entry("tokens", digest([files, asked, version, environment.python, layers]))
+        tokenizer = "the variant's own tokenizer" if own else f"transformers {version}"
 
         async def tokenize() -> Finding:
             if not cache.has(known):
-                task = self.task("tokenize", "tokenizing", path=str(self._path), **asked)
+                task = self.task("tokenize", "tokenizing", path=str(path), **asked)
                 async with self._pool.run(replace(task, environment=environment)) as outcome:
                     if outcome.failure:
-                        reason = f"under transformers {version}: {outcome.failure.reason.rstrip('.')}"
-                        return Finding("tokenizer", Verdict.CRASH, reason)
+                        reason = f"with {tokenizer}: {outcome.failure.reason.rstrip('.')}"
+                        return Finding("tokenizer", Verdict.CRASH, reason, kind=FaultKind.FILES)
                     environment.confirm(outcome.versions)
                     write_json(known, outcome.values[0])
-            return compare_tokenized(golden, read_json(known), version)
+            return compare_tokenized(golden, read_json(known), tokenizer)
 
         return await self._once(str(known), tokenize)
+
+    async def make(self, kind: str, doing: str, destination: Path, **arguments: Any) -> None:
+        """Runs a job on the reference, and keeps its file `output`."""
+        task = replace(self.task(kind, doing, **arguments), memory=needs.recording(await self.shape()))
+        async with self._pool.run(task) as outcome:
+            self.value_of(outcome, "run")
+            cache.publish(outcome.folder / "0" / "output", destination)
+
+    async def architecture_notes(self) -> list[str]:
+        """Values of `[reference.architecture]` that a seeded model does not have. A mistyped key is an error."""
+        typed = self.case.reference.architecture
+        if not typed or not self.seeded:
+            return []
+        known = cache.entry("shapes", digest(["unread keys", typed, base_environment().versions]))
+        if not known.exists():
+            async with self._pool.run(self.task("unread_keys", "describing", config=typed)) as outcome:
+                write_json(known, self.value_of(outcome, "describe"))
+        notes = [f"{typed['model_type']} does not read `{key}`, so it changes nothing." for key in read_json(known)]
+        seeded = read_json(await self.folder() / "config.json")
+        for key in () if self.miniature else (key for key in typed if _TOKEN_KEY.search(key)):
+            if typed[key] != seeded.get(key):
+                instead = f"has {seeded[key]}" if key in seeded else "leaves it out"
+                notes.append(f"`{key} = {typed[key]}` cannot be kept: the seeded model {instead}.")
+        return [f"{self.case.name}: {note}" for note in notes]
 
     def task(self, kind: str, doing: str, /, **arguments: Any) -> Task:
         return Task(
@@ -201,7 +240,9 @@ class Reference:
         path = cache.entry("seeded", self.fingerprint["architecture"])
         if not cache.has(path):
             config, seed = await self.config(), self.case.reference.seed
-            task = self.task("seed", "seeding", config=config, miniature=self.miniature, seed=seed)
+            task = self.task(
+                "seed", "seeding", config=config, miniature=self.miniature, seed=seed, start=self._own_start
+            )
             async with self._pool.run(task) as outcome:
                 self.value_of(outcome, "seed")
                 cache.publish(outcome.folder / "0" / "model", path)

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 
 from harness.case.schema import KnownFault
+from harness.compare.faults import Declaration, distinct_faults, unexcused
 from harness.compare.verdict import Verdict
-from harness.report.model import CellResult, ProbeResult, RankResult
-from harness.report.text import hidden_faults
+from harness.report.model import CellResult, RankResult
 from harness.runner.plan import Cell
 from harness.runner.prepare import Prepared
 from harness.runner.settings import DEFAULT_TIMEOUT, Settings
@@ -18,7 +18,7 @@ _STAGING_SHARE = 0.95
 
 
 def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
-    """Only the very verdict that is declared is excused. A pass means the declaration is out of date."""
+    """Only the very fault that is declared is excused. A pass means the declaration is out of date."""
     versions = result.versions | {f"{k}.runtime": v for k, v in result.versions.items() if k == "ctranslate2"}
     known = [
         x
@@ -31,22 +31,17 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
     if not known or result.verdict is Verdict.SKIP:
         return result
     if fault := next((fault for fault in known if Verdict(fault.verdict) is result.verdict), None):
-        if other := _uncovered(result, known):
-            reason = f"{other[0].reason} [{other[0].probe}]; the case's known fault does not cover that probe"
+        if other := unexcused(result.findings, [Declaration(Verdict(x.verdict), x.probes) for x in known]):
+            reason = f"{other[0].reason} [{other[0].probe}]; the case's known fault does not cover that"
             return result.model_copy(update={"reason": reason, "where": other[0].where})
-        seen = [result.reason, *(f"{probe.reason} [{probe.probe}]" for probe in hidden_faults(result))]
-        notes = [*result.notes, *(f"Seen: {each}" for each in seen), *[f"See {fault.link}"] * bool(fault.link)]
+        seen = [f"{x.worst.reason} [{x.worst.probe}]" for x in distinct_faults(result.findings)] or [result.reason]
+        notes = [*result.notes, *(f"Seen: {each}" for each in seen)]
+        if fault.link:
+            notes.append(f"See {fault.link}")
         reason = f"known {fault.verdict}: {fault.reason}"
         return result.model_copy(update={"verdict": Verdict.XFAIL, "failed": False, "reason": reason, "notes": notes})
     found = "it passed; narrow the declaration's `versions`" if result.verdict is Verdict.PASS else result.reason
     return result.model_copy(update={"failed": True, "reason": f"the case declares {known[0].verdict}, but {found}"})
-
-
-def _uncovered(result: CellResult, known: Sequence[KnownFault]) -> list[ProbeResult]:
-    """The failed probes that no declaration names. `one-rank` only repeats the others, unless it fails alone."""
-    failed = [probe for probe in result.probes if probe.verdict.is_fault]
-    failed = [probe for probe in failed if probe.probe != "one-rank"] or failed
-    return [probe for probe in failed if not any(probe.probe in (x.probes or [probe.probe]) for x in known)]
 
 
 def again(prepared: Prepared, cell: Cell, settings: Settings, matrix_options: Sequence[str]) -> str:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from harness.case.schema import parse_dtype
 from harness.errors import HarnessError
+from harness.superseding import DEFAULT_REPORT_DIR
 
 DEVICES = ("auto", "cpu", "cuda")
 DEFAULT_TIMEOUT = 600.0
-DEFAULT_REPORT_DIR = Path("reports/latest")
 
 
 @dataclass(frozen=True, kw_only=True)

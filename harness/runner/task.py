@@ -107,9 +107,10 @@ class Ending:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str  # "crash", "hang", "oom", "user" or "unsupported"
+    kind: str  # "crash", "hang", "oom", "user", "import", "disk" or "unsupported"
     reason: str
     details: str = ""
+    exception: str = ""  # its type, where the worker raised one
 
 
 @dataclass(frozen=True)

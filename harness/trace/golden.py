@@ -12,7 +12,7 @@ from harness.trace import store
 from harness.trace.noise import Noise
 from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
 
-FORMAT = 1
+FORMAT = 2
 FLOAT16_MAX = 65504.0
 ANY_TOKEN = "any"
 
@@ -84,6 +84,9 @@ class Facts:
     embedding_width: int = 0
     tokens: int = 0  # how many of the ids the tokenizer names
     vocabulary: list[str] = field(default_factory=list)  # one digest a slice
+    # Where input has a vocabulary of its own: its size, and its digests.
+    source_tokens: int = 0
+    source_vocabulary: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     largest_activation: float = 0
     largest_activation_at: str = ""
@@ -93,6 +96,14 @@ class Facts:
     def for_loading(self) -> dict[str, Any]:
         start = self.special_ids.get("start")
         return {"task": self.task, "end_ids": self.end_ids, "start_id": start, "prefix": self.prefix}
+
+    @property
+    def source_size(self) -> int:
+        return self.source_tokens or self.tokens
+
+    @property
+    def source_digests(self) -> list[str]:
+        return self.source_vocabulary or self.vocabulary
 
     @property
     def overflows_float16(self) -> bool:
@@ -106,6 +117,7 @@ class Provenance:
     fingerprint: dict[str, str]  # digests of the weights, config, tokenizer and inputs
     versions: dict[str, str]
     device: str
+    named: dict[str, str | None] = field(default_factory=dict)  # `model` and `revision`, as the case wrote them
 
 
 @dataclass(frozen=True, kw_only=True)

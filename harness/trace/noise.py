@@ -42,13 +42,13 @@ def fold(difference: Floats) -> Floats:
     return np.stack([difference[:, FORCED], difference[:, SUMS].sum(axis=1) / np.sqrt(SLICES)], axis=1)
 
 
-def measure_noise(differences: Sequence[Floats], groups: Sequence[str], upsets: Sequence[float]) -> Noise:
+def measure_noise(differences: Sequence[Floats], groups: Sequence[str], overturned: Sequence[float]) -> Noise:
     """Takes, for each sequence, the rounded reference's sketch minus the exact one, its group, and the
     largest margin that rounding overturned: a winner can come from outside the sketch's top ids."""
     rows, shares = [], []
-    for difference, upset in zip(differences, upsets, strict=True):
+    for difference, turned in zip(differences, overturned, strict=True):
         errors, forced, top = position_errors(difference), np.abs(difference[:, FORCED]), difference[:, TOP_COLUMNS]
-        margin = max(float(np.abs(top - top[:, :1]).max()), upset)
+        margin = max(float(np.abs(top - top[:, :1]).max()), turned)
         rows.append([rms(errors), errors.max(), rms(difference[:, SUMS]), rms(forced), forced.max(), margin])
     # Rounded weights push a slice the same way at alike positions, so each group has its own loud slices.
     for group in dict.fromkeys(groups):

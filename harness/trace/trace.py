@@ -8,7 +8,7 @@ from harness.protocol import Loaded
 from harness.trace import store
 from harness.trace.sketch import Sketch
 
-FORMAT = 1
+FORMAT = 2
 UNCOUNTED = -1  # as `rank_bytes`: the backend had no means to count what it holds
 
 
@@ -22,6 +22,8 @@ class Output:
     end_id: int | None = None
     score: float | None = None  # as the beam search gave it
     forced_score: float | None = None  # of the same tokens, teacher-forced on the same engine
+    # For each token, how far it is behind the same engine's best, in nats. Empty where the output is the reference's.
+    behind: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +31,18 @@ class ProbeRun:
     sketches: dict[str, Sketch] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     skipped: str = ""
+    applies: bool = True  # false where it was skipped as meaningless for this cell
+    unforced: str = ""  # why outputs that differ from the reference's have no `behind`
     raised: str = ""
     misshapen: str = ""  # the answer had the wrong number of rows, positions or ids
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
-    loaded: Loaded  # without its vocabulary, for which the next two stand
+    loaded: Loaded  # with its vocabularies left out: the digests and `pieces` replace them
     vocabulary: list[str] = field(default_factory=list)  # one digest a slice
+    source_vocabulary: list[str] = field(default_factory=list)
+    non_finite: dict[str, int] = field(default_factory=dict)  # stored weights that are NaN or infinite, by tensor
     pieces: dict[str, str] = field(default_factory=dict)  # the text of the ids that a message may name
     probes: dict[str, ProbeRun]
 

@@ -13,11 +13,10 @@ from transformers.models.auto import modeling_auto
 
 from harness.errors import HarnessError
 from harness.files import read_json, write_json
+from harness.seeded_tokens import ROBERTAS
 from harness.worker import trust
 from harness.worker.job import describe_error
 
-# These count positions on from their padding's id.
-ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 # Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
 NOT_OF_THE_MODEL = re.compile(
     "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"

@@ -1,5 +1,6 @@
 """Puts a golden's entries to a backend, and holds the answers to their shapes."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -22,11 +23,25 @@ class Misshapen(Exception):
 
 
 def one_each(asked: Sequence[I], answers: Iterable[T]) -> Iterator[tuple[I, T]]:
+    if not isinstance(answers, Iterable):
+        raise Misshapen(f"the answer to a batch is {type(answers).__name__}, and not one answer a request")
     answers = iter(answers)
     for item in asked:
         if (answer := next(answers, None)) is None:
             raise Misshapen(f"a batch of {len(asked)} requests got fewer answers")
         yield item, answer
+    if list(itertools.islice(answers, 1)):
+        raise Misshapen(f"a batch of {len(asked)} requests got more answers")
+
+
+def as_floats(answer: Any) -> Floats:
+    try:
+        rows = np.asarray(answer)
+    except ValueError as error:
+        raise Misshapen("an answer's positions differ in width") from error
+    if rows.dtype.kind in "OSUb" or rows.ndim == 0:
+        raise Misshapen(f"an answer is {type(answer).__name__} of {rows.dtype}, and not an array of numbers")
+    return rows
 
 
 class Asker:
@@ -35,6 +50,7 @@ class Asker:
     ) -> None:
         self.backend, self.facts, self.tick = backend, facts, tick
         self.sketching = 0.0  # seconds that were the harness's, not the engine's
+        self._dimensions: dict[str, int] = {}  # of the answers in each mode
         self._features = lru_cache(8)(lambda name: audio.log_mel(audio.clip(name, clips), *facts.audio_shape))
 
     def request(self, item: Input) -> Request:
@@ -50,16 +66,25 @@ class Asker:
         self.tick()
         requests = [self.request(item) for item in batch]
         if batch[0].kind == "logits":
-            answers, width = self.backend.logits(requests, mode), self.facts.width
+            answers = self.backend.logits(requests, mode)
         else:
-            answers, width = self._encode(requests, pooled=batch[0].kind == "pooled"), self.facts.embedding_width
+            answers = self._encode(requests, pooled=batch[0].kind == "pooled")
         for item, answer in one_each(batch, answers):
-            rows = np.asarray(answer)
-            if len(rows) != len(item.target):
-                raise Misshapen(f"{len(rows)} positions came back for {len(item.target)} tokens")
-            if rows.ndim > 1 and rows.shape[1] < width:
-                raise Misshapen(f"the model has {rows.shape[1]:,} outputs a position, and should have {width:,}")
-            yield item, rows
+            yield item, self._checked(as_floats(answer), item, mode)
+
+    def _checked(self, rows: Floats, item: Input, mode: str) -> Floats:
+        logits = item.kind == "logits"
+        width = self.facts.width if logits else self.facts.embedding_width
+        # Scores in place of logits are allowed, but not for some requests only.
+        dimensions = self._dimensions.setdefault(mode, 1 if logits and rows.ndim == 1 else 2)
+        if rows.ndim != dimensions:
+            raise Misshapen(f"an answer has the shape {list(rows.shape)}, and should have {dimensions} dimensions")
+        if len(rows) != len(item.target):
+            raise Misshapen(f"{len(rows)} positions came back for {len(item.target)} tokens")
+        # Engines may pad a vocabulary.
+        if rows.ndim > 1 and (rows.shape[1] < width if logits else rows.shape[1] != width):
+            raise Misshapen(f"the model has {rows.shape[1]:,} outputs a position, and should have {width:,}")
+        return rows
 
     def sketches(self, batch: Sequence[Entry], mode: str) -> dict[str, Sketch]:
         return {entry.name: self.sketch(entry, rows) for entry, rows in self.answers(batch, mode)}
@@ -80,11 +105,25 @@ class Asker:
             for batch in [[item] for item in own] if group == "long" else self.batches(own):
                 yield from self.answers(batch, "forward")
 
+    def differences(self, entries: Sequence[Entry]) -> tuple[list[Floats], list[float]]:
+        """For each entry, this backend's sketch less the entry's own, and the largest margin that it overturned."""
+        differences: list[Floats] = []
+        overturned: list[float] = []
+        for entry, rows in self.by_group(entries):
+            taken = self.sketch(entry, rows)
+            differences.append(taken.values - entry.sketch.values)
+            margins = [entry.margin(step, top) for step, top in enumerate(taken.top) if top >= 0]
+            overturned.append(max(margins, default=0))
+        return differences, overturned
+
     def _encode(self, requests: Sequence[Request], *, pooled: bool) -> Iterator[Floats]:
-        for encoding in self.backend.encode(requests):
+        encodings = self.backend.encode(requests)
+        for encoding in encodings if isinstance(encodings, Iterable) else [encodings]:
+            if not hasattr(encoding, "states"):
+                raise Misshapen(f"an answer is {type(encoding).__name__}, and not an Encoding")
             if pooled and encoding.pooled is None:
                 raise Unsupported("the engine gives no pooled output")
-            yield np.asarray(encoding.pooled)[None] if pooled else encoding.states
+            yield as_floats(encoding.pooled)[None] if pooled else encoding.states
 
 
 def asker_for(backend: Any, golden: Golden, tick: Callable[[], None] = lambda: None) -> Asker:

@@ -1,5 +1,6 @@
 """Runs one job in this process, and leaves its result in the rank's folder."""
 
+import errno
 import faulthandler
 import importlib
 import importlib.metadata
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from harness.errors import HarnessError
+from harness.errors import BrokenLibrary, HarnessError
 from harness.files import read_json, write_json
 from harness.protocol import Unsupported
 from harness.worker import trust
@@ -59,9 +60,8 @@ def main(folder: Path) -> NoReturn:
         result = {"value": module.run(context, **job["arguments"])}
     except Exception as error:
         traceback.print_exc()
-        result = {"error": _kind(error), "message": describe_error(error)}
-    others = {name: importlib.metadata.version(name) for name in job["packages"] if name not in _LIBRARIES}
-    versions = imported_versions() | others
+        result = {"error": _kind(error), "message": describe_error(error), "exception": type(error).__name__}
+    versions = imported_versions() | _others_imported([name for name in job["packages"] if name not in _LIBRARIES])
     write_json(folder / "result.json", result | {"versions": versions, "time": time.time()})
     sys.stdout.flush()
     sys.stderr.flush()
@@ -71,7 +71,14 @@ def main(folder: Path) -> NoReturn:
 
 def imported_versions() -> dict[str, str]:
     modules: dict[str, Any] = {name: sys.modules.get(name) for name in _LIBRARIES}
-    return {name: str(module.__version__) for name, module in modules.items() if module}
+    return {name: str(module.__version__) for name, module in modules.items() if hasattr(module, "__version__")}
+
+
+def _others_imported(packages: list[str]) -> dict[str, str]:
+    def is_imported(package: str) -> bool:
+        return any(file.parts[0].partition(".")[0] in sys.modules for file in importlib.metadata.files(package) or ())
+
+    return {name: importlib.metadata.version(name) for name in packages if is_imported(name)}
 
 
 def describe_error(error: BaseException) -> str:
@@ -84,7 +91,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """By the system's own words, as libraries wrap the OSError in errors of their own."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+
+
 def _kind(error: Exception) -> str:
+    if is_disk_full(error):
+        return "disk"
+    if isinstance(error, BrokenLibrary):
+        return "import"
     if isinstance(error, HarnessError):
         return "user"
     if isinstance(error, Unsupported):

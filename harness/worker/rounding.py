@@ -69,10 +69,15 @@ def float32_jitter(model: Any) -> Iterator[None]:
         yield
 
 
-def stored_as(model: Any, dtype: str) -> contextlib.AbstractContextManager[Any]:
-    """Rounds the weights for good, and computes as before."""
+def stored_as(
+    model: Any, dtype: str, only: Callable[[Tensor], bool] | None = None
+) -> contextlib.AbstractContextManager[Any]:
+    """Rounds the weights for good, and computes as before. `only` chooses among them, given one row an output."""
 
     def rounded(module: Any, name: str, weight: Tensor) -> Tensor:
+        transposed = weight.ndim == 2 and _input_axis(module, weight) == 0
+        if only and not (weight.ndim and only(weight.T if transposed else weight)):
+            return weight
         if dtype != "int8":
             return weight.to(getattr(torch, dtype)).to(weight.dtype)
         return _through_int8(weight, _input_axis(module, weight)) if _is_quantized(module, name) else weight

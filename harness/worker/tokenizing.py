@@ -23,7 +23,38 @@ def load_tokenizer(path: str) -> Any:
 
 
 def vocabulary_of(tokenizer: Any) -> list[str]:
-    return [token for token, _ in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])]
+    """Of the model's output."""
+    return _in_order(tokenizer.target_encoder if _has_two_vocabularies(tokenizer) else tokenizer.get_vocab())
+
+
+def source_vocabulary_of(tokenizer: Any) -> list[str]:
+    """Empty where input shares the output's."""
+    return _in_order(tokenizer.get_vocab()) if _has_two_vocabularies(tokenizer) else []
+
+
+def declared_generation(path: str, config: Any) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(path)
+    except OSError:
+        return config
+
+
+def end_ids_of(tokenizer: Any, generation: Any) -> list[int]:
+    declared = getattr(generation, "eos_token_id", None)
+    ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    return list(dict.fromkeys(token for token in ids if token is not None))
+
+
+def starts_from_the_language(tokenizer: Any) -> bool:
+    return type(tokenizer).__name__.startswith("MBartTokenizer")  # mBART-25
+
+
+def _has_two_vocabularies(tokenizer: Any) -> bool:
+    return bool(getattr(tokenizer, "separate_vocabs", False))
+
+
+def _in_order(ids: dict[str, int]) -> list[str]:
+    return sorted(ids, key=ids.__getitem__)
 
 
 def plain_text(prompt: Prompt) -> str:

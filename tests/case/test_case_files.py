@@ -59,9 +59,15 @@ def test_a_case_as_people_save_it(tmp_path, content):
         (CLEAN + "tp_plan = {}", "`tp_plan` needs `tensor_parallel = true`"),
         (CLEAN + "path = 'x'\nconvert = {quantization = 'int8'}", "only without `path`"),
         (CLEAN + "xfail = {verdict = 'pass', reason = 'x'}", "variants.ct2.xfail.verdict"),
+        (CLEAN + "load = {x = " + "[" * 5000 + "]" * 5000 + "}", "nested more than 32 levels deep"),
+        (CLEAN + "load" + ".x" * 500_000 + " = 1", "nested more than 32 levels deep"),
+        (CLEAN + "load" + ".x" * 40 + " = 1", "nested more than 32 levels deep"),
+        (CLEAN.replace("ctranslate2", "transformers") + "load = {dtype = 'float16'}", "sets 'dtype' itself"),
+        (CLEAN + "xfail = {verdict = 'drift', reason = 'x', probes = 'singel'}", "Did you mean 'single'?"),
         (CLEAN.encode("cp1252", "replace"), "line 5: the file is not UTF-8"),
         (CLEAN.encode("utf-16"), "line 1: the file is not UTF-8"),
     ],
+    ids=lambda value: str(value)[-30:],
 )
 def test_a_wrong_case_names_its_file_and_the_cause(tmp_path, content, message):
     with pytest.raises(HarnessError, match=f"a case.toml.*{re.escape(message)}"):
@@ -75,6 +81,15 @@ def test_a_wrong_case_names_its_file_and_the_cause(tmp_path, content, message):
         ("p.txt", 'Grüße, 世界\nSay "hi"\n'),
         ("p.jsonl", '"Grüße, 世界"\n{"id": 2, "prompt": "Say \\"hi\\""}\n'),
         ("p.csv", 'id, prompt\n1, "Grüße, 世界"\n2, Say "hi"\n'),
+        ("p.jsonl", '{"Prompt": "Grüße, 世界"}\n{" PROMPT ": "Say \\"hi\\""}\n'),
+        ("p.csv", 'id;prompt\n1;Grüße, 世界\n2;"Say ""hi"""\n'),
+        ("p.csv", '"id";"prompt";"a, b"\n"1";"Grüße, 世界";""\n"2";"Say ""hi""";""\n'),
+        ("p.csv", 'prompt\tid\nGrüße, 世界\t1\n"Say ""hi"""\t2\n'),
+        ("p.csv", 'id|prompt|note\n1|Grüße, 世界|\n2|"Say ""hi"""|\n'),
+        ("p.csv", 'sep=,\nid,prompt\n1,"Grüße, 世界"\n2,"Say ""hi"""\n'),
+        ("p.csv", 'sep=;\nprompt\nGrüße, 世界\n"Say ""hi"""\n'),
+        ("p.csv", 'Our prompts, May;\n;\nid;prompt\n1;Grüße, 世界\nid;prompt\n2;"Say ""hi"""\n;\n'),
+        ("p.tsv", 'prompt\nGrüße, 世界\n"Say ""hi"""\n'),
         ("p.CSV", 'id,Prompt\n1,"Grüße, 世界"\n,\n2,"Say ""hi"""\n'),
     ],
 )
@@ -87,13 +102,21 @@ def test_prompts_as_people_save_them(tmp_path, name, content, save):
     ("name", "content", "message"),
     [
         ("p.csv", "prompt\nfine\nHello, world\n", "line 3: 2 cells under 1 headings"),
-        ("p.csv", "id;prompt\n1;x\n", "line 1: the first row must name one column `prompt`"),
+        ("p.csv", "id;text\n1;x\n", "no row of headings names a column `prompt`"),
+        ("p.csv", "prompt,Prompt\na,b\n", "line 1: the headings must name one column `prompt`"),
+        ("p.csv", "Prompt,\nid,prompt\n1,x\n", "line 2: this may be the row of headings"),
+        ("p.csv", "PK\x03\x04", "a zip archive"),
+        ("p.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "a Git LFS pointer"),
+        ("p.jsonl", '{"prompt": "a", "Prompt": "b"}', "two keys are spelled `prompt`"),
+        ("p.jsonl", "[" * 100_000, "line 1 is nested more than 32 levels deep"),
+        ("p.jsonl", '{"prompt": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "nested more than 32 levels deep"),
         ("p.jsonl", '"fine"\n{"text": "x"}\n', "line 2: write a string"),
         ("p.jsonl", "plain\n", "line 1: not JSON"),
         ("p.txt", "\n\n", "has no prompts"),
         ("p.txt", "a\0b\0", "line 1: a NUL character"),
         ("p.xlsx", "x", "prompts come as .txt, .jsonl, .csv"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_ambiguous_prompts_are_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

@@ -12,7 +12,7 @@ from harness.runner.reference import Reference
 from harness.runner.task import base_environment
 from harness.trace import stream
 from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
-from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, swap
+from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, split_vocabulary, swap
 
 MODELS = {"llama": LLAMA, "t5": T5, "gpt2": GPT2, "bart": BART, "m2m": M2M, "bert": BERT, "whisper": WHISPER}
 INPUTS = {"m2m": {"target_language": "de"}}
@@ -201,6 +201,23 @@ FAULTS = [
         "another mel count", "whisper", beside("preprocessor_config.json", lambda _: {"feature_size": 128}), quick=True
     ),
     vocabulary("another tokenizer.json", "whisper", beside("tokenizer.json", swapped_tokenizer), quick=True),
+    serving("search", "nonsense after a tie", "gpt2", "LosesItsWay", "mismatch", "greedy"),
+    serving("search", "a translator's nonsense after a tie", "t5", "LosesItsWay", "mismatch", "greedy"),
+    serving(
+        "speech", "a transcript that turns to nonsense", "whisper", "TranscribesNonsenseAfterATie", "mismatch", "greedy"
+    ),
+    serving("batching", "one answer too many", "llama", "AnswersOneTooMany", "mismatch", "batched"),
+    vocabulary(
+        "two source tokens swapped", "t5", lambda f: split_vocabulary(f, lambda v: swap(v, 300, 301)), quick=True
+    ),
+    weights(
+        "a NaN in a row that no probe reads",
+        "gpt2",
+        add("transformer.wpe.weight", (1000, 0), np.nan),
+        "degenerate",
+        probe="audit",
+        quick=True,
+    ),
     weights("the base chat model for its fine-tune", "llama", fine_tune),
 ]
 

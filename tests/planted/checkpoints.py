@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 
 import numpy as np
 import safetensors.numpy
@@ -45,3 +46,34 @@ def plant_nan(folder):
 
 def swap(values, first, second):
     values[first], values[second] = values[second], values[first]
+
+
+def split_vocabulary(folder, change_source=lambda tokens: None):
+    """As a translator with a vocabulary for each side has them."""
+    shared = folder / "shared_vocabulary.json"
+    shutil.copy(shared, folder / "target_vocabulary.json")
+    edit_json(shared.rename(folder / "source_vocabulary.json"), change_source)
+
+
+def rewrite_model(folder, change, version=6):
+    """`change` edits model.bin's tensors, as a dict of arrays."""
+    old, content = read_folder(folder), (folder / "model.bin").read_bytes()
+    tensors = {name: np.array(old.content(name)).view(x.dtype).reshape(x.shape) for name, x in old.tensors.items()}
+    change(tensors)
+
+    def text(value):
+        return struct.pack("<H", len(value) + 1) + value.encode() + b"\0"
+
+    spec = len(text(old.spec))
+    parts = [struct.pack("<I", version), content[4 : 8 + spec], struct.pack("<I", len(tensors))]
+    for name, tensor in sorted(tensors.items()):
+        dtype = ("float32", "int8", "int16", "int32", "float16").index(tensor.dtype.name)
+        layout = struct.pack(f"<B{tensor.ndim}IBI", tensor.ndim, *tensor.shape, dtype, tensor.nbytes)
+        parts += [text(name), layout, tensor.tobytes()]
+    aliases = content[max(x.offset + x.size for x in old.tensors.values()) :]
+    (folder / "model.bin").write_bytes(b"".join(parts) + aliases)
+
+
+def quantize(tensors, name):
+    scale = 127 / np.abs(tensors[name]).max(axis=1)
+    tensors |= {name: np.rint(tensors[name] * scale[:, None]).astype(np.int8), f"{name}_scale": scale}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.protocol import Encoding, Generation, Request
+from harness.protocol import Encoding, Generation, Request, Unsupported
 from harness.worker import backends
 
 
@@ -224,3 +224,102 @@ class TimestampsRunLate(Engine):
         return [
             Generation([t + 5 * (t >= first) for t in x.tokens], x.score) for x in super().transcribe(requests, search)
         ]
+
+
+class LosesItsWay(Engine):
+    """Right logits. It generates its second-best token once, and nonsense after it."""
+
+    def generate(self, prompts, search):
+        outputs = list(super().generate(prompts, search))
+        if search.beams > 1 or search.end_id is not None or search.max_new_tokens < 8:
+            return outputs
+        for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
+            (logits,) = self.logits([Request(prompt, output.tokens)], self.describe().modes[0])
+            best = np.sort(logits, axis=1)
+            step = int((best[:, -1] - best[:, -2])[:4].argmin())  # the nearest tie
+            second = [token for token in np.argsort(-logits[step]).tolist()[1:] if token not in self.load.end_ids][:1]
+            tokens = [*output.tokens[:step], *second, *range(200, 200 + search.max_new_tokens)]
+            outputs[row] = Generation(tokens[: search.max_new_tokens])
+        return outputs
+
+
+class TranscribesNonsenseAfterATie(Engine):
+    def transcribe(self, requests, search):
+        outputs = super().transcribe(requests, search)
+        if search.beams > 1:
+            return outputs
+        # Odd ids are words that the seeded model does not suppress.
+        return [Generation([*x.tokens[:12], *range(101, 301, 2)][: len(x.tokens)]) for x in outputs]
+
+
+class AnswersOneBatch(Engine):
+    answered = False
+
+    def logits(self, requests, mode):
+        if self.answered:
+            raise Unsupported("no more")
+        self.answered = True
+        return super().logits(requests, mode)
+
+    def generate(self, prompts, search):
+        raise Unsupported("no more")
+
+
+class StoredAsInt16(Engine):
+    """A stored type that no golden has noise for."""
+
+    def describe(self):
+        return replace(super().describe(), stored=["int16"])
+
+
+class NaNAndStoredAsInt16(StoredAsInt16):
+    def logits(self, requests, mode):
+        return [row * np.nan for row in super().logits(requests, mode)]
+
+
+class RaisesInBeamsAndDrifts(RaisesInOneProbe):
+    def logits(self, requests, mode):
+        return [row * 1.01 for row in super().logits(requests, mode)]
+
+
+class DriftsAndStopsShort(StopsOneShort):
+    def logits(self, requests, mode):
+        return [row * 1.01 for row in super().logits(requests, mode)]
+
+
+def _misshapen(answer):
+    if isinstance(answer, Generation):
+        return Generation([list(answer.tokens)], answer.score)
+    if isinstance(answer, Encoding):
+        return Encoding(np.pad(answer.states, ((0, 0), (0, 1))), answer.pooled)
+    if isinstance(answer, dict):
+        return dict(sorted(answer.items(), key=lambda item: -item[1])[:2])
+    return answer[:, None]
+
+
+def _raise(error):
+    raise error
+
+
+SLIPS = {
+    "raises": lambda answers: _raise(RuntimeError("planted")),
+    "unsupported": lambda answers: _raise(Unsupported("planted")),
+    "too few": lambda answers: answers[:-1],
+    "too many": lambda answers: answers + answers[-1:],
+    "misshapen": lambda answers: [_misshapen(answer) for answer in answers],
+    "nothing": lambda answers: None,
+}
+
+
+class OneBadMethod(Engine):
+    def __init__(self, load):
+        options = dict(load.options)
+        method, slip = options.pop("method"), SLIPS[options.pop("slip")]
+        super().__init__(replace(load, options=options))
+        sound = getattr(self, method)
+        setattr(self, method, lambda *call: slip([sound()] if method == "describe" else list(sound(*call))))
+
+
+class AnswersOneTooMany(Engine):
+    def logits(self, requests, mode):
+        return SLIPS["too many"](super().logits(requests, mode))

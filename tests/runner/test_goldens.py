@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+from harness import api
 from harness.case.case import load_case
 from harness.errors import HarnessError
 from harness.trace.golden import load_golden
@@ -66,11 +67,45 @@ def test_only_record_overwrites_and_it_says_what_moved(project, run, command):
         run(load_case(project / "cases/mine.toml"))
 
 
-@pytest.mark.parametrize("absent", ["nobody/not-on-any-hub", "../gone"])
-def test_a_golden_and_a_folder_are_enough(project, run, absent):
+@pytest.mark.parametrize(
+    "other", ['"nobody/model"', '"../gone"', '"../elsewhere/model"', '"model"', '"../model", revision = "v2"']
+)
+def test_a_golden_is_stale_once_the_case_names_another_absent_model(project, run, other):
+    shutil.rmtree(project / "model")
     path = project / "cases/mine.toml"
-    path.write_text(path.read_text().replace("../model", absent))
-    report = run(load_case(path))
+    path.write_text(path.read_text().replace('"../model"', other))
+    with pytest.raises(HarnessError, match="is stale: it was recorded from ../model"):
+        run(load_case(path))
+
+
+def test_check_takes_no_golden_for_a_reference_that_only_has_a_like_name(
+    pool, settings, folders, tmp_path, monkeypatch
+):
+    shutil.copytree(folders(LLAMA)[0], tmp_path / "run1/final")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "p.txt").write_text("▁5 ▁6 ▁7")
+
+    def check(reference):
+        asked = api.Check(reference=reference, converted=folders(LLAMA)[1], prompts=tmp_path / "p.txt")
+        return api.run_cases([asked.case(pool, settings)], pool, settings)
+
+    assert check("run1/final").exit_status == 0
+    for absent in ("run2/final", "final"):
+        with pytest.raises(HarnessError, match="is not a folder here, and the hub does not give it"):
+            check(absent)
+
+
+def test_a_shipped_golden_is_stale_for_another_revision(run, folders, tmp_path):
+    shutil.copytree(ROOT / "goldens", tmp_path / "goldens", ignore=shutil.ignore_patterns("[!f]*", "fault*"))
+    variants = {"x": CT2 | {"path": str(folders({"model": "google/flan-t5-small"})[1])}}
+    reference = {"model": "google/flan-t5-small", "revision": "1" * 40}
+    with pytest.raises(HarnessError, match="is stale: it was recorded from google/flan-t5-small at 0fc9"):
+        run(load_case(write_case(tmp_path, "flan-t5-small", reference=reference, variants=variants)))
+
+
+def test_a_golden_and_a_folder_are_enough(project, run):
+    shutil.rmtree(project / "model")
+    report = run(load_case(project / "cases/mine.toml"))
     assert report.exit_status == 0
     assert "taken on trust" in report.notes[0]
     assert set(report.cells[0].versions) == {"ctranslate2", "numpy"}

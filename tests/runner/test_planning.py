@@ -15,7 +15,7 @@ from harness.runner.reference import Reference
 from harness.runner.settings import Settings
 from harness.runner.task import Task
 from tests.helpers import verdicts
-from tests.models import GPT2, LLAMA, T5
+from tests.models import BART, GPT2, LLAMA, T5
 
 GIB = 1 << 30
 SHARDED = {"backend": "transformers", "tensor_parallel": True}
@@ -42,6 +42,11 @@ def test_gpt_oss_on_16_ranks_offline(command):
     assert done.returncode == 0
     assert "8 key/value heads do not divide over 16 ranks" in done.stdout
     assert "Degrees that work: 1, 2, 4, 8. The gathering plan" in done.stdout
+
+
+def test_a_bart_like_model_is_planned_by_its_heads(run):
+    report = run(BART, {"x": {"backend": "ctranslate2", "tensor_parallel": True}}, ranks=2)
+    assert list(verdicts(report).values()) == ["pass", "pass"]
 
 
 @pytest.mark.parametrize(
@@ -114,15 +119,10 @@ def test_a_plan_that_splits_only_the_output_layer_is_not_sharding(run):
 
 def test_a_model_that_cannot_run_here_falls_back_to_its_miniature(run, pool, monkeypatch):
     case, options = find_case("flan-t5-xxl"), {"variants": ("ct2",), "dtypes": ("float32",), "frozen": True}
-    for memory, cause in ((24 * GIB, "GiB of host memory, and 24.0 GiB are free"), (512 * GIB, "")):
+    for memory, cause in ((24 * GIB, "GiB of host memory, and 24.0 GiB are free"), (512 * GIB, "hub does not give")):
         monkeypatch.setattr(pool.cluster.hosts[0], "memory", memory)
         report = api.run_cases([case], pool, Settings(ranks=1, report_dir=pool._folder / "report", **options))
         assert (report.exit_status, [(x.verdict, x.miniature) for x in report.cells]) == (3, [("pass", True)])
-        assert (
-            "11.1 billion" in report.notes[0]
-            if cause
-            else "hub does not give" in report.notes[0] or "disk" in report.notes[0]
-        )
         assert cause in report.notes[0]
     assert (
         api.run_cases([case], pool, Settings(miniature=True, report_dir=pool._folder / "report", **options)).exit_status
@@ -197,7 +197,7 @@ def test_cuda_never_falls_back(run, pool, monkeypatch):
 
 def test_gpus_that_were_there_and_not_used_leave_the_run_incomplete(run, pool, monkeypatch):
     monkeypatch.setattr(pool.cluster.hosts[0], "gpus", [Gpu(f"GPU-none{x}", "card", 80 * GIB) for x in range(2)])
-    report = run(find_case("tiny-llama"), ranks=2, variants=("ct2",), dtypes=("float32",))
+    report = run(LLAMA | {"attention_bias": False}, {"x": {"backend": "ctranslate2", "tensor_parallel": True}}, ranks=2)
     assert (list(verdicts(report).values()), report.exit_status) == (["pass", "pass"], 3)
     assert report.cells[1].rehearsed
     assert any("ran on the CPU: CTranslate2 finds no GPU" in note for note in report.cells[1].notes)

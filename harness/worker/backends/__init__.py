@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.metadata
+from collections.abc import Sequence
 from typing import Any
 
-from harness.errors import HarnessError
+from harness.errors import BrokenLibrary, HarnessError
 from harness.protocol import Load, Loaded, Unsupported
+from harness.worker.job import describe_error
 
 _BUILT_IN = {
     "ctranslate2": "harness.worker.backends.ctranslate2:CTranslate2",
@@ -26,10 +28,16 @@ def find(name: str, needs: tuple[str, ...] = ()) -> Any:
     module, _, attribute = target.partition(":")
     try:
         found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise HarnessError(
-            f"The backend {name!r} does not import: {error}. Install it, or put it beside the case file."
-        ) from error
+    except Exception as error:
+        if name not in _BUILT_IN and not isinstance(error, ImportError | AttributeError):
+            raise
+        # A mistyped `module:Class` is the case's fault, whatever release is being tested.
+        mistyped = isinstance(error, AttributeError) or getattr(error, "name", None) == module.partition(".")[0]
+        if mistyped and name not in _BUILT_IN:
+            raise HarnessError(
+                f"The backend {name!r} does not import: {error}. Install it, or put it beside the case file."
+            ) from error
+        raise BrokenLibrary(f"the backend {name!r} does not import: {describe_error(error)}") from error
     if missing := [m for m in ("describe", *needs) if not callable(getattr(found, m, None))]:
         raise HarnessError(f"The backend {name!r} lacks {', '.join(missing)}. See harness.protocol.")
     return found
@@ -43,6 +51,10 @@ def lacks_cuda(backend: Any) -> str:
 def check(loaded: Loaded, load: Load) -> None:
     if not isinstance(loaded, Loaded) or not loaded.modes or not set(loaded.modes) <= set(_MODES):
         raise HarnessError(f"A backend's describe() returns a Loaded, whose modes are among {', '.join(_MODES)}.")
+    for name in ("vocabulary", "source_vocabulary", "stored", "split_layers", "notes"):
+        values = getattr(loaded, name)
+        if isinstance(values, str) or not isinstance(values, Sequence) or not all(isinstance(x, str) for x in values):
+            raise HarnessError(f"A backend's describe() gives `{name}` as a list of strings.")
     # Engines fall back silently. Only int8's choice of a float type for the rest is no fallback.
     if loaded.computed != load.dtype and not (load.dtype == "int8" and loaded.computed.startswith("int8_")):
         raise Unsupported(f"asked for {load.dtype}, the backend computes in {loaded.computed}")

@@ -6,10 +6,12 @@ import os
 import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness.engines.ctranslate2 import stand_in
+from harness.engines.ctranslate2.contents import contents
 from harness.errors import HarnessError
 from harness.folder import read_folder, without_added_tokens
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
@@ -76,19 +78,16 @@ class CTranslate2:
         if len(load.end_ids) > 1 and load.task != "encoder" and "end_token" not in load.decode:
             ends = [self._task.vocabulary[token] for token in load.end_ids]
             notes.append(f"The model has several end tokens and a folder names one. Decode with end_token={ends}.")
-        return Loaded(
+        files = contents(folder)
+        return replace(
+            files,
             computed=computed,
-            stored=folder.stored,
             modes=self._task.modes,
             concurrent=load.ranks == 1,
             saturates=saturates,
             rank_bytes=kept if held or load.ranks == 1 else UNCOUNTED,
-            whole_bytes=sum(tensor.size for tensor in folder.tensors.values()),
             split_layers=[name for name, share in shares.items() if share < 1 and name.endswith("/weight")],
-            vocabulary=self._task.vocabulary,
-            special_ids=self._task.special_ids(),
-            settings=self._task.settings(),
-            notes=notes + self._task.notes(),
+            notes=[*notes, *files.notes],
         )
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterable[Floats]:

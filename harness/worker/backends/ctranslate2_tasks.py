@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from harness import whisper_settings
 from harness.engines.ctranslate2 import stand_in  # noqa: F401  (it has to load before the wheel)
 from harness.errors import HarnessError
-from harness.files import read_json
 from harness.folder import Folder
 from harness.protocol import Encoding, Generation, Load, Request, Search, Unsupported
 from harness.trace.sketch import Floats
-from harness.worker.backends import whisper_settings
 
 
 def _import_runtime() -> Any:
@@ -45,17 +44,6 @@ class _Task:
         self._neutral = {key: value for key, value in load.decode.items() if key in _NEUTRAL}
         self._gives_logits = "return_logits_vocab" in getattr(engine, self.method).__doc__
 
-    def special_ids(self) -> dict[str, int]:
-        keys = {"end": "eos_token", "start": "decoder_start_token", "bos": "bos_token", "unk": "unk_token"}
-        config = self._folder.config
-        return {role: self._ids.get(config[key], -1) for role, key in keys.items() if config.get(key)}
-
-    def settings(self) -> dict[str, Any]:
-        return {}
-
-    def notes(self) -> list[str]:
-        return []
-
     def _tokens(self, ids: Sequence[int], vocabulary: Sequence[str] = ()) -> list[str]:
         vocabulary = vocabulary or self.vocabulary
         return [vocabulary[token] if token < len(vocabulary) else "" for token in ids]
@@ -84,23 +72,9 @@ class _EncoderDecoder(_Task):
         # The default cuts the input at 1,024 tokens, without a word.
         self._neutral = {"max_input_length": 0} | self._neutral
         # A folder without a start token, such as mBART's, takes it from the caller.
-        given = folder.config.get("decoder_start_token", "") is None and load.start_id is not None
+        given = folder.special_tokens().get("decoder_start_token", "") is None and load.start_id is not None
         self._start = self._tokens([load.start_id or 0] * given + list(load.prefix))
         self._skip = len(load.prefix)  # the steps that only force it
-
-    def special_ids(self) -> dict[str, int]:
-        ids = super().special_ids()
-        if self._folder.flag("decoder/start_from_zero_embedding"):
-            ids.pop("start", None)  # Marian's names one, and never reads it
-        return ids | {role: self._source.index(token) if token in self._source else -1 for role, token in self._added()}
-
-    def notes(self) -> list[str]:
-        return [f"The engine adds {token} to each source itself, so send yours without." for _, token in self._added()]
-
-    def _added(self) -> Iterator[tuple[str, str]]:
-        for role, name, default in (("source_start", "bos", "<s>"), ("source_end", "eos", "</s>")):
-            if self._folder.adds_to_source(name):
-                yield role, self._folder.config.get(f"{name}_token", default)
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
         sources = [self._tokens(request.prompt, self._source) for request in requests]
@@ -189,10 +163,6 @@ class _Encoder(_Task):
             raise HarnessError(f"CTranslate2 {ct2.__version__} has no encoders. Use 3.16 or later.")
         return ct2.Encoder
 
-    def special_ids(self) -> dict[str, int]:
-        """Its config also names a start and an end token, which are defaults that nothing reads."""
-        return {role: token for role, token in super().special_ids().items() if role == "unk"}
-
     def encode(self, requests: Sequence[Request]) -> Iterator[Encoding]:
         options = {}
         if any(request.token_types for request in requests):
@@ -210,25 +180,6 @@ class _Speech(_Task):
     @staticmethod
     def engine() -> Any:
         return ct2.models.Whisper
-
-    def settings(self) -> dict[str, Any]:
-        config = self._folder.config
-        tokenizer, features = self._beside("tokenizer.json"), self._beside("preprocessor_config.json")
-        ids = tokenizer and tokenizer["model"]["vocab"] | {x["content"]: x["id"] for x in tokenizer["added_tokens"]}
-        return whisper_settings.comparable(
-            self.vocabulary,
-            tokenizer=sorted(ids, key=ids.get) if ids else None,
-            mels=features["feature_size"] if features else self._mels,
-            languages=config.get("lang_ids", []),
-            alignment_heads=config.get("alignment_heads", []),
-            suppressed=config.get("suppress_ids") or [],
-            suppressed_first=config.get("suppress_ids_begin") or [],
-        )
-
-    def notes(self) -> list[str]:
-        if self._mels == 80 or self._beside("preprocessor_config.json"):
-            return []
-        return [f"The model takes {self._mels} mels. Without a preprocessor_config.json, faster-whisper gives it 80."]
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
         if not self._gives_logits:
@@ -260,14 +211,6 @@ class _Speech(_Task):
     def detect_language(self, requests: Sequence[Request]) -> Iterator[dict[int, float]]:
         for shares in self._engine.detect_language(self._features(requests)):
             yield {self._ids[token]: share for token, share in shares}
-
-    @property
-    def _mels(self) -> int:
-        return self._folder.tensors["encoder/conv1/weight"].shape[1]
-
-    def _beside(self, name: str) -> Any:
-        """A file that faster-whisper reads, and the engine does not."""
-        return read_json(path) if (path := self._folder.path / name).exists() else None
 
     def _features(self, requests: Sequence[Request]) -> Any:
         return ct2.StorageView.from_array(np.array([request.features for request in requests], np.float32))

@@ -9,11 +9,10 @@ import torch
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
 from harness.trace.golden import Facts
 from harness.trace.sketch import Floats
-from harness.worker import architecture, cuda
+from harness.worker import architecture, cuda, tokenizing
 from harness.worker.backends import sharding
 from harness.worker.backends.transformers_tasks import TASKS
 from harness.worker.job import Context
-from harness.worker.tokenizing import load_tokenizer, vocabulary_of
 
 _DTYPES = ("float32", "float16", "bfloat16")
 _USABLE_GPU_SHARE = 0.8  # the rest is for activations
@@ -72,6 +71,11 @@ class Transformers:
     def describe(self) -> Loaded:
         share = sharding.share_of(self.model, self.config)
         shared = self._load.shared_gpu and self._load.device == "cuda"
+        tokenizer = tokenizing.load_tokenizer(self._load.path)
+        declared = tokenizing.declared_generation(self._load.path, self.config)
+        special = {"end": tokenizer.eos_token_id, "bos": tokenizer.bos_token_id, "unk": tokenizer.unk_token_id}
+        if self.config.is_encoder_decoder and not tokenizing.starts_from_the_language(tokenizer):
+            special["start"] = architecture.start_id(declared, self.config)
         return Loaded(
             computed=str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch."),
             modes=self.task.modes,
@@ -79,7 +83,10 @@ class Transformers:
             rank_bytes=share.rank_bytes,
             whole_bytes=share.whole_bytes,
             split_layers=share.split_layers,
-            vocabulary=vocabulary_of(load_tokenizer(self._load.path)),
+            vocabulary=tokenizing.vocabulary_of(tokenizer),
+            source_vocabulary=tokenizing.source_vocabulary_of(tokenizer),
+            end_ids=tokenizing.end_ids_of(tokenizer, declared),
+            special_ids={role: token for role, token in special.items() if token is not None},
             settings=self.task.settings(),
             notes=["There are fewer GPUs than ranks, so ranks shared one, over gloo and not NCCL."] * shared
             + self._notes,

@@ -10,12 +10,12 @@ import torch
 import transformers
 from transformers.generation import logits_process
 
+from harness import whisper_settings
 from harness.errors import HarnessError
 from harness.protocol import Encoding, Generation, Load, Request, Search
 from harness.trace.golden import ANY_TOKEN
 from harness.trace.sketch import Floats
 from harness.worker import architecture
-from harness.worker.backends import whisper_settings
 from harness.worker.tokenizing import load_tokenizer, vocabulary_of
 
 

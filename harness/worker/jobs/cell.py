@@ -1,18 +1,21 @@
 """Loads a model as one rank of a cell, runs the probes, and writes the trace."""
 
+import contextlib
+import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harness import weights
 from harness.errors import HarnessError
 from harness.files import read_json, write_json
-from harness.protocol import Load, Loaded, Unsupported
+from harness.folder import read_folder
+from harness.protocol import Load, Unsupported
 from harness.trace.golden import Golden, load_golden
-from harness.trace.sketch import vocabulary_digests
-from harness.trace.trace import ProbeRun, Trace, save_trace
+from harness.trace.summary import trace_of
+from harness.trace.trace import ProbeRun, save_trace
 from harness.worker import backends, cuda, memory
 from harness.worker.asking import Misshapen, asker_for
 from harness.worker.job import Context, describe_error, is_out_of_memory
@@ -22,7 +25,7 @@ _IN_STEP_SECONDS = 2
 
 
 def prepare(
-    context: Context, *, backend: str, golden: str, load: dict[str, Any], cpu_will_do: bool
+    context: Context, *, backend: str, golden: str, load: dict[str, Any], cpu_will_do: bool, own_files: bool
 ) -> tuple[Golden, Any, Load]:
     """The golden, the backend's class, and the argument of its constructor."""
     reference = load_golden(Path(golden))
@@ -58,7 +61,7 @@ def run(context: Context, **arguments: Any) -> dict[str, Any]:
     load_seconds = time.perf_counter() - started
 
     asker = asker_for(model, reference, lambda: context.progress(""))
-    probes = PROBES[request.task](asker, loaded, reference)
+    probes = PROBES[request.task](asker, loaded, reference, context.ranks)
     runs, resident = {}, 0
     for name, probe in probes.in_order(production=bool(request.decode)):
         context.progress(name)
@@ -66,7 +69,9 @@ def run(context: Context, **arguments: Any) -> dict[str, Any]:
         resident = resident or memory.proportional()
     _check_decode(runs, reference.facts.max_new_tokens)
     probe_seconds = time.perf_counter() - started - load_seconds - asker.sketching
-    save_trace(_trace(loaded, runs, reference), context.folder / "trace.safetensors")
+    context.progress("auditing")
+    non_finite = _non_finite(Path(request.path)) if arguments["own_files"] and context.rank == 0 else {}
+    save_trace(trace_of(loaded, runs, non_finite, reference), context.folder / "trace.safetensors")
     measured = {
         "device": device,
         "lacks_cuda": backends.lacks_cuda(backend_class) if device != context.device else "",
@@ -119,17 +124,13 @@ def finish(model: object) -> None:
         close()
 
 
-def _trace(loaded: Loaded, runs: dict[str, ProbeRun], golden: Golden) -> Trace:
-    named = {*golden.facts.end_ids, *golden.facts.special_ids.values(), *loaded.special_ids.values()}
-    for entry in golden.entries:
-        named.update(entry.target, entry.ids.ravel().tolist())
-    named.update(*(choices.tokens for choices in golden.choices))
-    for run in runs.values():
-        named.update(*(output.tokens for output in run.outputs), *(s.top.tolist() for s in run.sketches.values()))
-    vocabulary = loaded.vocabulary
-    return Trace(
-        loaded=replace(loaded, vocabulary=()),
-        vocabulary=vocabulary_digests(vocabulary, golden.facts.tokens) if vocabulary else [],
-        pieces={str(token): vocabulary[token] for token in named if 0 <= token < len(vocabulary)},
-        probes=runs,
-    )
+def _non_finite(path: Path) -> dict[str, int]:
+    if (path / "model.bin").is_file():
+        with contextlib.suppress(HarnessError):  # a user's backend may have a model.bin of its own kind
+            return read_folder(path).non_finite()
+    counts = weights.non_finite_in_safetensors(path)
+    if torch := sys.modules.get("torch"):
+        for file in path.glob("pytorch_model*.bin"):
+            tensors = torch.load(file, "cpu", weights_only=True)
+            counts |= {name: count for name, x in tensors.items() if (count := int((~x.isfinite()).sum()))}
+    return counts

@@ -3,16 +3,21 @@
 import inspect
 from typing import Any
 
-from ctranslate2.converters import TransformersConverter
-
-from harness.errors import HarnessError
+from harness.errors import BrokenLibrary, HarnessError
 from harness.protocol import Unsupported
 from harness.worker import trust
-from harness.worker.job import Context
+from harness.worker.job import Context, describe_error
 
 
 def run(context: Context, *, path: str, options: dict[str, Any]) -> None:
     context.progress("converting")
+    try:
+        # By name, as the converter passes over a failed import of either.
+        import torch  # noqa: F401
+        import transformers  # noqa: F401
+        from ctranslate2.converters import TransformersConverter
+    except Exception as error:
+        raise BrokenLibrary(f"the converter does not import: {describe_error(error)}") from error
     writing = {key: options.pop(key) for key in ("quantization", "vmap") if key in options}
     known = list(inspect.signature(TransformersConverter).parameters)[1:]
     if unknown := sorted(set(options) - set(known)):

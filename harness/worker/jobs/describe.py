@@ -28,7 +28,8 @@ def run(context: Context, *, config: dict[str, Any], path: str | None) -> dict[s
         plan = dict(getattr(model, "tp_plan", None) or getattr(model, "_tp_plan", None) or {})
 
     text = parsed.get_text_config(decoder=True) if hasattr(parsed, "get_text_config") else parsed
-    heads, kv_heads = head_counts(text.to_dict())
+    # The decoder's view of a BART-like config has lost its head count.
+    heads, kv_heads = head_counts(parsed.to_dict() | text.to_dict())
     width = model.get_input_embeddings().weight.shape[1]
     ffn = architecture.settings(
         parsed, "intermediate_size", "d_ff", "ffn_dim", "n_inner", "decoder_ffn_dim", "hidden_dim"

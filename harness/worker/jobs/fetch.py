@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import HarnessError
-from harness.files import digest, read_json, write_json
+from harness.files import digest, read_json, refuse_impostor, write_json
 from harness.protocol import Unsupported
 from harness.worker import trust
-from harness.worker.job import Context, describe_error
+from harness.worker.job import Context, describe_error, is_disk_full
 
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -18,6 +18,7 @@ _TOKENIZER = (
 _SMALL = ("config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json", *_TOKENIZER)
 _TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_POINTER_BYTES = 1024
 # These say where and with what a config was saved, not what the model is.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config")
 
@@ -44,6 +45,10 @@ def run(
     if weights and not files:
         raise HarnessError(f"{model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard.")
 
+    for file in files:
+        if file.suffix == ".safetensors" or file.stat().st_size < _POINTER_BYTES:  # a pytorch_model.bin is a zip
+            refuse_impostor(file)
+
     def hashes(paths: list[Path]) -> str:
         return digest([_file_digest(path, Path(digests), context) for path in paths])
 
@@ -67,6 +72,8 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's errors have no common base across its releases
+        if is_disk_full(error):
+            raise
         raise Unsupported(describe_error(error)) from error
 
 

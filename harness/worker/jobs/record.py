@@ -10,7 +10,7 @@ from harness.protocol import Load
 from harness.trace.golden import FLOAT16_MAX, Entry, Facts, Golden, Input, Provenance, save_golden
 from harness.trace.noise import SATURATED, Noise, fold, measure_noise, stored_only
 from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
-from harness.worker import architecture, memory, rounding
+from harness.worker import architecture, memory, rounding, tokenizing
 from harness.worker.asking import Asker
 from harness.worker.backends.transformers import Transformers, cuda_is_usable, reference_options
 from harness.worker.job import Context, imported_versions
@@ -69,10 +69,15 @@ class Recorder:
         with rounding.watching_activations(self._model) as largest:
             self.entries = [_entry(item, rows, self.facts.width) for item, rows in self._asker.by_group(inputs)]
         recording.search(self._asker, self.entries)
+        source = tokenizing.source_vocabulary_of(recording.tokenizer)
+        if self._model.config.model_type == "marian":
+            source = source[:-1]  # its padding, which converters drop
         peak, tokens = max(largest, key=lambda name: largest[name]), min(self.facts.width, len(recording.vocabulary))
         self._learn(
             vocabulary=vocabulary_digests(recording.vocabulary, tokens),
             tokens=tokens,
+            source_tokens=len(source),
+            source_vocabulary=vocabulary_digests(source, len(source)) if source else [],
             largest_activation=largest[peak],
             largest_activation_at=peak,
             unreached=recording.unreached,
@@ -132,14 +137,9 @@ class Recorder:
         self._asker.backend = Transformers(load)
 
     def _measure(self, name: str) -> list[Floats]:
-        differences: list[Floats] = []
-        upsets = []
-        for entry, rows in self._asker.by_group(self.entries):
-            taken = self._asker.sketch(entry, rows)
-            differences.append(taken.values - entry.sketch.values)
-            upsets.append(max((entry.margin(step, top) for step, top in enumerate(taken.top) if top >= 0), default=0))
+        differences, overturned = self._asker.differences(self.entries)
         if all(np.isfinite(difference).all() for difference in differences):
-            self.noise[name] = measure_noise(differences, [entry.group for entry in self.entries], upsets)
+            self.noise[name] = measure_noise(differences, [entry.group for entry in self.entries], overturned)
         return differences
 
 

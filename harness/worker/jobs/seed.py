@@ -11,12 +11,13 @@ import torch
 
 from harness.errors import HarnessError
 from harness.files import write_json
+from harness.seeded_tokens import special_ids
 from harness.trace import stream
 from harness.trace.sketch import SLICES
 from harness.worker import architecture
 from harness.worker.job import Context
 from harness.worker.miniature import shrink
-from harness.worker.seeded_tokenizer import special_ids, write_tokenizer
+from harness.worker.seeded_tokenizer import write_tokenizer
 
 # Default initialisation hides faults: attention is flat, biases are zero, and norms do nothing.
 LINEAR_GAIN = 1.5
@@ -32,7 +33,7 @@ _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 _NOT_SEEDED = ("auto_map", "architectures", "dtype", "quantization_config", "transformers_version")
 
 
-def run(context: Context, *, config: dict[str, Any], miniature: bool, seed: int) -> None:
+def run(context: Context, *, config: dict[str, Any], miniature: bool, seed: int, start: int | None = None) -> None:
     context.progress("seeding")
     config = {key: value for key, value in config.items() if key not in _NOT_SEEDED}
     if miniature:
@@ -40,7 +41,7 @@ def run(context: Context, *, config: dict[str, Any], miniature: bool, seed: int)
     size = min(architecture.settings(architecture.read_config(config), "vocab_size"))
     if size < 2 * SLICES:
         raise HarnessError(f"A vocabulary of {size} is too small to sketch. Set vocab_size to {2 * SLICES} or more.")
-    special = special_ids(config, size)
+    special = special_ids(config, size) | ({} if start is None else {"start": start})
     config = _portable(config, special)
     model = architecture.skeleton(architecture.read_config(config))
 

@@ -16,7 +16,7 @@ class TextProbes(Probes):
     needs = ("logits", "generate")
 
     def _own(self, *, production: bool) -> Named:
-        yield "greedy", lambda: ProbeRun(outputs=self._generate(self._text, Search(max_new_tokens=self._limit)))
+        yield "greedy", lambda: self._greedy(self._text, Search(max_new_tokens=self._limit))
         yield "stopping", self._stopping
         yield "beam", self._beam
         if production:
@@ -28,11 +28,15 @@ class TextProbes(Probes):
         shortest = min(self._text, key=lambda entry: len(entry.target))
         longest = max(self._text, key=lambda entry: len(entry.target))
         end_id = longest.target[:SHORT_LIMIT][-1]
-        return ProbeRun(
-            outputs=self._generate([shortest], Search(max_new_tokens=self._limit))
-            + self._generate([longest], Search(max_new_tokens=min(SHORT_LIMIT, self._limit)))
-            + self._generate([longest], Search(max_new_tokens=self._limit, end_id=end_id))
-        )
+        runs = [
+            self._greedy([shortest], Search(max_new_tokens=self._limit)),
+            self._greedy([longest], Search(max_new_tokens=min(SHORT_LIMIT, self._limit))),
+            self._greedy([longest], Search(max_new_tokens=self._limit, end_id=end_id)),
+        ]
+        return ProbeRun(outputs=[run.outputs[0] for run in runs], unforced=max(run.unforced for run in runs))
+
+    def _greedy(self, entries: Sequence[Entry], search: Search) -> ProbeRun:
+        return self._with_own_logits(entries, self._generate(entries, search))
 
     def _beam(self) -> ProbeRun:
         outputs = []

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import transformers
-
 from harness.errors import HarnessError
 from harness.trace.golden import Beam, Choices, Entry, Input
 from harness.worker import audio, tokenizing
@@ -34,10 +32,7 @@ class Recording:
         if wanted.own_prompts and self.takes_audio:
             raise HarnessError(f"A {config.model_type} model takes audio, not text. Give it audio files.")
         self._config, self._wanted, self.tokenizer = config, wanted, tokenizing.load_tokenizer(path)
-        try:
-            self._declared = transformers.GenerationConfig.from_pretrained(path)
-        except OSError:
-            self._declared = config
+        self._declared = tokenizing.declared_generation(path, config)
         self._source = Inputs(config, self.tokenizer)
         self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
         self.prefix: list[int] = []
@@ -50,9 +45,7 @@ class Recording:
 
     @property
     def end_ids(self) -> list[int]:
-        declared = getattr(self._declared, "eos_token_id", None)
-        ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-        return list(dict.fromkeys(token for token in ids if token is not None))
+        return tokenizing.end_ids_of(self.tokenizer, self._declared)
 
     def special_ids(self) -> dict[str, int]:
         special = {role: getattr(self.tokenizer, f"{role}_token_id") for role in ("pad", "unk", "bos")}

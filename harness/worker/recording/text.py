@@ -31,8 +31,8 @@ class TextRecording(Recording):
             self.prefix = self._source.draw(target, 1)
         elif target and not tokenizing.names_target_in_source(self.tokenizer, target):
             self.prefix = [tokenizing.language_id(self.tokenizer, target)]
-            if type(self.tokenizer).__name__.startswith("MBartTokenizer"):
-                self.start_id = self.prefix.pop()  # mBART-25 starts from the language itself
+            if tokenizing.starts_from_the_language(self.tokenizer):
+                self.start_id = self.prefix.pop()
         self._prompts = self._text(new_tokens=wanted.max_new_tokens + len(self.prefix))
 
     def inputs(self, asker: Asker) -> list[Input]:

@@ -20,6 +20,8 @@ def comparable(
     suppressed_first: Sequence[int],
 ) -> dict[str, Any]:
     """None: not known, and so not compared."""
+    if END not in vocabulary or NO_TIMESTAMPS not in vocabulary:
+        return {}  # the audit of the vocabulary says so
     settings = {
         # Older tokenizers lack the timestamps, which come last.
         "tokenizer": tokenizer and digest(list(tokenizer[: vocabulary.index(NO_TIMESTAMPS) + 1]))[:10],

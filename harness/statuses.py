@@ -1,0 +1,3 @@
+"""The exit statuses."""
+
+PASSED, FAILED, WRONG_CALL, INCOMPLETE = range(4)

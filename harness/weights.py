@@ -1,0 +1,37 @@
+"""Finds stored weights that are NaN or infinite. Quantizing at load absorbs them, so only the file shows them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+_BLOCK = 1 << 18  # values, so that a block stays in the CPU's cache
+# A type's word, and the bits of its exponent: numpy has no bfloat16.
+_EXPONENTS = {"float32": ("<u4", 0x7F800000), "float16": ("<u2", 0x7C00), "bfloat16": ("<u2", 0x7F80)}
+_SAFETENSORS_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def count_non_finite(content: NDArray[np.uint8], dtype: str) -> int:
+    if dtype not in _EXPONENTS:
+        return 0
+    word, exponent = _EXPONENTS[dtype]
+    words = np.asarray(content).view(word)
+    blocks = (words[start : start + _BLOCK] for start in range(0, len(words), _BLOCK))
+    return sum(int(np.count_nonzero(block & exponent == exponent)) for block in blocks)
+
+
+def non_finite_in_safetensors(path: Path) -> dict[str, int]:
+    """In a file, or in all those of a folder."""
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path] if path.suffix == ".safetensors" else []
+    return {name: count for file in files for name, count in _counts(file) if count}
+
+
+def _counts(path: Path) -> Iterator[tuple[str, int]]:
+    content = np.memmap(path, np.uint8, "r")
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    for name, tensor in json.loads(content[8:start].tobytes()).items():
+        if dtype := _SAFETENSORS_TYPES.get(tensor.get("dtype")):
+            first, last = tensor["data_offsets"]
+            yield name, count_non_finite(content[start + first : start + last], dtype)

@@ -1,0 +1,43 @@
+"""Finds keys of a case's `architecture` that nothing reads. transformers keeps any key without a word."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ctranslate2.converters.transformers as converter
+import transformers
+
+from harness.errors import HarnessError
+from harness.spelling import nearest
+from harness.worker import architecture
+from harness.worker.job import Context
+
+_ROOT = Path(transformers.__file__).parent
+_OF_EVERY_MODEL = ("configuration_utils.py", "modeling_rope_utils.py", "generation/configuration_utils.py")
+# Published configs still carry these, so one that is pasted whole has them.
+_LEFTOVERS = {"output_past", "n_ctx", "_num_labels", "add_bias_logits", "add_final_layer_norm", "classif_dropout"}
+
+
+def run(context: Context, *, config: dict[str, Any]) -> list[str]:
+    """Returns those that only other models read. One that no model reads is taken for a typing error."""
+    parsed = architecture.read_config(config)
+    folder = _ROOT.joinpath(*type(parsed).__module__.split(".")[1:-1])
+    own = _words([*folder.glob("*.py"), *(_ROOT / name for name in _OF_EVERY_MODEL)]) | _LEFTOVERS
+    if unread := [key for key in _keys(config) if key not in own]:
+        anywhere = _words([*_ROOT.glob("models/*/configuration_*.py"), Path(converter.__file__)])
+        if mistyped := [key for key in unread if key not in anywhere]:
+            hint = nearest(mistyped[0], sorted(_keys(type(parsed)().to_dict())))
+            raise HarnessError(f"reference.architecture: no model reads the key {mistyped[0]!r}. {hint}")
+    return [key for key in unread if key in config and not key.startswith("normalize_")]
+
+
+def _keys(config: dict[str, Any]) -> Iterator[str]:
+    for key, value in config.items():
+        yield key
+        if isinstance(value, dict) and re.search("^rope_|^(text_config|encoder|decoder)$|_attention$", key):
+            yield from _keys(value)
+
+
+def _words(files: Iterable[Path]) -> set[str]:
+    return {word for file in files for word in re.findall(r"\w+", file.read_text())}

@@ -1,0 +1,71 @@
+"""The exit rule, on any mix of cells."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.compare.verdict import SkipCause, Verdict
+from harness.report.model import CellResult, ProbeResult
+from harness.report.status import exit_status
+
+causes = st.sampled_from(list(SkipCause))
+
+
+@st.composite
+def cell(draw, verdicts=tuple(Verdict), **fixed):
+    verdict = draw(st.sampled_from(verdicts))
+    skips = draw(st.lists(st.tuples(causes, st.booleans()), max_size=2))
+    values = {
+        "case": draw(st.sampled_from("ab")),
+        "ranks": draw(st.integers(1, 2)),
+        "is_reference": draw(st.booleans()),
+        "strict": draw(st.booleans()),
+        "converted": verdict is not Verdict.SKIP or draw(st.booleans()),
+        "failed": verdict.is_fault,
+        "skip_cause": draw(causes) if verdict is Verdict.SKIP else None,
+        "probes": [ProbeResult(probe="x", verdict="skip", skip_cause=x, required=y) for x, y in skips],
+    }
+    plain = {"variant": "x", "dtype": "float32", "device": "cpu", "miniature": False, "versions": {}, "reason": ""}
+    return CellResult(verdict=verdict, **plain | values | fixed)
+
+
+def among(others, *chosen):
+    return st.tuples(st.lists(others, max_size=6), *chosen).flatmap(lambda x: st.permutations([*x[0], *x[1:]]))
+
+
+SOUND = (Verdict.PASS, Verdict.XFAIL)
+SKIP = (Verdict.SKIP,)
+FAULTS = tuple(verdict for verdict in Verdict if verdict.is_fault)
+
+
+@given(among(cell(), cell(FAULTS) | cell((Verdict.PASS,), failed=True)))
+def test_a_failure_is_always_1(cells):
+    assert exit_status(cells) == exit_status(cells, incomplete=["x"]) == 1
+
+
+@given(st.lists(cell(SKIP), max_size=6))
+def test_a_run_in_which_nothing_ran_is_incomplete(cells):
+    assert exit_status(cells) == 3
+
+
+@given(
+    among(
+        cell(SKIP) | cell(SOUND, is_reference=True, ranks=1),
+        causes.filter(lambda x: x is not SkipCause.NOT_APPLICABLE).flatmap(
+            lambda x: cell(SKIP, is_reference=False, skip_cause=x)
+        ),
+    )
+)
+def test_so_is_one_in_which_only_the_reference_ran(cells):
+    assert exit_status(cells) == 3
+
+
+@given(st.data(), causes.filter(lambda x: x is not SkipCause.NOT_APPLICABLE))
+def test_under_strict_a_missing_required_probe_or_cell_is_never_0(data, cause):
+    missing = [ProbeResult(probe="greedy", verdict="skip", skip_cause=cause, required=True)]
+    lacking = cell(SOUND, strict=True, probes=missing) | cell(SKIP, strict=True, skip_cause=cause)
+    assert exit_status(data.draw(among(cell(), lacking))) != 0
+
+
+@given(among(cell(SOUND, probes=[]) | cell(SKIP, skip_cause=SkipCause.NOT_APPLICABLE), cell(SOUND, probes=[])))
+def test_sound_cells_are_0_unless_the_run_knows_better(cells):
+    assert [exit_status(cells), exit_status(cells, incomplete=["x"]), exit_status(cells, errors=["x"])] == [0, 3, 2]
