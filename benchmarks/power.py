@@ -166,6 +166,7 @@ def tables(samples: list[Sample]) -> str:
     exact = [x for x in samples if x.fault and x.cell.dtype == "float32"]
     faintest = min((x for x in exact if "drift" in x.cell.verdict and x.cell.used > 1), key=lambda x: x.cell.used)
     sound_cells = [x for x in samples if not x.fault]
+    behind = max(probe.ratios.get("own logits", 0) for x in sound_cells for probe in x.cell.probes)
     parts = [
         hardware(),
         f"Over both halves, float32 caught {sum(x.cell.failed for x in exact)} of {len(exact)} planted faults "
@@ -179,6 +180,7 @@ def tables(samples: list[Sample]) -> str:
         table(["Rule", *kinds], alarms),
         "The largest error of any sound cell, in multiples of the noise (RMS / worst position / worst slice):",
         margins(samples),
+        f"No generated token of a sound cell was further behind its engine's best than {behind:.0%} of the limit.",
     ]
     for dtype in DTYPES[1:]:
         missed = [x.name for x in held_out if x.fault and x.cell.dtype == dtype and not x.cell.failed]

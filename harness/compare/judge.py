@@ -133,12 +133,12 @@ def _probe(name: str, trace: Trace, budget: Budget) -> Finding:
     compare = compare_choices if any(choices.probe == name for choices in golden.choices) else compare_greedy
     if (finding := compare(name, run.outputs, budget, trace.piece)).verdict.is_fault:
         return finding
-    if wrong := compare_with_own_logits(name, run.outputs, trace, budget):
-        return wrong
+    if (own := compare_with_own_logits(name, run.outputs, trace, budget)).verdict.is_fault:
+        return own
     if run.unforced:
         # The outputs are right up to a tie, and nothing is known of the rest.
         return skipped(name, SkipCause.ENGINE, f"{finding.reason}, and cannot be followed past it: {run.unforced}")
-    return finding
+    return replace(finding, ratios=own.ratios)
 
 
 def _as_sharding_fault(finding: Finding, ranks: int) -> Finding:

@@ -29,11 +29,12 @@ def limit(trace: Trace, budget: Budget) -> float:
     return max(exact, LEAST_SHARE_OF_A_TIE * tie, min(tie, GAP_MULTIPLE * _gap_between_code_paths(trace)))
 
 
-def compare_with_own_logits(probe: str, outputs: Sequence[Output], trace: Trace, budget: Budget) -> Finding | None:
+def compare_with_own_logits(probe: str, outputs: Sequence[Output], trace: Trace, budget: Budget) -> Finding:
     most = limit(trace, budget)
     steps = [(x, next((i for i, gap in enumerate(x.behind) if not gap <= most), None)) for x in outputs]
     if not (wrong := [(output, step) for output, step in steps if step is not None]):
-        return None
+        worst = max((gap for output in outputs for gap in output.behind), default=0)
+        return Finding(probe, Verdict.PASS, ratios={"own logits": worst / most})
     output, step = wrong[0]
     return Finding(
         probe,

@@ -231,15 +231,19 @@ class LosesItsWay(Engine):
 
     def generate(self, prompts, search):
         outputs = list(super().generate(prompts, search))
-        if search.beams > 1 or search.end_id is not None or search.max_new_tokens < 8:
+        if search.beams > 1 or search.end_id is not None or len(prompts) == 1:
             return outputs
-        for row, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
-            (logits,) = self.logits([Request(prompt, output.tokens)], self.describe().modes[0])
-            best = np.sort(logits, axis=1)
-            step = int((best[:, -1] - best[:, -2])[:4].argmin())  # the nearest tie
-            second = [token for token in np.argsort(-logits[step]).tolist()[1:] if token not in self.load.end_ids][:1]
-            tokens = [*output.tokens[:step], *second, *range(200, 200 + search.max_new_tokens)]
-            outputs[row] = Generation(tokens[: search.max_new_tokens])
+        requests = [Request(prompt, output.tokens) for prompt, output in zip(prompts, outputs, strict=True)]
+        logits = self.logits(requests, self.describe().modes[0])
+        # At the batch's nearest tie, which any budget allows.
+        _, row, step, second = min(
+            (rows[step, order[0]] - rows[step, order[1]], row, step, int(order[1]))
+            for row, rows in enumerate(logits)
+            for step, order in enumerate(np.argsort(-rows[:8]))
+            if order[1] not in self.load.end_ids
+        )
+        tokens = [*outputs[row].tokens[:step], second, *range(200, 200 + search.max_new_tokens)]
+        outputs[row] = Generation(tokens[: search.max_new_tokens])
         return outputs
 
 

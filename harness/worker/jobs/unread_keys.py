@@ -23,7 +23,16 @@ def run(context: Context, *, config: dict[str, Any]) -> list[str]:
     """Returns those that only other models read. One that no model reads is taken for a typing error."""
     parsed = architecture.read_config(config)
     folder = _ROOT.joinpath(*type(parsed).__module__.split(".")[1:-1])
-    own = _words([*folder.glob("*.py"), *(_ROOT / name for name in _OF_EVERY_MODEL)]) | _LEFTOVERS
+    own = (
+        _words(
+            [
+                *folder.glob("configuration_*.py"),
+                *folder.glob("modeling_*.py"),
+                *(_ROOT / name for name in _OF_EVERY_MODEL),
+            ]
+        )
+        | _LEFTOVERS
+    )
     if unread := [key for key in _keys(config) if key not in own]:
         anywhere = _words([*_ROOT.glob("models/*/configuration_*.py"), Path(converter.__file__)])
         if mistyped := [key for key in unread if key not in anywhere]:
