@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.api import all_of
-from harness.case.case import Case, build_case
+from harness.case.case import Case
+from harness.cluster.pool import Pool
+from harness.options import Settings
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun, Libraries
+from harness.runner.environments import base_environment
 from harness.runner.plan import cells_of
-from harness.runner.pool import Pool
 from harness.runner.prepare import Prepared, prepare
-from harness.runner.settings import Settings
-from harness.runner.task import base_environment
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -24,11 +24,6 @@ DOCS = Path(__file__).parents[1] / "docs"
 class Ran:
     prepared: Prepared
     cells: list[CellResult]
-
-
-def make_case(name: str, values: dict[str, Any]) -> Case:
-    """Its golden lies in the cache, under the model's fingerprint, as that of `harness check` does."""
-    return build_case(values, name=name, folder=Path.cwd(), source=name, command=("run", name), has_file=False)
 
 
 async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:

@@ -9,15 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import a_few_at_a_time, hardware, make_case, publish, run_case, table
+from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
+from harness.cluster.pool import Pool
 from harness.compare import budget
 from harness.compare.logits import expected_sketches
 from harness.compare.tokens import first_difference
+from harness.options import Settings
 from harness.report.model import CellResult
-from harness.runner.pool import Pool
-from harness.runner.settings import Settings
 from harness.trace.golden import Golden
 from harness.trace.trace import Trace, load_trace
+from tests.helpers import make_case
 from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.catalogue import FAULTS, INPUTS, Fault, planted_case
 

@@ -17,12 +17,13 @@ import transformers
 from ctranslate2.converters.transformers import _MODEL_LOADERS
 
 from benchmarks import direct
-from benchmarks.common import a_few_at_a_time, make_case, publish, run_case, table
+from benchmarks.common import a_few_at_a_time, publish, run_case, table
+from harness.cluster.pool import Pool
 from harness.errors import HarnessError
-from harness.runner.pool import Pool
-from harness.runner.settings import Settings
-from harness.runner.task import base_environment
+from harness.options import Settings
+from harness.runner.environments import base_environment
 from harness.worker import architecture, miniature
+from tests.helpers import make_case
 
 # Sound miniatures stay under 1e-4 in the direct comparison.
 CONFIRMED = 2e-4

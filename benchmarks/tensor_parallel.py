@@ -17,21 +17,22 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import a_few_at_a_time, hardware, make_case, publish, table
+from benchmarks.common import a_few_at_a_time, hardware, publish, table
 from benchmarks.sweep import CONFIRMED, PARTS, model_types, without_windows
 from harness.api import all_of
+from harness.cluster import launchers
+from harness.cluster.pool import Pool
 from harness.engines.ctranslate2 import rehearsal
+from harness.engines.ctranslate2.ways_round import ways_round
 from harness.errors import HarnessError
 from harness.explain.subject import subject_of
-from harness.explain.ways_round import ways_round
 from harness.index import Index
-from harness.runner import launchers
+from harness.options import Settings
 from harness.runner.cells import CaseRun, Libraries
-from harness.runner.plan import Cell
-from harness.runner.pool import Pool
+from harness.runner.plan import CellKey
 from harness.runner.prepare import prepare
-from harness.runner.settings import Settings
 from harness.worker import architecture, miniature
+from tests.helpers import make_case
 
 DEGREES = (2, 4)
 HEADS = 8
@@ -99,7 +100,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
         "inputs": {"max_new_tokens": 8},
         "variants": {"ct2": {"backend": "ctranslate2", "tensor_parallel": True}},
     }
-    cells = [Cell("ct2", "float32", ranks) for ranks in (1, *DEGREES)]
+    cells = [CellKey("ct2", "float32", ranks) for ranks in (1, *DEGREES)]
     try:
         prepared = await prepare(make_case("sharded", values), cells, pool, settings)
         run = CaseRun(prepared, pool, settings, Libraries())

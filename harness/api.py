@@ -3,24 +3,23 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from harness import registry
 from harness.case.case import Case, build_case
+from harness.cluster.pool import Pool
 from harness.compare.verdict import SkipCause
 from harness.errors import HarnessError
-from harness.folder import read_folder
+from harness.options import CheckOptions, Settings
 from harness.report.blame import blame
 from harness.report.files import write_all
 from harness.report.model import CellResult, Report, drop_other_traces, save_report
 from harness.report.status import conclude, exit_status
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun, Libraries
-from harness.runner.plan import Cell, Planned, cells_of, check_selection, choose_device
-from harness.runner.pool import Pool
+from harness.runner.plan import CellKey, Planned, cells_of, check_selection, choose_device
 from harness.runner.prepare import Prepared, prepare
-from harness.runner.settings import Settings
 from harness.superseding import UNFINISHED, drop_drawn
 
 T = TypeVar("T")
@@ -59,7 +58,7 @@ class Run:
         *,
         plan: list[Planned] | None = None,
         settings: Settings | None = None,
-    ) -> dict[Cell, asyncio.Task[CellResult]]:
+    ) -> dict[CellKey, asyncio.Task[CellResult]]:
         run, cells = (
             CaseRun(prepared, self.pool, settings or self.settings, libraries or Libraries()),
             self.report.cells,
@@ -74,7 +73,7 @@ class Run:
             self._display.expect(len(cells))
 
         def keep(result: CellResult) -> None:
-            cells[rows[Cell(result.variant, result.dtype, result.ranks)]] = result
+            cells[rows[CellKey(result.variant, result.dtype, result.ranks)]] = result
             blame([cell for cell in cells if cell.case == result.case])
             if result.identity not in self.resumable:
                 self.save()
@@ -144,7 +143,7 @@ def run_cases(
 
 
 def prepare_all(cases: list[Case], pool: Pool, settings: Settings) -> list[Prepared]:
-    ranks = settings.ranks or len(pool.cluster.seats)
+    ranks = settings.ranks or len(pool.cluster.resources)
     chosen = [(case, cells) for case in cases if (cells := cells_of(case, settings, ranks))]
     try:
         return pool.wait(all_of(prepare(case, cells, pool, settings) for case, cells in chosen))
@@ -158,45 +157,25 @@ async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     return await asyncio.gather(*awaitables)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Check:
-    """What `check` is given in place of a case file."""
-
-    reference: str
-    converted: Path | None = None
-    revision: str | None = None
-    prompts: Path | None = None
-    audio: Sequence[Path] = ()
-    source_language: str | None = None
-    target_language: str | None = None
-    long_cap: int | None = None
-    trust_remote_code: bool = False
-
-    def case(self, pool: Pool, settings: Settings) -> Case:
-        """Runs the most exact precision, and the one that CTranslate2 picks for the folder on this device."""
-        dtypes, variant = ["float32"], {"backend": "ctranslate2", "tensor_parallel": len(pool.cluster.seats) > 1}
-        if self.converted:
-            stored, cuda = read_folder(self.converted).stored, choose_device(settings, pool.cluster) == "cuda"
-            dtypes += ["int8"] if "int8" in stored else [x for x in stored if x.endswith("float16") and cuda][:1]
-            variant["path"] = str(self.converted)
-        inputs = {key: getattr(self, key) for key in ("source_language", "target_language", "long_cap")}
-        inputs |= {"file": self.prompts and str(self.prompts), "audio": list(map(str, self.audio))}
-        reference = {"model": self.reference, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
-        return build_case(
-            {
-                "reference": reference,
-                "inputs": {key: value for key, value in inputs.items() if value is not None},
-                "variants": {"ct2": variant | {"dtypes": dtypes}},
-            },
-            name=Path(self.reference).resolve().name,
-            folder=Path.cwd(),
-            source="check",
-            command=("check", *self._arguments()),
-            has_file=False,
-        )
-
-    def _arguments(self) -> Iterator[str]:
-        for name, value in vars(self).items():
-            for each in filter(None, value if name == "audio" else [value]):
-                yield from [] if name in ("reference", "converted") else [f"--{name.replace('_', '-')}"]
-                yield from [] if each is True else [str(each)]
+def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
+    engine = registry.for_check(asked.engine, asked.converted)
+    variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": len(pool.cluster.resources) > 1}
+    if asked.converted:
+        engine.check_artifact(asked.converted)
+        dtypes = engine.dtypes_for(asked.converted, choose_device(settings, pool.cluster))
+        variant |= {"path": str(asked.converted), "dtypes": dtypes}
+    inputs = {key: getattr(asked, key) for key in ("source_language", "target_language", "long_cap")}
+    inputs |= {"file": asked.prompts and str(asked.prompts), "audio": list(map(str, asked.audio))}
+    reference = {"model": asked.reference, "revision": asked.revision, "trust_remote_code": asked.trust_remote_code}
+    return build_case(
+        {
+            "reference": reference,
+            "inputs": {key: value for key, value in inputs.items() if value is not None},
+            "variants": {engine.variant_name or engine.name: variant},
+        },
+        name=Path(asked.reference).resolve().name,
+        folder=Path.cwd(),
+        source="check",
+        command=("check", *asked.arguments()),
+        has_file=False,
+    )

@@ -1,21 +1,26 @@
-"""uv, pointed at the package index that the user has configured, or at a folder of wheels."""
+"""The package index that the user has configured, or a folder of wheels. unearth lists, and uv installs."""
 
 import configparser
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import tomllib
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 from uv import find_uv_bin
 
 from harness import cache
 from harness.errors import HarnessError
 
+_PYPI = "https://pypi.org/simple"
 # uv does not read pip's settings, and a company's index is usually set there.
 _FROM_PIP = {
     "index-url": "UV_INDEX_URL",
@@ -33,16 +38,15 @@ class Index:
     def __init__(self, wheels: Path | None = None) -> None:
         if wheels and not wheels.is_dir():
             raise HarnessError(f"--wheels: there is no folder {wheels}.")
+        self._wheels = wheels and wheels.resolve()
         self.source = ["--no-index", "--offline", f"--find-links={wheels.resolve().as_uri()}"] if wheels else []
 
-    def resolve(
-        self, requirements: Sequence[str], *, prefer: Sequence[str] = (), alone: bool = False
-    ) -> dict[str, str]:
+    def resolve(self, requirements: Sequence[str], *, prefer: Sequence[str] = ()) -> dict[str, str]:
         """A requirement for each package that is needed, keeping the `prefer`red versions where it can."""
         with tempfile.TemporaryDirectory() as folder:
             lock = Path(folder, "lock.txt")
             lock.write_text("\n".join(prefer))
-            flags = ["--no-header", "--no-annotate", f"--output-file={lock}", *["--no-deps"] * alone]
+            flags = ["--no-header", "--no-annotate", f"--output-file={lock}"]
             self._uv(["compile", "-", *flags], requirements)
             lines = [line for line in lock.read_text().splitlines() if line.strip()]
         return {canonicalize_name(Requirement(line).name): line for line in lines}
@@ -58,18 +62,19 @@ class Index:
                 cache.publish(folder / "package", path)
         return path
 
-    def releases(self, package: str, bounds: str = "") -> Iterator[str]:
-        """Newest first, and only those that this Python can install."""
-        below = ""
-        while True:
-            try:
-                found = self.resolve([package + ",".join(filter(None, (bounds, below)))], alone=True)
-            except CannotInstall as error:
-                if "No solution found" in str(error):
-                    return
-                raise HarnessError(f"The releases of {package} cannot be listed: {error}") from error
-            yield (version := found[package].partition("==")[2])
-            below = f"<{version.partition('+')[0]}"
+    def releases(self, package: str, bounds: str = "") -> list[str]:
+        """Newest first, and only those that have a wheel for this Python."""
+        from unearth import PackageFinder  # it brings an HTTP client, which a plain run has no use for
+
+        indexes, links = ([], [str(self._wheels)]) if self._wheels else _locations()
+        finder = PackageFinder(index_urls=indexes, find_links=links, only_binary=[":all:"])
+        if not indexes:
+            finder.sources = [source for source in finder.sources if source["type"] != "index"]
+        try:
+            found = {Version(each.version) for each in finder.find_all_packages(package) if each.version}
+        except Exception as error:  # its HTTP client's errors have no base of its own
+            raise HarnessError(f"The releases of {package} cannot be listed: {error}") from error
+        return [str(x) for x in sorted(SpecifierSet(bounds).filter(found), reverse=True)]
 
     def _uv(self, arguments: list[str], requirements: Sequence[str]) -> None:
         """Requirements go in through stdin, so that none can be taken for an option."""
@@ -81,6 +86,28 @@ class Index:
         )
         if done.returncode:
             raise CannotInstall(" ".join(word for word in done.stderr.split() if word not in ("×", "╰─▶", "│"))[:400])
+
+
+def _locations() -> tuple[list[str], list[str]]:
+    """The indexes and the folders of wheels that uv would install from."""
+    env = _pip_settings() | dict(os.environ)
+    config: dict[str, Any] = {}
+    for path in (platformdirs.user_config_path("uv") / "uv.toml", Path("uv.toml")):
+        if path.is_file():
+            values = tomllib.loads(path.read_text())
+            config |= values | values.get("pip", {})
+    named = {index["url"]: index.get("default") for index in config.get("index", [])}
+    default = next((url for url, is_default in named.items() if is_default), config.get("index-url", _PYPI))
+    extra = [
+        *named,
+        *config.get("extra-index-url", []),
+        *f"{env.get('UV_INDEX', '')} {env.get('UV_EXTRA_INDEX_URL', '')}".split(),
+    ]
+    indexes = [env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL") or default, *extra]
+    return list(dict.fromkeys(indexes)), [
+        *config.get("find-links", []),
+        *filter(None, env.get("UV_FIND_LINKS", "").split(",")),
+    ]
 
 
 def _pip_settings() -> dict[str, str]:

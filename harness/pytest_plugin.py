@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.errors import HarnessError
+from harness.options import Settings
 
 if TYPE_CHECKING:
     from harness.case.case import Case
     from harness.pytest_session import Session
-    from harness.runner.plan import Cell
+    from harness.runner.plan import CellKey
 
 _SESSION = pytest.StashKey["Session"]()
 _TABLES = [
@@ -28,23 +29,15 @@ _KEYS = [re.compile(rb"""(?<![\w-])(%b)["']?\s*=""" % name) for name in (b"backe
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("harness", "model regression cases")
-
-    def add(name: str, **attributes: Any) -> None:
-        group.addoption(name, dest=f"harness_{name.removeprefix('--harness').strip('-')}", **attributes)
-
-    add("--ranks", type=int, metavar="N", help="Run every degree from 1 to N.")
-    add("--frozen", action="store_true", help="Never record a missing golden.")
-    add("--miniature", action="store_true", help="Run miniatures of all cases.")
-    add("--full-size", action="store_true", help="Run large cases at full size, not as miniatures.")
-    # Projects and other plugins have a --device, a --timeout and a --strict of their own.
-    add("--harness-device", default="auto", metavar="auto|cpu|cuda", help="cuda never falls back.")
-    add("--harness-timeout", type=float, default=600.0, metavar="SECONDS", help="When a stalled cell hangs.")
-    add("--harness-strict", action="store_true", help="Fail a cell that cannot run here.")
-    add("--harness-goldens", type=Path, metavar="DIR", help="Where goldens lie.")
-    add("--harness-report-dir", type=Path, default=Path("reports/latest"), metavar="DIR", help="For the report.")
+    for name, default, how in Settings.declared():
+        form = {"action": "store_true"} if how.parse is bool else {"type": how.parse, "metavar": how.metavar}
+        if how.pytest_flag:
+            group.addoption(how.pytest_flag, dest=f"harness_{name}", default=default, help=how.help, **form)
+    full_size = "Run large cases at full size, not as miniatures."
+    group.addoption("--full-size", dest="harness_full_size", action="store_true", help=full_size)
 
 
-def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "CaseFile | None":
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "CaseCollector | None":
     """Takes a TOML file with both of a case's tables. One will do in a folder called `cases`, or beside
     both of a case's keys, so that a case with a mistyped table is an error, and not silently left out."""
     if file_path.suffix != ".toml":
@@ -53,11 +46,11 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "CaseFile 
     tables = sum(bool(table.search(content)) for table in _TABLES)
     keys = sum(bool(key.search(content)) for key in _KEYS)
     if tables and keys and (tables + keys > 2 or file_path.parent.name == "cases"):
-        return CaseFile.from_parent(parent, path=file_path)
+        return CaseCollector.from_parent(parent, path=file_path)
     return None
 
 
-class CaseFile(pytest.File):
+class CaseCollector(pytest.File):
     def collect(self) -> Iterator["CellItem"]:
         try:
             case, cells = _session(self.config).collect(self.path)
@@ -69,7 +62,7 @@ class CaseFile(pytest.File):
 
 
 class CellItem(pytest.Item):
-    def __init__(self, *, case: "Case", cell: "Cell", **arguments: Any) -> None:
+    def __init__(self, *, case: "Case", cell: "CellKey", **arguments: Any) -> None:
         super().__init__(**arguments)
         self.case, self.cell = case, cell
 

@@ -9,42 +9,42 @@ import pytest
 
 from harness.api import Run
 from harness.case.case import Case, load_case
+from harness.cluster.pool import Pool
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
+from harness.options import Settings
+from harness.printable import one_line, printable
 from harness.report.files import write_all
 from harness.report.model import CellResult, Report
 from harness.report.status import conclude
-from harness.report.text import failure_text, left_out_text, one_line, printable
-from harness.runner.plan import Cell, cells_of
-from harness.runner.pool import Pool
+from harness.report.text import failure_text, left_out_text
+from harness.runner.plan import CellKey, cells_of
 from harness.runner.prepare import prepare
-from harness.runner.settings import Settings
 from harness.statuses import PASSED
 from harness.superseding import supersede
 
-Started = dict[Cell, asyncio.Task[CellResult]]
+Started = dict[CellKey, asyncio.Task[CellResult]]
 
 
 class Session:
     def __init__(self, config: pytest.Config) -> None:
-        names = ("ranks", "device", "timeout", "miniature", "frozen", "strict", "goldens", "report-dir")
-        options = {name.replace("-", "_"): config.getoption(f"harness_{name}") for name in names}
+        options = {name: config.getoption(f"harness_{name}") for name, _, how in Settings.declared() if how.pytest_flag}
         self._writes = not config.getoption("collectonly")
         if self._writes:
             supersede(options["report_dir"])
         if worker := getattr(config, "workerinput", None):
             options["report_dir"] /= worker["workerid"]  # each xdist process has only some of the cells
         self._settings = Settings(**options)
-        self._selected: set[tuple[Path, str, Cell]] = set()
-        self._reported: set[tuple[Path, str, Cell]] = set()
+        self._selected: set[tuple[Path, str, CellKey]] = set()
+        self._reported: set[tuple[Path, str, CellKey]] = set()
         self._errors: list[str] = []
-        self._full_size = config.getoption("harness_full-size")
+        self._full_size = config.getoption("harness_full_size")
         self._stack = contextlib.ExitStack()
         self._run: Run | None = None
-        self._started: dict[tuple[Path, str, Cell], asyncio.Task[Started]] = {}
+        self._started: dict[tuple[Path, str, CellKey], asyncio.Task[Started]] = {}
         self.summary: list[str] = []
 
-    def collect(self, path: Path) -> tuple[Case, list[Cell]]:
+    def collect(self, path: Path) -> tuple[Case, list[CellKey]]:
         try:
             case = load_case(path)
         except HarnessError as error:
@@ -52,7 +52,7 @@ class Session:
             raise
         return case, cells_of(case, self._settings, self._settings.ranks or 1)
 
-    def test(self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]]) -> None:
+    def test(self, case: Case, cell: CellKey, selected: list[tuple[Case, CellKey]]) -> None:
         self._selected |= {(x.folder, x.name, y) for x, y in selected}
         try:
             result = self._result(case, cell, selected)
@@ -92,7 +92,7 @@ class Session:
             self.summary.append(one_line(f"Checked as miniatures, not at full size: {', '.join(small)}."))
         return report.exit_status
 
-    def _result(self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]]) -> CellResult:
+    def _result(self, case: Case, cell: CellKey, selected: list[tuple[Case, CellKey]]) -> CellResult:
         if not self._run:
             ranks = self._settings.ranks or 1
             self._run = Run(self._stack.enter_context(Pool(ranks)), self._settings)
@@ -104,6 +104,6 @@ class Session:
             self._started |= {(each.folder, each.name, y): task for y in cells}
         return pool.wait(pool.wait(self._started[case.folder, case.name, cell])[cell])
 
-    async def _start(self, case: Case, cells: list[Cell], run: Run) -> Started:
+    async def _start(self, case: Case, cells: list[CellKey], run: Run) -> Started:
         small = self._settings.miniature or (case.reference.large and not self._full_size)
         return run.start(await prepare(case, cells, run.pool, replace(self._settings, miniature=small)))

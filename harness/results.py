@@ -1,6 +1,5 @@
 """The harness from Python. Each name is also `harness.NAME`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from os import PathLike, fspath
 from pathlib import Path
@@ -8,14 +7,13 @@ from typing import Any
 
 from harness import api
 from harness.case.case import find_cases
+from harness.cluster.pool import Pool
 from harness.errors import HarnessError
+from harness.options import CheckOptions, Settings, refuse_unknown
 from harness.report import model
 from harness.report.files import superseding
 from harness.report.formats import row_of
 from harness.report.text import failure_text, first_failures
-from harness.runner.pool import Pool
-from harness.runner.settings import Settings, comma_list
-from harness.spelling import nearest
 from harness.statuses import PASSED
 from harness.superseding import DEFAULT_REPORT_DIR
 
@@ -71,7 +69,8 @@ class Results:
 def run_cases(*cases: Location, **options: Any) -> Results:
     """As `harness run`. Options have the flags' names, with _ for -."""
     with superseding(_report_dir(options)):
-        settings, found = _settings(options), find_cases([fspath(case) for case in cases])
+        refuse_unknown(options, Settings)
+        settings, found = Settings.read(options), find_cases([fspath(case) for case in cases])
         with Pool(settings.ranks) as pool:
             return _results(api.run_cases(found, pool, settings, named=bool(cases)))
 
@@ -79,15 +78,13 @@ def run_cases(*cases: Location, **options: Any) -> Results:
 def check(reference: Location, converted: Location | None = None, **options: Any) -> Results:
     """As `harness check`. Options have the flags' names, with _ for -."""
     with superseding(_report_dir(options)):
-        own = {field.name: options.pop(field.name) for field in fields(api.Check) if field.name in options}
-        if isinstance(audio := own.pop("audio", ()), str | PathLike):
-            audio = [audio]
-        if not isinstance(own.get("prompts"), str | PathLike | None):
+        refuse_unknown(options, Settings, CheckOptions)
+        if not isinstance(options.get("prompts"), str | PathLike | None):
             raise HarnessError("`prompts` is the path of a file. For a list of prompts, write a case.")
-        folder, settings = None if converted is None else Path(converted), _settings(options)
-        asked = api.Check(reference=fspath(reference), converted=folder, audio=audio, **own)
+        artifact, settings = None if converted is None else Path(converted), Settings.read(options)
+        asked = CheckOptions.read(options, reference=fspath(reference), converted=artifact)
         with Pool(settings.ranks) as pool:
-            return _results(api.run_cases([asked.case(pool, settings)], pool, settings))
+            return _results(api.run_cases([api.case_for_check(asked, pool, settings)], pool, settings))
 
 
 def load_results(path: Location) -> Results:
@@ -103,15 +100,3 @@ def _results(report: model.Report) -> Results:
 
 def _report_dir(options: dict[str, Any]) -> Path:
     return Path(options.get("report_dir") or DEFAULT_REPORT_DIR)
-
-
-def _settings(options: dict[str, Any]) -> Settings:
-    def names(value: str | Sequence[str]) -> tuple[str, ...]:
-        return comma_list(value) if isinstance(value, str) else tuple(value)
-
-    known = [field.name for field in fields(Settings)]
-    for key in options.keys() - known:
-        raise HarnessError(f"There is no option {key!r}. {nearest(key, known)}")
-    readers: dict[str, Any] = {"dtypes": names, "variants": names, "goldens": Path, "report_dir": Path}
-    given = {key: value for key, value in options.items() if value is not None}
-    return Settings(**{key: readers[key](value) if key in readers else value for key, value in given.items()})

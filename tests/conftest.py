@@ -7,14 +7,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings as hypothesis_settings
 
-from benchmarks.common import make_case
 from harness import api
+from harness.cluster.pool import Pool
 from harness.explain.explain import explain, to_explain
-from harness.runner.goldens import GoldenFile
-from harness.runner.pool import Pool
-from harness.runner.reference import Reference
-from harness.runner.settings import Settings
-from tests.models import LLAMA
+from harness.options import Settings
+from harness.trace.golden import load_golden
+from tests.helpers import make_case
 from tests.planted.catalogue import FAULTS, converted, planted_case
 
 ROOT = Path(__file__).parents[1]
@@ -72,12 +70,9 @@ def folders(pool, settings):
 
 
 @pytest.fixture(scope="session")
-def golden(pool):
-    case = make_case("case", {"reference": {"architecture": LLAMA}, "variants": {"x": {"backend": "transformers"}}})
-    reference = Reference(case, pool, Settings(), miniature=False)
-    pool.wait(reference.locate())
-    file = GoldenFile(reference, pool, Settings())
-    return file.load() or pool.wait(file.record("cpu"))
+def golden():
+    """tiny-llama's."""
+    return load_golden(ROOT / "goldens/tiny-llama.safetensors")
 
 
 @pytest.fixture

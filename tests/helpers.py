@@ -1,9 +1,15 @@
 import json
 import time
+from pathlib import Path
 
 import psutil
 
-from benchmarks.common import make_case
+from harness.case.case import build_case
+
+
+def make_case(name, values):
+    """Its golden lies in the cache, under the model's fingerprint, as that of `harness check` does."""
+    return build_case(values, name=name, folder=Path.cwd(), source=name, command=("run", name), has_file=False)
 
 
 def case_of(model, **variant):

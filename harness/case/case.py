@@ -12,8 +12,9 @@ from pydantic import ValidationError
 
 from harness.case import prompts
 from harness.case.reading import read_toml
-from harness.case.schema import CaseFile, Limits, Prompt, Reference, Variant
+from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
 from harness.errors import HarnessError
+from harness.jobs import Prompt
 from harness.spelling import nearest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -25,7 +26,7 @@ SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
 @dataclass(frozen=True, kw_only=True)
 class Case:
     name: str
-    reference: Reference
+    reference: ReferenceTable
     local: bool  # whether `reference.model` is a folder, by its full path, and not a hub id
     named: dict[str, str | None]  # `model` and `revision` as they were written, to tell whose a golden is
     prompts: list[Prompt]

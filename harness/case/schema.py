@@ -18,14 +18,11 @@ from pydantic import (
     model_validator,
 )
 
+from harness import registry
+from harness.dtypes import parse_dtype
+from harness.engine import Engine
+from harness.jobs import Prompt
 from harness.spelling import nearest
-
-DTYPES = ("float32", "float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_bfloat16")
-_ALIASES = {
-    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
-    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
-    "bf16": "bfloat16",
-}
 
 PROBES = (
     *("audit", "tokenizer", "batched", "random", "single", "forward", "cached", "prefill", "concurrent", "repeated"),
@@ -33,21 +30,8 @@ PROBES = (
     *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality"),
 )
 
-_SET_FOR_TRANSFORMERS = {
-    "load": {"dtype": "`dtypes`", "torch_dtype": "`dtypes`", "tp_plan": "the variant's `tp_plan`"},
-    "decode": {"max_new_tokens": "`[inputs]`", "max_length": "`[inputs]`", "eos_token_id": "the model"},
-}
-
 MOST_NEW_TOKENS = 4096
 MOST_LONG_CAP = 131_072
-
-
-def parse_dtype(text: str) -> str:
-    parts = text.strip().lower().removeprefix("torch.").split("_")
-    dtype = "_".join(_ALIASES.get(part, part) for part in parts)
-    if dtype not in DTYPES:
-        raise ValueError(f"{text!r} is not a dtype. {nearest(text, DTYPES)}")
-    return dtype
 
 
 def parse_probe(text: str) -> str:
@@ -84,7 +68,6 @@ Dtypes = Annotated[
 Text = Annotated[str, AfterValidator(_not_blank)]
 Texts = Annotated[list[Text], _one_or_many]
 Table = dict[str, JsonValue]
-Prompt = str | list[dict[str, str]]
 
 
 class Section(BaseModel):
@@ -99,7 +82,7 @@ class Section(BaseModel):
         return values
 
 
-class Reference(Section):
+class ReferenceTable(Section):
     model: Text | None = None
     revision: Text | None = None
     architecture: Table | None = None
@@ -135,7 +118,7 @@ def parse_prompt(value: Any) -> Prompt:
 _CONVERSATION: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message], Field(min_length=1)])
 
 
-class Inputs(Section):
+class InputsTable(Section):
     prompts: Annotated[list[Annotated[Any, AfterValidator(parse_prompt)]], _one_or_many, Field(min_length=1)] | None = (
         None
     )
@@ -198,24 +181,24 @@ class Variant(Section):
     xfail: Annotated[list[KnownFault], _one_or_many] = []
 
     @property
+    def engine(self) -> Engine:
+        return registry.find(self.backend)
+
+    @property
     def converts(self) -> bool:
-        return self.backend == "ctranslate2" and not self.path
+        return self.engine.converts(self)
 
     @model_validator(mode="after")
     def _use_every_option(self) -> Self:
-        if self.convert and not self.converts:
-            raise ValueError("`convert` applies only to the ctranslate2 backend, and only without `path`")
-        if self.tp_plan is not None and (not self.tensor_parallel or self.backend == "ctranslate2"):
-            raise ValueError("`tp_plan` needs `tensor_parallel = true`, and CTranslate2 takes no plan")
-        for table, keys in _SET_FOR_TRANSFORMERS.items() if self.backend == "transformers" else ():
-            for key in keys.keys() & getattr(self, table).keys():
-                raise ValueError(f"the harness sets {key!r} itself, from {keys[key]}. Remove it from `{table}`")
+        if self.tp_plan is not None and not self.tensor_parallel:
+            raise ValueError("`tp_plan` needs `tensor_parallel = true`")
+        self.engine.check_variant(self)
         return self
 
 
 class CaseFile(Section):
-    reference: Reference
-    inputs: Inputs = Inputs()
+    reference: ReferenceTable
+    inputs: InputsTable = InputsTable()
     limits: Limits = Limits()
     variants: Annotated[dict[str, Variant], Field(min_length=1)]
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from harness.errors import HarnessError
 from harness.job_variables import launched_rank, launched_size
+from harness.printable import one_line
 from harness.statuses import INCOMPLETE, WRONG_CALL
 from harness.superseding import DEFAULT_REPORT_DIR, supersede
 
 if TYPE_CHECKING:
-    from harness.runner.links import World
+    from harness.cluster.transport import World
 
 _WRITE_A_REPORT = ("run", "check", "explain", "matrix", "bisect")
 
@@ -41,8 +42,6 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         else:
             traceback.print_exc()  # our own fault must not read as a failed cell
     if problem:
-        from harness.report.text import one_line
-
         # In one write: the ranks of a broken job all say it, and their lines would mix.
         os.write(2, f"harness: {one_line(problem)}\n".encode())
     if folder and status == WRONG_CALL and (folder / "report.json").is_file():
@@ -73,7 +72,7 @@ def _join() -> "World | None":
         raise HarnessError(f"The harness runs only on Linux, and this is {sys.platform}. Use a container, or WSL.")
     if launched_size() < 2:
         return None
-    from harness.runner.links import World
+    from harness.cluster.transport import World
 
     if (world := World()).rank:
         sys.exit(world.serve())

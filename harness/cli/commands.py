@@ -1,11 +1,13 @@
 """The commands and their arguments."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from harness.cli import options as o
+from harness.options import CheckOptions, Settings
+from harness.superseding import DEFAULT_REPORT_DIR
 
 app = typer.Typer(
     help="Is this converted or sharded model still the same model?",
@@ -17,122 +19,102 @@ app = typer.Typer(
 
 
 @app.command()
+@o.takes(Settings)
 def run(
     context: typer.Context,
     cases: o.Cases = None,
-    ranks: o.Ranks = None,
-    dtypes: o.Dtypes = None,
-    variants: o.Variants = None,
-    device: o.Device = "auto",
-    timeout: o.Timeout = o.TIMEOUT,
-    miniature: o.Miniature = False,
-    frozen: o.Frozen = False,
-    strict: o.Strict = False,
-    goldens: o.Goldens = None,
-    report_dir: o.ReportDir = o.REPORT_DIR,
     verbose: o.Verbose = False,
+    **given: Any,
 ) -> None:
     """Run cases, and hold each cell to its golden."""
-    from harness.cli import running
+    from harness.cli.run import run
 
-    raise typer.Exit(running.run(cases or [], o.settings_of(context), context.obj, verbose=verbose))
+    raise typer.Exit(run(cases or [], Settings.read(given), context.obj, verbose=verbose))
 
 
 @app.command()
+@o.takes(Settings)
+@o.takes(CheckOptions)
 def check(
     context: typer.Context,
     reference: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")],
-    converted: Annotated[Path | None, typer.Argument(help="A CTranslate2 folder. Default: convert one.")] = None,
-    revision: o.Revision = None,
-    prompts: o.Prompts = None,
-    audio: o.Audio = None,
-    source_language: o.SourceLanguage = None,
-    target_language: o.TargetLanguage = None,
-    long_cap: o.LongCap = None,
-    trust_remote_code: o.TrustRemoteCode = False,
-    ranks: o.Ranks = None,
-    dtypes: o.Dtypes = None,
-    variants: o.Variants = None,
-    device: o.Device = "auto",
-    timeout: o.Timeout = o.TIMEOUT,
-    miniature: o.Miniature = False,
-    frozen: o.Frozen = False,
-    strict: o.Strict = False,
-    goldens: o.Goldens = None,
-    report_dir: o.ReportDir = o.REPORT_DIR,
+    converted: Annotated[Path | None, typer.Argument(help="What a converter wrote. Default: convert.")] = None,
     verbose: o.Verbose = False,
+    **given: Any,
 ) -> None:
     """Check one conversion, with no case file."""
-    from harness.cli import running
+    from harness.cli.check import check
 
-    raise typer.Exit(running.check(o.check_of(context), o.settings_of(context), context.obj, verbose=verbose))
+    raise typer.Exit(
+        check(
+            CheckOptions.read(given, reference=reference, converted=converted),
+            Settings.read(given),
+            context.obj,
+            verbose=verbose,
+        )
+    )
 
 
 @app.command()
+@o.takes(Settings, without=["strict"])
+@o.takes(CheckOptions)
 def explain(
     context: typer.Context,
     reference: Annotated[str, typer.Argument(metavar="CASE|REFERENCE")],
-    converted: Annotated[Path | None, typer.Argument(help="A CTranslate2 folder.")] = None,
-    revision: o.Revision = None,
-    prompts: o.Prompts = None,
-    audio: o.Audio = None,
-    source_language: o.SourceLanguage = None,
-    target_language: o.TargetLanguage = None,
-    long_cap: o.LongCap = None,
-    trust_remote_code: o.TrustRemoteCode = False,
-    ranks: o.Ranks = None,
-    dtypes: o.Dtypes = None,
-    variants: o.Variants = None,
-    device: o.Device = "auto",
-    timeout: o.Timeout = o.TIMEOUT,
-    miniature: o.Miniature = False,
-    frozen: o.Frozen = False,
-    goldens: o.Goldens = None,
-    report_dir: o.ReportDir = o.REPORT_DIR,
+    converted: Annotated[Path | None, typer.Argument(help="What a converter wrote.")] = None,
+    **given: Any,
 ) -> None:
     """Find why a cell fails, and write a script that shows it."""
-    from harness.cli import explaining
+    from harness.cli.explain import run_explain
 
-    raise typer.Exit(explaining.run(o.check_of(context), o.settings_of(context), context.obj))
+    raise typer.Exit(
+        run_explain(
+            CheckOptions.read(given, reference=reference, converted=converted), Settings.read(given), context.obj
+        )
+    )
 
 
 @app.command()
 def init(model: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")]) -> None:
     """Write a first case for a model into ./cases."""
-    from harness.cli import starting
+    from harness.cli.init import init
 
-    starting.init(model)
+    init(model)
 
 
 @app.command()
+@o.takes(Settings, only=["device", "timeout", "miniature", "goldens"])
 def record(
     context: typer.Context,
     cases: Annotated[list[str], typer.Argument(metavar="CASE...")],
-    device: o.Device = "auto",
-    timeout: o.Timeout = o.TIMEOUT,
-    miniature: o.Miniature = False,
-    goldens: o.Goldens = None,
+    **given: Any,
 ) -> None:
     """Write goldens anew, and say what moved."""
-    from harness.cli import recording
+    from harness.cli.record import record
 
-    recording.record(cases, o.settings_of(context), context.obj)
+    record(cases, Settings.read(given), context.obj)
 
 
 @app.command()
+@o.takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature"])
 def plan(
     context: typer.Context,
     case: Annotated[str, typer.Argument(metavar="CASE|MODEL")],
-    ranks: o.Ranks = None,
-    dtypes: o.Dtypes = None,
-    variants: o.Variants = None,
-    device: o.Device = "auto",
-    miniature: o.Miniature = False,
+    **given: Any,
 ) -> None:
     """Say what would run, what cannot and why, and the memory needed. Loads no weights."""
-    from harness.cli import planning
+    from harness.cli.plan import plan
 
-    planning.plan(case, o.settings_of(context), context.obj)
+    plan(case, Settings.read(given), context.obj)
+
+
+@app.command()
+@o.takes(Settings, only=["dtypes", "variants", "device", "timeout", "miniature", "frozen", "goldens"])
+def conform(context: typer.Context, case: Annotated[str, typer.Argument(metavar="CASE")], **given: Any) -> None:
+    """Check that a case's backends keep to harness.protocol."""
+    from harness.cli.conform import conform
+
+    raise typer.Exit(conform(case, Settings.read(given), context.obj))
 
 
 @app.command()
@@ -144,6 +126,7 @@ def doctor(context: typer.Context) -> None:
 
 
 @app.command()
+@o.takes(Settings)
 def matrix(
     context: typer.Context,
     cases: o.Cases = None,
@@ -158,29 +141,21 @@ def matrix(
     list_jobs: Annotated[bool, typer.Option("--list-jobs", help="Print the file's jobs as JSON, for CI.")] = False,
     wheels: o.Wheels = None,
     against: o.Against = None,
-    ranks: o.Ranks = None,
-    dtypes: o.Dtypes = None,
-    variants: o.Variants = None,
-    device: o.Device = "auto",
-    timeout: o.Timeout = o.TIMEOUT,
-    miniature: o.Miniature = False,
-    frozen: o.Frozen = False,
-    strict: o.Strict = False,
-    goldens: o.Goldens = None,
-    report_dir: o.ReportDir = o.REPORT_DIR,
+    **given: Any,
 ) -> None:
     """Run cases over library versions."""
-    from harness.cli import versioned
+    from harness.cli import matrix
 
-    settings = o.settings_of(context)
-    jobs = versioned.jobs_of(cases or [], vary or [], file, job or [], settings)
+    settings = Settings.read(given)
+    jobs = matrix.jobs_of(cases or [], vary or [], file, job or [], settings)
     if list_jobs:
-        return versioned.list_jobs(jobs)
+        return matrix.list_jobs(jobs)
     chosen = bool(job) or not file
-    raise typer.Exit(versioned.run_matrix(jobs, settings, context.obj, wheels=wheels, against=against, chosen=chosen))
+    raise typer.Exit(matrix.run_matrix(jobs, settings, context.obj, wheels=wheels, against=against, chosen=chosen))
 
 
 @app.command()
+@o.takes(Settings)
 def bisect(
     context: typer.Context,
     case: Annotated[str, typer.Argument(metavar="CASE")],
@@ -190,22 +165,13 @@ def bisect(
     vary: Annotated[list[str] | None, typer.Option(metavar="PACKAGE=V", help="Hold another package at V.")] = None,
     probe: Annotated[str | None, typer.Option(metavar="NAME", help="Follow one probe's verdict.")] = None,
     wheels: o.Wheels = None,
-    ranks: o.Ranks = None,
-    dtypes: o.Dtypes = None,
-    variants: o.Variants = None,
-    device: o.Device = "auto",
-    timeout: o.Timeout = o.TIMEOUT,
-    miniature: o.Miniature = False,
-    frozen: o.Frozen = False,
-    strict: o.Strict = False,
-    goldens: o.Goldens = None,
-    report_dir: o.ReportDir = o.REPORT_DIR,
+    **given: Any,
 ) -> None:
     """Find the first release at which the verdict changes."""
-    from harness.cli import versioned
+    from harness.cli.bisect import bisect
 
-    settings = o.settings_of(context)
-    raise typer.Exit(versioned.bisect(case, package, (first, last), vary or [], probe, wheels, settings, context.obj))
+    settings = Settings.read(given)
+    raise typer.Exit(bisect(case, package, (first, last), vary or [], probe, wheels, settings, context.obj))
 
 
 @app.command()
@@ -220,9 +186,9 @@ def report(
     verbose: o.Verbose = False,
 ) -> None:
     """Draw a report again, merge several, or say what changed since an older one."""
-    from harness.cli import reporting
+    from harness.cli.report import report
 
-    raise typer.Exit(reporting.report(reports or [o.REPORT_DIR], against, report_dir, verbose=verbose))
+    raise typer.Exit(report(reports or [DEFAULT_REPORT_DIR], against, report_dir, verbose=verbose))
 
 
 @app.command()
@@ -232,6 +198,6 @@ def cache(
     goldens: Annotated[bool, typer.Option("--goldens", help="Prune the cache's goldens too.")] = False,
 ) -> None:
     """Show what is kept, and prune it."""
-    from harness.cli import caching
+    from harness.cli.cache import show
 
-    caching.show(prune=prune, older_than=older_than, goldens=goldens)
+    show(prune=prune, older_than=older_than, goldens=goldens)

@@ -5,20 +5,21 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from harness import cache
-from harness.engines.ctranslate2 import rehearsal
+from harness import cache, registry
+from harness.cluster import launchers
+from harness.cluster.pool import Pool
+from harness.cluster.task import Task, size
+from harness.cluster.transport import World
+from harness.engine import Engine
 from harness.errors import HarnessError
+from harness.jobs import TryBackend
+from harness.options import DEFAULT_TIMEOUT
 from harness.report.terminal import show_table
-from harness.runner import launchers
-from harness.runner.links import World
+from harness.runner.environments import WITHOUT_TORCH, base_environment
 from harness.runner.plan import free_disk
-from harness.runner.pool import Pool
-from harness.runner.settings import DEFAULT_TIMEOUT
-from harness.runner.task import LIGHT, Task, size
 from harness.statuses import PASSED, WRONG_CALL
 
 _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
-_REINSTALL = {"ctranslate2": "ctranslate2", "transformers": "torch transformers"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Check:
 
 def examine(world: World | None) -> int:
     with Pool(world=world) as pool:
-        checks = [*_hosts(pool), *(pool.wait(_library(pool, name)) for name in _REINSTALL)]
-    checks += [_mpi(world), _open_mpi(), _rehearsal()]
+        checks = [*_hosts(pool), *(pool.wait(_library(pool, x)) for x in registry.engines().values())]
+    checks += [_mpi(world), *_for_sharding()]
     show_table(("", "", ""), [(x.subject, Text(x.state, _STYLES[x.state]), x.detail) for x in checks])
     return WRONG_CALL if any(check.state == "broken" for check in checks) else PASSED
 
@@ -46,20 +47,19 @@ def _hosts(pool: Pool) -> Iterator[Check]:
     yield Check("cache", "ok", f"{cache.root()}, {size(free_disk())} free")
 
 
-async def _library(pool: Pool, name: str) -> Check:
+async def _library(pool: Pool, engine: Engine) -> Check:
+    name, packages = engine.name, f"torch {engine.package}" if engine.needs_torch else engine.package
     task = Task(
-        kind="doctor",
+        job=TryBackend(backend=name),
         label=name,
-        arguments={"backend": name},
-        preload=LIGHT,
+        environment=base_environment(),
+        preload=WITHOUT_TORCH,
         timeout=DEFAULT_TIMEOUT,
         device="cuda" if pool.cluster.gpus else "cpu",
     )
     async with pool.run(task) as outcome:
         if outcome.failure:
-            return Check(
-                name, "broken", f"{outcome.failure.reason}. Run: pip install --force-reinstall {_REINSTALL[name]}"
-            )
+            return Check(name, "broken", f"{outcome.failure.reason}. Run: pip install --force-reinstall {packages}")
         versions = ", ".join(f"{package} {version}" for package, version in outcome.versions.items())
         if lacking := outcome.values[0]:
             return Check(name, "broken", f"{versions}: {lacking}. Install its CUDA build, or use --device cpu.")
@@ -68,7 +68,7 @@ async def _library(pool: Pool, name: str) -> Check:
 
 def _mpi(world: World | None) -> Check:
     if world:
-        return Check("MPI", "ok", f"this job's {len(world.seats)} ranks see each other")
+        return Check("MPI", "ok", f"this job's {len(world.resources)} ranks see each other")
     try:
         mpirun = launchers.find_mpirun()
     except HarnessError as error:
@@ -80,17 +80,21 @@ def _mpi(world: World | None) -> Check:
         return Check("MPI", "broken", f"{mpirun.path}: {error}")
 
 
-def _open_mpi() -> Check:
+def _open_mpi(engine: Engine) -> Check:
     try:
         mpirun = launchers.find_open_mpi()
     except HarnessError as error:
         return Check("Open MPI", "broken", str(error))
     if not mpirun:
-        return Check("Open MPI", "absent", "CTranslate2's tensor parallel will use a private one, in the cache.")
+        return Check("Open MPI", "absent", f"{engine.title}'s tensor parallel will use a private one, in the cache.")
     return Check("Open MPI", "ok", f"{mpirun.path}: {mpirun.version}")
 
 
-def _rehearsal() -> Check:
-    if why := rehearsal.obstacle():
-        return Check("rehearsal", "absent", f"{why}.")
-    return Check("rehearsal", "ok", "CTranslate2's tensor parallel can be run without GPUs")
+def _for_sharding() -> Iterator[Check]:
+    for engine in registry.engines().values():
+        if engine.own_mpi:
+            yield _open_mpi(engine)
+        if engine.rehearsal_note and (why := engine.cannot_rehearse("float32", 2)):
+            yield Check("rehearsal", "absent", f"{why}.")
+        elif engine.rehearsal_note:
+            yield Check("rehearsal", "ok", f"{engine.title}'s tensor parallel can be run without GPUs")

@@ -1,1 +1,1 @@
-"""What is particular to each library that runs models."""
+"""One package an engine. `engine.py` is its light half; only `harness.registry` names it."""

@@ -2,15 +2,21 @@
 
 import json
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from harness.cluster.task import Task
 from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested, values_of
+from harness.jobs import VaryOptions, WatchActivations, WatchModules
+from harness.messages import Job
+from harness.spelling import plural
 from harness.trace import store
 from harness.trace.golden import FLOAT16_MAX
 from harness.trace.noise import rms
 from harness.trace.sketch import Floats, Sketch
+
+T = TypeVar("T")
 
 _MOST_ENTRIES = 4
 # Relative to a module's output. Sound sharding stays 10 to 100 times below.
@@ -23,17 +29,20 @@ async def ignored_option(subject: Subject) -> Cause | None:
         raise Untested("the engine gives no whole logits")
     before, budget = subject.error_in(sketches), replace(subject.budget, rounded_to=None)
     matches: list[tuple[Any, ...]] = []
-    async with subject.pool.run(await _on_reference(subject, "options", entries=list(sketches))) as outcome:
+    path, golden = await _reference_files(subject)
+    job = VaryOptions(path=path, golden=golden, entries=list(sketches))
+    async with subject.pool.run(_on_reference(subject, job)) as outcome:
         values_of(outcome)
         changes, arrays = store.load(outcome.folder / "0" / "options.safetensors", version=1)
     for number, change in enumerate(changes):
         expected = {name: Sketch(arrays[f"{number}/{name}"], sketches[name].top) for name in sketches}
-        if (after := subject.error_in(sketches, expected)) * CLEAR_GAIN < before:
-            matches += [(after, change[0], *map(json.dumps, change[1:]))] * subject.fits(sketches, budget, expected)
+        after = subject.error_in(sketches, expected)
+        if after * CLEAR_GAIN < before and subject.fits(sketches, budget, expected):
+            matches.append((after, change[0], *map(json.dumps, change[1:])))
     if not matches:
         return None
     least, key, given, used = min(matches)
-    engine = "CTranslate2" if subject.cell.backend == "ctranslate2" else "The backend"
+    engine = subject.variant.engine.title
     text = f"{engine} ignores `{key}`: the config says {given}, and it computes as if it were {used}."
     return Cause(text, before, least, f"against the reference with {used}")
 
@@ -41,10 +50,11 @@ async def ignored_option(subject: Subject) -> Cause | None:
 async def overflow(subject: Subject) -> Cause | None:
     if not subject.golden.facts.overflows_float16:
         return None
-    async with subject.pool.run(await _on_reference(subject, "activations")) as outcome:
+    path, golden = await _reference_files(subject)
+    async with subject.pool.run(_on_reference(subject, WatchActivations(path=path, golden=golden))) as outcome:
         (largest,) = values_of(outcome)
     name, peak = next((name, peak) for name, peak in largest if peak > FLOAT16_MAX)
-    (trace,) = await subject.rerun(subject.task("cell", dtype="float32"))
+    (trace,) = await subject.rerun(dtype="float32")
     wider = replace(subject, trace=trace)
     if wider.wrong or not wider.errors:
         return None
@@ -66,23 +76,27 @@ async def module_astray(subject: Subject) -> Cause | None:
         if astray := [rank for rank, error in errors.items() if not error <= _ASTRAY[subject.cell.dtype]]:
             text = (
                 f"{name} is the first module whose output leaves the one-rank run's, on "
-                f"rank{'s' * (len(astray) > 1)} {', '.join(map(str, astray))}. Errors are relative to the output."
+                f"{plural(len(astray), 'rank')} {', '.join(map(str, astray))}. Errors are relative to the output."
             )
             return Cause(text, max(errors[rank] for rank in astray), agreed, "in every module before it")
         agreed = max([agreed, *errors.values()])
     return None
 
 
-async def _on_reference(subject: Subject, kind: str, **arguments: Any) -> Any:
+async def _reference_files(subject: Subject) -> tuple[str, str]:
     prepared = subject.run.prepared
-    path, golden = str(await prepared.reference.folder()), str(prepared.golden_file.path)
-    return replace(
-        prepared.reference.task(kind, "explaining", path=path, golden=golden, **arguments), device=prepared.device
-    )
+    return str(await prepared.reference.folder()), str(prepared.golden_file.path)
+
+
+def _on_reference(subject: Subject, job: Job[T]) -> Task[T]:
+    prepared = subject.run.prepared
+    return replace(prepared.reference.task(job, "explaining"), device=prepared.device)
 
 
 async def _outputs(subject: Subject, ranks: int, entry: str) -> list[tuple[list[str], store.Arrays]]:
-    async with subject.pool.run(subject.task("modules", ranks=ranks, entry=entry)) as outcome:
+    async with subject.pool.run(
+        subject.task(WatchModules(loading=subject.loading, entry=entry), ranks=ranks)
+    ) as outcome:
         values_of(outcome)
         return [store.load(outcome.folder / str(rank) / "modules.safetensors", version=1) for rank in range(ranks)]
 

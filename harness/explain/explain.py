@@ -2,23 +2,22 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+import pkgutil
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.cluster.pool import Pool
 from harness.compare.verdict import Verdict
 from harness.errors import HarnessError
-from harness.explain import experiments, folders, patterns
+from harness.explain import experiments, patterns
+from harness.explain.explainer import Explainer, Hypothesis, WayRound
 from harness.explain.reproducer import write_reproducer
 from harness.explain.shrinking import from_a_length, from_the_second_row, shrink
 from harness.explain.subject import Cause, Subject, Untested, subject_of
-from harness.explain.ways_round import WayRound, ways_round
 from harness.report.model import CellResult, Report
 from harness.report.text import first_failures
 from harness.runner.cells import CaseRun
-from harness.runner.pool import Pool
-
-Hypothesis = Callable[[Subject], Awaitable[Cause | None]]
 
 
 @dataclass
@@ -44,11 +43,12 @@ async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
         return result
     subject = await subject_of(cell, run, pool)
 
+    explainer: Explainer = pkgutil.resolve_name(subject.variant.engine.explainer)(subject)
     shrinking = asyncio.ensure_future(shrink(subject))
 
     async def at_a_length(subject: Subject) -> Cause | None:
         shrunk = await shrinking
-        result.reproducer = await write_reproducer(subject, shrunk, folder / "explain")
+        result.reproducer = await write_reproducer(subject, shrunk, await explainer.script(shrunk), folder / "explain")
         return from_a_length(shrunk)
 
     async def in_one_way_of_serving(subject: Subject) -> Cause | None:
@@ -58,7 +58,9 @@ async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
         return await patterns.one_way_of_serving(subject)
 
     hypotheses = [
-        *_hypotheses(subject),
+        *explainer.first_hypotheses(),
+        *_of_every_engine(subject),
+        *explainer.last_hypotheses(),
         ("a fault of batching, caching, threads or an earlier request", in_one_way_of_serving),
         ("a fault that starts at a length", at_a_length),
     ]
@@ -72,25 +74,15 @@ async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
             result.causes.append(outcome)
         else:
             result.ruled_out.append(name)
-    if cell.backend == "ctranslate2" and cell.ranks > 1 and any(probe.verdict.is_fault for probe in cell.probes):
-        result.ways_round = [way async for way in ways_round(subject)]
+    if any(probe.verdict.is_fault for probe in cell.probes) and (ways := explainer.ways_round()):
+        result.ways_round = [way async for way in ways]
     return result
 
 
-def _hypotheses(subject: Subject) -> Iterator[tuple[str, Hypothesis]]:
-    if subject.cell.backend == "ctranslate2":
-        yield "non-finite weights", folders.non_finite_weights
+def _of_every_engine(subject: Subject) -> Iterator[Hypothesis]:
     if "float16" in subject.cell.computed.split("_"):
         yield "overflow", experiments.overflow
-    if subject.cell.ranks > 1 and subject.cell.backend != "ctranslate2":
-        yield "a module that differs from the one-rank run", experiments.module_astray
-    if subject.cell.ranks > 1 and subject.cell.backend == "ctranslate2":
-        yield "attention weights split at the wrong rows", folders.split_at_the_wrong_rows
     yield "logits off by one factor", patterns.one_factor
-    # A config or a folder that is sound on one rank is not the cause.
-    sound_alone = any(x.verdict is Verdict.TP_DRIFT and x.probe in subject.wrong for x in subject.cell.probes)
-    if not sound_alone:
+    if not subject.sound_on_one_rank:
         yield "an ignored option", experiments.ignored_option
     yield "one part of the vocabulary", patterns.few_slices
-    if subject.cell.backend == "ctranslate2" and subject.variant.path and not sound_alone:
-        yield "a folder that differs from a fresh conversion", folders.unlike_a_fresh_conversion

@@ -31,7 +31,8 @@ async def one_factor(subject: Subject) -> Cause | None:
         return None
     width, text = subject.golden.facts.embedding_width, f"All logits are multiplied by {factor:.6g}"
     if math.isclose(abs(math.log(factor)), math.log(width) / 2, rel_tol=2e-3):
-        text += f", which is {'1/' * (factor < 1)}√{width}: the scale of an output layer that is tied to the embedding"
+        root = f"1/√{width}" if factor < 1 else f"√{width}"
+        text += f", which is {root}: the scale of an output layer that is tied to the embedding"
     return Cause(f"{text}.", subject.errors[subject.wrong[0]], _largest(rest), "with that factor divided out")
 
 

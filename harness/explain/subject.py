@@ -4,21 +4,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from harness.case.schema import Variant
+from harness.cluster.pool import Pool
+from harness.cluster.task import Outcome, Task
 from harness.compare.budget import Budget, budget_for
 from harness.compare.logits import compare_logits, expected_sketches
+from harness.compare.verdict import Verdict
+from harness.jobs import Loading, RunProbes
+from harness.messages import Job
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
-from harness.runner.plan import Cell, Planned
-from harness.runner.pool import Pool
-from harness.runner.task import HEAVY, Outcome, Task
+from harness.runner.environments import with_torch
+from harness.runner.plan import CellKey, Planned
 from harness.trace.golden import Golden
 from harness.trace.sketch import Sketch
 from harness.trace.trace import Trace, load_trace
+
+T = TypeVar("T")
 
 # Under a coarse budget, a wrong guess can land inside it too. A cause has to remove most of the error.
 CLEAR_GAIN = 3
@@ -84,42 +90,39 @@ class Subject:
         finding = compare_logits("", sketches, expected or expected_sketches(self.golden, sketches), budget, str)
         return finding.used is not None and finding.used <= 1
 
-    def task(
-        self,
-        kind: str,
-        *,
-        ranks: int = 1,
-        dtype: str = "",
-        path: Path | None = None,
-        decode: Mapping[str, Any] | None = None,
-        **arguments: Any,
-    ) -> Task:
-        """A job that loads the model as the cell did."""
-        cell = Cell(self.cell.variant, dtype or self.cell.dtype, ranks)
-        planned = next((x for x in self.run.prepared.plan if x.cell == cell), Planned(cell))
-        variant = self.variant.model_copy(update={"decode": {**self.variant.decode, **(decode or {})}})
-        task = self.run.task(planned, variant, path or self.path)
-        preload = task.preload if kind == "cell" else HEAVY
-        return replace(task, kind=kind, arguments=task.arguments | arguments, preload=preload, memory_limit=None)
+    @property
+    def sound_on_one_rank(self) -> bool:
+        """Then neither the config nor the artifact is the cause."""
+        return any(probe.verdict is Verdict.TP_DRIFT and probe.probe in self.wrong for probe in self.cell.probes)
 
-    async def rerun(self, task: Task) -> list[Trace]:
-        """One trace a rank."""
-        async with self.pool.run(task) as outcome:
+    @property
+    def loading(self) -> Loading:
+        """As the cell loaded its model."""
+        return self.run.loading(CellKey(self.cell.variant, self.cell.dtype, self.cell.ranks), self.variant, self.path)
+
+    def task(self, job: Job[T], *, ranks: int = 1) -> Task[T]:
+        """Runs the job where the cell would run on that many ranks."""
+        cell = CellKey(self.cell.variant, self.cell.dtype, ranks)
+        planned = next((x for x in self.run.prepared.plan if x.cell == cell), Planned(cell))
+        task = replace(self.run.task(job, planned, self.variant), memory_limit=None)
+        return task if isinstance(job, RunProbes) else replace(task, preload=with_torch())
+
+    async def rerun(self, *, ranks: int = 1, **changes: Any) -> list[Trace]:
+        """The cell again, with these changes to its `loading`. One trace a rank."""
+        async with self.pool.run(
+            self.task(RunProbes(loading=replace(self.loading, **changes)), ranks=ranks)
+        ) as outcome:
             values_of(outcome)
-            return [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(task.ranks)]
+            return [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(ranks)]
 
 
 async def subject_of(cell: CellResult, run: CaseRun, pool: Pool) -> Subject:
-    variant, reference = run.case.variants[cell.variant], run.prepared.reference
-    if variant.converts:
-        path = (await reference.conversion(variant, run.environments(variant)[0])).path
-    else:
-        path = Path(variant.path) if variant.path else await reference.folder()
+    path = (await run.artifact(run.case.variants[cell.variant])).path
     golden = await run.prepared.recorded()
     return Subject(cell, run, pool, golden, load_trace(run.settings.report_dir / cell.trace), path)
 
 
-def values_of(outcome: Outcome) -> list[Any]:
+def values_of(outcome: Outcome[T]) -> list[T]:
     if outcome.failure:
         raise Untested(outcome.failure.reason)
     return outcome.values

@@ -8,13 +8,13 @@ State = TypeVar("State")
 
 
 @dataclass(frozen=True)
-class Change:
+class Boundary:
     before: str
     after: str
     untested: list[str]  # between the two: the change may be in any of them
 
 
-def first_change(releases: Sequence[str], test: Callable[[str], State | None]) -> Change | None:
+def first_change(releases: Sequence[str], test: Callable[[str], State | None]) -> Boundary | None:
     """`test` is remembered by the caller, and gives nothing for a release that cannot be tested.
 
     Where the ends differ it halves the range, and so assumes one change. Where they are alike,
@@ -39,7 +39,7 @@ def first_change(releases: Sequence[str], test: Callable[[str], State | None]) -
         else:
             left = left[middle:] if state == start else left[: middle + 1]
     before, after = left
-    return Change(before, after, list(releases[releases.index(before) + 1 : releases.index(after)]))
+    return Boundary(before, after, list(releases[releases.index(before) + 1 : releases.index(after)]))
 
 
 def carrier(before: State, after: State, new_runtime: State | None, new_converter: State | None) -> str:

@@ -11,22 +11,24 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from harness import cache
+from harness.cluster.task import Environment
+from harness.engine import Engine
 from harness.files import digest, read_json, write_json
 from harness.index import Index
 from harness.matrix.versions import Pin
-from harness.runner.task import Environment, base_environment
+from harness.runner.environments import base_environment
 
 
 class Installer:
     def __init__(self, wheels: Path | None = None, announce: Callable[[str], None] = lambda _: None) -> None:
         self.index, self._announce = Index(wheels), announce
 
-    def environment(self, pins: Sequence[Pin], *, cuda: bool = False) -> Environment:
-        """Raises `CannotInstall`. `cuda` adds the CUDA libraries that its CTranslate2 was built for."""
+    def environment(self, pins: Sequence[Pin], *, cuda_for: Engine | None = None) -> Environment:
+        """Raises `CannotInstall`. `cuda_for` adds the CUDA libraries that this release of the engine was built for."""
         versions = base_environment().versions | {pin.package: pin.version for pin in pins}
         wanted = [pin.requirement for pin in pins if pin.wheel or not _in_base(pin.package, pin.version)]
-        if cuda and "ctranslate2" in versions:
-            wanted += cuda_libraries(versions["ctranslate2"])
+        if cuda_for and cuda_for.package in versions:
+            wanted += cuda_for.cuda_requirements(versions)
         if not wanted:
             return Environment(versions=versions)
         # A wheel that was built again under the same name is another wheel.
@@ -47,13 +49,6 @@ class Installer:
                 overlays.append(str(self.index.installed(layer, requirement, self._announce)))
                 versions |= {name: version} if name in versions else {}
         return Environment(overlays=tuple(overlays), versions=versions)
-
-
-def cuda_libraries(ctranslate2: str) -> list[str]:
-    version = Version(ctranslate2).release
-    cuda = "cu11" if version < (4,) else "cu12"
-    cudnn = [f"nvidia-cudnn-{cuda}=={8 if version < (4, 5) else 9}.*"] if version < (4, 6, 3) else []
-    return [f"nvidia-cublas-{cuda}", *cudnn, *["nvidia-nccl-cu12"] * (version >= (4, 1))]
 
 
 def _content(pin: Pin) -> str:

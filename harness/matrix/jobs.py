@@ -11,7 +11,7 @@ from harness.case.reading import read_toml
 from harness.case.schema import Dtypes, Section, Texts
 from harness.errors import HarnessError
 from harness.matrix.versions import Axes, parse_axes
-from harness.runner.settings import Settings
+from harness.options import Settings
 from harness.spelling import nearest
 
 
@@ -33,7 +33,7 @@ class MatrixFile(Section):
 
 
 @dataclass(frozen=True)
-class Job:
+class MatrixJob:
     name: str
     cases: list[Case]
     axes: Axes
@@ -41,7 +41,7 @@ class Job:
     runner: tuple[str, ...] = ()
 
 
-def load_jobs(path: Path, names: list[str], settings: Settings) -> list[Job]:
+def load_jobs(path: Path, names: list[str], settings: Settings) -> list[MatrixJob]:
     """What the command line sets counts over what a job sets."""
     try:
         tables = MatrixFile.model_validate(read_toml(path)).jobs
@@ -51,7 +51,7 @@ def load_jobs(path: Path, names: list[str], settings: Settings) -> list[Job]:
         raise HarnessError(f"{path} has no job {name!r}. {nearest(name, list(tables))}")
     given = {key: value for key, value in vars(settings).items() if value != getattr(Settings(), key)}
     return [
-        Job(
+        MatrixJob(
             name,
             [find_case(str(path.parent / case) if case.endswith(".toml") else case) for case in table.cases],
             parse_axes(table.vary.items(), path.parent),

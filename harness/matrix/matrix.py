@@ -3,36 +3,34 @@
 import asyncio
 import contextlib
 import itertools
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
-
+from harness import registry
 from harness.api import Run, all_of, prepare_all
 from harness.case.schema import Variant
 from harness.compare.verdict import Verdict
+from harness.engine import CONVERTER, RUNTIME
 from harness.errors import HarnessError
 from harness.index import CannotInstall
 from harness.matrix.environments import Installer
-from harness.matrix.jobs import Job
-from harness.matrix.versions import CONVERTER, RUNTIME, Axes, Pin, package_of
+from harness.matrix.jobs import MatrixJob
+from harness.matrix.versions import Axes, Pin, package_of, role_of
+from harness.options import Settings
 from harness.report.changes import what_changed
 from harness.report.model import CellResult, Report, load_report, save_report
 from harness.runner.cells import Libraries
 from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
-from harness.runner.settings import Settings
 from harness.superseding import SUPERSEDED
 
 Combination = dict[str, Pin]
 
-_CTRANSLATE2 = ("ctranslate2", CONVERTER, RUNTIME)
-_CONVERTS_ONLY = ("transformers", "tokenizers", "torch")  # a CTranslate2 cell never imports these
+_CONVERTS_ONLY = ("transformers", "tokenizers", "torch")  # a cell of an engine without torch never imports these
 _FOR_CONVERTING = (*_CONVERTS_ONLY, "accelerate", "huggingface-hub", "safetensors", "sentencepiece")
 
 
-def run_matrix(jobs: list[Job], run: Run, installer: Installer, *, against: Path | None, chosen: bool) -> Report:
+def run_matrix(jobs: list[MatrixJob], run: Run, installer: Installer, *, against: Path | None, chosen: bool) -> Report:
     """`chosen`: the jobs were named, so one that needs a GPU may not be left out."""
     folder = run.settings.report_dir
     # The command has set this folder's last report aside.
@@ -53,7 +51,7 @@ def run_matrix(jobs: list[Job], run: Run, installer: Installer, *, against: Path
     with run.guarded():
         for job, cases, combined in work:
             started.append([x for prepared in cases for x in start(run, prepared, combined, installer, job.settings)])
-        for note in gpu_faults([pin for _, _, combined in work for each in combined for pin in _runtimes(each)]):
+        for note in _known_faults([each for _, _, combined in work for each in combined]):
             run.note(note)
         run.save()
         results = run.pool.wait(all_of(map(all_of, started)))
@@ -63,7 +61,7 @@ def run_matrix(jobs: list[Job], run: Run, installer: Installer, *, against: Path
     return run.finish(named=True, incomplete=unexercised)
 
 
-def _unexercised(job: Job, cells: list[CellResult]) -> Iterator[str]:
+def _unexercised(job: MatrixJob, cells: list[CellResult]) -> Iterator[str]:
     """A job says nothing of a package that none of its cells used."""
     where = f" in the job {job.name}" if job.name else ""
     if not any(cell.ran for cell in cells):
@@ -75,7 +73,7 @@ def _unexercised(job: Job, cells: list[CellResult]) -> Iterator[str]:
 
 
 def _exercised(cell: CellResult, package: str) -> bool:
-    converted = CONVERTER in cell.versions and package in _FOR_CONVERTING
+    converted = any(role_of(name) == CONVERTER for name in cell.versions) and package in _FOR_CONVERTING
     tokenized = package in ("transformers", "tokenizers") and any(
         probe.probe == "tokenizer" and probe.verdict is not Verdict.SKIP for probe in cell.probes
     )
@@ -88,7 +86,7 @@ def combinations(axes: Axes, installer: Installer) -> list[Combination]:
         for wanted in axes[axis]:
             if isinstance(wanted, Pin):
                 yield wanted
-            elif newest := list(itertools.islice(installer.index.releases(package), wanted.count)):
+            elif newest := installer.index.releases(package)[: wanted.count]:
                 yield from (Pin(package, version) for version in reversed(newest))
             else:
                 raise HarnessError(f"The package index has no release of {package}. Check the name.")
@@ -109,34 +107,42 @@ def start(
     return tasks
 
 
-def gpu_faults(runtimes: list[Pin]) -> Iterator[str]:
-    faults = tomllib.loads(Path(__file__).with_name("gpu_faults.toml").read_text())["faults"]
-    for version, fault in itertools.product(dict.fromkeys(pin.version for pin in runtimes), faults):
-        if version in SpecifierSet(fault["versions"]):
-            yield f"ctranslate2 {version} has a known GPU fault: {fault['note']} ({fault['link']})."
-
-
-def _runtimes(combination: Combination) -> list[Pin]:
-    return [pin for axis, pin in combination.items() if axis in ("ctranslate2", RUNTIME)]
+def _known_faults(combined: list[Combination]) -> Iterator[str]:
+    running = dict.fromkeys(pin for each in combined for axis, pin in each.items() if role_of(axis) != CONVERTER)
+    for pin, engine in itertools.product(running, registry.engines().values()):
+        if pin.package == engine.package:
+            yield from engine.known_faults(pin.version)
 
 
 def used_by(variant: Variant, combination: Combination) -> Combination:
-    unused: tuple[str, ...] = () if variant.converts else (CONVERTER,)
-    if variant.backend == "transformers":
-        unused = _CTRANSLATE2
-    elif variant.backend == "ctranslate2" and variant.path:
-        unused = (CONVERTER, "torch")  # transformers still tokenizes
-    return {} if variant.python else {axis: pin for axis, pin in combination.items() if axis not in unused}
+    engine = variant.engine
+    # A bare backend may use any package. The reference's is used by all engines, if only to tokenize.
+    others = {
+        x.package for x in registry.engines().values() if engine.package and x is not engine and not x.is_reference
+    }
+
+    def is_used(axis: str) -> bool:
+        if package_of(axis) in others or (role_of(axis) == CONVERTER and not variant.converts):
+            return False
+        return axis != "torch" or engine.needs_torch or variant.converts
+
+    return {} if variant.python else {axis: pin for axis, pin in combination.items() if is_used(axis)}
 
 
 def _libraries(variant: Variant, pins: Combination, installer: Installer, *, cuda: bool) -> Libraries:
-    asked, engine = {axis: pin.label for axis, pin in pins.items()}, variant.backend == "ctranslate2"
-    converting = [pin for axis, pin in pins.items() if axis != RUNTIME and (variant.converts or axis in _CONVERTS_ONLY)]
-    running = [pin for axis, pin in pins.items() if axis != CONVERTER and not (engine and axis in _CONVERTS_ONLY)]
+    asked, engine = {axis: pin.label for axis, pin in pins.items()}, variant.engine
+    converting = [
+        x for axis, x in pins.items() if role_of(axis) != RUNTIME and (variant.converts or axis in _CONVERTS_ONLY)
+    ]
+    running = [
+        x
+        for axis, x in pins.items()
+        if role_of(axis) != CONVERTER and (engine.needs_torch or axis not in _CONVERTS_ONLY)
+    ]
     options = tuple(x for axis, pin in pins.items() for x in ("--vary", f"{axis}={pin.wheel or pin.version}"))
     try:
         converter = installer.environment(converting)
-        runtime = installer.environment(running, cuda=cuda and engine and not variant.python)
+        runtime = installer.environment(running, cuda_for=engine if cuda and not variant.python else None)
     except CannotInstall as error:
         return Libraries(asked=asked, options=options, uninstallable=str(error))
     return Libraries(asked=asked, options=options, converter=converter, runtime=runtime, index=installer.index)

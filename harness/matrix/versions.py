@@ -8,9 +8,10 @@ from pathlib import Path
 from packaging.utils import InvalidName, InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
+from harness import registry
+from harness.engine import CONVERTER, RUNTIME
 from harness.errors import HarnessError
 
-CONVERTER, RUNTIME = "ctranslate2.converter", "ctranslate2.runtime"
 _LAST = re.compile(r"last[: -]?([1-9]\d?)")
 
 
@@ -39,11 +40,19 @@ class Newest:
 Axes = dict[str, list[Pin | Newest]]
 
 
+def roles_of(package: str) -> tuple[str, str] | None:
+    """The axes that set an engine's converter and its runtime apart."""
+    if any(engine.package == package and engine.converter for engine in registry.engines().values()):
+        return f"{package}.{CONVERTER}", f"{package}.{RUNTIME}"
+    return None
+
+
 def axis_name(text: str) -> str:
-    if (name := text.strip().lower()) in (CONVERTER, RUNTIME):
+    package, dot, _ = (name := text.strip().lower()).partition(".")
+    if dot and (roles := roles_of(package)):
+        if name not in roles:
+            raise HarnessError(f"{text!r} is no axis. Did you mean {' or '.join(roles)}?")
         return name
-    if name.startswith("ctranslate2."):
-        raise HarnessError(f"{text!r} is no axis. Did you mean {CONVERTER} or {RUNTIME}?")
     try:
         return canonicalize_name(name, validate=True)
     except InvalidName:
@@ -51,7 +60,11 @@ def axis_name(text: str) -> str:
 
 
 def package_of(axis: str) -> str:
-    return "ctranslate2" if axis in (CONVERTER, RUNTIME) else axis
+    return axis.partition(".")[0]  # a package's canonical name has no dot
+
+
+def role_of(axis: str) -> str:
+    return axis.partition(".")[2]
 
 
 def parse_version(axis: str, text: str, folder: Path) -> Pin | Newest:
@@ -79,8 +92,9 @@ def parse_axes(named: Iterable[tuple[str, Sequence[str]]], folder: Path) -> Axes
     for text, versions in named:
         axis = axis_name(text)
         axes.setdefault(axis, []).extend(parse_version(axis, version, folder) for version in versions)
-    if "ctranslate2" in axes and {CONVERTER, RUNTIME} & set(axes):
-        raise HarnessError(f"ctranslate2 sets converter and runtime together. Vary it, or {CONVERTER} and {RUNTIME}.")
+    for package in (package_of(axis) for axis in axes if role_of(axis) and package_of(axis) in axes):
+        roles = f"{package}.{CONVERTER} and {package}.{RUNTIME}"
+        raise HarnessError(f"{package} sets converter and runtime together. Vary it, or {roles}.")
     return axes
 
 

@@ -84,7 +84,8 @@ def _numbers(before: CellResult, old: Trace, cell: CellResult, new: Trace) -> li
     )
     pairs = list(zip(old_greedy.outputs, new_greedy.outputs, strict=False))
     changed = [now.entry for then, now in pairs if then.tokens != now.tokens]
-    named = f" ({', '.join(changed[:5])}{', …' * (len(changed) > 5)})" if changed else ""
+    shown = changed if len(changed) <= 5 else [*changed[:5], "…"]
+    named = f" ({', '.join(shown)})" if changed else ""
     parts = [f"{len(changed)} of {len(pairs)} outputs changed{named}"]
     sketches = [list(run.sketches.values()) for run in (old_forced, new_forced)]
     if all(side and side[0].top[0] >= 0 for side in sketches):

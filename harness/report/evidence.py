@@ -57,6 +57,6 @@ def texts_of(golden: Golden, trace: Trace) -> list[Texts]:
         entry, step = golden[output.entry], first_difference(output, golden)
         if step is None and output.tokens != entry.target:
             step = min(len(output.tokens), len(entry.target))
-        prompt = entry.text[:_MOST_PROMPT] + "…" * (len(entry.text) > _MOST_PROMPT)
+        prompt = entry.text if len(entry.text) <= _MOST_PROMPT else entry.text[:_MOST_PROMPT] + "…"
         texts.append(Texts(prompt=prompt, expected=pieces(entry.target), actual=pieces(output.tokens), parts_at=step))
     return texts

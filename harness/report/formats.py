@@ -8,9 +8,10 @@ from typing import Any
 from xml.etree import ElementTree
 
 from harness.compare.verdict import Verdict
+from harness.printable import printable
 from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import failure_text, first_failures, printable
+from harness.report.text import failure_text, first_failures
 
 
 def row_of(cell: CellResult) -> dict[str, Any]:
@@ -77,7 +78,8 @@ def as_markdown(report: Report) -> str:
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         parts.append(f"{fence}\n{text}\n{fence}")
     notes = [*report.notes, *(f"Incomplete: {reason}" for reason in report.incomplete)]
-    notes += [CPU_ONLY] * any(cell.device == "cpu" for cell in report.cells)
+    if any(cell.device == "cpu" for cell in report.cells):
+        notes.append(CPU_ONLY)
     if any(cell.rehearsed for cell in report.cells):
         notes.append(REHEARSED)
     return "\n\n".join([*parts, *map(_escaped, notes), report.tally()]) + "\n"

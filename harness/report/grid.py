@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.report.model import CellResult, Report
+from harness.spelling import plural
 
 CPU_ONLY = "A pass on the CPU says nothing about CUDA."
 REHEARSED = "A rehearsed cell ran the engine's multi-GPU code on the CPU, without its CUDA kernels and NCCL."
@@ -40,7 +41,7 @@ def conclusion(report: Report) -> str:
     if failed:
         links = list(dict.fromkeys(f"{cell.link} in {cell.subject}" for cell in failed if cell.link))
         more = f", and {len(links) - 3} more" if len(links) > 3 else ""
-        broken = f" First broken link{'s' * (len(links) > 1)}: {'; '.join(links[:3])}{more}." if links else ""
+        broken = f" First broken {plural(len(links), 'link')}: {'; '.join(links[:3])}{more}." if links else ""
         return f"{f'{len(failed)} of {ran} cells' if ran > 1 else 'The one cell'} that ran failed.{broken}"
     if report.incomplete:
         return f"Incomplete: {report.incomplete[0]}"

@@ -7,9 +7,10 @@ import jinja2
 from markupsafe import Markup
 
 from harness.compare.logits import times
+from harness.printable import printable
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import first_failures, other_faults, printable
+from harness.report.text import first_failures, other_faults
 
 
 def as_html(report: Report) -> str:

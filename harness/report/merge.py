@@ -18,7 +18,7 @@ def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:
                 trace = keep_trace(origin / cell.trace, folder) if cell.trace and (origin / cell.trace).exists() else ""
                 cells[key] = cell.model_copy(update={"trace": trace})
     compared = [report.changes for report in reports if report.changes is not None]
-    part = "in a merged report, " * (len(reports) > 1)
+    part = "in a merged report, " if len(reports) > 1 else ""
     merged = Report(
         created=max(report.created for report in reports),
         finished=all(report.finished for report in reports),

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
 from harness.errors import HarnessError
 from harness.files import read_json, write_atomically
+from harness.spelling import counted
 from harness.statuses import INCOMPLETE
 
 FORMAT = 1
@@ -135,7 +136,7 @@ class CellResult(Record):
 
     @property
     def title(self) -> str:
-        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        ranks = counted(self.ranks, "rank")
         if self.rehearsed:
             ranks += " (rehearsed on the CPU)"
         return " · ".join(filter(None, (self.subject, self.variant, self.dtype, ranks, self.libraries)))
@@ -183,7 +184,7 @@ class Report(Record):
 
     def tally(self) -> str:
         counts = Counter("failed" if cell.failed else cell.verdict.value for cell in self.cells)
-        known = f", {counts['xfail']} known fault{'s' * (counts['xfail'] > 1)}" if counts["xfail"] else ""
+        known = f", {counted(counts['xfail'], 'known fault')}" if counts["xfail"] else ""
         in_part = sum(x.verdict is Verdict.PASS and any(y.required for y in x.left_out) for x in self.cells)
         partly = f" ({in_part} only in part)" if in_part else ""
         return f"{counts['pass']} passed{partly}, {counts['failed']} failed{known}, {counts['skip']} skipped"

@@ -10,16 +10,10 @@ from rich.text import Text
 
 from harness.compare.logits import times
 from harness.compare.verdict import Verdict
+from harness.printable import one_line
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import (
-    failure_text,
-    first_failures,
-    known_fault_text,
-    left_out_text,
-    one_line,
-    probe_line,
-)
+from harness.report.text import failure_text, first_failures, known_fault_text, left_out_text, probe_line
 
 _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta"}
 
@@ -144,14 +138,16 @@ def _show_grids(report: Report) -> None:
     skipped = [cell for cell in report.cells if not cell.ran]
     reasons = [f"{x.subject}, {x.libraries}: {x.reason}" if x.untestable else f"Skipped: {x.reason}" for x in skipped]
     reasons += [f"{x.title}: {left_out_text(x)}" for x in report.cells if x.left_out]
-    scored = any("score only" in probe.reason for cell in report.cells for probe in cell.probes[:2])
+    scored = any(
+        x.probe == "batched" and x.ratios and "slice" not in x.ratios for cell in report.cells for x in cell.probes
+    )
     say()
     for line in dict.fromkeys([*reasons, *report.notes]):
         say(line, "dim")
     if any(cell.rehearsed for cell in report.cells):
         say(REHEARSED, "dim")
     if scored:
-        say("Before ctranslate2 4.4.0, Translator is judged by the forced token's score only.", "dim")
+        say("A release that gives no whole logits is judged by the forced token's score only.", "dim")
     if any(cell.device == "cpu" for cell in report.cells):
         say(CPU_ONLY, "dim")
 

@@ -6,22 +6,12 @@ from collections.abc import Sequence
 from harness.compare.faults import distinct_faults
 from harness.compare.logits import quoted
 from harness.compare.verdict import Verdict
+from harness.printable import one_line
 from harness.report.model import CellResult, ProbeResult
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
-
-
-def printable(text: str) -> str:
-    """Prompts, tokens and logs are data: none of their characters may steer a terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def one_line(text: str) -> str:
-    """For names and reasons, none of which may start a line of its own."""
-    return re.sub("[\n\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), printable(text))
 
 
 def probe_line(probe: ProbeResult) -> str:

@@ -1,1 +1,1 @@
-"""Plans cells, and runs them in workers that MPI ranks supervise."""
+"""Plans cells, and makes a result of each. It knows no engine by name."""

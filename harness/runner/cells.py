@@ -2,38 +2,39 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from packaging.version import Version
 
+from harness import registry
 from harness.case.schema import Variant
-from harness.compare.audit import audit
-from harness.compare.coverage import required_probes
-from harness.compare.judge import Judgement, failed, judge, judge_health
-from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
-from harness.engines.ctranslate2 import rehearsal, stand_in
-from harness.engines.ctranslate2.contents import contents
+from harness.cluster import launchers
+from harness.cluster.pool import Pool
+from harness.cluster.task import Environment, Task
+from harness.compare.judge import judge, judge_health
+from harness.compare.verdict import SkipCause, Verdict
+from harness.engine import CONVERTER
 from harness.errors import HarnessError
 from harness.files import digest
-from harness.folder import read_folder
 from harness.index import Index
+from harness.jobs import Loading, RunProbes
+from harness.messages import Failure, FailureKind, Job
+from harness.options import Settings
 from harness.protocol import Unsupported
-from harness.report.evidence import evidence_of, texts_of
-from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
-from harness.runner import launchers
+from harness.report.model import CellResult, RankResult, keep_trace
+from harness.runner.environments import WITHOUT_TORCH, base_environment, environment_of, with_torch
+from harness.runner.findings import judged_fields, with_audit
 from harness.runner.mixed_types import for_mixed_types
-from harness.runner.plan import Cell, Planned, needs_own_mpi
-from harness.runner.pool import Pool
-from harness.runner.prepare import Prepared, check_family, check_prompts
-from harness.runner.reference import Conversion
-from harness.runner.remarks import again, declared, staging_note
-from harness.runner.settings import Settings
-from harness.runner.task import HEAVY, LIGHT, Environment, Failure, Outcome, Task, base_environment, environment_of
+from harness.runner.plan import CellKey, Planned
+from harness.runner.prepare import Prepared
+from harness.runner.reference import Artifact
+from harness.runner.remarks import again, declared
 from harness.trace.golden import Golden
-from harness.trace.summary import trace_of
-from harness.trace.trace import Trace, load_trace
+from harness.trace.trace import load_trace
+
+T = TypeVar("T")
 
 _INTERFACE_ERRORS = ("AttributeError", "ImportError", "KeyError", "TypeError", "ValueError")
 
@@ -54,11 +55,11 @@ class CaseRun:
     def __init__(self, prepared: Prepared, pool: Pool, settings: Settings, libraries: Libraries) -> None:
         self.prepared, self.case, self.settings = prepared, prepared.reference.case, settings
         self._pool, self._libraries = pool, libraries
-        self._results: dict[Cell, asyncio.Task[CellResult]] = {}
+        self._results: dict[CellKey, asyncio.Task[CellResult]] = {}
 
     def start(
         self, plan: list[Planned], on_result: Callable[[CellResult], None], resumable: Mapping[str, CellResult]
-    ) -> dict[Cell, asyncio.Task[CellResult]]:
+    ) -> dict[CellKey, asyncio.Task[CellResult]]:
         async def run(planned: Planned) -> CellResult:
             result = await self._result(planned, resumable)
             on_result(result)
@@ -67,7 +68,7 @@ class CaseRun:
         self._results = {planned.cell: self._pool.loop.create_task(run(planned)) for planned in plan}
         return self._results
 
-    def blank(self, cell: Cell, verdict: Verdict, reason: str, **fields: Any) -> CellResult:
+    def blank(self, cell: CellKey, verdict: Verdict, reason: str, **fields: Any) -> CellResult:
         variant = self.case.variants[cell.variant]
         on_cpu = any(planned.cell == cell and planned.rehearsed for planned in self.prepared.plan)
         known: dict[str, Any] = {
@@ -78,18 +79,18 @@ class CaseRun:
             "versions": {},
             "asked": self._libraries.asked,
             "again": again(self.prepared, cell, self.settings, self._libraries.options),
-            "is_reference": variant.backend == "transformers" and not (variant.load or variant.path or variant.env),
+            "is_reference": variant.engine.is_reference and not (variant.load or variant.path or variant.env),
             "failed": verdict.is_fault,
             "strict": self.settings.strict,
         }
         result = CellResult(**known | vars(cell) | fields, verdict=verdict, reason=reason)
-        sharded_on_cpu = variant.backend == "ctranslate2" and cell.ranks > 1 and result.device == "cpu"
-        if sharded_on_cpu and result.ran and result.converted:
+        sharded_on_cpu = cell.ranks > 1 and result.device == "cpu" and result.ran and result.converted
+        if sharded_on_cpu and variant.engine.rehearsal_note:
             result.rehearsed = True
-            result.notes.append(rehearsal.LEAVES_OUT)
+            result.notes.append(variant.engine.rehearsal_note)
         return result
 
-    def skip(self, cell: Cell, cause: SkipCause, reason: str, **fields: Any) -> CellResult:
+    def skip(self, cell: CellKey, cause: SkipCause, reason: str, **fields: Any) -> CellResult:
         impossible = cause is SkipCause.NOT_APPLICABLE
         return self.blank(cell, Verdict.SKIP, reason, skip_cause=cause, impossible=impossible, **fields)
 
@@ -104,177 +105,145 @@ class CaseRun:
             return self.skip(cell, planned.skip_cause, planned.skip)
         if why := self._libraries.uninstallable:
             return self.skip(cell, SkipCause.EARLIER_STEP, f"cannot install: {why}", untestable="install")
-        converter, _ = self.environments(variant)
-        converting = [self.prepared.reference.conversion(variant, converter)] if variant.converts else []
-        golden, conversion = await asyncio.gather(self.prepared.recorded(), asyncio.gather(*converting))
+        golden, artifact = await asyncio.gather(self.prepared.recorded(), self.artifact(variant))
         identity = self._identity(cell, variant)
         if identity in resumable:
             return resumable[identity]
-        result = declared(await self._run(planned, variant, golden, *conversion), variant.xfail)
+        result = declared(await self._run(planned, variant, golden, artifact), variant.xfail)
         return result.model_copy(update={"identity": identity, "golden": self.prepared.golden_digest})
 
-    async def _run(
-        self, planned: Planned, variant: Variant, golden: Golden, made: Conversion | None = None
-    ) -> CellResult:
-        cell, versions, (converter, runtime) = planned.cell, {}, self.environments(variant)
-        path = made.path if made else Path(variant.path) if variant.path else await self.prepared.reference.folder()
-        if made:
-            versions = {"ctranslate2.converter": made.versions["ctranslate2"], **made.versions}
-            if made.failure:
-                return self._failed(cell, made.failure, "convert", versions=versions, converted=False)
-        elif variant.backend == "ctranslate2":
-            check_family(path, golden.facts, self.case.reference.model or self.case.name)
-        if variant.backend == "ctranslate2":
-            check_prompts(path, golden, self.case.name)
+    async def artifact(self, variant: Variant) -> Artifact:
+        if variant.converts:
+            return await self.prepared.reference.conversion(variant, self.environments(variant)[0])
+        return Artifact(Path(variant.path) if variant.path else await self.prepared.reference.folder())
 
-        own_tokenizer = Path(variant.path) if variant.path and variant.backend == "transformers" else None
+    async def _run(self, planned: Planned, variant: Variant, golden: Golden, artifact: Artifact) -> CellResult:
+        cell, engine, path, (converter, runtime) = (
+            planned.cell,
+            variant.engine,
+            artifact.path,
+            self.environments(variant),
+        )
+        versions = dict(artifact.versions)
+        if variant.converts:
+            versions = {f"{engine.package}.{CONVERTER}": versions[engine.package], **versions}
+        if artifact.failure:
+            return self._failed(cell, artifact.failure, "convert", versions=versions, converted=False)
+        self._check_call(variant, path, golden)
+
+        own_tokenizer = path if variant.path and engine.reads_tokenizer else None
         tokenized = await self.prepared.reference.tokenized(golden, converter, own_tokenizer)
         try:
-            task = self.task(planned, variant, path)
+            task = self.task(RunProbes(loading=self.loading(cell, variant, path)), planned, variant)
         except Unsupported as error:
             return self.skip(cell, SkipCause.MACHINE, str(error), versions=versions)
-        async with self._pool.run(task) as outcome:
+        scanning = asyncio.ensure_future(self._non_finite(variant, path))
+        # A cell that only writes to its log is not getting anywhere.
+        async with self._pool.run(replace(task, counts_io=False)) as outcome:
             runtime.confirm(outcome.versions)
             # A worker that died has not said what it imported.
-            versions |= outcome.versions or {k: v for k, v in runtime.versions.items() if k == variant.backend}
+            versions |= outcome.versions or {k: v for k, v in runtime.versions.items() if k == engine.package}
             known = {"versions": versions, "seconds": outcome.seconds, "recorded_with": golden.provenance.versions}
             if outcome.failure:
                 ranks = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
                 result = self._failed(cell, outcome.failure, "run", by_rank=ranks, **known)
-                return _with_audit(result, path, golden) if variant.backend == "ctranslate2" else result
+                return with_audit(result, engine, path, await scanning, golden)
             traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
             known["trace"] = keep_trace(outcome.folder / "0" / "trace.safetensors", self.settings.report_dir)
-        whole = self._results.get(Cell(cell.variant, cell.dtype, 1)) if cell.ranks > 1 else None
+        traces[0].non_finite.update(await scanning)
+
+        whole = self._results.get(CellKey(cell.variant, cell.dtype, 1)) if cell.ranks > 1 else None
         kept = whole and (await whole).trace
         one_rank = load_trace(self.settings.report_dir / kept) if kept else None
         limits = {"max_kl": variant.limits.mean_kl, "max_changed_tokens": variant.limits.changed_tokens}
-        golden, unmeasured = await for_mixed_types(golden, path, traces[0].loaded, self.prepared)
+        golden, unmeasured = await for_mixed_types(golden, path, traces[0].loaded, self.prepared, self._pool)
         judgement = judge(golden, traces, one_rank=one_rank, tokenized=tokenized, **limits)
         if unmeasured and judgement.verdict is Verdict.PASS:
             judgement = judge_health(golden, traces, unmeasured)
-        return self._judged(cell, golden, traces, judgement, outcome, known)
+        known |= judged_fields(golden, traces, judgement, outcome)
+        return self.blank(cell, judgement.verdict, judgement.reason, **known)
 
-    def _identity(self, cell: Cell, variant: Variant) -> str:
+    def _check_call(self, variant: Variant, path: Path, golden: Golden) -> None:
+        """A conversion of another model is a wrong call, where a damaged one is a verdict."""
+        if variant.path and (difference := variant.engine.other_model(path, golden)):
+            model = self.case.reference.model or self.case.name
+            raise HarnessError(
+                f"{path} is not a conversion of {model}: {difference}. Name the model that it was made from."
+            )
+        try:
+            variant.engine.check_prompts(path, golden)
+        except HarnessError as error:
+            raise HarnessError(f"{self.case.name}: {error}") from error
+
+    async def _non_finite(self, variant: Variant, path: Path) -> dict[str, int]:
+        """Read once for all the cells of an artifact, while the first of them runs."""
+        # A user's backend may serve an engine's artifact too.
+        if not (variant.path or variant.converts) or not (owner := registry.owner_of(path)):
+            return {}
+        try:
+            return await self.prepared.reference.once(f"scan {path}", lambda: asyncio.to_thread(owner.non_finite, path))
+        except HarnessError:
+            if owner is variant.engine:
+                raise
+            return {}  # it only has a file of the same name
+
+    def _identity(self, cell: CellKey, variant: Variant) -> str:
         files = [(str(x), x.stat().st_mtime_ns) for x in sorted(Path(variant.path).glob("*"))] if variant.path else []
         where = [self.case.name, cell.id, self.prepared.device, self.prepared.golden_digest, self._libraries.asked]
         return digest([where, variant.model_dump(mode="json"), files, list(map(vars, self.environments(variant)))])
 
-    def task(self, planned: Planned, variant: Variant, path: Path) -> Task:
-        """Raises `Unsupported` where the stand-in library or Open MPI cannot be had."""
-        cell, env = planned.cell, {name: str(value) for name, value in variant.env.items()}
-        # On GPUs the library only counts what each rank holds, and the cell can run without it.
-        if planned.rehearsed or (variant.backend == "ctranslate2" and cell.ranks > 1 and not rehearsal.obstacle()):
-            env[stand_in.VARIABLE] = str(rehearsal.build())
-        load = {
-            "path": str(path),
-            "dtype": cell.dtype,
-            "tp_plan": variant.tp_plan,
-            "options": variant.load,
-            "decode": variant.decode,
-        }
+    def loading(self, cell: CellKey, variant: Variant, path: Path) -> Loading:
+        return Loading(
+            backend=variant.backend,
+            golden=str(self.prepared.golden_file.path),
+            path=str(path),
+            dtype=cell.dtype,
+            tp_plan=variant.tp_plan,
+            options=variant.load,
+            decode=variant.decode,
+            own_files=bool(variant.path) or variant.converts,
+            cpu_will_do=self.settings.device == "auto",
+        )
+
+    def task(self, job: Job[T], planned: Planned, variant: Variant) -> Task[T]:
+        """Runs the job where the cell runs. Raises `Unsupported` where what its ranks need cannot be had."""
+        cell, engine, env, mpirun = planned.cell, variant.engine, {k: str(v) for k, v in variant.env.items()}, None
+        if cell.ranks > 1:
+            env |= engine.sharding_variables(rehearsed=planned.rehearsed)
+            if variant.own_mpi or engine.own_mpi:
+                mpirun = launchers.open_mpi(self._libraries.index)
         return Task(
-            kind="cell",
+            job=replace(job, remote_code=self.case.reference.trust_remote_code),
             label=f"{self.prepared.reference.label}[{cell.id}]",
-            arguments={
-                "backend": variant.backend,
-                "golden": str(self.prepared.golden_file.path),
-                "load": load,
-                "own_files": bool(variant.path) or variant.converts,
-                "cpu_will_do": self.settings.device == "auto",
-            },
             environment=self.environments(variant)[1],
-            preload=LIGHT if variant.backend == "ctranslate2" else HEAVY,
+            preload=with_torch() if engine.needs_torch else WITHOUT_TORCH,
             env=env,
             import_paths=(str(self.case.folder), str(Path.cwd())),
             timeout=self.settings.timeout,
             ranks=cell.ranks,
             device="cpu" if planned.rehearsed else self.prepared.device,
-            remote_code=self.case.reference.trust_remote_code,
-            own_mpi=launchers.open_mpi(self._libraries.index) if needs_own_mpi(variant, cell.ranks) else None,
+            own_mpi=mpirun,
             memory=planned.needs.host,
             memory_limit=variant.limits.host_memory,
         )
 
-    def _failed(self, cell: Cell, failure: Failure, step: str, **fields: Any) -> CellResult:
-        in_matrix = bool(self._libraries.asked)
-        refused = failure.kind == "user" or (step == "convert" and self._do_not_go_together(failure))
-        if in_matrix and refused:
-            reason = f"cannot {step}: {failure.reason.removeprefix('the worker raised while converting: ')}"
+    def _failed(self, cell: CellKey, failure: Failure, step: str, **fields: Any) -> CellResult:
+        in_matrix, kind, reason = bool(self._libraries.asked), failure.kind, failure.reason
+        if in_matrix and (kind is FailureKind.USER or (step == "convert" and self._do_not_go_together(failure))):
+            reason = f"cannot {step}: {reason.removeprefix('the worker raised while converting: ')}"
             return self.skip(cell, SkipCause.EARLIER_STEP, reason, untestable=step, details=failure.details, **fields)
-        if failure.kind == "user":
-            raise HarnessError(f"{self.case.name}, variant {cell.variant}: {failure.reason}")
-        if failure.kind == "import" and not in_matrix:
-            raise HarnessError(f"{self.case.name}, variant {cell.variant}: {failure.reason}. Install what it lacks.")
-        if failure.kind == "unsupported":
-            return self.skip(cell, SkipCause.ENGINE, failure.reason, **fields)
-        if failure.kind == "import":
-            return self.blank(
-                cell, Verdict.CRASH, f"the release installs, but {failure.reason}", details=failure.details, **fields
-            )
-        return self.blank(cell, Verdict(failure.kind), failure.reason, details=failure.details, **fields)
+        if kind is FailureKind.USER:
+            raise HarnessError(f"{self.case.name}, variant {cell.variant}: {reason}")
+        if kind is FailureKind.UNSUPPORTED:
+            return self.skip(cell, SkipCause.ENGINE, reason, **fields)
+        if kind is FailureKind.IMPORT:
+            if not in_matrix:
+                raise HarnessError(f"{self.case.name}, variant {cell.variant}: {reason}. Install what it lacks.")
+            kind, reason = FailureKind.CRASH, f"the release installs, but {reason}"
+        return self.blank(cell, Verdict(kind), reason, details=failure.details, **fields)
 
     def _do_not_go_together(self, failure: Failure) -> bool:
         """An older release that trips over another's interface. A new one that breaks is what a nightly is for."""
         installed, converting = base_environment().versions, self._libraries.converter.versions
         older = any(Version(converting[name]) < Version(Version(version).public) for name, version in installed.items())
-        return failure.kind == "unsupported" or (older and failure.exception in _INTERFACE_ERRORS)
-
-    def _judged(
-        self,
-        cell: Cell,
-        golden: Golden,
-        traces: list[Trace],
-        judgement: Judgement,
-        outcome: Outcome,
-        known: dict[str, Any],
-    ) -> CellResult:
-        loaded = traces[0].loaded
-        required = required_probes(golden.facts.task, loaded)
-        devices = [value.pop("device") for value in outcome.values]
-        lacking = [value.pop("lacks_cuda") for value in outcome.values]
-        ranks = [
-            RankResult(
-                **value,
-                weight_bytes=max(trace.loaded.rank_bytes, 0),
-                split_layers=len(trace.loaded.split_layers),
-                curve=ending.curve,
-                log=ending.log,
-            )
-            for value, trace, ending in zip(outcome.values, traces, outcome.endings, strict=True)
-        ]
-        notes = [*judgement.notes, *staging_note(ranks, loaded.whole_bytes)]
-        if lacking[0]:
-            notes.append(f"The backend cannot use this machine's GPU, so it ran on the CPU: {lacking[0]}.")
-        return self.blank(
-            cell,
-            judgement.verdict,
-            judgement.reason,
-            where=judgement.where,
-            skip_cause=judgement.skip_cause,
-            device=devices[0],
-            stored=list(loaded.stored),
-            computed=loaded.computed,
-            probes=[ProbeResult(**asdict(x), required=x.probe in required) for x in judgement.findings],
-            kl=judgement.quality and judgement.quality.kl,
-            changed_tokens=judgement.quality and judgement.quality.changed_tokens,
-            hides_below=judgement.hides_below,
-            whole_bytes=loaded.whole_bytes,
-            by_rank=ranks,
-            notes=notes,
-            evidence=evidence_of(golden, traces[0], judgement.findings),
-            texts=texts_of(golden, traces[0]),
-            **known,
-        )
-
-
-def _with_audit(result: CellResult, path: Path, golden: Golden) -> CellResult:
-    """A folder that kills the engine can still be read, and what is wrong with it is the likelier cause."""
-    if result.verdict is not Verdict.CRASH:
-        return result
-    folder = read_folder(path)
-    died = Finding("worker", Verdict.CRASH, result.reason, kind=FaultKind.EXCEPTION)
-    findings = [*audit(trace_of(contents(folder), {}, folder.non_finite(), golden), golden), died]
-    if not findings[0].verdict.is_fault or not (judgement := failed(findings)):
-        return result
-    probes = [ProbeResult(**asdict(finding)) for finding in findings]
-    return result.model_copy(update={"probes": probes, "reason": judgement.reason, "where": judgement.where})
+        return failure.kind is FailureKind.UNSUPPORTED or (older and failure.exception in _INTERFACE_ERRORS)

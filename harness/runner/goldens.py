@@ -6,12 +6,12 @@ from pathlib import Path
 
 from harness import cache
 from harness.case.case import Case
+from harness.cluster.pool import Pool
 from harness.errors import HarnessError
 from harness.files import digest, refuse_impostor, write_atomically
-from harness.runner import needs
-from harness.runner.pool import Pool
+from harness.jobs import RecordGolden, RecordingInputs
+from harness.options import Settings
 from harness.runner.reference import Reference
-from harness.runner.settings import Settings
 from harness.trace.golden import Golden, Provenance, load_golden
 from harness.trace.store import Damaged
 
@@ -92,26 +92,32 @@ class GoldenFile:
     async def record(self, device: str) -> Golden:
         """Always in the base environment, never under an upgrade that is being tested."""
         reference, case = self._reference, self._reference.case
-        folder, need = await reference.folder(), needs.recording(await reference.shape())
+        folder, need = await reference.folder(), (await reference.shape()).recording_bytes
         cluster = self._pool.cluster
         free = min(host.memory for host in cluster.hosts)
         room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else free
         model = "seeded" if not case.reference.model else Path(folder).name if case.local else case.reference.model
-        task = reference.task(
-            "record",
-            "recording",
-            path=str(folder),
-            inputs=self._inputs
-            | {"audio": list(map(str, case.audio)), "own_prompts": case.own_prompts, "seeded": reference.seeded},
-            provenance={
-                "model": model,
-                "revision": reference.revision,
-                "fingerprint": self._fingerprint(),
-                "named": case.named,
-            },
-            host_memory=int(free * _OFFLOAD_SHARE) if need > room else None,
+        inputs = RecordingInputs(
+            prompts=case.prompts,
+            own_prompts=case.own_prompts,
+            max_new_tokens=case.max_new_tokens,
+            long_cap=case.long_cap,
+            seeded=reference.seeded,
+            audio=list(map(str, case.audio)),
+            source_language=case.source_language,
+            target_language=case.target_language,
         )
-        task = replace(task, device=device, every_gpu=need > room, memory=min(need, free))
+        provenance = Provenance(
+            model=model,
+            revision=reference.revision,
+            fingerprint=self._fingerprint(),
+            named=case.named,
+            versions={},
+            device=device,
+        )
+        host_memory = int(free * _OFFLOAD_SHARE) if need > room else None
+        job = RecordGolden(path=str(folder), inputs=inputs, provenance=provenance, host_memory=host_memory)
+        task = replace(reference.task(job, "recording"), device=device, every_gpu=need > room, memory=min(need, free))
         async with self._pool.run(task) as outcome:
             reference.value_of(outcome, "record")
             write_atomically(self.destination, (outcome.folder / "0" / "golden.safetensors").read_bytes())
@@ -136,7 +142,9 @@ class GoldenFile:
         return f"To record it anew, run: {self._record_command()}"
 
     def _record_command(self) -> str:
-        words = ["harness", "record", *self._reference.case.command[1:], *["--miniature"] * self._reference.miniature]
+        words = ["harness", "record", *self._reference.case.command[1:]]
+        if self._reference.miniature:
+            words.append("--miniature")
         return shlex.join(words + (["--goldens", str(self._settings.goldens)] if self._settings.goldens else []))
 
 

@@ -7,20 +7,18 @@ from pathlib import Path
 from harness import cache
 from harness.case.case import Case
 from harness.case.schema import Variant
+from harness.cluster.placement import Cluster
+from harness.cluster.task import size
 from harness.compare.verdict import SkipCause
-from harness.engines.ctranslate2 import rehearsal
+from harness.engine import Engine
 from harness.errors import HarnessError
-from harness.runner import needs
-from harness.runner.cluster import Cluster
-from harness.runner.needs import Needs
-from harness.runner.settings import Settings
-from harness.runner.shape import Shape, obstacle
-from harness.runner.task import size
+from harness.options import Settings
+from harness.shape import Needs, Shape
 from harness.spelling import nearest
 
 
 @dataclass(frozen=True)
-class Cell:
+class CellKey:
     variant: str
     dtype: str
     ranks: int
@@ -32,7 +30,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Planned:
-    cell: Cell
+    cell: CellKey
     needs: Needs = Needs()  # noqa: RUF009
     skip: str = ""  # why it cannot run
     skip_cause: SkipCause = SkipCause.MACHINE
@@ -45,12 +43,12 @@ class Planned:
         return bool(self.skip) and self.skip_cause is SkipCause.NOT_APPLICABLE
 
 
-def cells_of(case: Case, settings: Settings, ranks: int) -> list[Cell]:
+def cells_of(case: Case, settings: Settings, ranks: int) -> list[CellKey]:
     """--dtypes picks among the variants' own; one that no variant lists is tried on all of them."""
     variants = {name: v for name, v in case.variants.items() if name in (settings.variants or case.variants)}
     listed = {dtype for variant in variants.values() for dtype in variant.dtypes}
     return [
-        Cell(name, dtype, degree)
+        CellKey(name, dtype, degree)
         for name, variant in variants.items()
         for dtype in settings.dtypes or variant.dtypes
         if dtype in variant.dtypes or dtype not in listed
@@ -73,28 +71,30 @@ def choose_device(settings: Settings, cluster: Cluster) -> str:
     return "cuda" if settings.device != "cpu" and cluster.gpus else "cpu"
 
 
-def needs_own_mpi(variant: Variant, ranks: int) -> bool:
-    return ranks > 1 and (variant.own_mpi or variant.backend == "ctranslate2")
-
-
 def plan_cell(
-    cell: Cell, variant: Variant, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool = True
+    cell: CellKey, variant: Variant, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool = True
 ) -> Planned:
     """Refuses only what is known not to work."""
-    if shape and (never := obstacle(shape, variant, cell.ranks)):
+    engine = variant.engine
+    if shape and cell.ranks > 1 and (never := engine.obstacle(shape, variant, cell.ranks)):
         return Planned(cell, skip=never, skip_cause=SkipCause.NOT_APPLICABLE)
     gpus = cluster.gpus_of_one_launcher if device == "cuda" else 0
-    too_few_gpus = variant.backend == "ctranslate2" and cell.ranks > max(gpus, 1)
+    too_few_gpus = bool(engine.rehearsal_note) and cell.ranks > max(gpus, 1)
     rehearsed = too_few_gpus and may_rehearse
     device = "cpu" if rehearsed else device
-    planned = Planned(cell, needs.cell(shape, variant, cell.dtype, cell.ranks, device) if shape else Needs())
-    if too_few_gpus and (why := _cannot_rehearse(cell, gpus, cluster, may_rehearse=may_rehearse)):
+    planned = Planned(cell, needs_of(cell, variant, shape, device) if shape else Needs())
+    if too_few_gpus and (why := _cannot_rehearse(cell, engine, gpus, cluster, may_rehearse=may_rehearse)):
         return replace(planned, skip=why)
     if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < cell.ranks:
         return replace(planned, skip=f"fewer than {cell.ranks} ranks are on hosts with a GPU")
     if shape and (shortfall := _shortfall(planned, variant, shape, cluster)):
         return replace(planned, skip=shortfall, too_large=True)
     return replace(planned, rehearsed=rehearsed)
+
+
+def needs_of(cell: CellKey, variant: Variant, shape: Shape, device: str) -> Needs:
+    needs = variant.engine.needs(shape, variant, cell.dtype, cell.ranks, device)
+    return replace(needs, disk=variant.engine.conversion_needs(shape, variant).disk) if variant.converts else needs
 
 
 def free_disk(folder: Path | None = None) -> int:
@@ -118,21 +118,19 @@ def _existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-def _cannot_rehearse(cell: Cell, gpus: int, cluster: Cluster, *, may_rehearse: bool) -> str:
+def _cannot_rehearse(cell: CellKey, engine: Engine, gpus: int, cluster: Cluster, *, may_rehearse: bool) -> str:
     if not may_rehearse:
-        why = f"CTranslate2's tensor parallel needs {cell.ranks} GPUs, and there are {gpus}"
+        why = f"{engine.title}'s tensor parallel needs {cell.ranks} GPUs, and there are {gpus}"
         if any(host.partitioned for host in cluster.hosts):
             why += " that every rank of a host can see: give srun --gpus-per-node, not --gpus-per-task"
         return why
-    if cell.dtype not in rehearsal.DTYPES:
-        return f"{cell.dtype} needs {cell.ranks} GPUs: a rehearsal computes in float32 and int8 only"
-    return rehearsal.obstacle()
+    return engine.cannot_rehearse(cell.dtype, cell.ranks)
 
 
 def _shortfall(planned: Planned, variant: Variant, shape: Shape, cluster: Cluster) -> str:
     ranks, need = planned.cell.ranks, planned.needs
     available = size(sum(host.memory for host in cluster.hosts))
-    if variant.converts and not cluster.holds(1, converting := needs.conversion(shape, variant).host):
+    if variant.converts and not cluster.holds(1, converting := variant.engine.conversion_needs(shape, variant).host):
         return f"converting needs {size(converting)} of host memory, and {available} are free"
     if not cluster.holds(ranks, need.host):
         return f"it needs {size(need.host * ranks)} of host memory, and {available} are free"

@@ -8,19 +8,14 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.case.case import Case
-from harness.compare.logits import quoted
+from harness.cluster.pool import Pool
 from harness.errors import HarnessError
-from harness.folder import read_folder
+from harness.options import Settings
 from harness.runner.goldens import GoldenFile
-from harness.runner.plan import Cell, Planned, choose_device, disk_shortfall, plan_cell
-from harness.runner.pool import Pool
+from harness.runner.plan import CellKey, Planned, choose_device, disk_shortfall, plan_cell
 from harness.runner.reference import Reference, Unavailable
-from harness.runner.settings import Settings
-from harness.runner.shape import Shape
-from harness.trace.golden import Facts, Golden
-from harness.trace.sketch import vocabulary_digests
-
-_MOST_SPECIAL_TOKENS = 3  # a start, an end and a language
+from harness.shape import Shape
+from harness.trace.golden import Golden
 
 
 @dataclass(kw_only=True)
@@ -56,12 +51,12 @@ class _NotHere(Exception):
     """The full-size model does not fit, or cannot be had."""
 
 
-async def prepare(case: Case, cells: list[Cell], pool: Pool, settings: Settings) -> Prepared:
+async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
     for name in {cell.variant for cell in cells}:
         variant = case.variants[name]
-        if variant.path and variant.backend == "ctranslate2":
-            read_folder(Path(variant.path))
-        elif variant.path and not Path(variant.path).exists():
+        if variant.path:
+            variant.engine.check_artifact(Path(variant.path))
+        if variant.path and not Path(variant.path).exists():
             raise HarnessError(f"{case.name}: there is no {variant.path}, which the variant {name!r} names.")
     if settings.miniature:
         return await _prepare(Reference(case, pool, settings, miniature=True), cells, pool, settings)
@@ -86,41 +81,7 @@ def too_large(plan: list[Planned], shape: Shape, *, downloads: bool) -> str:
     return disk_shortfall(download=shape.checkpoint_bytes, cached=max(planned.needs.disk for planned in plan))
 
 
-def check_family(path: Path, facts: Facts, model: str) -> None:
-    """A conversion of another model is a wrong call, where a damaged one is a verdict."""
-    folder = read_folder(path)
-    if folder.task != facts.task:
-        difference = f"it is of the kind {folder.task}, and the reference is {facts.task}"
-    elif folder.embedding_width != facts.embedding_width:
-        difference = f"its width is {folder.embedding_width}, and the reference's is {facts.embedding_width}"
-    else:
-        vocabulary = folder.vocabulary()
-        alike = set(vocabulary_digests(vocabulary, facts.tokens)) & set(facts.vocabulary)
-        if alike or abs(len(vocabulary) - facts.tokens) <= facts.tokens // 100:
-            return
-        difference = f"it has another vocabulary, of {len(vocabulary):,} tokens against {facts.tokens:,}"
-    raise HarnessError(f"{path} is not a conversion of {model}: {difference}. Name the model that it was made from.")
-
-
-def check_prompts(path: Path, golden: Golden, case: str) -> None:
-    """CTranslate2 answers a source of special tokens alone without running the model."""
-    if golden.facts.task != "encoder-decoder":
-        return
-    short = [entry for entry in golden.group("text") if len(entry.prompt) <= _MOST_SPECIAL_TOKENS]
-    if short:
-        folder = read_folder(path)
-        vocabulary, tokens = folder.vocabulary("source"), folder.special_tokens()
-        for entry in short:
-            pieces = [vocabulary[token] if token < len(vocabulary) else "" for token in entry.prompt]
-            content = pieces[1:] if pieces[0] == tokens.get("bos_token") else pieces
-            if not content or (len(content) <= 2 and content[0] == tokens.get("eos_token")):
-                raise HarnessError(
-                    f"{case}: {entry.name}, {quoted(entry.text)}, has only special tokens ({' '.join(pieces)}), "
-                    "and CTranslate2 does not run the model on such a source. Remove it."
-                )
-
-
-async def _prepare(reference: Reference, cells: list[Cell], pool: Pool, settings: Settings) -> Prepared:
+async def _prepare(reference: Reference, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
     case, notes = reference.case, []
     variants = [case.variants[cell.variant] for cell in cells]
     device, golden_file = choose_device(settings, pool.cluster), GoldenFile(reference, pool, settings)

@@ -3,22 +3,23 @@
 import asyncio
 import re
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import cache, seeded_tokens
+from harness import cache, jobs, registry, seeded_tokens
 from harness.case.case import Case
 from harness.case.schema import Variant
+from harness.cluster.pool import Pool
+from harness.cluster.task import Environment, Outcome, Task
 from harness.compare.audit import compare_tokenized
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
 from harness.errors import HarnessError
 from harness.files import digest, read_json, write_json
-from harness.runner import needs
-from harness.runner.pool import Pool
-from harness.runner.settings import Settings
-from harness.runner.shape import Shape
-from harness.runner.task import LIGHT, Environment, Failure, Outcome, Task, base_environment
+from harness.messages import Failure, FailureKind, Job
+from harness.options import Settings
+from harness.runner.environments import WITHOUT_TORCH, base_environment, with_torch
+from harness.shape import Shape
 from harness.trace.golden import Golden
 
 T = TypeVar("T")
@@ -35,9 +36,11 @@ class Unavailable(HarnessError):
 
 
 @dataclass(frozen=True)
-class Conversion:
+class Artifact:
+    """What a backend loads. A conversion has the versions that made it, or why it failed."""
+
     path: Path
-    versions: dict[str, str]
+    versions: dict[str, str] = field(default_factory=dict)
     failure: Failure | None = None
 
 
@@ -87,26 +90,26 @@ class Reference:
         )
         code = str(self._path) if self._path and self.case.reference.trust_remote_code and not self.seeded else None
         if not known.exists():
-            async with self._pool.run(self.task("describe", "describing", config=config, path=code)) as outcome:
-                write_json(known, self.value_of(outcome, "describe"))
+            write_json(known, asdict(await self._describe(jobs.Describe(config=config, path=code))))
         return Shape(**read_json(known))
 
     async def folder(self) -> Path:
         """The model with its weights, downloaded or seeded if need be."""
         if self.seeded:
-            return await self._once("seed", self._seed)
+            return await self.once("seed", self._seed)
         if "weights" not in self.fingerprint or self.case.local:
-            await self._once("quantizer", self._check_quantizer)
+            await self.once("quantizer", self._check_quantizer)
         if "weights" not in self.fingerprint:
             await self._fetch(weights=True)
         assert self._path
         return self._path
 
-    async def conversion(self, variant: Variant, converter: Environment) -> Conversion:
-        source, memory = await self.folder(), needs.conversion(await self.shape(), variant).host
-        versions = {name: converter.versions.get(name, "") for name in ("ctranslate2", "transformers")}
+    async def conversion(self, variant: Variant, converter: Environment) -> Artifact:
+        source, engine = await self.folder(), variant.engine
+        memory = engine.conversion_needs(await self.shape(), variant).host
+        versions = {name: converter.versions.get(name, "") for name in (engine.package, "transformers")}
         options = dict(variant.convert)
-        files = {key: self.case.folder / str(options[key]) for key in ("vmap", "activation_scales") if key in options}
+        files = {key: self.case.folder / str(options[key]) for key in engine.file_options if key in options}
         for key, file in files.items():
             if not file.is_file():
                 raise HarnessError(f"{self.case.name}: there is no file {file}, which `convert.{key}` names.")
@@ -117,17 +120,19 @@ class Reference:
             "conversions", digest([self.fingerprint, options, touched, versions, converter.python, layers])
         )
 
-        async def convert() -> Conversion:
+        async def convert() -> Artifact:
             if not cache.has(path):
-                task = self.task("convert", "converting", path=str(source), options=options)
+                task = self.task(
+                    jobs.Convert(converter=engine.converter, path=str(source), options=options), "converting"
+                )
                 async with self._pool.run(replace(task, environment=converter, memory=memory)) as outcome:
                     if outcome.failure:
-                        return Conversion(path, versions, outcome.failure)
+                        return Artifact(path, versions, outcome.failure)
                     converter.confirm(outcome.versions)
                     cache.publish(outcome.folder / "0" / "model", path)
-            return Conversion(path, versions)
+            return Artifact(path, versions)
 
-        return await self._once(str(path), convert)
+        return await self.once(str(path), convert)
 
     async def tokenized(self, golden: Golden, environment: Environment, own: Path | None = None) -> Finding | None:
         """The prompts through a variant's `own` tokenizer, or under another transformers than the golden's.
@@ -141,7 +146,10 @@ class Reference:
             return None
         if not version or not (path := own or self._path):
             return skipped("tokenizer", SkipCause.MACHINE, "it takes transformers, and the reference's tokenizer")
-        asked = {"prompts": case.prompts, "source": case.source_language, "target": case.target_language}
+        job = jobs.Tokenize(
+            path=str(path), prompts=case.prompts, source=case.source_language, target=case.target_language
+        )
+        asked = [job.prompts, job.source, job.target]
         files = (
             [(str(x), x.stat().st_ctime_ns) for x in sorted(own.iterdir())] if own else self.fingerprint["tokenizer"]
         )
@@ -150,7 +158,7 @@ class Reference:
 
         async def tokenize() -> Finding:
             if not cache.has(known):
-                task = self.task("tokenize", "tokenizing", path=str(path), **asked)
+                task = self.task(job, "tokenizing")
                 async with self._pool.run(replace(task, environment=environment)) as outcome:
                     if outcome.failure:
                         reason = f"with {tokenizer}: {outcome.failure.reason.rstrip('.')}"
@@ -159,14 +167,7 @@ class Reference:
                     write_json(known, outcome.values[0])
             return compare_tokenized(golden, read_json(known), tokenizer)
 
-        return await self._once(str(known), tokenize)
-
-    async def make(self, kind: str, doing: str, destination: Path, **arguments: Any) -> None:
-        """Runs a job on the reference, and keeps its file `output`."""
-        task = replace(self.task(kind, doing, **arguments), memory=needs.recording(await self.shape()))
-        async with self._pool.run(task) as outcome:
-            self.value_of(outcome, "run")
-            cache.publish(outcome.folder / "0" / "output", destination)
+        return await self.once(str(known), tokenize)
 
     async def architecture_notes(self) -> list[str]:
         """Values of `[reference.architecture]` that a seeded model does not have. A mistyped key is an error."""
@@ -175,8 +176,7 @@ class Reference:
             return []
         known = cache.entry("shapes", digest(["unread keys", typed, base_environment().versions]))
         if not known.exists():
-            async with self._pool.run(self.task("unread_keys", "describing", config=typed)) as outcome:
-                write_json(known, self.value_of(outcome, "describe"))
+            write_json(known, await self._describe(jobs.FindUnreadKeys(config=typed)))
         notes = [f"{typed['model_type']} does not read `{key}`, so it changes nothing." for key in read_json(known)]
         seeded = read_json(await self.folder() / "config.json")
         for key in () if self.miniature else (key for key in typed if _TOKEN_KEY.search(key)):
@@ -185,55 +185,58 @@ class Reference:
                 notes.append(f"`{key} = {typed[key]}` cannot be kept: the seeded model {instead}.")
         return [f"{self.case.name}: {note}" for note in notes]
 
-    def task(self, kind: str, doing: str, /, **arguments: Any) -> Task:
+    def task(self, job: Job[T], doing: str) -> Task[T]:
         return Task(
-            kind=kind,
+            job=replace(job, remote_code=self.case.reference.trust_remote_code),
             label=f"{self.label}: {doing}",
-            arguments=arguments,
+            environment=base_environment(),
+            preload=with_torch(),
             timeout=self._settings.timeout,
-            remote_code=self.case.reference.trust_remote_code,
         )
 
-    def value_of(self, outcome: Outcome, verb: str) -> Any:
+    def value_of(self, outcome: Outcome[T], verb: str) -> T:
         """Without its reference a case has no cell to give a verdict on, so a failure is an error."""
         if not (failure := outcome.failure):
             return outcome.values[0]
-        if failure.kind == "user":
+        if failure.kind is FailureKind.USER:
             raise HarnessError(f"{self.case.name}: {failure.reason}")
         raise HarnessError(f"{self.case.name}: could not {verb} the reference: {failure.reason}")
 
     async def _fetch(self, *, weights: bool) -> None:
-        reference = self.case.reference
+        reference, model = self.case.reference, self.case.reference.model or ""
 
         async def fetch() -> None:
-            task = self.task(
-                "fetch",
-                "fetching",
-                model=reference.model,
+            if self.case.local and (owner := registry.owner_of(folder := Path(model))) and not _has_checkpoint(folder):
+                raise HarnessError(f"{model} is a {owner.title} folder. The reference is the Hugging Face model.")
+            job = jobs.Fetch(
+                model=model,
                 local=self.case.local,
                 revision=self.revision or reference.revision,
                 weights=weights,
                 digests=str(cache.root() / "digests"),
             )
-            async with self._pool.run(replace(task, preload=LIGHT)) as outcome:
-                if outcome.failure and outcome.failure.kind == "unsupported":
+            async with self._pool.run(replace(self.task(job, "fetching"), preload=WITHOUT_TORCH)) as outcome:
+                if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
                     raise Unavailable(
                         f"{reference.model} is not a folder here, and the hub does not give it. Check the name, "
                         f"the network and HF_TOKEN. ({outcome.failure.reason})"
                     )
                 found = self.value_of(outcome, "fetch")
-            self._path = Path(found["path"])
+            self._path = Path(found.path)
             if not self.seeded:
-                self.revision, self.fingerprint = found["revision"], found["fingerprint"]
+                self.revision, self.fingerprint = found.revision, found.fingerprint
 
-        await self._once(f"fetch {weights}", fetch)
+        await self.once(f"fetch {weights}", fetch)
 
     async def _check_quantizer(self) -> None:
         """Before the download: a quantized checkpoint may need a package that is not installed."""
         await self._fetch(weights=False)
         if quantization := (await self.config()).get("quantization_config"):
-            async with self._pool.run(self.task("quantizer", "describing", config=quantization)) as outcome:
-                self.value_of(outcome, "describe")
+            await self._describe(jobs.CheckQuantizer(config=quantization))
+
+    async def _describe(self, job: Job[T]) -> T:
+        async with self._pool.run(self.task(job, "describing")) as outcome:
+            return self.value_of(outcome, "describe")
 
     async def _seed(self) -> Path:
         await self.locate()
@@ -241,15 +244,19 @@ class Reference:
         if not cache.has(path):
             config, seed = await self.config(), self.case.reference.seed
             task = self.task(
-                "seed", "seeding", config=config, miniature=self.miniature, seed=seed, start=self._own_start
+                jobs.Seed(config=config, miniature=self.miniature, seed=seed, start=self._own_start), "seeding"
             )
             async with self._pool.run(task) as outcome:
                 self.value_of(outcome, "seed")
                 cache.publish(outcome.folder / "0" / "model", path)
         return path
 
-    async def _once(self, key: str, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def once(self, key: str, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if key not in self._begun:
             self._begun[key] = asyncio.ensure_future(start())
         result: T = await self._begun[key]
         return result
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*"))

@@ -3,14 +3,16 @@
 import shlex
 from collections.abc import Sequence
 
+from harness import registry
 from harness.case.schema import KnownFault
+from harness.cluster.task import size
 from harness.compare.faults import Declaration, distinct_faults, unexcused
 from harness.compare.verdict import Verdict
+from harness.engine import RUNTIME
+from harness.options import DEFAULT_TIMEOUT, Settings
 from harness.report.model import CellResult, RankResult
-from harness.runner.plan import Cell
+from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
-from harness.runner.settings import DEFAULT_TIMEOUT, Settings
-from harness.runner.task import size
 
 # A rank that stages less than this beyond its share cannot be told from a process's own overhead.
 _STAGING_VISIBLE = 64 << 20
@@ -19,7 +21,8 @@ _STAGING_SHARE = 0.95
 
 def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
     """Only the very fault that is declared is excused. A pass means the declaration is out of date."""
-    versions = result.versions | {f"{k}.runtime": v for k, v in result.versions.items() if k == "ctranslate2"}
+    converting = {engine.package for engine in registry.engines().values() if engine.converter}
+    versions = result.versions | {f"{name}.{RUNTIME}": x for name, x in result.versions.items() if name in converting}
     known = [
         x
         for x in faults
@@ -44,14 +47,23 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
     return result.model_copy(update={"failed": True, "reason": f"the case declares {known[0].verdict}, but {found}"})
 
 
-def again(prepared: Prepared, cell: Cell, settings: Settings, matrix_options: Sequence[str]) -> str:
+def again(prepared: Prepared, cell: CellKey, settings: Settings, matrix_options: Sequence[str]) -> str:
     case = prepared.reference.case
     words = ["harness", "matrix" if matrix_options else case.command[0], *case.command[1:], *matrix_options]
-    words += ["--variants", cell.variant] * case.has_file + ["--dtypes", cell.dtype]
-    words += ["--ranks", str(cell.ranks)] * (cell.ranks > 1) + ["--miniature"] * prepared.reference.miniature
-    words += ["--device", settings.device] * (settings.device != "auto")
-    words += ["--timeout", f"{settings.timeout:g}"] * (settings.timeout != DEFAULT_TIMEOUT)
-    return shlex.join(words + ["--goldens", str(settings.goldens)] * bool(settings.goldens))
+    if case.has_file:
+        words += ["--variants", cell.variant]
+    words += ["--dtypes", cell.dtype]
+    if cell.ranks > 1:
+        words += ["--ranks", str(cell.ranks)]
+    if prepared.reference.miniature:
+        words.append("--miniature")
+    if settings.device != "auto":
+        words += ["--device", settings.device]
+    if settings.timeout != DEFAULT_TIMEOUT:
+        words += ["--timeout", f"{settings.timeout:g}"]
+    if settings.goldens:
+        words += ["--goldens", str(settings.goldens)]
+    return shlex.join(words)
 
 
 def staging_note(ranks: Sequence[RankResult], whole: int) -> list[str]:

@@ -1,1 +1,1 @@
-"""Jobs that touch a model: JSON in, files out. The only place that imports the model libraries."""
+"""Runs the jobs that touch a model. Only this and the engines' heavy halves import the model libraries."""

@@ -1,4 +1,4 @@
-"""This rank's GPU, through the driver alone: a CTranslate2 worker has no torch to ask."""
+"""This rank's GPU, through the driver alone: a worker may have no torch to ask."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,7 @@ from typing import Any
 from harness.errors import HarnessError
 
 
-class Gpu:
+class CudaDevice:
     """Starts the GPU's context, so that what a load adds to it can be told apart."""
 
     def __init__(self) -> None:

@@ -4,40 +4,24 @@ import errno
 import faulthandler
 import importlib
 import importlib.metadata
+import importlib.util
 import os
 import signal
 import sys
 import time
 import traceback
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from harness import messages
 from harness.errors import BrokenLibrary, HarnessError
-from harness.files import read_json, write_json
+from harness.messages import Failure, FailureKind, Result
 from harness.protocol import Unsupported
 from harness.worker import trust
 
-_LIBRARIES = ("ctranslate2", "transformers", "tokenizers", "torch", "numpy")
+_LIBRARIES = ("transformers", "tokenizers", "torch", "numpy")
 _OUT_OF_MEMORY = ("out of memory", "bad_alloc", "allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Context:
-    """Where this worker stands. `folder` is its own, for all that it writes."""
-
-    folder: Path
-    rank: int
-    ranks: int
-    threads: int
-    device: str
-    shared_gpu: bool
-    timeout: float
-
-    def progress(self, stage: str) -> None:
-        """Tells the supervisor that the worker is alive, and what it does."""
-        with (self.folder / "progress").open("a") as file:
-            print(stage, file=file)
 
 
 def main(folder: Path) -> NoReturn:
@@ -48,37 +32,43 @@ def main(folder: Path) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, (folder / "stack").open("w"))
 
-    job = read_json(folder.parent / "job.json")
-    place = job["places"][int(folder.name)]
-    os.environ.update(place.pop("env"))
-    trust.remote_code = job["remote_code"]
-    sys.path.extend(job["import_paths"])
-    context = Context(folder=folder, rank=int(folder.name), ranks=len(job["places"]), **place)
+    assignment = messages.read_assignment(folder)
+    job, context = assignment.job, assignment.context
+    os.environ.update(context.env)
+    trust.remote_code = job.remote_code
+    sys.path.extend(assignment.import_paths)
     context.progress("starting")
+    value = failure = None
     try:
-        module = importlib.import_module(f"harness.worker.jobs.{job['kind']}")
-        result = {"value": module.run(context, **job["arguments"])}
+        value = importlib.import_module(f"harness.worker.jobs.{job.module}").run(context, job)
     except Exception as error:
         traceback.print_exc()
-        result = {"error": _kind(error), "message": describe_error(error), "exception": type(error).__name__}
-    versions = imported_versions() | _others_imported([name for name in job["packages"] if name not in _LIBRARIES])
-    write_json(folder / "result.json", result | {"versions": versions, "time": time.time()})
+        failure = Failure(_kind(error), describe_error(error), exception=type(error).__name__)
+    result = Result(value=value, failure=failure, versions=imported_versions(assignment.packages), time=time.time())
+    messages.write(folder / messages.RESULT, result)
     sys.stdout.flush()
     sys.stderr.flush()
     # The interpreter's own shutdown takes a second with torch, and can wait for a dead rank.
     os._exit(0)
 
 
-def imported_versions() -> dict[str, str]:
-    modules: dict[str, Any] = {name: sys.modules.get(name) for name in _LIBRARIES}
-    return {name: str(module.__version__) for name, module in modules.items() if hasattr(module, "__version__")}
+def imported_versions(packages: Iterable[str] = ()) -> dict[str, str]:
+    """Of the reference's libraries and of these packages, where this process has imported them."""
+    versions = {}
+    for package in dict.fromkeys([*packages, *_LIBRARIES]):
+        module = sys.modules.get(name := package.replace("-", "_"))
+        # The module's own word comes first: another copy on the path may have been imported.
+        if version := getattr(module, "__version__", None):
+            versions[package] = str(version)
+        elif module or (package not in _LIBRARIES and _imported_by_another_name(package, name)):
+            versions[package] = importlib.metadata.version(package)
+    return versions
 
 
-def _others_imported(packages: list[str]) -> dict[str, str]:
-    def is_imported(package: str) -> bool:
-        return any(file.parts[0].partition(".")[0] in sys.modules for file in importlib.metadata.files(package) or ())
-
-    return {name: importlib.metadata.version(name) for name in packages if is_imported(name)}
+def _imported_by_another_name(package: str, name: str) -> bool:
+    if name in sys.modules or importlib.util.find_spec(name):
+        return False
+    return any(file.parts[0].partition(".")[0] in sys.modules for file in importlib.metadata.files(package) or ())
 
 
 def describe_error(error: BaseException) -> str:
@@ -96,13 +86,13 @@ def is_disk_full(error: BaseException) -> bool:
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
-def _kind(error: Exception) -> str:
+def _kind(error: Exception) -> FailureKind:
     if is_disk_full(error):
-        return "disk"
+        return FailureKind.DISK
     if isinstance(error, BrokenLibrary):
-        return "import"
+        return FailureKind.IMPORT
     if isinstance(error, HarnessError):
-        return "user"
+        return FailureKind.USER
     if isinstance(error, Unsupported):
-        return "unsupported"
-    return "oom" if is_out_of_memory(error) else "crash"
+        return FailureKind.UNSUPPORTED
+    return FailureKind.OOM if is_out_of_memory(error) else FailureKind.CRASH

@@ -5,10 +5,9 @@ from typing import Any
 import transformers
 
 from harness.errors import HarnessError
+from harness.jobs import Prompt
 from harness.worker import trust
 from harness.worker.job import describe_error
-
-Prompt = str | list[dict[str, str]]
 
 
 def load_tokenizer(path: str) -> Any:

@@ -52,11 +52,11 @@ def test_a_nan_weight_is_degenerate(check, folders, tmp_path):
 
 
 def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check, command, pool, settings):
-    from benchmarks.common import make_case
     from harness.matrix.environments import Installer
     from harness.matrix.versions import Pin
     from harness.runner.reference import Reference
     from tests.conftest import ASSETS
+    from tests.helpers import make_case
 
     case = make_case("x", {"reference": {"model": MODEL}, "variants": {"x": {"backend": "ctranslate2"}}})
     old = Installer(ASSETS / "wheels").environment([Pin("ctranslate2", "4.8.5")])

@@ -13,7 +13,7 @@ import pytest
 
 import harness
 from harness import cache
-from harness.runner.pool import Pool
+from harness.cluster.pool import Pool
 from tests.conftest import ASSETS, ROOT
 from tests.helpers import eventually, write_case
 from tests.models import LLAMA

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from benchmarks.common import make_case
 from harness.case.case import find_case
-from tests.helpers import case_of
+from tests.helpers import case_of, make_case
 from tests.models import LLAMA, T5
 from tests.planted.checkpoints import edited_checkpoint, plant_nan
 

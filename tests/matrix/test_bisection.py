@@ -1,16 +1,16 @@
 import pytest
 
-from harness.matrix.bisection import Change, carrier, first_change
+from harness.matrix.bisection import Boundary, carrier, first_change
 
 
 @pytest.mark.parametrize(
     ("verdicts", "expected"),
     [
-        ("pppfffff", Change("2", "3", [])),
-        ("fffffffp", Change("6", "7", [])),
-        ("pp??ffff", Change("1", "4", ["2", "3"])),
-        ("?ppf???", Change("2", "3", [])),
-        ("ppffpp", Change("1", "2", [])),
+        ("pppfffff", Boundary("2", "3", [])),
+        ("fffffffp", Boundary("6", "7", [])),
+        ("pp??ffff", Boundary("1", "4", ["2", "3"])),
+        ("?ppf???", Boundary("2", "3", [])),
+        ("ppffpp", Boundary("1", "2", [])),
         ("pp?ppp", None),
         ("???p", None),
     ],

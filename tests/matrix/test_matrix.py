@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from harness import api
+from harness import api, registry
 from harness.case.case import find_case
 from harness.errors import HarnessError
-from harness.matrix.environments import Installer, cuda_libraries
-from harness.matrix.jobs import Job, load_jobs
+from harness.jobs import Seed
+from harness.matrix.environments import Installer
+from harness.matrix.jobs import MatrixJob, load_jobs
 from harness.matrix.matrix import run_matrix
 from harness.matrix.versions import Pin, parse_vary
+from harness.options import Settings
+from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
-from harness.runner.settings import Settings
-from harness.runner.task import base_environment
 from tests.conftest import ASSETS, ROOT
 from tests.helpers import case_of
 from tests.models import LLAMA, T5
@@ -25,7 +26,7 @@ SCALED_ROPE = ROOT / "history/cases/scaled-rope.toml"
 @pytest.fixture
 def matrix(pool, settings):
     def run(case, *vary):
-        job = Job("", [case], parse_vary(vary), settings)
+        job = MatrixJob("", [case], parse_vary(vary), settings)
         return run_matrix([job], api.Run(pool, settings), Installer(WHEELS), against=None, chosen=True)
 
     return run
@@ -100,7 +101,7 @@ def test_transformers_4_seeds_the_same_weights_and_matches_the_golden(pool, fold
     reference = Reference(case_of(model), pool, Settings(), miniature=False)
 
     async def seeded():
-        task = reference.task("seed", "seeding", config=model, miniature=False, seed=0)
+        task = reference.task(Seed(config=model, miniature=False, seed=0), "seeding")
         async with pool.run(replace(task, environment=older)) as outcome:
             assert outcome.versions["transformers"] == "4.57.6"
             return (outcome.folder / "0/model/model.safetensors").read_bytes()
@@ -109,6 +110,23 @@ def test_transformers_4_seeds_the_same_weights_and_matches_the_golden(pool, fold
     (cell,) = matrix(case_of(model, backend="transformers"), "transformers=4.57.6").cells
     assert (cell.verdict, cell.versions["transformers"]) == ("pass", "4.57.6")
     assert cell.recorded_with["transformers"] == base_environment().versions["transformers"]
+
+
+def test_releases_are_listed_from_the_index_that_uv_or_pip_is_set_to(tmp_path, monkeypatch):
+    wheels = {
+        "uv": ["1.0-py3-none-any.whl", "2.0rc1-py3-none-any.whl", "3.0.tar.gz"],
+        "pip": ["1.5-py3-none-any.whl", "4.0-cp27-cp27m-win32.whl"],
+    }
+    for index, names in wheels.items():
+        (tmp_path / index / "thing").mkdir(parents=True)
+        (tmp_path / index / "thing/index.html").write_text("".join(f'<a href="thing-{x}">x</a>' for x in names))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "uv.toml").write_text(f'[[index]]\nurl = "{(tmp_path / "uv").as_uri()}"\ndefault = true\n')
+    for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PIP_INDEX_URL", "")
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", (tmp_path / "pip").as_uri())
+    assert Installer().index.releases("thing") == ["1.5", "1.0"]
 
 
 def test_releases_come_from_the_index_newest_first():
@@ -141,6 +159,9 @@ def test_only_names_and_versions_reach_the_installer(vary):
 
 
 def test_each_release_gets_its_own_cuda_libraries():
+    def cuda_libraries(version):
+        return registry.find("ctranslate2").cuda_requirements({"ctranslate2": version})
+
     assert cuda_libraries("3.24.0") == ["nvidia-cublas-cu11", "nvidia-cudnn-cu11==8.*"]
     assert cuda_libraries("4.2.1") == ["nvidia-cublas-cu12", "nvidia-cudnn-cu12==8.*", "nvidia-nccl-cu12"]
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.common import make_case
+from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
-from harness.runner.task import base_environment
 from harness.trace import stream
+from tests.helpers import make_case
 from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, split_vocabulary, swap
 

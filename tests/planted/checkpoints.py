@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import safetensors.numpy
 
-from harness.folder import read_folder
+from harness.engines.ctranslate2.folder import read_folder
 
 
 def edited_checkpoint(source, destination, *, weights=None, config=None):

@@ -327,3 +327,22 @@ class OneBadMethod(Engine):
 class AnswersOneTooMany(Engine):
     def logits(self, requests, mode):
         return SLIPS["too many"](super().logits(requests, mode))
+
+
+class ReusesItsBuffer(Engine):
+    def logits(self, requests, mode):
+        self.buffer = getattr(self, "buffer", np.zeros((8, 16, 512), np.float32))
+        self.buffer[: len(requests)] = super().logits(requests, mode)
+        return self.buffer[: len(requests)]
+
+
+class SortsItsAnswers(Engine):
+    def logits(self, requests, mode):
+        return super().logits(sorted(requests, key=lambda request: len(request.prompt)), mode)
+
+
+class EditsItsPrompts(Engine):
+    def logits(self, requests, mode):
+        answers = super().logits(requests, mode)
+        requests[0].prompt.append(7)
+        return answers

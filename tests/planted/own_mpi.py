@@ -5,7 +5,7 @@ import os
 import sys
 from dataclasses import replace
 
-from harness.worker.backends.transformers import Transformers
+from harness.engines.transformers.backend import Transformers
 
 
 class OwnMpi(Transformers):

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from harness.worker.backends.transformers import Transformers
+from harness.engines.transformers.backend import Transformers
 
 
 class Accident(Transformers):

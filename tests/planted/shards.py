@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from harness.worker.backends import sharding, t5_sharding
-from harness.worker.backends.transformers import Transformers
+from harness.engines.transformers import sharding, t5_sharding
+from harness.engines.transformers.backend import Transformers
+from harness.worker.reference.loading import from_pretrained
 
 
 class Slip(Transformers):
@@ -17,7 +18,7 @@ class Slip(Transformers):
         return model
 
     def whole(self, load):
-        return sharding.from_pretrained(load.path, self.config, getattr(torch, load.dtype))
+        return from_pretrained(load.path, self.config, getattr(torch, load.dtype))
 
 
 class FirstHeadsBias(Slip):
@@ -82,7 +83,7 @@ class CopiesBeforeItShards(Transformers):
             return super().load_model(load)
         device, dtype = torch.device("cpu"), getattr(torch, load.dtype)
         sharding.join_ranks(load, device)
-        staged = copy.deepcopy(sharding.from_pretrained(load.path, self.config, dtype))
+        staged = copy.deepcopy(from_pretrained(load.path, self.config, dtype))
         return t5_sharding.shard(staged, rank=load.rank, ranks=load.ranks, dtype=dtype, device=device)
 
 

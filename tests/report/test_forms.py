@@ -11,15 +11,14 @@ import pytest
 from markdown_it import MarkdownIt
 
 import harness
-from benchmarks.common import make_case
 from harness import api
+from harness.options import Settings
 from harness.report.changes import what_changed
 from harness.report.files import write_all
 from harness.report.merge import merge
 from harness.report.model import load_report
 from harness.report.terminal import show_report
-from harness.runner.settings import Settings
-from tests.helpers import write_case
+from tests.helpers import make_case, write_case
 from tests.models import LLAMA
 
 HOSTILE = (
@@ -124,10 +123,17 @@ def test_against_compares_two_runs_that_both_pass(run, command, tmp_path):
     assert "of 8 outputs changed (prompt" in changed.stdout and " MiB" in changed.stdout
 
 
+def holds(now, then):
+    """Whether every value of `then` is in `now`, at the same place."""
+    if isinstance(then, dict):
+        return all(holds(now[key], value) for key, value in then.items())
+    return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
+
+
 def test_a_report_of_format_1_opens_whole_and_a_newer_one_is_refused(command, tmp_path):
     stored = json.loads((SAMPLE / "report.json").read_text())
     again = json.loads(load_report(SAMPLE).model_dump_json())
-    assert all(cell.items() <= read.items() for cell, read in zip(stored["cells"], again["cells"], strict=True))
+    assert holds(again, stored)
     assert "0 of 8 outputs changed" in command("report", SAMPLE, "--against", SAMPLE, "--report-dir", "out").stdout
     (tmp_path / "report.json").write_text(json.dumps(stored | {"format": 2}))
     with pytest.raises(harness.HarnessError, match="has format 2, and this release reads up to 1"):

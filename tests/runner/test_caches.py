@@ -4,11 +4,10 @@ import signal
 import subprocess
 import sys
 
-from benchmarks.common import make_case
 from harness import cache
+from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
-from harness.runner.task import base_environment
-from tests.helpers import eventually, write_case
+from tests.helpers import eventually, make_case, write_case
 from tests.models import LLAMA
 from tests.planted.checkpoints import edited_checkpoint
 
@@ -25,7 +24,7 @@ def test_two_runs_at_once_share_the_cache_with_one_that_was_killed_while_convert
         )
 
     def converting():
-        return any('"convert"' in path.read_text() for path in tmp_path.glob("cache/work/*/*/job.json"))
+        return any(b"Convert" in path.read_bytes() for path in tmp_path.glob("cache/work/*/*/0/assignment.pickle"))
 
     with start("killed") as killed:
         assert eventually(converting, 180)

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from harness.errors import HarnessError
-from harness.worker.job import Context
+from harness.jobs import Fetch
+from harness.messages import Context
 from harness.worker.jobs import fetch
 from tests.models import LLAMA, T5
 from tests.planted.checkpoints import edit_json, edited_checkpoint
@@ -29,9 +30,9 @@ def test_shards_of_any_name_and_a_target_vocabulary_are_downloaded(tmp_path, mon
 
     monkeypatch.setattr(fetch, "_download", download)
     context = Context(folder=tmp_path, rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
-    found = fetch.run(context, model="a/b", local=False, revision=None, weights=True, digests=str(tmp_path))
+    found = fetch.run(context, Fetch(model="a/b", local=False, revision=None, weights=True, digests=str(tmp_path)))
     assert {path.name for path in (tmp_path / "commit").iterdir()} == hub.keys() - {"unused.safetensors"}
-    assert {"weights", "target vocabulary"} < found["fingerprint"].keys()
+    assert {"weights", "target vocabulary"} < found.fingerprint.keys()
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes"])

@@ -6,6 +6,7 @@ import pytest
 from harness import api
 from harness.case.case import load_case
 from harness.errors import HarnessError
+from harness.options import CheckOptions
 from harness.trace.golden import load_golden
 from tests.conftest import ROOT
 from tests.helpers import write_case
@@ -86,8 +87,8 @@ def test_check_takes_no_golden_for_a_reference_that_only_has_a_like_name(
     (tmp_path / "p.txt").write_text("▁5 ▁6 ▁7")
 
     def check(reference):
-        asked = api.Check(reference=reference, converted=folders(LLAMA)[1], prompts=tmp_path / "p.txt")
-        return api.run_cases([asked.case(pool, settings)], pool, settings)
+        asked = CheckOptions(reference=reference, converted=folders(LLAMA)[1], prompts=tmp_path / "p.txt")
+        return api.run_cases([api.case_for_check(asked, pool, settings)], pool, settings)
 
     assert check("run1/final").exit_status == 0
     for absent in ("run2/final", "final"):
@@ -229,11 +230,19 @@ def test_a_generation_config_that_samples_raises_no_alarm(run, folders, tmp_path
 
 
 def test_a_reference_too_large_for_memory_is_recorded_offloaded(run, pool, monkeypatch, tmp_path, golden):
-    from harness.runner import goldens, needs
+    from harness.runner import goldens
+    from harness.shape import Shape
 
-    monkeypatch.setattr(needs, "recording", lambda _: 1 << 50)
+    monkeypatch.setattr(Shape, "recording_bytes", 1 << 50)
     monkeypatch.setattr(goldens, "_OFFLOAD_SHARE", 300_000 / pool.cluster.hosts[0].memory)
-    assert run(LLAMA, {"x": CT2 | {"dtypes": ["float32", "int8"]}}, goldens=tmp_path / "goldens").exit_status == 0
+    assert (
+        run(
+            LLAMA | {"attention_bias": False},
+            {"x": CT2 | {"dtypes": ["float32", "int8"]}},
+            goldens=tmp_path / "goldens",
+        ).exit_status
+        == 0
+    )
     offloaded = load_golden(next((tmp_path / "goldens").iterdir()))
     for name, noise in golden.noise.items():
         assert offloaded.noise[name].by_sequence[:, 0].mean() == pytest.approx(noise.by_sequence[:, 0].mean(), rel=0.2)

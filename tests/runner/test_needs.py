@@ -9,10 +9,9 @@ import psutil
 import pytest
 
 from harness.case.case import load_case
-from harness.runner import needs
-from harness.runner.host import cpu_is_intel
+from harness.engines.ctranslate2.engine import cpu_is_intel
+from harness.options import Settings
 from harness.runner.reference import Reference
-from harness.runner.settings import Settings
 from tests.conftest import ROOT
 
 TO_BASE = {"-xxl": "-base", "= 4096": "= 768", "= 10240": "= 2048", "heads = 64": "heads = 12", "= 24": "= 12"}
@@ -48,5 +47,6 @@ def test_the_planned_memory_is_within_a_quarter_of_the_real(run, pool, tmp_path,
                 peak = max(peak, workers_memory(process))
                 time.sleep(0.3)
         assert process.returncode == 0
-        planned = ranks * needs.cell(shape, case.variants[variant], "float32", ranks, "cpu").host
+        own = case.variants[variant]
+        planned = ranks * own.engine.needs(shape, own, "float32", ranks, "cpu").host
         assert planned == pytest.approx(peak, rel=0.25), (variant, mkl)

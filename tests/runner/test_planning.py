@@ -2,39 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.common import make_case
 from harness import api
 from harness.case.case import find_case
+from harness.cluster.host import Gpu
+from harness.cluster.pool import Pool
 from harness.errors import HarnessError
-from harness.runner import host, plan
-from harness.runner.cluster import Cluster
-from harness.runner.host import Gpu, Seat
-from harness.runner.plan import Cell, cells_of, plan_cell
-from harness.runner.pool import Pool
+from harness.options import Settings
+from harness.runner import plan
+from harness.runner.plan import CellKey, cells_of, plan_cell
 from harness.runner.reference import Reference
-from harness.runner.settings import Settings
-from harness.runner.task import Task
-from tests.helpers import verdicts
+from tests.clusters import GIB, cluster, one_card_a_task
+from tests.helpers import make_case, verdicts
 from tests.models import BART, GPT2, LLAMA, T5
 
-GIB = 1 << 30
 SHARDED = {"backend": "transformers", "tensor_parallel": True}
 SHORT = {"prompts": "Once upon a time", "max_new_tokens": 4}
-
-
-def cluster(*hosts, memory=512 * GIB):
-    """Each host as (ranks, GPUs)."""
-    return Cluster(
-        [
-            Seat(f"host{number}", [0, 1], memory, [Gpu(f"GPU-{index}", "card", 80 * GIB) for index in range(gpus)])
-            for number, (ranks, gpus) in enumerate(hosts)
-            for _ in range(ranks)
-        ]
-    )
-
-
-def task(ranks, **more):
-    return Task(kind="cell", label="", arguments={}, timeout=1, ranks=ranks, **more)
 
 
 def test_gpt_oss_on_16_ranks_offline(command):
@@ -62,7 +44,7 @@ def test_a_bart_like_model_is_planned_by_its_heads(run):
 )
 def test_the_planner_agrees_with_real_runs(run, model, reason):
     # By its class, the same backend is one that the planner cannot judge, and so it is run.
-    unplanned = SHARDED | {"backend": "harness.worker.backends.transformers:Transformers"}
+    unplanned = SHARDED | {"backend": "harness.engines.transformers.backend:Transformers"}
     variants = {"planned": SHARDED, "real": unplanned} if reason else {"planned": SHARDED}
     report = run(model, variants, inputs=SHORT, ranks=2, strict=True)
     planned = report.cells[1]
@@ -88,7 +70,7 @@ def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypa
 def test_gpt_oss_is_planned_with_its_experts_split_and_its_checkpoint_packed(pool):
     case = find_case("gpt-oss-120b")
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
-    planned = plan_cell(Cell("attention", "bfloat16", 8), case.variants["attention"], shape, cluster((8, 8)), "cuda")
+    planned = plan_cell(CellKey("attention", "bfloat16", 8), case.variants["attention"], shape, cluster((8, 8)), "cuda")
     assert (planned.skip, 27 * GIB < planned.needs.device < 32 * GIB) == ("", True)
     assert 60 * GIB < shape.checkpoint_bytes < 62 * GIB
 
@@ -135,7 +117,7 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
 
     def planned(ranks, hosts, **options):
-        return plan_cell(Cell("ct2", "float32", ranks), case.variants["ct2"], shape, hosts, "cuda", **options)
+        return plan_cell(CellKey("ct2", "float32", ranks), case.variants["ct2"], shape, hosts, "cuda", **options)
 
     def skip(ranks, hosts):
         return planned(ranks, hosts, may_rehearse=False).skip
@@ -148,39 +130,6 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
     assert skip(3, cluster((3, 3))) == "64 heads do not divide over 3 ranks"
     assert [planned(2, cluster((2, gpus))).rehearsed for gpus in (1, 2)] == [True, False]
     assert "--gpus-per-node" in skip(2, one_card_a_task())
-
-
-def one_card_a_task():
-    """As under `srun --gpus-per-task=1`: each rank calls its own card GPU 0."""
-    return Cluster([Seat("host", [0, 1], 512 * GIB, [Gpu("0", "card", 80 * GIB, f"GPU-{x}")]) for x in "ab"])
-
-
-def test_ranks_that_each_see_their_own_card_as_gpu_0_have_two_cards():
-    places = one_card_a_task().place(task(2, device="cuda"), [], ())
-    assert [(x.rank, x.gpus[x.local_rank].uuid, x.shared_gpu) for x in places] == [
-        (0, "GPU-a", False),
-        (1, "GPU-b", False),
-    ]
-
-
-def test_each_rank_gets_a_gpu_of_its_own_where_there_are_enough():
-    def placed(hosts, ranks, running=()):
-        places = hosts.place(task(ranks, device="cuda"), running, ())
-        return places and [(x.host.name, x.gpus[x.local_rank].id, x.shared_gpu) for x in places]
-
-    assert placed(cluster((2, 2)), 2) == [("host0", "GPU-0", False), ("host0", "GPU-1", False)]
-    assert placed(cluster((2, 1), (2, 1)), 2) == [("host0", "GPU-0", False), ("host1", "GPU-0", False)]
-    assert placed(cluster((2, 1)), 2) == [("host0", "GPU-0", True)] * 2
-    hosts, first = cluster((3, 2)), task(1, device="cuda")
-    running = [(first, hosts.place(first, [], ()))]
-    assert (placed(hosts, 1, running), placed(hosts, 2, running)) == ([("host0", "GPU-1", False)], None)
-
-
-def test_cells_wait_for_memory():
-    hosts, large = cluster((2, 0), memory=10 * GIB), task(1, memory=6 * GIB)
-    running = [(large, hosts.place(large, [], ()))]
-    assert hosts.place(large, running, ()) is None
-    assert [place.rank for place in hosts.place(task(1, memory=3 * GIB), running, ())] == [1]
 
 
 def test_cuda_never_falls_back(run, pool, monkeypatch):
@@ -202,16 +151,6 @@ def test_gpus_that_were_there_and_not_used_leave_the_run_incomplete(run, pool, m
     assert report.cells[1].rehearsed
     assert any("ran on the CPU: CTranslate2 finds no GPU" in note for note in report.cells[1].notes)
     assert "though there are 2 GPUs" in report.incomplete[0]
-
-
-def test_visible_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho '0, GPU-aa, First, 100'; echo '1, GPU-bb, Second, 200'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    for visible, names in (("1,0", ["Second", "First"]), ("GPU-b", ["Second"]), ("-1,0", []), ("", [])):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        assert [gpu.name for gpu in host.find_gpus()] == names
 
 
 def test_dtypes_pick_among_the_variants_own():

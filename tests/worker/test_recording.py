@@ -5,29 +5,31 @@ import sys
 import pytest
 
 from harness.case.case import find_case
+from harness.options import Settings
 from harness.runner.reference import Reference
-from harness.runner.settings import Settings
 from tests.models import LLAMA
 
 MEASURE = """
 import sys
 from pathlib import Path
+from harness.jobs import RecordGolden, RecordingInputs
+from harness.trace.golden import Provenance
 from harness.worker import memory
-from harness.worker.job import Context
+from harness.messages import Context
 from harness.worker.jobs import record
 
 context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=2, device="cpu", shared_gpu=False, timeout=1)
-inputs = {"prompts": ["a b"], "max_new_tokens": 2, "long_cap": 128, "seeded": True, "own_prompts": True}
-provenance = {"model": "", "revision": None, "fingerprint": {}}
+inputs = RecordingInputs(prompts=["a b"], max_new_tokens=2, long_cap=128, seeded=True, own_prompts=True)
+provenance = Provenance(model="", revision=None, fingerprint={}, versions={}, device="cpu")
 for path in sys.argv[1:]:  # the first pays for the imports
     with memory.anonymous_growth() as peak:
-        record.run(context, path=path, inputs=inputs, provenance=provenance, host_memory=None)
+        record.run(context, RecordGolden(path=path, inputs=inputs, provenance=provenance, host_memory=None))
 print(peak.bytes)
 """
 
 
 def seeded(pool, model):
-    from benchmarks.common import make_case
+    from tests.helpers import make_case
 
     case = make_case("x", {"reference": {"architecture": model}, "variants": {"x": {"backend": "transformers"}}})
     return pool.wait(Reference(case, pool, Settings(), miniature=False).folder())

@@ -1,14 +1,19 @@
 """What a folder's own files decide. It takes no engine, so a folder that does not load can be audited too."""
 
+import json
 from typing import Any
 
 from harness import whisper_settings
+from harness.engines.ctranslate2.folder import Folder
+from harness.errors import HarnessError
 from harness.files import read_json
-from harness.folder import Folder
 from harness.protocol import Loaded
+from harness.trace.golden import Facts, Golden
+from harness.trace.sketch import vocabulary_digests
 
 _ROLES = {"end": "eos_token", "start": "decoder_start_token", "bos": "bos_token", "unk": "unk_token"}
 _ADDED = {"source_start": "bos", "source_end": "eos"}
+_MOST_SPECIAL_TOKENS = 3  # a start, an end and a language
 _WHISPER_MELS = 80  # what faster-whisper computes unless it is told otherwise
 
 
@@ -43,6 +48,31 @@ def contents(folder: Folder) -> Loaded:
         settings=settings,
         notes=notes,
     )
+
+
+def other_model(folder: Folder, facts: Facts) -> str:
+    if folder.task != facts.task:
+        return f"it is of the kind {folder.task}, and the reference is {facts.task}"
+    if folder.embedding_width != facts.embedding_width:
+        return f"its width is {folder.embedding_width}, and the reference's is {facts.embedding_width}"
+    vocabulary = folder.vocabulary()
+    alike = set(vocabulary_digests(vocabulary, facts.tokens)) & set(facts.vocabulary)
+    if alike or abs(len(vocabulary) - facts.tokens) <= facts.tokens // 100:
+        return ""
+    return f"it has another vocabulary, of {len(vocabulary):,} tokens against {facts.tokens:,}"
+
+
+def refuse_empty_sources(folder: Folder, golden: Golden) -> None:
+    """The engine answers a source of special tokens alone without running the model."""
+    for entry in (entry for entry in golden.group("text") if len(entry.prompt) <= _MOST_SPECIAL_TOKENS):
+        vocabulary, tokens = folder.vocabulary("source"), folder.special_tokens()
+        pieces = [vocabulary[token] if token < len(vocabulary) else "" for token in entry.prompt]
+        rest = pieces[1:] if pieces[0] == tokens.get("bos_token") else pieces
+        if not rest or (len(rest) <= 2 and rest[0] == tokens.get("eos_token")):
+            raise HarnessError(
+                f"{entry.name}, {json.dumps(entry.text, ensure_ascii=False)}, has only special tokens "
+                f"({' '.join(pieces)}), and CTranslate2 does not run the model on such a source. Remove it."
+            )
 
 
 def _index(vocabulary: list[str], token: str | None) -> int:

@@ -14,10 +14,6 @@ from harness.protocol import Unsupported
 SOURCE = Path(__file__).with_name("stand_in.c")
 FLAGS = ("-O2", "-shared", "-fPIC", "-fexceptions")  # the wheel's exceptions pass through it
 DTYPES = ("float32", "int8", "int8_float32")
-LEAVES_OUT = (
-    "Rehearsed on the CPU: CTranslate2's own loading, splitting, layers and decoding ran under Open MPI. "
-    "Its CUDA kernels, NCCL and half precision did not."
-)
 
 
 def obstacle() -> str:

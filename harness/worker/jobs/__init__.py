@@ -1,1 +1,13 @@
-"""One module a kind of job. Each has `run(context, **arguments)`, and returns a JSON value."""
+"""One module for each job of `harness.jobs`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from harness.messages import Context, Job
+
+R = TypeVar("R")
+
+
+def runs(kind: type[Job[R]]) -> Callable[[Callable[[Context, Any], R]], Callable[[Context, Any], R]]:
+    """Marks a module's `run`, so that mypy holds what it returns to what the job promises."""
+    return lambda function: function

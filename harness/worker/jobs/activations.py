@@ -2,17 +2,20 @@
 
 from pathlib import Path
 
+from harness.jobs import WatchActivations
+from harness.messages import Context
 from harness.trace.golden import load_golden
 from harness.worker import rounding
-from harness.worker.asking import asker_for
-from harness.worker.backends.transformers import load_reference
-from harness.worker.job import Context
+from harness.worker.client import client_for
+from harness.worker.jobs import runs
+from harness.worker.reference.model import load_reference
 
 
-def run(context: Context, *, path: str, golden: str) -> list[tuple[str, float]]:
-    recorded = load_golden(Path(golden))
-    reference = load_reference(path, recorded.facts, context)
+@runs(WatchActivations)
+def run(context: Context, job: WatchActivations) -> list[tuple[str, float]]:
+    recorded = load_golden(Path(job.golden))
+    reference = load_reference(job.path, recorded.facts, context)
     with rounding.watching_activations(reference.model) as largest:
-        for _ in asker_for(reference, recorded).by_group(recorded.entries):
+        for _ in client_for(reference, recorded).by_group(recorded.entries):
             context.progress("explaining")
     return list(largest.items())

@@ -1,6 +1,5 @@
 """Loads a model as one rank of a cell, runs the probes, and writes the trace."""
 
-import contextlib
 import sys
 import time
 import traceback
@@ -11,31 +10,35 @@ from typing import Any
 from harness import weights
 from harness.errors import HarnessError
 from harness.files import read_json, write_json
-from harness.folder import read_folder
+from harness.jobs import Loading, Measured, RunProbes
+from harness.messages import Context
 from harness.protocol import Load, Unsupported
 from harness.trace.golden import Golden, load_golden
 from harness.trace.summary import trace_of
 from harness.trace.trace import ProbeRun, save_trace
 from harness.worker import backends, cuda, memory
-from harness.worker.asking import Misshapen, asker_for
-from harness.worker.job import Context, describe_error, is_out_of_memory
+from harness.worker.client import Misshapen, client_for
+from harness.worker.job import describe_error, is_out_of_memory
+from harness.worker.jobs import runs
 from harness.worker.probes import PROBES
 
 _IN_STEP_SECONDS = 2
 
 
-def prepare(
-    context: Context, *, backend: str, golden: str, load: dict[str, Any], cpu_will_do: bool, own_files: bool
-) -> tuple[Golden, Any, Load]:
+def prepare(context: Context, loading: Loading) -> tuple[Golden, Any, Load]:
     """The golden, the backend's class, and the argument of its constructor."""
-    reference = load_golden(Path(golden))
-    backend_class, device = backends.find(backend, PROBES[reference.facts.task].needs), context.device
+    reference = load_golden(Path(loading.golden))
+    backend_class, device = backends.find(loading.backend, PROBES[reference.facts.task].needs), context.device
     if device == "cuda" and (missing := backends.lacks_cuda(backend_class)):
-        if not cpu_will_do:
+        if not loading.cpu_will_do:
             raise HarnessError(f"--device cuda cannot be served: {missing}. Mend that, or use --device cpu.")
         device = "cpu"
     request = Load(
-        **load,
+        path=loading.path,
+        dtype=loading.dtype,
+        tp_plan=loading.tp_plan,
+        options=loading.options,
+        decode=loading.decode,
         **reference.facts.for_loading(),
         device=device,
         threads=context.threads,
@@ -48,10 +51,11 @@ def prepare(
     return reference, backend_class, request
 
 
-def run(context: Context, **arguments: Any) -> dict[str, Any]:
-    reference, backend_class, request = prepare(context, **arguments)
+@runs(RunProbes)
+def run(context: Context, job: RunProbes) -> Measured:
+    reference, backend_class, request = prepare(context, job.loading)
     device = request.device
-    gpu = cuda.Gpu() if device == "cuda" else None
+    gpu = cuda.CudaDevice() if device == "cuda" else None
     context.progress("loading")
     started = time.perf_counter()
     with memory.anonymous_growth() as loading:
@@ -60,28 +64,28 @@ def run(context: Context, **arguments: Any) -> dict[str, Any]:
     backends.check(loaded, request)
     load_seconds = time.perf_counter() - started
 
-    asker = asker_for(model, reference, lambda: context.progress(""))
-    probes = PROBES[request.task](asker, loaded, reference, context.ranks)
-    runs, resident = {}, 0
+    client = client_for(model, reference, lambda: context.progress(""))
+    probes = PROBES[request.task](client, loaded, reference, context.ranks)
+    results, resident = {}, 0
     for name, probe in probes.in_order(production=bool(request.decode)):
         context.progress(name)
-        runs[name] = _attempt(probe, name, context)
+        results[name] = _attempt(probe, name, context)
         resident = resident or memory.proportional()
-    _check_decode(runs, reference.facts.max_new_tokens)
-    probe_seconds = time.perf_counter() - started - load_seconds - asker.sketching
+    _check_decode(results, reference.facts.max_new_tokens)
+    probe_seconds = time.perf_counter() - started - load_seconds - client.sketching
     context.progress("auditing")
-    non_finite = _non_finite(Path(request.path)) if arguments["own_files"] and context.rank == 0 else {}
-    save_trace(trace_of(loaded, runs, non_finite, reference), context.folder / "trace.safetensors")
-    measured = {
-        "device": device,
-        "lacks_cuda": backends.lacks_cuda(backend_class) if device != context.device else "",
-        "gpu": gpu and gpu.name,
-        "device_bytes": gpu and gpu.used(),
-        "load_peak_bytes": loading.bytes,
-        "resident_bytes": resident,
-        "load_seconds": load_seconds,
-        "probe_seconds": probe_seconds,
-    }
+    non_finite = _non_finite(Path(request.path)) if job.loading.own_files and context.rank == 0 else {}
+    save_trace(trace_of(loaded, results, non_finite, reference), context.folder / "trace.safetensors")
+    measured = Measured(
+        device=device,
+        lacks_cuda=backends.lacks_cuda(backend_class) if device != context.device else "",
+        gpu=gpu.name if gpu else None,
+        device_bytes=gpu.used() if gpu else None,
+        load_peak_bytes=loading.bytes,
+        resident_bytes=resident,
+        load_seconds=load_seconds,
+        probe_seconds=probe_seconds,
+    )
     finish(model)
     return measured
 
@@ -125,9 +129,7 @@ def finish(model: object) -> None:
 
 
 def _non_finite(path: Path) -> dict[str, int]:
-    if (path / "model.bin").is_file():
-        with contextlib.suppress(HarnessError):  # a user's backend may have a model.bin of its own kind
-            return read_folder(path).non_finite()
+    """In a checkpoint. An engine's own files are read by its light half."""
     counts = weights.non_finite_in_safetensors(path)
     if torch := sys.modules.get("torch"):
         for file in path.glob("pytorch_model*.bin"):

@@ -3,25 +3,29 @@
 import re
 from typing import Any
 
+from harness.jobs import Describe
+from harness.messages import Context
+from harness.shape import Shape
 from harness.worker import architecture
-from harness.worker.backends import sharding, t5_sharding
-from harness.worker.job import Context
+from harness.worker.jobs import runs
 from harness.worker.miniature import head_counts
+from harness.worker.reference import plans
 
 _MXFP4_BITS = 4.25  # with a scale of one byte for every 32 weights
 
 
-def run(context: Context, *, config: dict[str, Any], path: str | None) -> dict[str, Any]:
-    parsed = architecture.config_in(path) if path else architecture.read_config(config)
+@runs(Describe)
+def run(context: Context, job: Describe) -> Shape:
+    parsed = architecture.config_in(job.path) if job.path else architecture.read_config(job.config)
     parsed.pad_token_id = 0  # a default may lie outside a small vocabulary; seeding gives it a place
     model = architecture.skeleton(parsed)
     tensors: dict[str, int] = {}
     for name, parameter in model.named_parameters():
         pattern = re.sub(r"\.\d+\.", ".*.", name)
         tensors[pattern] = tensors.get(pattern, 0) + parameter.numel()
-    if parsed.model_type in t5_sharding.MODEL_TYPES:
-        plan = t5_sharding.plan(model)
-        if config.get("tie_word_embeddings") is False and "lm_head.weight" not in tensors:
+    if parsed.model_type in plans.T5_FAMILY:
+        plan = plans.t5_plan(model)
+        if job.config.get("tie_word_embeddings") is False and "lm_head.weight" not in tensors:
             # transformers 5 ties T5's output layer until it finds a different one in the checkpoint.
             tensors["lm_head.weight"] = model.lm_head.weight.numel()
     else:
@@ -34,25 +38,25 @@ def run(context: Context, *, config: dict[str, Any], path: str | None) -> dict[s
     ffn = architecture.settings(
         parsed, "intermediate_size", "d_ff", "ffn_dim", "n_inner", "decoder_ffn_dim", "hidden_dim"
     )
-    quantization = config.get("quantization_config") or {}
+    quantization = job.config.get("quantization_config") or {}
     # What a quantized checkpoint leaves unrounded is in half precision, also where its config names no dtype.
-    dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if quantization else "float32")
-    return {
-        "model_type": parsed.model_type,
-        "task": architecture.task_of(parsed),
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "experts": max(architecture.settings(parsed, "num_local_experts", "num_experts"), default=0),
-        "width": width,
-        "ffn": max((size for size in ffn if isinstance(size, int)), default=4 * width),
-        "vocabulary": model.get_input_embeddings().weight.shape[0],
-        "checkpoint_dtype": dtype,
-        "checkpoint_bytes": _checkpoint_bytes(tensors, dtype, quantization),
-        "tensors": tensors,
-        "largest_tensor": max(parameter.numel() for parameter in model.parameters()),
-        "tp_plan": plan,
-        "ep_plan": sharding.expert_plan(model),
-    }
+    dtype = job.config.get("dtype") or job.config.get("torch_dtype") or ("bfloat16" if quantization else "float32")
+    return Shape(
+        model_type=parsed.model_type,
+        task=architecture.task_of(parsed),
+        heads=heads,
+        kv_heads=kv_heads,
+        experts=max(architecture.settings(parsed, "num_local_experts", "num_experts"), default=0),
+        width=width,
+        ffn=max((size for size in ffn if isinstance(size, int)), default=4 * width),
+        vocabulary=model.get_input_embeddings().weight.shape[0],
+        checkpoint_dtype=dtype,
+        checkpoint_bytes=_checkpoint_bytes(tensors, dtype, quantization),
+        tensors=tensors,
+        largest_tensor=max(parameter.numel() for parameter in model.parameters()),
+        tp_plan=plan,
+        ep_plan=plans.expert_plan(model),
+    )
 
 
 def _checkpoint_bytes(tensors: dict[str, int], dtype: str, quantization: dict[str, Any]) -> int:

@@ -1,9 +1,12 @@
 """Whether a backend's library imports, and whether it can use the GPU."""
 
+from harness.jobs import TryBackend
+from harness.messages import Context
 from harness.worker import backends
-from harness.worker.job import Context
+from harness.worker.jobs import runs
 
 
-def run(context: Context, *, backend: str) -> str:
-    found = backends.find(backend)
+@runs(TryBackend)
+def run(context: Context, job: TryBackend) -> str:
+    found = backends.find(job.backend)
     return backends.lacks_cuda(found) if context.device == "cuda" else ""

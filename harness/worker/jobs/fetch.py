@@ -3,13 +3,15 @@
 import glob
 import hashlib
 from pathlib import Path
-from typing import Any
 
 from harness.errors import HarnessError
 from harness.files import digest, read_json, refuse_impostor, write_json
+from harness.jobs import Fetch, Fetched
+from harness.messages import Context
 from harness.protocol import Unsupported
 from harness.worker import trust
-from harness.worker.job import Context, describe_error, is_disk_full
+from harness.worker.job import describe_error, is_disk_full
+from harness.worker.jobs import runs
 
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -23,34 +25,31 @@ _POINTER_BYTES = 1024
 _INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config")
 
 
-def run(
-    context: Context, *, model: str, local: bool, revision: str | None, weights: bool, digests: str
-) -> dict[str, Any]:
+@runs(Fetch)
+def run(context: Context, job: Fetch) -> Fetched:
     """Downloads the weights only if asked. Raises `Unsupported` where the hub does not give them."""
     context.progress("fetching")
     code = ("*.py",) if trust.remote_code else ()
-    folder = Path(model) if local else _download(model, revision, (*_SMALL, _TARGET_VOCABULARY, *code))
+    folder = Path(job.model) if job.local else _download(job.model, job.revision, (*_SMALL, _TARGET_VOCABULARY, *code))
     if (folder / "adapter_config.json").exists():
-        raise HarnessError(f"{model} is an adapter. Merge it into its base model, and name the merged folder.")
+        raise HarnessError(f"{job.model} is an adapter. Merge it into its base model, and name the merged folder.")
     if not (folder / "config.json").is_file():
-        raise HarnessError(f"{model} has no config.json, so it is not a Hugging Face model.")
-    if (folder / "model.bin").exists() and not _weight_files(folder):
-        raise HarnessError(f"{model} is a CTranslate2 folder. The reference is the Hugging Face model.")
+        raise HarnessError(f"{job.model} has no config.json, so it is not a Hugging Face model.")
     for name in _WEIGHTS:
-        if weights and not local and not _weight_files(folder):
-            _download(model, folder.name, (name, f"{name}.index.json"))
+        if job.weights and not job.local and not _weight_files(folder):
+            _download(job.model, folder.name, (name, f"{name}.index.json"))
             if not (folder / name).is_file() and (shards := _shards(folder, name)):
-                _download(model, folder.name, tuple(map(glob.escape, shards)))
+                _download(job.model, folder.name, tuple(map(glob.escape, shards)))
     files = _weight_files(folder)
-    if weights and not files:
-        raise HarnessError(f"{model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard.")
+    if job.weights and not files:
+        raise HarnessError(f"{job.model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard.")
 
     for file in files:
         if file.suffix == ".safetensors" or file.stat().st_size < _POINTER_BYTES:  # a pytorch_model.bin is a zip
             refuse_impostor(file)
 
     def hashes(paths: list[Path]) -> str:
-        return digest([_file_digest(path, Path(digests), context) for path in paths])
+        return digest([_file_digest(path, Path(job.digests), context) for path in paths])
 
     configs = [read_json(path) for name in _SMALL[:2] if (path := folder / name).exists()]
     fingerprint = {
@@ -63,7 +62,7 @@ def run(
         fingerprint["code"] = hashes(sorted(folder.glob("*.py")))
     if files:
         fingerprint["weights"] = hashes(files)
-    return {"path": str(folder), "revision": None if local else folder.name, "fingerprint": fingerprint}
+    return Fetched(str(folder), None if job.local else folder.name, fingerprint)
 
 
 def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
+from harness.jobs import WatchModules
+from harness.messages import Context
 from harness.protocol import Unsupported
 from harness.trace import store
-from harness.worker.asking import asker_for
-from harness.worker.job import Context
-from harness.worker.jobs import cell
+from harness.worker.client import client_for
+from harness.worker.jobs import cell, runs
 
 
-def run(context: Context, *, entry: str, **arguments: Any) -> None:
-    golden, backend_class, load = cell.prepare(context, **arguments)
+@runs(WatchModules)
+def run(context: Context, job: WatchModules) -> None:
+    golden, backend_class, load = cell.prepare(context, job.loading)
     backend, outputs = backend_class(load), {}
     if not isinstance(model := getattr(backend, "model", None), torch.nn.Module):
         raise Unsupported("the backend has no torch `model` whose modules could be watched")
@@ -26,6 +28,6 @@ def run(context: Context, *, entry: str, **arguments: Any) -> None:
 
     for name, module in model.named_modules():
         module.register_forward_hook(partial(keep, name))
-    asker_for(backend, golden).sketches([golden[entry]], "forward")
+    client_for(backend, golden).sketches([golden[job.entry]], "forward")
     store.save(context.folder / "modules.safetensors", version=1, description=list(outputs), arrays=outputs)
     cell.finish(backend)

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from harness.jobs import VaryOptions
+from harness.messages import Context
 from harness.trace import store
 from harness.trace.golden import load_golden
 from harness.worker import architecture
-from harness.worker.asking import asker_for
-from harness.worker.backends.transformers import load_reference
-from harness.worker.job import Context
+from harness.worker.client import client_for
+from harness.worker.jobs import runs
+from harness.worker.reference.model import load_reference
 
 # What an engine that does not read an option is likely to have built in, beside the default.
 _USUAL: dict[str, tuple[Any, ...]] = {
@@ -24,8 +26,9 @@ _USUAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def run(context: Context, *, path: str, golden: str, entries: list[str]) -> None:
-    recorded, config = load_golden(Path(golden)), architecture.config_in(path)
+@runs(VaryOptions)
+def run(context: Context, job: VaryOptions) -> None:
+    recorded, config = load_golden(Path(job.golden)), architecture.config_in(job.path)
     values, shapes = config.to_dict(), _shapes(config)
     changes: list[tuple[str, Any, Any]] = []
     arrays = {}
@@ -38,11 +41,11 @@ def run(context: Context, *, path: str, golden: str, entries: list[str]) -> None
         # A value that the model refuses, or that does not fit its weights, is not what the engine uses.
         with contextlib.suppress(Exception):
             if _shapes(candidate := type(config).from_dict(changed)).items() <= shapes.items():
-                asker = asker_for(load_reference(path, recorded.facts, context, config=candidate), recorded)
-                for entry, rows in asker.by_group([recorded[name] for name in entries]):
-                    arrays[f"{len(changes)}/{entry.name}"] = asker.sketch(entry, rows).values
+                client = client_for(load_reference(job.path, recorded.facts, context, config=candidate), recorded)
+                for entry, rows in client.by_group([recorded[name] for name in job.entries]):
+                    arrays[f"{len(changes)}/{entry.name}"] = client.sketch(entry, rows).values
                 changes.append((".".join(keys), given, other))
-                del asker
+                del client
     store.save(context.folder / "options.safetensors", version=1, description=changes, arrays=arrays)
 
 
@@ -53,7 +56,7 @@ def _alternatives(values: dict[str, Any], defaults: Any) -> Iterator[tuple[tuple
             continue
         if isinstance(value, dict):
             yield from (((key, *keys), *rest) for keys, *rest in _alternatives(value, defaults.get(key)))  # type: ignore[misc]
-            others: list[Any] = [None] * (key in defaults and defaults[key] is None)
+            others: list[Any] = [None] if key in defaults and defaults[key] is None else []
         elif isinstance(value, bool):
             others = [not value]
         else:

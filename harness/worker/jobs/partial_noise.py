@@ -7,45 +7,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from harness.folder import Folder, read_folder
+from harness.jobs import MeasurePartialNoise
+from harness.messages import Context
 from harness.trace import store
 from harness.trace.golden import load_golden
 from harness.trace.noise import measure_noise
 from harness.worker import rounding
-from harness.worker.asking import asker_for
-from harness.worker.backends.transformers import load_reference
-from harness.worker.job import Context
+from harness.worker.client import client_for
+from harness.worker.jobs import runs
+from harness.worker.reference.model import load_reference
 
 _SAME = 3e-7  # relative: float32's last places
 
 
-def run(context: Context, *, path: str, golden: str, converted: str, dtypes: list[str]) -> None:
-    recorded, folder = load_golden(Path(golden)), read_folder(Path(converted))
+@runs(MeasurePartialNoise)
+def run(context: Context, job: MeasurePartialNoise) -> None:
+    golden, (dtypes, marks) = load_golden(Path(job.golden)), store.load(Path(job.marks), version=1)
     arrays: dict[str, Any] = {}
     for dtype in dtypes:
-        reference = load_reference(path, recorded.facts, context)
-        asker = asker_for(reference, recorded, lambda: context.progress("measuring"))
-        with rounding.stored_as(reference.model, dtype, partial(_is_among, _stored_marks(folder, dtype), dtype)):
-            differences, overturned = asker.differences(recorded.entries)
-        noise = measure_noise(differences, [entry.group for entry in recorded.entries], overturned)
+        reference = load_reference(job.path, golden.facts, context)
+        client = client_for(reference, golden, lambda: context.progress("measuring"))
+        stored = torch.tensor(marks[dtype]).double().sort().values
+        with rounding.stored_as(reference.model, dtype, partial(_is_among, stored, dtype)):
+            differences, overturned = client.differences(golden.entries)
+        noise = measure_noise(differences, [entry.group for entry in golden.entries], overturned)
         arrays |= {f"{dtype}/by_sequence": noise.by_sequence, f"{dtype}/by_slice": noise.by_slice}
-    store.save(context.folder / "output", version=1, description=dtypes, arrays=arrays)
-
-
-def _stored_marks(folder: Folder, dtype: str) -> Any:
-    def values(name: str) -> Any:
-        tensor = folder.tensors[name]
-        return torch.from_numpy(np.array(folder.content(name))).view(getattr(torch, tensor.dtype)).view(tensor.shape)
-
-    names = [name for name, tensor in folder.tensors.items() if tensor.dtype == dtype and tensor.shape]
-    if dtype == "int8":
-        marks = [values(f"{name}_scale").double() for name in names if f"{name}_scale" in folder.tensors]
-    else:
-        marks = [_row_sums(values(name)) for name in names]
-    return torch.cat(marks).sort().values
+    store.save(context.folder / "noise.safetensors", version=1, description=dtypes, arrays=arrays)
 
 
 def _row_sums(rows: Any) -> Any:

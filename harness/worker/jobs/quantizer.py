@@ -1,19 +1,21 @@
 """Whether transformers has the packages that a quantized checkpoint needs."""
 
-from typing import Any
-
 from transformers.quantizers import AutoHfQuantizer
 
 from harness.errors import HarnessError
-from harness.worker.job import Context, describe_error
+from harness.jobs import CheckQuantizer
+from harness.messages import Context
+from harness.worker.job import describe_error
+from harness.worker.jobs import runs
 
 
-def run(context: Context, *, config: dict[str, Any]) -> None:
-    method = config.get("quant_method", "bitsandbytes")
+@runs(CheckQuantizer)
+def run(context: Context, job: CheckQuantizer) -> None:
+    method = job.config.get("quant_method", "bitsandbytes")
     if method == "mxfp4":
         return  # it is dequantized while loading
     try:
-        AutoHfQuantizer.from_config(config, pre_quantized=True).validate_environment(device_map=None)
+        AutoHfQuantizer.from_config(job.config, pre_quantized=True).validate_environment(device_map=None)
     except Exception as error:
         raise HarnessError(
             f"The reference is quantized with {method}, which transformers cannot load here. Name the model that it "

@@ -6,30 +6,30 @@ from typing import Any
 import numpy as np
 
 from harness.errors import HarnessError
+from harness.jobs import RecordGolden, RecordingInputs
+from harness.messages import Context
 from harness.protocol import Load
-from harness.trace.golden import FLOAT16_MAX, Entry, Facts, Golden, Input, Provenance, save_golden
+from harness.trace.golden import FLOAT16_MAX, Entry, Facts, Golden, Input, save_golden
 from harness.trace.noise import SATURATED, Noise, fold, measure_noise, stored_only
 from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
 from harness.worker import architecture, memory, rounding, tokenizing
-from harness.worker.asking import Asker
-from harness.worker.backends.transformers import Transformers, cuda_is_usable, reference_options
-from harness.worker.job import Context, imported_versions
+from harness.worker.client import BackendClient
+from harness.worker.job import imported_versions
+from harness.worker.jobs import runs
 from harness.worker.recording import RECORDINGS
-from harness.worker.recording.common import Wanted
+from harness.worker.reference.model import WholeModel, cuda_is_usable, reference_options
 
 HALVES = ("bfloat16", "float16")
 
 
-def run(
-    context: Context, *, path: str, inputs: dict[str, Any], provenance: dict[str, Any], host_memory: int | None
-) -> None:
-    """`host_memory` is given where the weights may not fit, and have to be spread or offloaded."""
-    recorder = Recorder(context, path, Wanted(**inputs), host_memory)
+@runs(RecordGolden)
+def run(context: Context, job: RecordGolden) -> None:
+    recorder = Recorder(context, job.path, job.inputs, job.host_memory)
     recorder.record_reference()
     recorder.record_noise()
     golden = Golden(
         facts=recorder.facts,
-        provenance=Provenance(**provenance, versions=imported_versions(), device=recorder.device),
+        provenance=replace(job.provenance, versions=imported_versions(), device=recorder.device),
         entries=recorder.entries,
         noise=recorder.noise,
         beams=recorder.recording.beams,
@@ -42,11 +42,11 @@ def run(
 class Recorder:
     """Holds one copy of the weights at a time: each rounding spoils it, and it is loaded again."""
 
-    def __init__(self, context: Context, path: str, wanted: Wanted, host_memory: int | None) -> None:
+    def __init__(self, context: Context, path: str, given: RecordingInputs, host_memory: int | None) -> None:
         self._context, self._path, self._host_memory = context, path, host_memory
         config = architecture.config_in(path)
         task = architecture.task_of(config)
-        self.recording = RECORDINGS[task](path, config, wanted)
+        self.recording = RECORDINGS[task](path, config, given)
         self.device = "cuda" if context.device == "cuda" and cuda_is_usable() else "cpu"
         self.facts = Facts(
             task=task,
@@ -54,21 +54,21 @@ class Recorder:
             special_ids=self.recording.special_ids(),
             prefix=self.recording.prefix,
             audio_shape=list(self.recording.audio_shape),
-            max_new_tokens=wanted.max_new_tokens,
+            max_new_tokens=given.max_new_tokens,
         )
         self.entries: list[Entry] = []
         self.noise: dict[str, Noise] = {}
-        self._asker = Asker(None, self.facts, self.recording.clips, lambda: context.progress("recording"))
+        self._client = BackendClient(None, self.facts, self.recording.clips, lambda: context.progress("recording"))
 
     def record_reference(self) -> None:
         self._load("float32")
-        recording, backend = self.recording, self._asker.backend
+        recording, backend = self.recording, self._client.backend
         self._learn(width=backend.task.width, embedding_width=self._model.get_input_embeddings().weight.shape[1])
-        inputs = recording.inputs(self._asker)
+        inputs = recording.inputs(self._client)
         self._learn(width=recording.width(self.facts.width, inputs))
         with rounding.watching_activations(self._model) as largest:
-            self.entries = [_entry(item, rows, self.facts.width) for item, rows in self._asker.by_group(inputs)]
-        recording.search(self._asker, self.entries)
+            self.entries = [_entry(item, rows, self.facts.width) for item, rows in self._client.by_group(inputs)]
+        recording.search(self._client, self.entries)
         source = tokenizing.source_vocabulary_of(recording.tokenizer)
         if self._model.config.model_type == "marian":
             source = source[:-1]  # its padding, which converters drop
@@ -114,18 +114,18 @@ class Recorder:
 
     @property
     def _model(self) -> Any:
-        return self._asker.backend.model
+        return self._client.backend.model
 
     def _learn(self, **facts: Any) -> None:
-        self.facts = self._asker.facts = replace(self.facts, **facts)
+        self.facts = self._client.facts = replace(self.facts, **facts)
 
     def _load(self, dtype: str) -> None:
         self._context.progress(f"loading in {dtype}")
-        self._asker.backend = None
+        self._client.backend = None
         memory.release()
         options = reference_options()
         if self._host_memory is not None:
-            options |= Transformers.spreading(self.device, self._host_memory, self._context.folder / "offload")
+            options |= WholeModel.spreading(self.device, self._host_memory, self._context.folder / "offload")
         load = Load(
             **self.facts.for_loading(),
             path=self._path,
@@ -134,10 +134,10 @@ class Recorder:
             threads=self._context.threads,
             options=options,
         )
-        self._asker.backend = Transformers(load)
+        self._client.backend = WholeModel(load)
 
     def _measure(self, name: str) -> list[Floats]:
-        differences, overturned = self._asker.differences(self.entries)
+        differences, overturned = self._client.differences(self.entries)
         if all(np.isfinite(difference).all() for difference in differences):
             self.noise[name] = measure_noise(differences, [entry.group for entry in self.entries], overturned)
         return differences

@@ -11,11 +11,13 @@ import torch
 
 from harness.errors import HarnessError
 from harness.files import write_json
+from harness.jobs import Seed
+from harness.messages import Context
 from harness.seeded_tokens import special_ids
 from harness.trace import stream
 from harness.trace.sketch import SLICES
 from harness.worker import architecture
-from harness.worker.job import Context
+from harness.worker.jobs import runs
 from harness.worker.miniature import shrink
 from harness.worker.seeded_tokenizer import write_tokenizer
 
@@ -33,22 +35,23 @@ _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 _NOT_SEEDED = ("auto_map", "architectures", "dtype", "quantization_config", "transformers_version")
 
 
-def run(context: Context, *, config: dict[str, Any], miniature: bool, seed: int, start: int | None = None) -> None:
+@runs(Seed)
+def run(context: Context, job: Seed) -> None:
     context.progress("seeding")
-    config = {key: value for key, value in config.items() if key not in _NOT_SEEDED}
-    if miniature:
+    config = {key: value for key, value in job.config.items() if key not in _NOT_SEEDED}
+    if job.miniature:
         config = shrink(config, architecture.read_config(config).to_dict())
     size = min(architecture.settings(architecture.read_config(config), "vocab_size"))
     if size < 2 * SLICES:
         raise HarnessError(f"A vocabulary of {size} is too small to sketch. Set vocab_size to {2 * SLICES} or more.")
-    special = special_ids(config, size) | ({} if start is None else {"start": start})
+    special = special_ids(config, size) | ({} if job.start is None else {"start": job.start})
     config = _portable(config, special)
     model = architecture.skeleton(architecture.read_config(config))
 
     folder = context.folder / "model"
     write_json(folder / "config.json", config | {"architectures": [type(model).__name__]})
     write_tokenizer(folder, config["model_type"], size, special)
-    _write_weights(folder, _tensors(model, config, special, seed), context)
+    _write_weights(folder, _tensors(model, config, special, job.seed), context)
 
 
 def _portable(config: dict[str, Any], special: dict[str, int]) -> dict[str, Any]:

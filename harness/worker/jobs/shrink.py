@@ -1,6 +1,7 @@
 """Holds the engine beside the reference, and makes a failing input as small as it can."""
 
 import bisect
+import io
 import math
 import time
 from collections.abc import Sequence
@@ -10,39 +11,40 @@ from typing import Any
 import numpy as np
 
 from harness.files import read_json, write_json
+from harness.jobs import Shrink, Shrunk
+from harness.messages import Context
 from harness.trace.golden import Golden, Input
 from harness.trace.sketch import Floats
 from harness.worker import architecture
-from harness.worker.asking import asker_for
-from harness.worker.backends.transformers import load_reference
 from harness.worker.batches import MOST_ROWS
-from harness.worker.job import Context
-from harness.worker.jobs import cell
+from harness.worker.client import client_for
+from harness.worker.jobs import cell, runs
+from harness.worker.reference.model import load_reference
 
 _PLAIN = 0.1  # a shrunk input keeps at least this fraction of the error
 
 
-def run(
-    context: Context, *, reference: str, entries: list[str], mode: str, limit: float, **arguments: Any
-) -> dict[str, Any] | None:
-    golden, backend_class, load = cell.prepare(context, **arguments)
+@runs(Shrink)
+def run(context: Context, job: Shrink) -> Shrunk | None:
+    golden, backend_class, load = cell.prepare(context, job.loading)
     # The reference first: once ranks have met, transformers would shard it too.
-    trial = _Trial(context, golden, load_reference(reference, golden.facts, context), backend_class(load), mode)
-    found = _search(trial, [golden[name] for name in entries[:MOST_ROWS]], golden, limit)
+    trial = _Trial(context, golden, load_reference(job.reference, golden.facts, context), backend_class(load), job.mode)
+    found = _search(trial, [golden[name] for name in job.entries[:MOST_ROWS]], golden, job.limit)
     cell.finish(trial.engine.backend)
-    if found and golden.facts.task == "speech":
-        features = [trial.engine.request(golden[name]).features for name in found["entries"]]
-        np.save(context.folder / "features.npy", np.array(features))
-    if found and found.get("length"):
-        near = [x for x in architecture.length_limits(trial.config) if 0 <= found["length"] - x.length <= 2]
-        found["past"] = f"the {near[0].name} of {near[0].length:,}" if near else ""
-    return found and found | {"raised": trial.raised}
+    if not found:
+        return None
+    features = io.BytesIO()
+    if golden.facts.task == "speech":
+        np.save(features, np.array([trial.engine.request(golden[name]).features for name in found.entries]))
+    near = [x for x in architecture.length_limits(trial.config) if 0 <= found.length - x.length <= 2]
+    past = f"the {near[0].name} of {near[0].length:,}" if near else ""
+    return replace(found, mode=job.mode, limit=job.limit, raised=trial.raised, past=past, features=features.getvalue())
 
 
 class _Trial:
     def __init__(self, context: Context, golden: Golden, reference: Any, engine: Any, mode: str) -> None:
-        self.config, self.engine = reference.config, asker_for(engine, golden, lambda: context.progress("explaining"))
-        self._context, self._reference, self._mode, self._count = context, asker_for(reference, golden), mode, 0
+        self.config, self.engine = reference.config, client_for(engine, golden, lambda: context.progress("explaining"))
+        self._context, self._reference, self._mode, self._count = context, client_for(reference, golden), mode, 0
         self.raised = ""  # the kind of exception that the engine last raised
 
     def error(self, batch: Sequence[Input], row: int = 0) -> float:
@@ -72,13 +74,13 @@ class _Trial:
         return float(max(map(read_json, marks)))
 
 
-def _search(trial: _Trial, items: Sequence[Input], golden: Golden, limit: float) -> dict[str, Any] | None:
+def _search(trial: _Trial, items: Sequence[Input], golden: Golden, limit: float) -> Shrunk | None:
     if alone := next((item for item in items if trial.error([item]) > limit), None):
         return _shortened(trial, alone, golden.facts.task, limit)
     # The same request twice has no padding, so only its row can tell the two answers apart.
     for pair in ([item, item] for item in items):
         if (error := trial.error(pair, 1)) > limit >= (first := trial.error(pair)):
-            return _described(pair) | {"wrong_row": 1, "error": error, "first_row": first}
+            return replace(_described(pair), wrong_row=1, error=error, first_row=first)
     for item in items:
         batch = [item, *(other for other in items if other is not item)]
         if trial.error(batch) > limit:
@@ -87,11 +89,11 @@ def _search(trial: _Trial, items: Sequence[Input], golden: Golden, limit: float)
     for long in golden.group("long"):
         trial.error([long])
         if trial.error(items[:1]) > limit:
-            return _described(items[:1]) | {"before": _described([long])["rows"]}
+            return replace(_described(items[:1]), before=_described([long]).rows)
     return None
 
 
-def _shortened(trial: _Trial, item: Input, task: str, limit: float) -> dict[str, Any]:
+def _shortened(trial: _Trial, item: Input, task: str, limit: float) -> Shrunk:
     def cut(prompt: int, target: int) -> Input:
         target = prompt if item.kind == "states" else target
         return replace(
@@ -108,23 +110,28 @@ def _shortened(trial: _Trial, item: Input, task: str, limit: float) -> dict[str,
         return bisect.bisect_left(range(whole), True, least, key=lambda n: trial.error([cut(n, target)]) > over), target
 
     error, (prompt, target) = trial.error([item]), smallest(limit)
-    shorter = [cut(prompt - 1, target)] * (prompt > least) + [cut(prompt, target - 1)] * (target > 1)
+    shorter = []
+    if prompt > least:
+        shorter.append(cut(prompt - 1, target))
+    if target > 1:
+        shorter.append(cut(prompt, target - 1))
     # Where the fault only just begins, a reproducer would convince nobody.
     plain = smallest(max(limit, error * _PLAIN)) if math.isfinite(error) else (prompt, target)
-    return _described([cut(*plain)]) | {
-        "error": error,
-        "onset": trial.error([cut(prompt, target)]),
-        "shorter": max((trial.error([each]) for each in shorter), default=None),
-        "length": prompt + target - 1 if task in ("decoder", "speech") else max(prompt, target),
-    }
+    return replace(
+        _described([cut(*plain)]),
+        error=error,
+        onset=trial.error([cut(prompt, target)]),
+        shorter=max((trial.error([each]) for each in shorter), default=None),
+        length=prompt + target - 1 if task in ("decoder", "speech") else max(prompt, target),
+    )
 
 
-def _described(batch: Sequence[Input]) -> dict[str, Any]:
+def _described(batch: Sequence[Input]) -> Shrunk:
     rows = [
         {"prompt": x.prompt, "target": x.target} | ({"token_types": x.token_types} if x.token_types else {})
         for x in batch
     ]
-    return {"rows": rows, "entries": [item.name for item in batch]}
+    return Shrunk(rows=rows, entries=[item.name for item in batch])
 
 
 def _normalised(logits: Floats) -> Floats:

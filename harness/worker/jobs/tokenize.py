@@ -1,10 +1,11 @@
 """Tokenizes a case's prompts under this environment's transformers."""
 
-from harness.worker.job import Context
-from harness.worker.tokenizing import Prompt, load_tokenizer, tokenize
+from harness.jobs import Tokenize
+from harness.messages import Context
+from harness.worker.jobs import runs
+from harness.worker.tokenizing import load_tokenizer, tokenize
 
 
-def run(
-    context: Context, *, path: str, prompts: list[Prompt], source: str | None, target: str | None
-) -> list[list[int]]:
-    return tokenize(load_tokenizer(path), prompts, source, target)
+@runs(Tokenize)
+def run(context: Context, job: Tokenize) -> list[list[int]]:
+    return tokenize(load_tokenizer(job.path), job.prompts, job.source, job.target)

@@ -5,23 +5,34 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import ctranslate2.converters.transformers as converter
 import transformers
 
 from harness.errors import HarnessError
+from harness.jobs import FindUnreadKeys
+from harness.messages import Context
 from harness.spelling import nearest
 from harness.worker import architecture
-from harness.worker.job import Context
+from harness.worker.jobs import runs
 
 _ROOT = Path(transformers.__file__).parent
 _OF_EVERY_MODEL = ("configuration_utils.py", "modeling_rope_utils.py", "generation/configuration_utils.py")
-# Published configs still carry these, so one that is pasted whole has them.
-_LEFTOVERS = {"output_past", "n_ctx", "_num_labels", "add_bias_logits", "add_final_layer_norm", "classif_dropout"}
+# Published configs still carry these, and some converters read them.
+_LEFTOVERS = {
+    "normalize_before",
+    "normalize_embedding",
+    "output_past",
+    "n_ctx",
+    "_num_labels",
+    "add_bias_logits",
+    "add_final_layer_norm",
+    "classif_dropout",
+}
 
 
-def run(context: Context, *, config: dict[str, Any]) -> list[str]:
+@runs(FindUnreadKeys)
+def run(context: Context, job: FindUnreadKeys) -> list[str]:
     """Returns those that only other models read. One that no model reads is taken for a typing error."""
-    parsed = architecture.read_config(config)
+    parsed = architecture.read_config(job.config)
     folder = _ROOT.joinpath(*type(parsed).__module__.split(".")[1:-1])
     own = (
         _words(
@@ -33,12 +44,12 @@ def run(context: Context, *, config: dict[str, Any]) -> list[str]:
         )
         | _LEFTOVERS
     )
-    if unread := [key for key in _keys(config) if key not in own]:
-        anywhere = _words([*_ROOT.glob("models/*/configuration_*.py"), Path(converter.__file__)])
+    if unread := [key for key in _keys(job.config) if key not in own]:
+        anywhere = _words(_ROOT.glob("models/*/configuration_*.py"))
         if mistyped := [key for key in unread if key not in anywhere]:
             hint = nearest(mistyped[0], sorted(_keys(type(parsed)().to_dict())))
             raise HarnessError(f"reference.architecture: no model reads the key {mistyped[0]!r}. {hint}")
-    return [key for key in unread if key in config and not key.startswith("normalize_")]
+    return [key for key in unread if key in job.config]
 
 
 def _keys(config: dict[str, Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from harness.protocol import Generation, Loaded, Search, Unsupported
 from harness.trace.golden import Entry, Golden
 from harness.trace.sketch import Floats, Sketch, log_sum_exp
 from harness.trace.trace import Output, ProbeRun
-from harness.worker.asking import Asker, Misshapen
+from harness.worker.client import BackendClient, Misshapen
 
 POOLED_POSITIONS = 64
 THREADS = 4
@@ -23,9 +23,9 @@ Named = Iterator[tuple[str, Callable[[], ProbeRun]]]
 class Probes:
     needs: tuple[str, ...]  # of a backend, beside `describe`
 
-    def __init__(self, asker: Asker, loaded: Loaded, golden: Golden, ranks: int) -> None:
+    def __init__(self, client: BackendClient, loaded: Loaded, golden: Golden, ranks: int) -> None:
         self._ranks = ranks
-        self._asker, self._loaded, self._golden = asker, loaded, golden
+        self._client, self._loaded, self._golden = client, loaded, golden
         self._text, self._random = golden.group("text"), golden.group("random")
         self._mode, self._limit = loaded.modes[0], golden.facts.max_new_tokens
 
@@ -51,8 +51,8 @@ class Probes:
 
     def _forced(self, entries: Sequence[Entry], mode: str, *, alone: bool = False) -> ProbeRun:
         sketches: dict[str, Sketch] = {}
-        for batch in [[entry] for entry in entries] if alone else self._asker.batches(entries):
-            sketches |= self._asker.sketches(batch, mode)
+        for batch in [[entry] for entry in entries] if alone else self._client.batches(entries):
+            sketches |= self._client.sketches(batch, mode)
         return ProbeRun(sketches=sketches)
 
     def _concurrent(self) -> ProbeRun:
@@ -61,7 +61,7 @@ class Probes:
         if not self._loaded.concurrent:
             raise Unsupported("the backend takes one request at a time")
         with ThreadPoolExecutor(THREADS) as pool:
-            parts = pool.map(lambda entry: self._asker.sketches([entry], self._mode), self._random)
+            parts = pool.map(lambda entry: self._client.sketches([entry], self._mode), self._random)
             return ProbeRun(sketches={name: taken for part in parts for name, taken in part.items()})
 
     def _with_own_logits(self, entries: Sequence[Entry], outputs: Sequence[Output]) -> ProbeRun:
@@ -71,7 +71,7 @@ class Probes:
         """
         mode = next(mode for mode in ("prefill", "cached", "forward") if mode in self._loaded.modes)
         by_name, checked = {output.entry: output for output in outputs}, []
-        for batch in self._asker.batches(entries):
+        for batch in self._client.batches(entries):
             own = [by_name[entry.name] for entry in batch]
             if all(x.tokens == entry.target[: len(x.tokens)] for entry, x in zip(batch, own, strict=True)):
                 checked += own
@@ -80,7 +80,7 @@ class Probes:
                 replace(entry, target=self._forcible(x) or entry.target) for entry, x in zip(batch, own, strict=True)
             ]
             try:
-                answers = list(self._asker.answers(forced, mode))
+                answers = list(self._client.answers(forced, mode))
             except Unsupported as error:
                 return ProbeRun(outputs=list(outputs), unforced=str(error))
             if answers[0][1].ndim == 1:
@@ -110,7 +110,7 @@ class Probes:
         """Adds the score that the same engine gives the same tokens, teacher-forced."""
         if not output.tokens:
             return replace(output, forced_score=math.nan)
-        ((_, logits),) = self._asker.answers([replace(self._golden[output.entry], target=output.tokens)], self._mode)
+        ((_, logits),) = self._client.answers([replace(self._golden[output.entry], target=output.tokens)], self._mode)
         if logits.ndim == 1:
             return replace(output, forced_score=float(logits.sum()))
         with np.errstate(all="ignore"):

@@ -13,7 +13,7 @@ from harness.trace.golden import Entry
 from harness.trace.sketch import Floats
 from harness.trace.trace import Output, ProbeRun
 from harness.whisper_settings import LATEST_FIRST_TIMESTAMP
-from harness.worker.asking import Misshapen, one_each
+from harness.worker.client import Misshapen, one_each
 from harness.worker.probes.common import Named, Probes, output_of
 
 BEAMS = 3
@@ -36,7 +36,7 @@ class SpeechProbes(Probes):
         outputs = [
             output_of(entry, generation, search)
             for batch, requests in self._requests(probe)
-            for entry, generation in one_each(batch, self._asker.backend.transcribe(requests, search))
+            for entry, generation in one_each(batch, self._client.backend.transcribe(requests, search))
         ]
         if search.production:
             return ProbeRun(outputs=outputs)
@@ -61,13 +61,13 @@ class SpeechProbes(Probes):
 
     def _beam(self) -> ProbeRun:
         entry, search = self._text[0], Search(max_new_tokens=BEAM_STEPS, beams=BEAMS)
-        found = self._asker.backend.transcribe([self._asker.request(replace(entry, target=[]))], search)
+        found = self._client.backend.transcribe([self._client.request(replace(entry, target=[]))], search)
         return ProbeRun(outputs=[self._scored(output_of(*pair, search)) for pair in one_each([entry], found)])
 
     def _language(self) -> ProbeRun:
         outputs = []
         for batch, requests in self._requests("language"):
-            for entry, shares in one_each(batch, self._asker.backend.detect_language(requests)):
+            for entry, shares in one_each(batch, self._client.backend.detect_language(requests)):
                 self._check_languages(shares)
                 best = max(shares, key=shares.get)
                 outputs.append(Output(entry=entry.name, tokens=[int(best)], limit=1, score=math.log(shares[best])))
@@ -84,6 +84,6 @@ class SpeechProbes(Probes):
 
     def _requests(self, probe: str) -> Iterator[tuple[list[Entry], list[Request]]]:
         own = [choices for choices in self._golden.choices if choices.probe == probe]
-        for batch in self._asker.batches([replace(self._golden[x.entry], prompt=x.prompt, target=[]) for x in own]):
-            self._asker.tick()
-            yield batch, [self._asker.request(entry) for entry in batch]
+        for batch in self._client.batches([replace(self._golden[x.entry], prompt=x.prompt, target=[]) for x in own]):
+            self._client.tick()
+            yield batch, [self._client.request(entry) for entry in batch]

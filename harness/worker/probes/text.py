@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from harness.protocol import Search
 from harness.trace.golden import Entry
 from harness.trace.trace import Output, ProbeRun
-from harness.worker.asking import one_each
 from harness.worker.batches import batches
+from harness.worker.client import one_each
 from harness.worker.probes.common import Named, Probes, output_of
 
 SHORT_LIMIT = 3
@@ -48,7 +48,7 @@ class TextProbes(Probes):
     def _generate(self, entries: Sequence[Entry], search: Search) -> list[Output]:
         outputs = []
         for batch in batches(entries, 1):
-            self._asker.tick()
-            generated = self._asker.backend.generate([entry.prompt for entry in batch], search)
+            self._client.tick()
+            generated = self._client.backend.generate([entry.prompt for entry in batch], search)
             outputs += [output_of(entry, generation, search) for entry, generation in one_each(batch, generated)]
         return outputs

@@ -1,39 +1,27 @@
 """What every task's recording starts from, and what it has to give."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from harness.errors import HarnessError
+from harness.jobs import RecordingInputs
 from harness.trace.golden import Beam, Choices, Entry, Input
 from harness.worker import audio, tokenizing
-from harness.worker.asking import Asker
-from harness.worker.recording.inputs import Inputs
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wanted:
-    prompts: list[tokenizing.Prompt]
-    own_prompts: bool  # and not the built-in ones
-    max_new_tokens: int
-    long_cap: int
-    seeded: bool
-    audio: list[str] = field(default_factory=list)
-    source_language: str | None = None
-    target_language: str | None = None
+from harness.worker.client import BackendClient
+from harness.worker.recording.inputs import InputBuilder
 
 
 class Recording:
     takes_audio = False
     audio_shape: tuple[int, ...] = ()
 
-    def __init__(self, path: str, config: Any, wanted: Wanted) -> None:
-        if wanted.audio and not self.takes_audio:
+    def __init__(self, path: str, config: Any, given: RecordingInputs) -> None:
+        if given.audio and not self.takes_audio:
             raise HarnessError(f"A {config.model_type} model takes text, not audio. Give it prompts.")
-        if wanted.own_prompts and self.takes_audio:
+        if given.own_prompts and self.takes_audio:
             raise HarnessError(f"A {config.model_type} model takes audio, not text. Give it audio files.")
-        self._config, self._wanted, self.tokenizer = config, wanted, tokenizing.load_tokenizer(path)
+        self._config, self._given, self.tokenizer = config, given, tokenizing.load_tokenizer(path)
         self._declared = tokenizing.declared_generation(path, config)
-        self._source = Inputs(config, self.tokenizer)
+        self._source = InputBuilder(config, self.tokenizer)
         self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
         self.prefix: list[int] = []
         self.start_id: int | None = None
@@ -56,22 +44,22 @@ class Recording:
     def set_up(self) -> None:
         """Whatever can be refused, or has to be known, before the weights are loaded."""
 
-    def inputs(self, asker: Asker) -> list[Input]:
+    def inputs(self, client: BackendClient) -> list[Input]:
         """Each group's together."""
         raise NotImplementedError
 
     def width(self, outputs: int, inputs: list[Input]) -> int:
         return outputs
 
-    def search(self, asker: Asker, entries: list[Entry]) -> None:
+    def search(self, client: BackendClient, entries: list[Entry]) -> None:
         """Records what depends on the entries."""
 
     def _text(self, *, new_tokens: int) -> list[Input]:
-        wanted = self._wanted
-        texts = [tokenizing.plain_text(prompt) for prompt in wanted.prompts]
-        if wanted.seeded:
+        given = self._given
+        texts = [tokenizing.plain_text(prompt) for prompt in given.prompts]
+        if given.seeded:
             # A seeded model knows no words, so each word stands for one id.
             rows = [[self._source.draw(word, 1)[0] for word in text.split()] for text in texts]
         else:
-            rows = tokenizing.tokenize(self.tokenizer, wanted.prompts, wanted.source_language, wanted.target_language)
+            rows = tokenizing.tokenize(self.tokenizer, given.prompts, given.source_language, given.target_language)
         return self._source.text(texts, rows, new_tokens)

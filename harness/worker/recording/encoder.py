@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.trace.golden import Input
-from harness.worker.asking import Asker
+from harness.worker.client import BackendClient
 from harness.worker.recording.common import Recording
 from harness.worker.recording.inputs import RANDOM_PROMPTS
 
@@ -15,12 +15,12 @@ class EncoderRecording(Recording):
     def set_up(self) -> None:
         self._prompts = self._text(new_tokens=0)
 
-    def inputs(self, asker: Asker) -> list[Input]:
+    def inputs(self, client: BackendClient) -> list[Input]:
         random = [self._drawn(f"random {n}", "random", length) for n, length in enumerate(RANDOM_PROMPTS, 1)]
-        long, self.unreached = self._source.long(self._wanted.long_cap)
+        long, self.unreached = self._source.long(self._given.long_cap)
         items = [*self._prompts, *random, *(self._drawn(x.name, "long", len(x.prompt)) for x in long)]
         states = [replace(item, kind="states", target=item.prompt) for item in items]
-        if asker.backend.encode([asker.request(states[0])])[0].pooled is None:
+        if client.backend.encode([client.request(states[0])])[0].pooled is None:
             return states
         pooled = [*self._prompts, *(self._drawn(f"short {n}", "", 2 + n % 8) for n in range(1, POOLED_PROMPTS + 1))]
         return states + [

@@ -16,7 +16,7 @@ PAST_LIMIT = 8
 LIMIT_TARGET = 32
 
 
-class Inputs:
+class InputBuilder:
     def __init__(self, config: Any, tokenizer: Any) -> None:
         self._config, self.longest = config, architecture.max_length(config)
         self._two_sided = architecture.task_of(config) != "decoder"

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.errors import HarnessError
 from harness.trace.golden import Choices, Input
 from harness.worker import audio, tokenizing
-from harness.worker.asking import Asker
+from harness.worker.client import BackendClient
 from harness.worker.recording.common import Recording
 
 # Each input costs a pass of the encoder over 30 s, so there are few, with longer targets.
@@ -20,27 +20,27 @@ class SpeechRecording(Recording):
     takes_audio = True
 
     def set_up(self) -> None:
-        wanted, config = self._wanted, self._config
+        given, config = self._given, self._config
         self.audio_shape = (config.num_mel_bins, 2 * config.max_source_positions)
         self._most = config.max_target_positions // 2  # the other half is for the text so far
-        if wanted.max_new_tokens > self._most:
+        if given.max_new_tokens > self._most:
             raise HarnessError(f"This model writes at most {self._most} tokens a window. Lower max_new_tokens.")
-        if wanted.target_language not in (None, "en"):
+        if given.target_language not in (None, "en"):
             raise HarnessError('Whisper translates only into English. Set target_language to "en", or remove it.')
-        self._windows = {} if wanted.audio else {audio.BUILT_IN: "the built-in clip"}
+        self._windows = {} if given.audio else {audio.BUILT_IN: "the built-in clip"}
         size = self.audio_shape[1] * audio.HOP
-        for path in map(Path, wanted.audio):
+        for path in map(Path, given.audio):
             samples = audio.read_audio(path)
             for start in range(0, len(samples), size):
                 self.clips[name := f"clip {len(self.clips) + 1}"] = samples[start : start + size]
                 self._windows[name] = f"{path.name}, from {start / audio.RATE:g} s"
 
-    def inputs(self, asker: Asker) -> list[Input]:
+    def inputs(self, client: BackendClient) -> list[Input]:
         windows = [
             Input(name=f"clip {number}", group="text", prompt=[], clip=clip, text=text)
             for number, (clip, text) in enumerate(self._windows.items(), 1)
         ]
-        text = [self._transcribed(asker, window) for window in windows]
+        text = [self._transcribed(client, window) for window in windows]
 
         def drawn(name: str, group: str, clip: str, length: int) -> Input:
             target = self._source.draw(f"{name}/target", min(length, self._most))
@@ -49,12 +49,12 @@ class SpeechRecording(Recording):
         random = [drawn(f"random {n}", "random", *each) for n, each in enumerate(RANDOM_TARGETS.items(), 1)]
         return [*text, *random, drawn(f"long {LONG_TARGET}", "long", audio.BUILT_IN, LONG_TARGET)]
 
-    def _transcribed(self, asker: Asker, window: Input) -> Input:
-        asker.tick()
-        speech, named = asker.backend.task, self.tokenizer.convert_tokens_to_ids
+    def _transcribed(self, client: BackendClient, window: Input) -> Input:
+        client.tick()
+        speech, named = client.backend.task, self.tokenizer.convert_tokens_to_ids
         prompt = [named("<|startoftranscript|>")]
         if speech.languages:
-            (shares,) = speech.detect_language([asker.request(window)])
+            (shares,) = speech.detect_language([client.request(window)])
             best, *others = sorted(shares, key=shares.get, reverse=True)[:RIVALS]
             rivals = {str(token): math.log(shares[best] / shares[token]) for token in others if shares[token]}
             self.choices.append(
@@ -67,11 +67,11 @@ class SpeechRecording(Recording):
                     score=math.log(shares[best]),
                 )
             )
-            given = None if self._wanted.seeded else self._wanted.source_language
+            given = None if self._given.seeded else self._given.source_language
             prompt.append(tokenizing.language_id(self.tokenizer, given) if given else best)
-            prompt.append(named("<|translate|>" if self._wanted.target_language else "<|transcribe|>"))
+            prompt.append(named("<|translate|>" if self._given.target_language else "<|transcribe|>"))
         for probe, start in (("timestamps", prompt), ("greedy", [*prompt, named("<|notimestamps|>")])):
             window = replace(window, prompt=start)
-            tokens, steps = speech.choose(asker.request(window), self._wanted.max_new_tokens, RIVALS)
+            tokens, steps = speech.choose(client.request(window), self._given.max_new_tokens, RIVALS)
             self.choices.append(Choices(probe=probe, entry=window.name, prompt=start, tokens=tokens, rivals=steps))
         return replace(window, target=tokens)

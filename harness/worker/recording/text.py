@@ -9,7 +9,7 @@ from harness.protocol import Search
 from harness.trace.golden import Beam, Entry, Input
 from harness.trace.sketch import Floats, log_sum_exp, top_ids
 from harness.worker import architecture, tokenizing
-from harness.worker.asking import Asker
+from harness.worker.client import BackendClient
 from harness.worker.recording.common import Recording
 
 BEAMS = 3
@@ -20,42 +20,42 @@ BEAM_TRIES = 8
 
 class TextRecording(Recording):
     def set_up(self) -> None:
-        wanted, target = self._wanted, self._wanted.target_language
+        given, target = self._given, self._given.target_language
         if self._config.is_encoder_decoder:
             self.start_id = architecture.start_id(self._declared, self._config)
             forced = getattr(self._declared, "forced_bos_token_id", None)
             self.prefix = [] if forced is None else [forced]
-        elif target or wanted.source_language:
+        elif target or given.source_language:
             raise HarnessError("Only translation and speech models take languages. Remove them.")
-        if target and wanted.seeded:
+        if target and given.seeded:
             self.prefix = self._source.draw(target, 1)
         elif target and not tokenizing.names_target_in_source(self.tokenizer, target):
             self.prefix = [tokenizing.language_id(self.tokenizer, target)]
             if tokenizing.starts_from_the_language(self.tokenizer):
                 self.start_id = self.prefix.pop()
-        self._prompts = self._text(new_tokens=wanted.max_new_tokens + len(self.prefix))
+        self._prompts = self._text(new_tokens=given.max_new_tokens + len(self.prefix))
 
-    def inputs(self, asker: Asker) -> list[Input]:
+    def inputs(self, client: BackendClient) -> list[Input]:
         text = []
-        for batch in asker.batches(self._prompts):
-            asker.tick()
-            generated = asker.backend.generate(
-                [item.prompt for item in batch], Search(max_new_tokens=self._wanted.max_new_tokens)
+        for batch in client.batches(self._prompts):
+            client.tick()
+            generated = client.backend.generate(
+                [item.prompt for item in batch], Search(max_new_tokens=self._given.max_new_tokens)
             )
             text += [replace(item, target=list(each.tokens)) for item, each in zip(batch, generated, strict=True)]
-        long, self.unreached = self._source.long(self._wanted.long_cap, spare=len(self.prefix))
+        long, self.unreached = self._source.long(self._given.long_cap, spare=len(self.prefix))
         return text + self._source.random() + long
 
     def width(self, outputs: int, inputs: list[Input]) -> int:
         """Rows past the tokenizer's last token are padding, which engines trim or extend as they like."""
         return min(outputs, max(len(self.vocabulary), *(max(item.target) + 1 for item in inputs)))
 
-    def search(self, asker: Asker, entries: list[Entry]) -> None:
+    def search(self, client: BackendClient, entries: list[Entry]) -> None:
         """Prefers prompts on which the beams beat the greedy path: elsewhere no search at all would pass."""
         searches = [_BeamSearch(entry) for entry in entries[: min(BEAM_TRIES, len(self._prompts))]]
-        for _ in range(min(BEAM_STEPS, self._wanted.max_new_tokens)):
+        for _ in range(min(BEAM_STEPS, self._given.max_new_tokens)):
             asked = [replace(x.entry, target=[*tokens, 0]) for x in searches for _, tokens in x.beams]
-            rows = iter([logits[-1].astype(np.float64) for _, logits in asker.by_group(asked)])
+            rows = iter([logits[-1].astype(np.float64) for _, logits in client.by_group(asked)])
             for search in searches:
                 search.step([next(rows) for _ in search.beams])
         self.beams = [search.result() for search in sorted(searches, key=_BeamSearch.is_greedy)[:BEAM_ENTRIES]]

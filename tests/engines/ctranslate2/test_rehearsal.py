@@ -9,18 +9,17 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.common import make_case
 from harness import api, cache
 from harness.case.case import find_case
+from harness.cluster import launchers
+from harness.cluster.pool import Pool
 from harness.engines.ctranslate2 import rehearsal
 from harness.matrix.environments import Installer
-from harness.matrix.jobs import Job
+from harness.matrix.jobs import MatrixJob
 from harness.matrix.matrix import run_matrix
 from harness.matrix.versions import parse_vary
-from harness.runner import launchers
-from harness.runner.pool import Pool
 from tests.conftest import ASSETS
-from tests.helpers import case_of, probes
+from tests.helpers import case_of, make_case, probes
 from tests.models import GPT2, LLAMA, T5
 
 SHARDED = {"backend": "ctranslate2", "tensor_parallel": True}
@@ -95,7 +94,7 @@ def test_a_user_of_mpich_gets_a_private_open_mpi(pool, settings, monkeypatch):
     theirs, settings = launchers.find_mpirun(), replace(settings, ranks=2, variants=("ct2",), dtypes=("float32",))
 
     def second_cell(wheels):
-        job = Job("", [find_case("tiny-llama")], parse_vary(["ctranslate2.runtime=4.8.5"]), settings)
+        job = MatrixJob("", [find_case("tiny-llama")], parse_vary(["ctranslate2.runtime=4.8.5"]), settings)
         return run_matrix([job], api.Run(pool, settings), Installer(wheels), against=None, chosen=True).cells[1]
 
     assert second_cell(ASSETS / "wheels").verdict == "pass"
@@ -108,7 +107,7 @@ def test_a_user_of_mpich_gets_a_private_open_mpi(pool, settings, monkeypatch):
 
 def test_flan_t5s_declared_fault_does_not_excuse_that_of_4_2_1(pool, settings):
     settings = replace(settings, ranks=2, variants=("ct2",), dtypes=("float32",), miniature=True, frozen=True)
-    job = Job("", [find_case("flan-t5-xxl")], parse_vary(["ctranslate2.runtime=4.1.0,4.2.1,4.3.1"]), settings)
+    job = MatrixJob("", [find_case("flan-t5-xxl")], parse_vary(["ctranslate2.runtime=4.1.0,4.2.1,4.3.1"]), settings)
     cells = run_matrix([job], api.Run(pool, settings), Installer(ASSETS / "wheels"), against=None, chosen=True).cells
     assert [cell.verdict for cell in cells] == ["pass", "tp-drift", "pass", "tp-drift", "pass", "xfail"]
     assert [probes(cell)["single"] for cell in cells[1::2]] == ["tp-drift", "tp-drift", "pass"]

@@ -1,0 +1,62 @@
+"""`harness explain`."""
+
+import math
+import shlex
+
+from harness import api
+from harness.case.case import find_case, names_a_model
+from harness.cluster.pool import Pool
+from harness.cluster.transport import World
+from harness.errors import HarnessError
+from harness.explain.explain import Explanation, explain, to_explain
+from harness.options import CheckOptions, Settings
+from harness.report.terminal import Display, say, say_lines, show_ending
+
+
+def run_explain(asked: CheckOptions, settings: Settings, world: World | None) -> int:
+    is_case = not asked.converted and not names_a_model(asked.reference)
+    if is_case and asked != CheckOptions(reference=asked.reference):
+        raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
+    cases = [find_case(asked.reference)] if is_case else []
+    with Pool(settings.ranks, world) as pool, Display() as display:
+        running = api.Run(pool, settings, display)
+        report = running.run_cases(cases or [api.case_for_check(asked, pool, settings)], named=True)
+        cells = to_explain(report) if report.finished else []
+        explanations = [pool.wait(explain(cell, running.case_runs[0], pool)) for cell in cells]
+    for explanation in explanations:
+        _show(explanation)
+    if not explanations:
+        say("\nNo cell that ran has a fault, so there is nothing to explain.")
+    show_ending(report)
+    return report.exit_status
+
+
+def _show(explanation: Explanation) -> None:
+    cell = explanation.cell
+    say(f"\n{cell.title}: {cell.verdict}", "bold")
+    say(f"  {cell.reason[0].upper()}{cell.reason[1:].rstrip('.')}. {cell.where}".rstrip())
+    for cause in explanation.causes:
+        after = "" if cause.after is None else f" → {_figure(cause.after)} {cause.without}"
+        say(f"\n  Cause: {cause.text}", "bold")
+        say(f"  Largest error: {_figure(cause.before)}{after}.")
+    for way in explanation.ways_round:
+        if way.works:
+            say(f"\n  Way round: {way.change}.", "bold")
+            rest = "Beam search stays wrong; every other probe passes" if way.still_wrong else "Every probe passes"
+            say(f"  Largest error: {_figure(way.before)} → {_figure(way.after)} on {cell.ranks} ranks. {rest}.")
+    say("" if explanation.causes else "\n  No hypothesis fits.")
+    if explanation.ruled_out:
+        say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")
+    if failed := [way.change for way in explanation.ways_round if not way.works]:
+        say(f"  Tried, and no way round: {'; '.join(failed)}.", "dim")
+    for why in dict.fromkeys(explanation.untested.values()):
+        names = [name for name, reason in explanation.untested.items() if reason == why]
+        say(f"  Not tested ({why}): {'; '.join(names)}.", "dim")
+    if cell.details and not cell.trace:
+        say_lines(cell.details.splitlines())
+    if explanation.reproducer:
+        say(f"  Reproducer: {shlex.join(['python', str(explanation.reproducer)])}")
+
+
+def _figure(error: float) -> str:
+    return f"{error:.2g}" if math.isfinite(error) else "no finite output"

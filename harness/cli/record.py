@@ -1,0 +1,40 @@
+"""`harness record`."""
+
+import contextlib
+
+from harness.case.case import Case, find_cases
+from harness.cluster.pool import Pool
+from harness.cluster.transport import World
+from harness.compare.movement import what_moved
+from harness.errors import HarnessError
+from harness.options import Settings
+from harness.report.terminal import Display, say_lines
+from harness.runner.goldens import GoldenFile
+from harness.runner.plan import choose_device, disk_shortfall
+from harness.runner.reference import Reference
+from harness.trace.golden import load_golden
+from harness.trace.store import Damaged
+
+
+def record(names: list[str], settings: Settings, world: World | None) -> None:
+    cases = find_cases(names)
+    with Pool(world=world) as pool:
+        for case in cases:
+            with Display() as display:
+                pool.on_change = display.running
+                lines = pool.wait(_record(case, pool, settings))
+            say_lines([lines[0], *(f"  {line}" for line in lines[1:])])
+
+
+async def _record(case: Case, pool: Pool, settings: Settings) -> list[str]:
+    reference = Reference(case, pool, settings, miniature=settings.miniature)
+    file, old = GoldenFile(reference, pool, settings), None
+    await reference.locate()
+    downloads = not reference.seeded and "weights" not in reference.fingerprint
+    if downloads and (why := disk_shortfall(download=(await reference.shape()).checkpoint_bytes)):
+        raise HarnessError(f"{case.name} cannot be downloaded. {why}")
+    with contextlib.suppress(Damaged):
+        old = load_golden(file.path)
+    new = await file.record(choose_device(settings, pool.cluster))
+    head = f"{reference.label}: {new.positions} positions in {file.destination}"
+    return [head, *(what_moved(old, new) if old else ["There was no golden to compare it with."])]

@@ -1,0 +1,1 @@
+"""MPI, hosts, supervision and scheduling. It runs jobs, and knows nothing of models."""

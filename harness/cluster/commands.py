@@ -1,0 +1,41 @@
+"""What the coordinator and the ranks' supervisors tell each other. A worker is known by its folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.cluster.launchers import Launcher
+from harness.cluster.task import Ending, Environment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    folder: Path
+    environment: Environment
+    env: dict[str, str]
+    preload: tuple[str, ...]
+    own_mpi: Launcher | None
+    hosts: list[str]  # of all the task's workers
+    memory_limit: int | None
+    counts_io: bool
+
+
+@dataclass(frozen=True)
+class Stop:
+    folder: Path
+    examine: bool  # take its stack first
+
+
+@dataclass(frozen=True)
+class Progressed:
+    folder: Path
+    stage: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    folder: Path
+    ending: Ending
+
+
+Command = Start | Stop
+Event = Progressed | Ended

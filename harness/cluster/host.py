@@ -1,0 +1,121 @@
+"""What a rank's machine has to offer, within its cgroup's limits."""
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import pynvml
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # as CUDA_VISIBLE_DEVICES names it
+    name: str
+    memory: int  # free at the start
+    uuid: str = ""  # the same for every rank, whatever each calls the card
+
+    @property
+    def card(self) -> str:
+        return self.uuid or self.id
+
+
+@dataclass(frozen=True)
+class RankResources:
+    """One rank's view of its host."""
+
+    host: str
+    cpus: list[int]
+    memory: int
+    gpus: list[Gpu]
+
+
+def this_rank() -> RankResources:
+    cpus = sorted(os.sched_getaffinity(0))
+    return RankResources(socket.gethostname(), cpus[: cpu_quota() or None], available_memory(), find_gpus())
+
+
+def available_memory() -> int:
+    room = [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        for limit_file, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            if (limit := _read(group / limit_file)).isdigit():
+                room.append(int(limit) - _counter(group / "memory.stat", used))
+    return max(0, min(room))
+
+
+def cpu_quota() -> int:
+    """Whole cores that the cgroup allows; 0 where it sets no limit."""
+    quotas = []
+    for group in _groups("cpu"):
+        fields = f"{_read(group / 'cpu.max')} {_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        quota, period = (*fields.split(), "", "")[:2]
+        if quota.isdigit():
+            quotas.append(max(1, int(quota) // int(period)))
+    return min(quotas, default=0)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory in this cgroup, or else on this host."""
+    for group in _groups("memory"):
+        for name in ("memory.events", "memory.oom_control"):
+            if "oom_kill " in _read(group / name):
+                return _counter(group / name, "oom_kill")
+    return _counter(Path("/proc/vmstat"), "oom_kill")
+
+
+def find_gpus() -> list[Gpu]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible == "" or not (gpus := _cards()):
+        return []
+    if visible is None:
+        return list(gpus.values())
+    chosen = []
+    for name in map(str.strip, visible.split(",")):
+        known = gpus.get(name) or next((gpu for gpu in gpus.values() if name and gpu.id.startswith(name)), None)
+        if not known and not name.startswith("MIG-"):
+            break  # CUDA too stops at the first name that it does not know
+        # By the user's own name: CUDA may number the GPUs otherwise than the driver does.
+        chosen.append(replace(known, id=name) if known else Gpu(name, "MIG instance", 0))
+    return chosen
+
+
+def _cards() -> dict[str, Gpu]:
+    """By the driver's own numbers. None where there is no driver."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return {}
+    cards = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        # A card that this process may not use, or that does not tell its memory, raises.
+        with contextlib.suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = pynvml.nvmlDeviceGetUUID(handle)
+            card = cards[str(index)] = Gpu(uuid, pynvml.nvmlDeviceGetName(handle), 0, uuid)
+            cards[str(index)] = replace(card, memory=pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+    pynvml.nvmlShutdown()
+    return cards
+
+
+def _groups(controller: str) -> list[Path]:
+    """This process's cgroup and its ancestors, innermost first, in either version's layout."""
+    groups = []
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(path.lstrip("/"))
+            groups += [_CGROUPS / controllers / part for part in (inner, *inner.parents)]
+    return groups
+
+
+def _counter(path: Path, name: str) -> int:
+    return next((int(line.split()[1]) for line in _read(path).splitlines() if line.startswith(f"{name} ")), 0)
+
+
+def _read(path: Path) -> str:
+    return path.read_text().strip() if os.access(path, os.R_OK) else ""

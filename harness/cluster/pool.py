@@ -1,0 +1,221 @@
+"""Runs tasks on whichever ranks are free, and notices when one has stalled."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from harness import cache, messages
+from harness.cluster.commands import Ended, Event, Progressed, Start, Stop
+from harness.cluster.diagnosis import diagnose, succeeded
+from harness.cluster.placement import Cluster, Place
+from harness.cluster.task import Ending, Outcome, Task
+from harness.cluster.transport import POLL_SECONDS, LaunchedTransport, LocalTransport, Transport, World
+from harness.errors import HarnessError
+from harness.job_variables import launched_size
+from harness.messages import Assignment, Context, FailureKind
+
+T = TypeVar("T")
+
+_IMPORT_SECONDS = 180  # importing is not the model's time, and is slow on a cold or crowded disk
+_FULL_DISK = 1 << 20  # bytes free
+_GRACE_SECONDS = 1  # for the other ranks to fail by themselves, so that the first can be told
+
+
+@dataclass
+class _Scheduled:
+    task: Task[Any]
+    done: asyncio.Future[Outcome[Any]]
+    folder: Path
+    places: list[Place] = field(default_factory=list)
+    stages: dict[int, str] = field(default_factory=dict)
+    endings: dict[int, Ending] = field(default_factory=dict)
+    started: float = 0
+    progressed: float = 0
+    failed: float | None = None
+    stopping: bool = False
+    hung: bool = False
+
+
+class Pool:
+    """Coroutines `await pool.run(task)`, and `pool.wait` drives them from ordinary code."""
+
+    def __init__(self, ranks: int | None = None, world: World | None = None) -> None:
+        if world and ranks and ranks > len(world.resources):
+            raise HarnessError(f"--ranks is {ranks}, but the MPI job has {len(world.resources)}. Drop --ranks.")
+        if not world and launched_size() > 1:
+            raise HarnessError("This way in starts MPI itself. Run it without mpirun, and give it --ranks.")
+        with contextlib.ExitStack() as stack:
+            cache.clear_abandoned_work()
+            self._folder = stack.enter_context(cache.work_folder())
+            self._transport: Transport = world or (
+                LaunchedTransport(ranks) if ranks and ranks > 1 else LocalTransport()
+            )
+            stack.callback(self._transport.close)
+            self._cleanup = stack.pop_all()
+        self.cluster = Cluster(self._transport.resources)
+        self.loop = asyncio.new_event_loop()
+        self.on_change: Callable[[dict[str, str]], None] = lambda _: None  # label → stage
+        self._waiting: list[_Scheduled] = []
+        self._running: list[_Scheduled] = []
+        self._warm: dict[str, set[int]] = {}
+        self._numbers = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            self.cancel()
+        self.loop.close()
+
+    @contextlib.asynccontextmanager
+    async def run(self, task: Task[T]) -> AsyncIterator[Outcome[T]]:
+        """What the workers wrote lasts until the block ends."""
+        job = _Scheduled(task, self.loop.create_future(), self._folder / str(next(self._numbers)))
+        self._waiting.append(job)
+        outcome = await job.done
+        try:
+            yield outcome
+        finally:
+            shutil.rmtree(job.folder, ignore_errors=True)
+
+    def wait(self, awaitable: Awaitable[T]) -> T:
+        future = asyncio.ensure_future(awaitable, loop=self.loop)
+        while not future.done():
+            self.loop.run_until_complete(asyncio.wait([future], timeout=POLL_SECONDS))
+            self._step()
+        return future.result()
+
+    def cancel(self) -> None:
+        """Drops every coroutine and ends its workers. The pool can be used again."""
+        self._waiting.clear()
+        for job in self._running:
+            self._stop(job)
+        while tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            # A Ctrl-C that landed inside a coroutine is raised again by each one that awaited it.
+            with contextlib.suppress(KeyboardInterrupt):
+                self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+
+    def _step(self) -> None:
+        events = self._transport.receive()
+        for event in events:
+            self._note(event)
+        now = time.monotonic()
+        for job in list(self._running):
+            started = len(job.stages) == job.task.ranks
+            if len(job.endings) == job.task.ranks:
+                self._finish(job, now)
+            elif job.failed is not None:
+                if now > job.failed + _GRACE_SECONDS:
+                    self._stop(job)
+            elif now > job.progressed + max(job.task.timeout, 0 if started else _IMPORT_SECONDS):
+                job.hung = True
+                self._stop(job)
+        # A task that has just ended may be about to ask for more, and threads are shared by that.
+        if not any(isinstance(event, Ended) for event in events):
+            self._start_what_fits()
+        if events:
+            self.on_change({job.task.label: job.stages.get(0, "importing") for job in self._running})
+
+    def _note(self, event: Event) -> None:
+        folder = event.folder
+        if not (job := next((job for job in self._running if job.folder == folder.parent), None)):
+            return
+        job.progressed = time.monotonic()
+        if isinstance(event, Progressed):
+            job.stages[int(folder.name)] = event.stage
+            return
+        ending = job.endings[int(folder.name)] = event.ending
+        if not succeeded(ending):
+            job.failed = job.failed or job.progressed
+
+    def _finish(self, job: _Scheduled, now: float) -> None:
+        self._running.remove(job)
+        if not job.done.cancelled():
+            endings = [job.endings[rank] for rank in range(job.task.ranks)]
+            failure = diagnose(job.task, endings, hung=job.hung)
+            # On a full disk, a worker may not even be able to say why it failed.
+            if failure and (failure.kind is FailureKind.DISK or shutil.disk_usage(job.folder).free < _FULL_DISK):
+                job.done.set_exception(HarnessError(f"{job.task.label}: {cache.full_disk_advice()}"))
+            else:
+                job.done.set_result(Outcome(job.folder, endings, failure, now - job.started))
+
+    def _stop(self, job: _Scheduled) -> None:
+        if not job.stopping:
+            job.stopping = True
+            # The first rank last: its supervisor may be this process, and examining a worker takes time.
+            for rank, place in sorted(enumerate(job.places), key=lambda pair: -pair[1].rank):
+                self._transport.send(place.rank, Stop(job.folder / str(rank), examine=job.hung))
+
+    def _start_what_fits(self) -> None:
+        starting = []
+        for job in list(self._waiting):
+            running = [(other.task, other.places) for other in self._running]
+            if sum(len(places) for _, places in running) == len(self.cluster.resources):
+                break
+            task = job.task
+            warm = self._warm.setdefault(repr((task.environment, task.preload, task.env)), set())
+            if places := self.cluster.place(task, running, warm):
+                job.places = places
+                warm.update(place.rank for place in places)
+                self._waiting.remove(job)
+                self._running.append(job)
+                starting.append(job)
+        for job in starting:
+            self._start(job)
+
+    def _start(self, job: _Scheduled) -> None:
+        task = job.task
+        job.started = job.progressed = time.monotonic()
+        for rank in range(task.ranks):
+            (folder := job.folder / str(rank)).mkdir(parents=True)
+            assignment = Assignment(
+                job=task.job,
+                context=self._context(job, rank),
+                import_paths=task.import_paths,
+                packages=tuple(task.environment.versions),
+            )
+            messages.write(folder / messages.ASSIGNMENT, assignment)
+        for rank, place in enumerate(job.places):
+            start = Start(
+                folder=job.folder / str(rank),
+                environment=task.environment,
+                env=task.env,
+                preload=task.preload,
+                own_mpi=task.own_mpi,
+                hosts=[place.host.name for place in job.places],
+                memory_limit=task.memory_limit,
+                counts_io=task.counts_io,
+            )
+            self._transport.send(place.rank, start)
+
+    def _context(self, job: _Scheduled, rank: int) -> Context:
+        place = job.places[rank]
+        # A task that runs alone is what all others wait for, so it may have their cores.
+        alone = self._running == [job]
+        sharing = sum(other.host is place.host for other in job.places) if alone else len(place.host.ranks)
+        threads = max(1, min(len(place.host.cpus) // sharing, len(self.cluster.resources[place.rank].cpus)))
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in place.gpus), "LOCAL_RANK": str(place.local_rank)}
+        if all(other.host is place.host for other in job.places):
+            # On one host, the ranks need no listener that the network can reach.
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                env[name] = job.task.env.get(name, os.environ.get(name, "lo"))
+        return Context(
+            folder=job.folder / str(rank),
+            rank=rank,
+            ranks=job.task.ranks,
+            threads=threads,
+            device=job.task.device,
+            shared_gpu=place.shared_gpu,
+            timeout=job.task.timeout,
+            env=env,
+        )

@@ -1,0 +1,88 @@
+"""A job for one worker, or for one a rank, and how it ended."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from packaging.version import Version
+
+from harness.cluster.launchers import Launcher
+from harness.errors import HarnessError
+from harness.messages import Failure, Job, Result
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """A set of library versions: a Python, and folders that come before its own packages."""
+
+    python: str = sys.executable
+    overlays: tuple[str, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)  # what it should hold
+
+    def confirm(self, imported: dict[str, str]) -> None:
+        """A result must never be shown under a version that did not produce it."""
+        for package, found in imported.items():
+            wanted = self.versions.get(package, found)
+            if Version(found).public != Version(wanted).public:
+                raise HarnessError(
+                    f"{package} {wanted} was asked for, but the worker imported {found}. "
+                    "Check PYTHONPATH, and the variant's `env`."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Generic[R]):
+    job: Job[R]
+    label: str
+    environment: Environment = field(default_factory=Environment)
+    preload: tuple[str, ...] = ()  # what the fork server imports ahead
+    env: dict[str, str] = field(default_factory=dict)
+    import_paths: tuple[str, ...] = ()
+    timeout: float
+    ranks: int = 1
+    device: str = "cpu"
+    every_gpu: bool = False
+    own_mpi: Launcher | None = None  # starts the workers, where they call MPI_Init themselves
+    counts_io: bool = True  # whether reading and writing count as progress
+    memory: int = 0  # expected, a rank
+    memory_limit: int | None = None  # enforced, a rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """What one rank's supervisor saw."""
+
+    result: Result | None = None
+    code: int | None = None  # negative for a signal; none if the worker never started
+    time: float = 0
+    stage: str = ""
+    stopped: bool = False  # by us
+    over_limit: bool = False
+    kernel_killed: bool = False
+    state: str = ""  # when it was stopped for hanging: "busy", "idle" or "stopped"
+    stack: str = ""
+    log: str = ""
+    curve: list[tuple[float, int]] = field(default_factory=list)  # seconds, anonymous bytes
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[R]):
+    folder: Path  # with one folder for each rank
+    endings: list[Ending]
+    failure: Failure | None
+    seconds: float
+
+    @property
+    def values(self) -> list[R]:
+        return [ending.result.value for ending in self.endings if ending.result]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return next((dict(ending.result.versions) for ending in self.endings if ending.result), {})
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

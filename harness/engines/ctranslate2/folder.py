@@ -1,0 +1,206 @@
+"""Reads a CTranslate2 folder without loading it. Only `model.bin` says how weights are stored."""
+
+import contextlib
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.errors import HarnessError
+from harness.files import read_json, refuse_impostor, write_json
+from harness.weights import count_non_finite
+
+_DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
+_TASKS = {
+    **dict.fromkeys(("TransformerSpec", "TransformerBase", "TransformerBig"), "encoder-decoder"),
+    "TransformerDecoderSpec": "decoder",
+    "TransformerEncoderSpec": "encoder",
+    "WhisperSpec": "speech",
+}
+_BINARY_VERSIONS = range(2, 100)  # the first has no name for its kind of model, and a larger number is not one
+_DTYPES_BY_SIZE = {4: "float32", 2: "int16", 1: "int8"}  # before binary version 4
+_WEIGHTS = ("/weight", "/bias", "/gamma", "/beta")
+_DEFAULT_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    spec: str
+    tensors: dict[str, Tensor]
+    config: dict[str, Any]
+    binary_version: int
+
+    @property
+    def task(self) -> str:
+        return _TASKS.get(self.spec, self.spec)
+
+    @property
+    def stored(self) -> tuple[str, ...]:
+        """The types of the weights. Scalars and quantization scales are float32 in every folder."""
+        return tuple(
+            sorted(
+                {
+                    tensor.dtype
+                    for name, tensor in self.tensors.items()
+                    if tensor.shape and tensor.dtype != "int32" and not name.endswith(("_scale", "_token"))
+                }
+            )
+        )
+
+    def partly_stored(self) -> list[str]:
+        """The rounded types that only some of the weights have, of those that a converter would give that type."""
+        weights = {name: x for name, x in self.tensors.items() if x.shape and name.endswith(_WEIGHTS)}
+        matrices = {x.dtype for name, x in weights.items() if len(x.shape) == 2 and name.endswith("/weight")}
+        floats = {x.dtype for x in weights.values() if "float" in x.dtype}
+        partly = {x for group in (floats, matrices) if len(group) > 1 for x in group if x not in ("float32", "int16")}
+        return sorted(partly)
+
+    def row_marks(self, dtype: str) -> NDArray[np.float64]:
+        """As `Engine.partly_rounded` gives them."""
+        names = [name for name, tensor in self.tensors.items() if tensor.dtype == dtype and tensor.shape]
+        if dtype == "int8":
+            marks = [self._floats(f"{name}_scale") for name in names if f"{name}_scale" in self.tensors]
+        else:
+            marks = [np.abs(x := self._floats(name)).reshape(len(x), -1).sum(1, np.float64) for name in names]
+        return np.concatenate(marks, dtype=np.float64)
+
+    def _floats(self, name: str) -> NDArray[np.floating[Any]]:
+        tensor, content = self.tensors[name], self.content(name)
+        if tensor.dtype == "bfloat16":  # the upper half of a float32
+            return (content.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(tensor.shape)
+        return np.asarray(content).view(tensor.dtype).reshape(tensor.shape)
+
+    @property
+    def embedding_width(self) -> int:
+        name = min(name for name in self.tensors if "/embeddings" in name and name.endswith("/weight"))
+        return self.tensors[name].shape[-1]
+
+    def content(self, name: str) -> NDArray[np.uint8]:
+        """A tensor's bytes, mapped and not read."""
+        tensor = self.tensors[name]
+        return np.memmap(self.path / "model.bin", np.uint8, "r", tensor.offset, tensor.size)
+
+    def flag(self, name: str) -> bool:
+        return name in self.tensors and bool(self.content(name).any())
+
+    def adds_to_source(self, token: str) -> bool:
+        """Whether the engine itself adds "bos" or "eos" to each source. Old folders say so in model.bin."""
+        return bool(self.config.get(f"add_source_{token}")) or self.flag(f"with_source_{token}")
+
+    def non_finite(self) -> dict[str, int]:
+        counts = {name: count_non_finite(self.content(name), x.dtype) for name, x in self.tensors.items() if x.size}
+        return {name: count for name, count in counts.items() if count}
+
+    def special_tokens(self) -> dict[str, str | None]:
+        """By the keys of config.json. Folders from before 3.0 have them in model.bin."""
+        if self.binary_version >= 6:
+            return {key: value for key, value in self.config.items() if key.endswith("_token")}
+        tokens: dict[str, str | None] = {
+            key: self.content(key).tobytes().decode() if key in self.tensors else default
+            for key, default in _DEFAULT_TOKENS.items()
+        }
+        if self.task == "encoder-decoder":
+            start = (
+                "bos_token" if "with_target_bos" not in self.tensors or self.flag("with_target_bos") else "eos_token"
+            )
+            tokens["decoder_start_token"] = None if self.flag("user_decoder_start_tokens") else tokens[start]
+        return tokens
+
+    def vocabulary(self, side: str = "target") -> list[str]:
+        """From the file that the engine reads."""
+        for stem in ("shared_vocabulary", f"{side}_vocabulary") if self.task == "encoder-decoder" else ("vocabulary",):
+            if (path := self.path / f"{stem}.json").exists():
+                tokens = read_json(path)
+                if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+                    raise HarnessError(f"{path} is not a list of tokens. Copy it again, or convert the model again.")
+                return tokens
+            if (path := self.path / f"{stem}.txt").exists():
+                refuse_impostor(path)
+                lines = path.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
+                # A token may itself end in a carriage return, so only a file in which all do is from Windows.
+                return [line[:-1] for line in lines] if all(line.endswith("\r") for line in lines) else lines
+        raise HarnessError(f"{self.path} lacks its {side} vocabulary. Copy the whole folder, or convert again.")
+
+
+def read_folder(path: Path) -> Folder:
+    if not path.is_dir():
+        raise HarnessError(f"There is no folder {path}. Give the folder that the converter wrote.")
+    weights = path / "model.bin"
+    if not weights.is_file():
+        raise HarnessError(
+            f"{path} is not a CTranslate2 folder: it has no model.bin. Give the folder that the converter wrote."
+        )
+    refuse_impostor(weights)
+    try:
+        with weights.open("rb") as file:
+            version, spec, tensors = _read_index(file)
+    except (struct.error, ValueError, LookupError) as error:
+        raise HarnessError(f"{weights} is cut short or damaged. Copy it again, or convert the model again.") from error
+    config = read_json(path / "config.json") if (path / "config.json").exists() else {}
+    if not isinstance(config, dict):
+        raise HarnessError(f"{path / 'config.json'} is not a JSON object. Copy it again, or convert the model again.")
+    return Folder(path, spec, tensors, config, version)
+
+
+def with_config(folder: Folder, changes: Mapping[str, Any], destination: Path) -> Path:
+    """The folder with other values in its config.json. Its other files are linked, not copied."""
+    write_json(destination / "config.json", folder.config | dict(changes))
+    for path in folder.path.resolve().iterdir():
+        if path.name != "config.json":
+            (destination / path.name).symlink_to(path)
+    return destination
+
+
+@contextlib.contextmanager
+def without_added_tokens(folder: Folder) -> Iterator[Path]:
+    """The folder, set to add nothing to a source. Prompts have their special tokens, and random ids need none."""
+    if not (added := [token for token in ("bos", "eos") if folder.adds_to_source(token)]):
+        yield folder.path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        path = with_config(folder, {f"add_source_{token}": False for token in added}, Path(scratch))
+        if flags := [name for token in added if folder.flag(name := f"with_source_{token}")]:
+            (path / "model.bin").unlink()
+            with Path(shutil.copyfile(folder.path / "model.bin", path / "model.bin")).open("r+b") as file:
+                for name in flags:
+                    file.seek(folder.tensors[name].offset)
+                    file.write(bytes(folder.tensors[name].size))
+        yield path
+
+
+def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, Tensor]]:
+    def number(code: str) -> int:
+        return int(struct.unpack(code, file.read(struct.calcsize(code)))[0])
+
+    def text() -> str:
+        return file.read(number("<H"))[:-1].decode()
+
+    if (version := number("<I")) not in _BINARY_VERSIONS:
+        raise ValueError("unknown binary version")
+    spec, _revision = text(), number("<I")
+    tensors = {}
+    for _ in range(number("<I")):
+        name = text()
+        shape = tuple(number("<I") for _ in range(number("<B")))
+        code, count = number("<B"), number("<I")
+        dtype, size = (_DTYPES[code], count) if version >= 4 else (_DTYPES_BY_SIZE[code], code * count)
+        tensors[name] = Tensor(shape, dtype, file.tell(), size)
+        file.seek(size, 1)
+    if version >= 3:
+        number("<I")  # the count of aliases follows the last tensor, unless the file was cut
+    return version, spec, tensors

@@ -1,0 +1,1 @@
+"""The reference: a whole transformers model, run in plain ways."""

@@ -1,0 +1,45 @@
+"""Rules of the layout that import-linter cannot hold."""
+
+import ast
+import re
+import subprocess
+import sys
+from collections import Counter
+
+from tests.conftest import ROOT
+
+SOURCES = [x for x in (ROOT / "harness").rglob("*") if x.suffix in (".py", ".jinja", ".html", ".js", ".toml", ".c")]
+
+
+def test_only_its_package_and_the_registry_name_ctranslate2_or_its_files():
+    names = re.compile(r"ctranslate|\bct2|(?<!pytorch_)model\.bin|vocabulary\.(json|txt)|multi_query_attention", re.I)
+    naming = {x.relative_to(ROOT / "harness").parts[:2] for x in SOURCES if names.search(x.read_text())}
+    assert naming == {("engines", "ctranslate2"), ("registry.py",)}
+
+
+def test_no_two_classes_have_one_name():
+    trees = [ast.parse(path.read_text()) for path in SOURCES if path.suffix == ".py"]
+    names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_tests_do_not_import_the_benchmarks():
+    imports = re.compile(r"^\s*(from|import) benchmarks", re.M)
+    assert [path for path in (ROOT / "tests").rglob("*.py") if imports.search(path.read_text())] == []
+
+
+def test_the_comparators_tests_run_without_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
+    line = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-o",
+        f"pythonpath={tmp_path} {ROOT}",
+        "tests/compare",
+    ]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout
