@@ -23,6 +23,7 @@ from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.catalogue import FAULTS, INPUTS, Fault, planted_case
 
 DTYPES = ("float32", "bfloat16", "int8")
+STORED = ("int8", "float16", "bfloat16")
 SETTING, HELD_OUT = SEEDS = (0, 2)  # the multiples are set on one seed, and reported on the other
 BAND = 5e-2  # nats, for the top five log-probabilities
 SIZES = {key: LLAMA[key] for key in LLAMA if key not in ("model_type", "attention_bias")}
@@ -68,7 +69,9 @@ def sound_variants(name: str) -> dict[str, dict]:
         "avx2": ct2 | {"dtypes": ["float32", "int8"], "env": OLD_CPU},
         "generic": ct2 | {"env": PLAIN_CPU},
         "stored float16": ct2 | {"convert": {"quantization": "float16"}},
+        "stored bfloat16": ct2 | {"convert": {"quantization": "bfloat16"}},
         "stored int8": ct2 | {"convert": {"quantization": "int8"}},
+        "stored int8_float16": ct2 | {"convert": {"quantization": "int8_float16", "load_as_float16": True}},
         "transformers": {
             "backend": "transformers",
             "dtypes": ["float32", "bfloat16", "float16"],
@@ -120,7 +123,7 @@ async def sound(name, seed, pool, settings):
 
 async def faulty(fault, seed, pool, settings):
     with tempfile.TemporaryDirectory() as folder:
-        case = await planted_case(fault, Path(folder), pool, settings, seed=seed, dtypes=DTYPES)
+        case = await planted_case(fault, Path(folder), pool, settings, seed=seed, dtypes=DTYPES, stored=STORED)
         return await measure(fault.name, seed, case, pool, settings, fault)
 
 
@@ -147,9 +150,19 @@ def by_task(samples: list[Sample]) -> str:
     rows = []
     for task in ("text generation", *dict.fromkeys(TASKS.values())):
         own = [x for x in samples if TASKS.get(x.fault.model if x.fault else x.name, "text generation") == task]
-        sides = [x for x in own if x.fault and x.cell.dtype == "float32"], [x for x in own if not x.fault]
+        sides = [x for x in own if x.fault and precision(x.cell) == "float32"], [x for x in own if not x.fault]
         rows.append([task, *(f"{sum(x.cell.failed for x in side)} of {len(side)}" for side in sides)])
     return table(["Task", "Faults caught in float32", "Sound cells that failed"], rows)
+
+
+def by_stored_type(samples: list[Sample]) -> str:
+    rows = []
+    for dtype in STORED:
+        own = [x for x in samples if x.cell.variant == f"stored {dtype}"]
+        sides = [x for x in own if x.fault], [x for x in own if not x.fault]
+        missed = "; ".join(dict.fromkeys(x.name for x in sides[0] if not x.cell.failed))
+        rows.append([dtype, *(f"{sum(x.cell.failed for x in side)} of {len(side)}" for side in sides), missed])
+    return table(["Stored as", "Faults caught", "Sound cells that failed", "Not caught"], rows)
 
 
 def tables(samples: list[Sample]) -> str:
@@ -164,9 +177,12 @@ def tables(samples: list[Sample]) -> str:
     kinds = ("float32", "stored only", "float16", "bfloat16", "int8")
     caught = [[rule, *(count(rule, dtype, planted=True) for dtype in DTYPES)] for rule in rules]
     alarms = [[rule, *(count(rule, dtype, planted=False) for dtype in kinds)] for rule in rules]
-    exact = [x for x in samples if x.fault and x.cell.dtype == "float32"]
-    faintest = min((x for x in exact if "drift" in x.cell.verdict and x.cell.used > 1), key=lambda x: x.cell.used)
+    exact = [x for x in samples if x.fault and precision(x.cell) == "float32"]
+    faintest = min(
+        (x for x in exact if "drift" in x.cell.verdict and (x.cell.used or 0) > 1), key=lambda x: x.cell.used
+    )
     sound_cells = [x for x in samples if not x.fault]
+    graph = max(probe.ratios.get("rounded", 0) for x in sound_cells for probe in x.cell.probes)
     behind = max(probe.ratios.get("own logits", 0) for x in sound_cells for probe in x.cell.probes)
     parts = [
         hardware(),
@@ -175,17 +191,20 @@ def tables(samples: list[Sample]) -> str:
         f"sound cells failed. The faintest fault in float32, {faintest.name}, stood at "
         f"{faintest.cell.used:.1f} times its budget.",
         by_task(samples),
+        "Folders with rounded weights, computed in float32, over both halves:",
+        by_stored_type(samples),
         "Faults caught in text generators, on the held-out half:",
         table(["Rule", *DTYPES], caught),
         "False alarms in text generators, on the held-out half:",
         table(["Rule", *kinds], alarms),
         "The largest error of any sound cell, in multiples of the noise (RMS / worst position / worst slice):",
         margins(samples),
+        f"Against the reference with the same rounded weights, the largest was {graph:.2f} times float32's noise.",
         f"No generated token of a sound cell was further behind its engine's best than {behind:.0%} of the limit.",
     ]
     for dtype in DTYPES[1:]:
         missed = [x.name for x in held_out if x.fault and x.cell.dtype == dtype and not x.cell.failed]
-        parts.append(f"What {dtype} did not see: {'; '.join(missed)}.")
+        parts.append(f"What a cell that computes in {dtype} did not see by itself: {'; '.join(missed)}.")
     return "\n\n".join(parts)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from harness.case.schema import Variant
     from harness.protocol import Loaded
     from harness.trace.golden import Golden
-    from harness.trace.sketch import Floats
+    from harness.trace.weights import StoredTensor
 
 CONVERTER, RUNTIME = "converter", "runtime"  # the roles of a package that does both
 
@@ -78,12 +78,13 @@ class Engine:
         """An artifact's weights that are NaN or infinite, by tensor."""
         return {}
 
-    def partly_rounded(self, path: Path) -> dict[str, Floats]:
-        """For each type that only some weights are stored in, a mark for each row of those weights.
+    def stored_tensors(self, path: Path, variant: Variant) -> list[StoredTensor] | None:
+        """For the weights link, mapped and not read. None where the link cannot judge them."""
+        return None
 
-        An int8 row's mark is 127 over its largest magnitude, and another row's is the sum of its magnitudes.
-        """
-        return {}
+    def is_mixed(self, path: Path) -> bool:
+        """Whether only some of the weights that a converter would round are rounded."""
+        return False
 
     # Planning
 

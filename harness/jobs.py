@@ -97,11 +97,21 @@ class Convert(Job[None]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeasurePartialNoise(Job[None]):
-    module = "partial_noise"
+class Rounding:
+    """Of the reference: by a recipe, or by a precision of a backend's own."""
+
+    recipe: dict[str, str] = field(default_factory=dict)  # each tensor's storage
+    backend: str = ""
+    precision: str = ""
+    inputs_too: bool = False  # the precision is computed in, and not only stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRounded(Job[None]):
+    module = "rounded"
     path: str
     golden: str
-    marks: str  # a file with, for each rounded type, the marks of the rows that are stored in it
+    rounding: Rounding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +176,7 @@ class VaryOptions(Job[None]):
     path: str
     golden: str
     entries: list[str]
+    rounding: Rounding | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +211,7 @@ class Shrink(Job[Shrunk | None]):
     module = "shrink"
     loading: Loading
     reference: str
+    rounding: Rounding | None
     entries: list[str]
     mode: str
     limit: float

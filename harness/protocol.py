@@ -1,6 +1,6 @@
 """What a backend is given and what it returns. A backend knows nothing of goldens or verdicts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ __all__ = [
     "Generation",
     "Load",
     "Loaded",
+    "Precision",
     "Request",
     "Search",
     "SpeechBackend",
@@ -45,6 +46,17 @@ class Load:
     tp_plan: Mapping[str, str] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # the variant's `load` table
     decode: Mapping[str, Any] = field(default_factory=dict)  # the variant's `decode` table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """A backend's own rounding. List it in the class's `precisions`, and name it in `Loaded.stored` or `computed`."""
+
+    name: str
+    # Takes a tensor's name in the reference and its float32 values, with one row for each output. Returns them rounded.
+    round_weights: Callable[[str, NDArray[np.float32]], NDArray[np.floating[Any]]]
+    # What computing in it does to a linear layer's input, whose last axis is the layer's width.
+    round_inputs: Callable[[NDArray[np.float32]], NDArray[np.floating[Any]]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,8 +64,8 @@ def run(pool, settings):
 @pytest.fixture
 def folders(pool, settings):
     """An architecture's seeded checkpoint, and its conversion. Both are shared: copy before editing."""
-    return lambda model: pool.wait(
-        converted({"architecture": model} if "model_type" in model else model, pool, settings)
+    return lambda model, stored="float32": pool.wait(
+        converted({"architecture": model} if "model_type" in model else model, pool, settings, stored)
     )
 
 

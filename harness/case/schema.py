@@ -25,7 +25,19 @@ from harness.jobs import Prompt
 from harness.spelling import nearest
 
 PROBES = (
-    *("audit", "tokenizer", "batched", "random", "single", "forward", "cached", "prefill", "concurrent", "repeated"),
+    *(
+        "audit",
+        "weights",
+        "tokenizer",
+        "batched",
+        "random",
+        "single",
+        "forward",
+        "cached",
+        "prefill",
+        "concurrent",
+        "repeated",
+    ),
     *("long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
     *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality"),
 )

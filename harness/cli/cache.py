@@ -16,7 +16,7 @@ _KINDS = {
     "packages": "library versions for the matrix, and the private Open MPI",
     "stand-ins": "the library for rehearsing tensor parallel",
     "resolutions": "which of them make up an environment",
-    "noise": "of folders that round only some of their weights",
+    "rounded": "the reference's output with an artifact's rounding",
     "shapes": "models' sizes, for planning",
     "tokens": "prompts, as other transformers versions tokenize them",
     "digests": "hashes of weights",

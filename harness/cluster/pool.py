@@ -53,7 +53,7 @@ class Pool:
             raise HarnessError("This way in starts MPI itself. Run it without mpirun, and give it --ranks.")
         with contextlib.ExitStack() as stack:
             cache.clear_abandoned_work()
-            self._folder = stack.enter_context(cache.work_folder())
+            self.folder = stack.enter_context(cache.work_folder())
             self._transport: Transport = world or (
                 LaunchedTransport(ranks) if ranks and ranks > 1 else LocalTransport()
             )
@@ -78,7 +78,7 @@ class Pool:
     @contextlib.asynccontextmanager
     async def run(self, task: Task[T]) -> AsyncIterator[Outcome[T]]:
         """What the workers wrote lasts until the block ends."""
-        job = _Scheduled(task, self.loop.create_future(), self._folder / str(next(self._numbers)))
+        job = _Scheduled(task, self.loop.create_future(), self.folder / str(next(self._numbers)))
         self._waiting.append(job)
         outcome = await job.done
         try:

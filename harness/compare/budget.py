@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.protocol import Loaded
-from harness.trace.golden import Golden
+from harness.trace.golden import Beam, Golden
 from harness.trace.noise import (
     FORCED_RMS,
     FORCED_WORST,
@@ -62,7 +62,7 @@ class Budget:
     golden: Golden
     parts: tuple[Noise, ...]  # independent roundings, which add as squares
     multiples: Multiples
-    # Weights were only rounded to this half precision, so the golden says exactly what to expect.
+    # Weights were only rounded, in this way, so the golden says exactly what to expect.
     rounded_to: str | None = None
     step: float = 2.0**-24  # the relative rounding of a score that the engine itself adds up
 
@@ -94,8 +94,16 @@ class Budget:
 
     def between_cells(self) -> "Budget":
         """For two outputs that were each rounded."""
-        parts = tuple(part.scaled(math.sqrt(2)) for part in self.parts)
-        return replace(self, parts=parts, rounded_to=None, step=self.step * math.sqrt(2))
+        budget = self.exact() if self.rounded_to else self  # both have the same rounded weights
+        parts = tuple(part.scaled(math.sqrt(2)) for part in budget.parts)
+        return replace(budget, parts=parts, step=self.step * math.sqrt(2))
+
+    @property
+    def beams(self) -> tuple[list[Beam], "Budget"]:
+        """The searches to expect, and the budget for their scores."""
+        if self.rounded_to and (rounded := self.golden.rounded_beams.get(self.rounded_to)) is not None:
+            return rounded, self.exact()
+        return self.golden.beams, self
 
     def exact(self) -> "Budget":
         return Budget(self.golden, (self.golden.noise["float32"],), EXACT)
@@ -115,8 +123,11 @@ def budget_for(golden: Golden, loaded: Loaded) -> Budget:
         return Budget(golden, (floor,), EXACT)
     # Where storage moves the model less than float32's own rounding may, that must still fit.
     floor = floor.scaled(EXACT.position / STORED_ONLY.position)
-    uniform = len(loaded.stored) == 1 and loaded.stored[0] in golden.entries[0].shifts
-    return Budget(golden, (floor, *stored), STORED_ONLY, rounded_to=loaded.stored[0] if uniform else None)
+    # There is one way to round to a half precision, and there are many to int8.
+    uniform = len(loaded.stored) == 1 and loaded.stored[0] in HALF_STEP.keys() & golden.entries[0].shifts
+    return Budget(
+        golden, (floor, *stored), STORED_ONLY, rounded_to=golden.rounded_as or (loaded.stored[0] if uniform else None)
+    )
 
 
 def _noise(golden: Golden, name: str) -> Noise:

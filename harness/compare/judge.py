@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from harness.compare import sharding
 from harness.compare.audit import audit
-from harness.compare.budget import Budget, Unmeasured, budget_for
+from harness.compare.budget import EXACT, Budget, Unmeasured, budget_for
 from harness.compare.faults import distinct_faults
 from harness.compare.logits import Quality, compare_logits, expected_sketches, not_finite, quality
 from harness.compare.own_logits import compare_with_own_logits
@@ -28,6 +28,7 @@ class Judgement:
     findings: Sequence[Finding] = ()
     quality: Quality | None = None
     hides_below: float | None = None  # nats RMS
+    sharp: bool = False  # whether it was held to float32's budget
     notes: Sequence[str] = field(default_factory=tuple)
 
 
@@ -36,12 +37,15 @@ def judge(
     traces: Sequence[Trace],
     *,
     one_rank: Trace | None = None,
-    tokenized: Finding | None = None,
+    files: Sequence[Finding] = (),
     max_kl: float | None = None,
     max_changed_tokens: float | None = None,
 ) -> Judgement:
-    """`traces` has one trace a rank; `one_rank` is that of the same variant and dtype, unsharded."""
-    first, files = traces[0], [tokenized] if tokenized else []
+    """`traces` has one trace a rank; `one_rank` is that of the same variant and dtype, unsharded.
+
+    `files` has what was found of the variant's tokenizer and weights.
+    """
+    first = traces[0]
     try:
         budget = budget_for(golden, first.loaded)
     except Unmeasured as error:
@@ -71,8 +75,10 @@ def judge(
         used = max(finding.used or 0 for finding in findings)
         judgement = Judgement(verdict=Verdict.PASS, reason=f"{used:.0%} of the budget", findings=findings)
     sharpest = budget.exact() if budget.rounded_to else budget
+    sharp = sharpest.multiples == EXACT
     hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
-    return replace(judgement, quality=measured, hides_below=hides_below, notes=_notes(golden, first, hides_below))
+    notes = _notes(golden, first, hides_below)
+    return replace(judgement, quality=measured, hides_below=hides_below, sharp=sharp, notes=notes)
 
 
 def judge_health(golden: Golden, traces: Sequence[Trace], why: str, others: Sequence[Finding] = ()) -> Judgement:

@@ -94,7 +94,7 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
             return Finding(probe, Verdict.MISMATCH, "a top token is not the reference's", wrong, ratios, used)
         reason = "forced token's score only" if forced_only else ""
         return Finding(probe, Verdict.PASS, reason, ratios=ratios, used=used)
-    measure = next(measure for measure, share in shares.items() if not share <= 1)
+    measure = next(x for x in ("rounded", *shares) if not shares.get(x, 0) <= 1)
     if measure == "slice":
         edges, index = slice_edges(golden.facts.embedding_width if states else golden.facts.width), int(slices.argmax())
         where = f"Worst: {'dimensions' if states else 'ids'} {edges[index]} to {edges[index + 1] - 1}."

@@ -82,11 +82,11 @@ def unhealthy(probe: str, outputs: Sequence[Output], golden: Golden, piece: Piec
 
 def compare_beams(probe: str, outputs: Sequence[Output], budget: Budget) -> Finding:
     """Beams are judged by their scores: near-equal ones may end in quite different tokens."""
-    golden = budget.golden
+    golden, (beams, budget) = budget.golden, budget.beams
     if finding := _wrong_stop(probe, outputs, golden):
         return finding
     tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
-    for output, beam in itertools.zip_longest(outputs, golden.beams):
+    for output, beam in itertools.zip_longest(outputs, beams):
         score, forced = output.score, output.forced_score
         if score is None or forced is None or not math.isfinite(score + forced):
             reason = f"the beam's score for {output.entry} is not finite"

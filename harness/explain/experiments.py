@@ -30,7 +30,7 @@ async def ignored_option(subject: Subject) -> Cause | None:
     before, budget = subject.error_in(sketches), replace(subject.budget, rounded_to=None)
     matches: list[tuple[Any, ...]] = []
     path, golden = await _reference_files(subject)
-    job = VaryOptions(path=path, golden=golden, entries=list(sketches))
+    job = VaryOptions(path=path, golden=golden, entries=list(sketches), rounding=subject.rounding)
     async with subject.pool.run(_on_reference(subject, job)) as outcome:
         values_of(outcome)
         changes, arrays = store.load(outcome.folder / "0" / "options.safetensors", version=1)

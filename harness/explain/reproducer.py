@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from harness.explain.explainer import Script
-from harness.explain.subject import Subject
+from harness.explain.subject import Subject, Untested
 from harness.files import write_atomically
 from harness.jobs import Shrunk
 
@@ -21,6 +21,8 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, par
         subject.golden.facts,
         subject.run.prepared.reference,
     )
+    if subject.rounding and subject.rounding.precision:
+        raise Untested("a script could not round the reference as the backend's own precision does")
     folder = parent / re.sub(r"[^\w.-]", "_", f"{cell.case}-{cell.variant}-{cell.dtype}-{cell.ranks}")
     source = await reference.folder()
     if reference.seeded:
@@ -45,6 +47,7 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, par
         variant=variant,
         facts=facts,
         shrunk=shrunk,
+        recipe=subject.rounding.recipe if subject.rounding else {},
         reference=reference,
         source=str(source),
         artifact=str(subject.path),

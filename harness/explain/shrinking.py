@@ -24,7 +24,9 @@ async def shrink(subject: Subject) -> Shrunk:
     mode = mode if mode in modes else modes[0]
     limit = _PEAK * subject.budget.multiples.position * subject.budget.level(names).position
     path = str(await subject.run.prepared.reference.folder())
-    job = Shrink(loading=subject.loading, reference=path, entries=names, mode=mode, limit=limit)
+    job = Shrink(
+        loading=subject.loading, reference=path, rounding=subject.rounding, entries=names, mode=mode, limit=limit
+    )
     async with subject.pool.run(subject.task(job, ranks=subject.cell.ranks)) as outcome:
         found = values_of(outcome)[0]
     if not found:

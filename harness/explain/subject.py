@@ -14,7 +14,7 @@ from harness.cluster.task import Outcome, Task
 from harness.compare.budget import Budget, budget_for
 from harness.compare.logits import compare_logits, expected_sketches
 from harness.compare.verdict import Verdict
-from harness.jobs import Loading, RunProbes
+from harness.jobs import Loading, Rounding, RunProbes
 from harness.messages import Job
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
@@ -50,6 +50,9 @@ class Subject:
     golden: Golden
     trace: Trace  # rank 0's
     path: Path  # what the backend loaded
+    judged_by: Golden  # as the cell was
+    # Where the artifact's weights are rounded. `golden` is then that of the reference with the same weights.
+    rounding: Rounding | None = None
 
     @property
     def variant(self) -> Variant:
@@ -57,7 +60,8 @@ class Subject:
 
     @cached_property
     def budget(self) -> Budget:
-        return budget_for(self.golden, self.trace.loaded)
+        budget = budget_for(self.golden, self.trace.loaded)
+        return budget.exact() if self.rounding else budget
 
     @cached_property
     def errors(self) -> dict[str, float]:
@@ -117,9 +121,18 @@ class Subject:
 
 
 async def subject_of(cell: CellResult, run: CaseRun, pool: Pool) -> Subject:
-    path = (await run.artifact(run.case.variants[cell.variant])).path
-    golden = await run.prepared.recorded()
-    return Subject(cell, run, pool, golden, load_trace(run.settings.report_dir / cell.trace), path)
+    variant, golden = run.case.variants[cell.variant], await run.prepared.recorded()
+    path, trace = (await run.artifact(variant)).path, load_trace(run.settings.report_dir / cell.trace)
+    expected = await run.artifacts.expect(
+        golden, variant, trace.loaded, await run.artifacts.inspect(variant, path, golden)
+    )
+    if not expected.rounding or not (rounded := await run.artifacts.run_rounded(golden, expected.rounding)):
+        return Subject(cell, run, pool, expected.golden, trace, path, expected.golden)
+    pairs = zip(golden.entries, rounded.differences, strict=True)
+    entries = [replace(entry, sketch=Sketch(entry.sketch.values + moved, entry.sketch.top)) for entry, moved in pairs]
+    return Subject(
+        cell, run, pool, replace(expected.golden, entries=entries), trace, path, expected.golden, expected.rounding
+    )
 
 
 def values_of(outcome: Outcome[T]) -> list[T]:

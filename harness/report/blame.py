@@ -1,4 +1,4 @@
-"""Names the first broken link: reference, conversion, precision or sharding."""
+"""Names the first broken link: reference, conversion (weights, graph), precision (kernels) or sharding."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,8 @@ def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
 
     if not cell.converted:
         return "conversion"
+    if any(probe.probe == "weights" and probe.verdict.is_fault for probe in cell.probes):
+        return "conversion" if set(cell.stored) <= {"float32"} else "weights"
     if cell.verdict in _RAN_SHORT and cell.ranks == 1:
         return "running"
     reference = sound([x for x in peers if x.is_reference and (x.dtype, x.ranks) == ("float32", 1)])
@@ -42,7 +44,18 @@ def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
         suspects = [] if state else [*suspects, link]
         if state is False:
             break
+    suspects = [_finer_name(link, cell, peers) for link in suspects]
     return f"{' or '.join(suspects)}, not separated" if len(suspects) > 1 else "".join(suspects)
+
+
+def _finer_name(link: str, cell: CellResult, peers: Sequence[CellResult]) -> str:
+    """Where stored weights are rounded and have been checked, conversion and precision have finer names."""
+    own = [probe for peer in peers if peer.variant == cell.variant for probe in peer.probes if probe.probe == "weights"]
+    if not own or set(cell.stored) <= {"float32"}:
+        return link
+    if link == "conversion" and any(probe.probe == "audit" and probe.verdict.is_fault for probe in cell.probes):
+        return link
+    return {"conversion": "graph", "precision": "kernels"}.get(link, link)
 
 
 def blame(cells: Sequence[CellResult]) -> None:

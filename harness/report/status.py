@@ -34,7 +34,8 @@ def shortfalls(cells: Sequence[CellResult]) -> Iterator[str]:
     strict = [cell for cell in possible if cell.strict]
     if count := sum(not cell.ran for cell in strict):
         yield f"--strict allows no skip, and there were {count}."
-    if missing := dict.fromkeys(probe.probe for cell in strict for probe in cell.left_out if probe.required):
+    sound = [cell for cell in strict if not cell.failed]
+    if missing := dict.fromkeys(probe.probe for cell in sound for probe in cell.left_out if probe.required):
         yield f"--strict needs every required probe, and these did not run: {', '.join(missing)}."
 
 

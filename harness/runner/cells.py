@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 from packaging.version import Version
 
-from harness import registry
 from harness.case.schema import Variant
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
 from harness.cluster.task import Environment, Task
-from harness.compare.judge import judge, judge_health
-from harness.compare.verdict import SkipCause, Verdict
+from harness.compare.judge import Judgement, judge, judge_health
+from harness.compare.verdict import Finding, SkipCause, Verdict
 from harness.engine import CONVERTER
 from harness.errors import HarnessError
 from harness.files import digest
@@ -24,15 +23,15 @@ from harness.messages import Failure, FailureKind, Job
 from harness.options import Settings
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, RankResult, keep_trace
+from harness.runner.artifacts import Artifacts, Inspection
 from harness.runner.environments import WITHOUT_TORCH, base_environment, environment_of, with_torch
 from harness.runner.findings import judged_fields, with_audit
-from harness.runner.mixed_types import for_mixed_types
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
 from harness.runner.reference import Artifact
 from harness.runner.remarks import again, declared
 from harness.trace.golden import Golden
-from harness.trace.trace import load_trace
+from harness.trace.trace import Trace, load_trace
 
 T = TypeVar("T")
 
@@ -54,7 +53,7 @@ class Libraries:
 class CaseRun:
     def __init__(self, prepared: Prepared, pool: Pool, settings: Settings, libraries: Libraries) -> None:
         self.prepared, self.case, self.settings = prepared, prepared.reference.case, settings
-        self._pool, self._libraries = pool, libraries
+        self._pool, self._libraries, self.artifacts = pool, libraries, Artifacts(prepared, pool)
         self._results: dict[CellKey, asyncio.Task[CellResult]] = {}
 
     def start(
@@ -137,7 +136,7 @@ class CaseRun:
             task = self.task(RunProbes(loading=self.loading(cell, variant, path)), planned, variant)
         except Unsupported as error:
             return self.skip(cell, SkipCause.MACHINE, str(error), versions=versions)
-        scanning = asyncio.ensure_future(self._non_finite(variant, path))
+        inspecting = asyncio.ensure_future(self.artifacts.inspect(variant, path, golden))
         # A cell that only writes to its log is not getting anywhere.
         async with self._pool.run(replace(task, counts_io=False)) as outcome:
             runtime.confirm(outcome.versions)
@@ -147,21 +146,44 @@ class CaseRun:
             if outcome.failure:
                 ranks = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
                 result = self._failed(cell, outcome.failure, "run", by_rank=ranks, **known)
-                return with_audit(result, engine, path, await scanning, golden)
+                return with_audit(result, engine, path, (await inspecting).non_finite, golden)
             traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
             known["trace"] = keep_trace(outcome.folder / "0" / "trace.safetensors", self.settings.report_dir)
-        traces[0].non_finite.update(await scanning)
+        golden, judgement = await self._judge(cell, golden, traces, await inspecting, tokenized)
+        known |= judged_fields(golden, traces, judgement, outcome)
+        return self.blank(cell, judgement.verdict, judgement.reason, **known)
 
+    async def _judge(
+        self, cell: CellKey, golden: Golden, traces: list[Trace], found: Inspection, tokenized: Finding | None
+    ) -> tuple[Golden, Judgement]:
+        """Also returns the golden, with what the artifact's rounding has added to it."""
+        variant = self.case.variants[cell.variant]
+        traces[0].non_finite.update(found.non_finite)
         whole = self._results.get(CellKey(cell.variant, cell.dtype, 1)) if cell.ranks > 1 else None
         kept = whole and (await whole).trace
         one_rank = load_trace(self.settings.report_dir / kept) if kept else None
-        limits = {"max_kl": variant.limits.mean_kl, "max_changed_tokens": variant.limits.changed_tokens}
-        golden, unmeasured = await for_mixed_types(golden, path, traces[0].loaded, self.prepared, self._pool)
-        judgement = judge(golden, traces, one_rank=one_rank, tokenized=tokenized, **limits)
-        if unmeasured and judgement.verdict is Verdict.PASS:
-            judgement = judge_health(golden, traces, unmeasured)
-        known |= judged_fields(golden, traces, judgement, outcome)
-        return self.blank(cell, judgement.verdict, judgement.reason, **known)
+        expected = await self.artifacts.expect(golden, variant, traces[0].loaded, found)
+
+        def judged(*findings: Finding | None) -> Judgement:
+            limits = {"max_kl": variant.limits.mean_kl, "max_changed_tokens": variant.limits.changed_tokens}
+            return judge(expected.golden, traces, one_rank=one_rank, files=[x for x in findings if x], **limits)
+
+        weights = found.weights.finding if found.weights else None
+        if found.weights and found.weights.may_be_equivalent and await self._graph_is_sound(cell, judged()):
+            reason = "some tensors are laid out otherwise than the reference's, and give its output"
+            weights = Finding("weights", Verdict.PASS, reason)
+        judgement = judged(tokenized, weights)
+        if expected.unmeasured and judgement.verdict is Verdict.PASS:
+            judgement = judge_health(golden, traces, expected.unmeasured)
+        return expected.golden, replace(judgement, notes=[*judgement.notes, *expected.notes])
+
+    async def _graph_is_sound(self, cell: CellKey, without_weights: Judgement) -> bool:
+        """Only a cell that is held to float32's budget can say."""
+        exact = CellKey(cell.variant, "float32", 1)
+        if cell != exact and exact in self._results:
+            return any(x.probe == "weights" and x.verdict is Verdict.PASS for x in (await self._results[exact]).probes)
+        drifts = any(x.verdict in (Verdict.DRIFT, Verdict.DEGENERATE) for x in without_weights.findings)
+        return without_weights.sharp and not drifts
 
     def _check_call(self, variant: Variant, path: Path, golden: Golden) -> None:
         """A conversion of another model is a wrong call, where a damaged one is a verdict."""
@@ -174,18 +196,6 @@ class CaseRun:
             variant.engine.check_prompts(path, golden)
         except HarnessError as error:
             raise HarnessError(f"{self.case.name}: {error}") from error
-
-    async def _non_finite(self, variant: Variant, path: Path) -> dict[str, int]:
-        """Read once for all the cells of an artifact, while the first of them runs."""
-        # A user's backend may serve an engine's artifact too.
-        if not (variant.path or variant.converts) or not (owner := registry.owner_of(path)):
-            return {}
-        try:
-            return await self.prepared.reference.once(f"scan {path}", lambda: asyncio.to_thread(owner.non_finite, path))
-        except HarnessError:
-            if owner is variant.engine:
-                raise
-            return {}  # it only has a file of the same name
 
     def _identity(self, cell: CellKey, variant: Variant) -> str:
         files = [(str(x), x.stat().st_mtime_ns) for x in sorted(Path(variant.path).glob("*"))] if variant.path else []

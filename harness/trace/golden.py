@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from harness.trace import store
 from harness.trace.noise import Noise
 from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
+from harness.trace.weights import STORAGES, Weight
 
 FORMAT = 2
 FLOAT16_MAX = 65504.0
@@ -37,7 +38,7 @@ class Entry(Input):
     sketch: Sketch
     # The log of the mass inside the compared ids. Engines' own scores count the other ids too.
     inside: Floats
-    # How weights rounded to each half precision move the folded sketch.
+    # How weights rounded to each stored type move the folded sketch.
     shifts: dict[str, Floats] = field(default_factory=dict)
 
     def margin(self, step: int, token: int) -> float:
@@ -130,6 +131,10 @@ class Golden:
     choices: list[Choices] = field(default_factory=list)
     # The samples themselves: decoders and resamplers differ between machines by more than float32's noise.
     clips: dict[str, NDArray[np.int16]] = field(default_factory=dict)
+    weights: list[Weight] = field(default_factory=list)
+    rounded_beams: dict[str, list[Beam]] = field(default_factory=dict)  # with the weights of each of the `shifts`
+    # Not stored: which of the `shifts` an artifact is known to have the very weights of.
+    rounded_as: str | None = None
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -165,7 +170,12 @@ def save_golden(golden: Golden, path: Path) -> None:
     for dtype in entries[0].shifts:
         arrays[f"shift/{dtype}"] = np.concatenate([e.shifts[dtype] for e in entries]).astype(np.float32)
     arrays |= {f"clip/{name}": samples for name, samples in golden.clips.items()}
+    if weights := golden.weights:
+        arrays["weights/sums"] = np.array([[x.sums.get(name, (0, 0)) for name in STORAGES] for x in weights], np.uint32)
+        arrays["weights/summaries"] = np.array([[x.norm, *x.projections] for x in weights], np.float32)
     description = {
+        "weights": [[x.name, x.rows, x.width, x.form, x.quantized, x.expected, x.lossless] for x in golden.weights],
+        "rounded_beams": {name: [asdict(beam) for beam in beams] for name, beams in golden.rounded_beams.items()},
         "facts": asdict(golden.facts),
         "provenance": asdict(golden.provenance),
         "entries": [[e.name, e.group, e.kind, len(e.prompt), len(e.target), e.text] for e in entries],
@@ -214,4 +224,26 @@ def load_golden(path: Path) -> Golden:
         beams=[Beam(**beam) for beam in description["beams"]],
         choices=[Choices(**choices) for choices in description.get("choices", [])],
         clips={name.removeprefix("clip/"): arrays[name] for name in arrays if name.startswith("clip/")},
+        weights=_weights(description.get("weights", []), arrays),
+        rounded_beams={
+            name: [Beam(**x) for x in beams] for name, beams in description.get("rounded_beams", {}).items()
+        },
     )
+
+
+def _weights(described: list[list[Any]], arrays: store.Arrays) -> list[Weight]:
+    return [
+        Weight(
+            name=name,
+            rows=rows,
+            width=width,
+            form=form,
+            quantized=quantized,
+            expected=expected,
+            lossless=tuple(lossless),
+            sums=dict(zip(STORAGES, map(tuple, arrays["weights/sums"][index].tolist()), strict=True)),
+            norm=float(arrays["weights/summaries"][index, 0]),
+            projections=arrays["weights/summaries"][index, 1:],
+        )
+        for index, (name, rows, width, form, quantized, expected, lossless) in enumerate(described)
+    ]

@@ -45,7 +45,7 @@ def lacks_cuda(backend: Any) -> str:
     return str(backend.lacks_cuda()) if hasattr(backend, "lacks_cuda") else ""
 
 
-def check(loaded: Loaded, load: Load) -> None:
+def check(backend: Any, loaded: Loaded, load: Load) -> None:
     if not isinstance(loaded, Loaded) or not loaded.modes or not set(loaded.modes) <= set(_MODES):
         raise HarnessError(f"A backend's describe() returns a Loaded, whose modes are among {', '.join(_MODES)}.")
     for name in ("vocabulary", "source_vocabulary", "stored", "split_layers", "notes"):
@@ -53,5 +53,6 @@ def check(loaded: Loaded, load: Load) -> None:
         if isinstance(values, str) or not isinstance(values, Sequence) or not all(isinstance(x, str) for x in values):
             raise HarnessError(f"A backend's describe() gives `{name}` as a list of strings.")
     # Engines fall back silently. Only int8's choice of a float type for the rest is no fallback.
-    if loaded.computed != load.dtype and not (load.dtype == "int8" and loaded.computed.startswith("int8_")):
+    own = load.dtype != "float32" and any(x.name == loaded.computed for x in getattr(backend, "precisions", ()))
+    if loaded.computed != load.dtype and not own and not (load.dtype == "int8" and loaded.computed.startswith("int8_")):
         raise Unsupported(f"asked for {load.dtype}, the backend computes in {loaded.computed}")

@@ -1,13 +1,16 @@
 """Makes a loaded reference round as another precision would. Weights are replaced, never copied."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from harness.worker.precisions import BUILT_IN, Storage, to_int8
+
 Tensor = Any
+_MATRICES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d)
 _INT16_MAX = 32767
 _SATURATION_BLOCK = 1 << 22  # products held at once
 
@@ -69,32 +72,50 @@ def float32_jitter(model: Any) -> Iterator[None]:
         yield
 
 
-def stored_as(
-    model: Any, dtype: str, only: Callable[[Tensor], bool] | None = None
-) -> contextlib.AbstractContextManager[Any]:
-    """Rounds the weights for good, and computes as before. `only` chooses among them, given one row an output."""
+def stored_as(model: Any, storage: Storage | Mapping[str, str]) -> contextlib.AbstractContextManager[Any]:
+    """Rounds the weights for good, and computes as before. A mapping has the storage of each tensor, by its name."""
+    names = {id(weight): name for name, _, weight in stored_tensors(model)}  # a tied tensor goes by its first
+    first_names = {name: names[id(weight)] for name, _, weight in stored_tensors(model, tied=True)}
 
-    def rounded(module: Any, name: str, weight: Tensor) -> Tensor:
-        transposed = weight.ndim == 2 and _input_axis(module, weight) == 0
-        if only and not (weight.ndim and only(weight.T if transposed else weight)):
-            return weight
-        if dtype != "int8":
-            return weight.to(getattr(torch, dtype)).to(weight.dtype)
-        return _through_int8(weight, _input_axis(module, weight)) if _is_quantized(module, name) else weight
+    def storage_of(module: Any, name: str) -> Storage | None:
+        if isinstance(storage, Mapping):
+            return BUILT_IN[storage.get(first_names[name], "float32")]
+        return None if storage.only_matrices and not is_quantized(module, name) else storage
 
-    def wrap(name: str, module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(prefix: str, module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
         def rounding_forward(*args: Any, **kwargs: Any) -> Any:
             # On first use, as an offloaded weight exists only while its module runs.
-            for own, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                stored = weight.is_floating_point() and "inv_freq" not in own and own not in _COMPUTED
-                if stored and getattr(weight, "rounded_to", None) != dtype:
-                    weight.data = rounded(module, f"{name}.{own}", weight.data)
-                    weight.rounded_to = dtype
+            for name, weight in _own_tensors(prefix, module):
+                if (own := storage_of(module, name)) and getattr(weight, "rounded_to", None) != own.name:
+                    rounded = own.rounded(name, as_rows(module, weight.data))
+                    weight.data = (rounded.T if _is_transposed(module, weight) else rounded).reshape(weight.shape)
+                    weight.rounded_to = own.name
             return forward(*args, **kwargs)
 
         return rounding_forward
 
     return _wrapping(model, wrap)
+
+
+def stored_tensors(model: Any, *, tied: bool = False) -> Iterator[tuple[str, Any, Tensor]]:
+    """Each name, with its module and its tensor. `tied` repeats a tensor under each of its names."""
+    seen = set()
+    for prefix, module in model.named_modules(remove_duplicate=not tied):
+        for name, weight in _own_tensors(prefix, module):
+            if tied or id(weight) not in seen:
+                seen.add(id(weight))
+                yield name, module, weight
+
+
+def as_rows(module: Any, weight: Tensor) -> Tensor:
+    """With one row for each output, or as a vector."""
+    if _is_transposed(module, weight):
+        return weight.T
+    return (
+        weight.flatten(1)
+        if weight.ndim > 1 and (len(weight) > 1 or isinstance(module, _MATRICES))
+        else weight.flatten()
+    )
 
 
 @contextlib.contextmanager
@@ -103,16 +124,27 @@ def int8_products(model: Any, *, saturating: bool = False) -> Iterator[None]:
 
     def wrap(_: str, module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
         def quantizing_forward(inputs: Tensor) -> Tensor:
-            output = forward(_through_int8(inputs, -1))
+            output = forward(BUILT_IN["int8"].rounded("", inputs.float()).to(inputs.dtype))
             if saturating:
-                weight = module.weight.T if _input_axis(module, module.weight) == 0 else module.weight
-                output = output + _saturation_loss(inputs, weight).view(output.shape)
+                output = output + _saturation_loss(inputs, as_rows(module, module.weight)).view(output.shape)
             return output
 
         return quantizing_forward if _is_linear(module) else forward
 
-    with _wrapping(model, wrap), stored_as(model, "int8"):
+    with _wrapping(model, wrap), stored_as(model, BUILT_IN["int8"]):
         yield
+
+
+def rounding_inputs(model: Any, rounded: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Passes every linear layer's input through a function of numpy arrays."""
+
+    def wrap(_: str, module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def rounding_forward(inputs: Tensor) -> Tensor:
+            return forward(torch.tensor(rounded(inputs.cpu().clone().numpy())).to(inputs))
+
+        return rounding_forward if _is_linear(module) else forward
+
+    return _wrapping(model, wrap)
 
 
 def wide_products(model: Any) -> contextlib.AbstractContextManager[Any]:
@@ -123,7 +155,7 @@ def wide_products(model: Any) -> contextlib.AbstractContextManager[Any]:
             if inputs.device.type != "cpu":
                 return forward(inputs)
             weight, bias = module.weight.float(), module.bias
-            weight = weight.T if _input_axis(module, weight) == 0 else weight
+            weight = as_rows(module, weight)
             return F.linear(inputs.float(), weight, None if bias is None else bias.float()).to(inputs.dtype)
 
         plain = type(module).__name__ in ("Linear", "Conv1D", "FalconLinear")
@@ -158,32 +190,27 @@ def _is_linear(module: Any) -> bool:
     return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
 
 
-def _is_quantized(module: Any, name: str) -> bool:
+def is_quantized(module: Any, name: str) -> bool:
     if isinstance(module, torch.nn.Embedding):
         return not any(word in name for word in ("position", "wpe", "relative_attention_bias"))
     return name.endswith(".weight") and (_is_linear(module) or isinstance(module, torch.nn.Conv1d))
 
 
-def _input_axis(module: Any, weight: Tensor) -> Any:
-    """GPT-2's Conv1D is stored transposed."""
-    return 0 if type(module).__name__ == "Conv1D" else tuple(range(1, weight.ndim))
+def _is_transposed(module: Any, weight: Tensor) -> bool:
+    """GPT-2's Conv1D is."""
+    return type(module).__name__ == "Conv1D" and weight.ndim == 2
 
 
-def _to_int8(values: Tensor, axis: Any) -> tuple[Tensor, Tensor]:
-    largest = values.abs().amax(axis, keepdim=True).float()
-    scale = 127 / torch.where(largest > 0, largest, 127)
-    return (values * scale).round_(), scale
-
-
-def _through_int8(values: Tensor, axis: Any) -> Tensor:
-    steps, scale = _to_int8(values, axis)
-    return steps.div_(scale).to(values.dtype)
+def _own_tensors(prefix: str, module: Any) -> Iterator[tuple[str, Tensor]]:
+    for own, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if weight.is_floating_point() and "inv_freq" not in own and own not in _COMPUTED:
+            yield f"{prefix}.{own}".lstrip("."), weight
 
 
 def _saturation_loss(inputs: Tensor, weight: Tensor) -> Tensor:
     """Without VNNI, inputs are shifted to 0..255, and each pair of products is summed in 16 bits."""
-    rows, row_scale = _to_int8(inputs.reshape(-1, inputs.shape[-1]), -1)
-    steps, step_scale = _to_int8(weight, -1)
+    rows, row_scale = to_int8(inputs.reshape(-1, inputs.shape[-1]))
+    steps, step_scale = to_int8(weight)
     even = steps.shape[1] // 2 * 2
     first, second = steps[:, 0:even:2], steps[:, 1:even:2]
     shifted = (rows + 128).T

@@ -222,32 +222,40 @@ FAULTS = [
 ]
 
 
-async def converted(reference: dict, pool, settings):
+async def converted(reference: dict, pool, settings, stored="float32"):
     """The reference's folder, and a real conversion of it."""
-    case = make_case("source", {"reference": reference, "variants": {"ct2": {"backend": "ctranslate2"}}})
+    variant = {"backend": "ctranslate2", "convert": {} if stored == "float32" else {"quantization": stored}}
+    case = make_case("source", {"reference": reference, "variants": {"ct2": variant}})
     source = Reference(case, pool, settings, miniature=False)
     conversion = await source.conversion(case.variants["ct2"], base_environment())
     assert not conversion.failure, conversion.failure
     return await source.folder(), conversion.path
 
 
-async def planted_case(fault, folder, pool, settings, *, seed=0, dtypes=("float32",)):
-    """CTranslate2 carries the fault in float32 and int8, and transformers in bfloat16 or when sharded."""
+async def planted_case(fault, folder, pool, settings, *, seed=0, dtypes=("float32",), stored=()):
+    """CTranslate2 carries the fault in float32 and int8, and transformers in bfloat16 or when sharded.
+
+    Each `stored` type adds a folder of that type, computed in float32.
+    """
     reference = {"architecture": MODELS[fault.model], "seed": seed}
-    checkpoint, conversion = await converted(reference, pool, settings)
+    (checkpoint, _), source = await converted(reference, pool, settings), reference
     if fault.weights or fault.config:
         checkpoint = edited_checkpoint(checkpoint, folder / "checkpoint", weights=fault.weights, config=fault.config)
-        _, conversion = await converted({"model": str(checkpoint)}, pool, settings)
-    if fault.folder:
-        conversion = shutil.copytree(conversion, folder / "converted")
-        fault.folder(conversion)
+        source = {"model": str(checkpoint)}
+
+    async def conversion(stored_as):
+        _, path = await converted(source, pool, settings, stored_as)
+        if fault.folder and not (folder / stored_as).exists():
+            fault.folder(shutil.copytree(path, folder / stored_as))
+        return folder / stored_as if fault.folder else path
 
     variants = {}
-    for dtype in dtypes:
+    for dtype, stored_as in [*((x, "float32") for x in dtypes), *(("float32", x) for x in stored)]:
         engine = "transformers" if dtype == "bfloat16" or fault.kind == "sharding" else "ctranslate2"
-        if (engine == "transformers" and (dtype == "int8" or fault.folder)) or dtype in variants:
+        if engine == "transformers" and (dtype == "int8" or fault.folder or stored_as != "float32"):
             continue
         variant = {"backend": fault.backend or engine, "dtypes": dtype, "tensor_parallel": fault.kind == "sharding"}
-        variant["path"] = str(conversion if engine == "ctranslate2" else checkpoint)
-        variants[dtype] = variant | ({"load": {"engine": engine}} if "engines" in fault.backend else {})
+        variant["path"] = str(await conversion(stored_as) if engine == "ctranslate2" else checkpoint)
+        name = dtype if stored_as == "float32" else f"stored {stored_as}"
+        variants[name] = variant | ({"load": {"engine": engine}} if "engines" in fault.backend else {})
     return make_case(fault.model, {"reference": reference, "inputs": INPUTS.get(fault.model, {}), "variants": variants})

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.protocol import Encoding, Generation, Request, Unsupported
+from harness.protocol import Encoding, Generation, Precision, Request, Unsupported
 from harness.worker import backends
 
 
@@ -346,3 +346,42 @@ class EditsItsPrompts(Engine):
         answers = super().logits(requests, mode)
         requests[0].prompt.append(7)
         return answers
+
+
+def four_bits(values):
+    step = np.abs(values).max(axis=-1, keepdims=True) / 7
+    return np.round(values / np.where(step > 0, step, 1)) * step
+
+
+class Int4(Engine):
+    """Brings a precision of its own, and rounds its linear layers' weights by it."""
+
+    precisions = [
+        Precision(
+            name="int4",
+            round_weights=lambda name, x: four_bits(x) if "proj.weight" in name else x,
+            round_inputs=four_bits,
+        )
+    ]
+
+    def __init__(self, load):
+        import torch
+
+        super().__init__(replace(load, dtype="float32", options={}))
+        self.computed = "float32" if load.dtype == "float32" else "int4"
+        for name, module in self.inner.model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                module.weight.data = torch.tensor(
+                    self.precisions[0].round_weights(f"{name}.weight", module.weight.numpy())
+                )
+                if self.computed == "int4":
+                    module.register_forward_pre_hook(lambda _, inputs: torch.tensor(four_bits(inputs[0].numpy())))
+        self.inner.model.model.norm.weight.data = self.inner.model.model.norm.weight.data * load.options.get("norm", 1)
+
+    def describe(self):
+        return replace(super().describe(), stored=["int4"], computed=self.computed)
+
+
+class NoisyInInt8(Engine):
+    def logits(self, requests, mode):
+        return [row * (1 if self.load.dtype == "float32" else 1.2) for row in super().logits(requests, mode)]

@@ -216,13 +216,13 @@ def test_a_key_that_no_model_reads_is_an_error(run):
 
 
 def test_a_seeded_models_start_token_is_kept_and_what_is_not_is_named(run, folders, copy_of):
-    model = T5 | {"decoder_start_token_id": 3, "forced_eos_token_id": 1, "n_embd": 8}
+    model = T5 | {"decoder_start_token_id": 3, "forced_eos_token_id": 1, "intermediate_size": 8}
     edit_json((ignoring := copy_of(model)) / "config.json", lambda config: config.update(decoder_start_token="<pad>"))
     report = run(model, {"x": HF, "ignoring": CT2 | {"path": str(ignoring)}})
     assert json.loads((folders(model)[0] / "config.json").read_text())["decoder_start_token_id"] == 3
     assert list(verdicts(report).values()) == ["pass", "drift"]
     assert report.notes == [
-        "case: t5 does not read `n_embd`, so it changes nothing.",
+        "case: t5 does not read `intermediate_size`, so it changes nothing.",
         "case: `forced_eos_token_id = 1` cannot be kept: the seeded model leaves it out.",
     ]
 

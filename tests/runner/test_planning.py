@@ -103,11 +103,11 @@ def test_a_model_that_cannot_run_here_falls_back_to_its_miniature(run, pool, mon
     case, options = find_case("flan-t5-xxl"), {"variants": ("ct2",), "dtypes": ("float32",), "frozen": True}
     for memory, cause in ((24 * GIB, "GiB of host memory, and 24.0 GiB are free"), (512 * GIB, "hub does not give")):
         monkeypatch.setattr(pool.cluster.hosts[0], "memory", memory)
-        report = api.run_cases([case], pool, Settings(ranks=1, report_dir=pool._folder / "report", **options))
+        report = api.run_cases([case], pool, Settings(ranks=1, report_dir=pool.folder / "report", **options))
         assert (report.exit_status, [(x.verdict, x.miniature) for x in report.cells]) == (3, [("pass", True)])
         assert cause in report.notes[0]
     assert (
-        api.run_cases([case], pool, Settings(miniature=True, report_dir=pool._folder / "report", **options)).exit_status
+        api.run_cases([case], pool, Settings(miniature=True, report_dir=pool.folder / "report", **options)).exit_status
         == 0
     )
 

@@ -15,7 +15,7 @@ from harness.engines.ctranslate2.folder import read_folder
 from harness.protocol import Loaded
 from harness.shape import CUDA_CONTEXT, LIGHT_PROCESS, Needs, Shape, bytes_of, undivided
 from harness.trace.golden import Golden
-from harness.trace.sketch import Floats
+from harness.trace.weights import StoredTensor
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant
@@ -78,9 +78,12 @@ class CTranslate2Engine(Engine):
     def non_finite(self, path: Path) -> dict[str, int]:
         return read_folder(path).non_finite()
 
-    def partly_rounded(self, path: Path) -> dict[str, Floats]:
-        folder = read_folder(path)
-        return {dtype: folder.row_marks(dtype) for dtype in folder.partly_stored()}
+    def stored_tensors(self, path: Path, variant: Variant) -> list[StoredTensor] | None:
+        # SmoothQuant moves factors between tensors before it rounds them.
+        return None if "activation_scales" in variant.convert else read_folder(path).weights()
+
+    def is_mixed(self, path: Path) -> bool:
+        return read_folder(path).is_mixed
 
     def obstacle(self, shape: Shape, variant: Variant, ranks: int) -> str:
         counts = {

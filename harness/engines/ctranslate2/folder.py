@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from harness.errors import HarnessError
 from harness.files import read_json, refuse_impostor, write_json
+from harness.trace.weights import StoredTensor
 from harness.weights import count_non_finite
 
 _DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
@@ -62,28 +63,29 @@ class Folder:
             )
         )
 
-    def partly_stored(self) -> list[str]:
-        """The rounded types that only some of the weights have, of those that a converter would give that type."""
+    @property
+    def is_mixed(self) -> bool:
         weights = {name: x for name, x in self.tensors.items() if x.shape and name.endswith(_WEIGHTS)}
         matrices = {x.dtype for name, x in weights.items() if len(x.shape) == 2 and name.endswith("/weight")}
-        floats = {x.dtype for x in weights.values() if "float" in x.dtype}
-        partly = {x for group in (floats, matrices) if len(group) > 1 for x in group if x not in ("float32", "int16")}
-        return sorted(partly)
+        return len(matrices) > 1 or len({x.dtype for x in weights.values() if "float" in x.dtype}) > 1
 
-    def row_marks(self, dtype: str) -> NDArray[np.float64]:
-        """As `Engine.partly_rounded` gives them."""
-        names = [name for name, tensor in self.tensors.items() if tensor.dtype == dtype and tensor.shape]
-        if dtype == "int8":
-            marks = [self._floats(f"{name}_scale") for name in names if f"{name}_scale" in self.tensors]
-        else:
-            marks = [np.abs(x := self._floats(name)).reshape(len(x), -1).sum(1, np.float64) for name in names]
-        return np.concatenate(marks, dtype=np.float64)
+    def weights(self) -> list[StoredTensor] | None:
+        """None for int16, AWQ, and the int8 of binary versions before 5, which cut values off and did not round."""
+        dtypes = {tensor.dtype for tensor in self.tensors.values() if tensor.shape}
+        if dtypes & {"int16", "int32"} or (self.binary_version < 5 and "int8" in self.stored):
+            return None
+        whole = np.memmap(self.path / "model.bin", np.uint8, "r")
 
-    def _floats(self, name: str) -> NDArray[np.floating[Any]]:
-        tensor, content = self.tensors[name], self.content(name)
-        if tensor.dtype == "bfloat16":  # the upper half of a float32
-            return (content.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(tensor.shape)
-        return np.asarray(content).view(tensor.dtype).reshape(tensor.shape)
+        def values(name: str) -> NDArray[Any]:
+            tensor = self.tensors[name]
+            content = np.asarray(whole[tensor.offset :][: tensor.size]).view(tensor.dtype.replace("bfloat", "uint"))
+            return content.reshape(tensor.shape[0], -1) if len(tensor.shape) > 1 else content
+
+        return [
+            StoredTensor(name, tensor.dtype, values(name), values(f"{name}_scale") if tensor.dtype == "int8" else None)
+            for name, tensor in self.tensors.items()
+            if tensor.shape and tensor.size and not name.endswith(("_scale", "_token"))
+        ]
 
     @property
     def embedding_width(self) -> int:

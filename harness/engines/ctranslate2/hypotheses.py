@@ -34,7 +34,7 @@ async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
     if not (differences := _differences(folder, fresh)):
         return None
     (trace,) = await subject.rerun(path=str(fresh.path))
-    if judge(subject.golden, [trace]).verdict is not Verdict.PASS:
+    if judge(subject.judged_by, [trace]).verdict is not Verdict.PASS:
         return None
     text = f"The folder differs from a fresh conversion, which passes: {'; '.join(differences)}."
     return Cause(text, _error(subject, subject.trace), _error(subject, trace), "with the fresh conversion")

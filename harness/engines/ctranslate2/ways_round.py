@@ -29,5 +29,5 @@ async def _tried(subject: Subject, change: str, **loading: Any) -> WayRound:
         traces = await subject.rerun(ranks=subject.cell.ranks, **loading)
     except Untested:
         return WayRound(change, subject.largest_error, math.inf, ["loading"])
-    wrong = [finding.probe for finding in judge(subject.golden, traces).findings if finding.verdict.is_fault]
+    wrong = [finding.probe for finding in judge(subject.judged_by, traces).findings if finding.verdict.is_fault]
     return WayRound(change, subject.largest_error, replace(subject, trace=traces[0]).largest_error, wrong)

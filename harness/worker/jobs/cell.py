@@ -61,7 +61,7 @@ def run(context: Context, job: RunProbes) -> Measured:
     with memory.anonymous_growth() as loading:
         model = backend_class(request)
     loaded = model.describe()
-    backends.check(loaded, request)
+    backends.check(model, loaded, request)
     load_seconds = time.perf_counter() - started
 
     client = client_for(model, reference, lambda: context.progress(""))

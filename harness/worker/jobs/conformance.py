@@ -26,7 +26,7 @@ _LIMIT = 3
 def run(context: Context, job: CheckConformance) -> dict[str, str]:
     golden, backend_class, load = cell.prepare(context, job.loading)
     backend = backend_class(load)
-    backends.check(backend.describe(), load)
+    backends.check(backend, backend.describe(), load)
     results = {}
     for rule, check in _Rules(backend, golden).in_order():
         context.progress("checking")

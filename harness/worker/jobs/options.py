@@ -13,7 +13,7 @@ from harness.trace import store
 from harness.trace.golden import load_golden
 from harness.worker import architecture
 from harness.worker.client import client_for
-from harness.worker.jobs import runs
+from harness.worker.jobs import rounded, runs
 from harness.worker.reference.model import load_reference
 
 # What an engine that does not read an option is likely to have built in, beside the default.
@@ -42,8 +42,9 @@ def run(context: Context, job: VaryOptions) -> None:
         with contextlib.suppress(Exception):
             if _shapes(candidate := type(config).from_dict(changed)).items() <= shapes.items():
                 client = client_for(load_reference(job.path, recorded.facts, context, config=candidate), recorded)
-                for entry, rows in client.by_group([recorded[name] for name in job.entries]):
-                    arrays[f"{len(changes)}/{entry.name}"] = client.sketch(entry, rows).values
+                with rounded.applied(job.rounding, client.backend.model):
+                    for entry, rows in client.by_group([recorded[name] for name in job.entries]):
+                        arrays[f"{len(changes)}/{entry.name}"] = client.sketch(entry, rows).values
                 changes.append((".".join(keys), given, other))
                 del client
     store.save(context.folder / "options.safetensors", version=1, description=changes, arrays=arrays)

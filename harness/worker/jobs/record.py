@@ -9,14 +9,18 @@ from harness.errors import HarnessError
 from harness.jobs import RecordGolden, RecordingInputs
 from harness.messages import Context
 from harness.protocol import Load
-from harness.trace.golden import FLOAT16_MAX, Entry, Facts, Golden, Input, save_golden
+from harness.trace.golden import FLOAT16_MAX, Beam, Entry, Facts, Golden, Input, save_golden
 from harness.trace.noise import SATURATED, Noise, fold, measure_noise, stored_only
 from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
+from harness.trace.weights import Weight
 from harness.worker import architecture, memory, rounding, tokenizing
 from harness.worker.client import BackendClient
 from harness.worker.job import imported_versions
 from harness.worker.jobs import runs
+from harness.worker.precisions import BUILT_IN
 from harness.worker.recording import RECORDINGS
+from harness.worker.recording.text import search_again
+from harness.worker.recording.weights import describe_weights
 from harness.worker.reference.model import WholeModel, cuda_is_usable, reference_options
 
 HALVES = ("bfloat16", "float16")
@@ -35,6 +39,8 @@ def run(context: Context, job: RecordGolden) -> None:
         beams=recorder.recording.beams,
         choices=recorder.recording.choices,
         clips=recorder.recording.clips,
+        weights=recorder.weights,
+        rounded_beams=recorder.rounded_beams,
     )
     save_golden(golden, context.folder / "golden.safetensors")
 
@@ -58,6 +64,8 @@ class Recorder:
         )
         self.entries: list[Entry] = []
         self.noise: dict[str, Noise] = {}
+        self.weights: list[Weight] = []
+        self.rounded_beams: dict[str, list[Beam]] = {}
         self._client = BackendClient(None, self.facts, self.recording.clips, lambda: context.progress("recording"))
 
     def record_reference(self) -> None:
@@ -69,6 +77,7 @@ class Recorder:
         with rounding.watching_activations(self._model) as largest:
             self.entries = [_entry(item, rows, self.facts.width) for item, rows in self._client.by_group(inputs)]
         recording.search(self._client, self.entries)
+        self.weights = describe_weights(self._model, self._client.tick)
         source = tokenizing.source_vocabulary_of(recording.tokenizer)
         if self._model.config.model_type == "marian":
             source = source[:-1]  # its padding, which converters drop
@@ -87,14 +96,15 @@ class Recorder:
     def record_noise(self) -> None:
         with rounding.float32_jitter(self._model):
             self._measure("float32")
-        for dtype in HALVES:
-            with rounding.stored_as(self._model, dtype):
+        for dtype in (*HALVES, "int8"):
+            with rounding.stored_as(self._model, BUILT_IN[dtype]):
                 differences = self._measure(stored_only(dtype))
+                if stored_only(dtype) in self.noise:
+                    self.rounded_beams[dtype] = search_again(self._client, self.recording.beams, self.entries)
             for entry, difference in zip(self.entries, differences, strict=True):
                 entry.shifts[dtype] = fold(difference)
-            self._load("float32")
-        with rounding.stored_as(self._model, "int8"):
-            self._measure(stored_only("int8"))
+            if dtype in HALVES:
+                self._load("float32")
         for name in ("int8_float32", SATURATED):
             with rounding.int8_products(self._model, saturating=name == SATURATED):
                 self._measure(name)

@@ -18,7 +18,7 @@ from harness.trace.sketch import Floats
 from harness.worker import architecture
 from harness.worker.batches import MOST_ROWS
 from harness.worker.client import client_for
-from harness.worker.jobs import cell, runs
+from harness.worker.jobs import cell, rounded, runs
 from harness.worker.reference.model import load_reference
 
 _PLAIN = 0.1  # a shrunk input keeps at least this fraction of the error
@@ -28,8 +28,10 @@ _PLAIN = 0.1  # a shrunk input keeps at least this fraction of the error
 def run(context: Context, job: Shrink) -> Shrunk | None:
     golden, backend_class, load = cell.prepare(context, job.loading)
     # The reference first: once ranks have met, transformers would shard it too.
-    trial = _Trial(context, golden, load_reference(job.reference, golden.facts, context), backend_class(load), job.mode)
-    found = _search(trial, [golden[name] for name in job.entries[:MOST_ROWS]], golden, job.limit)
+    reference = load_reference(job.reference, golden.facts, context)
+    trial = _Trial(context, golden, reference, backend_class(load), job.mode)
+    with rounded.applied(job.rounding, reference.model):
+        found = _search(trial, [golden[name] for name in job.entries[:MOST_ROWS]], golden, job.limit)
     cell.finish(trial.engine.backend)
     if not found:
         return None

@@ -1,5 +1,6 @@
 """Decoders and encoder-decoders: the reference's greedy output, and its beams."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -52,13 +53,26 @@ class TextRecording(Recording):
 
     def search(self, client: BackendClient, entries: list[Entry]) -> None:
         """Prefers prompts on which the beams beat the greedy path: elsewhere no search at all would pass."""
-        searches = [_BeamSearch(entry) for entry in entries[: min(BEAM_TRIES, len(self._prompts))]]
-        for _ in range(min(BEAM_STEPS, self._given.max_new_tokens)):
-            asked = [replace(x.entry, target=[*tokens, 0]) for x in searches for _, tokens in x.beams]
-            rows = iter([logits[-1].astype(np.float64) for _, logits in client.by_group(asked)])
-            for search in searches:
-                search.step([next(rows) for _ in search.beams])
+        tried = entries[: min(BEAM_TRIES, len(self._prompts))]
+        searches = _search(client, tried, min(BEAM_STEPS, self._given.max_new_tokens))
         self.beams = [search.result() for search in sorted(searches, key=_BeamSearch.is_greedy)[:BEAM_ENTRIES]]
+
+
+def search_again(client: BackendClient, beams: Sequence[Beam], entries: Sequence[Entry]) -> list[Beam]:
+    """The same searches, on a model with other weights."""
+    by_name = {entry.name: entry for entry in entries}
+    searches = _search(client, [by_name[beam.entry] for beam in beams], len(beams[0].tokens)) if beams else []
+    return [replace(search.result(), end_id=beam.end_id) for search, beam in zip(searches, beams, strict=True)]
+
+
+def _search(client: BackendClient, entries: Sequence[Entry], steps: int) -> list["_BeamSearch"]:
+    searches = [_BeamSearch(entry) for entry in entries]
+    for _ in range(steps):
+        asked = [replace(x.entry, target=[*tokens, 0]) for x in searches for _, tokens in x.beams]
+        rows = iter([logits[-1].astype(np.float64) for _, logits in client.by_group(asked)])
+        for search in searches:
+            search.step([next(rows) for _ in search.beams])
+    return searches
 
 
 class _BeamSearch:

@@ -1,0 +1,101 @@
+"""A reference's tensors, each reduced to what is needed to recognise it in a converted model.
+
+A converter renames, fuses and reorders rows. So a tensor's checksum is the sum of its rows' checksums: a fused
+tensor can be cut where the sums fit, and the order of rows does not count.
+"""
+
+import re
+import zlib
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.trace import stream
+from harness.trace.sketch import Floats
+
+# Each way of storing a weight, and the type that it ends in. A converter may load in half precision first.
+STORAGES = {
+    "float32": "float32",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "int8": "int8",
+    "float16+int8": "int8",
+    "bfloat16+int8": "int8",
+}
+PLUS_ONE = "plus one"  # a form: the norm's weight is centred on 1, and no longer on 0
+PROJECTIONS = 8
+MODULUS = 1 << 32
+
+Checksums = NDArray[np.uint64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weight:
+    """A tensor with one row for each output, or a vector. One that converters cut or shift has several of these."""
+
+    name: str
+    rows: int
+    width: int  # 0 for a vector, whose rows are its values
+    form: str = ""  # how it differs from the whole tensor
+    quantized: bool = False  # whether int8 is expected to round it
+    expected: bool = True  # false where a sound artifact may lack it
+    lossless: tuple[str, ...] = ()  # the storages that keep it exactly
+    # By storage: the sum of the rows' checksums, and their sum weighted by position, which locates one wrong row.
+    sums: dict[str, tuple[int, int]]
+    norm: float
+    projections: Floats
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """As an engine's light half reads it. `content` is mapped, in the stored type; bfloat16 comes as uint16."""
+
+    name: str
+    dtype: str
+    content: NDArray[Any]  # [rows, width], or [rows]
+    scales: NDArray[np.float32] | None = None  # for int8: a value is its step over its row's scale
+
+    def values(self, rows: slice) -> Floats:
+        content = self.content[rows]
+        if self.dtype == "bfloat16":  # the upper half of a float32
+            return (content.astype(np.uint32) << 16).view(np.float32)
+        return content.astype(np.float32) if self.scales is None else content / self.scales[rows, None]
+
+
+def layer_of(name: str) -> int | None:
+    found = re.search(r"(?:\.|layer_)(\d+)[./]", name)
+    return int(found[1]) if found else None
+
+
+def row_checksums(content: NDArray[Any], scales: NDArray[np.float32] | None = None) -> Checksums:
+    rows: Any = np.ascontiguousarray(content).reshape(len(content), -1).view(np.uint8)
+    starts = [0] * len(rows) if scales is None else np.ascontiguousarray(scales).view(np.uint32).tolist()
+    plain = np.fromiter(map(zlib.crc32, rows, starts), np.uint64, len(rows))
+    # CRCs are linear, so changes to two rows could cancel in their sum.
+    mixed = (plain ^ (plain >> np.uint64(15))) * np.uint64(0x9E3779B1) % np.uint64(MODULUS)
+    return np.asarray(mixed ^ (mixed >> np.uint64(13)), np.uint64)
+
+
+def sums_of(checksums: Checksums) -> tuple[int, int]:
+    positions = np.arange(1, len(checksums) + 1, dtype=np.uint64)
+    return int(checksums.sum()) % MODULUS, int((checksums * positions).sum()) % MODULUS
+
+
+def project_rows(values: Floats) -> Floats:
+    """For each row, its signed sums and, last, its sum of squares."""
+    rows = values.reshape(len(values), -1)
+    squares = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+    return np.column_stack([rows @ _signs("columns", rows.shape[1]), squares])
+
+
+def summary_of(projected: Floats) -> tuple[float, Floats]:
+    """A tensor's norm and projections. Two tensors' projections differ by about the norm of their difference."""
+    return float(np.sqrt(projected[:, -1].sum())), (projected[:, :-1] * _signs("rows", len(projected))).sum(axis=0)
+
+
+@lru_cache(32)
+def _signs(name: str, count: int) -> Floats:
+    return stream.signs(f"weights/{name}", count * PROJECTIONS).reshape(count, PROJECTIONS).astype(np.float32)

@@ -1,0 +1,48 @@
+"""Runs the reference with a rounding that its golden does not have."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.jobs import Rounding, RunRounded
+from harness.messages import Context
+from harness.protocol import Unsupported
+from harness.trace import store
+from harness.trace.golden import load_golden
+from harness.worker import backends, rounding
+from harness.worker.client import client_for
+from harness.worker.jobs import runs
+from harness.worker.precisions import OwnStorage
+from harness.worker.recording.text import search_again
+from harness.worker.reference.model import load_reference
+
+
+@runs(RunRounded)
+def run(context: Context, job: RunRounded) -> None:
+    golden = load_golden(Path(job.golden))
+    reference = load_reference(job.path, golden.facts, context)
+    client = client_for(reference, golden, lambda: context.progress("measuring"))
+    with applied(job.rounding, reference.model):
+        differences, overturned = client.differences(golden.entries)
+        beams = search_again(client, golden.beams, golden.entries)
+    arrays = {"differences": np.concatenate(differences), "overturned": np.array(overturned, float)}
+    store.save(context.folder / "rounded.safetensors", version=1, description=list(map(asdict, beams)), arrays=arrays)
+
+
+@contextlib.contextmanager
+def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if asked and asked.precision:
+            offered = getattr(backends.find(asked.backend), "precisions", ())
+            if not (precision := next((x for x in offered if x.name == asked.precision), None)):
+                raise Unsupported(f"the backend has no precision {asked.precision!r}")
+            if asked.inputs_too and precision.round_inputs:
+                stack.enter_context(rounding.rounding_inputs(model, precision.round_inputs))
+            stack.enter_context(rounding.stored_as(model, OwnStorage(precision)))
+        elif asked:
+            stack.enter_context(rounding.stored_as(model, asked.recipe))
+        yield
