@@ -164,6 +164,8 @@ def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
         engine.check_artifact(asked.converted)
         dtypes = engine.dtypes_for(asked.converted, choose_device(settings, pool.cluster))
         variant |= {"path": str(asked.converted), "dtypes": dtypes}
+    else:
+        variant["convert"] = engine.conversion_for(settings.dtypes)
     inputs = {key: getattr(asked, key) for key in ("source_language", "target_language", "long_cap")}
     inputs |= {"file": asked.prompts and str(asked.prompts), "audio": list(map(str, asked.audio))}
     reference = {"model": asked.reference, "revision": asked.revision, "trust_remote_code": asked.trust_remote_code}

@@ -6,14 +6,16 @@ The defaults are those of a user's bare backend.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.shape import CUDA_CONTEXT, TORCH_PROCESS, Needs, Shape, bytes_of
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant
+    from harness.cluster.task import Environment
+    from harness.index import Index
     from harness.protocol import Loaded
     from harness.trace.golden import Golden
     from harness.trace.weights import StoredTensor
@@ -23,6 +25,10 @@ CONVERTER, RUNTIME = "converter", "runtime"  # the roles of a package that does 
 _KEEPS_WHOLE = ("replicate", "local_params", "sequence_parallel", "replicated_with_grad_allreduce", "all_reduce")
 
 
+def extra_command(extra: str) -> str:
+    return f'pip install ".[{extra}]" in the harness\'s checkout'
+
+
 class Engine:
     name = ""  # as a variant's `backend` spells it
     title = "The backend"
@@ -30,14 +36,19 @@ class Engine:
     variant_name = ""  # in the cases that `check`, `plan` and `init` make; by default its name
     dtypes: tuple[str, ...] = ("float32",)  # the usual ones, for `plan MODEL`
 
+    tasks: tuple[str, ...] = ("decoder", "encoder-decoder", "encoder", "speech")
+
     backend = ""  # module:Class
     converter = ""  # module:function(source, destination, options); none where it runs a checkpoint as it is
+    weight_reader = ""  # module:Class, a WeightReader, where only the artifact can say how its weights were rounded
+    own_tokenizer = ""  # module:Class, an OwnTokenizer
     explainer = "harness.explain.explainer:Explainer"
     converter_imports: tuple[str, ...] = ()  # slow ones, which a fork server does ahead
     file_options: tuple[str, ...] = ()  # options of `convert` that name a file
 
     needs_torch = True  # false where a cell imports neither torch nor transformers
     is_reference = False
+    takes_a_build = False  # it is no Python package: `install` and `releases` serve a matrix, and `build` a variant
     reads_tokenizer = False  # whether a variant's `path` has a Hugging Face tokenizer
     own_mpi = False  # whether its ranks call MPI_Init, and so need an Open MPI job
     rehearsal_note = ""  # where its multi-GPU code can run on the CPU: what that leaves out
@@ -51,6 +62,20 @@ class Engine:
         """Raises ValueError for an option that would be ignored."""
         if variant.convert and not self.converts(variant):
             raise ValueError("`convert` applies only to a backend that has a converter, and only without `path`")
+        if variant.build and not self.takes_a_build:
+            raise ValueError("`build` applies only to an engine that is not a Python package. Use `python`")
+
+    def lacks(self, variant: Variant | None = None) -> str:
+        """What has to be installed before it can run, with the command."""
+        return ""
+
+    def conversion_for(self, dtypes: Sequence[str]) -> dict[str, Any]:
+        """The `convert` table with which `check` can run these dtypes."""
+        return {}
+
+    def files(self, path: Path) -> list[Path]:
+        """All that make up an artifact."""
+        return sorted(path.iterdir()) if path.is_dir() else [path]
 
     def recognises(self, path: Path) -> bool:
         """Whether the path is one of its artifacts, sound or not."""
@@ -121,6 +146,18 @@ class Engine:
         return {}
 
     # Versions
+
+    def environment(self, variant: Variant, base: Environment, role: str, index: Index) -> Environment:
+        """What its converter or its runtime needs beyond the libraries of `base`."""
+        return base
+
+    def releases(self) -> list[str]:
+        """Newest first."""
+        raise NotImplementedError
+
+    def install(self, version: str) -> dict[str, str]:
+        """The variables by which `environment` finds that release. Raises `CannotInstall`."""
+        raise NotImplementedError
 
     def cuda_requirements(self, versions: Mapping[str, str]) -> list[str]:
         """What a release needs beside it on a GPU."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +62,9 @@ def refuse_impostor(path: Path) -> None:
 def digest(value: Any) -> str:
     """A name for a JSON value that does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def stamp(paths: Iterable[Path]) -> str:
+    """Changes whenever one of the files is written or replaced, and costs no reading."""
+    stats = [(str(path), path.stat()) for path in paths if path.exists()]
+    return digest([(path, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in stats])

@@ -38,7 +38,7 @@ class Index:
     def __init__(self, wheels: Path | None = None) -> None:
         if wheels and not wheels.is_dir():
             raise HarnessError(f"--wheels: there is no folder {wheels}.")
-        self._wheels = wheels and wheels.resolve()
+        self.wheels = wheels and wheels.resolve()
         self.source = ["--no-index", "--offline", f"--find-links={wheels.resolve().as_uri()}"] if wheels else []
 
     def resolve(self, requirements: Sequence[str], *, prefer: Sequence[str] = ()) -> dict[str, str]:
@@ -66,7 +66,7 @@ class Index:
         """Newest first, and only those that have a wheel for this Python."""
         from unearth import PackageFinder  # it brings an HTTP client, which a plain run has no use for
 
-        indexes, links = ([], [str(self._wheels)]) if self._wheels else _locations()
+        indexes, links = ([], [str(self.wheels)]) if self.wheels else _locations()
         finder = PackageFinder(index_urls=indexes, find_links=links, only_binary=[":all:"])
         if not indexes:
             finder.sources = [source for source in finder.sources if source["type"] != "index"]
@@ -75,6 +75,24 @@ class Index:
         except Exception as error:  # its HTTP client's errors have no base of its own
             raise HarnessError(f"The releases of {package} cannot be listed: {error}") from error
         return [str(x) for x in sorted(SpecifierSet(bounds).filter(found), reverse=True)]
+
+    def source_release(self, package: str, version: str) -> Path:
+        """A folder of the cache with the unpacked source archive, of the newest release where no version is given."""
+        from unearth import PackageFinder
+
+        indexes, links = ([], [str(self.wheels)]) if self.wheels else _locations()
+        path = cache.entry("packages", f"{package}-{version or 'newest'}-source")
+        if not cache.has(path):
+            finder = PackageFinder(index_urls=indexes, find_links=links, no_binary=[":all:"])
+            with cache.work_folder() as folder:
+                try:
+                    if not (found := finder.find_best_match(f"{package}=={version}" if version else package).best):
+                        raise LookupError("the index has none")
+                    finder.download_and_unpack(found.link, folder / "source", folder)
+                except Exception as error:
+                    raise CannotInstall(f"the source of {package} {version} cannot be had: {error}") from error
+                cache.publish(folder / "source", path)
+        return path
 
     def _uv(self, arguments: list[str], requirements: Sequence[str]) -> None:
         """Requirements go in through stdin, so that none can be taken for an option."""

@@ -89,6 +89,17 @@ class Tokenize(Job[list[list[int]]]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CompareTokenizers(Job[list[tuple[str, str]]]):
+    """Returns each way in which an artifact's own tokenizer differs from the reference's, and an example."""
+
+    module = "tokenizers"
+    reader: str  # module:Class, an OwnTokenizer
+    artifact: str
+    path: str
+    prompts: list[Prompt]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Convert(Job[None]):
     module = "convert"
     converter: str  # module:function
@@ -98,11 +109,14 @@ class Convert(Job[None]):
 
 @dataclass(frozen=True, kw_only=True)
 class Rounding:
-    """Of the reference: by a recipe, or by a precision of a backend's own."""
+    """Of the reference: by a recipe, by a precision of a backend's own, or by taking an artifact's weights."""
 
     recipe: dict[str, str] = field(default_factory=dict)  # each tensor's storage
     backend: str = ""
     precision: str = ""
+    reader: str = ""  # module:Class, a WeightReader
+    artifact: str = ""
+    options: Config = field(default_factory=dict)  # the variant's `load` table, where it bears on the kernels
     inputs_too: bool = False  # the precision is computed in, and not only stored
 
 

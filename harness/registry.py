@@ -12,7 +12,10 @@ from harness.spelling import nearest
 _BUILT_IN = {
     "ctranslate2": "harness.engines.ctranslate2.engine:CTranslate2Engine",
     "transformers": "harness.engines.transformers.engine:TransformersEngine",
+    "llama.cpp": "harness.engines.llama_cpp.engine:LlamaCppEngine",
+    "onnxruntime": "harness.engines.onnxruntime.engine:OnnxRuntimeEngine",
 }
+REQUIRED = ("ctranslate2", "transformers")  # the others are extras, and yield their names to users' backends
 DEFAULT = "ctranslate2"  # converts for `check`, where neither an artifact nor --engine says which
 _ENTRY_POINTS = "harness.engines"
 
@@ -25,11 +28,16 @@ def engines() -> dict[str, Engine]:
     }
 
 
+@cache
+def registered_backends() -> dict[str, str]:
+    return {point.name: point.value for point in importlib.metadata.entry_points(group="harness.backends")}
+
+
 def find(backend: str) -> Engine:
     """The engine of a variant's `backend`. Any other name is a bare backend, and gets the defaults."""
-    if backend in _BUILT_IN:
+    if backend in REQUIRED:
         return _load(backend)
-    if backend in engines():
+    if backend in engines() and backend not in registered_backends():
         return engines()[backend]
     bare = Engine()
     bare.name = bare.backend = backend

@@ -139,7 +139,11 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
 def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
     update: dict[str, Any] = {"limits": limits.model_copy(update=variant.limits.model_dump(exclude_none=True))}
     if variant.path:
-        update["path"] = str((folder / Path(variant.path).expanduser()).resolve())
+        path = folder / Path(variant.path).expanduser()
+        # In the hub's cache a file is a link to a blob, which has neither its name nor its neighbours.
+        update["path"] = str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
+    if variant.build:
+        update["build"] = str((folder / Path(variant.build).expanduser()).resolve())
     if variant.python:
         # Not resolved: a virtual environment's python is a link, and is itself only by that name.
         update["python"] = str(folder / Path(variant.python).expanduser())

@@ -39,7 +39,7 @@ PROBES = (
         "repeated",
     ),
     *("long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
-    *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality"),
+    *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized"),
 )
 
 MOST_NEW_TOKENS = 4096
@@ -182,6 +182,7 @@ class Variant(Section):
     dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
     path: Text | None = None
     python: Text | None = None  # of an existing environment, which is used unchanged
+    build: Text | None = None  # the folder of the user's own build of the engine
     convert: Table = {}
     load: Table = {}
     decode: Table = {}

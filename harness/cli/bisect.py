@@ -85,7 +85,7 @@ def _releases(axis: str, ends: tuple[str, str], installer: Installer) -> list[st
     first, last = (matrix.combinations(parse_vary([f"{axis}={end}"]), installer)[-1][axis] for end in ends)
     if first.wheel or last.wheel or Version(first.version) >= Version(last.version):
         raise HarnessError(f"--from and --to are releases, the older first; these are {ends[0]} and {ends[1]}.")
-    between = installer.index.releases(first.package, f">{first.version},<{last.version}")
+    between = installer.releases(first.package, f">{first.version},<{last.version}")
     return [first.version, *reversed(between), last.version]
 
 

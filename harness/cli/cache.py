@@ -14,7 +14,7 @@ _KINDS = {
     "conversions": "converted models",
     "seeded": "seeded models and miniatures",
     "packages": "library versions for the matrix, and the private Open MPI",
-    "stand-ins": "the library for rehearsing tensor parallel",
+    "compiled": "small libraries that engines are driven through",
     "resolutions": "which of them make up an environment",
     "rounded": "the reference's output with an artifact's rounding",
     "shapes": "models' sizes, for planning",

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from harness import cache, registry
+from harness.case.schema import Variant
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task, size
 from harness.cluster.transport import World
-from harness.engine import Engine
+from harness.engine import RUNTIME, Engine
 from harness.errors import HarnessError
+from harness.index import Index
 from harness.jobs import TryBackend
 from harness.options import DEFAULT_TIMEOUT
 from harness.report.terminal import show_table
@@ -49,10 +51,16 @@ def _hosts(pool: Pool) -> Iterator[Check]:
 
 async def _library(pool: Pool, engine: Engine) -> Check:
     name, packages = engine.name, f"torch {engine.package}" if engine.needs_torch else engine.package
+    if lacking := engine.lacks():
+        return Check(name, "absent", lacking)
+    try:
+        environment = engine.environment(Variant(backend=name), base_environment(), RUNTIME, Index())
+    except HarnessError as error:
+        return Check(name, "broken", str(error))
     task = Task(
         job=TryBackend(backend=name),
         label=name,
-        environment=base_environment(),
+        environment=environment,
         preload=WITHOUT_TORCH,
         timeout=DEFAULT_TIMEOUT,
         device="cuda" if pool.cluster.gpus else "cpu",
@@ -60,9 +68,14 @@ async def _library(pool: Pool, engine: Engine) -> Check:
     async with pool.run(task) as outcome:
         if outcome.failure:
             return Check(name, "broken", f"{outcome.failure.reason}. Run: pip install --force-reinstall {packages}")
-        versions = ", ".join(f"{package} {version}" for package, version in outcome.versions.items())
+        found = {k: v for k, v in environment.versions.items() if k == engine.package} | outcome.versions
+        versions = ", ".join(f"{package} {version}" for package, version in found.items())
         if lacking := outcome.values[0]:
-            return Check(name, "broken", f"{versions}: {lacking}. Install its CUDA build, or use --device cpu.")
+            return Check(
+                name,
+                "broken" if engine.name in registry.REQUIRED else "ok",
+                f"{versions}: {lacking}. Install its CUDA build, or use --device cpu.",
+            )
         return Check(name, "ok", versions)
 
 

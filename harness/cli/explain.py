@@ -7,6 +7,7 @@ from harness import api
 from harness.case.case import find_case, names_a_model
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
+from harness.compare.verdict import FaultKind
 from harness.errors import HarnessError
 from harness.explain.explain import Explanation, explain, to_explain
 from harness.options import CheckOptions, Settings
@@ -44,7 +45,8 @@ def _show(explanation: Explanation) -> None:
             say(f"\n  Way round: {way.change}.", "bold")
             rest = "Beam search stays wrong; every other probe passes" if way.still_wrong else "Every probe passes"
             say(f"  Largest error: {_figure(way.before)} → {_figure(way.after)} on {cell.ranks} ranks. {rest}.")
-    say("" if explanation.causes else "\n  No hypothesis fits.")
+    in_its_files = any(probe.verdict.is_fault and probe.kind is FaultKind.FILES for probe in cell.probes)
+    say("" if explanation.causes or in_its_files else "\n  No hypothesis fits.")
     if explanation.ruled_out:
         say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")
     if failed := [way.change for way in explanation.ways_round if not way.works]:

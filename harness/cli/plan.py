@@ -51,6 +51,7 @@ def _case_or_model(name: str) -> Case:
     variants = {
         engine.variant_name or backend: {"backend": backend, "dtypes": engine.dtypes, "tensor_parallel": True}
         for backend, engine in registry.engines().items()
+        if not engine.lacks()
     }
     values = {"reference": {"model": name}, "variants": variants}
     case = build_case(values, name=name, folder=Path.cwd(), source="plan", command=("plan", name))

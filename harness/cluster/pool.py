@@ -217,5 +217,5 @@ class Pool:
             device=job.task.device,
             shared_gpu=place.shared_gpu,
             timeout=job.task.timeout,
-            env=env,
+            env=job.task.environment.variables | env,
         )

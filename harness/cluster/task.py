@@ -21,6 +21,7 @@ class Environment:
     python: str = sys.executable
     overlays: tuple[str, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)  # what it should hold
+    variables: dict[str, str] = field(default_factory=dict)  # which name what is not a Python package
 
     def confirm(self, imported: dict[str, str]) -> None:
         """A result must never be shown under a version that did not produce it."""

@@ -11,6 +11,8 @@ from harness.trace.golden import Beam, Golden
 from harness.trace.noise import (
     FORCED_RMS,
     FORCED_WORST,
+    OWN_KERNELS,
+    OWN_WEIGHTS,
     RMS,
     SATURATED,
     SUMS_RMS,
@@ -64,6 +66,7 @@ class Budget:
     multiples: Multiples
     # Weights were only rounded, in this way, so the golden says exactly what to expect.
     rounded_to: str | None = None
+    kernels: Noise | None = None  # against the reference with those weights, where the engine rounds as it computes
     step: float = 2.0**-24  # the relative rounding of a score that the engine itself adds up
 
     def level(self, names: Sequence[str], *, forced_only: bool = False) -> Level:
@@ -94,7 +97,7 @@ class Budget:
 
     def between_cells(self) -> "Budget":
         """For two outputs that were each rounded."""
-        budget = self.exact() if self.rounded_to else self  # both have the same rounded weights
+        budget = self.sharpest()  # both have the same rounded weights
         parts = tuple(part.scaled(math.sqrt(2)) for part in budget.parts)
         return replace(budget, parts=parts, step=self.step * math.sqrt(2))
 
@@ -102,8 +105,16 @@ class Budget:
     def beams(self) -> tuple[list[Beam], "Budget"]:
         """The searches to expect, and the budget for their scores."""
         if self.rounded_to and (rounded := self.golden.rounded_beams.get(self.rounded_to)) is not None:
-            return rounded, self.exact()
+            return rounded, self.sharpest()
         return self.golden.beams, self
+
+    def sharpest(self) -> "Budget":
+        """Against the reference with the same weights, where those are known."""
+        if not self.rounded_to:
+            return self
+        return (
+            Budget(self.golden, (self.golden.noise["float32"], self.kernels), ROUNDED) if self.kernels else self.exact()
+        )
 
     def exact(self) -> "Budget":
         return Budget(self.golden, (self.golden.noise["float32"],), EXACT)
@@ -111,6 +122,8 @@ class Budget:
 
 def budget_for(golden: Golden, loaded: Loaded) -> Budget:
     """Judges a model by how it is stored and how it computes, together."""
+    if OWN_WEIGHTS in golden.noise:
+        return _on_own_weights(golden, loaded)
     floor = golden.noise["float32"]
     roundings = [dtype for dtype in loaded.stored if dtype not in ("float32", *loaded.computed.split("_"))]
     # A checkpoint that is already in a precision loses nothing by being stored in it.
@@ -128,6 +141,17 @@ def budget_for(golden: Golden, loaded: Loaded) -> Budget:
     return Budget(
         golden, (floor, *stored), STORED_ONLY, rounded_to=golden.rounded_as or (loaded.stored[0] if uniform else None)
     )
+
+
+def _on_own_weights(golden: Golden, loaded: Loaded) -> Budget:
+    floor, weights = golden.noise["float32"], golden.noise[OWN_WEIGHTS]
+    if loaded.computed != "float32":
+        kernels = _noise(golden, OWN_KERNELS)
+        return Budget(golden, (floor, kernels, weights), ROUNDED, rounded_to=golden.rounded_as, kernels=kernels)
+    if not golden.rounded_as:
+        return Budget(golden, (floor,), EXACT)
+    floor = floor.scaled(EXACT.position / STORED_ONLY.position)
+    return Budget(golden, (floor, weights), STORED_ONLY, rounded_to=golden.rounded_as)
 
 
 def _noise(golden: Golden, name: str) -> Noise:

@@ -14,4 +14,4 @@ _BY_TASK = {
 def required_probes(task: str, loaded: Loaded) -> set[str]:
     """Beams, threads, a pooler and a vocabulary are optional. A code path that the backend names is not."""
     paths = {name for mode in loaded.modes[1:] for name in (mode, f"long-{mode}")}
-    return {*_EVERY_TASK, *_BY_TASK[task], *paths, "production", "sharded", "ranks", "quality"}
+    return {*_EVERY_TASK, *_BY_TASK[task], *paths, "production", "unoptimized", "sharded", "ranks", "quality"}

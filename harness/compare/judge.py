@@ -74,7 +74,7 @@ def judge(
     else:
         used = max(finding.used or 0 for finding in findings)
         judgement = Judgement(verdict=Verdict.PASS, reason=f"{used:.0%} of the budget", findings=findings)
-    sharpest = budget.exact() if budget.rounded_to else budget
+    sharpest = budget.sharpest()
     sharp = sharpest.multiples == EXACT
     hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
     notes = _notes(golden, first, hides_below)

@@ -1,6 +1,5 @@
 """Holds teacher-forced log-probabilities to the budget."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from harness.compare.budget import Budget
 from harness.compare.verdict import Finding, Verdict
+from harness.printable import quoted
 from harness.trace.golden import Entry, Golden
 from harness.trace.noise import fold, position_errors, rms
 from harness.trace.sketch import (
@@ -78,14 +78,14 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
     level, difference = budget.level(names, forced_only=forced_only), values - wanted
     errors = position_errors(difference)
     ratios = {"rms": float(rms(errors)) / level.rms, "position": float(errors.max()) / level.position}
-    limits = vars(budget.multiples) | {"rounded": budget.exact().multiples.rms}
+    limits = vars(budget.multiples) | {"rounded": budget.sharpest().multiples.rms}
     worst = int(errors.argmax())
     where = _worst_token(*places[worst], values[worst], wanted[worst], piece)
     if not forced_only:
         slices = rms(difference[:, SUMS], axis=0) / level.slices
         ratios["slice"] = float(slices.max())
     if budget.rounded_to:
-        ratios["rounded"] = _against_rounded(difference, names, budget.rounded_to, budget.exact())
+        ratios["rounded"] = _against_rounded(difference, names, budget.rounded_to, budget.sharpest())
 
     shares = {measure: ratio / limits[measure] for measure, ratio in ratios.items()}
     used = max(shares.values())
@@ -125,20 +125,16 @@ def place(entry: Entry, step: int) -> str:
     return f"{entry.name}, step {step}"
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def times(ratio: float) -> str:
     return f"{float(f'{ratio:.2g}'):,.0f}×" if 100 <= ratio < 1e9 else f"{ratio:.3g}×"
 
 
-def _against_rounded(difference: Floats, names: list[str], dtype: str, exact: Budget) -> float:
-    shifts = np.concatenate([exact.golden[name].shifts[dtype] for name in names])
-    forced = float(rms(difference[:, FORCED] - shifts[:, 0])) / exact.level(names, forced_only=True).rms
+def _against_rounded(difference: Floats, names: list[str], dtype: str, budget: Budget) -> float:
+    shifts = np.concatenate([budget.golden[name].shifts[dtype] for name in names])
+    forced = float(rms(difference[:, FORCED] - shifts[:, 0])) / budget.level(names, forced_only=True).rms
     if difference.shape[1] == 1:
         return forced
-    return max(forced, float(rms(fold(difference)[:, 1] - shifts[:, 1]) / rms(exact.level(names).slices)))
+    return max(forced, float(rms(fold(difference)[:, 1] - shifts[:, 1]) / rms(budget.level(names).slices)))
 
 
 def _wrong_top_token(actual: Sketches, budget: Budget, piece: Piece) -> str:

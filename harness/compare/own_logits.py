@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.compare.budget import Budget
-from harness.compare.logits import quoted
 from harness.compare.verdict import FaultKind, Finding, Verdict
+from harness.printable import quoted
 from harness.trace.sketch import TOP_COLUMNS
 from harness.trace.trace import Output, Trace
 
@@ -21,7 +21,7 @@ LEAST_SHARE_OF_A_TIE = 0.1  # code paths that agreed on these requests may round
 def limit(trace: Trace, budget: Budget) -> float:
     """How far, in nats, a generated token may be behind the engine's best."""
     names = [entry.name for entry in budget.golden.entries if entry.group != "long"]
-    exact, tie = budget.exact().tie(names), budget.tie(names)
+    exact, tie = budget.exact().tie(names), budget.sharpest().tie(names)
     if trace.loaded.computed == "float32":
         return exact
     if list(trace.loaded.modes) == ["forward"]:

@@ -13,7 +13,7 @@ from harness.trace.weights import PLUS_ONE, STORAGES, StoredTensor, Weight, laye
 
 # A type's rounding, as a share of a tensor's norm. int8's is under 0.01 for normal weights, and more with outliers.
 _ROUNDING = {"float32": 1e-6, "float16": 3e-4, "bfloat16": 2e-3, "int8": 1.2e-2}
-_NEAR = 0.5  # an unrelated tensor is about 1.4 away, and a fine-tuned one well under this
+NEAR = 0.5  # an unrelated tensor is about 1.4 away, and a fine-tuned one well under this
 _RESHAPED = 0.05  # a converter that moves a factor from one tensor into another changes both by more
 _MOST_NAMED = 3
 
@@ -38,18 +38,24 @@ def compare_weights(tensors: Iterable[StoredTensor], weights: Sequence[Weight]) 
         return WeightsLink(Finding("weights", Verdict.PASS, reason), _recipe(matches))
 
     problems = [*map(_how_it_differs, differing), *_swaps(misplaced), *(f"{name} is missing" for name in missing)]
-    if _is_another_checkpoint(differing):
+    another = [each.weights[0].name for each in differing] if _is_another_checkpoint(differing) else []
+    plainly_wrong = len(differing) == 1 or any(x.wrong_row is not None or x.distance < _RESHAPED for x in differing)
+    finding = wrong_weights(problems, another, len(found))
+    return WeightsLink(finding, _recipe(matches), may_be_equivalent=not plainly_wrong)
+
+
+def wrong_weights(problems: Sequence[str], retrained: Sequence[str], total: int) -> Finding:
+    """`retrained` names the tensors that differ, where they do so as another checkpoint's would."""
+    if retrained:
         reason = (
-            f"this is another checkpoint of this model: {len(differing)} of {len(found)} tensors differ a little from "
+            f"this is another checkpoint of this model: {len(retrained)} of {total} tensors differ a little from "
             "the reference's. Look for a base model in place of its fine-tune, or an adapter left unmerged"
         )
-        where = f"Such as: {', '.join(each.weights[0].name for each in differing[:_MOST_NAMED])}."
+        where = f"Such as: {', '.join(retrained[:_MOST_NAMED])}."
     else:
         more = f"; and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
         reason, where = f"the weights are not the reference's: {'; '.join(problems[:_MOST_NAMED])}{more}", ""
-    plainly_wrong = len(differing) == 1 or any(x.wrong_row is not None or x.distance < _RESHAPED for x in differing)
-    finding = Finding("weights", Verdict.DRIFT, reason, where, kind=FaultKind.FILES)
-    return WeightsLink(finding, _recipe(matches), may_be_equivalent=not plainly_wrong)
+    return Finding("weights", Verdict.DRIFT, reason, where, kind=FaultKind.FILES)
 
 
 def is_uniform(recipe: Recipe, weights: Sequence[Weight], dtype: str) -> bool:
@@ -85,11 +91,11 @@ def _how_it_differs(each: Match) -> str:
         return f"{weight.name} has one wrong {'row' if weight.width else 'value'}, number {each.wrong_row}"
     if _is_scaled(each):
         return f"{weight.name} is scaled by {each.scale:.4g}"
-    return f"{weight.name} differs a little" if each.distance < _NEAR else f"{weight.name} has other values"
+    return f"{weight.name} differs a little" if each.distance < NEAR else f"{weight.name} has other values"
 
 
 def _is_another_checkpoint(differing: Sequence[Match]) -> bool:
-    near = [each for each in differing if each.distance < _NEAR and each.wrong_row is None]
+    near = [each for each in differing if each.distance < NEAR and each.wrong_row is None]
     trained = len(near) > 2 or (len(near) == 2 and not any(map(_is_scaled, near)))
     return trained and 2 * len(near) >= len(differing)
 

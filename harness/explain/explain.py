@@ -41,7 +41,11 @@ async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
     if not cell.trace:
         result.untested["every hypothesis"] = "the worker left no output"
         return result
-    subject = await subject_of(cell, run, pool)
+    try:
+        subject = await subject_of(cell, run, pool)
+    except Untested as why:
+        result.untested["every hypothesis about its output"] = str(why)
+        return result
 
     explainer: Explainer = pkgutil.resolve_name(subject.variant.engine.explainer)(subject)
     shrinking = asyncio.ensure_future(shrink(subject))

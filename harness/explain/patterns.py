@@ -15,6 +15,7 @@ _CONTRASTS = (
     ("single", "random", "for a request that is alone", "with the same requests in one batch"),
     ("repeated", "random", "after another, long request has been served", "with the same requests before it"),
     ("concurrent", "single", "when requests run at the same time", "with the same requests in turn"),
+    ("random", "unoptimized", "in the engine's optimized graph", "with its optimizations switched off"),
     ("cached", "random", "when decoding token by token", "with the same requests in one pass"),
     ("prefill", "random", "when a prompt is prefilled and then decoded", "with the same requests in one pass"),
     ("forward", "random", "in one forward pass", "with the same requests token by token"),

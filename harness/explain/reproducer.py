@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from harness.engine import RUNTIME
 from harness.explain.explainer import Script
 from harness.explain.subject import Subject, Untested
 from harness.files import write_atomically
@@ -48,6 +49,8 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, par
         facts=facts,
         shrunk=shrunk,
         recipe=subject.rounding.recipe if subject.rounding else {},
+        weight_reader=subject.rounding.reader if subject.rounding else "",
+        variables=subject.run.environment(variant, RUNTIME).variables | variant.env,
         reference=reference,
         source=str(source),
         artifact=str(subject.path),

@@ -14,6 +14,7 @@ from harness.cluster.task import Outcome, Task
 from harness.compare.budget import Budget, budget_for
 from harness.compare.logits import compare_logits, expected_sketches
 from harness.compare.verdict import Verdict
+from harness.engine import RUNTIME
 from harness.jobs import Loading, Rounding, RunProbes
 from harness.messages import Job
 from harness.report.model import CellResult
@@ -61,7 +62,7 @@ class Subject:
     @cached_property
     def budget(self) -> Budget:
         budget = budget_for(self.golden, self.trace.loaded)
-        return budget.exact() if self.rounding else budget
+        return budget.sharpest() if self.rounding else budget
 
     @cached_property
     def errors(self) -> dict[str, float]:
@@ -123,10 +124,11 @@ class Subject:
 async def subject_of(cell: CellResult, run: CaseRun, pool: Pool) -> Subject:
     variant, golden = run.case.variants[cell.variant], await run.prepared.recorded()
     path, trace = (await run.artifact(variant)).path, load_trace(run.settings.report_dir / cell.trace)
-    expected = await run.artifacts.expect(
-        golden, variant, trace.loaded, await run.artifacts.inspect(variant, path, golden)
-    )
-    if not expected.rounding or not (rounded := await run.artifacts.run_rounded(golden, expected.rounding)):
+    found = await run.artifacts.inspect(variant, path, golden, run.environment(variant, RUNTIME))
+    expected = await run.artifacts.expect(golden, variant, trace.loaded, found)
+    if expected.unjudged:
+        raise Untested(expected.unjudged)
+    if not expected.rounding or not (rounded := await run.artifacts.rounded.get(golden, expected.rounding)):
         return Subject(cell, run, pool, expected.golden, trace, path, expected.golden)
     pairs = zip(golden.entries, rounded.differences, strict=True)
     entries = [replace(entry, sketch=Sketch(entry.sketch.values + moved, entry.sketch.top)) for entry, moved in pairs]

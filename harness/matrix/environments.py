@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import cache as remembered
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from harness import cache
+from harness import cache, registry
 from harness.cluster.task import Environment
 from harness.engine import Engine
 from harness.files import digest, read_json, write_json
@@ -23,14 +24,25 @@ class Installer:
     def __init__(self, wheels: Path | None = None, announce: Callable[[str], None] = lambda _: None) -> None:
         self.index, self._announce = Index(wheels), announce
 
+    def releases(self, package: str, bounds: str = "") -> list[str]:
+        """Newest first."""
+        if engine := _built(package):
+            return list(SpecifierSet(bounds).filter(engine.releases()))
+        return self.index.releases(package, bounds)
+
     def environment(self, pins: Sequence[Pin], *, cuda_for: Engine | None = None) -> Environment:
         """Raises `CannotInstall`. `cuda_for` adds the CUDA libraries that this release of the engine was built for."""
         versions = base_environment().versions | {pin.package: pin.version for pin in pins}
+        variables: dict[str, str] = {}
+        for pin in pins:
+            if engine := _built(pin.package):
+                variables |= engine.install(pin.version)
+        pins = [pin for pin in pins if not _built(pin.package)]
         wanted = [pin.requirement for pin in pins if pin.wheel or not _in_base(pin.package, pin.version)]
         if cuda_for and cuda_for.package in versions:
             wanted += cuda_for.cuda_requirements(versions)
         if not wanted:
-            return Environment(versions=versions)
+            return Environment(versions=versions, variables=variables)
         # A wheel that was built again under the same name is another wheel.
         wheels = {pin.package: pin for pin in pins if pin.wheel}
         contents = {name: _content(pin) for name, pin in wheels.items()}
@@ -48,7 +60,11 @@ class Installer:
                 layer = f"{name}-{version}{contents.get(name, '')}"
                 overlays.append(str(self.index.installed(layer, requirement, self._announce)))
                 versions |= {name: version} if name in versions else {}
-        return Environment(overlays=tuple(overlays), versions=versions)
+        return Environment(overlays=tuple(overlays), versions=versions, variables=variables)
+
+
+def _built(package: str) -> Engine | None:
+    return next((x for x in registry.engines().values() if x.package == package and x.takes_a_build), None)
 
 
 def _content(pin: Pin) -> str:

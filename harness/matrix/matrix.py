@@ -86,7 +86,7 @@ def combinations(axes: Axes, installer: Installer) -> list[Combination]:
         for wanted in axes[axis]:
             if isinstance(wanted, Pin):
                 yield wanted
-            elif newest := installer.index.releases(package)[: wanted.count]:
+            elif newest := installer.releases(package)[: wanted.count]:
                 yield from (Pin(package, version) for version in reversed(newest))
             else:
                 raise HarnessError(f"The package index has no release of {package}. Check the name.")
@@ -126,7 +126,7 @@ def used_by(variant: Variant, combination: Combination) -> Combination:
             return False
         return axis != "torch" or engine.needs_torch or variant.converts
 
-    return {} if variant.python else {axis: pin for axis, pin in combination.items() if is_used(axis)}
+    return {} if variant.python or variant.build else {axis: pin for axis, pin in combination.items() if is_used(axis)}
 
 
 def _libraries(variant: Variant, pins: Combination, installer: Installer, *, cuda: bool) -> Libraries:

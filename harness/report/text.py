@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 
 from harness.compare.faults import distinct_faults
-from harness.compare.logits import quoted
 from harness.compare.verdict import Verdict
-from harness.printable import one_line
+from harness.printable import one_line, quoted
 from harness.report.model import CellResult, ProbeResult
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.

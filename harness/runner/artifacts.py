@@ -1,25 +1,22 @@
 """What an artifact's own weights make of a golden: the weights link, and what the graph link is to expect."""
 
 import asyncio
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
-from harness import cache, registry
+from harness import registry
 from harness.case.schema import Variant
-from harness.cluster.pool import Pool
+from harness.cluster.task import Environment
+from harness.compare.closeness import compare_closeness
 from harness.compare.weights import WeightsLink, compare_weights, is_uniform
+from harness.engine import Engine
 from harness.errors import HarnessError
-from harness.files import digest
-from harness.jobs import Rounding, RunRounded
-from harness.messages import FailureKind
+from harness.jobs import Rounding
 from harness.protocol import Loaded
 from harness.runner.prepare import Prepared
-from harness.trace import store
-from harness.trace.golden import Beam, Golden
-from harness.trace.noise import Noise, fold, measure_noise, stored_only
-from harness.trace.sketch import Floats
+from harness.runner.rounded import RoundedRun, RoundedRuns
+from harness.trace.golden import Golden
+from harness.trace.noise import OWN_KERNELS, OWN_WEIGHTS, fold, measure_noise, stored_only
 
 _THIS_ARTIFACT = "this artifact"
 
@@ -30,6 +27,8 @@ class Inspection:
     weights: WeightsLink | None = None
     mixed: bool = False
     readable: bool = False  # whether a golden with weights could judge them
+    own: Rounding | None = None  # gives the reference the artifact's weights, where only the artifact has them
+    unread: str = ""  # why those could not be set beside the reference's
 
 
 @dataclass(frozen=True)
@@ -38,23 +37,21 @@ class Expectation:
     rounding: Rounding | None = None  # what gives the reference the artifact's weights, where they are rounded
     notes: tuple[str, ...] = ()
     unmeasured: str = ""  # why the golden's budget is wider than this artifact may have
-
-
-@dataclass(frozen=True)
-class RoundedRun:
-    differences: list[Floats]  # from the golden's sketches, by entry
-    noise: Noise
-    beams: list[Beam]
+    unjudged: str = ""  # why its numbers have nothing to be held to at all
 
 
 class Artifacts:
-    def __init__(self, prepared: Prepared, pool: Pool) -> None:
-        self._prepared, self._reference, self._pool = prepared, prepared.reference, pool
+    def __init__(self, prepared: Prepared) -> None:
+        self._reference, self.rounded = prepared.reference, RoundedRuns(prepared)
 
-    async def inspect(self, variant: Variant, path: Path, golden: Golden) -> Inspection:
+    async def inspect(self, variant: Variant, path: Path, golden: Golden, runtime: Environment) -> Inspection:
         """Reads the files once for all their cells, in a thread, so that the first cell need not wait."""
         # A user's backend may serve an engine's artifact too.
         if not (variant.path or variant.converts) or not (engine := registry.owner_of(path)):
+            return Inspection()
+        if engine.weight_reader:
+            if engine is variant.engine or (not variant.engine.package and _is_rounded(engine, path)):
+                return await self._own_weights(engine, path, golden, runtime)
             return Inspection()
 
         def read() -> Inspection:
@@ -73,6 +70,12 @@ class Artifacts:
         if not variant.engine.package and (own := await self._own_precisions(golden, variant, loaded)):
             return own
         rounded = [dtype for dtype in loaded.stored if dtype != "float32"]
+        if found.own:
+            return await self._on_own_weights(golden, variant, loaded, found)
+        if found.unread and variant.engine.weight_reader:
+            if rounded or loaded.computed != "float32":
+                return Expectation(golden, unjudged=found.unread)
+            return Expectation(golden, notes=(f"The weights link did not run: {found.unread}.",))
         if found.weights and (recipe := found.weights.recipe) is not None and rounded:
             return await self._by_recipe(golden, recipe, rounded, loaded, found)
         notes, unmeasured = [], ""
@@ -88,35 +91,30 @@ class Artifacts:
             unmeasured = "only some weights are rounded, and this golden cannot tell which"
         return Expectation(golden, notes=tuple(notes), unmeasured=unmeasured)
 
-    async def run_rounded(self, golden: Golden, rounding: Rounding) -> RoundedRun | None:
-        """On first need. None without the reference, or without that precision."""
-        name = digest([self._prepared.golden_digest, asdict(rounding)])
-        # A backend's own code may change between runs.
-        known = (self._pool.folder if rounding.precision else cache.root() / "rounded") / name
+    async def _own_weights(self, engine: Engine, path: Path, golden: Golden, runtime: Environment) -> Inspection:
+        own = Rounding(reader=engine.weight_reader, artifact=str(path))
+        run = await self.rounded.attempt(golden, own, runtime.variables)
+        if isinstance(run, str):
+            return Inspection(unread=run)
+        non_finite = {tensor.name: tensor.non_finite for tensor in run.tensors if tensor.non_finite}
+        return Inspection(non_finite, None if non_finite else compare_closeness(run.tensors), own=own)
 
-        async def measure() -> bool:
-            try:
-                source, memory = await self._reference.folder(), (await self._reference.shape()).recording_bytes
-            except HarnessError:
-                return False
-            job = RunRounded(path=str(source), golden=str(self._prepared.golden_file.path), rounding=rounding)
-            paths = (str(self._reference.case.folder), str(Path.cwd()))
-            task = replace(self._reference.task(job, "measuring noise"), memory=memory, import_paths=paths)
-            async with self._pool.run(task) as outcome:
-                if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
-                    return False
-                self._reference.value_of(outcome, "round")
-                cache.publish(outcome.folder / "0" / "rounded.safetensors", known)
-            return True
-
-        if not cache.has(known) and not await self._reference.once(str(known), measure):
-            return None
-        beams, arrays = store.load(known, version=1)
-        if not np.isfinite(arrays["differences"]).all():
-            return None
-        differences = np.split(arrays["differences"], np.cumsum([len(entry.target) for entry in golden.entries])[:-1])
-        noise = measure_noise(differences, [entry.group for entry in golden.entries], arrays["overturned"].tolist())
-        return RoundedRun(differences, noise, [Beam(**beam) for beam in beams])
+    async def _on_own_weights(self, golden: Golden, variant: Variant, loaded: Loaded, found: Inspection) -> Expectation:
+        sound = found.weights and (found.weights.may_be_equivalent or not found.weights.finding.verdict.is_fault)
+        if not found.own or not sound or not (run := await self.rounded.get(golden, found.own)):
+            # On weights that are wrong, the artifact would vouch for itself.
+            return Expectation(golden, unjudged="the weights link has to pass first")
+        rounded = any(tensor.error for tensor in run.tensors)
+        judged = _with_rounded_weights(golden, run, []) if rounded else golden
+        noise = {OWN_WEIGHTS: run.noise.scaled(1 if rounded else 0)}
+        if loaded.computed != "float32":
+            computing = await self.rounded.attempt(golden, replace(found.own, options=variant.load, inputs_too=True))
+            if isinstance(computing, str) or not computing.is_finite:
+                why = computing if isinstance(computing, str) else "the reference overflows when it is rounded so"
+                return Expectation(golden, unjudged=f"the kernels' noise is not known: {why}")
+            added = [both - weights for both, weights in zip(computing.differences, run.differences, strict=True)]
+            noise[OWN_KERNELS] = measure_noise(added, [entry.group for entry in golden.entries], [0] * len(added))
+        return Expectation(replace(judged, noise=golden.noise | noise), found.own if rounded else None)
 
     async def _by_recipe(
         self, golden: Golden, recipe: dict[str, str], rounded: list[str], loaded: Loaded, found: Inspection
@@ -127,7 +125,7 @@ class Artifacts:
         for dtype in rounded:
             if dtype in golden.rounded_beams and is_uniform(recipe, golden.weights, dtype):
                 return Expectation(replace(golden, rounded_as=dtype), rounding)
-        if run := await self.run_rounded(golden, rounding):
+        if run := await self.rounded.get(golden, rounding):
             return Expectation(_with_rounded_weights(golden, run, rounded), rounding)
         if found.mixed:
             return Expectation(golden, unmeasured="only some weights are rounded, and their noise takes the reference")
@@ -138,12 +136,19 @@ class Artifacts:
         if len(stored) > 1 or (not stored and loaded.computed in golden.noise):
             return None
         rounding = Rounding(backend=variant.backend, precision=stored[0]) if stored else None
-        if rounding and (run := await self.run_rounded(golden, rounding)):
+        if rounding and (run := await self.rounded.get(golden, rounding)):
             golden = _with_rounded_weights(golden, run, stored)
         computing = Rounding(backend=variant.backend, precision=loaded.computed, inputs_too=True)
-        if loaded.computed not in golden.noise and (run := await self.run_rounded(golden, computing)):
+        if loaded.computed not in golden.noise and (run := await self.rounded.get(golden, computing)):
             golden = replace(golden, noise=golden.noise | {loaded.computed: run.noise})
         return Expectation(golden, rounding if golden.rounded_as and loaded.computed == "float32" else None)
+
+
+def _is_rounded(engine: Engine, path: Path) -> bool:
+    try:
+        return engine.dtypes_for(path, "cpu") != ["float32"]
+    except HarnessError:
+        return False  # the backend may need no extra, or it may only have a file of that name
 
 
 def _with_rounded_weights(golden: Golden, run: RoundedRun, dtypes: list[str]) -> Golden:

@@ -14,15 +14,16 @@ from harness.cluster.pool import Pool
 from harness.cluster.task import Environment, Task
 from harness.compare.judge import Judgement, judge, judge_health
 from harness.compare.verdict import Finding, SkipCause, Verdict
-from harness.engine import CONVERTER
+from harness.engine import CONVERTER, RUNTIME
 from harness.errors import HarnessError
-from harness.files import digest
+from harness.files import digest, stamp
 from harness.index import Index
 from harness.jobs import Loading, RunProbes
 from harness.messages import Failure, FailureKind, Job
 from harness.options import Settings
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, RankResult, keep_trace
+from harness.runner import tokenizers
 from harness.runner.artifacts import Artifacts, Inspection
 from harness.runner.environments import WITHOUT_TORCH, base_environment, environment_of, with_torch
 from harness.runner.findings import judged_fields, with_audit
@@ -53,7 +54,7 @@ class Libraries:
 class CaseRun:
     def __init__(self, prepared: Prepared, pool: Pool, settings: Settings, libraries: Libraries) -> None:
         self.prepared, self.case, self.settings = prepared, prepared.reference.case, settings
-        self._pool, self._libraries, self.artifacts = pool, libraries, Artifacts(prepared, pool)
+        self._pool, self._libraries, self.artifacts = pool, libraries, Artifacts(prepared)
         self._results: dict[CellKey, asyncio.Task[CellResult]] = {}
 
     def start(
@@ -93,10 +94,13 @@ class CaseRun:
         impossible = cause is SkipCause.NOT_APPLICABLE
         return self.blank(cell, Verdict.SKIP, reason, skip_cause=cause, impossible=impossible, **fields)
 
-    def environments(self, variant: Variant) -> tuple[Environment, Environment]:
-        """The converter's and the runtime's."""
-        own = environment_of(variant.python) if variant.python else None
-        return own or self._libraries.converter, own or self._libraries.runtime
+    def environment(self, variant: Variant, role: str) -> Environment:
+        """The converter's, or the runtime's."""
+        base = self._libraries.converter if role == CONVERTER else self._libraries.runtime
+        base = environment_of(variant.python) if variant.python else base
+        if role == CONVERTER and not variant.converts:
+            return base
+        return variant.engine.environment(variant, base, role, self._libraries.index)
 
     async def _result(self, planned: Planned, resumable: Mapping[str, CellResult]) -> CellResult:
         cell, variant = planned.cell, self.case.variants[planned.cell.variant]
@@ -113,16 +117,12 @@ class CaseRun:
 
     async def artifact(self, variant: Variant) -> Artifact:
         if variant.converts:
-            return await self.prepared.reference.conversion(variant, self.environments(variant)[0])
+            return await self.prepared.reference.conversion(variant, self.environment(variant, CONVERTER))
         return Artifact(Path(variant.path) if variant.path else await self.prepared.reference.folder())
 
     async def _run(self, planned: Planned, variant: Variant, golden: Golden, artifact: Artifact) -> CellResult:
-        cell, engine, path, (converter, runtime) = (
-            planned.cell,
-            variant.engine,
-            artifact.path,
-            self.environments(variant),
-        )
+        cell, engine, path = planned.cell, variant.engine, artifact.path
+        converter, runtime = self.environment(variant, CONVERTER), self.environment(variant, RUNTIME)
         versions = dict(artifact.versions)
         if variant.converts:
             versions = {f"{engine.package}.{CONVERTER}": versions[engine.package], **versions}
@@ -130,18 +130,17 @@ class CaseRun:
             return self._failed(cell, artifact.failure, "convert", versions=versions, converted=False)
         self._check_call(variant, path, golden)
 
-        own_tokenizer = path if variant.path and engine.reads_tokenizer else None
-        tokenized = await self.prepared.reference.tokenized(golden, converter, own_tokenizer)
+        tokenized = await self._tokenizers(variant, path, golden, converter, runtime)
         try:
             task = self.task(RunProbes(loading=self.loading(cell, variant, path)), planned, variant)
         except Unsupported as error:
             return self.skip(cell, SkipCause.MACHINE, str(error), versions=versions)
-        inspecting = asyncio.ensure_future(self.artifacts.inspect(variant, path, golden))
+        inspecting = asyncio.ensure_future(self.artifacts.inspect(variant, path, golden, runtime))
         # A cell that only writes to its log is not getting anywhere.
         async with self._pool.run(replace(task, counts_io=False)) as outcome:
             runtime.confirm(outcome.versions)
-            # A worker that died has not said what it imported.
-            versions |= outcome.versions or {k: v for k, v in runtime.versions.items() if k == engine.package}
+            # A worker that died has not said what it imported, and an engine need not be a Python package.
+            versions |= {k: v for k, v in runtime.versions.items() if k == engine.package} | outcome.versions
             known = {"versions": versions, "seconds": outcome.seconds, "recorded_with": golden.provenance.versions}
             if outcome.failure:
                 ranks = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
@@ -153,8 +152,17 @@ class CaseRun:
         known |= judged_fields(golden, traces, judgement, outcome)
         return self.blank(cell, judgement.verdict, judgement.reason, **known)
 
+    async def _tokenizers(
+        self, variant: Variant, path: Path, golden: Golden, converter: Environment, runtime: Environment
+    ) -> list[Finding]:
+        reference, engine = self.prepared.reference, variant.engine
+        if engine.own_tokenizer:
+            return await tokenizers.of_artifact(reference, engine, path, runtime)
+        own = path if variant.path and engine.reads_tokenizer else None
+        return await tokenizers.of_prompts(reference, golden, converter, own)
+
     async def _judge(
-        self, cell: CellKey, golden: Golden, traces: list[Trace], found: Inspection, tokenized: Finding | None
+        self, cell: CellKey, golden: Golden, traces: list[Trace], found: Inspection, tokenized: list[Finding]
     ) -> tuple[Golden, Judgement]:
         """Also returns the golden, with what the artifact's rounding has added to it."""
         variant = self.case.variants[cell.variant]
@@ -164,15 +172,18 @@ class CaseRun:
         one_rank = load_trace(self.settings.report_dir / kept) if kept else None
         expected = await self.artifacts.expect(golden, variant, traces[0].loaded, found)
 
-        def judged(*findings: Finding | None) -> Judgement:
+        def judged(files: list[Finding]) -> Judgement:
             limits = {"max_kl": variant.limits.mean_kl, "max_changed_tokens": variant.limits.changed_tokens}
-            return judge(expected.golden, traces, one_rank=one_rank, files=[x for x in findings if x], **limits)
+            return judge(expected.golden, traces, one_rank=one_rank, files=files, **limits)
 
-        weights = found.weights.finding if found.weights else None
-        if found.weights and found.weights.may_be_equivalent and await self._graph_is_sound(cell, judged()):
+        if expected.unjudged:
+            files = [*tokenized, found.weights.finding] if found.weights else tokenized
+            return golden, judge_health(golden, traces, expected.unjudged, files)
+        weights = [found.weights.finding] if found.weights else []
+        if found.weights and found.weights.may_be_equivalent and await self._graph_is_sound(cell, judged([])):
             reason = "some tensors are laid out otherwise than the reference's, and give its output"
-            weights = Finding("weights", Verdict.PASS, reason)
-        judgement = judged(tokenized, weights)
+            weights = [Finding("weights", Verdict.PASS, reason)]
+        judgement = judged([*tokenized, *weights])
         if expected.unmeasured and judgement.verdict is Verdict.PASS:
             judgement = judge_health(golden, traces, expected.unmeasured)
         return expected.golden, replace(judgement, notes=[*judgement.notes, *expected.notes])
@@ -198,9 +209,10 @@ class CaseRun:
             raise HarnessError(f"{self.case.name}: {error}") from error
 
     def _identity(self, cell: CellKey, variant: Variant) -> str:
-        files = [(str(x), x.stat().st_mtime_ns) for x in sorted(Path(variant.path).glob("*"))] if variant.path else []
+        files = stamp(variant.engine.files(Path(variant.path))) if variant.path else ""
+        environments = [vars(self.environment(variant, role)) for role in (CONVERTER, RUNTIME)]
         where = [self.case.name, cell.id, self.prepared.device, self.prepared.golden_digest, self._libraries.asked]
-        return digest([where, variant.model_dump(mode="json"), files, list(map(vars, self.environments(variant)))])
+        return digest([where, variant.model_dump(mode="json"), files, environments])
 
     def loading(self, cell: CellKey, variant: Variant, path: Path) -> Loading:
         return Loading(
@@ -225,7 +237,7 @@ class CaseRun:
         return Task(
             job=replace(job, remote_code=self.case.reference.trust_remote_code),
             label=f"{self.prepared.reference.label}[{cell.id}]",
-            environment=self.environments(variant)[1],
+            environment=self.environment(variant, RUNTIME),
             preload=with_torch() if engine.needs_torch else WITHOUT_TORCH,
             env=env,
             import_paths=(str(self.case.folder), str(Path.cwd())),

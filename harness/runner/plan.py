@@ -76,6 +76,9 @@ def plan_cell(
 ) -> Planned:
     """Refuses only what is known not to work."""
     engine = variant.engine
+    if shape and shape.task not in engine.tasks:
+        served = f"{engine.title} is checked only on these kinds of model: {', '.join(engine.tasks)}"
+        return Planned(cell, skip=served, skip_cause=SkipCause.ENGINE)
     if shape and cell.ranks > 1 and (never := engine.obstacle(shape, variant, cell.ranks)):
         return Planned(cell, skip=never, skip_cause=SkipCause.NOT_APPLICABLE)
     gpus = cluster.gpus_of_one_launcher if device == "cuda" else 0

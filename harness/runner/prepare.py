@@ -54,6 +54,8 @@ class _NotHere(Exception):
 async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
     for name in {cell.variant for cell in cells}:
         variant = case.variants[name]
+        if not variant.python and (lacking := variant.engine.lacks(variant)):
+            raise HarnessError(lacking)
         if variant.path:
             variant.engine.check_artifact(Path(variant.path))
         if variant.path and not Path(variant.path).exists():

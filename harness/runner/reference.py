@@ -12,15 +12,12 @@ from harness.case.case import Case
 from harness.case.schema import Variant
 from harness.cluster.pool import Pool
 from harness.cluster.task import Environment, Outcome, Task
-from harness.compare.audit import compare_tokenized
-from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
 from harness.errors import HarnessError
 from harness.files import digest, read_json, write_json
 from harness.messages import Failure, FailureKind, Job
 from harness.options import Settings
 from harness.runner.environments import WITHOUT_TORCH, base_environment, with_torch
 from harness.shape import Shape
-from harness.trace.golden import Golden
 
 T = TypeVar("T")
 
@@ -50,8 +47,8 @@ class Reference:
         self.seeded = miniature or not case.reference.model
         self.revision: str | None = None
         self.fingerprint: dict[str, str] = {}  # lacks what could not be seen from here
-        self._pool, self._settings = pool, settings
-        self._path: Path | None = None
+        self.pool, self._settings = pool, settings
+        self.path: Path | None = None  # once its config and tokenizer are here
         self._begun: dict[str, asyncio.Future[Any]] = {}
 
     @property
@@ -76,11 +73,11 @@ class Reference:
 
     async def config(self) -> dict[str, Any]:
         """The full-size model's."""
-        if self.case.reference.architecture and (self.seeded or not self._path):
+        if self.case.reference.architecture and (self.seeded or not self.path):
             return self.case.reference.architecture
         await self._fetch(weights=False)
-        assert self._path
-        return dict(read_json(self._path / "config.json"))
+        assert self.path
+        return dict(read_json(self.path / "config.json"))
 
     async def shape(self) -> Shape:
         config = read_json(await self.folder() / "config.json") if self.miniature else await self.config()
@@ -88,7 +85,7 @@ class Reference:
             "shapes",
             digest([config, self.case.reference.trust_remote_code, base_environment().versions, _SHAPE_FORMAT]),
         )
-        code = str(self._path) if self._path and self.case.reference.trust_remote_code and not self.seeded else None
+        code = str(self.path) if self.path and self.case.reference.trust_remote_code and not self.seeded else None
         if not known.exists():
             write_json(known, asdict(await self._describe(jobs.Describe(config=config, path=code))))
         return Shape(**read_json(known))
@@ -101,8 +98,8 @@ class Reference:
             await self.once("quantizer", self._check_quantizer)
         if "weights" not in self.fingerprint:
             await self._fetch(weights=True)
-        assert self._path
-        return self._path
+        assert self.path
+        return self.path
 
     async def conversion(self, variant: Variant, converter: Environment) -> Artifact:
         source, engine = await self.folder(), variant.engine
@@ -117,7 +114,8 @@ class Reference:
         touched = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files.values()]
         layers = [Path(overlay).name for overlay in converter.overlays]
         path = cache.entry(
-            "conversions", digest([self.fingerprint, options, touched, versions, converter.python, layers])
+            "conversions",
+            digest([self.fingerprint, options, touched, versions, converter.python, layers, converter.variables]),
         )
 
         async def convert() -> Artifact:
@@ -125,7 +123,7 @@ class Reference:
                 task = self.task(
                     jobs.Convert(converter=engine.converter, path=str(source), options=options), "converting"
                 )
-                async with self._pool.run(replace(task, environment=converter, memory=memory)) as outcome:
+                async with self.pool.run(replace(task, environment=converter, memory=memory)) as outcome:
                     if outcome.failure:
                         return Artifact(path, versions, outcome.failure)
                     converter.confirm(outcome.versions)
@@ -133,41 +131,6 @@ class Reference:
             return Artifact(path, versions)
 
         return await self.once(str(path), convert)
-
-    async def tokenized(self, golden: Golden, environment: Environment, own: Path | None = None) -> Finding | None:
-        """The prompts through a variant's `own` tokenizer, or under another transformers than the golden's.
-
-        None where there is nothing to learn.
-        """
-        version, case = environment.versions.get("transformers"), self.case
-        recorded = golden.provenance.versions.get("transformers")
-        layers = [Path(overlay).name for overlay in environment.overlays if "tokenizers" in Path(overlay).name]
-        if self.seeded or golden.facts.task == "speech" or (version == recorded and not layers and not own):
-            return None
-        if not version or not (path := own or self._path):
-            return skipped("tokenizer", SkipCause.MACHINE, "it takes transformers, and the reference's tokenizer")
-        job = jobs.Tokenize(
-            path=str(path), prompts=case.prompts, source=case.source_language, target=case.target_language
-        )
-        asked = [job.prompts, job.source, job.target]
-        files = (
-            [(str(x), x.stat().st_ctime_ns) for x in sorted(own.iterdir())] if own else self.fingerprint["tokenizer"]
-        )
-        known = cache.entry("tokens", digest([files, asked, version, environment.python, layers]))
-        tokenizer = "the variant's own tokenizer" if own else f"transformers {version}"
-
-        async def tokenize() -> Finding:
-            if not cache.has(known):
-                task = self.task(job, "tokenizing")
-                async with self._pool.run(replace(task, environment=environment)) as outcome:
-                    if outcome.failure:
-                        reason = f"with {tokenizer}: {outcome.failure.reason.rstrip('.')}"
-                        return Finding("tokenizer", Verdict.CRASH, reason, kind=FaultKind.FILES)
-                    environment.confirm(outcome.versions)
-                    write_json(known, outcome.values[0])
-            return compare_tokenized(golden, read_json(known), tokenizer)
-
-        return await self.once(str(known), tokenize)
 
     async def architecture_notes(self) -> list[str]:
         """Values of `[reference.architecture]` that a seeded model does not have. A mistyped key is an error."""
@@ -215,14 +178,14 @@ class Reference:
                 weights=weights,
                 digests=str(cache.root() / "digests"),
             )
-            async with self._pool.run(replace(self.task(job, "fetching"), preload=WITHOUT_TORCH)) as outcome:
+            async with self.pool.run(replace(self.task(job, "fetching"), preload=WITHOUT_TORCH)) as outcome:
                 if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
                     raise Unavailable(
                         f"{reference.model} is not a folder here, and the hub does not give it. Check the name, "
                         f"the network and HF_TOKEN. ({outcome.failure.reason})"
                     )
                 found = self.value_of(outcome, "fetch")
-            self._path = Path(found.path)
+            self.path = Path(found.path)
             if not self.seeded:
                 self.revision, self.fingerprint = found.revision, found.fingerprint
 
@@ -235,7 +198,7 @@ class Reference:
             await self._describe(jobs.CheckQuantizer(config=quantization))
 
     async def _describe(self, job: Job[T]) -> T:
-        async with self._pool.run(self.task(job, "describing")) as outcome:
+        async with self.pool.run(self.task(job, "describing")) as outcome:
             return self.value_of(outcome, "describe")
 
     async def _seed(self) -> Path:
@@ -246,7 +209,7 @@ class Reference:
             task = self.task(
                 jobs.Seed(config=config, miniature=self.miniature, seed=seed, start=self._own_start), "seeding"
             )
-            async with self._pool.run(task) as outcome:
+            async with self.pool.run(task) as outcome:
                 self.value_of(outcome, "seed")
                 cache.publish(outcome.folder / "0" / "model", path)
         return path

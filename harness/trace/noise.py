@@ -12,6 +12,8 @@ RMS, WORST, SUMS_RMS, FORCED_RMS, FORCED_WORST, WORST_MARGIN = range(6)
 
 # int8 as it is computed by CPUs without VNNI, whose products saturate at 16 bits.
 SATURATED = "int8_saturated"
+# Measured for one artifact, and kept in no golden: what its own weights add, and what its kernels add to those.
+OWN_WEIGHTS, OWN_KERNELS = "own weights", "own kernels"
 
 
 def stored_only(dtype: str) -> str:

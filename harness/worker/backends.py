@@ -1,7 +1,6 @@
 """Finds a backend by its name, and holds it to the protocol."""
 
 import importlib
-import importlib.metadata
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +9,13 @@ from harness.errors import BrokenLibrary, HarnessError
 from harness.protocol import Load, Loaded, Unsupported
 from harness.worker.job import describe_error
 
-_ENTRY_POINTS = "harness.backends"
 _MODES = ("forward", "cached", "prefill")
 
 
 def find(name: str, needs: tuple[str, ...] = ()) -> Any:
     engine = registry.find(name)
     if ":" not in (target := engine.backend):
-        installed = {point.name: point.value for point in importlib.metadata.entry_points(group=_ENTRY_POINTS)}
-        if name not in installed:
+        if name not in (installed := registry.registered_backends()):
             known = ", ".join([*registry.engines(), *installed])
             raise HarnessError(f"There is no backend {name!r}. Use one of {known}, or write module:Class.")
         target = installed[name]

@@ -68,7 +68,8 @@ def imported_versions(packages: Iterable[str] = ()) -> dict[str, str]:
 def _imported_by_another_name(package: str, name: str) -> bool:
     if name in sys.modules or importlib.util.find_spec(name):
         return False
-    return any(file.parts[0].partition(".")[0] in sys.modules for file in importlib.metadata.files(package) or ())
+    files = [file for found in importlib.metadata.distributions(name=package) for file in found.files or ()]
+    return any(file.parts[0].partition(".")[0] in sys.modules for file in files)
 
 
 def describe_error(error: BaseException) -> str:

@@ -118,6 +118,14 @@ def as_rows(module: Any, weight: Tensor) -> Tensor:
     )
 
 
+def replace_weight(module: Any, name: str, rows: Tensor) -> None:
+    """With a tensor of its own, so that one it was tied to stays as it is."""
+    leaf = name.rpartition(".")[2]
+    old = getattr(module, leaf)
+    values = (rows.T if _is_transposed(module, old) else rows).reshape(old.shape).to(old).contiguous()
+    setattr(module, leaf, torch.nn.Parameter(values, requires_grad=False))
+
+
 @contextlib.contextmanager
 def int8_products(model: Any, *, saturating: bool = False) -> Iterator[None]:
     """Rounds the weights, and every linear layer's input: most of int8's noise is in the latter."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.compare.judge import judge
 from harness.compare.verdict import Verdict
+from harness.engine import CONVERTER
 from harness.engines.ctranslate2.folder import Folder, read_folder
 from harness.explain.subject import Cause, Subject, Untested
 from harness.spelling import counted
@@ -61,7 +62,7 @@ async def _fresh(subject: Subject, folder: Folder) -> Path:
     """Stored as the folder is, so that equal weights are equal bytes."""
     stored = "_".join(sorted(folder.stored, key=lambda dtype: dtype != "int8"))
     variant = subject.variant.model_copy(update={"path": None, "convert": {"quantization": stored}})
-    made = await subject.run.prepared.reference.conversion(variant, subject.run.environments(variant)[0])
+    made = await subject.run.prepared.reference.conversion(variant, subject.run.environment(variant, CONVERTER))
     if made.failure:
         raise Untested(f"no fresh conversion: {made.failure.reason}")
     return made.path

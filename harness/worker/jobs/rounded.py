@@ -1,7 +1,7 @@
 """Runs the reference with a rounding that its golden does not have."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from harness.jobs import Rounding, RunRounded
 from harness.messages import Context
 from harness.protocol import Unsupported
 from harness.trace import store
+from harness.trace.closeness import Closeness
 from harness.trace.golden import load_golden
-from harness.worker import backends, rounding
+from harness.worker import backends, own_weights, rounding
 from harness.worker.client import client_for
 from harness.worker.jobs import runs
 from harness.worker.precisions import OwnStorage
@@ -26,17 +27,27 @@ def run(context: Context, job: RunRounded) -> None:
     golden = load_golden(Path(job.golden))
     reference = load_reference(job.path, golden.facts, context)
     client = client_for(reference, golden, lambda: context.progress("measuring"))
-    with applied(job.rounding, reference.model):
+    tensors: list[Closeness] = []
+
+    def seen(tensor: Closeness) -> None:
+        context.progress("reading weights")
+        tensors.append(tensor)
+
+    with applied(job.rounding, reference.model, None if job.rounding.inputs_too else seen):
         differences, overturned = client.differences(golden.entries)
-        beams = search_again(client, golden.beams, golden.entries)
+        searches = not job.rounding.inputs_too and all(np.isfinite(each).all() for each in differences)
+        beams = search_again(client, golden.beams, golden.entries) if searches else []
+    description = {"beams": list(map(asdict, beams)), "tensors": list(map(asdict, tensors))}
     arrays = {"differences": np.concatenate(differences), "overturned": np.array(overturned, float)}
-    store.save(context.folder / "rounded.safetensors", version=1, description=list(map(asdict, beams)), arrays=arrays)
+    store.save(context.folder / "rounded.safetensors", version=1, description=description, arrays=arrays)
 
 
 @contextlib.contextmanager
-def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
+def applied(asked: Rounding | None, model: Any, seen: Callable[[Closeness], None] | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if asked and asked.precision:
+        if asked and asked.reader:
+            stack.enter_context(own_weights.applied(asked, model, seen))
+        elif asked and asked.precision:
             offered = getattr(backends.find(asked.backend), "precisions", ())
             if not (precision := next((x for x in offered if x.name == asked.precision), None)):
                 raise Unsupported(f"the backend has no precision {asked.precision!r}")

@@ -37,6 +37,8 @@ class Probes:
         yield "single", partial(self._forced, text[:1] + random, self._mode, alone=True)
         for mode in modes[1:]:
             yield mode, partial(self._forced, random, mode)
+        if hasattr(self._client.backend, "unoptimized"):
+            yield "unoptimized", self._unoptimized
         yield from self._own(production=production)
         yield "concurrent", self._concurrent
         # Where a prompt can be prefilled, feeding a long one token by token only takes time.
@@ -54,6 +56,10 @@ class Probes:
         for batch in [[entry] for entry in entries] if alone else self._client.batches(entries):
             sketches |= self._client.sketches(batch, mode)
         return ProbeRun(sketches=sketches)
+
+    def _unoptimized(self) -> ProbeRun:
+        with self._client.backend.unoptimized():
+            return self._forced(self._random, self._mode)
 
     def _concurrent(self) -> ProbeRun:
         if not self._loaded.concurrent and self._ranks > 1:

@@ -1,0 +1,108 @@
+"""llama.cpp from Python, through `binding.c` as it was compiled for one build."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.errors import HarnessError
+from harness.protocol import Unsupported
+from harness.trace.sketch import Floats
+
+# The coordinator finds the build, and tells its workers.
+BINDING, LIBRARIES, CONVERTER_SCRIPT = "HARNESS_LLAMA_BINDING", "HARNESS_LLAMA_LIBRARIES", "HARNESS_LLAMA_CONVERTER"
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "harness_errors": (c_char_p,),
+    "harness_start": (None, c_char_p),
+    "harness_load": (c_void_p, c_char_p, c_int, c_int),
+    "harness_open": (c_void_p, c_void_p, *[c_int] * 8),
+    "harness_close": (None, c_void_p),
+    "harness_forget": (None, c_void_p),
+    "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p),
+    "harness_quantize": (c_int, c_char_p, c_char_p, c_int, c_int),
+    "llama_supports_gpu_offload": (c_bool,),
+    "llama_model_get_vocab": (c_void_p, c_void_p),
+    "llama_vocab_n_tokens": (c_int, c_void_p),
+    "llama_vocab_bos": (c_int, c_void_p),
+    "llama_vocab_eos": (c_int, c_void_p),
+    "llama_vocab_is_eog": (c_bool, c_void_p, c_int),
+    "llama_tokenize": (c_int, c_void_p, c_char_p, c_int, c_void_p, c_int, c_bool, c_bool),
+    "ggml_quantize_requires_imatrix": (c_bool, c_int),
+    "ggml_quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
+}
+
+
+@cache
+def library() -> Any:
+    if BINDING not in os.environ:
+        raise HarnessError('llama.cpp runs only in a variant with `backend = "llama.cpp"`, which finds its build.')
+    loaded = ctypes.CDLL(os.environ[BINDING])
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    loaded.harness_start(os.fsencode(os.environ[LIBRARIES]))
+    return loaded
+
+
+def failure(what: str) -> Exception:
+    said = " ".join(library().harness_errors().decode(errors="replace").split())
+    if "unknown model architecture" in said:
+        return Unsupported(f"this build of llama.cpp is too old for the file: {said}")
+    return RuntimeError(f"llama.cpp cannot {what}: {said}")
+
+
+def quantize(source: Path, destination: Path, file_type: int, threads: int) -> None:
+    if library().harness_quantize(os.fsencode(source), os.fsencode(destination), file_type, threads):
+        raise failure("quantize the model")
+
+
+class LlamaModel:
+    def __init__(self, path: Path, *, vocabulary_only: bool = False, gpu_layers: int = 0) -> None:
+        self.pointer = library().harness_load(os.fsencode(path), vocabulary_only, gpu_layers)
+        if not self.pointer:
+            raise failure("load the model")
+        self._vocabulary = library().llama_model_get_vocab(self.pointer)
+        self.width: int = library().llama_vocab_n_tokens(self._vocabulary)
+        self.start_id: int = library().llama_vocab_bos(self._vocabulary)
+        self.end_id: int = library().llama_vocab_eos(self._vocabulary)
+
+    def stops_at(self, token: int) -> bool:
+        return bool(library().llama_vocab_is_eog(self._vocabulary, token))
+
+    def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        encoded = text.encode()
+        ids = np.empty(3 * len(encoded) + 8, np.int32)  # a space may become three byte tokens
+        count = library().llama_tokenize(
+            self._vocabulary, encoded, len(encoded), ids.ctypes.data, len(ids), add_special_tokens, True
+        )
+        return list(ids[: max(count, 0)].tolist())
+
+
+class LlamaContext:
+    """A cache for `tokens` tokens, shared by the sequences of a batch. `settings` are `harness_open`'s others."""
+
+    def __init__(self, model: LlamaModel, tokens: int, settings: Sequence[int]) -> None:
+        self.tokens, self._width = tokens, model.width
+        self._pointer = library().harness_open(model.pointer, tokens, *settings)
+        if not self._pointer:
+            raise failure("make a context")
+
+    def decode(self, items: Sequence[tuple[int, int, int, bool]]) -> Floats:
+        """Takes each token with its position, its sequence, and whether its logits are wanted. Gives those."""
+        table = np.array(items, np.int32)
+        logits = np.empty((int(table[:, 3].sum()), self._width), np.float32)
+        if status := library().harness_decode(self._pointer, len(table), table.ctypes.data, logits.ctypes.data):
+            raise failure(f"decode (status {status})")
+        return logits
+
+    def forget(self) -> None:
+        library().harness_forget(self._pointer)
+
+    def close(self) -> None:
+        library().harness_close(self._pointer)

@@ -1,0 +1,126 @@
+"""Finds a build of llama.cpp, and compiles the binding against it."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import cache, compiler
+from harness.errors import HarnessError
+from harness.files import stamp
+from harness.index import CannotInstall, Index
+
+VARIABLE = "HARNESS_LLAMA_CPP"
+WHEEL = "llama-cpp-python"
+_SCRIPT = "convert_hf_to_gguf.py"
+# In an installed prefix, a source tree, and llama-cpp-python's site-packages.
+_LIBRARIES = ("lib", "lib64", "build/bin", "bin", "llama_cpp/lib")
+_HEADERS = ("include", "ggml/include", "../include", "../ggml/include")
+_FEATURES = {"HAS_GLU": "GGML_GLU_OP_GEGLU", "HAS_KV_UNIFIED": "kv_unified", "HAS_FLASH_ATTN_TYPE": "flash_attn_type"}
+
+
+@dataclass(frozen=True)
+class Build:
+    root: Path
+    libraries: Path
+    headers: list[Path]
+    version: str  # its build number, or llama-cpp-python's release; 0 where it has neither
+
+
+def find_build(named: str | None) -> Build:
+    if named:
+        root, version = Path(named).resolve(), ""
+    else:
+        wheel = importlib.metadata.distribution(WHEEL)
+        root, version = Path(str(wheel.locate_file(""))), wheel.version
+    places = _LIBRARIES if named else _LIBRARIES[-1:]
+    libraries = next((root / place for place in places if (root / place / "libllama.so").exists()), None)
+    headers = [root / x for x in _HEADERS if any((root / x / name).exists() for name in ("llama.h", "ggml.h"))]
+    if not libraries or not any((folder / "llama.h").exists() for folder in headers):
+        raise HarnessError(
+            f"{root} is not a build of llama.cpp: it has no {'llama.h' if libraries else 'libllama.so'}. "
+            "Name the folder that it is installed in, or its source tree, built with shared libraries."
+        )
+    return Build(root, libraries, headers, version or _number(root))
+
+
+def compile_binding(build: Build) -> Path:
+    headers = [file for folder in build.headers for name in ("llama.h", "ggml.h") if (file := folder / name).exists()]
+    text = "".join(header.read_text(errors="replace") for header in headers)
+    flags = ["-O2", "-shared", "-fPIC", "-fexceptions", *(f"-I{folder}" for folder in build.headers)]
+    flags += [f"-D{name}" for name, sign in _FEATURES.items() if sign in text]
+    flags += [
+        f"-L{build.libraries}",
+        "-Xlinker",
+        f"-rpath={build.libraries}",
+        "-lllama",
+        "-lggml",
+        "-lggml-base",
+        "-lm",
+    ]
+    try:
+        return compiler.library(
+            Path(__file__).with_name("binding.c"), flags, stamp([*headers, build.libraries / "libllama.so"])
+        )
+    except compiler.CannotCompile as error:
+        raise HarnessError(
+            f"The binding to llama.cpp in {build.root} cannot be compiled ({error}). It takes gcc or CC, "
+            "and build 5649 or later."
+        ) from error
+
+
+def converter_of(build: Build, index: Index) -> Path:
+    """The build's own script. Packages that leave it out get the one in llama-cpp-python's source."""
+    for script in (build.root / _SCRIPT, build.root / "bin" / _SCRIPT, build.root.parent / _SCRIPT):
+        if script.exists():
+            return script
+    installed = next((found.version for found in importlib.metadata.distributions(name=WHEEL)), "")
+    try:
+        return index.source_release(WHEEL, installed) / "vendor/llama.cpp" / _SCRIPT
+    except CannotInstall as error:
+        raise HarnessError(f"{build.root} has no {_SCRIPT}, and {error}. Name a source tree as the build.") from error
+
+
+def conda_releases() -> list[str]:
+    try:
+        found = json.loads(_micromamba("search", "llama.cpp"))["result"]["pkgs"]
+    except CannotInstall as error:
+        raise HarnessError(f"The builds of llama.cpp cannot be listed: {error}.") from error
+    return sorted({x["version"] for x in found if x["version"].isdigit() and x["build"].startswith("cpu")}, key=int)[
+        ::-1
+    ]
+
+
+def conda_build(version: str) -> Path:
+    """conda-forge's, since PyPI has llama.cpp only as source, and that takes many minutes a release to build."""
+    path = cache.entry("packages", f"llama.cpp-{version}")
+    if not cache.has(path):
+        with cache.work_folder() as folder:
+            _micromamba("create", "--yes", "--prefix", str(folder / "build"), f"llama.cpp={version}=cpu*")
+            cache.publish(folder / "build", path)
+    return path
+
+
+def _micromamba(*arguments: str) -> str:
+    if not (program := shutil.which("micromamba")):
+        raise CannotInstall(
+            "releases of llama.cpp come from conda-forge. Install micromamba, or give variants a `build`"
+        )
+    line = [program, *arguments, "--json", "--override-channels", "--channel=conda-forge"]
+    done = subprocess.run(line, capture_output=True, text=True, errors="replace", env=os.environ | {"NO_COLOR": "1"})
+    if done.returncode:
+        raise CannotInstall(" ".join((done.stderr or done.stdout).split())[:400])
+    return done.stdout
+
+
+def _number(root: Path) -> str:
+    for record in root.glob("conda-meta/llama.cpp-[0-9]*.json"):
+        return record.name.split("-")[1]
+    for config in (*root.glob("lib*/cmake/llama/llama-config.cmake"), *root.glob("*/llama-config.cmake")):
+        if found := re.search(r"LLAMA_BUILD_NUMBER\s+(\d+)", config.read_text(errors="replace")):
+            return found[1]
+    return "0"

@@ -1,0 +1,73 @@
+"""Converts a reference with llama.cpp's own script, and quantizes it with its own library."""
+
+import logging
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from harness.engines.llama_cpp import binding
+from harness.errors import HarnessError
+from harness.files import read_json
+from harness.protocol import Unsupported
+from harness.worker.job import describe_error
+
+_WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16")
+_NORMAL, _CONTROL = 1, 3  # types of token
+
+
+def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
+    path = Path(os.environ[binding.CONVERTER_SCRIPT])
+    sys.path.insert(0, str(path.parent))
+    script = runpy.run_path(str(path))  # before anything imports gguf: it needs the one that lies beside it
+    kind = str(options.get("quantization", "F32")).upper()
+    types = {
+        x.name.partition("_")[2]: x for x in script["gguf"].LlamaFileType if x.name.startswith(("ALL_", "MOSTLY_"))
+    }
+    if kind not in types:
+        raise HarnessError(f"llama.cpp has no quantization {kind!r}. Choose from: {', '.join(types)}.")
+    destination.mkdir()
+    result = destination / "model.gguf"
+    if kind in _WRITTEN_BY_THE_SCRIPT:
+        _write(script, source, result, kind)
+    else:
+        _write(script, source, whole := destination / "whole", "F32")
+        binding.quantize(whole, result, types[kind], len(os.sched_getaffinity(0)))
+        whole.unlink()
+
+
+def _write(script: dict[str, Any], source: Path, result: Path, kind: str) -> None:
+    tokenizer = source / "tokenizer.json"
+    if tokenizer.exists() and read_json(tokenizer)["model"].get("type") == "WordLevel":
+        _accept_a_seeded_model(script["ModelBase"], source)
+    logging.disable(logging.INFO)
+    sys.argv = ["convert", str(source), "--outfile", str(result), "--outtype", kind.lower()]
+    try:
+        script["main"]()
+    except SystemExit as error:
+        raise Unsupported("the converter refuses it: it does not know this architecture") from error
+    except (NotImplementedError, ValueError) as error:
+        if isinstance(error, NotImplementedError) or "Can not map tensor" in str(error):
+            raise Unsupported(f"the converter refuses it: {describe_error(error)}") from error
+        raise
+
+
+def _accept_a_seeded_model(model_class: Any, folder: Path) -> None:
+    """The converter refuses a tokenizer that it has not seen, and a seeded model's is made up."""
+    ids, roles = read_json(folder / "tokenizer.json")["model"]["vocab"], read_json(folder / "tokenizer_config.json")
+    tokens, write = sorted(ids, key=ids.get), model_class.write
+
+    def write_vocabulary(writer: Any) -> None:
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(tokens)
+        writer.add_token_types([_CONTROL if token in roles.values() else _NORMAL for token in tokens])
+        for role in ("bos", "eos", "unk", "pad"):
+            getattr(writer, f"add_{role}_token_id")(ids[roles[f"{role}_token"]])
+
+    def write_seeded(self: Any) -> None:
+        self.set_vocab = lambda: write_vocabulary(self.gguf_writer)
+        self.hparams.setdefault("n_ctx", self.hparams.get("n_positions"))  # published GPT-2 configs have both
+        write(self)
+
+    model_class.write = write_seeded

@@ -1,0 +1,157 @@
+"""Reads a GGUF file's header, and maps its tensors. `gguf.GGUFReader` takes seconds over a vocabulary."""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.errors import HarnessError
+from harness.files import refuse_impostor, stamp
+
+MAGIC = b"GGUF"
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_STRING, _ARRAY = 8, 9
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    type: str  # as ggml names it
+    shape: tuple[int, ...]  # in numpy's order
+    path: Path
+    offset: int
+    size: int
+
+    def content(self) -> NDArray[np.uint8]:
+        """The bytes of each row."""
+        rows = math.prod(self.shape[:-1])
+        return np.memmap(self.path, np.uint8, "r", self.offset, (rows, self.size // rows))
+
+
+@dataclass(frozen=True)
+class Gguf:
+    parts: list[Path]
+    metadata: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def vocabulary(self) -> list[str]:
+        tokens: list[str] = self.metadata.get("tokenizer.ggml.tokens", [])
+        # In a SentencePiece vocabulary, the converter spells added tokens with real spaces.
+        return [x.replace(" ", "▁") for x in tokens] if self.metadata.get("tokenizer.ggml.model") == "llama" else tokens
+
+    @property
+    def stored(self) -> list[str]:
+        return sorted({FLOAT_TYPES.get(tensor.type, tensor.type) for tensor in self.tensors.values()})
+
+    @property
+    def production_dtype(self) -> str:
+        """ggml rounds a product's other side to suit the weight's type. Even for float32 the cache is float16."""
+        if set(self.stored) - set(FLOAT_TYPES.values()):
+            return "int8"
+        return "bfloat16" if "bfloat16" in self.stored else "float16"
+
+    def token(self, role: str) -> int | None:
+        return self.metadata.get(f"tokenizer.ggml.{role}_token_id")
+
+
+def parts_of(path: Path) -> list[Path]:
+    """A file, any part of a split one, or a folder that has one model."""
+    if path.is_dir():
+        models = sorted({parts_of(file)[0] for file in path.glob("*.gguf")})
+        if len(models) != 1:
+            names = f": {', '.join(model.name for model in models)}" if models else ""
+            raise HarnessError(f"{path} has {len(models)} GGUF models{names}. Name one file.")
+        return parts_of(models[0])
+    if not (part := _PART.search(path.name)):
+        return [path]
+    stem, count = path.name[: part.start()], max(int(part[2]), 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{part[2]}.gguf") for number in range(1, count + 1)]
+
+
+def read_gguf(path: Path) -> Gguf:
+    parts = parts_of(path)
+    for part in parts:
+        if not part.is_file():
+            mend = (
+                "Copy every part of the split model." if len(parts) > 1 else "Give the file that the converter wrote."
+            )
+            raise HarnessError(f"There is no file {part}. {mend}")
+    return _read(tuple(parts), stamp(parts))
+
+
+@lru_cache(4)
+def _read(parts: tuple[Path, ...], _stamp: str) -> Gguf:
+    headers = [_header(part) for part in parts]
+    metadata, tensors = headers[0][0], {x.name: x for _, own in headers for x in own}
+    if metadata.get("split.count", 0) > len(parts):
+        raise HarnessError(f"{parts[0]} is one of {metadata['split.count']} parts. Keep the names that they came with.")
+    return Gguf(list(parts), metadata, tensors)
+
+
+def _header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:
+    from gguf import GGML_QUANT_SIZES
+
+    refuse_impostor(path)
+    with path.open("rb") as file:
+        if file.read(4) != MAGIC:
+            raise HarnessError(f"{path} is not a GGUF file. Give the file that the converter wrote.")
+        cursor = _Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    sizes, tensors = {int(kind): (kind.name, *size) for kind, size in GGML_QUANT_SIZES.items()}, []
+    try:
+        if (version := cursor.number("I")) not in (2, 3):
+            raise HarnessError(f"{path} has GGUF version {version}, or is big-endian. Convert the model again.")
+        count, keys = cursor.number("Q"), cursor.number("Q")
+        metadata = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(keys)}
+        listed: list[tuple[Any, ...]] = [
+            (cursor.text(), [cursor.number("Q") for _ in range(cursor.number("I"))], *map(cursor.number, "IQ"))
+            for _ in range(count)
+        ]
+        start = cursor.at + -cursor.at % metadata.get("general.alignment", 32)
+        for name, axes, code, offset in listed:
+            if code not in sizes:
+                raise HarnessError(f"{path} stores {name} in type {code}, which gguf does not know. Upgrade gguf.")
+            kind, block, block_bytes = sizes[code]
+            size = math.prod(axes) // block * block_bytes
+            if not 0 < size <= len(cursor.content) - start - offset:
+                raise ValueError("a tensor ends past the file's end")
+            tensors.append(GgufTensor(name, kind, tuple(reversed(axes)), path, start + offset, size))
+    except (struct.error, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        raise HarnessError(f"{path} is cut short or damaged. Copy it again, or convert the model again.") from error
+    return metadata, tensors
+
+
+class _Cursor:
+    def __init__(self, content: mmap.mmap) -> None:
+        self.content, self.at = content, len(MAGIC)
+
+    def number(self, code: str) -> Any:
+        (value,) = struct.unpack_from(f"<{code}", self.content, self.at)
+        self.at += struct.calcsize(f"<{code}")
+        return value
+
+    def text(self) -> str:
+        length = self.number("Q")
+        self.at += length
+        return self.content[self.at - length : self.at].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.text()
+        if kind != _ARRAY:
+            return self.number(_NUMBERS[kind])
+        inner, count = self.number("I"), self.number("Q")
+        return [self.value(inner) for _ in range(count)]

@@ -1,0 +1,1 @@
+"""ONNX Runtime, and exports as Optimum and transformers.js lay them out."""

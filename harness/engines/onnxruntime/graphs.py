@@ -1,0 +1,151 @@
+"""Reads an ONNX graph: its weights, and the scheme by which it was quantized."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from harness.errors import HarnessError
+from harness.files import refuse_impostor, stamp
+
+FLOAT32, FLOAT16, DYNAMIC_INT8 = "float32", "float16", "dynamic int8"
+QUANTIZED = "_quantized"  # ONNX Runtime's quantizer names X's parts X_quantized, X_scale and X_zero_point
+_OTHER_SCHEMES = {
+    "QuantizeLinear": "static quantization",
+    "MatMulNBits": "block quantization (MatMulNBits)",
+    "MatMulBnb4": "bitsandbytes' 4 bits",
+    "GatherBlockQuantized": "block quantization",
+    **dict.fromkeys(
+        ("QAttention", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "ConvInteger"), "fused int8 operators"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Graph:
+    path: Path
+    model: Any  # without its external data
+    scheme: str
+
+    @property
+    def can_be_simulated(self) -> bool:
+        return self.scheme in (FLOAT32, FLOAT16, DYNAMIC_INT8)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [value.name for value in self.model.graph.input]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [value.name for value in self.model.graph.output]
+
+    @property
+    def files(self) -> list[Path]:
+        stored = (_external(tensor) for tensor in initializers(self.model).values())
+        return [self.path, *sorted({self.path.parent / where["location"] for where in stored if where})]
+
+    def array(self, tensor: Any) -> NDArray[Any]:
+        if not (where := _external(tensor)):
+            return np.asarray(onnx.numpy_helper.to_array(tensor))
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return np.memmap(
+            self.path.parent / where["location"], dtype, "r", int(where.get("offset", 0)), tuple(tensor.dims)
+        )
+
+
+def subgraphs(graph: Any) -> Iterator[Any]:
+    """With the branches of each If: a merged decoder has one for the first pass, and one for the others."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from subgraphs(attribute.g)
+
+
+def nodes(model: Any) -> list[Any]:
+    return [node for graph in subgraphs(model.graph) for node in graph.node]
+
+
+def initializers(model: Any) -> dict[str, Any]:
+    return {tensor.name: tensor for graph in subgraphs(model.graph) for tensor in graph.initializer}
+
+
+def read_graph(path: Path) -> Graph:
+    return _read(path, stamp([path]))
+
+
+@lru_cache(3)
+def _read(path: Path, _stamp: str) -> Graph:
+    refuse_impostor(path)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.node or not model.opset_import:
+            raise ValueError("it has no graph")
+    except Exception as error:  # protobuf's
+        raise HarnessError(
+            f"{path} is not an ONNX model, or is cut short. Copy it again, or export it again."
+        ) from error
+    for tensor in initializers(model).values():
+        if where := _external(tensor):
+            file, end = path.parent / where["location"], int(where.get("offset", 0)) + int(where.get("length", 0))
+            if not file.is_file() or file.stat().st_size < end:
+                raise HarnessError(f"{path} keeps its weights in {file}, which is missing or cut short. Copy that too.")
+    return Graph(path, model, _scheme(model))
+
+
+def _scheme(model: Any) -> str:
+    every, tensors = nodes(model), initializers(model)
+    if other := next((_OTHER_SCHEMES[x.op_type] for x in every if x.op_type in _OTHER_SCHEMES), ""):
+        return other
+    types = {onnx.TensorProto.DataType.Name(x.data_type) for x in tensors.values() if len(x.dims) > 1}
+    integers = [node.input[1] for node in every if node.op_type == "MatMulInteger"]
+    integers += [
+        name
+        for name, x in tensors.items()
+        if len(x.dims) > 1 and x.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+    ]
+    if unusual := sorted(types - {"FLOAT", "FLOAT16", "INT8", "UINT8", "INT32", "INT64", "BOOL"}):
+        return f"{unusual[0].lower()} weights"
+    if not integers:
+        return FLOAT16 if "FLOAT16" in types else FLOAT32
+    if "FLOAT16" in types:
+        return "int8 with float16"
+    known = all(x in tensors and f"{x.removesuffix(QUANTIZED)}_scale" in tensors for x in integers)
+    return DYNAMIC_INT8 if known else "int8 products of two activations"
+
+
+def _external(tensor: Any) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def without_rounded_activations(graph: Graph) -> bytes:
+    """A dynamic int8 graph that multiplies in float32, on the same stored weights and scales."""
+    model = onnx.ModelProto()
+    model.CopyFrom(graph.model)
+    for each in list(subgraphs(model.graph))[::-1]:  # the innermost first, as writing a node copies its branches
+        rewritten = [new for node in each.node for new in _in_float32(node)]
+        del each.node[:], each.value_info[:]
+        each.node.extend(rewritten)
+    return bytes(model.SerializeToString())
+
+
+def _in_float32(node: Any) -> Iterator[Any]:
+    make, real = onnx.helper.make_node, onnx.TensorProto.FLOAT
+    if node.op_type == "DynamicQuantizeLinear":
+        values, scale, _ = node.output
+        yield make("Identity", node.input, [values])
+        yield make("Constant", [], [scale], value=onnx.numpy_helper.from_array(np.array(1, np.float32)))
+    elif node.op_type == "MatMulInteger":
+        weight, result = f"{node.output[0]}/weight", node.output[0]
+        yield make("Cast", [node.input[1]], [weight], to=real)
+        if len(node.input) > 3 and node.input[3]:
+            yield make("Cast", [node.input[3]], [f"{result}/zero"], to=real)
+            yield make("Sub", [weight, f"{result}/zero"], [weight := f"{result}/centred"])
+        yield make("MatMul", [node.input[0], weight], [result])
+    else:
+        yield node

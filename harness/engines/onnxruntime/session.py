@@ -1,0 +1,81 @@
+"""One graph in ONNX Runtime, on the provider that was asked for."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, read_graph, without_rounded_activations
+from harness.errors import HarnessError
+from harness.protocol import Load, Unsupported
+
+Arrays = dict[str, NDArray[Any]]
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+PAST, PRESENT = "past_key_values", "present"
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
+
+
+class Session:
+    def __init__(self, path: Path, load: Load, optimization: str) -> None:
+        graph, options = read_graph(path), onnxruntime.SessionOptions()
+        options.intra_op_num_threads = load.options.get("threads", load.threads)
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[optimization])
+        options.log_severity_level = 3
+        entries = {
+            "session.intra_op.allow_spinning": "0",  # several sessions take turns on the same cores
+            "session.record_ep_graph_assignment_info": "1",
+        }
+        model: str | bytes = str(path)
+        if load.dtype == "float32" and graph.scheme == DYNAMIC_INT8:
+            model = without_rounded_activations(graph)
+            entries["session.model_external_initializers_file_folder_path"] = str(graph.files[-1].resolve().parent)
+        for key, value in (entries | load.options.get("session", {})).items():
+            options.add_session_config_entry(key, str(value))
+        provider = load.options.get("provider", CUDA if load.device == "cuda" else CPU)
+        if provider not in (available := onnxruntime.get_available_providers()):
+            raise Unsupported(f"this ONNX Runtime has no {provider}. It has: {', '.join(available)}")
+        # TF32 would give float32 the noise of float16.
+        provider_options = ({"use_tf32": 0} if provider == CUDA else {}) | load.options.get("provider_options", {})
+        self._session = onnxruntime.InferenceSession(model, options, [(provider, provider_options)], enable_fallback=0)
+        self._session.disable_fallback()
+        self._confirm(provider)
+        self.name, self.inputs = path.name, {each.name: each for each in self._session.get_inputs()}
+        self.outputs = [each.name for each in self._session.get_outputs()]
+        self.has_past = any(name.startswith(PAST) for name in self.inputs)
+
+    def run(self, given: Mapping[str, NDArray[Any]]) -> Arrays:
+        """Takes what it needs of the arrays. A cache that is not given is empty."""
+        feed = {}
+        for name, declared in self.inputs.items():
+            dtype = _TYPES.get(declared.type, declared.type.removeprefix("tensor(").removesuffix(")"))
+            if name in given:
+                feed[name] = given[name].astype(dtype, copy=False)
+            elif (
+                name.startswith(PAST)
+                and len(declared.shape) == 4
+                and all(isinstance(x, int) for x in declared.shape[1::2])
+            ):
+                feed[name] = np.zeros((len(given["input_ids"]), declared.shape[1], 0, declared.shape[3]), dtype)
+            else:
+                raise HarnessError(
+                    f"{self.name} takes {name} {declared.shape}, which the harness does not know how to give."
+                )
+        return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+
+    def _confirm(self, provider: str) -> None:
+        """ONNX Runtime falls back to the CPU with no more than a warning."""
+        used = self._session.get_providers()
+        if provider != CPU and hasattr(self._session, "get_provider_graph_assignment_info"):
+            used = [part.ep_name for part in self._session.get_provider_graph_assignment_info()]
+        if provider not in used:
+            raise Unsupported(f"{provider} was asked for, and ONNX Runtime gave the whole graph to {used[0]}")

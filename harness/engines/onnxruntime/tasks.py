@@ -1,0 +1,121 @@
+"""How each kind of export is asked for its output. Batches are padded as its users pad them."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from harness.engines.onnxruntime.contents import STATES
+from harness.engines.onnxruntime.layout import Layout
+from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, Session
+from harness.protocol import Encoding, Load, Request
+from harness.trace.sketch import Floats
+from harness.worker.stepping import Step
+
+
+class OnnxTask:
+    def __init__(self, layout: Layout, load: Load, optimization: str) -> None:
+        self._load, self.main = load, Session(layout.main, load, optimization)
+        self.encoder = layout.encoder and Session(layout.encoder, load, optimization)
+        self.later = Session(layout.with_past, load, optimization) if layout.with_past else self.main
+        self.modes = ("forward", "prefill") if self.later.has_past else ("forward",)
+
+    def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
+        ids, mask = _padded([request.prompt for request in requests])
+        types, _ = _padded([request.token_types or [0] * len(request.prompt) for request in requests])
+        outputs = self.main.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": types, **_positions(mask)})
+        states, pooled = outputs[next(name for name in STATES if name in outputs)], outputs.get("pooler_output")
+        return [
+            Encoding(_floats(states[row, : len(request.prompt)]), None if pooled is None else _floats(pooled[row]))
+            for row, request in enumerate(requests)
+        ]
+
+    def forward(self, requests: Sequence[Request]) -> Iterable[Floats]:
+        raise NotImplementedError
+
+    def prefill(self, prompts: Sequence[Sequence[int]], steps: int) -> tuple[Floats, Step]:
+        given = self._start(prompts)
+        outputs, past = self._pass(self.main, given, 0), Arrays()
+
+        def step(tokens: Sequence[int]) -> Floats:
+            nonlocal outputs
+            given["input_ids"] = np.column_stack([given["input_ids"], tokens])
+            given["attention_mask"] = np.column_stack([given["attention_mask"], np.ones(len(tokens), np.int64)])
+            for name, values in outputs.items():
+                # The encoder's keys and values are computed once. Later passes of a merged decoder give dummies.
+                if name.startswith(PRESENT) and not (".encoder." in name and name.replace(PRESENT, PAST) in past):
+                    past[name.replace(PRESENT, PAST)] = values
+            cached = given["input_ids"].shape[1] - 1 if self.later.has_past else 0
+            outputs = self._pass(self.later, given | past, cached)
+            return _floats(outputs["logits"][:, -1])
+
+        return _floats(outputs["logits"][:, -1]), step
+
+    def _start(self, prompts: Sequence[Sequence[int]]) -> Arrays:
+        """The decoder's inputs, before it has written anything."""
+        raise NotImplementedError
+
+    def _pass(self, session: Session, given: Arrays, cached: int) -> Arrays:
+        new = {"input_ids": given["input_ids"], **_positions(given["attention_mask"])}
+        new["token_type_ids"] = np.zeros_like(given["input_ids"])
+        known = {
+            "use_cache_branch": np.array([cached > 0]),
+            "cache_position": np.arange(cached, given["input_ids"].shape[1]),
+            "decoder_attention_mask": given["attention_mask"],
+        }
+        return session.run(given | known | {name: values[:, cached:] for name, values in new.items()})
+
+
+class OnnxDecoder(OnnxTask):
+    def forward(self, requests: Sequence[Request]) -> Iterable[Floats]:
+        given = self._start([[*request.prompt, *request.target[:-1]] for request in requests])
+        logits = self._pass(self.main, given, 0)["logits"]
+        return [_floats(row[-len(request.target) :]) for request, row in zip(requests, logits, strict=True)]
+
+    def _start(self, prompts: Sequence[Sequence[int]]) -> Arrays:
+        # On the right, padding would hide a mask or positions that tracing has frozen.
+        return dict(zip(("input_ids", "attention_mask"), _padded(prompts, left=True), strict=True))
+
+
+class OnnxEncoderDecoder(OnnxTask):
+    def forward(self, requests: Sequence[Request]) -> Iterable[Floats]:
+        lead = self._lead
+        ids, mask = _padded([[*lead, *request.target[:-1]] for request in requests])
+        given = self._start([request.prompt for request in requests]) | {"input_ids": ids, "attention_mask": mask}
+        logits = self._pass(self.main, given, 0)["logits"]
+        return [_floats(row[len(lead) - 1 :][: len(x.target)]) for x, row in zip(requests, logits, strict=True)]
+
+    @property
+    def _lead(self) -> list[int]:
+        return [self._load.start_id or 0, *self._load.prefix]
+
+    def _start(self, prompts: Sequence[Sequence[int]]) -> Arrays:
+        assert self.encoder
+        ids, mask = _padded(prompts)
+        states = self.encoder.run({"input_ids": ids, "attention_mask": mask})[self.encoder.outputs[0]]
+        lead, whole = _padded([self._lead] * len(prompts))
+        return {
+            "input_ids": lead,
+            "attention_mask": whole,
+            "encoder_hidden_states": states,
+            "encoder_attention_mask": mask,
+        }
+
+
+def _padded(rows: Sequence[Sequence[int]], *, left: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    mask = np.zeros_like(ids)
+    for index, row in enumerate(rows):
+        span = slice(-len(row), None) if left else slice(len(row))
+        ids[index, span], mask[index, span] = row, 1
+    return ids, mask
+
+
+def _positions(mask: np.ndarray) -> Arrays:
+    return {"position_ids": np.maximum(mask.cumsum(axis=1) - 1, 0)}
+
+
+def _floats(values: np.ndarray) -> Floats:
+    return np.array(values, np.float32)
+
+
+TASKS: dict[str, type[OnnxTask]] = {"encoder": OnnxTask, "decoder": OnnxDecoder, "encoder-decoder": OnnxEncoderDecoder}

@@ -1,0 +1,131 @@
+"""Sets an artifact's own tokenizer and chat template beside the reference's. Ids alone never show their faults."""
+
+import itertools
+import operator
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from harness.jobs import CompareTokenizers, Prompt
+from harness.messages import Context
+from harness.printable import quoted
+from harness.worker.job import describe_error
+from harness.worker.jobs import runs
+from harness.worker.own_tokenizer import OwnTokenizer
+from harness.worker.tokenizing import load_tokenizer
+
+Difference = tuple[str, str]
+
+# Pre-tokenizers differ in how they cut digits, spaces, contractions and scripts.
+AWKWARD = (
+    *("1 22 333 4444 55555 666666 1234567890", "3.14159, -0.5 and 1,000,000", "2024-01-31T09:05:00Z", "x  1", "a1b22"),
+    *("one  two   three    four", " leading", "trailing  ", "\ttab\t\tand\n\nlines\r\n", "end.\n\n\nNext", " \n "),
+    *(
+        "I'm sure they'll say it's John's, WE'RE DONE",
+        "don’t “quote” me — ever…",
+        "camelCaseWord HTTPServer snake_case",
+    ),
+    *("if (a[i] >= 0x1F) {\n    return -1;\n}", "https://example.org/a/b?c=1&d=%20", "!!!???...///###", "$5 (50%)"),
+    *(
+        "Grüße aus Köln, señor",
+        "Привет, мир",
+        "Καλημέρα",
+        "你好，世界。",
+        "こんにちはカタカナ",
+        "안녕하세요",
+        "مرحبا بالعالم",
+    ),
+    *("नमस्ते दुनिया", "สวัสดีครับ", "🙂 👍🏽 👨‍👩‍👧", "a\u00a0b ½ x² ٣٤٥"),
+)
+_USER, _ASSISTANT = {"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}
+CONVERSATIONS = (
+    [_USER],
+    [{"role": "system", "content": "Answer briefly."}, _USER],
+    [_USER, _ASSISTANT, {"role": "user", "content": " And 3 + 3?\n"}],
+)
+_MOST_SPECIAL = 8
+_SHOWN = 40  # characters
+
+
+@runs(CompareTokenizers)
+def run(context: Context, job: CompareTokenizers) -> list[Difference]:
+    context.progress("tokenizing")
+    own: OwnTokenizer = pkgutil.resolve_name(job.reader)(Path(job.artifact))
+    reference = load_tokenizer(job.path)
+    encode = _encoder(Path(job.path), reference)
+    special = [f"a{token}b {token} c" for token in reference.all_special_tokens[:_MOST_SPECIAL]]
+    texts = [*AWKWARD, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
+    return [
+        *_text(own, encode, texts, reference),
+        *_start_and_end(own, encode, reference),
+        *_template(own, reference, job.prompts),
+    ]
+
+
+def _encoder(folder: Path, reference: Any) -> Callable[..., list[int]]:
+    """tokenizer.json is what the model was trained with. transformers rebuilds some tokenizers without its rules."""
+    if not (file := folder / "tokenizer.json").exists():
+        return lambda text, **options: list(reference(text, **options).input_ids)
+    tokenizer = tokenizers.Tokenizer.from_file(str(file))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return lambda text, **options: list(tokenizer.encode(text, **options).ids)
+
+
+def _text(
+    own: OwnTokenizer, encode: Callable[..., list[int]], texts: list[str], reference: Any
+) -> Iterator[Difference]:
+    pairs = [(x, encode(x, add_special_tokens=False), own.encode(x, add_special_tokens=False)) for x in texts]
+    if wrong := [(text, expected, actual) for text, expected, actual in pairs if expected != actual]:
+        text, expected, actual = min(wrong, key=lambda each: len(each[0]))
+        at = _common_start(expected, actual)
+        wanted, got = (" ".join(quoted(reference.decode([x])) for x in ids[at : at + 4]) for ids in (expected, actual))
+        yield (
+            f"its tokenizer cuts {len(wrong)} of {len(texts)} texts otherwise than the reference's{own.hint}",
+            f"In {quoted(text[:_SHOWN])}: {wanted} expected, {got} here.",
+        )
+
+
+def _start_and_end(own: OwnTokenizer, encode: Callable[..., list[int]], reference: Any) -> Iterator[Difference]:
+    if own.start_token is not None and reference.bos_token and own.start_token != reference.bos_token:
+        yield f"the start token is {quoted(own.start_token)}, not {quoted(reference.bos_token)}", ""
+    # tokenizer_config.json can overrule tokenizer.json here, so either answer is the reference's.
+    expected = [list(reference("a").input_ids), encode("a", add_special_tokens=True)]
+    actual = own.encode("a", add_special_tokens=True)
+    if actual not in expected and own.encode("a", add_special_tokens=False) == encode("a", add_special_tokens=False):
+        wanted, got = (quoted(reference.decode(ids)) for ids in (expected[0], actual))
+        yield "its tokenizer adds other start or end tokens to a text", f"{wanted} expected, {got} here."
+
+
+def _template(own: OwnTokenizer, reference: Any, prompts: list[Prompt]) -> Iterator[Difference]:
+    if own.chat_template is None or not getattr(reference, "chat_template", None):
+        return
+    if not own.chat_template:
+        yield "it has no chat template, and the reference has one", ""
+        return
+    tokens = {"bos_token": own.start_token, "eos_token": own.end_token}
+    theirs = {"chat_template": own.chat_template} | {
+        key: x for key, x in tokens.items() if x and getattr(reference, key)
+    }
+    for messages in (*CONVERSATIONS, *(prompt for prompt in prompts if not isinstance(prompt, str))):
+        for answering in (True, False):
+            expected, actual = (_rendered(reference, messages, answering, each) for each in ({}, theirs))
+            if expected != actual:
+                at = max(0, _common_start(expected, actual) - _SHOWN // 4)
+                where = f"{quoted(expected[at:][:_SHOWN])} expected, {quoted(actual[at:][:_SHOWN])} here."
+                yield "its chat template renders a conversation otherwise than the reference's", where
+                return
+
+
+def _rendered(reference: Any, messages: Any, answering: bool, options: dict[str, Any]) -> str:
+    try:
+        return str(reference.apply_chat_template(messages, add_generation_prompt=answering, tokenize=False, **options))
+    except Exception as error:  # a template may refuse a system message, and then its copy must too
+        return describe_error(error)
+
+
+def _common_start(first: Sequence[object], second: Sequence[object]) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
