@@ -24,12 +24,13 @@ DOCS = Path(__file__).parents[1] / "docs"
 class Ran:
     prepared: Prepared
     cells: list[CellResult]
+    run: CaseRun
 
 
 async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:
     prepared = await prepare(case, cells_of(case, settings, settings.ranks or 1), pool, settings)
-    tasks = CaseRun(prepared, pool, settings, Libraries()).start(prepared.plan, lambda _: None, {})
-    return Ran(prepared, await all_of(tasks.values()))
+    run = CaseRun(prepared, pool, settings, Libraries())
+    return Ran(prepared, await all_of(run.start(prepared.plan, lambda _: None, {}).values()), run)
 
 
 async def a_few_at_a_time(jobs: list[Any], width: int = 4) -> list[Any]:

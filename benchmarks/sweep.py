@@ -1,32 +1,36 @@
 """Moves each option of each architecture off its default, and writes docs/sweep.md.
 
-python -m benchmarks.sweep [MODEL_TYPE ...]     with names, it prints and does not publish
+python -m benchmarks.sweep [MODEL_TYPE ...]             with names, it prints and does not publish
+python -m benchmarks.sweep llama.cpp [MODEL_TYPE ...]   writes docs/sweep-llama-cpp.md; it takes the extra
 """
 
 import copy
+import importlib.metadata
 import json
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import ctranslate2
 import transformers
 from ctranslate2.converters.transformers import _MODEL_LOADERS
 
-from benchmarks import direct
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
 from harness.cluster.pool import Pool
 from harness.errors import HarnessError
 from harness.options import Settings
-from harness.runner.environments import base_environment
 from harness.worker import architecture, miniature
 from tests.helpers import make_case
 
 # Sound miniatures stay under 1e-4 in the direct comparison.
 CONFIRMED = 2e-4
+# llama.cpp converts over a hundred architectures. These are the ones that most GGUF files have.
+FOR_LLAMA_CPP = ["gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3"]
+# llama-cpp-python cannot switch off ggml's float16 GELU table, so an error must also stand out from the defaults'.
+OVER_THE_DEFAULTS = 5
 PARTS = ("text_config", "encoder", "decoder", "rope_parameters", "full_attention", "sliding_attention")
 # Values for the options that are off by default.
 WHEN_UNSET = {
@@ -48,6 +52,7 @@ class Trial:
     remark: str = ""
     folders: tuple[str, str] | None = None
     lengths: tuple[int, ...] = ()
+    floor: float = 0  # the direct comparison's error with the defaults, where those are right
 
 
 def model_types() -> list[str]:
@@ -107,11 +112,11 @@ def trials(model_type: str) -> Iterator[Trial]:
         yield Trial(model_type, f"{'.'.join(path)} = {json.dumps(value)}", config)
 
 
-async def try_one(trial: Trial, pool: Pool) -> None:
+async def try_one(trial: Trial, backend: str, pool: Pool) -> None:
     values = {
         "reference": {"architecture": trial.config},
         "inputs": {"max_new_tokens": 8},
-        "variants": {"ct2": {"backend": "ctranslate2"}},
+        "variants": {"x": {"backend": backend}},
     }
     case = make_case("sweep", values)
     try:
@@ -123,25 +128,27 @@ async def try_one(trial: Trial, pool: Pool) -> None:
         wrong = [probe for probe in cell.probes if probe.verdict in ("degenerate", "drift", "mismatch")]
         trial.outcome = "right" if cell.verdict == "pass" else "silent" if wrong else "refused"
         trial.remark = cell.reason
-        if wrong:
-            reference = ran.prepared.reference
-            converted = await reference.conversion(case.variants["ct2"], base_environment())
-            trial.folders = str(await reference.folder()), str(converted.path)
+        if wrong or trial.outcome == "right":
+            converted = await ran.run.artifact(case.variants["x"])
+            trial.folders = str(await ran.prepared.reference.folder()), str(converted.path)
             trial.lengths = (8, *(len(entry.prompt) for entry in ran.prepared.golden.group("long")))
     print(trial.model_type, trial.option or "defaults", trial.outcome, trial.remark[:200], sep=" | ", flush=True)
 
 
-def confirm(trial: Trial) -> None:
+def confirm(trial: Trial, direct: ModuleType) -> None:
     try:
         error = max(direct.largest_error(*trial.folders, length) for length in trial.lengths)
     except Exception as failure:
         trial.outcome, trial.remark = "unconfirmed", f"{type(failure).__name__}: {failure}"
     else:
-        trial.outcome, trial.remark = "silent" if not error < CONFIRMED else "unconfirmed", f"{error:.1e}"
+        trial.outcome, trial.remark = (
+            "silent" if not error < max(CONFIRMED, OVER_THE_DEFAULTS * trial.floor) else "unconfirmed",
+            f"{error:.1e}",
+        )
     print("direct:", trial.model_type, trial.option, trial.outcome, trial.remark, flush=True)
 
 
-def page(everything: list[Trial]) -> str:
+def page(everything: list[Trial], engine: str) -> str:
     def listed(model_type: str, outcome: str) -> str:
         own = [x for x in everything if (x.model_type, x.outcome) == (model_type, outcome)]
         names = [f"`{x.option}`" if x.option else "**the defaults**" for x in own]
@@ -158,7 +165,7 @@ def page(everything: list[Trial]) -> str:
     }
     counts = [[title, sum(x.outcome == key for x in everything)] for key, title in outcomes.items()]
     parts = [
-        f"ctranslate2 {ctranslate2.__version__}, transformers {transformers.__version__}, float32, CPU.",
+        f"{engine} {importlib.metadata.version(engine)}, transformers {transformers.__version__}, float32, CPU.",
         table(["Outcome", "Configurations"], counts),
     ]
     for model_type in dict.fromkeys(x.model_type for x in everything):
@@ -168,19 +175,26 @@ def page(everything: list[Trial]) -> str:
 
 
 def main(names: list[str]) -> None:
-    by_type = [list(trials(model_type)) for model_type in names or model_types()]
+    gguf = names[:1] == ["llama.cpp"]
+    backend, package, names = (
+        (names[0], "llama-cpp-python", names[1:]) if gguf else ("ctranslate2", "ctranslate2", names)
+    )
+    direct = importlib.import_module("benchmarks.direct_gguf" if gguf else "benchmarks.direct")
+    by_type = [list(trials(model_type)) for model_type in names or (FOR_LLAMA_CPP if gguf else model_types())]
     with Pool(2) as pool:
-        pool.wait(a_few_at_a_time([try_one(own[0], pool) for own in by_type]))
+        pool.wait(a_few_at_a_time([try_one(own[0], backend, pool) for own in by_type]))
         # Where the defaults are wrong already, no option's own effect can be told.
         done = [trial for own in by_type for trial in (own if own[0].outcome == "right" else own[:1])]
-        pool.wait(a_few_at_a_time([try_one(trial, pool) for trial in done if trial.option]))
-    for trial in done:
-        if trial.folders:
-            confirm(trial)
+        pool.wait(a_few_at_a_time([try_one(trial, backend, pool) for trial in done if trial.option]))
+    for defaults, *others in by_type:
+        floor = direct.largest_error(*defaults.folders, 8) if gguf and defaults.outcome == "right" else 0
+        for trial in (x for x in (defaults, *others) if x.outcome == "silent"):
+            trial.floor = floor
+            confirm(trial, direct)
     if not names:
-        publish("sweep.md", "sweep", page(done))
+        publish("sweep-llama-cpp.md" if gguf else "sweep.md", "sweep", page(done, package))
     Path("reports").mkdir(exist_ok=True)
-    Path("reports/sweep.md").write_text(page(done))
+    Path("reports/sweep.md").write_text(page(done, package))
 
 
 if __name__ == "__main__":

@@ -159,21 +159,29 @@ async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     engine = registry.for_check(asked.engine, asked.converted)
+    return case_with(asked, {engine.variant_name or engine.name: variant_for_check(asked, pool, settings)})
+
+
+def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
+    engine = registry.for_check(asked.engine, asked.converted)
     variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": len(pool.cluster.resources) > 1}
     if asked.converted:
         engine.check_artifact(asked.converted)
         dtypes = engine.dtypes_for(asked.converted, choose_device(settings, pool.cluster))
-        variant |= {"path": str(asked.converted), "dtypes": dtypes}
-    else:
-        variant["convert"] = engine.conversion_for(settings.dtypes)
-    inputs = {key: getattr(asked, key) for key in ("source_language", "target_language", "long_cap")}
+        return variant | {"path": str(asked.converted), "dtypes": dtypes}
+    rounded = [dtype for dtype in settings.dtypes if dtype != "float32"]
+    return variant | {"convert": engine.storing(rounded[0]) if rounded and not engine.rounds_at_load else {}}
+
+
+def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
+    inputs = {key: getattr(asked, key) for key in ("source_language", "target_language", "long_cap", "max_new_tokens")}
     inputs |= {"file": asked.prompts and str(asked.prompts), "audio": list(map(str, asked.audio))}
-    reference = {"model": asked.reference, "revision": asked.revision, "trust_remote_code": asked.trust_remote_code}
+    reference = {key: getattr(asked, key) for key in ("revision", "tokenizer", "trust_remote_code")}
     return build_case(
         {
-            "reference": reference,
+            "reference": reference | {"model": asked.reference},
             "inputs": {key: value for key, value in inputs.items() if value is not None},
-            "variants": {engine.variant_name or engine.name: variant},
+            "variants": variants,
         },
         name=Path(asked.reference).resolve().name,
         folder=Path.cwd(),

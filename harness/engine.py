@@ -6,7 +6,7 @@ The defaults are those of a user's bare backend.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,7 @@ class Engine:
 
     needs_torch = True  # false where a cell imports neither torch nor transformers
     is_reference = False
+    rounds_at_load = False  # so that one artifact serves every dtype
     takes_a_build = False  # it is no Python package: `install` and `releases` serve a matrix, and `build` a variant
     reads_tokenizer = False  # whether a variant's `path` has a Hugging Face tokenizer
     own_mpi = False  # whether its ranks call MPI_Init, and so need an Open MPI job
@@ -69,8 +70,8 @@ class Engine:
         """What has to be installed before it can run, with the command."""
         return ""
 
-    def conversion_for(self, dtypes: Sequence[str]) -> dict[str, Any]:
-        """The `convert` table with which `check` can run these dtypes."""
+    def storing(self, dtype: str) -> dict[str, Any]:
+        """The `convert` table for an artifact that is to be run in this dtype."""
         return {}
 
     def files(self, path: Path) -> list[Path]:

@@ -8,7 +8,7 @@ import tempfile
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
 from packaging.requirements import Requirement
@@ -19,6 +19,9 @@ from uv import find_uv_bin
 
 from harness import cache
 from harness.errors import HarnessError
+
+if TYPE_CHECKING:
+    from unearth import PackageFinder
 
 _PYPI = "https://pypi.org/simple"
 # uv does not read pip's settings, and a company's index is usually set there.
@@ -36,6 +39,7 @@ class CannotInstall(Exception):
 
 class Index:
     def __init__(self, wheels: Path | None = None) -> None:
+        wheels = wheels or (Path(named) if (named := os.environ.get("HARNESS_WHEELS")) else None)
         if wheels and not wheels.is_dir():
             raise HarnessError(f"--wheels: there is no folder {wheels}.")
         self.wheels = wheels and wheels.resolve()
@@ -64,12 +68,7 @@ class Index:
 
     def releases(self, package: str, bounds: str = "") -> list[str]:
         """Newest first, and only those that have a wheel for this Python."""
-        from unearth import PackageFinder  # it brings an HTTP client, which a plain run has no use for
-
-        indexes, links = ([], [str(self.wheels)]) if self.wheels else _locations()
-        finder = PackageFinder(index_urls=indexes, find_links=links, only_binary=[":all:"])
-        if not indexes:
-            finder.sources = [source for source in finder.sources if source["type"] != "index"]
+        finder = self._finder(only_binary=[":all:"])
         try:
             found = {Version(each.version) for each in finder.find_all_packages(package) if each.version}
         except Exception as error:  # its HTTP client's errors have no base of its own
@@ -78,12 +77,9 @@ class Index:
 
     def source_release(self, package: str, version: str) -> Path:
         """A folder of the cache with the unpacked source archive, of the newest release where no version is given."""
-        from unearth import PackageFinder
-
-        indexes, links = ([], [str(self.wheels)]) if self.wheels else _locations()
         path = cache.entry("packages", f"{package}-{version or 'newest'}-source")
         if not cache.has(path):
-            finder = PackageFinder(index_urls=indexes, find_links=links, no_binary=[":all:"])
+            finder = self._finder(no_binary=[":all:"])
             with cache.work_folder() as folder:
                 try:
                     if not (found := finder.find_best_match(f"{package}=={version}" if version else package).best):
@@ -93,6 +89,15 @@ class Index:
                     raise CannotInstall(f"the source of {package} {version} cannot be had: {error}") from error
                 cache.publish(folder / "source", path)
         return path
+
+    def _finder(self, **kinds: Any) -> "PackageFinder":
+        from unearth import PackageFinder  # it brings an HTTP client, which a plain run has no use for
+
+        indexes, links = ([], [str(self.wheels)]) if self.wheels else _locations()
+        finder = PackageFinder(index_urls=indexes, find_links=links, **kinds)
+        if not indexes:
+            finder.sources = [source for source in finder.sources if source["type"] != "index"]
+        return finder
 
     def _uv(self, arguments: list[str], requirements: Sequence[str]) -> None:
         """Requirements go in through stdin, so that none can be taken for an option."""

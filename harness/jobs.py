@@ -8,7 +8,7 @@ from harness.messages import Job
 from harness.shape import Shape
 from harness.trace.golden import Provenance
 
-Prompt = str | list[dict[str, str]]
+Prompt = str | list[dict[str, str]] | dict[str, str]  # a text, a conversation, or `text` and `text_pair`
 Config = dict[str, Any]
 Row = dict[str, list[int]]  # a request's prompt, target and token types
 
@@ -18,6 +18,7 @@ class Fetched:
     path: str
     revision: str | None
     fingerprint: dict[str, str]
+    assembled: bool = False  # from several sources, in the cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class Fetch(Job[Fetched]):
     revision: str | None
     weights: bool
     digests: str  # a folder that remembers files' hashes
+    assembled: str  # a folder for models that are put together: with another tokenizer, or with an adapter merged
+    tokenizer: str | None = None  # a folder, or a hub id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,7 @@ class RecordGolden(Job[None]):
     path: str
     inputs: RecordingInputs
     provenance: Provenance  # the worker adds its versions and its device
+    every_noise: bool  # or only float32's
     host_memory: int | None  # given where the weights may not fit, and have to be spread or offloaded
 
 
@@ -109,11 +113,12 @@ class Convert(Job[None]):
 
 @dataclass(frozen=True, kw_only=True)
 class Rounding:
-    """Of the reference: by a recipe, by a precision of a backend's own, or by taking an artifact's weights."""
+    """Of the reference: by a recipe, a backend's own precision, a built-in noise, or an artifact's weights."""
 
     recipe: dict[str, str] = field(default_factory=dict)  # each tensor's storage
     backend: str = ""
     precision: str = ""
+    noise: str = ""  # one of the built-in ones
     reader: str = ""  # module:Class, a WeightReader
     artifact: str = ""
     options: Config = field(default_factory=dict)  # the variant's `load` table, where it bears on the kernels
@@ -126,6 +131,15 @@ class RunRounded(Job[None]):
     path: str
     golden: str
     rounding: Rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindHead(Job[None]):
+    module = "head"
+    path: str
+    golden: str
+    hub_model: str | None  # where sentence-transformers' files have yet to be downloaded
+    revision: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +172,19 @@ class Measured:
 @dataclass(frozen=True, kw_only=True)
 class RunProbes(Job[Measured]):
     module = "cell"
+    loading: Loading
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    seconds: list[float]  # of each request
+    tokens: int  # generated, or read by an encoder
+    peak_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeRequests(Job[Timing]):
+    module = "timing"
     loading: Loading
 
 

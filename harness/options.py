@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,6 +32,8 @@ class Option:
             return tuple(part.strip() for part in value.split(",") if part.strip())
         if self.commas or self.repeated:
             return tuple(map(self.parse, [value] if isinstance(value, str | PathLike) else value))
+        if isinstance(value, PathLike) and self.parse is str:
+            return fspath(value)
         return Path(value) if self.parse is Path else value
 
 
@@ -102,9 +104,11 @@ class CheckOptions(Options):
     engine: str | None = option(None, str, "The engine. Default: the one whose artifact CONVERTED is.", "NAME")
     revision: str | None = option(None, str, "The hub model's branch, tag or commit.", "REV")
     prompts: Path | None = option(None, Path, "A .txt, .jsonl, .csv or .tsv file.", "FILE")
-    audio: Sequence[Path] = option((), Path, "For Whisper: WAV, FLAC or MP3. Repeatable.", "FILE", repeated=True)
+    audio: Sequence[Path] = option((), Path, "For Whisper: WAV, FLAC or MP3. Repeatable.", "FILE|FOLDER", repeated=True)
     source_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
     target_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
+    max_new_tokens: int | None = option(None, int, "The longest output. Default: 24.", "N")
+    tokenizer: str | None = option(None, str, "For a checkpoint that was saved without one.", "MODEL")
     long_cap: int | None = option(None, int, "The longest probe. Default: 1024.", "TOKENS")
     trust_remote_code: bool = option(False, bool, "Run code that comes with the model.")
 

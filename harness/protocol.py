@@ -80,6 +80,7 @@ class Loaded:
     special_ids: Mapping[str, int] = field(default_factory=dict)  # "end", "start", "bos", "unk"
     settings: Mapping[str, Any] = field(default_factory=dict)  # held to the reference's of the same name
     notes: Sequence[str] = ()
+    defects: Sequence[str] = ()  # what is wrong in its files, whatever the reference is; each fails the audit
 
 
 @dataclass(frozen=True)

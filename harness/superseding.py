@@ -12,7 +12,7 @@ from harness.statuses import INCOMPLETE
 
 DEFAULT_REPORT_DIR = Path("reports/latest")
 SUPERSEDED = "superseded"
-DRAWN_FORMS = ("report.html", "junit.xml", "summary.md", "cells.csv")
+DRAWN_FORMS = ("report.html", "junit.xml", "summary.md", "cells.csv", "outputs.csv")
 UNFINISHED = "the run did not finish."
 
 

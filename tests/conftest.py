@@ -27,7 +27,11 @@ def isolated(tmp_path_factory):
     """A cache of the tests' own, no GPU, and no network: `make test` has fetched all that is needed."""
     assert (ASSETS / "wheels").is_dir(), "Run the tests with `make test`, which fetches their assets."
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HARNESS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HARNESS_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
+        patch.setenv("HARNESS_WHEELS", str(ASSETS / "wheels"))
+        (cache / "packages").mkdir()
+        for source in ASSETS.glob("cache/packages/*"):
+            (cache / "packages" / source.name).symlink_to(source)
         patch.setenv("HARNESS_OPENMPI", str(ASSETS / "openmpi/bin/mpirun"))
         patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("HF_HUB_OFFLINE", "1")

@@ -6,15 +6,24 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
 from tests.conftest import ROOT
 
 SOURCES = [x for x in (ROOT / "harness").rglob("*") if x.suffix in (".py", ".jinja", ".html", ".js", ".toml", ".c")]
 
 
-def test_only_its_package_and_the_registry_name_ctranslate2_or_its_files():
-    names = re.compile(r"ctranslate|\bct2|(?<!pytorch_)model\.bin|vocabulary\.(json|txt)|multi_query_attention", re.I)
-    naming = {x.relative_to(ROOT / "harness").parts[:2] for x in SOURCES if names.search(x.read_text())}
-    assert naming == {("engines", "ctranslate2"), ("registry.py",)}
+@pytest.mark.parametrize(
+    ("package", "pattern"),
+    [
+        ("ctranslate2", r"ctranslate|\bct2|(?<!pytorch_)model\.bin|vocabulary\.(json|txt)|multi_query_attention"),
+        ("llama_cpp", r"llama.cpp|gguf|ggml"),
+        ("onnxruntime", "onnx"),
+    ],
+)
+def test_only_its_package_and_the_registry_name_an_engine_or_its_files(package, pattern):
+    naming = {x.relative_to(ROOT / "harness").parts[:2] for x in SOURCES if re.search(pattern, x.read_text(), re.I)}
+    assert naming == {("engines", package), ("registry.py",)}
 
 
 def test_no_two_classes_have_one_name():

@@ -30,6 +30,7 @@ class Case:
     local: bool  # whether `reference.model` is a folder, by its full path, and not a hub id
     named: dict[str, str | None]  # `model` and `revision` as they were written, to tell whose a golden is
     prompts: list[Prompt]
+    expected: list[str | None]  # for each prompt, where a file gives any
     audio: list[Path]
     source_language: str | None
     target_language: str | None
@@ -109,12 +110,16 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
             reference = reference.model_copy(update={"model": str(model.resolve())})
         elif not spare and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", named):
             raise HarnessError(f"{source}: there is no folder {model}, and {named!r} is not a hub id.")
+    if reference.tokenizer and (tokenizer := folder / Path(reference.tokenizer).expanduser()).is_dir():
+        reference = reference.model_copy(update={"tokenizer": str(tokenizer.resolve())})
     inputs = file.inputs
-    audio, texts = [folder / name for name in inputs.audio], inputs.prompts or list(prompts.BUILT_IN)
+    audio = [path for name in inputs.audio for path in prompts.audio_files(folder / name)]
+    texts, rows = inputs.prompts or list(prompts.BUILT_IN), []
     if inputs.file and inputs.file.lower().endswith(prompts.AUDIO):
         audio = [folder / inputs.file]
     elif inputs.file:
-        texts = prompts.read_prompts(folder / inputs.file)
+        rows = prompts.read_rows(folder / inputs.file)
+        texts = [row.prompt for row in rows]
     for path in audio:
         if not path.is_file():
             raise HarnessError(f"{source}: there is no audio file {path}.")
@@ -125,6 +130,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
         local=local,
         named={"model": named and os.path.normpath(named), "revision": reference.revision},
         prompts=texts,
+        expected=[row.expected for row in rows],
         audio=audio,
         source_language=inputs.source_language,
         target_language=inputs.target_language,

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.case.reading import MOST_FILE_BYTES, TOO_DEEP, read_text, too_deep
 from harness.case.schema import parse_prompt
@@ -34,31 +35,49 @@ BUILT_IN = (
 )
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+class PromptRow(NamedTuple):
+    prompt: Prompt
+    expected: str | None = None  # the output that the user wants, which no golden depends on
+
+
+def read_rows(path: Path) -> list[PromptRow]:
     readers = {".txt": _lines, ".jsonl": _json_lines, ".csv": _rows, ".tsv": _rows}
     if (reader := readers.get(path.suffix.lower())) is None:
         raise HarnessError(f"{path}: prompts come as {', '.join(readers)}. Rename or convert the file.")
-    prompts = [prompt for prompt in reader(read_text(path), path) if not isinstance(prompt, str) or prompt.strip()]
-    if not prompts:
+    rows = [row for row in reader(read_text(path), path) if not isinstance(row.prompt, str) or row.prompt.strip()]
+    if not rows:
         raise HarnessError(f"{path} has no prompts.")
-    return prompts
+    return rows
+
+
+def audio_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if not (files := sorted(x for x in path.iterdir() if x.suffix.lower() in AUDIO and not x.name.startswith("."))):
+        raise HarnessError(f"{path} has no audio files: {', '.join(AUDIO)}.")
+    return files
 
 
 def check_size(prompts: list[Prompt], source: object) -> None:
     if len(prompts) > MOST_PROMPTS:
         raise HarnessError(f"{source} has {len(prompts):,} prompts; the limit is {MOST_PROMPTS:,}. Take a sample.")
     for number, prompt in enumerate(prompts, 1):
-        if (
-            len(prompt) if isinstance(prompt, str) else sum(len(x["content"]) for x in prompt)
-        ) > MOST_PROMPT_CHARACTERS:
+        texts = (
+            [x["content"] for x in prompt]
+            if isinstance(prompt, list)
+            else [prompt]
+            if isinstance(prompt, str)
+            else prompt.values()
+        )
+        if sum(map(len, texts)) > MOST_PROMPT_CHARACTERS:
             raise HarnessError(f"{source}: prompt {number} has over {MOST_PROMPT_CHARACTERS:,} characters.")
 
 
-def _lines(text: str, _: Path) -> Iterator[str]:
-    return (line.strip() for line in text.split("\n"))
+def _lines(text: str, _: Path) -> Iterator[PromptRow]:
+    return (PromptRow(line.strip()) for line in text.split("\n"))
 
 
-def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
+def _json_lines(text: str, path: Path) -> Iterator[PromptRow]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -74,17 +93,24 @@ def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
             if keys.count("prompt") > 1:
                 raise HarnessError(f"{path}, line {number}: two keys are spelled `prompt`. Keep one.")
             value = dict(zip(keys, value.values(), strict=True))
-        prompt = value.get("prompt", value) if isinstance(value, dict) else value
+        prompt, expected = (
+            (value.get("prompt", value), value.get("expected")) if isinstance(value, dict) else (value, None)
+        )
+        if isinstance(value, dict) and isinstance(prompt, str) and "text_pair" in value:
+            prompt = [prompt, value["text_pair"]]
         try:
-            yield prompt if isinstance(prompt, str) else parse_prompt(prompt)
+            yield PromptRow(
+                prompt if isinstance(prompt, str) else parse_prompt(prompt), None if expected is None else str(expected)
+            )
         except ValueError as error:
             raise HarnessError(
-                f'{path}, line {number}: write a string, or an object with a "prompt" string or with "messages", '
+                f'{path}, line {number}: write a string, a pair of strings, or an object with a "prompt" string '
+                'or with "messages", '
                 'each with a "role" and a "content".'
             ) from error
 
 
-def _rows(text: str, path: Path) -> Iterator[str]:
+def _rows(text: str, path: Path) -> Iterator[PromptRow]:
     lines = io.StringIO(text).readlines()
     # What stands above the headings is a title, or Excel's `sep=` line.
     found = (number for number, line in enumerate(lines[:_MOST_TITLE_LINES]) if _HEADING.search(line.rstrip("\n")))
@@ -104,7 +130,12 @@ def _rows(text: str, path: Path) -> Iterator[str]:
             if "prompt" in headings and headings[column] != "prompt" and sum(map(bool, header)) == 1:
                 raise csv.Error("this may be the row of headings, and the one above a title. Remove one of them")
             if headings != header or len(header) == 1:  # joined files repeat their headings
-                yield row[column]
+                cells = dict(zip(header, row, strict=False))
+                paired = "text_pair" in header and row[column].strip()
+                if paired and not cells.get("text_pair", "").strip():
+                    raise csv.Error("its `text_pair` is empty")
+                prompt = parse_prompt([row[column], cells["text_pair"]]) if paired else row[column]
+                yield PromptRow(prompt, cells.get("expected") or None)
     except csv.Error as error:
         raise HarnessError(f"{path}, line {start + reader.line_num}: {error}.") from error
 

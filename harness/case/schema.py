@@ -39,7 +39,7 @@ PROBES = (
         "repeated",
     ),
     *("long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
-    *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized"),
+    *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized", "end-to-end"),
 )
 
 MOST_NEW_TOKENS = 4096
@@ -97,6 +97,7 @@ class Section(BaseModel):
 class ReferenceTable(Section):
     model: Text | None = None
     revision: Text | None = None
+    tokenizer: Text | None = None  # for a checkpoint that was saved without one
     architecture: Table | None = None
     seed: StrictInt = 0
     trust_remote_code: StrictBool = False
@@ -117,14 +118,19 @@ class Message(Section):
 
 
 def parse_prompt(value: Any) -> Prompt:
-    """Text, or a conversation: a list of messages, bare or under `messages`."""
+    """Text, a pair of texts, or a conversation: a list of messages, bare or under `messages`."""
     if isinstance(value, str):
         return _not_blank(value)
+    pair = [value.get("text"), value["text_pair"]] if isinstance(value, dict) and "text_pair" in value else value
+    if isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair):
+        return {"text": _not_blank(pair[0]), "text_pair": _not_blank(pair[1])}
     messages = value.get("messages") if isinstance(value, dict) else value
     try:
         return [message.model_dump() for message in _CONVERSATION.validate_python(messages)]
     except ValidationError:
-        raise ValueError("write a string, or `messages`: a list, each with a `role` and a `content`") from None
+        raise ValueError(
+            "write a string, a pair of strings, or `messages`: a list, each with a `role` and a `content`"
+        ) from None
 
 
 _CONVERSATION: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message], Field(min_length=1)])

@@ -17,7 +17,7 @@ from harness.superseding import DEFAULT_REPORT_DIR, supersede
 if TYPE_CHECKING:
     from harness.cluster.transport import World
 
-_WRITE_A_REPORT = ("run", "check", "explain", "matrix", "bisect")
+_WRITE_A_REPORT = ("run", "check", "compare", "explain", "matrix", "bisect")
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

@@ -12,6 +12,8 @@ from harness.report.terminal import say, show_table
 _DAY = 86_400
 _KINDS = {
     "conversions": "converted models",
+    "assembled": "references with an adapter merged, or with another tokenizer",
+    "heads": "encoders' heads and pooling, with the reference's results",
     "seeded": "seeded models and miniatures",
     "packages": "library versions for the matrix, and the private Open MPI",
     "compiled": "small libraries that engines are driven through",

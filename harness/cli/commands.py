@@ -56,6 +56,23 @@ def check(
 
 
 @app.command()
+@o.takes(Settings)
+@o.takes(CheckOptions)
+def compare(
+    context: typer.Context,
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE|CASE", help="A hub id, a folder, or a case.")],
+    converted: Annotated[list[Path] | None, typer.Argument(help="Artifacts of any engine. Default: convert.")] = None,
+    verbose: o.Verbose = False,
+    **given: Any,
+) -> None:
+    """Show what each precision or artifact costs in quality, and gains in speed and size."""
+    from harness.cli.compare import compare
+
+    asked = CheckOptions.read(given, reference=reference)
+    raise typer.Exit(compare(asked, converted or [], Settings.read(given), context.obj, verbose=verbose))
+
+
+@app.command()
 @o.takes(Settings, without=["strict"])
 @o.takes(CheckOptions)
 def explain(

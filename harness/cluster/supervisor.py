@@ -194,6 +194,9 @@ def _worker_variables(start: Start) -> dict[str, str]:
     env: dict[str, str] = launchers.outside_mpi(os.environ) | start.env
     defaults = {
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would be threads in the fork server
+        # A thread that spins while it waits takes the core from the one that it waits for, on a busy machine.
+        "GOMP_SPINCOUNT": "2000",
+        "KMP_BLOCKTIME": "0",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or an import that asks for a GPU starts CUDA before the fork
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -23,6 +23,7 @@ def audit(trace: Trace, golden: Golden) -> list[Finding]:
         *_special_tokens(trace, facts),
         *_added_tokens(trace, golden),
         *_settings(trace, facts),
+        *map(_mismatch, trace.loaded.defects),
     ]
     if problems:
         return problems

@@ -125,13 +125,11 @@ def budget_for(golden: Golden, loaded: Loaded) -> Budget:
     if OWN_WEIGHTS in golden.noise:
         return _on_own_weights(golden, loaded)
     floor = golden.noise["float32"]
-    roundings = [dtype for dtype in loaded.stored if dtype not in ("float32", *loaded.computed.split("_"))]
     # A checkpoint that is already in a precision loses nothing by being stored in it.
-    stored = [n for d in roundings if (n := _noise(golden, stored_only(d))).by_sequence.any()]
+    stored = [n for name in _of_storing(loaded) if (n := _noise(golden, name)).by_sequence.any()]
     if loaded.computed != "float32":
-        name = SATURATED if loaded.saturates else loaded.computed
         step = HALF_STEP.get(loaded.computed.removeprefix("int8_"), Budget.step)
-        return Budget(golden, (floor, _noise(golden, name), *stored), ROUNDED, step=step)
+        return Budget(golden, (floor, _noise(golden, _of_computing(loaded)), *stored), ROUNDED, step=step)
     if not stored:
         return Budget(golden, (floor,), EXACT)
     # Where storage moves the model less than float32's own rounding may, that must still fit.
@@ -141,6 +139,19 @@ def budget_for(golden: Golden, loaded: Loaded) -> Budget:
     return Budget(
         golden, (floor, *stored), STORED_ONLY, rounded_to=golden.rounded_as or (loaded.stored[0] if uniform else None)
     )
+
+
+def noises_of(loaded: Loaded) -> list[str]:
+    """Those that its budget is made of."""
+    return [_of_computing(loaded), *_of_storing(loaded)]
+
+
+def _of_computing(loaded: Loaded) -> str:
+    return SATURATED if loaded.saturates else loaded.computed
+
+
+def _of_storing(loaded: Loaded) -> list[str]:
+    return [stored_only(dtype) for dtype in loaded.stored if dtype not in ("float32", *loaded.computed.split("_"))]
 
 
 def _on_own_weights(golden: Golden, loaded: Loaded) -> Budget:

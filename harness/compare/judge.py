@@ -11,6 +11,7 @@ from harness.compare.logits import Quality, compare_logits, expected_sketches, n
 from harness.compare.own_logits import compare_with_own_logits
 from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production, unhealthy
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
+from harness.spelling import counted
 from harness.trace.golden import FLOAT16_MAX, Golden
 from harness.trace.trace import ProbeRun, Trace
 
@@ -119,6 +120,10 @@ def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
         return Finding(name, Verdict.CRASH, run.raised, kind=FaultKind.EXCEPTION)
     if run.misshapen:
         return Finding(name, Verdict.MISMATCH, run.misshapen, kind=FaultKind.SHAPE)
+    if run.wrong:
+        return Finding(name, Verdict.MISMATCH, run.wrong, kind=FaultKind.TOKENS)
+    if run.transcripts:
+        return Finding(name, Verdict.PASS, f"{counted(len(run.transcripts), 'whole recording')}")
     if run.skipped:
         return skipped(name, SkipCause.ENGINE if run.applies else SkipCause.NOT_APPLICABLE, run.skipped)
     if run.sketches:
@@ -168,7 +173,7 @@ def _quality_limits(measured: Quality | None, max_kl: float | None, max_changed:
 
 
 def _notes(golden: Golden, trace: Trace, hides_below: float) -> list[str]:
-    facts, notes = golden.facts, list(trace.loaded.notes)
+    facts, notes = golden.facts, [*trace.loaded.notes, *(x for run in trace.probes.values() for x in run.remarks)]
     if facts.overflows_float16 and "float16" in trace.loaded.computed.split("_"):
         notes.append(
             f"The model overflows float16: {facts.largest_activation_at} reaches {facts.largest_activation:,.0f}, "

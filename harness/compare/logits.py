@@ -89,6 +89,8 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
 
     shares = {measure: ratio / limits[measure] for measure, ratio in ratios.items()}
     used = max(shares.values())
+    if budget.rounded_to and (used <= 1 or shares["rounded"] > 1):
+        used = shares["rounded"]  # the others are mostly the weights' own rounding, which is as it should be
     if used <= 1:
         if wrong := _wrong_top_token(actual, budget, piece):
             return Finding(probe, Verdict.MISMATCH, "a top token is not the reference's", wrong, ratios, used)

@@ -1,5 +1,6 @@
 """The part of a trace that a reader wants to see, kept in the report so that it can be drawn again."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,7 +50,9 @@ def texts_of(golden: Golden, trace: Trace) -> list[Texts]:
     """Those that differ first."""
 
     def pieces(tokens: Sequence[int]) -> list[str]:
-        return [trace.piece(token).translate({0x2581: " ", 0x120: " ", 0x10A: "\n"}) for token in tokens]
+        # A character may be spread over several tokens. It stands with the one that completes it.
+        texts = [trace.text(tokens[:count]).rstrip("\ufffd") for count in range(len(tokens) + 1)]
+        return [after[len(before) :] for before, after in itertools.pairwise(texts)]
 
     outputs = trace.probes.get("greedy", ProbeRun()).outputs
     texts = []

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
@@ -32,12 +32,37 @@ def row_of(cell: CellResult) -> dict[str, Any]:
 
 
 def as_csv(report: Report) -> str:
+    rows = [row_of(cell) for cell in report.cells]
+    return _csv([*rows[:1], *(row.values() for row in rows)])
+
+
+def outputs_csv(report: Report) -> str:
+    header = (
+        "case",
+        "variant",
+        "dtype",
+        "ranks",
+        "input",
+        "reference_output",
+        "output",
+        "changed",
+        "expected",
+        "asked",
+    )
+    rows = [
+        (x.case, x.variant, x.dtype, x.ranks, y.input, y.reference_output, y.output, y.changed, y.expected, x.libraries)
+        for x in report.cells
+        for y in x.outputs
+    ]
+    return _csv([header, *rows])
+
+
+def _csv(rows: Iterable[Iterable[Any]]) -> str:
     def inert(value: Any) -> Any:
         # A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
         return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value)) if isinstance(value, str) else value
 
-    rows, text = [row_of(cell) for cell in report.cells], io.StringIO()
-    csv.writer(text).writerows([*rows[:1], *(map(inert, row.values()) for row in rows)])
+    csv.writer(text := io.StringIO()).writerows(map(inert, row) for row in rows)
     return text.getvalue()
 
 

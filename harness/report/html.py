@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from harness.compare.logits import times
 from harness.printable import printable
+from harness.report import comparison
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import first_failures, other_faults
@@ -31,6 +32,8 @@ def as_html(report: Report) -> str:
         cpu_only=CPU_ONLY if any(cell.device == "cpu" for cell in report.cells) else "",
         number=lambda cell: numbers[id(cell)],
         word=word,
+        comparison=comparison,
+        compared=comparison.compared(report.cells),
         other_faults=other_faults,
         state=_state,
         share=lambda used: "" if used is None else f"{used:.0%}" if used < 10 else times(used),

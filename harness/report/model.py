@@ -71,6 +71,46 @@ class Texts(Record):
     parts_at: int | None
 
 
+class OutputRow(Record):
+    """One input's whole output: a text, a label, a score, or an embedding's nearest neighbour."""
+
+    input: str
+    reference_output: str | None  # none where only the engine's own front end can make it
+    output: str
+    expected: str | None = None  # as the user's prompt file has it
+
+    @property
+    def changed(self) -> bool:
+        return self.reference_output is not None and self.output != self.reference_output
+
+
+class Effect(Record):
+    """What users would see change."""
+
+    what: str  # "outputs", "labels", "rankings" or "nearest neighbours"
+    changed: int
+    of: int
+
+
+class Score(Record):
+    measure: str  # "chrF", "WER", "accuracy" or "worst cosine"
+    against: str  # "reference" or "expected"
+    value: float
+    # 95%. Against the expected texts, it is that of the difference from the reference's own score.
+    interval: tuple[float, float] | None = None
+    of_reference: float | None = None
+
+
+class Cost(Record):
+    """A row of `harness compare`."""
+
+    tokens_per_second: float | None = None
+    latency: float | None = None  # the median, in seconds
+    peak_bytes: int | None = None
+    disk_bytes: int | None = None
+    scores: list[Score] = []
+
+
 class Change(Record):
     kind: str
     cell: str
@@ -114,6 +154,11 @@ class CellResult(Record):
     seconds: float = 0
     evidence: Evidence | None = None
     texts: list[Texts] = []
+    outputs: list[OutputRow] = []
+    effect: Effect | None = None
+    worst_cosine: float | None = None
+    cost: Cost | None = None
+    causes: list[str] = []  # what `explain` found
     # Rank 0's, relative to the report.
     trace: Annotated[str, Field(pattern=r"^(traces/\w+\.trace)?$")] = ""
     golden: str = ""  # a digest: traces of one golden can be compared

@@ -11,6 +11,7 @@ from rich.text import Text
 from harness.compare.logits import times
 from harness.compare.verdict import Verdict
 from harness.printable import one_line
+from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import failure_text, first_failures, known_fault_text, left_out_text, probe_line
@@ -99,6 +100,8 @@ def show_report(report: Report, *, verbose: bool = False) -> None:
         say_lines([f"  {x.kind}: {x.cell}: {x.text}" for x in report.changes] or ["  Nothing changed."])
     if any(cell.asked for cell in report.cells):
         _show_grids(report)
+    elif rows := comparison.compared(report.cells):
+        _show_comparison(rows, report.notes)
     else:
         _show_cases(report.cells)
         for note in report.notes:
@@ -128,6 +131,16 @@ def _show_cases(cells: Sequence[CellResult]) -> None:
         say(f"\n{subject}", "bold")
         show_table(("variant", "dtype", "ranks", "device", "verdict", "budget", "KL", "changed", ""), map(_row, own))
         _show_notes(own)
+
+
+def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str]) -> None:
+    say(f"\n{rows[0].cell.subject}, on {rows[0].cell.device}", "bold")
+    for header, body in comparison.tables(rows):
+        show_table(header, body)
+        say()
+    _show_notes([row.cell for row in rows])
+    skipped = [f"{row.name}: {row.cell.reason}" for row in rows if not row.cell.ran]
+    say_lines((f"  {line}" for line in [*skipped, comparison.METHOD, *notes]), "dim")
 
 
 def _show_grids(report: Report) -> None:

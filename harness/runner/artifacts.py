@@ -7,6 +7,7 @@ from pathlib import Path
 from harness import registry
 from harness.case.schema import Variant
 from harness.cluster.task import Environment
+from harness.compare.budget import noises_of
 from harness.compare.closeness import compare_closeness
 from harness.compare.weights import WeightsLink, compare_weights, is_uniform
 from harness.engine import Engine
@@ -16,7 +17,15 @@ from harness.protocol import Loaded
 from harness.runner.prepare import Prepared
 from harness.runner.rounded import RoundedRun, RoundedRuns
 from harness.trace.golden import Golden
-from harness.trace.noise import OWN_KERNELS, OWN_WEIGHTS, fold, measure_noise, stored_only
+from harness.trace.noise import (
+    BUILT_IN_NOISES,
+    OWN_KERNELS,
+    OWN_WEIGHTS,
+    WITHOUT_OVERFLOW,
+    fold,
+    measure_noise,
+    stored_only,
+)
 
 _THIS_ARTIFACT = "this artifact"
 
@@ -67,6 +76,38 @@ class Artifacts:
             return Inspection()  # it only has a file of the same name
 
     async def expect(self, golden: Golden, variant: Variant, loaded: Loaded, found: Inspection) -> Expectation:
+        expected = await self._of_weights(golden, variant, loaded, found)
+        if expected.unjudged or OWN_WEIGHTS in expected.golden.noise:
+            return expected
+        missing = [name for name in noises_of(loaded) if name in BUILT_IN_NOISES and name not in expected.golden.noise]
+        for name in missing:
+            expected = replace(expected, golden=await self._with_noise(expected.golden, name))
+        return expected
+
+    async def _with_noise(self, golden: Golden, name: str) -> Golden:
+        overflows = golden.facts.overflows_float16 and name in WITHOUT_OVERFLOW
+        run = (
+            None
+            if overflows
+            else await self.rounded.get(
+                golden, Rounding(noise=name, inputs_too=name == name.removeprefix(stored_only("")))
+            )
+        )
+        if not run and name in WITHOUT_OVERFLOW:
+            other, factor = WITHOUT_OVERFLOW[name]
+            noise = (await self._with_noise(golden, other)).noise
+            return (
+                replace(golden, noise=golden.noise | {name: noise[other].scaled(factor)}) if other in noise else golden
+            )
+        if not run:
+            return golden
+        if (dtype := name.removeprefix(stored_only(""))) != name:
+            pairs = zip(golden.entries, run.differences, strict=True)
+            entries = [replace(entry, shifts=entry.shifts | {dtype: fold(moved)}) for entry, moved in pairs]
+            golden = replace(golden, entries=entries, rounded_beams=golden.rounded_beams | {dtype: run.beams})
+        return replace(golden, noise=golden.noise | {name: run.noise})
+
+    async def _of_weights(self, golden: Golden, variant: Variant, loaded: Loaded, found: Inspection) -> Expectation:
         if not variant.engine.package and (own := await self._own_precisions(golden, variant, loaded)):
             return own
         rounded = [dtype for dtype in loaded.stored if dtype != "float32"]
@@ -80,6 +121,8 @@ class Artifacts:
             return await self._by_recipe(golden, recipe, rounded, loaded, found)
         notes, unmeasured = [], ""
         if found.weights and rounded and loaded.computed == "float32":
+            for name in set(noises_of(loaded)) & set(BUILT_IN_NOISES) - golden.noise.keys():
+                golden = await self._with_noise(golden, name)
             golden = replace(golden, entries=[replace(entry, shifts={}) for entry in golden.entries])
             notes.append("This artifact's rounding cannot be redone on the reference, so its graph has a wide budget.")
         if found.readable and rounded and not golden.weights:
@@ -132,14 +175,15 @@ class Artifacts:
         return Expectation(golden, notes=("With the reference here, the graph would be held to float32's budget.",))
 
     async def _own_precisions(self, golden: Golden, variant: Variant, loaded: Loaded) -> Expectation | None:
-        stored = [name for name in loaded.stored if name != "float32" and stored_only(name) not in golden.noise]
-        if len(stored) > 1 or (not stored and loaded.computed in golden.noise):
+        stored = [name for name in loaded.stored if name != "float32" and stored_only(name) not in BUILT_IN_NOISES]
+        built_in = loaded.computed in ("float32", *BUILT_IN_NOISES)
+        if len(stored) > 1 or (not stored and built_in):
             return None
         rounding = Rounding(backend=variant.backend, precision=stored[0]) if stored else None
         if rounding and (run := await self.rounded.get(golden, rounding)):
             golden = _with_rounded_weights(golden, run, stored)
         computing = Rounding(backend=variant.backend, precision=loaded.computed, inputs_too=True)
-        if loaded.computed not in golden.noise and (run := await self.rounded.get(golden, computing)):
+        if not built_in and (run := await self.rounded.get(golden, computing)):
             golden = replace(golden, noise=golden.noise | {loaded.computed: run.noise})
         return Expectation(golden, rounding if golden.rounded_as and loaded.computed == "float32" else None)
 

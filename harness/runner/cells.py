@@ -23,7 +23,7 @@ from harness.messages import Failure, FailureKind, Job
 from harness.options import Settings
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, RankResult, keep_trace
-from harness.runner import tokenizers
+from harness.runner import outputs, tokenizers
 from harness.runner.artifacts import Artifacts, Inspection
 from harness.runner.environments import WITHOUT_TORCH, base_environment, environment_of, with_torch
 from harness.runner.findings import judged_fields, with_audit
@@ -31,6 +31,7 @@ from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
 from harness.runner.reference import Artifact
 from harness.runner.remarks import again, declared
+from harness.trace import store
 from harness.trace.golden import Golden
 from harness.trace.trace import Trace, load_trace
 
@@ -148,8 +149,14 @@ class CaseRun:
                 return with_audit(result, engine, path, (await inspecting).non_finite, golden)
             traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
             known["trace"] = keep_trace(outcome.folder / "0" / "trace.safetensors", self.settings.report_dir)
+            _, pooled = store.load(outcome.folder / "0" / "pooled.safetensors", version=1)
+        traces[0] = outputs.named(traces[0], self.prepared)
         golden, judgement = await self._judge(cell, golden, traces, await inspecting, tokenized)
-        known |= judged_fields(golden, traces, judgement, outcome)
+        if golden.facts.task == "encoder":
+            seen = await outputs.through_the_head(golden, pooled, self.prepared)
+        else:
+            seen = outputs.generated(golden, traces[0], self.case)
+        known |= judged_fields(golden, traces, judgement, outcome, seen)
         return self.blank(cell, judgement.verdict, judgement.reason, **known)
 
     async def _tokenizers(

@@ -13,6 +13,7 @@ from harness.engine import Engine
 from harness.jobs import Measured
 from harness.report.evidence import evidence_of, texts_of
 from harness.report.model import CellResult, ProbeResult, RankResult
+from harness.runner.outputs import Seen
 from harness.runner.remarks import staging_note
 from harness.trace.golden import Golden
 from harness.trace.summary import trace_of
@@ -20,7 +21,7 @@ from harness.trace.trace import Trace
 
 
 def judged_fields(
-    golden: Golden, traces: list[Trace], judgement: Judgement, outcome: Outcome[Measured]
+    golden: Golden, traces: list[Trace], judgement: Judgement, outcome: Outcome[Measured], seen: Seen
 ) -> dict[str, Any]:
     loaded, first = traces[0].loaded, outcome.values[0]
     required = required_probes(golden.facts.task, loaded)
@@ -34,7 +35,7 @@ def judged_fields(
         )
         for measured, trace, ending in zip(outcome.values, traces, outcome.endings, strict=True)
     ]
-    notes = [*judgement.notes, *staging_note(ranks, loaded.whole_bytes)]
+    notes = [*judgement.notes, *seen.notes, *staging_note(ranks, loaded.whole_bytes)]
     if first.lacks_cuda:
         notes.append(f"The backend cannot use this machine's GPU, so it ran on the CPU: {first.lacks_cuda}.")
     return {
@@ -52,6 +53,9 @@ def judged_fields(
         "notes": notes,
         "evidence": evidence_of(golden, traces[0], judgement.findings),
         "texts": texts_of(golden, traces[0]),
+        "outputs": seen.outputs,
+        "effect": seen.effect,
+        "worst_cosine": seen.worst_cosine,
     }
 
 

@@ -96,7 +96,13 @@ class GoldenFile:
         cluster = self._pool.cluster
         free = min(host.memory for host in cluster.hosts)
         room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else free
-        model = "seeded" if not case.reference.model else Path(folder).name if case.local else case.reference.model
+        model = (
+            "seeded"
+            if not case.reference.model
+            else Path(case.reference.model).name
+            if case.local
+            else case.reference.model
+        )
         inputs = RecordingInputs(
             prompts=case.prompts,
             own_prompts=case.own_prompts,
@@ -116,7 +122,12 @@ class GoldenFile:
             device=device,
         )
         host_memory = int(free * _OFFLOAD_SHARE) if need > room else None
-        job = RecordGolden(path=str(folder), inputs=inputs, provenance=provenance, host_memory=host_memory)
+        # A golden that stays in the cache has its reference near, so a noise can wait until a cell needs it.
+        stays = self.destination.is_relative_to(cache.root()) and not self._settings.goldens
+        every_noise = not stays or reference.seeded or host_memory is not None
+        job = RecordGolden(
+            path=str(folder), inputs=inputs, provenance=provenance, every_noise=every_noise, host_memory=host_memory
+        )
         task = replace(reference.task(job, "recording"), device=device, every_gpu=need > room, memory=min(need, free))
         async with self._pool.run(task) as outcome:
             reference.value_of(outcome, "record")
@@ -129,6 +140,8 @@ class GoldenFile:
     def _identity(self) -> str:
         """`check` has no `record`, so each state of its model gets a golden of its own."""
         fingerprint, revision = self._reference.fingerprint, self._reference.revision
+        if revision and self._reference.assembled:
+            return digest([revision, fingerprint["tokenizer"]])[:12]
         return digest(revision or fingerprint)[:12]
 
     def _name(self, identity: str) -> str:

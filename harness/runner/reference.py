@@ -49,6 +49,7 @@ class Reference:
         self.fingerprint: dict[str, str] = {}  # lacks what could not be seen from here
         self.pool, self._settings = pool, settings
         self.path: Path | None = None  # once its config and tokenizer are here
+        self.assembled = False  # from several sources, so that `path` is all that names it
         self._begun: dict[str, asyncio.Future[Any]] = {}
 
     @property
@@ -177,6 +178,8 @@ class Reference:
                 revision=self.revision or reference.revision,
                 weights=weights,
                 digests=str(cache.root() / "digests"),
+                assembled=str(cache.root() / "assembled"),
+                tokenizer=reference.tokenizer,
             )
             async with self.pool.run(replace(self.task(job, "fetching"), preload=WITHOUT_TORCH)) as outcome:
                 if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
@@ -185,7 +188,7 @@ class Reference:
                         f"the network and HF_TOKEN. ({outcome.failure.reason})"
                     )
                 found = self.value_of(outcome, "fetch")
-            self.path = Path(found.path)
+            self.path, self.assembled = Path(found.path), found.assembled
             if not self.seeded:
                 self.revision, self.fingerprint = found.revision, found.fingerprint
 

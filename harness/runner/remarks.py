@@ -50,7 +50,7 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
 def again(prepared: Prepared, cell: CellKey, settings: Settings, matrix_options: Sequence[str]) -> str:
     case = prepared.reference.case
     words = ["harness", "matrix" if matrix_options else case.command[0], *case.command[1:], *matrix_options]
-    if case.has_file:
+    if case.has_file or len(case.variants) > 1:
         words += ["--variants", cell.variant]
     words += ["--dtypes", cell.dtype]
     if cell.ranks > 1:

@@ -89,6 +89,7 @@ class Facts:
     source_tokens: int = 0
     source_vocabulary: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    head: str = ""  # an encoder's, as its class names it, such as "SequenceClassification"
     largest_activation: float = 0
     largest_activation_at: str = ""
     # Lengths at which the model changes behaviour, and which no entry crosses.

@@ -21,6 +21,15 @@ def stored_only(dtype: str) -> str:
     return f"stored_{dtype}"
 
 
+# In the order of recording: a rounding spoils the weights, and int8's serve the next two as well.
+BUILT_IN_NOISES = (
+    *map(stored_only, ("bfloat16", "float16", "int8")),
+    *("int8_float32", SATURATED, "bfloat16", "int8_bfloat16", "float16", "int8_float16"),
+)
+# Overflow is a fault, not noise. Where float16 overflows, another noise stands in: it has 3 more bits than bfloat16.
+WITHOUT_OVERFLOW = {"float16": ("bfloat16", 1 / 8), "int8_float16": ("int8_float32", 1.0)}
+
+
 @dataclass(frozen=True)
 class Noise:
     by_sequence: Floats  # one row for each of the golden's sequences

@@ -1,12 +1,15 @@
 """What one rank of a cell produced."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.protocol import Loaded
 from harness.trace import store
 from harness.trace.sketch import Sketch
+from harness.trace.text import as_text, is_byte_level
 
 FORMAT = 2
 UNCOUNTED = -1  # as `rank_bytes`: the backend had no means to count what it holds
@@ -35,6 +38,9 @@ class ProbeRun:
     unforced: str = ""  # why outputs that differ from the reference's have no `behind`
     raised: str = ""
     misshapen: str = ""  # the answer had the wrong number of rows, positions or ids
+    transcripts: dict[str, str] = field(default_factory=dict)  # by audio file, through the engine's own front end
+    remarks: list[str] = field(default_factory=list)
+    wrong: str = ""  # what that front end got wrong
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +52,15 @@ class Trace:
     pieces: dict[str, str] = field(default_factory=dict)  # the text of the ids that a message may name
     probes: dict[str, ProbeRun]
 
+    @cached_property
+    def _byte_level(self) -> bool:
+        return is_byte_level(self.pieces.values())
+
     def piece(self, token: int) -> str:
-        return self.pieces.get(str(token), f"<id {token}>")
+        return self.text([token])
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return as_text((self.pieces.get(str(token), f"<id {token}>") for token in tokens), byte_level=self._byte_level)
 
 
 def save_trace(trace: Trace, path: Path) -> None:
@@ -57,7 +70,8 @@ def save_trace(trace: Trace, path: Path) -> None:
         probes[name] = vars(run) | {"sketches": list(run.sketches), "outputs": list(map(asdict, run.outputs))}
         for entry, sketch in run.sketches.items():
             arrays[f"{name}/{entry}/values"], arrays[f"{name}/{entry}/top"] = sketch.values, sketch.top
-    description = vars(trace) | {"loaded": asdict(trace.loaded), "probes": probes}
+    described = {each.name: getattr(trace, each.name) for each in fields(trace)}
+    description = described | {"loaded": asdict(trace.loaded), "probes": probes}
     store.save(path, version=FORMAT, description=description, arrays=arrays)
 
 

@@ -70,6 +70,12 @@ def task_of(config: Any) -> str:
     raise HarnessError(f"A {kind} model is not a text generator, a text encoder or Whisper, so it cannot be checked.")
 
 
+def head_of(config: Any) -> str:
+    """Of an encoder that was trained for a task. A head of pre-training is no part of what users run."""
+    named = re.search(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$", (config.architectures or [""])[0])
+    return named[1] if named and task_of(config) == "encoder" else ""
+
+
 def auto_class(config: Any) -> Any:
     return getattr(transformers, AUTO_CLASSES[task_of(config)])
 

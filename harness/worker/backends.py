@@ -45,7 +45,7 @@ def lacks_cuda(backend: Any) -> str:
 def check(backend: Any, loaded: Loaded, load: Load) -> None:
     if not isinstance(loaded, Loaded) or not loaded.modes or not set(loaded.modes) <= set(_MODES):
         raise HarnessError(f"A backend's describe() returns a Loaded, whose modes are among {', '.join(_MODES)}.")
-    for name in ("vocabulary", "source_vocabulary", "stored", "split_layers", "notes"):
+    for name in ("vocabulary", "source_vocabulary", "stored", "split_layers", "notes", "defects"):
         values = getattr(loaded, name)
         if isinstance(values, str) or not isinstance(values, Sequence) or not all(isinstance(x, str) for x in values):
             raise HarnessError(f"A backend's describe() gives `{name}` as a list of strings.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.protocol import Request, Unsupported
 from harness.trace.golden import Entry, Facts, Golden, Input
+from harness.trace.head import pool
 from harness.trace.sketch import Floats, Sketch, sketch, sketch_states
 from harness.worker import audio
 from harness.worker.batches import batches
@@ -50,6 +51,7 @@ class BackendClient:
     ) -> None:
         self.backend, self.facts, self.tick = backend, facts, tick
         self.sketching = 0.0  # seconds that were the harness's, not the engine's
+        self.pooled: dict[str, Floats] = {}  # an encoder's first answer to each prompt, for its head
         self._dimensions: dict[str, int] = {}  # of the answers in each mode
         self._features = lru_cache(8)(lambda name: audio.log_mel(audio.clip(name, clips), *facts.audio_shape))
 
@@ -95,6 +97,8 @@ class BackendClient:
             taken = sketch(rows, ids=entry.ids, forced=entry.target, width=self.facts.width)
         else:
             taken = sketch_states(rows)
+            if entry.group == "text" and entry.name not in self.pooled:
+                self.pooled[entry.name] = pool(rows.astype(np.float32))
         self.sketching += time.perf_counter() - started
         return taken
 

@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,7 +19,7 @@ from harness import messages
 from harness.errors import BrokenLibrary, HarnessError
 from harness.messages import Failure, FailureKind, Result
 from harness.protocol import Unsupported
-from harness.worker import trust
+from harness.worker import threads, trust
 
 _LIBRARIES = ("transformers", "tokenizers", "torch", "numpy")
 _OUT_OF_MEMORY = ("out of memory", "bad_alloc", "allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -33,7 +34,7 @@ def main(folder: Path) -> NoReturn:
     faulthandler.register(signal.SIGUSR1, (folder / "stack").open("w"))
 
     assignment = messages.read_assignment(folder)
-    job, context = assignment.job, assignment.context
+    job, context = assignment.job, replace(assignment.context, threads=threads.usable(assignment.context.threads))
     os.environ.update(context.env)
     trust.remote_code = job.remote_code
     sys.path.extend(assignment.import_paths)

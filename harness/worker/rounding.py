@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from harness.trace.noise import SATURATED, stored_only
 from harness.worker.precisions import BUILT_IN, Storage, to_int8
 
 Tensor = Any
@@ -69,6 +70,23 @@ def float32_jitter(model: Any) -> Iterator[None]:
                 stack.callback(setattr, module, "embed_positions", table)
             elif "RotaryEmbedding" in type(module).__name__:
                 stack.enter_context(module.register_forward_pre_hook(stretch, with_kwargs=True))
+        yield
+
+
+def loaded_dtype(noise: str) -> str:
+    """What the reference has to be loaded in, for one of the built-in noises."""
+    return "float32" if noise.startswith(stored_only("")) or "16" not in noise else noise.removeprefix("int8_")
+
+
+@contextlib.contextmanager
+def simulating(model: Any, noise: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if noise.startswith(prefix := stored_only("")):
+            stack.enter_context(stored_as(model, BUILT_IN[noise.removeprefix(prefix)]))
+        if loaded_dtype(noise) != "float32":
+            stack.enter_context(wide_products(model))
+        if noise.startswith("int8_"):
+            stack.enter_context(int8_products(model, saturating=noise == SATURATED))
         yield
 
 

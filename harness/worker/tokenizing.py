@@ -17,7 +17,9 @@ def load_tokenizer(path: str) -> Any:
         raise HarnessError(f"The tokenizer does not load. {describe_error(error)}") from error
     # transformers 5 makes up an empty tokenizer where the files are missing.
     if len(tokenizer) - len(tokenizer.get_added_vocab()) < 32:
-        raise HarnessError(f"{path} has no tokenizer. Save it there with `save_pretrained`.")
+        raise HarnessError(
+            f"{path} has no tokenizer. Name the model whose tokenizer it uses, with --tokenizer or `tokenizer`."
+        )
     return tokenizer
 
 
@@ -57,6 +59,8 @@ def _in_order(ids: dict[str, int]) -> list[str]:
 
 
 def plain_text(prompt: Prompt) -> str:
+    if isinstance(prompt, dict):
+        return "\n".join(prompt.values())
     return prompt if isinstance(prompt, str) else "\n".join(f"{x['role']}: {x['content']}" for x in prompt)
 
 
@@ -66,7 +70,17 @@ def tokenize(tokenizer: Any, prompts: list[Prompt], source: str | None, target: 
         tokenizer.src_lang = source
     # A Marian model with several target languages takes the one that is wanted in its source.
     lead = f">>{target}<< " if target and names_target_in_source(tokenizer, target) else ""
-    return [tokenizer(lead + x).input_ids if isinstance(x, str) else _chat(tokenizer, x) for x in prompts]
+    return [_ids(tokenizer, lead + prompt if isinstance(prompt, str) else prompt) for prompt in prompts]
+
+
+def token_types(tokenizer: Any, pair: dict[str, str]) -> list[int]:
+    return list(tokenizer(**pair, return_token_type_ids=True).token_type_ids)
+
+
+def _ids(tokenizer: Any, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, list):
+        return _chat(tokenizer, prompt)
+    return list((tokenizer(prompt) if isinstance(prompt, str) else tokenizer(**prompt)).input_ids)
 
 
 def names_target_in_source(tokenizer: Any, language: str) -> bool:

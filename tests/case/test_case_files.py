@@ -95,7 +95,7 @@ def test_a_wrong_case_names_its_file_and_the_cause(tmp_path, content, message):
 )
 def test_prompts_as_people_save_them(tmp_path, name, content, save):
     (tmp_path / name).write_bytes(save(content).encode())
-    assert prompts.read_prompts(tmp_path / name) == PROMPTS
+    assert [row.prompt for row in prompts.read_rows(tmp_path / name)] == PROMPTS
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_prompts_as_people_save_them(tmp_path, name, content, save):
 def test_ambiguous_prompts_are_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(HarnessError, match=re.escape(message)):
-        prompts.read_prompts(tmp_path / name)
+        prompts.read_rows(tmp_path / name)
 
 
 def test_limits_on_size(tmp_path):

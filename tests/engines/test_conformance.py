@@ -21,7 +21,8 @@ def broken_rules(pool, settings):
 
 @pytest.mark.parametrize("model", [LLAMA, T5, BERT, WHISPER], ids=lambda model: model["model_type"])
 def test_every_engine_keeps_to_the_protocol(broken_rules, model):
-    engines = registry.engines()
+    task = {"llama": "decoder", "t5": "encoder-decoder", "bert": "encoder", "whisper": "speech"}[model["model_type"]]
+    engines = [name for name, engine in registry.engines().items() if task in engine.tasks and not engine.lacks()]
     assert broken_rules(model, {name: {"backend": name} for name in engines}) == {name: [] for name in engines}
 
 

@@ -122,7 +122,7 @@ def test_releases_are_listed_from_the_index_that_uv_or_pip_is_set_to(tmp_path, m
         (tmp_path / index / "thing/index.html").write_text("".join(f'<a href="thing-{x}">x</a>' for x in names))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "uv.toml").write_text(f'[[index]]\nurl = "{(tmp_path / "uv").as_uri()}"\ndefault = true\n')
-    for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
+    for name in ("HARNESS_WHEELS", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PIP_INDEX_URL", "")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", (tmp_path / "pip").as_uri())

@@ -6,6 +6,7 @@ import sys
 
 from harness.case.case import load_case
 from tests.conftest import ROOT
+from tests.engines.extras import needs
 from tests.helpers import probes, write_case
 from tests.models import GPT2
 from tests.planted.checkpoints import edited_checkpoint
@@ -31,6 +32,7 @@ for path in sys.argv[1:]:
 """
 
 
+@needs("onnxruntime")
 def test_the_onnx_backend_by_its_class_and_by_an_entry_point(run, folders, tmp_path):
     sound = edited_checkpoint(folders(GPT2)[0], tmp_path / "sound")
     wrong = edited_checkpoint(sound, tmp_path / "wrong", config={"activation_function": "gelu"})

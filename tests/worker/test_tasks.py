@@ -165,10 +165,10 @@ def test_an_encoder_without_a_pooler_is_not_held_to_a_random_one(recorded, folde
     assert (report.exit_status, "pooled" in probes(report.cells[0])) == (0, False)
 
 
-def test_an_adapter_is_refused_by_name(run, tmp_path):
+def test_an_adapter_without_a_base_is_refused_by_name(run, tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     safetensors.numpy.save_file({}, tmp_path / "adapter_model.safetensors")
-    with pytest.raises(HarnessError, match="is an adapter. Merge it"):
+    with pytest.raises(HarnessError, match="is an adapter, and .* has no base_model_name_or_path"):
         run({"model": str(tmp_path)}, {"x": CT2})
 
 

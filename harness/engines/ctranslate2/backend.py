@@ -13,6 +13,7 @@ from typing import Any
 from harness.engines.ctranslate2 import stand_in
 from harness.engines.ctranslate2.contents import contents
 from harness.engines.ctranslate2.folder import read_folder, without_added_tokens
+from harness.engines.ctranslate2.front_end import FasterWhisper
 from harness.engines.ctranslate2.tasks import TASKS, EngineTask, ct2
 from harness.errors import HarnessError
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
@@ -106,6 +107,9 @@ class CTranslate2:
 
     def detect_language(self, requests: Sequence[Request]) -> Iterable[Mapping[int, float]]:
         return self._task.detect_language(requests)
+
+    def front_end(self) -> FasterWhisper:
+        return FasterWhisper(self._load)
 
     def close(self) -> None:
         if self._load.ranks > 1:

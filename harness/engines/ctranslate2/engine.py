@@ -7,7 +7,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.engine import Engine
 from harness.engines.ctranslate2 import contents
@@ -41,6 +41,7 @@ class CTranslate2Engine(Engine):
     converter_imports = ("ctranslate2.converters",)
     file_options = ("vmap", "activation_scales")
     needs_torch = False
+    rounds_at_load = True
     own_mpi = True
     rehearsal_note = (
         "Rehearsed on the CPU: CTranslate2's own loading, splitting, layers and decoding ran under Open MPI. "
@@ -51,6 +52,9 @@ class CTranslate2Engine(Engine):
         super().check_variant(variant)
         if variant.tp_plan is not None:
             raise ValueError("CTranslate2 takes no `tp_plan`")
+
+    def storing(self, dtype: str) -> dict[str, Any]:
+        return {"quantization": dtype}
 
     def recognises(self, path: Path) -> bool:
         return (path / "model.bin").is_file()

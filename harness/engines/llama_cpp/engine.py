@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,8 +59,8 @@ class LlamaCppEngine(Engine):
             return f"llama.cpp is not installed. Run: {extra_command('llama-cpp')}, or set {builds.VARIABLE}."
         return "" if importlib.util.find_spec("gguf") else "Reading GGUF files takes a package. Run: pip install gguf"
 
-    def conversion_for(self, dtypes: Sequence[str]) -> dict[str, Any]:
-        return next(({"quantization": kind} for dtype, kind in _STORED_FOR.items() if dtype in dtypes), {})
+    def storing(self, dtype: str) -> dict[str, Any]:
+        return {"quantization": _STORED_FOR[dtype]} if dtype in _STORED_FOR else {}
 
     def files(self, path: Path) -> list[Path]:
         return parts_of(path)

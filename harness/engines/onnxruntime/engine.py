@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from harness.index import Index
 
 # Optimum's exporter does not run under transformers 5, so it has an environment of its own.
-EXPORTER = {"optimum-onnx": "0.1.0", "transformers": "4.57.6"}
+EXPORTER, TRANSFORMERS = {"optimum-onnx": "0.1.0", "optimum": "2.1.0"}, "4.57.6"
 # Each option's type, or its values.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "load": {
@@ -74,8 +73,8 @@ class OnnxRuntimeEngine(Engine):
         found = importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxruntime")
         return "" if found else f"ONNX Runtime is not installed. Run: {extra_command('onnx')}."
 
-    def conversion_for(self, dtypes: Sequence[str]) -> dict[str, Any]:
-        return next(({"quantization": dtype} for dtype in ("int8", "float16") if dtype in dtypes), {})
+    def storing(self, dtype: str) -> dict[str, Any]:
+        return {"quantization": dtype} if dtype in _OPTIONS["convert"]["quantization"] else {}
 
     def files(self, path: Path) -> list[Path]:
         from harness.engines.onnxruntime import contents
@@ -142,11 +141,13 @@ class OnnxRuntimeEngine(Engine):
         from harness.matrix.versions import Pin
 
         try:
-            exporter = Installer(index.wheels).environment([Pin(*pin) for pin in EXPORTER.items()])
+            older = Installer(index.wheels).environment([Pin("transformers", TRANSFORMERS)])
+            # Without their dependencies: the installer would not know this torch, and fetch gigabytes of another.
+            exporter = [str(index.installed(f"{name}-{x}", f"{name}=={x}")) for name, x in EXPORTER.items()]
         except CannotInstall as error:
             raise HarnessError(f"Optimum's exporter cannot be installed: {error}") from error
-        versions = base.versions | EXPORTER
-        return replace(base, overlays=(*exporter.overlays, *base.overlays), versions=versions)
+        versions = base.versions | EXPORTER | {"transformers": TRANSFORMERS}
+        return replace(base, overlays=(*exporter, *older.overlays, *base.overlays), versions=versions)
 
     def first_variant(self, shape: Shape) -> str:
         return _FIRST_VARIANT if shape.task in self.tasks else ""

@@ -1,15 +1,33 @@
+// Whole powers of ten, so that a log axis always has two labels or more.
+function decades(values) {
+  const powers = values.filter((value) => value > 0).map(Math.log10);
+  return [Math.floor(Math.min(...powers)) - 0.05, Math.ceil(Math.max(...powers)) + 0.05];
+}
+
 const plots = {
   errors: ([errors, limit]) => ({
     x: "position",
-    y: { title: { text: "nats" }, type: "log", exponentformat: "power" },
+    y: { title: { text: "error, in nats" }, type: "log", dtick: 1, tickformat: ".0e", minor: { showgrid: true }, range: decades([...errors, limit]) },
     traces: [
       { name: "error", y: errors, mode: "markers", marker: { color: "#2456a6", size: 5 } },
-      { name: "budget", x: [0, errors.length - 1], y: [limit, limit], mode: "lines", line: { color: "#1c2330", dash: "dash" } },
+      { name: "limit", x: [0, errors.length - 1], y: [limit, limit], mode: "lines", line: { color: "#1c2330", dash: "dash" } },
     ],
+  }),
+  costs: ([measure, points]) => ({
+    x: "tokens a second, one request at a time",
+    y: { title: { text: measure } },
+    traces: points.map(([name, speed, score, [low, high]], index) => ({
+      name: name.replaceAll("&", "&amp;").replaceAll("<", "&lt;"), // Plotly reads tags
+      x: [speed],
+      y: [score],
+      error_y: { array: [high - score], arrayminus: [score - low] },
+      mode: "markers",
+      marker: { size: 11, symbol: index },
+    })),
   }),
   memory: (curves) => ({
     x: "seconds",
-    y: { title: { text: "anonymous MiB" }, rangemode: "tozero" },
+    y: { title: { text: "memory in use, MiB" }, rangemode: "tozero" },
     traces: curves.map((curve, rank) => ({
       name: `rank ${rank}`,
       x: curve.map(([seconds]) => seconds),
@@ -37,5 +55,6 @@ for (const cell of document.querySelectorAll(".cell")) {
   cell.addEventListener("toggle", () => cell.open && draw(cell));
   if (cell.open) draw(cell);
 }
+for (const section of document.querySelectorAll("#comparison")) draw(section);
 addEventListener("hashchange", openTarget);
 openTarget();

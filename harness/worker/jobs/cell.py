@@ -13,6 +13,7 @@ from harness.files import read_json, write_json
 from harness.jobs import Loading, Measured, RunProbes
 from harness.messages import Context
 from harness.protocol import Load, Unsupported
+from harness.trace import store
 from harness.trace.golden import Golden, load_golden
 from harness.trace.summary import trace_of
 from harness.trace.trace import ProbeRun, save_trace
@@ -76,6 +77,7 @@ def run(context: Context, job: RunProbes) -> Measured:
     context.progress("auditing")
     non_finite = _non_finite(Path(request.path)) if job.loading.own_files and context.rank == 0 else {}
     save_trace(trace_of(loaded, results, non_finite, reference), context.folder / "trace.safetensors")
+    store.save(context.folder / "pooled.safetensors", version=1, description=None, arrays=client.pooled)
     measured = Measured(
         device=device,
         lacks_cuda=backends.lacks_cuda(backend_class) if device != context.device else "",

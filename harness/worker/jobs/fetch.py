@@ -1,7 +1,13 @@
 """Finds a reference on disk or on the hub, and takes its fingerprint."""
 
+import contextlib
 import glob
 import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from harness.errors import HarnessError
@@ -17,7 +23,15 @@ _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja"),
 )
-_SMALL = ("config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json", *_TOKENIZER)
+_SMALL = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "preprocessor_config.json",
+    "modules.json",
+    *_TOKENIZER,
+)
+_ADAPTER = "adapter_config.json"
 _TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _POINTER_BYTES = 1024
@@ -29,10 +43,21 @@ _INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_m
 def run(context: Context, job: Fetch) -> Fetched:
     """Downloads the weights only if asked. Raises `Unsupported` where the hub does not give them."""
     context.progress("fetching")
+    found = _model(context, job)
+    if job.tokenizer:
+        found = _with_tokenizer(found, _folder(job.tokenizer, None, _TOKENIZER), context, job)
+    return found
+
+
+def _folder(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    return Path(model) if Path(model).is_dir() else _download(model, revision, patterns)
+
+
+def _model(context: Context, job: Fetch) -> Fetched:
     code = ("*.py",) if trust.remote_code else ()
     folder = Path(job.model) if job.local else _download(job.model, job.revision, (*_SMALL, _TARGET_VOCABULARY, *code))
-    if (folder / "adapter_config.json").exists():
-        raise HarnessError(f"{job.model} is an adapter. Merge it into its base model, and name the merged folder.")
+    if (folder / _ADAPTER).exists():
+        return _merged(folder, context, job)
     if not (folder / "config.json").is_file():
         raise HarnessError(f"{job.model} has no config.json, so it is not a Hugging Face model.")
     for name in _WEIGHTS:
@@ -54,7 +79,7 @@ def run(context: Context, job: Fetch) -> Fetched:
     configs = [read_json(path) for name in _SMALL[:2] if (path := folder / name).exists()]
     fingerprint = {
         "config": digest([{k: v for k, v in config.items() if k not in _INCIDENTAL} for config in configs]),
-        "tokenizer": hashes(sorted(path for pattern in _TOKENIZER for path in folder.glob(pattern))),
+        "tokenizer": hashes(_tokenizer_files(folder)),
     }
     if (folder / _TARGET_VOCABULARY).exists():
         fingerprint["target vocabulary"] = hashes([folder / _TARGET_VOCABULARY])
@@ -63,6 +88,68 @@ def run(context: Context, job: Fetch) -> Fetched:
     if files:
         fingerprint["weights"] = hashes(files)
     return Fetched(str(folder), None if job.local else folder.name, fingerprint)
+
+
+def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
+    config = read_json(adapter / _ADAPTER)
+    if not (named := config.get("base_model_name_or_path")):
+        raise HarnessError(f"{job.model} is an adapter, and its {_ADAPTER} has no base_model_name_or_path. Add that.")
+    local = next(
+        (x for x in (Path(named), adapter / named, adapter.parent / named) if (x / "config.json").exists()), None
+    )
+    asked = replace(job, model=str(local or named), local=bool(local), revision=config.get("revision"), weights=True)
+    try:
+        base = _model(context, asked)
+    except Unsupported as error:
+        raise HarnessError(f"{job.model} is an adapter for {named}, which is neither here nor on the hub.") from error
+    if not job.local:
+        _download(job.model, adapter.name, ("adapter_model.*",))
+    if not (files := sorted(adapter.glob("adapter_model.*"))):
+        raise HarnessError(f"{job.model} lacks the adapter's weights: adapter_model.safetensors.")
+    own = [_file_digest(path, Path(job.digests), context) for path in (adapter / _ADAPTER, *files)]
+    fingerprint = base.fingerprint | {"weights": digest([base.fingerprint["weights"], own])}
+
+    def merge(folder: Path) -> None:
+        from harness.worker.adapters import merge
+
+        context.progress("merging the adapter")
+        merge(Path(base.path), adapter, folder)
+        _link(_tokenizer_files(Path(base.path)) + list(Path(base.path).glob("preprocessor_config.json")), folder)
+
+    merged = Fetched(
+        _assembled(fingerprint, merge, context, job), None if job.local else adapter.name, fingerprint, True
+    )
+    return _with_tokenizer(merged, adapter, context, job) if (adapter / "tokenizer_config.json").exists() else merged
+
+
+def _with_tokenizer(model: Fetched, source: Path, context: Context, job: Fetch) -> Fetched:
+    if not (files := _tokenizer_files(source)):
+        raise HarnessError(f"{job.tokenizer} has no tokenizer.")
+    others = sorted({x for x in Path(model.path).iterdir() if x.is_file()} - set(_tokenizer_files(Path(model.path))))
+    fingerprint = model.fingerprint | {
+        "tokenizer": digest([_file_digest(x, Path(job.digests), context) for x in files])
+    }
+    path = _assembled([fingerprint, list(map(str, files + others))], partial(_link, files + others), context, job)
+    return Fetched(path, model.revision, fingerprint, assembled=True)
+
+
+def _tokenizer_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in _TOKENIZER for path in folder.glob(pattern))
+
+
+def _link(files: list[Path], folder: Path) -> None:
+    for file in files:
+        (folder / file.name).symlink_to(file.resolve())
+
+
+def _assembled(identity: object, make: Callable[[Path], None], context: Context, job: Fetch) -> str:
+    if not (path := Path(job.assembled, digest(identity))).exists():
+        make(made := Path(tempfile.mkdtemp(dir=context.folder)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):  # another run was first
+            made.rename(path)
+    os.utime(path)
+    return str(path)
 
 
 def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:

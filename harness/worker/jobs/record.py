@@ -1,5 +1,7 @@
 """Records a golden: the float32 reference, and how far each precision's rounding moves it."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,28 +11,25 @@ from harness.errors import HarnessError
 from harness.jobs import RecordGolden, RecordingInputs
 from harness.messages import Context
 from harness.protocol import Load
-from harness.trace.golden import FLOAT16_MAX, Beam, Entry, Facts, Golden, Input, save_golden
-from harness.trace.noise import SATURATED, Noise, fold, measure_noise, stored_only
+from harness.trace.golden import Beam, Entry, Facts, Golden, Input, save_golden
+from harness.trace.noise import BUILT_IN_NOISES, WITHOUT_OVERFLOW, Noise, fold, measure_noise, stored_only
 from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
 from harness.trace.weights import Weight
 from harness.worker import architecture, memory, rounding, tokenizing
 from harness.worker.client import BackendClient
 from harness.worker.job import imported_versions
 from harness.worker.jobs import runs
-from harness.worker.precisions import BUILT_IN
 from harness.worker.recording import RECORDINGS
 from harness.worker.recording.text import search_again
 from harness.worker.recording.weights import describe_weights
 from harness.worker.reference.model import WholeModel, cuda_is_usable, reference_options
-
-HALVES = ("bfloat16", "float16")
 
 
 @runs(RecordGolden)
 def run(context: Context, job: RecordGolden) -> None:
     recorder = Recorder(context, job.path, job.inputs, job.host_memory)
     recorder.record_reference()
-    recorder.record_noise()
+    recorder.record_noise(BUILT_IN_NOISES if job.every_noise else ())
     golden = Golden(
         facts=recorder.facts,
         provenance=replace(job.provenance, versions=imported_versions(), device=recorder.device),
@@ -61,6 +60,7 @@ class Recorder:
             prefix=self.recording.prefix,
             audio_shape=list(self.recording.audio_shape),
             max_new_tokens=given.max_new_tokens,
+            head=architecture.head_of(config),
         )
         self.entries: list[Entry] = []
         self.noise: dict[str, Noise] = {}
@@ -93,34 +93,26 @@ class Recorder:
             settings=backend.task.settings(),
         )
 
-    def record_noise(self) -> None:
+    def record_noise(self, names: Sequence[str]) -> None:
         with rounding.float32_jitter(self._model):
             self._measure("float32")
-        for dtype in (*HALVES, "int8"):
-            with rounding.stored_as(self._model, BUILT_IN[dtype]):
-                differences = self._measure(stored_only(dtype))
-                if stored_only(dtype) in self.noise:
+        for previous, name in itertools.pairwise(["", *names]):
+            if name in WITHOUT_OVERFLOW and self.facts.overflows_float16:
+                continue
+            # int8 rounds the weights that it finds, and leaves its own rounding as it is.
+            if previous and not (name.startswith("int8_") and previous.endswith(("int8", "float32", name[5:]))):
+                self._load(rounding.loaded_dtype(name))
+            with rounding.simulating(self._model, name):
+                differences = self._measure(name)
+                if (dtype := name.removeprefix(stored_only(""))) == name:
+                    continue
+                if name in self.noise:
                     self.rounded_beams[dtype] = search_again(self._client, self.recording.beams, self.entries)
             for entry, difference in zip(self.entries, differences, strict=True):
                 entry.shifts[dtype] = fold(difference)
-            if dtype in HALVES:
-                self._load("float32")
-        for name in ("int8_float32", SATURATED):
-            with rounding.int8_products(self._model, saturating=name == SATURATED):
-                self._measure(name)
-        for dtype in HALVES:
-            if dtype == "float16" and self.facts.largest_activation > FLOAT16_MAX:
-                continue
-            self._load(dtype)
-            with rounding.wide_products(self._model):
-                self._measure(dtype)
-                with rounding.int8_products(self._model):
-                    self._measure(f"int8_{dtype}")
-        if "bfloat16" in self.noise:
-            # Overflow is a fault, not noise. float16 keeps three more bits than bfloat16.
-            self.noise.setdefault("float16", self.noise["bfloat16"].scaled(1 / 8))
-        if "int8_float32" in self.noise:
-            self.noise.setdefault("int8_float16", self.noise["int8_float32"])
+        for name, (other, factor) in WITHOUT_OVERFLOW.items():
+            if other in self.noise:
+                self.noise.setdefault(name, self.noise[other].scaled(factor))
 
     @property
     def _model(self) -> Any:

@@ -25,7 +25,7 @@ from harness.worker.reference.model import load_reference
 @runs(RunRounded)
 def run(context: Context, job: RunRounded) -> None:
     golden = load_golden(Path(job.golden))
-    reference = load_reference(job.path, golden.facts, context)
+    reference = load_reference(job.path, golden.facts, context, rounding.loaded_dtype(job.rounding.noise))
     client = client_for(reference, golden, lambda: context.progress("measuring"))
     tensors: list[Closeness] = []
 
@@ -47,6 +47,8 @@ def applied(asked: Rounding | None, model: Any, seen: Callable[[Closeness], None
     with contextlib.ExitStack() as stack:
         if asked and asked.reader:
             stack.enter_context(own_weights.applied(asked, model, seen))
+        elif asked and asked.noise:
+            stack.enter_context(rounding.simulating(model, asked.noise))
         elif asked and asked.precision:
             offered = getattr(backends.find(asked.backend), "precisions", ())
             if not (precision := next((x for x in offered if x.name == asked.precision), None)):

@@ -110,7 +110,7 @@ def _template(own: OwnTokenizer, reference: Any, prompts: list[Prompt]) -> Itera
     theirs = {"chat_template": own.chat_template} | {
         key: x for key, x in tokens.items() if x and getattr(reference, key)
     }
-    for messages in (*CONVERSATIONS, *(prompt for prompt in prompts if not isinstance(prompt, str))):
+    for messages in (*CONVERSATIONS, *(prompt for prompt in prompts if isinstance(prompt, list))):
         for answering in (True, False):
             expected, actual = (_rendered(reference, messages, answering, each) for each in ({}, theirs))
             if expected != actual:

@@ -8,13 +8,14 @@ from numbers import Real
 
 import numpy as np
 
-from harness.protocol import Request, Search
+from harness.protocol import Request, Search, Unsupported
 from harness.trace.golden import Entry
 from harness.trace.sketch import Floats
 from harness.trace.trace import Output, ProbeRun
 from harness.whisper_settings import LATEST_FIRST_TIMESTAMP
 from harness.worker.client import Misshapen, one_each
 from harness.worker.probes.common import Named, Probes, output_of
+from harness.worker.probes.end_to_end import WINDOW_FRAMES, end_to_end
 
 BEAMS = 3
 BEAM_STEPS = 4
@@ -29,8 +30,21 @@ class SpeechProbes(Probes):
             search = Search(max_new_tokens=self._limit)
             yield probe, self._language if probe == "language" else partial(self._transcribe, probe, search)
         yield "beam", self._beam
+        if hasattr(self._client.backend, "front_end"):
+            yield "end-to-end", self._end_to_end
         if production:
             yield "production", partial(self._transcribe, "greedy", Search(max_new_tokens=self._limit, production=True))
+
+    def _end_to_end(self) -> ProbeRun:
+        if (
+            self._golden.facts.audio_shape[1] != WINDOW_FRAMES
+            or self._ranks > 1
+            or "architecture" in self._golden.provenance.fingerprint
+        ):
+            return ProbeRun(skipped="it takes a trained model with windows of 30 s, on one rank", applies=False)
+        if self._loaded.defects:
+            raise Unsupported("the audit's finding would kill the process, or make nonsense")
+        return end_to_end(self._client.backend.front_end(), self._golden, self._loaded.vocabulary, self._client.tick)
 
     def _transcribe(self, probe: str, search: Search) -> ProbeRun:
         outputs = [

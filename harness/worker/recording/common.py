@@ -11,7 +11,7 @@ from harness.worker.recording.inputs import InputBuilder
 
 
 class Recording:
-    takes_audio = False
+    takes_audio = takes_pairs = False
     audio_shape: tuple[int, ...] = ()
 
     def __init__(self, path: str, config: Any, given: RecordingInputs) -> None:
@@ -19,6 +19,8 @@ class Recording:
             raise HarnessError(f"A {config.model_type} model takes text, not audio. Give it prompts.")
         if given.own_prompts and self.takes_audio:
             raise HarnessError(f"A {config.model_type} model takes audio, not text. Give it audio files.")
+        if not self.takes_pairs and any(isinstance(prompt, dict) for prompt in given.prompts):
+            raise HarnessError(f"Only encoders take pairs of texts, and this is a {config.model_type} model.")
         self._config, self._given, self.tokenizer = config, given, tokenizing.load_tokenizer(path)
         self._declared = tokenizing.declared_generation(path, config)
         self._source = InputBuilder(config, self.tokenizer)

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from harness.jobs import Prompt
 from harness.trace.golden import Input
+from harness.worker import tokenizing
 from harness.worker.client import BackendClient
 from harness.worker.recording.common import Recording
 from harness.worker.recording.inputs import RANDOM_PROMPTS
@@ -12,8 +14,17 @@ POOLED_PROMPTS = 24
 
 
 class EncoderRecording(Recording):
+    takes_pairs = True
+
     def set_up(self) -> None:
-        self._prompts = self._text(new_tokens=0)
+        self._prompts = list(map(self._with_token_types, self._text(new_tokens=0), self._given.prompts))
+
+    def _with_token_types(self, item: Input, prompt: Prompt) -> Input:
+        if not isinstance(prompt, dict) or getattr(self._config, "type_vocab_size", 1) < 2:
+            return item
+        if self._given.seeded:
+            return replace(item, token_types=[int(x >= len(prompt["text"].split())) for x in range(len(item.prompt))])
+        return replace(item, token_types=tokenizing.token_types(self.tokenizer, prompt))
 
     def inputs(self, client: BackendClient) -> list[Input]:
         random = [self._drawn(f"random {n}", "random", length) for n, length in enumerate(RANDOM_PROMPTS, 1)]

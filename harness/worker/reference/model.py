@@ -26,11 +26,11 @@ def reference_options() -> dict[str, Any]:
     return {"attn_implementation": "eager"}  # sdpa drops Gemma 2's soft-cap
 
 
-def load_reference(path: str, facts: Facts, context: Context, **options: Any) -> "WholeModel":
+def load_reference(path: str, facts: Facts, context: Context, dtype: str = "float32", **options: Any) -> "WholeModel":
     device = "cuda" if context.device == "cuda" and cuda_is_usable() else "cpu"
     options |= reference_options()
     return WholeModel(
-        Load(**facts.for_loading(), path=path, dtype="float32", device=device, threads=context.threads, options=options)
+        Load(**facts.for_loading(), path=path, dtype=dtype, device=device, threads=context.threads, options=options)
     )
 
 

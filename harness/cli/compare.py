@@ -1,0 +1,55 @@
+"""`harness compare`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness import api, registry
+from harness.case.case import Case, find_case, names_a_model
+from harness.cluster.pool import Pool
+from harness.cluster.transport import World
+from harness.errors import HarnessError
+from harness.options import CheckOptions, Settings
+from harness.report.model import CellResult
+from harness.report.terminal import Display, show_report
+from harness.runner.costs import cost_of
+
+_USUAL = ("float32", "int8")
+
+
+def compare(
+    asked: CheckOptions, artifacts: Sequence[Path], settings: Settings, world: World | None, *, verbose: bool
+) -> int:
+    is_case = not artifacts and not names_a_model(asked.reference)
+    if is_case and asked != CheckOptions(reference=asked.reference):
+        raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
+    with Pool(settings.ranks, world) as pool, Display() as display:
+        case = find_case(asked.reference) if is_case else _case(asked, artifacts, pool, settings)
+        running = api.Run(pool, settings, display)
+        report = running.run_cases([case], named=True)
+        if report.finished:
+            for cell in report.cells:
+                if is_case or settings.dtypes or _is_as_shipped(cell, case):
+                    cell.cost = pool.wait(cost_of(cell, running.case_runs[0]))
+            report = running.finish(named=True)
+    show_report(report, verbose=verbose)
+    return report.exit_status
+
+
+def _is_as_shipped(cell: CellResult, case: Case) -> bool:
+    """A quantized artifact also has a float32 cell, which only sharpens its verdict."""
+    return cell.dtype == case.variants[cell.variant].dtypes[-1]
+
+
+def _case(asked: CheckOptions, artifacts: Sequence[Path], pool: Pool, settings: Settings) -> Case:
+    variants: dict[str, dict[str, Any]] = {}
+    for path in dict.fromkeys(artifacts):
+        alike = sum(other.name == path.name for other in set(artifacts)) > 1
+        name = (str(path) if alike else path.resolve().name if path.is_dir() else path.name).replace(",", " ").strip()
+        variants[name] = api.variant_for_check(replace(asked, converted=path), pool, settings)
+    for dtype in () if artifacts else settings.dtypes or _USUAL:
+        stored = registry.for_check(asked.engine, None).storing(dtype)
+        variants[dtype] = api.variant_for_check(asked, pool, settings) | {"dtypes": [dtype], "convert": stored}
+    command = ("compare", asked.reference, *map(str, artifacts), *list(asked.arguments())[1:])
+    return replace(api.case_with(asked, variants), command=command)

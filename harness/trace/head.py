@@ -1,0 +1,63 @@
+"""What users put on top of an encoder's hidden states: a classifier, or an embedding's pooling."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from harness.trace import store
+from harness.trace.sketch import Floats
+
+POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "lasttoken")  # in sentence-transformers' words and order
+ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
+    "Identity": lambda x: x,
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "GELU": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+}
+
+
+def pool(states: Floats) -> Floats:
+    """One row for each of the poolings."""
+    total = states.sum(axis=0)
+    return np.array([states[0], states.max(axis=0), total / len(states), total / math.sqrt(len(states)), states[-1]])
+
+
+@dataclass(frozen=True)
+class Layer:
+    weight: Floats
+    bias: Floats
+    activation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    poolings: Sequence[str]
+    layers: Sequence[Layer]
+    labels: Sequence[str]  # none for an embedding, and one for a reranker's score
+    expected: Floats  # the reference's result for each prompt
+
+    def apply(self, pooled: Floats) -> Floats:
+        """Takes `pool` of each prompt's states."""
+        values: Floats = np.hstack([pooled[:, POOLINGS.index(name)] for name in self.poolings]).astype(np.float64)
+        for layer in self.layers:
+            values = ACTIVATIONS[layer.activation](values @ layer.weight.T + layer.bias)
+        return values
+
+
+def save_head(head: Head | None, path: Path) -> None:
+    layers = head.layers if head else []
+    arrays = {f"{number}/{part}": getattr(x, part) for number, x in enumerate(layers) for part in ("weight", "bias")}
+    description = head and [head.poolings, [layer.activation for layer in layers], head.labels]
+    store.save(path, version=1, description=description, arrays=arrays | ({"expected": head.expected} if head else {}))
+
+
+def load_head(path: Path) -> Head | None:
+    description, arrays = store.load(path, version=1)
+    if not description:
+        return None
+    poolings, activations, labels = description
+    layers = [Layer(arrays[f"{n}/weight"], arrays[f"{n}/bias"], name) for n, name in enumerate(activations)]
+    return Head(poolings=poolings, layers=layers, labels=labels, expected=arrays["expected"])

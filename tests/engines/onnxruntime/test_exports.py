@@ -1,0 +1,110 @@
+"""Exports on a real ONNX Runtime, made by Optimum and by its own quantizer."""
+
+import shutil
+
+import pytest
+
+from harness import registry
+from harness.errors import HarnessError
+from tests.engines.extras import needs
+from tests.helpers import probes, verdicts
+from tests.models import BERT, GPT2, T5
+from tests.planted.artifacts import artifact_of, frozen_export
+from tests.planted.catalogue import fine_tune
+from tests.planted.checkpoints import edited_checkpoint
+
+pytestmark = needs("onnxruntime")
+
+
+def exported(dtypes=("float32",), **convert):
+    return {"backend": "onnxruntime", "dtypes": dtypes, "convert": convert}
+
+
+def served(path, dtypes=("float32",), **more):
+    return {"backend": "onnxruntime", "dtypes": dtypes, "path": str(path), **more}
+
+
+@pytest.fixture
+def made(pool, settings):
+    def make(model, **convert):
+        reference = {"architecture": model} if isinstance(model, dict) else {"model": str(model)}
+        return pool.wait(artifact_of(reference, exported(**convert), pool, settings))
+
+    return make
+
+
+@pytest.mark.parametrize("model", [GPT2, T5, BERT], ids=lambda model: model["model_type"])
+def test_sound_exports_pass_in_each_scheme(run, model):
+    variants = {"plain": exported(), "int8": exported(["float32", "int8"], quantization="int8")}
+    if model is GPT2:
+        variants |= {"half": exported(["float16"], quantization="float16"), "uncached": exported(cache=False)}
+    cells = run(model, variants).cells
+    assert [(cell.variant, cell.reason) for cell in cells if cell.verdict != "pass"] == []
+    assert {(probes(cell)["weights"], probes(cell)["unoptimized"]) for cell in cells} == {("pass", "pass")}
+    assert ("prefill" in probes(cells[0])) == (model is not BERT)
+    assert cells[1].hides_below < 1e-3 < cells[2].hides_below
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [(GPT2, "position_ids"), (GPT2, "attention_mask"), (BERT, "attention_mask")]
+)
+def test_what_tracing_froze_fails_in_a_batch_only(run, made, tmp_path, model, name):
+    (cell,) = run(model, {"x": served(frozen_export(made(model)[1], tmp_path / "frozen", name))}).cells
+    assert (cell.failed, probes(cell)["random"], probes(cell)["single"]) == (True, "drift", "pass")
+
+
+def test_another_checkpoint_and_a_wrong_graph_fail_in_int8(run, made, tmp_path):
+    source, _ = made(BERT)
+    base = edited_checkpoint(source, tmp_path / "base", weights=fine_tune)
+    tanh = edited_checkpoint(source, tmp_path / "tanh", config={"hidden_act": "gelu_new"})
+    other, wrong = run(BERT, {x.name: served(made(x, quantization="int8")[1]) for x in (base, tanh)}).cells
+    assert "another checkpoint" in other.reason
+    assert (wrong.verdict, wrong.link) == ("drift", "graph")
+
+
+def test_transformers_js_layout_with_external_data(run, made, tmp_path):
+    import onnx
+
+    (folder := tmp_path / "js/onnx").mkdir(parents=True)
+    shutil.copy(made(BERT)[1] / "model.onnx", folder)
+    model = onnx.load(made(BERT, quantization="int8")[1] / "model.onnx")
+    onnx.save(model, file := folder / "model_quantized.onnx", save_as_external_data=True, location="weights_data")
+    engine = registry.for_check(None, folder.parent)
+    assert [engine.dtypes_for(x, "cpu") for x in (folder.parent, file)] == [["float32"], ["float32", "int8"]]
+    report = run(BERT, {"folder": served(folder.parent), "file": served(file, ["float32", "int8"])})
+    assert set(verdicts(report).values()) == {"pass"}
+
+
+def test_a_scheme_that_cannot_be_simulated_and_a_fallback_are_not_passes(run, made, tmp_path):
+    import numpy as np
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), np.ones((1, 4), np.int64))])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    _, folder = made(BERT)
+    static = tmp_path / "static.onnx"
+    quantization.quantize_static(folder / "model.onnx", static, Calibration(), op_types_to_quantize=["MatMul"])
+    variants = {
+        "cannot simulate": served(static, ["int8"]),
+        "has no CUDA": served(folder, load={"provider": "CUDAExecutionProvider"}),
+        "gave the whole graph to CPU": served(folder, load={"provider": "AzureExecutionProvider"}),
+    }
+    report = run(BERT, variants)
+    assert [(cell.verdict, cell.variant in cell.reason) for cell in report.cells] == [("skip", True)] * 3
+    assert report.exit_status == 3
+
+
+def test_a_wrong_call_gets_one_line(run, made, tmp_path):
+    content = (made(BERT)[1] / "model.onnx").read_bytes()
+    for words, broken in {"cut short": content[:-5000], "not an ONNX": b"", "LFS": b"version https://git-lfs"}.items():
+        (bad := tmp_path / "bad.onnx").write_bytes(broken)
+        with pytest.raises(HarnessError, match=words):
+            registry.for_check(None, bad).check_artifact(bad)
+    with pytest.raises(HarnessError, match="of the kind encoder, and the reference is decoder"):
+        run(GPT2, {"x": served(made(BERT)[1])})
+    with pytest.raises(HarnessError, match="no decoder_model.onnx beside it"):
+        run(T5, {"x": served(shutil.copy(made(T5)[1] / "encoder_model.onnx", tmp_path))})

@@ -1,0 +1,27 @@
+"""Without an extra, and beside a user's own backend of the same name."""
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.helpers import write_case
+from tests.models import LLAMA
+
+
+@pytest.mark.parametrize(("file", "extra"), [("m.gguf", "llama-cpp"), ("m.onnx", "onnx")])
+def test_without_its_extra_an_engine_gives_the_pip_command(command, tmp_path, file, extra):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(gguf=None, llama_cpp=None, onnx=None)")
+    (tmp_path / file).write_bytes(b"GGUF" if extra == "llama-cpp" else b"x")
+    done = command("check", "some/model", file, env={"PYTHONPATH": f"{tmp_path}:{ROOT}", "HARNESS_LLAMA_CPP": ""})
+    assert (done.returncode, f'pip install ".[{extra}]"' in done.stderr) == (2, True), done.stderr
+
+
+def test_a_backend_that_a_user_registered_keeps_its_name(command, folders, tmp_path):
+    (installed := tmp_path / "mine-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    names = ("llama.cpp", "onnxruntime")
+    lines = [f"{name} = tests.planted.engines:Engine" for name in names]
+    (installed / "entry_points.txt").write_text("\n".join(["[harness.backends]", *lines]))
+    own = {"path": str(folders(LLAMA)[1]), "load": {"engine": "ctranslate2"}}
+    write_case(tmp_path, "x", reference={"architecture": LLAMA}, variants={x: own | {"backend": x} for x in names})
+    done = command("run", "x", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+    assert (done.returncode, "2 passed" in done.stdout) == (0, True), done.stdout + done.stderr

@@ -1,0 +1,122 @@
+"""The planted faults in GGUF files and ONNX exports."""
+
+import shutil
+
+import numpy as np
+
+from harness.engine import CONVERTER, RUNTIME
+from harness.index import Index
+from harness.runner.environments import base_environment
+from harness.runner.reference import Reference
+from tests.helpers import make_case
+from tests.planted.catalogue import FAULTS, INPUTS, MODELS, Fault
+from tests.planted.checkpoints import edit_json, edited_checkpoint, swap
+
+
+def in_vocabulary(change):
+    return lambda folder: edit_json(folder / "tokenizer.json", lambda tokenizer: change(tokenizer["model"]["vocab"]))
+
+
+def wrong_end_token(folder):
+    ids = {}
+    in_vocabulary(ids.update)(folder)
+    edit_json(folder / "tokenizer_config.json", lambda values: values.update(eos_token="<unk>"))
+    for name in ("config.json", "generation_config.json"):
+        if (folder / name).exists():
+            edit_json(folder / name, lambda values: values.update(eos_token_id=ids["<unk>"]))
+
+
+# Their `folder` edits the checkpoint, where the catalogue's edit a CTranslate2 folder.
+OF_FILES = [
+    Fault(
+        "vocabulary",
+        "two rare tokens swapped",
+        "llama",
+        "mismatch",
+        folder=in_vocabulary(lambda v: swap(v, "▁500", "▁501")),
+    ),
+    Fault(
+        "vocabulary",
+        "a token respelled",
+        "gpt2",
+        "mismatch",
+        folder=in_vocabulary(lambda v: v.update({"?": v.pop("▁77")})),
+    ),
+    Fault("vocabulary", "the wrong end token", "llama", "mismatch", folder=wrong_end_token),
+]
+
+
+def faults_for(models):
+    """Neither engine shards or searches with beams."""
+    own = [x for x in FAULTS if not x.folder and x.kind != "sharding" and x.probe != "beam"]
+    return [fault for fault in (*own, *OF_FILES) if fault.model in models]
+
+
+async def artifact_of(reference, variant, pool, settings):
+    """The reference's folder, and the folder that the engine's own converter makes of it."""
+    case = make_case("source", {"reference": reference, "variants": {"x": variant}})
+    source, variant = Reference(case, pool, settings, miniature=False), case.variants["x"]
+    made = await source.conversion(variant, variant.engine.environment(variant, base_environment(), CONVERTER, Index()))
+    assert not made.failure, made.failure
+    return await source.folder(), made.path
+
+
+async def planted_artifact(fault, variant, folder, pool, settings, *, seed=0):
+    reference = source = {"architecture": MODELS[fault.model], "seed": seed}
+    checkpoint, path = await artifact_of(reference, variant, pool, settings)
+    if fault.weights or fault.config or fault.folder:
+        edited = edited_checkpoint(checkpoint, folder / "checkpoint", weights=fault.weights, config=fault.config)
+        (fault.folder or str)(edited)
+        source = {"model": str(edited)}
+        _, path = await artifact_of(source, variant, pool, settings)
+    served = {"backend": variant["backend"], "dtypes": variant["dtypes"], "path": str(path)}
+    values = {"reference": reference, "inputs": INPUTS.get(fault.model, {}), "variants": {"x": served}}
+    if fault.backend:
+        sound = make_case("x", values).variants["x"]
+        variables = sound.engine.environment(sound, base_environment(), RUNTIME, Index()).variables
+        served |= {"backend": fault.backend, "load": {"engine": variant["backend"]}, "env": variables}
+    return make_case(fault.model, values)
+
+
+def edited_gguf(source, destination, *, metadata=None, tensors=None):
+    """`metadata` has values to set, and `tensors` changes the dict of tensors' bytes in place."""
+    import gguf
+
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(destination, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            value = (metadata or {}).get(key, field.contents())
+            writer.add_key_value(key, value, field.types[0], field.types[-1] if len(field.types) > 1 else None)
+    contents = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    (tensors or id)(contents)
+    for tensor in reader.tensors:
+        if tensor.name in contents:
+            writer.add_tensor(tensor.name, contents[tensor.name], raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return destination
+
+
+def frozen_export(source, destination, name):
+    """As tracing leaves it: the input is still there, and the graph goes by the shape of the ids instead."""
+    import onnx
+
+    file = shutil.copytree(source, destination) / "model.onnx"
+    model, make = onnx.load(file), onnx.helper.make_node
+    for node in model.graph.node:
+        node.input[:] = ["frozen" if each == name else each for each in node.input]
+    one = onnx.numpy_helper.from_array(np.ones(1, np.int64))
+    added = [
+        make("Shape", [name], ["frozen/shape"]),
+        make("ConstantOfShape", ["frozen/shape"], ["frozen/ones"], value=one),
+        make("Constant", [], ["frozen/axis"], value_int=1),
+        make("CumSum", ["frozen/ones", "frozen/axis"], ["frozen/positions"], exclusive=1),
+        make("Identity", ["frozen/positions" if name == "position_ids" else "frozen/ones"], ["frozen"]),
+    ]
+    for node in reversed(added):
+        model.graph.node.insert(0, node)
+    onnx.save(model, file)
+    return destination
