@@ -1,6 +1,6 @@
 """Planted faults against sound cells: what the harness catches, and what the usual rules would.
 
-python -m benchmarks.power      writes its tables into docs/figures.md
+python -m benchmarks.power      writes its tables into docs/figures.md and docs/other-checks.md
 """
 
 import tempfile
@@ -165,7 +165,8 @@ def by_stored_type(samples: list[Sample]) -> str:
     return table(["Stored as", "Faults caught", "Sound cells that failed", "Not caught"], rows)
 
 
-def tables(samples: list[Sample]) -> str:
+def tables(samples: list[Sample]) -> tuple[str, str]:
+    """The harness's own, and those beside the usual rules."""
     held_out = [sample for sample in samples if sample.seed == HELD_OUT]
     generating = [sample for sample in held_out if len(sample.flagged) > 1]
 
@@ -193,10 +194,6 @@ def tables(samples: list[Sample]) -> str:
         by_task(samples),
         "Folders with rounded weights, computed in float32, over both halves:",
         by_stored_type(samples),
-        "Faults caught in text generators, on the held-out half:",
-        table(["Rule", *DTYPES], caught),
-        "False alarms in text generators, on the held-out half:",
-        table(["Rule", *kinds], alarms),
         "The largest error of any sound cell, in multiples of the noise (RMS / worst position / worst slice):",
         margins(samples),
         f"Against the reference with the same rounded weights, the largest was {graph:.2f} times float32's noise.",
@@ -205,7 +202,13 @@ def tables(samples: list[Sample]) -> str:
     for dtype in DTYPES[1:]:
         missed = [x.name for x in held_out if x.fault and x.cell.dtype == dtype and not x.cell.failed]
         parts.append(f"What a cell that computes in {dtype} did not see by itself: {'; '.join(missed)}.")
-    return "\n\n".join(parts)
+    beside = [
+        "Faults caught in text generators, on the held-out half:",
+        table(["Rule", *DTYPES], caught),
+        "False alarms in text generators, on the held-out half:",
+        table(["Rule", *kinds], alarms),
+    ]
+    return "\n\n".join(parts), "\n\n".join(beside)
 
 
 def main() -> None:
@@ -214,8 +217,9 @@ def main() -> None:
         jobs = [sound(name, seed, pool, settings) for seed in SEEDS for name in SOUND]
         jobs += [faulty(fault, seed, pool, settings) for seed in SEEDS for fault in FAULTS]
         samples = [sample for done in pool.wait(a_few_at_a_time(jobs, 2)) for sample in done]
-    print(text := tables(samples))
-    publish("figures.md", "power", text)
+    for page, text in zip(("figures.md", "other-checks.md"), tables(samples), strict=True):
+        print(text)
+        publish(page, "power", text)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from harness.files import write_atomically
 R_co = TypeVar("R_co", covariant=True)
 
 ASSIGNMENT, RESULT = "assignment.pickle", "result.pickle"
+SHARE = "done: "  # starts a line of progress that is no stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,10 @@ class Context:
         """Tells the supervisor that the worker is alive, and what it does."""
         with (self.folder / "progress").open("a") as file:
             print(stage, file=file)
+
+    def share_done(self, share: float) -> None:
+        """Of the whole job, from 0 to 1, by which the display says how long is left."""
+        self.progress(f"{SHARE}{share:.3f}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A Path's pickle names a private module that differs between versions of Python.

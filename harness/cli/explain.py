@@ -10,7 +10,9 @@ from harness.cluster.transport import World
 from harness.compare.verdict import FaultKind
 from harness.errors import HarnessError
 from harness.explain.explain import Explanation, explain, to_explain
+from harness.explain.subject import Cause
 from harness.options import CheckOptions, Settings
+from harness.report.files import write_all
 from harness.report.terminal import Display, say, say_lines, show_ending
 
 
@@ -26,6 +28,10 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
         explanations = [pool.wait(explain(cell, running.case_runs[0], pool)) for cell in cells]
     for explanation in explanations:
         _show(explanation)
+        ways = [f"Way round: {way.change}." for way in explanation.ways_round if way.works]
+        explanation.cell.causes = [f"Cause: {cause.text} {_effect(cause)}" for cause in explanation.causes] + ways
+    if explanations:
+        write_all(report, settings.report_dir)
     if not explanations:
         say("\nNo cell that ran has a fault, so there is nothing to explain.")
     show_ending(report)
@@ -37,9 +43,8 @@ def _show(explanation: Explanation) -> None:
     say(f"\n{cell.title}: {cell.verdict}", "bold")
     say(f"  {cell.reason[0].upper()}{cell.reason[1:].rstrip('.')}. {cell.where}".rstrip())
     for cause in explanation.causes:
-        after = "" if cause.after is None else f" → {_figure(cause.after)} {cause.without}"
         say(f"\n  Cause: {cause.text}", "bold")
-        say(f"  Largest error: {_figure(cause.before)}{after}.")
+        say(f"  {_effect(cause)}")
     for way in explanation.ways_round:
         if way.works:
             say(f"\n  Way round: {way.change}.", "bold")
@@ -58,6 +63,11 @@ def _show(explanation: Explanation) -> None:
         say_lines(cell.details.splitlines())
     if explanation.reproducer:
         say(f"  Reproducer: {shlex.join(['python', str(explanation.reproducer)])}")
+
+
+def _effect(cause: Cause) -> str:
+    after = "" if cause.after is None else f" → {_figure(cause.after)} {cause.without}"
+    return f"Largest error: {_figure(cause.before)}{after}."
 
 
 def _figure(error: float) -> str:

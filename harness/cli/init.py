@@ -15,10 +15,11 @@ from harness.runner.reference import Reference
 
 _FOLDER = Path("cases")
 _CASE = """\
+# The model that every variant below is held to, run by transformers in float32.
 [reference]
 {reference}
 
-# Without inputs, built-in ones are used.
+# What the model is run on. Without this table, built-in inputs are used.
 # [inputs]
 # {inputs}
 

@@ -29,6 +29,7 @@ class Stop:
 class Progressed:
     folder: Path
     stage: str
+    share: float  # of the job that is done; 0 where it has not said
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,13 @@ class Ended:
 
 Command = Start | Stop
 Event = Progressed | Ended
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What a running task is doing, for the display."""
+
+    label: str
+    stage: str
+    seconds: float
+    left: float | None  # seconds, at the pace so far

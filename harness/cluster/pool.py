@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from harness import cache, messages
-from harness.cluster.commands import Ended, Event, Progressed, Start, Stop
+from harness.cluster.commands import Activity, Ended, Event, Progressed, Start, Stop
 from harness.cluster.diagnosis import diagnose, succeeded
 from harness.cluster.placement import Cluster, Place
 from harness.cluster.task import Ending, Outcome, Task
@@ -35,6 +35,9 @@ class _Scheduled:
     folder: Path
     places: list[Place] = field(default_factory=list)
     stages: dict[int, str] = field(default_factory=dict)
+    working: float = 0  # since when its imports are done
+    share: float = 0
+    ends: float | None = None  # at the pace so far
     endings: dict[int, Ending] = field(default_factory=dict)
     started: float = 0
     progressed: float = 0
@@ -61,7 +64,8 @@ class Pool:
             self._cleanup = stack.pop_all()
         self.cluster = Cluster(self._transport.resources)
         self.loop = asyncio.new_event_loop()
-        self.on_change: Callable[[dict[str, str]], None] = lambda _: None  # label → stage
+        self.on_change: Callable[[list[Activity]], None] = lambda _: None
+        self._shown = 0.0
         self._waiting: list[_Scheduled] = []
         self._running: list[_Scheduled] = []
         self._warm: dict[str, set[int]] = {}
@@ -123,8 +127,19 @@ class Pool:
         # A task that has just ended may be about to ask for more, and threads are shared by that.
         if not any(isinstance(event, Ended) for event in events):
             self._start_what_fits()
-        if events:
-            self.on_change({job.task.label: job.stages.get(0, "importing") for job in self._running})
+        if events or now > self._shown + 1:
+            self._shown = now
+            self.on_change(
+                [
+                    Activity(
+                        job.task.label,
+                        job.stages.get(0, "importing"),
+                        now - job.started,
+                        job.ends and max(job.ends - now, 0),
+                    )
+                    for job in self._running
+                ]
+            )
 
     def _note(self, event: Event) -> None:
         folder = event.folder
@@ -133,6 +148,9 @@ class Pool:
         job.progressed = time.monotonic()
         if isinstance(event, Progressed):
             job.stages[int(folder.name)] = event.stage
+            job.working = job.working or job.progressed
+            if event.share > job.share:
+                job.share, job.ends = event.share, job.working + (job.progressed - job.working) / event.share
             return
         ending = job.endings[int(folder.name)] = event.ending
         if not succeeded(ending):

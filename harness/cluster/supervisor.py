@@ -15,7 +15,7 @@ from harness.cluster import host, launchers
 from harness.cluster.commands import Command, Ended, Event, Progressed, Start
 from harness.cluster.task import Ending
 from harness.files import read_json
-from harness.messages import read_result
+from harness.messages import SHARE, read_result
 
 _BOOT = str(Path(__file__).parents[1] / "worker" / "boot.py")
 _MOST_SERVERS = 4  # one with torch holds about 300 MiB
@@ -42,7 +42,7 @@ class Supervisor:
     def poll(self) -> list[Event]:
         if not (worker := self._worker):
             return []
-        events: list[Event] = [Progressed(worker.folder, worker.stage)] if worker.progressed() else []
+        events: list[Event] = [Progressed(worker.folder, worker.stage, worker.share)] if worker.progressed() else []
         if ending := worker.ending():
             self._worker = None
             events.append(Ended(worker.folder, ending))
@@ -88,7 +88,7 @@ class _Worker:
         self._started, self._oom_kills = time.monotonic(), host.oom_kills()
         self._seen = {"progress": 0, "memory": 0, "io": 0}
         self._curve: list[tuple[float, int]] = []
-        self._interval = 0.02
+        self._interval, self.share = 0.02, 0.0
         self._found: dict[str, Any] = {}
         self._deadline: float | None = None
 
@@ -99,7 +99,11 @@ class _Worker:
             file.seek(self._seen["progress"])
             if lines := file.read():
                 self._seen["progress"], grew = file.tell(), True
-                self.stage = (lines.strip().splitlines() or [self.stage])[-1]
+                for line in filter(None, lines.splitlines()):
+                    if line.startswith(SHARE):
+                        self.share = float(line.removeprefix(SHARE))
+                    else:
+                        self.stage = line
         if not (process := self._find()):
             return grew
         with contextlib.suppress(psutil.Error):

@@ -69,7 +69,7 @@ def _vocabularies(trace: Trace, facts: Facts) -> Iterator[Finding]:
         if wrong := [index for index, digest in enumerate(actual) if digest != expected[index]]:
             edges = slice_edges(size)
             yield _mismatch(
-                f"the {name} differs from the tokenizer's in {len(wrong)} of {len(expected)} slices",
+                f"the {name} differs from the tokenizer's in {len(wrong)} of {len(expected)} ranges of ids",
                 f"First: among ids {edges[wrong[0]]} to {edges[wrong[0] + 1] - 1}.",
             )
 

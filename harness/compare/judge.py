@@ -74,7 +74,7 @@ def judge(
         judgement = _skip(findings[-1].reason, SkipCause.ENGINE, findings)
     else:
         used = max(finding.used or 0 for finding in findings)
-        judgement = Judgement(verdict=Verdict.PASS, reason=f"{used:.0%} of the budget", findings=findings)
+        judgement = Judgement(verdict=Verdict.PASS, reason=f"its error is {used:.0%} of the limit", findings=findings)
     sharpest = budget.sharpest()
     sharp = sharpest.multiples == EXACT
     hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
@@ -180,6 +180,6 @@ def _notes(golden: Golden, trace: Trace, hides_below: float) -> list[str]:
             f"over {FLOAT16_MAX:,.0f}. Use {trace.loaded.computed.replace('float16', 'bfloat16')}."
         )
     if hides_below > SUBTLE_FAULT:
-        unit = "in the hidden states" if facts.task == "encoder" else "nats"
-        notes.append(f"This precision's noise can hide a fault of up to {hides_below:.2g} {unit}.")
+        unit = "hidden states" if facts.task == "encoder" else "log-probabilities"
+        notes.append(f"Its rounding can hide a fault that moves {unit} by up to {hides_below:.2g}.")
     return notes + [f"No probe reaches {limit}." for limit in facts.unreached]

@@ -1,5 +1,6 @@
 """Holds teacher-forced log-probabilities to the budget."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -24,15 +25,17 @@ from harness.trace.sketch import (
 Sketches = Mapping[str, Sketch]
 Piece = Callable[[int], str]
 
+_AS_A_MULTIPLE = 10
 _MEASURES = {
     "rms": "log-probabilities are",
-    "position": "one position is",
-    "slice": "one slice of the vocabulary is",
+    "position": "log-probabilities at one position are",
+    "slice": "log-probabilities in one part of the vocabulary are",
     "rounded": "against the reference with rounded weights, log-probabilities are",
 }
 _OF_STATES = _MEASURES | {
     "rms": "hidden states are",
-    "slice": "one slice of the dimensions is",
+    "position": "the hidden state at one position is",
+    "slice": "some dimensions of the hidden states are",
     "rounded": "against the reference with rounded weights, hidden states are",
 }
 
@@ -101,7 +104,7 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
         edges, index = slice_edges(golden.facts.embedding_width if states else golden.facts.width), int(slices.argmax())
         where = f"Worst: {'dimensions' if states else 'ids'} {edges[index]} to {edges[index + 1] - 1}."
     subject = (_OF_STATES if states else _MEASURES)[measure]
-    reason = f"{subject} {times(ratios[measure])} the noise (limit {times(limits[measure])})"
+    reason = f"{subject} off by {share_of_limit(used)}{' of' if used < _AS_A_MULTIPLE else ''} the limit"
     return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
 
 
@@ -124,7 +127,20 @@ def divergence(expected: Floats, actual: Floats) -> float:
 
 
 def place(entry: Entry, step: int) -> str:
-    return f"{entry.name}, step {step}"
+    return f"{input_name(entry.name)}, token {step + 1}"
+
+
+def input_name(name: str) -> str:
+    """A golden's name for an entry, in words."""
+    name = re.sub(r"^long (\d+)", r"a long random input of \1 tokens", name)
+    return re.sub(r"^(random|short) ", "random input ", name).replace(", pooled", ", pooled output")
+
+
+def share_of_limit(used: float | None) -> str:
+    """The one form in which every table, badge and message gives it."""
+    if used is None:
+        return ""
+    return f"{used:.0%}" if used < _AS_A_MULTIPLE else times(used)
 
 
 def times(ratio: float) -> str:
@@ -158,6 +174,6 @@ def _worst_token(entry: Entry, step: int, actual: Floats, expected: Floats, piec
     token = entry.target[step] if column == FORCED else int(entry.ids[step, column - 1])
     digits = 2 if abs(actual[column] - expected[column]) > 0.05 else 6
     return (
-        f"Worst: {place(entry, step)}, {quoted(piece(token))}: "
-        f"{expected[column]:.{digits}f} expected, {actual[column]:.{digits}f} here."
+        f"Worst: {place(entry, step)}: the log-probability of {quoted(piece(token))} is "
+        f"{actual[column]:.{digits}f}, and should be {expected[column]:.{digits}f}."
     )

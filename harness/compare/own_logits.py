@@ -40,8 +40,8 @@ def compare_with_own_logits(probe: str, outputs: Sequence[Output], trace: Trace,
         probe,
         Verdict.MISMATCH,
         f"{len(wrong)} of {len(outputs)} outputs have a token that is not the engine's own best",
-        f"First: {output.entry}, step {step}: {quoted(trace.piece(output.tokens[step]))} is "
-        f"{output.behind[step]:.3g} nats behind (limit {most:.3g}).",
+        f"First: {output.entry}, token {step + 1}: {quoted(trace.piece(output.tokens[step]))} is "
+        f"{output.behind[step]:.3g} lower in log-probability (limit {most:.3g}).",
         kind=FaultKind.TOKENS,
     )
 

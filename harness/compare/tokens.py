@@ -33,13 +33,13 @@ def compare_greedy(probe: str, outputs: Sequence[Output], budget: Budget, piece:
         return Finding(
             probe,
             Verdict.MISMATCH,
-            f"{len(unexplained)} of {len(outputs)} outputs leave the reference's where there is no tie",
+            f"{len(unexplained)} of {len(outputs)} outputs differ from the reference's by more than rounding explains",
             f"First: {place(entry, step)}: {quoted(piece(entry.target[step]))} expected, {quoted(piece(token))} "
-            f"here, {entry.margin(step, token):.3g} nats behind (limit {tie:.3g}).",
+            f"here, {entry.margin(step, token):.3g} lower in log-probability (limit {tie:.3g}).",
             kind=FaultKind.TOKENS,
         )
     ties = sum(step is not None for step in steps)
-    return Finding(probe, Verdict.PASS, f"{ties} of {len(outputs)} outputs part at a tie" if ties else "")
+    return Finding(probe, Verdict.PASS, _at_ties(ties, len(outputs)))
 
 
 def compare_choices(probe: str, outputs: Sequence[Output], budget: Budget, piece: Piece) -> Finding:
@@ -56,15 +56,17 @@ def compare_choices(probe: str, outputs: Sequence[Output], budget: Budget, piece
             farthest = max((gap for name, gap in rivals.items() if name != ANY_TOKEN), default=math.inf)
             if min(rivals.get(str(token), farthest or math.inf), rivals.get(ANY_TOKEN, math.inf)) > tie:
                 found = f"{quoted(piece(wanted))} expected, {quoted(piece(token))} here"
-                where = f"First: {output.entry}, step {step}: {found}."
-                return _wrong_tokens(probe, "the output leaves the reference's where there is no tie", where)
+                where = f"First: {output.entry}, token {step + 1}: {found}."
+                return _wrong_tokens(
+                    probe, "the output differs from the reference's by more than rounding explains", where
+                )
             ties += 1
             break
         else:
             if expected.score is not None and not abs((output.score or 0) - expected.score) <= tie + 4 * budget.step:
                 reason = f"{quoted(piece(expected.tokens[0]))} scores {output.score}, not {expected.score:.6f}"
                 return _wrong_tokens(probe, reason, f"First: {output.entry}.")
-    return Finding(probe, Verdict.PASS, f"{ties} of {len(outputs)} outputs part at a tie" if ties else "")
+    return Finding(probe, Verdict.PASS, _at_ties(ties, len(outputs)))
 
 
 def compare_production(probe: str, outputs: Sequence[Output], golden: Golden, piece: Piece) -> Finding:
@@ -108,6 +110,10 @@ def first_difference(output: Output, golden: Golden) -> int | None:
     return next((step for step, (actual, expected) in enumerate(pairs) if actual != expected), None)
 
 
+def _at_ties(ties: int, count: int) -> str:
+    return f"{ties} of {count} outputs differ, each from a token that rounding could turn" if ties else ""
+
+
 def _wrong_tokens(probe: str, reason: str, where: str = "") -> Finding:
     return Finding(probe, Verdict.MISMATCH, reason, where, kind=FaultKind.TOKENS)
 
@@ -123,7 +129,7 @@ def _wrong_stop(probe: str, outputs: Sequence[Output], golden: Golden) -> Findin
         if count > output.limit:
             problem = f"has {count} tokens, past the limit of {output.limit}"
         elif ends and ends[0] != count - 1:
-            problem = f"goes on after the end token at step {ends[0]}"
+            problem = f"goes on after the end token, which is token {ends[0] + 1}"
         elif not ends and count < output.limit:
             problem = f"stops after {count} of {output.limit} tokens, with no end token"
         else:

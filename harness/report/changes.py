@@ -15,7 +15,7 @@ from harness.trace.trace import ProbeRun, Trace, load_trace
 
 # Sound cells of one model differ by less than this between machines and versions.
 _GROWTH = 1.5
-_GROWTH_SHARE = 0.15  # of the budget
+_GROWTH_SHARE = 0.15  # of the limit
 
 
 def what_changed(old: Report, new: Report) -> list[Change]:
@@ -39,7 +39,7 @@ def what_changed(old: Report, new: Report) -> list[Change]:
             then, now = before.used or 0, cell.used or 0
             if now > max(then * _GROWTH, then + _GROWTH_SHARE):
                 changes.append(
-                    Change(kind="error grew", cell=cell.title, text=f"from {then:.0%} to {now:.0%} of the budget")
+                    Change(kind="error grew", cell=cell.title, text=f"from {then:.0%} to {now:.0%} of the limit")
                 )
     places = {cell.place for cell in new.cells}
     for subject, count in Counter(cell.subject for cell in old.cells if cell.ran and cell.place not in places).items():

@@ -6,12 +6,12 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from harness.compare.logits import times
+from harness.compare.logits import share_of_limit
 from harness.printable import printable
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import first_failures, other_faults
+from harness.report.text import LINKS, first_failures, other_faults
 
 
 def as_html(report: Report) -> str:
@@ -32,11 +32,12 @@ def as_html(report: Report) -> str:
         cpu_only=CPU_ONLY if any(cell.device == "cpu" for cell in report.cells) else "",
         number=lambda cell: numbers[id(cell)],
         word=word,
+        links=LINKS,
         comparison=comparison,
         compared=comparison.compared(report.cells),
         other_faults=other_faults,
         state=_state,
-        share=lambda used: "" if used is None else f"{used:.0%}" if used < 10 else times(used),
+        share=share_of_limit,
         mebibytes=lambda count: f"{count / 2**20:,.0f} MiB" if count else "",
         plotly=Markup(_plotly()),
     )

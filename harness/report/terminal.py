@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from harness.compare.logits import times
+from harness.compare.logits import share_of_limit
 from harness.compare.verdict import Verdict
 from harness.printable import one_line
 from harness.report import comparison
@@ -16,16 +16,34 @@ from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import failure_text, first_failures, known_fault_text, left_out_text, probe_line
 
+if TYPE_CHECKING:
+    from harness.cluster.commands import Activity
+
 _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta"}
 
 Row = Sequence[str | Text]
 
+_QUIET_SECONDS = 5
+LEGEND = (
+    "error: as a share of the limit for that precision. Over 100% fails.",
+    "KL, changed: distance from the float32 reference, and top tokens that differ.",
+)
+
 
 def say(text: str | Text = "", style: str = "", *, stderr: bool = False) -> None:
     """One line. A newline at its start leaves a blank line, and any other is shown as text."""
+    # An indented sentence is wrapped between words. A table's row is not, nor a command, which gets copied.
+    wrap = isinstance(text, str) and text.startswith("  ") and text.endswith(".")
     if isinstance(text, str):
         text = Text(("\n" if text.startswith("\n") else "") + one_line(text.removeprefix("\n")), style)
-    Console(stderr=stderr, highlight=False).print(text, soft_wrap=True)
+    console = Console(stderr=stderr, highlight=False)
+    if wrap and console.is_terminal:
+        indent = len(text.plain) - len(text.plain.lstrip(" "))
+        for number, line in enumerate(text[indent:].wrap(console, max(console.width - indent - 2, 20))):
+            line.rstrip()
+            console.print(Text(" " * (indent + 2 if number else indent)) + line, soft_wrap=True)
+    else:
+        console.print(text, soft_wrap=True)
 
 
 def say_lines(lines: Iterable[str], style: str = "") -> None:
@@ -64,7 +82,7 @@ class Display:
             refresh_per_second=4,
         )
         self._row = self._bar.add_task("", total=None)
-        self._announced: set[str] = set()
+        self._next_line: dict[str, float] = {}  # by task: after how many seconds the log hears of it again
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -77,13 +95,13 @@ class Display:
     def expect(self, cells: int) -> None:
         self._bar.update(self._row, total=cells)
 
-    def running(self, stages: dict[str, str]) -> None:
-        shown = [label if ": " in label else f"{label}: {stage}" for label, stage in stages.items()]
-        self._bar.update(self._row, description=one_line(", ".join(shown)))
-        for label in stages.keys() - self._announced if self._bar.disable else ():
-            self._announced.add(label)
-            if label.endswith(("recording", "converting")):
-                self.note(label)
+    def running(self, activities: Sequence["Activity"]) -> None:
+        self._bar.update(self._row, description=one_line(", ".join(map(_doing, activities))))
+        for activity in activities if self._bar.disable else ():
+            known_to_be_slow = activity.label.endswith(("recording", "converting"))
+            if activity.seconds >= self._next_line.get(activity.label, 0 if known_to_be_slow else _QUIET_SECONDS):
+                self._next_line[activity.label] = activity.seconds + max(_QUIET_SECONDS, activity.seconds / 2)
+                self.note(_doing(activity))
 
     def note(self, text: str) -> None:
         self._console.print(Text(one_line(text)), soft_wrap=True)
@@ -92,6 +110,14 @@ class Display:
         self._bar.advance(self._row)
         if self._bar.disable and cell.ran:
             self.note(f"{cell.title}: {cell.verdict}")
+
+
+def _doing(activity: "Activity") -> str:
+    text = activity.label if ": " in activity.label else f"{activity.label}: {activity.stage}"
+    if activity.seconds < _QUIET_SECONDS:
+        return text
+    left = "" if activity.left is None else f", about {max(activity.left, 1):.0f} s left"
+    return f"{text} ({activity.seconds:.0f} s so far{left})"
 
 
 def show_report(report: Report, *, verbose: bool = False) -> None:
@@ -129,8 +155,10 @@ def _show_cases(cells: Sequence[CellResult]) -> None:
     for subject, grouped in itertools.groupby(cells, key=lambda cell: cell.subject):
         own = list(grouped)
         say(f"\n{subject}", "bold")
-        show_table(("variant", "dtype", "ranks", "device", "verdict", "budget", "KL", "changed", ""), map(_row, own))
+        show_table(("variant", "dtype", "ranks", "device", "verdict", "error", "KL", "changed"), map(_row, own))
         _show_notes(own)
+    if any(cell.used is not None for cell in cells):
+        say_lines((f"  {line}" for line in LEGEND), "dim")
 
 
 def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str]) -> None:
@@ -139,8 +167,7 @@ def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str
         show_table(header, body)
         say()
     _show_notes([row.cell for row in rows])
-    skipped = [f"{row.name}: {row.cell.reason}" for row in rows if not row.cell.ran]
-    say_lines((f"  {line}" for line in [*skipped, comparison.METHOD, *notes]), "dim")
+    say_lines((f"  {line}" for line in [comparison.METHOD, *notes]), "dim")
 
 
 def _show_grids(report: Report) -> None:
@@ -172,33 +199,33 @@ def show_ending(report: Report) -> None:
     say(report.tally(), ("bold green", "bold red", "bold red", "bold yellow")[report.exit_status])
 
 
-def _row(cell: CellResult) -> Row:
-    sharded = next((probe.reason for probe in cell.probes if probe.probe == "sharded"), "")
+def _remarks(cell: CellResult) -> list[str]:
+    if not cell.ran:
+        return [f"Skipped: {cell.reason.rstrip('.')}."]
+    sharded = [f"{x.reason}." for x in cell.probes if x.probe == "sharded" and x.verdict is Verdict.PASS]
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
-    remark = sharded if cell.ran else cell.reason
-    if missing := [probe.probe for probe in cell.left_out if probe.required]:
-        remark = f"not run: {', '.join(missing)}"
-    if cell.rehearsed:
-        remark = "; ".join(filter(None, ("rehearsed", remark)))
+    stored = [f"Stored as {', '.join(rounded)}."] if rounded else []
+    return [*sharded, *stored, *filter(None, [left_out_text(cell), *cell.notes])]
+
+
+def _row(cell: CellResult) -> Row:
     return (
         cell.variant,
         cell.dtype,
         str(cell.ranks),
-        cell.device,
+        "rehearsed" if cell.rehearsed else cell.device,
         verdict_text(cell),
-        "" if cell.used is None else f"{cell.used:.0%}" if cell.used < 10 else times(cell.used),
+        share_of_limit(cell.used),
         "" if cell.kl is None else f"{cell.kl:.1e}",
         "" if cell.changed_tokens is None else f"{cell.changed_tokens:.0%}",
-        remark or (f"stored as {' and '.join(rounded)}" if rounded else ""),
     )
 
 
 def _show_notes(cells: Sequence[CellResult]) -> None:
     holders: dict[str, list[str]] = {}
     for cell in cells:
-        for note in filter(None, [left_out_text(cell), *cell.notes]):
-            ranks = f" ×{cell.ranks}" if cell.rehearsed else ""
+        for note in _remarks(cell):
+            ranks = f" ×{cell.ranks}" if cell.ranks > 1 else ""
             holders.setdefault(note, []).append(f"{cell.variant} {cell.dtype}{ranks}")
     for note, names in holders.items():
-        everywhere = len(names) == sum(cell.ran for cell in cells) > 1
-        say(f"  {note}" if everywhere else f"  {', '.join(dict.fromkeys(names))}: {note}", "dim")
+        say(f"  {note}" if len(names) == len(cells) > 1 else f"  {', '.join(dict.fromkeys(names))}: {note}", "dim")

@@ -11,10 +11,19 @@ from harness.report.model import CellResult, ProbeResult
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
+LINKS = {
+    "reference": "transformers itself no longer gives the recorded output.",
+    "conversion": "The converted model is not the reference, even in float32.",
+    "weights": "The file holds other weights: convert it again, from the reference.",
+    "graph": "The weights are right, and the engine computes another function of them.",
+    "precision": "It is right in float32, and this precision adds more error than rounding explains.",
+    "kernels": "Weights and graph are right, and this precision's kernels add more error than rounding explains.",
+    "sharding": "One rank is right, so the fault lies in how the model is split.",
+}
 
 
 def probe_line(probe: ProbeResult) -> str:
-    used = f"{probe.used:.0%} of the budget" if probe.used is not None and probe.verdict is Verdict.PASS else ""
+    used = f"error at {probe.used:.0%} of the limit" if probe.used is not None and probe.verdict is Verdict.PASS else ""
     return one_line(f"{probe.probe:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, probe.reason)))}".rstrip())
 
 
@@ -66,10 +75,10 @@ def failure_text(cell: CellResult) -> str:
     lines = [_sentence(cell.reason), cell.where, *text_lines(cell), *other_faults(cell)]
     faulty = dict.fromkeys(probe.probe for probe in cell.probes if probe.verdict.is_fault)
     if passed := faulty and [probe.probe for probe in cell.probes if probe.verdict is Verdict.PASS]:
-        lines += [f"Failed: {', '.join(faulty)}.", f"Passed: {', '.join(passed)}."]
+        lines += [f"Checks that failed: {', '.join(faulty)}.", f"Checks that passed: {', '.join(passed)}."]
     lines += [f"| {line}" for line in _without_tracebacks(cell.details).splitlines()]
     if cell.link:
-        lines.append(f"First broken link: {cell.link}.")
+        lines.append(f"First broken link: {cell.link}. {LINKS.get(cell.link, '')}".rstrip())
     lines += [note for note in cell.notes if "overflows" in note] + [f"Again: {cell.again}"]
     return _block(f"FAIL {cell.title}: {cell.verdict}", lines)
 

@@ -109,7 +109,9 @@ class BackendClient:
             for batch in [[item] for item in own] if group == "long" else self.batches(own):
                 yield from self.answers(batch, "forward")
 
-    def differences(self, entries: Sequence[Entry]) -> tuple[list[Floats], list[float]]:
+    def differences(
+        self, entries: Sequence[Entry], share_done: Callable[[float], None] = lambda _: None
+    ) -> tuple[list[Floats], list[float]]:
         """For each entry, this backend's sketch less the entry's own, and the largest margin that it overturned."""
         differences: list[Floats] = []
         overturned: list[float] = []
@@ -118,6 +120,7 @@ class BackendClient:
             differences.append(taken.values - entry.sketch.values)
             margins = [entry.margin(step, top) for step, top in enumerate(taken.top) if top >= 0]
             overturned.append(max(margins, default=0))
+            share_done(len(overturned) / len(entries))
         return differences, overturned
 
     def _encode(self, requests: Sequence[Request], *, pooled: bool) -> Iterator[Floats]:

@@ -1,7 +1,5 @@
 """How many threads are worth starting. Threads that share a core wait for each other at every barrier."""
 
-import contextlib
-import math
 import os
 import time
 from pathlib import Path
@@ -10,17 +8,7 @@ _SAMPLES = 4
 
 
 def usable(planned: int) -> int:
-    return planned if planned == 1 else max(1, min(planned, _quota(), _idle_cores()))
-
-
-def _quota(root: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container sees all of its host's cores, whatever it may use."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # "max" for no limit
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return os.cpu_count() or 1
+    return planned if planned == 1 else max(1, min(planned, _idle_cores()))
 
 
 def _idle_cores() -> int:

@@ -1,6 +1,7 @@
 """Heads, pairs, embeddings, adapters, borrowed tokenizers and faster-whisper."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -146,6 +147,16 @@ def test_pieces_become_text():
     assert as_text(["▁Z", "ü", "<0xE9>", "<0x9B>", "<0xAA>"], byte_level=False) == " Zü雪"
 
 
-def test_a_containers_cpu_limit_is_read(tmp_path):
-    (tmp_path / "cpu.max").write_text("700000 100000\n")
-    assert threads._quota(tmp_path) == 7
+def test_a_busy_machine_gets_one_thread():
+    spinning = [
+        subprocess.Popen([sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE)
+        for _ in range(os.cpu_count())
+    ]
+    try:
+        for process in spinning:
+            process.stdout.readline()
+        assert threads.usable(2) == 1
+    finally:
+        for process in spinning:
+            process.kill()
+            process.communicate()

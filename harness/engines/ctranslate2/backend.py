@@ -12,11 +12,12 @@ from typing import Any
 
 from harness.engines.ctranslate2 import stand_in
 from harness.engines.ctranslate2.contents import contents
-from harness.engines.ctranslate2.folder import read_folder, without_added_tokens
+from harness.engines.ctranslate2.folder import Tensor, read_folder, without_added_tokens
 from harness.engines.ctranslate2.front_end import FasterWhisper
 from harness.engines.ctranslate2.tasks import TASKS, EngineTask, ct2
 from harness.errors import HarnessError
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
+from harness.shape import bytes_of
 from harness.trace.sketch import Floats
 from harness.trace.trace import UNCOUNTED
 from harness.worker import cuda
@@ -74,7 +75,8 @@ class CTranslate2:
         saturates = load.device == "cpu" and computed.startswith("int8") and not _has_vnni()
         held = stand_in.elements_held()
         shares = {name: held[name] / math.prod(t.shape) if name in held else 1 for name, t in folder.tensors.items()}
-        kept = round(sum(tensor.size * shares[name] for name, tensor in folder.tensors.items()))
+        sizes = {name: _loaded_size(name, tensor, computed) for name, tensor in folder.tensors.items()}
+        kept = round(sum(size * shares[name] for name, size in sizes.items()))
         notes = []
         if saturates:
             notes.append("This CPU's int8 products saturate at 16 bits, which the budget allows for.")
@@ -89,6 +91,7 @@ class CTranslate2:
             concurrent=load.ranks == 1,
             saturates=saturates,
             rank_bytes=kept if held or load.ranks == 1 else UNCOUNTED,
+            whole_bytes=sum(sizes.values()),
             split_layers=[name for name, share in shares.items() if share < 1 and name.endswith("/weight")],
             notes=[*notes, *files.notes],
         )
@@ -115,6 +118,14 @@ class CTranslate2:
         if self._load.ranks > 1:
             # The engine leaves this to an exit handler; without it, mpirun ends the slower ranks.
             ctypes.CDLL("libmpi.so.40").MPI_Finalize()
+
+
+def _loaded_size(name: str, tensor: Tensor, computed: str) -> int:
+    """The engine converts weights as it loads them."""
+    if not tensor.shape or tensor.dtype == "int32":
+        return tensor.size
+    quantized = name.endswith("/weight") and len(tensor.shape) > 1
+    return math.prod(tensor.shape) * bytes_of(computed if quantized else computed.removeprefix("int8_"))
 
 
 def _prepare_ranks(load: Load) -> dict[str, Any]:

@@ -21,11 +21,12 @@ if TYPE_CHECKING:
     from harness.case.schema import Variant
 
 _FIRST_VARIANT = """\
+# ct2: the reference converted to CTranslate2, as you would ship it.
 [variants.ct2]
 backend = "ctranslate2"
-tensor_parallel = true   # with --ranks N; rehearsed on the CPU where there are fewer GPUs
-dtypes = ["float32", "int8"]
-# path = "../my-conversion"   # check this folder, and not a fresh conversion"""
+dtypes = ["float32", "int8"]   # float32 finds the smallest faults; add what production computes in
+tensor_parallel = true         # also split it, with --ranks N; on the CPU where there are fewer GPUs
+# path = "../my-conversion"    # check this folder, and not a fresh conversion"""
 
 
 class CTranslate2Engine(Engine):

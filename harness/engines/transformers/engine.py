@@ -55,7 +55,14 @@ class TransformersEngine(Engine):
         )
 
     def first_variant(self, shape: Shape) -> str:
-        lines = [f"[variants.{'sharded' if shape.tp_plan else 'whole'}]", f'backend = "{self.name}"']
+        name = "sharded" if shape.tp_plan else "whole"
+        about = "split over --ranks N by its own tensor parallel" if shape.tp_plan else "unconverted"
+        lines = [
+            f"# {name}: the reference in transformers, {about}.",
+            "# It also shows what an upgrade of transformers changes.",
+            f"[variants.{name}]",
+            f'backend = "{self.name}"',
+        ]
         if shape.tp_plan:
             lines.append("tensor_parallel = true")
         return "\n".join([*lines, 'dtypes = ["float32", "bfloat16"]'])

@@ -68,9 +68,11 @@ def run(context: Context, job: RunProbes) -> Measured:
     client = client_for(model, reference, lambda: context.progress(""))
     probes = PROBES[request.task](client, loaded, reference, context.ranks)
     results, resident = {}, 0
-    for name, probe in probes.in_order(production=bool(request.decode)):
+    in_order = list(probes.in_order(production=bool(request.decode)))
+    for name, probe in in_order:
         context.progress(name)
         results[name] = _attempt(probe, name, context)
+        context.share_done(len(results) / len(in_order))
         resident = resident or memory.proportional()
     _check_decode(results, reference.facts.max_new_tokens)
     probe_seconds = time.perf_counter() - started - load_seconds - client.sketching

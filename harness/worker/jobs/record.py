@@ -24,12 +24,15 @@ from harness.worker.recording.text import search_again
 from harness.worker.recording.weights import describe_weights
 from harness.worker.reference.model import WholeModel, cuda_is_usable, reference_options
 
+_STEPS_OF_THE_REFERENCE = 5  # generating, the sketches, the beams, the weights and float32's noise
+
 
 @runs(RecordGolden)
 def run(context: Context, job: RecordGolden) -> None:
-    recorder = Recorder(context, job.path, job.inputs, job.host_memory)
+    noises = BUILT_IN_NOISES if job.every_noise else ()
+    recorder = Recorder(context, job.path, job.inputs, job.host_memory, steps=_STEPS_OF_THE_REFERENCE + len(noises))
     recorder.record_reference()
-    recorder.record_noise(BUILT_IN_NOISES if job.every_noise else ())
+    recorder.record_noise(noises)
     golden = Golden(
         facts=recorder.facts,
         provenance=replace(job.provenance, versions=imported_versions(), device=recorder.device),
@@ -47,7 +50,10 @@ def run(context: Context, job: RecordGolden) -> None:
 class Recorder:
     """Holds one copy of the weights at a time: each rounding spoils it, and it is loaded again."""
 
-    def __init__(self, context: Context, path: str, given: RecordingInputs, host_memory: int | None) -> None:
+    def __init__(
+        self, context: Context, path: str, given: RecordingInputs, host_memory: int | None, steps: int
+    ) -> None:
+        self._shares = (done / steps for done in itertools.count(1))
         self._context, self._path, self._host_memory = context, path, host_memory
         config = architecture.config_in(path)
         task = architecture.task_of(config)
@@ -73,11 +79,15 @@ class Recorder:
         recording, backend = self.recording, self._client.backend
         self._learn(width=backend.task.width, embedding_width=self._model.get_input_embeddings().weight.shape[1])
         inputs = recording.inputs(self._client)
+        self._step_done()
         self._learn(width=recording.width(self.facts.width, inputs))
         with rounding.watching_activations(self._model) as largest:
             self.entries = [_entry(item, rows, self.facts.width) for item, rows in self._client.by_group(inputs)]
+        self._step_done()
         recording.search(self._client, self.entries)
+        self._step_done()
         self.weights = describe_weights(self._model, self._client.tick)
+        self._step_done()
         source = tokenizing.source_vocabulary_of(recording.tokenizer)
         if self._model.config.model_type == "marian":
             source = source[:-1]  # its padding, which converters drop
@@ -118,6 +128,9 @@ class Recorder:
     def _model(self) -> Any:
         return self._client.backend.model
 
+    def _step_done(self) -> None:
+        self._context.share_done(next(self._shares))
+
     def _learn(self, **facts: Any) -> None:
         self.facts = self._client.facts = replace(self.facts, **facts)
 
@@ -142,6 +155,7 @@ class Recorder:
         differences, overturned = self._client.differences(self.entries)
         if all(np.isfinite(difference).all() for difference in differences):
             self.noise[name] = measure_noise(differences, [entry.group for entry in self.entries], overturned)
+        self._step_done()
         return differences
 
 

@@ -28,13 +28,18 @@ def run(context: Context, job: RunRounded) -> None:
     reference = load_reference(job.path, golden.facts, context, rounding.loaded_dtype(job.rounding.noise))
     client = client_for(reference, golden, lambda: context.progress("measuring"))
     tensors: list[Closeness] = []
+    count = len(list(reference.model.parameters()))
 
     def seen(tensor: Closeness) -> None:
         context.progress("reading weights")
         tensors.append(tensor)
+        context.share_done(min(len(tensors) / count, 1) / 2)
 
     with applied(job.rounding, reference.model, None if job.rounding.inputs_too else seen):
-        differences, overturned = client.differences(golden.entries)
+        start = 0.5 if tensors else 0
+        differences, overturned = client.differences(
+            golden.entries, lambda x: context.share_done(start + (0.9 - start) * x)
+        )
         searches = not job.rounding.inputs_too and all(np.isfinite(each).all() for each in differences)
         beams = search_again(client, golden.beams, golden.entries) if searches else []
     description = {"beams": list(map(asdict, beams)), "tensors": list(map(asdict, tensors))}
