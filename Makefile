@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SYSTEM_MPI := $(filter-out $(abspath $(BIN))/%,$(shell command -v mpirun))
 EXTRAS := dev$(if $(SYSTEM_MPI),,$(shell echo ,mpich))
 
-.PHONY: run test lint cases nightly install
+.PHONY: run test lint cases nightly install extras
 
 run: install
 	$(BIN)/harness run flan-t5-small --ranks 2
@@ -28,6 +28,11 @@ lint: install
 	$(BIN)/lint-imports
 
 install: $(VENV)/installed
+
+# Every engine. llama.cpp comes from HARNESS_LLAMA_CPP where that names a build, and is otherwise built from source.
+extras: install
+	$(PIP) --editable '.[onnx,faster-whisper$(if $(HARNESS_LLAMA_CPP),,$(shell echo ,llama-cpp))]' gguf
+	rm -f $(VENV)/assets/done
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
