@@ -122,6 +122,7 @@ class Rounding:
     reader: str = ""  # module:Class, a WeightReader
     artifact: str = ""
     options: Config = field(default_factory=dict)  # the variant's `load` table, where it bears on the kernels
+    saturates: bool = False
     inputs_too: bool = False  # the precision is computed in, and not only stored
 
 

@@ -137,9 +137,11 @@ class Artifacts:
     async def _own_weights(self, engine: Engine, path: Path, golden: Golden, runtime: Environment) -> Inspection:
         own = Rounding(reader=engine.weight_reader, artifact=str(path))
         run = await self.rounded.attempt(golden, own, runtime.variables)
+        in_floats = await self._reference.once(f"finite {path}", lambda: asyncio.to_thread(engine.non_finite, path))
         if isinstance(run, str):
-            return Inspection(unread=run)
-        non_finite = {tensor.name: tensor.non_finite for tensor in run.tensors if tensor.non_finite}
+            return Inspection(in_floats, unread=run)
+        # A tensor that is all NaN resembles none of the reference's, and goes by the artifact's name for it.
+        non_finite = {tensor.name: tensor.non_finite for tensor in run.tensors if tensor.non_finite} or in_floats
         return Inspection(non_finite, None if non_finite else compare_closeness(run.tensors), own=own)
 
     async def _on_own_weights(self, golden: Golden, variant: Variant, loaded: Loaded, found: Inspection) -> Expectation:
@@ -151,7 +153,9 @@ class Artifacts:
         judged = _with_rounded_weights(golden, run, []) if rounded else golden
         noise = {OWN_WEIGHTS: run.noise.scaled(1 if rounded else 0)}
         if loaded.computed != "float32":
-            computing = await self.rounded.attempt(golden, replace(found.own, options=variant.load, inputs_too=True))
+            computing = await self.rounded.attempt(
+                golden, replace(found.own, options=variant.load, saturates=loaded.saturates, inputs_too=True)
+            )
             if isinstance(computing, str) or not computing.is_finite:
                 why = computing if isinstance(computing, str) else "the reference overflows when it is rounded so"
                 return Expectation(golden, unjudged=f"the kernels' noise is not known: {why}")

@@ -76,7 +76,7 @@ def plan_cell(
 ) -> Planned:
     """Refuses only what is known not to work."""
     engine = variant.engine
-    if shape and shape.task not in engine.tasks:
+    if shape and shape.task not in engine.tasks and not variant.path:  # with a path, it is a wrong call
         served = f"{engine.title} is checked only on these kinds of model: {', '.join(engine.tasks)}"
         return Planned(cell, skip=served, skip_cause=SkipCause.ENGINE)
     if shape and cell.ranks > 1 and (never := engine.obstacle(shape, variant, cell.ranks)):

@@ -48,6 +48,8 @@ def applied(asked: Rounding, model: Any, seen: Callable[[Closeness], None] | Non
                 seen(Closeness(name=name, rows=len(expected), width=_width(expected)))
             if asked.inputs_too and copies and copies[0].round_inputs and not lookup:
                 stack.enter_context(module.register_forward_pre_hook(_rounding_hook(copies[0].round_inputs)))
+            if asked.saturates and copies and copies[0].saturation and name.endswith("weight"):
+                stack.enter_context(module.register_forward_hook(_adding_hook(copies[0].saturation)))
         if asked.inputs_too and reader.computes_in_float16:
             stack.enter_context(rounding.wide_products(model.half()))
         elif asked.inputs_too:
@@ -122,6 +124,12 @@ def _rounding_hook(rounded: Round) -> Callable[[Any, tuple[Any, ...]], tuple[Any
         return (torch.from_numpy(rounded(inputs[0].cpu().numpy())).to(inputs[0]), *inputs[1:]) if inputs else inputs
 
     return hook
+
+
+def _adding_hook(error: Round) -> Callable[[Any, tuple[Any, ...], Any], Any]:
+    return lambda _, inputs, output: (
+        output + torch.from_numpy(error(inputs[0].cpu().numpy())).to(output).view(output.shape)
+    )
 
 
 class _RoundingAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

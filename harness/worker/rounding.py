@@ -234,12 +234,16 @@ def _own_tensors(prefix: str, module: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _saturation_loss(inputs: Tensor, weight: Tensor) -> Tensor:
-    """Without VNNI, inputs are shifted to 0..255, and each pair of products is summed in 16 bits."""
     rows, row_scale = to_int8(inputs.reshape(-1, inputs.shape[-1]))
     steps, step_scale = to_int8(weight)
+    return (lost_to_saturation(rows + 128, steps) / step_scale).T / row_scale
+
+
+def lost_to_saturation(rows: Tensor, steps: Tensor) -> Tensor:
+    """Without VNNI, each pair of products is summed in 16 bits. Takes inputs of 0..255, and gives [outputs, rows]."""
     even = steps.shape[1] // 2 * 2
     first, second = steps[:, 0:even:2], steps[:, 1:even:2]
-    shifted = (rows + 128).T
+    shifted = rows.T
     left, right = shifted[0:even:2].contiguous(), shifted[1:even:2].contiguous()
     # Only a pair of large weights of one sign can overflow, which leaves a few in a hundred.
     reach = torch.maximum(left.amax(1), right.amax(1))
@@ -249,7 +253,7 @@ def _saturation_loss(inputs: Tensor, weight: Tensor) -> Tensor:
         output, pair = block.unbind(1)
         sums = left[pair].mul_(first[output, pair, None]).addcmul_(right[pair], second[output, pair, None])
         loss.index_add_(0, output, sums.clamp(-_INT16_MAX - 1, _INT16_MAX).sub_(sums))
-    return (loss / step_scale).T / row_scale
+    return loss
 
 
 def _stretched_table(table: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Candidate:
     changed_rows: Callable[[Floats, Floats], Sequence[int] | None]
     deterministic: bool
     round_inputs: Round | None = None  # what the engine's kernels do to whatever is multiplied by it
+    saturation: Round | None = None  # takes those inputs, and gives what 16-bit sums add to the product
     is_lookup: bool = False  # an embedding, which tells it from a copy that serves as the output layer
     file: str = ""  # where an artifact has several files that each hold a copy
 

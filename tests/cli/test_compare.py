@@ -7,7 +7,7 @@ import sacrebleu
 
 from harness.report.model import CellResult, Effect, OutputRow
 from harness.report.scores import scores_of, share_interval
-from tests.models import GPT2
+from tests.models import GPT2, LLAMA
 
 
 def table(path):
@@ -19,7 +19,7 @@ def test_changed_outputs_are_counted_scored_and_shown_and_do_not_fail(command, f
     prompts = [" ".join(f"▁{10 + 7 * row + x}" for x in range(3 + row % 4)) for row in range(12)]
     lines = [{"prompt": prompt, "expected": "=1+1 <b>"} for prompt in prompts]
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    done = command("compare", folders(GPT2)[0], "--prompts", "p.jsonl", "--max-new-tokens", 40)
+    done = command("compare", folders(LLAMA)[0], "--prompts", "p.jsonl", "--max-new-tokens", 40)
     assert done.returncode == 0, done.stdout
     rows = table(tmp_path / "reports/latest/outputs.csv")
     exact, int8 = json.loads((tmp_path / "reports/latest/report.json").read_text())["cells"]

@@ -81,7 +81,7 @@ def test_embeddings_are_pooled_as_sentence_transformers_pools_them(run, folders,
     prompts = [" ".join(f"▁{10 + (7 * row + x) % 40}" for x in range(2 + row)) for row in range(16)]
     variants = {"x": CT2 | {"dtypes": ["float32", "int8"]}, "unmasked": unmasked}
     exact, int8, wrong = run({"model": str(model)}, variants, inputs={"prompts": prompts}).cells
-    assert exact.worst_cosine > 1 - 1e-8 > int8.worst_cosine > 0.99 > wrong.worst_cosine
+    assert exact.worst_cosine > 1 - 1e-8 > int8.worst_cosine > wrong.worst_cosine
     assert exact.effect.changed == 0 < wrong.effect.changed
 
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from harness.engine import CONVERTER, Engine, extra_command
 from harness.engines.llama_cpp import binding
-from harness.engines.llama_cpp.file import MAGIC, parts_of, read_gguf
+from harness.engines.llama_cpp.file import FLOAT_TYPES, MAGIC, parts_of, read_gguf
 from harness.engines.llama_cpp.settings import read_settings
 from harness.errors import HarnessError
 from harness.protocol import Loaded
 from harness.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.trace.golden import Golden
 from harness.trace.sketch import vocabulary_digests
+from harness.weights import count_non_finite
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant
@@ -103,6 +104,10 @@ class LlamaCppEngine(Engine):
         file = read_gguf(path)
         special = {} if (end := file.token("eos")) is None else {"end": end}
         return Loaded(computed="", stored=file.stored, vocabulary=file.vocabulary, special_ids=special)
+
+    def non_finite(self, path: Path) -> dict[str, int]:
+        floats = [tensor for tensor in read_gguf(path).tensors.values() if tensor.type in FLOAT_TYPES]
+        return {x.name: count for x in floats if (count := count_non_finite(x.content().ravel(), FLOAT_TYPES[x.type]))}
 
     def obstacle(self, shape: Shape, variant: Variant, ranks: int) -> str:
         return "llama.cpp runs in one process"

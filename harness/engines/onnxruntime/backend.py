@@ -1,6 +1,7 @@
 """ONNX Runtime with one export loaded."""
 
 import contextlib
+import platform
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import onnxruntime
 
 from harness.engines.onnxruntime import contents
+from harness.engines.onnxruntime.graphs import can_saturate
 from harness.engines.onnxruntime.layout import layout_of
 from harness.engines.onnxruntime.session import CUDA
 from harness.engines.onnxruntime.tasks import TASKS
@@ -35,11 +37,17 @@ class OnnxRuntime:
             notes.append(f"{first.name} takes no attention_mask, so it cannot tell padding from text.")
         if not contents.runs_exactly(self._layout):
             notes.append("This export's constants are rounded too, so its graph cannot be held to float32's budget.")
+        if saturates := self._saturates():
+            notes.append(
+                "This CPU has no VNNI, so these weights' products saturate, which the limit allows for. "
+                "Quantizing with reduce_range=True avoids that."
+            )
         return replace(
             contents.contents(self._layout),
             computed="int8_float32" if self._load.dtype == "int8" else self._load.dtype,
             modes=self._task.modes,
             concurrent=True,
+            saturates=saturates,
             notes=notes,
         )
 
@@ -62,3 +70,9 @@ class OnnxRuntime:
             yield
         finally:
             self._task = optimized
+
+    def _saturates(self) -> bool:
+        on_x86 = self._load.device == "cpu" and platform.machine() == "x86_64"
+        if self._load.dtype != "int8" or not on_x86 or "_vnni" in Path("/proc/cpuinfo").read_text():
+            return False
+        return any(map(can_saturate, contents.graphs_of(self._layout)))

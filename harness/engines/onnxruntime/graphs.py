@@ -149,3 +149,10 @@ def _in_float32(node: Any) -> Iterator[Any]:
         yield make("MatMul", [node.input[0], weight], [result])
     else:
         yield node
+
+
+def can_saturate(graph: Graph) -> bool:
+    """Signed weights of more than 7 bits, times unsigned activations, overflow a 16-bit sum of two products."""
+    tensors = initializers(graph.model)
+    multiplied = (tensors.get(node.input[1]) for node in nodes(graph.model) if node.op_type == "MatMulInteger")
+    return any(x and x.data_type == onnx.TensorProto.INT8 and graph.array(x).max() > 64 for x in multiplied)

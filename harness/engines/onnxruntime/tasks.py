@@ -15,7 +15,7 @@ from harness.worker.stepping import Step
 class OnnxTask:
     def __init__(self, layout: Layout, load: Load, optimization: str) -> None:
         self._load, self.main = load, Session(layout.main, load, optimization)
-        self.encoder = layout.encoder and Session(layout.encoder, load, optimization)
+        self.encoder = Session(layout.encoder, load, optimization) if layout.encoder else None
         self.later = Session(layout.with_past, load, optimization) if layout.with_past else self.main
         self.modes = ("forward", "prefill") if self.later.has_past else ("forward",)
 

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from harness.engines.onnxruntime.graphs import FLOAT16, QUANTIZED, Graph, initializers, nodes, read_graph
 from harness.engines.onnxruntime.layout import layout_of
 from harness.protocol import Unsupported
 from harness.trace.sketch import Floats
+from harness.worker.rounding import lost_to_saturation
 from harness.worker.weight_reader import FLOAT_BOUNDS, Candidate, WeightReader, rows_where
 
 # With one scale for a whole tensor, an outlier makes every step coarse. The steps themselves are the sharp check.
@@ -82,6 +84,12 @@ def _quantized(content: NDArray[Any], scale: Floats, zero: Floats, *, multiplied
         too_coarse = (scale * _FEWEST_STEPS > np.abs(expected).max()) & (expected != 0) & (scale != 1)
         return rows_where((np.abs(values - expected) > 0.501 * scale) | too_coarse)
 
+    def saturation(inputs: Floats) -> Floats:
+        step, rows = _step(inputs), inputs.reshape(-1, inputs.shape[-1])
+        unsigned = np.rint(rows / step) + np.rint(-min(rows.min(), 0) / step)
+        lost = lost_to_saturation(*(torch.from_numpy(np.ascontiguousarray(x, np.float32)) for x in (unsigned, content)))
+        return np.ascontiguousarray((lost.numpy() * scale[:, :1] * step).T, np.float32)
+
     return partial(
         Candidate,
         dtype="int8",
@@ -90,10 +98,14 @@ def _quantized(content: NDArray[Any], scale: Floats, zero: Floats, *, multiplied
         changed_rows=changed,
         deterministic=True,
         round_inputs=_to_uint8 if multiplied else None,
+        saturation=saturation if multiplied and content.dtype == np.int8 else None,
     )
 
 
 def _to_uint8(values: Floats) -> Floats:
-    """DynamicQuantizeLinear: one range for the whole batch, padding included."""
-    step = (max(values.max(), 0) - min(values.min(), 0)) / np.float32(255) or 1
-    return np.asarray(np.rint(values / step) * step, np.float32)
+    return np.asarray(np.rint(values / _step(values)) * _step(values), np.float32)
+
+
+def _step(values: Floats) -> np.float32:
+    """DynamicQuantizeLinear's: one range for the whole batch, padding included."""
+    return np.float32((max(values.max(), 0) - min(values.min(), 0)) / 255 or 1)

@@ -108,7 +108,7 @@ def test_damaged_tensors_fail(run, made, tmp_path):
     _, file = made(LLAMA, "Q4_0")
     variants = {name: served(edited_gguf(file, tmp_path / f"{name}.gguf", tensors=x)) for name, x in edits.items()}
     nan, swapped, bias = run(LLAMA, variants).cells
-    assert nan.failed and "input_layernorm" not in nan.reason and "post_attention_layernorm" in nan.reason
+    assert nan.failed and "not finite: 64 in blk.0.ffn_norm.weight" in nan.reason
     assert (swapped.verdict, swapped.link) == ("drift", "graph")
     assert "model.layers.1.self_attn.v_proj.bias is missing" in bias.reason
 

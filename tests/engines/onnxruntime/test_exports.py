@@ -75,6 +75,15 @@ def test_transformers_js_layout_with_external_data(run, made, tmp_path):
     assert set(verdicts(report).values()) == {"pass"}
 
 
+@pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
+def test_the_quantizers_own_defaults_pass_with_or_without_vnni(run, made, tmp_path, weights):
+    from onnxruntime import quantization
+
+    file = tmp_path / "q.onnx"
+    quantization.quantize_dynamic(made(GPT2)[1] / "model.onnx", file, weight_type=quantization.QuantType[weights])
+    assert set(verdicts(run(GPT2, {"x": served(file, ["float32", "int8"])})).values()) == {"pass"}
+
+
 def test_a_scheme_that_cannot_be_simulated_and_a_fallback_are_not_passes(run, made, tmp_path):
     import numpy as np
     from onnxruntime import quantization
