@@ -7,6 +7,7 @@ from harness import registry
 from harness.case.schema import KnownFault
 from harness.cluster.task import size
 from harness.compare.faults import Declaration, distinct_faults, unexcused
+from harness.compare.judge import SUBTLE_FAULT
 from harness.compare.verdict import Verdict
 from harness.engine import RUNTIME
 from harness.options import DEFAULT_TIMEOUT, Settings
@@ -43,6 +44,10 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
             notes.append(f"See {fault.link}")
         reason = f"known {fault.verdict}: {fault.reason}"
         return result.model_copy(update={"verdict": Verdict.XFAIL, "failed": False, "reason": reason, "notes": notes})
+    too_coarse = (result.hides_below or 0) > SUBTLE_FAULT and not any(fault.dtypes for fault in known)
+    if result.verdict is Verdict.PASS and too_coarse and result.computed != "float32":
+        note = "The case's known fault does not show here, which this precision's rounding may explain."
+        return result.model_copy(update={"notes": [*result.notes, note]})
     found = "it passed; narrow the declaration's `versions`" if result.verdict is Verdict.PASS else result.reason
     return result.model_copy(update={"failed": True, "reason": f"the case declares {known[0].verdict}, but {found}"})
 

@@ -179,3 +179,15 @@ def test_the_real_flan_t5_as_int8(pool, settings, folders, explained, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < max(tensor.size for tensor in folder.tensors.values())
+
+
+def test_a_known_fault_that_rounding_hides_is_not_taken_for_mended(run, folders):
+    served = {"backend": "ctranslate2", "dtypes": ["float32", "int8"]}
+    served["path"] = str(folders(GPT2 | {"activation_function": "gelu"})[1])
+    declared = {"verdict": "drift", "reason": "the exact GELU"}
+    variants = {
+        "any": served | {"xfail": declared},
+        "named": served | {"xfail": declared | {"dtypes": served["dtypes"]}},
+    }
+    found = [(cell.verdict, cell.failed) for cell in run(GPT2, variants).cells]
+    assert found == [("xfail", False), ("pass", False), ("xfail", False), ("pass", True)]
