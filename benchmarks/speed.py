@@ -1,8 +1,10 @@
-"""`harness check` against the plain script, and how it grows with the prompts.
+"""`harness check` against the plain script: warm, at first use, and on a busy machine.
 
-python -m benchmarks.speed      writes its table into docs/figures.md; leave the machine alone meanwhile
+python -m benchmarks.speed           writes its table into docs/figures.md; leave the machine alone meanwhile
+python -m benchmarks.speed scaling   how it grows with the prompts
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -10,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -59,7 +63,7 @@ def resident(process: psutil.Process) -> int:
         return 0
 
 
-def main(folder: Path) -> None:
+def set_up(folder: Path) -> None:
     os.environ["HARNESS_CACHE"] = str(folder / "cache")
     prompts = [f"{task} {topic}." for task, topic in itertools.product(TASKS, TOPICS)]
     for count in (16, 160):
@@ -69,43 +73,66 @@ def main(folder: Path) -> None:
         (folder / f"cases/wide{count}.toml").write_text(WIDE.format(f"{count}.txt"))
     measure("-m", "ctranslate2.converters.transformers", "--model", MODEL, "--output_dir", "converted", cwd=folder)
 
-    def check(count: int, repeats: int = 1) -> tuple[float, int]:
-        line = ("-m", "harness", "check", MODEL, "converted", "--prompts", f"{count}.txt", "--device", "cpu")
-        return measure(*line, cwd=folder, repeats=repeats)
 
-    script, _ = measure(
-        Path(__file__).with_name("plain_script.py"), MODEL, "converted", "16.txt", cwd=folder, repeats=2
-    )
-    first, (warm, memory) = check(16)[0], check(16, 2)
+def check(folder: Path, count: int, repeats: int = 1) -> tuple[float, int]:
+    line = ("-m", "harness", "check", MODEL, "converted", "--prompts", f"{count}.txt", "--device", "cpu")
+    return measure(*line, cwd=folder, repeats=repeats)
+
+
+@contextlib.contextmanager
+def busy(processes: int) -> Iterator[None]:
+    spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(processes)]
+    try:
+        yield
+    finally:
+        for process in spinning:
+            process.kill()
+            process.wait()
+
+
+def aims(folder: Path) -> list[list[str]]:
+    plain = Path(__file__).with_name("plain_script.py")
+    script, _ = measure(plain, MODEL, "converted", "16.txt", cwd=folder, repeats=2)
+    first, warm = check(folder, 16)[0], check(folder, 16, 2)[0]
     (rank,) = json.loads((folder / "reports/latest/report.json").read_text())["cells"][0]["by_rank"]
-    engine = rank["load_seconds"] + rank["probe_seconds"]
-    check(160)
-    grown = {"flan-t5-small": ((warm, memory), check(160))}
-    grown["a vocabulary of 256,000"] = tuple(
-        [measure("-m", "harness", "run", f"wide{count}", cwd=folder) for _ in range(2)][1] for count in (16, 160)
-    )
+    with busy(2):
+        crowded = check(folder, 16)[0]
+    whisper, _ = measure("-m", "harness", "check", "openai/whisper-tiny", "--device", "cpu", cwd=folder)
+    parts = f"{rank['load_seconds']:.1f} s loading, {rank['probe_seconds']:.1f} s in the engine"
+    return [
+        ["The plain script", f"{script:.1f} s", ""],
+        ["`check`, warm", f"{warm:.1f} s: {script / warm:.1f} times as fast ({parts})", "3 times as fast"],
+        ["`check`, first use", f"{first:.1f} s: {first / script:.1f} times as long", "No longer"],
+        [
+            "`check`, beside two busy processes",
+            f"{crowded:.1f} s: {crowded / warm:.1f} times as long as alone",
+            "2.5 times",
+        ],
+        ["whisper-tiny's first use, with converting", f"{whisper:.1f} s", ""],
+    ]
+
+
+def scaling(folder: Path) -> list[list[str]]:
+    def wide(count: int) -> tuple[float, int]:
+        return measure("-m", "harness", "run", f"wide{count}", cwd=folder)
+
+    rows = []
+    for name, run in (("flan-t5-small", partial(check, folder)), ("a vocabulary of 256,000", wide)):
+        few, many = ([run(count) for _ in range(2)][1] for count in (16, 160))
+        grown = f"{many[0] / few[0]:.1f} times the time, {many[1] / few[1]:.2f} the memory"
+        rows.append([f"10 times the prompts, {name}", grown, "10, 1.3"])
     helping, _ = measure("-m", "harness", "--help", cwd=folder, repeats=3)
     collecting, _ = measure("-m", "pytest", "cases", "--ranks", 2, "--collect-only", cwd=DOCS.parent, repeats=3)
-    rows = [
-        ["The plain script", f"{script:.1f} s", ""],
-        ["`check`, golden cached", f"{warm:.1f} s: {script / warm:.1f} times as fast", "3 times as fast"],
-        ["`check`, first use", f"{first:.1f} s: {first / script:.1f} times as long", "1.5 times as long"],
-        ["The harness's own share of the cached run", f"{1 - engine / warm:.0%}", "20%"],
-        *(
-            [
-                f"10 times the prompts, {name}",
-                f"{b[0] / a[0]:.1f} times the time, {b[1] / a[1]:.2f} the memory",
-                "10, 1.3",
-            ]
-            for name, (a, b) in grown.items()
-        ),
+    return [
+        *rows,
         ["`harness --help`", f"{helping:.2f} s", "0.5 s"],
         ["Collecting `cases/`", f"{collecting:.1f} s", "2 s"],
     ]
-    print(text := f"{hardware()}\n\n{table(['', 'Measured', 'Aim'], rows)}")
-    publish("figures.md", "speed", text)
 
 
 if __name__ == "__main__":
+    section, rows_of = ("scaling", scaling) if sys.argv[1:] == ["scaling"] else ("speed", aims)
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        set_up(Path(scratch))
+        print(text := f"{hardware()}\n\n{table(['', 'Measured', 'Aim'], rows_of(Path(scratch)))}")
+    publish("figures.md", section, text)

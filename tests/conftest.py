@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,6 +18,9 @@ from tests.planted.catalogue import FAULTS, converted, planted_case
 
 ROOT = Path(__file__).parents[1]
 ASSETS = Path(sys.prefix) / "assets"
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

@@ -21,6 +21,7 @@ _KINDS = {
     "rounded": "the reference's output with an artifact's rounding",
     "shapes": "models' sizes, for planning",
     "tokens": "prompts, as other transformers versions tokenize them",
+    "weights": "which artifacts' weights were found sound",
     "digests": "hashes of weights",
     "work": "what killed runs left behind",
     "goldens": "of `check` and of shipped cases; pruned only with --goldens",

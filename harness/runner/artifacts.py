@@ -4,14 +4,16 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from harness import registry
+from harness import cache, registry
 from harness.case.schema import Variant
 from harness.cluster.task import Environment
 from harness.compare.budget import noises_of
 from harness.compare.closeness import compare_closeness
+from harness.compare.verdict import Finding, Verdict
 from harness.compare.weights import WeightsLink, compare_weights, is_uniform
 from harness.engine import Engine
 from harness.errors import HarnessError
+from harness.files import digest, read_json, stamp, write_json
 from harness.jobs import Rounding
 from harness.protocol import Loaded
 from harness.runner.prepare import Prepared
@@ -51,10 +53,10 @@ class Expectation:
 
 class Artifacts:
     def __init__(self, prepared: Prepared) -> None:
-        self._reference, self.rounded = prepared.reference, RoundedRuns(prepared)
+        self._prepared, self._reference, self.rounded = prepared, prepared.reference, RoundedRuns(prepared)
 
     async def inspect(self, variant: Variant, path: Path, golden: Golden, runtime: Environment) -> Inspection:
-        """Reads the files once for all their cells, in a thread, so that the first cell need not wait."""
+        """Reads the files once for all their cells, in a thread, so that other cells are supervised meanwhile."""
         # A user's backend may serve an engine's artifact too.
         if not (variant.path or variant.converts) or not (engine := registry.owner_of(path)):
             return Inspection()
@@ -64,8 +66,19 @@ class Artifacts:
             return Inspection()
 
         def read() -> Inspection:
+            # A sound artifact is not read again while its files are untouched.
+            known = cache.entry(
+                "weights", digest([stamp(engine.files(path)), self._prepared.golden_digest, variant.convert])
+            )
+            if cache.has(known):
+                reason, recipe, mixed = read_json(known)
+                return Inspection(
+                    {}, WeightsLink(Finding("weights", Verdict.PASS, reason), recipe), mixed, readable=True
+                )
             non_finite, tensors = engine.non_finite(path), engine.stored_tensors(path, variant)
             link = compare_weights(tensors, golden.weights) if tensors and golden.weights and not non_finite else None
+            if link and link.finding.verdict is Verdict.PASS:
+                write_json(known, [link.finding.reason, link.recipe, engine.is_mixed(path)])
             return Inspection(non_finite, link, engine.is_mixed(path), readable=bool(tensors))
 
         try:

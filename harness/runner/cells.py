@@ -136,7 +136,7 @@ class CaseRun:
             task = self.task(RunProbes(loading=self.loading(cell, variant, path)), planned, variant)
         except Unsupported as error:
             return self.skip(cell, SkipCause.MACHINE, str(error), versions=versions)
-        inspecting = asyncio.ensure_future(self.artifacts.inspect(variant, path, golden, runtime))
+        found = await self.artifacts.inspect(variant, path, golden, runtime)
         # A cell that only writes to its log is not getting anywhere.
         async with self._pool.run(replace(task, counts_io=False)) as outcome:
             runtime.confirm(outcome.versions)
@@ -146,12 +146,12 @@ class CaseRun:
             if outcome.failure:
                 ranks = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
                 result = self._failed(cell, outcome.failure, "run", by_rank=ranks, **known)
-                return with_audit(result, engine, path, (await inspecting).non_finite, golden)
+                return with_audit(result, engine, path, found.non_finite, golden)
             traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
             known["trace"] = keep_trace(outcome.folder / "0" / "trace.safetensors", self.settings.report_dir)
             _, pooled = store.load(outcome.folder / "0" / "pooled.safetensors", version=1)
         traces[0] = outputs.named(traces[0], self.prepared)
-        golden, judgement = await self._judge(cell, golden, traces, await inspecting, tokenized)
+        golden, judgement = await self._judge(cell, golden, traces, found, tokenized)
         if golden.facts.task == "encoder":
             seen = await outputs.through_the_head(golden, pooled, self.prepared)
         else:
