@@ -3,9 +3,12 @@
 import logging
 import os
 import runpy
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
+
+import safetensors.torch
 
 from harness.engines.llama_cpp import binding
 from harness.errors import HarnessError
@@ -28,13 +31,26 @@ def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
     if kind not in types:
         raise HarnessError(f"llama.cpp has no quantization {kind!r}. Choose from: {', '.join(types)}.")
     destination.mkdir()
-    result = destination / "model.gguf"
+    result, source = destination / "model.gguf", _without_stale_buffers(source, destination.parent / "checkpoint")
     if kind in _WRITTEN_BY_THE_SCRIPT:
         _write(script, source, result, kind)
     else:
         _write(script, source, whole := destination / "whole", "F32")
         binding.quantize(whole, result, types[kind], len(os.sched_getaffinity(0)))
         whole.unlink()
+
+
+def _without_stale_buffers(source: Path, copy: Path) -> Path:
+    """Old GPT-2 checkpoints store their causal mask. transformers passes over it, and the converter refuses it."""
+    if not (weights := source / "model.safetensors").exists():
+        return source
+    with safetensors.safe_open(weights, "pt") as file:
+        kept = [name for name in file.keys() if not name.endswith((".attn.bias", ".attn.masked_bias"))]  # noqa: SIM118
+        if len(kept) == len(file.keys()):
+            return source
+        shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
+        safetensors.torch.save_file({name: file.get_tensor(name) for name in kept}, copy / weights.name)
+    return copy
 
 
 def _write(script: dict[str, Any], source: Path, result: Path, kind: str) -> None:
