@@ -42,5 +42,5 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 # All that the tests would otherwise download: both MPIs, old releases, and two real models.
 $(VENV)/assets/done: $(VENV)/installed tests/fetch_assets.py
-	$(BIN)/python tests/fetch_assets.py $(VENV)/assets
+	$(BIN)/python -m tests.fetch_assets $(VENV)/assets
 	touch $@

@@ -38,3 +38,6 @@ SEQ2SEQ = {"vocab_size": 512, "d_model": 64} | {
 BART = SEQ2SEQ | {"model_type": "bart"}
 M2M = SEQ2SEQ | {"model_type": "m2m_100"}
 WHISPER = SEQ2SEQ | {"model_type": "whisper", "max_source_positions": 200}
+
+# A published tokenizer and chat template, at the shipped case's revision.
+SMOLLM2 = {"repo_id": "HuggingFaceTB/SmolLM2-135M-Instruct", "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}

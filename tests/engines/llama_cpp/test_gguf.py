@@ -14,7 +14,7 @@ from harness.errors import HarnessError
 from harness.trace import stream
 from tests.engines.extras import needs
 from tests.helpers import make_case, probes, verdicts
-from tests.models import GPT2, LLAMA, T5
+from tests.models import GPT2, LLAMA, SMOLLM2, T5
 from tests.planted.artifacts import artifact_of, edited_gguf
 from tests.planted.checkpoints import edited_checkpoint, swap
 
@@ -115,7 +115,7 @@ def test_damaged_tensors_fail(run, made, tmp_path):
 
 def test_the_files_own_tokenizer_end_token_and_template_are_audited(run, made, tmp_path):
     small = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-    published = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=small)
+    published = snapshot_download(**SMOLLM2, allow_patterns=small)
     seeded, _ = made(LLAMA | {"vocab_size": 49152, "tie_word_embeddings": True}, "Q4_0")
     model = edited_checkpoint(
         seeded, tmp_path / "chat", config={"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
