@@ -1,7 +1,12 @@
 """Checkpoints as they are published, and folders as other converters write them."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -33,6 +38,36 @@ def test_shards_of_any_name_and_a_target_vocabulary_are_downloaded(tmp_path, mon
     found = fetch.run(context, Fetch(model="a/b", local=False, revision=None, weights=True, digests=str(tmp_path)))
     assert {path.name for path in (tmp_path / "commit").iterdir()} == hub.keys() - {"unused.safetensors"}
     assert {"weights", "target vocabulary"} < found.fingerprint.keys()
+
+
+def test_a_mirror_whose_branch_is_ahead_of_its_files_gives_the_commit_that_from_pretrained_loads(tmp_path):
+    served, ahead = "a" * 40, "b" * 40
+    pages = {
+        "/api/models/a/b/revision/main": {"id": "a/b", "sha": ahead},
+        f"/api/models/a/b/tree/{served}": [{"type": "file", "path": "config.json", "size": 2, "oid": "c" * 40}],
+        "/a/b/resolve/main/config.json": {},
+    }
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            page = pages.get(self.path.partition("?")[0])
+            self.body = json.dumps(page).encode()
+            self.send_response(404 if page is None else 200)
+            for name, value in {"X-Repo-Commit": served, "ETag": "c" * 40, "Content-Length": len(self.body)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.body)
+
+    with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        program = f"from {fetch.__name__} import _download; print(_download('a/b', None, ('*.json',)).name)"
+        done = subprocess.run([sys.executable, "-c", program], env=os.environ | hub, capture_output=True, text=True)
+        server.shutdown()
+    assert done.stdout.strip() == served, done.stderr
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes"])

@@ -152,10 +152,22 @@ def _assembled(identity: object, make: Callable[[Path], None], context: Context,
     return str(path)
 
 
+def commit_of(model: str, revision: str | None = None) -> str | None:
+    """The commit that `from_pretrained` loads. A mirror's record of a branch can be ahead of the files that it has."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
+    except EntryNotFoundError:  # an adapter, or a tokenizer alone
+        return revision
+
+
 def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
+        revision = commit_of(model, revision)
         return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's errors have no common base across its releases
         if is_disk_full(error):
