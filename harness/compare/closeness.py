@@ -50,8 +50,8 @@ def _has_a_wrong_row(tensor: Closeness) -> bool:
 
 
 def _is_scaled(tensor: Closeness) -> bool:
-    # In a float type the changed rows tell, and equal values that all round one way would mislead.
-    suspect = not tensor.deterministic or bool(tensor.changed_rows)
+    # What its quantizer makes again is sound, though clipping, or equal values that round one way, move its slope.
+    suspect = bool(tensor.changed_rows) or (tensor.changed_rows is None and not tensor.deterministic)
     return suspect and abs(tensor.slope - 1) > slope_limit(tensor) and tensor.residual <= tensor.bound
 
 

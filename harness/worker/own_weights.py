@@ -40,7 +40,7 @@ def applied(asked: Rounding, model: Any, seen: Callable[[Closeness], None] | Non
             for index, candidate in enumerate(copies):
                 values = candidate.read(np.arange(len(expected)))
                 if seen:
-                    seen(_closeness(name, candidate, expected, values))
+                    seen(closeness(name, candidate, expected, values))
                 if index == 0:
                     rounding.replace_weight(module, name, torch.from_numpy(np.array(values, np.float32)))
             # Converters leave out heads and a vision tower, and biases that are all zero.
@@ -89,7 +89,7 @@ def _less_one(candidate: Candidate) -> Candidate:
     )
 
 
-def _closeness(name: str, candidate: Candidate, expected: Floats, values: Floats) -> Closeness:
+def closeness(name: str, candidate: Candidate, expected: Floats, values: Floats) -> Closeness:
     known = Closeness(name=name, rows=len(expected), width=_width(expected), dtype=candidate.dtype)
     if non_finite := values.size - int(np.count_nonzero(np.isfinite(values))):
         return replace(known, non_finite=non_finite)

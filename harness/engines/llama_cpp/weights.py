@@ -19,6 +19,7 @@ from harness.trace.weights import layer_of
 from harness.worker.weight_reader import Candidate, WeightReader, rows_where, to_float16
 
 _SOURCES = ("F32", "F16", "BF16", "Q8_0")  # what the file that was quantized may have been stored in
+_NEVER_CALIBRATED = ("Q8_0", "MXFP4")  # their quantizers ignore an importance matrix
 _SEARCHED_ROWS = 32  # searching for scales is slow, so only these rows are quantized again
 _TIE = 0.1  # two quantizers may round a tie either way, which leaves equal errors
 
@@ -104,7 +105,8 @@ class GgufWeights(WeightReader):
             # A converter rounds once. A quantizer may copy what it was given into another float type.
             sources = ("F32",) if kind == "F32" else CASTS
             return min((rows_where(values != CASTS[kind](CASTS[x](expected))) for x in sources), key=len)
-        if len(kinds) > 1 or self._calibrated or tensor_types.needs_importance_matrix(kind):
+        calibrated = self._calibrated and kind not in _NEVER_CALIBRATED
+        if len(kinds) > 1 or calibrated or tensor_types.needs_importance_matrix(kind):
             return None
         sample = np.unique(np.linspace(0, len(expected) - 1, _SEARCHED_ROWS).astype(int))
         shares = {x: float(np.mean(_again(expected[sample], x, kind) == values[sample])) for x in _SOURCES}

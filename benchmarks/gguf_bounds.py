@@ -1,0 +1,62 @@
+"""How near ggml's quantizers bring trained tensors to the bounds of their types.
+
+python -m benchmarks.gguf_bounds      writes its table into docs/figures.md
+"""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.common import publish, table
+from harness.compare.closeness import row_limit, slope_limit
+from harness.engines.llama_cpp import binding, builds, tensor_types
+from harness.trace.closeness import Closeness
+from harness.worker import rounding
+from harness.worker.own_weights import closeness
+from harness.worker.weight_reader import Candidate
+from tests.models import SMOLLM2
+
+MODELS = {SMOLLM2["repo_id"]: SMOLLM2["revision"], "distilbert/distilgpt2": "main", "openai-community/gpt2": "main"}
+TYPES = ("Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4", "Q3_K", "Q2_K")
+ROWS = 256  # of each matrix, spread evenly: the searching quantizers are slow
+
+
+def matrices() -> Iterator[np.ndarray]:
+    for name, revision in MODELS.items():
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
+        for _, module, weight in rounding.stored_tensors(model, tied=True):
+            if weight.ndim == 2:
+                rows = rounding.as_rows(module, weight.data).numpy()
+                yield np.ascontiguousarray(rows[:: max(1, len(rows) // ROWS)])
+
+
+def measured(rows: np.ndarray, kind: str) -> Closeness:
+    values, bound = tensor_types.rounded(rows, kind), tensor_types.bound_of(kind)
+    candidate = Candidate(
+        name="", dtype=kind, read=values.__getitem__, bound=bound, changed_rows=lambda *_: None, deterministic=False
+    )
+    return closeness("", candidate, rows, values)
+
+
+def main() -> None:
+    build = builds.find_build(os.environ.get(builds.VARIABLE))
+    os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}
+    tensors, lines = list(matrices()), []
+    for kind in TYPES:
+        found = [measured(rows, kind) for rows in tensors if rows.shape[1] % tensor_types.block_of(kind) == 0]
+        bound = tensor_types.bound_of(kind)
+        error, row = max(x.error for x in found), max(x.worst_row_error for x in found)
+        slope = max(abs(x.slope - 1) / slope_limit(x) for x in found)
+        lines.append(
+            [kind, len(found), f"{error:.3f} / {bound}", f"{row:.3f} / {row_limit(bound):.3g}", f"{slope:.0%}"]
+        )
+    header = ["Type", "Tensors", "Largest error / bound", "Worst row / bound", "Slope's share of its bound"]
+    print(text := table(header, lines))
+    publish("figures.md", "bounds", text)
+
+
+if __name__ == "__main__":
+    main()
