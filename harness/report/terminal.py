@@ -24,10 +24,8 @@ _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magent
 Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
-LEGEND = (
-    "error: as a share of the limit for that precision. Over 100% fails.",
-    "KL, changed: distance from the float32 reference, and top tokens that differ.",
-)
+_ERROR_LEGEND = "error: as a share of the limit for that precision. Over 100% fails."
+_DISTANCE_LEGEND = "KL, changed: distance from the float32 reference, and top tokens that differ."
 
 
 def say(text: str | Text = "", style: str = "", *, stderr: bool = False) -> None:
@@ -158,7 +156,9 @@ def _show_cases(cells: Sequence[CellResult]) -> None:
         show_table(("variant", "dtype", "ranks", "device", "verdict", "error", "KL", "changed"), map(_row, own))
         _show_notes(own)
     if any(cell.used is not None for cell in cells):
-        say_lines((f"  {line}" for line in LEGEND), "dim")
+        say(f"  {_ERROR_LEGEND}", "dim")
+    if any(cell.kl is not None for cell in cells):
+        say(f"  {_DISTANCE_LEGEND}", "dim")
 
 
 def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str]) -> None:

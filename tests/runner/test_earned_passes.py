@@ -72,7 +72,7 @@ def test_a_backend_that_answers_one_batch_passes_only_in_part(run, folders, caps
     variants = {"x": served("AnswersOneBatch", folders(LLAMA)[1])}
     show_report(lenient := run(LLAMA, variants))
     shown = capsys.readouterr().out
-    assert ("pass in part" in shown, "not run: random, single" in shown, "(no more)" in shown) == (True, True, True)
+    assert ("pass in part" in shown, "Not run: random, single" in shown, "(no more)" in shown) == (True, True, True)
     assert (lenient.exit_status, run(LLAMA, variants, strict=True).exit_status) == (0, 3)
 
 

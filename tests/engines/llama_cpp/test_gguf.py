@@ -171,6 +171,6 @@ def test_a_wrong_call_gets_one_line(run, made, tmp_path):
             run(model, {"x": served(file)})
     with pytest.raises(HarnessError, match="not a build of llama.cpp"):
         run(LLAMA, {"x": served(file) | {"build": str(tmp_path)}})
-    with pytest.raises(HarnessError, match="Did you mean 'cache_type_k'|cache_type_k"):
-        run(LLAMA, {"x": served(file) | {"load": {"cache_type": "q8_0"}}})
+    with pytest.raises(HarnessError, match="Did you mean 'cache_type_k'"):
+        run(LLAMA, {"x": served(file) | {"load": {"cache_typ_k": "q8_0"}}})
     assert run(LLAMA, {"x": served(file, ["float16"])}).exit_status == 3
