@@ -35,7 +35,8 @@ def test_shards_of_any_name_and_a_target_vocabulary_are_downloaded(tmp_path, mon
 
     monkeypatch.setattr(fetch, "_download", download)
     context = Context(folder=tmp_path, rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
-    found = fetch.run(context, Fetch(model="a/b", local=False, revision=None, weights=True, digests=str(tmp_path)))
+    folders = {"digests": str(tmp_path), "assembled": str(tmp_path)}
+    found = fetch.run(context, Fetch(model="a/b", local=False, revision=None, weights=True, **folders))
     assert {path.name for path in (tmp_path / "commit").iterdir()} == hub.keys() - {"unused.safetensors"}
     assert {"weights", "target vocabulary"} < found.fingerprint.keys()
 
