@@ -14,7 +14,15 @@ from harness.printable import one_line
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import failure_text, first_failures, known_fault_text, left_out_text, probe_line
+from harness.report.text import (
+    failure_text,
+    first_failures,
+    known_fault_notes,
+    known_fault_text,
+    left_out_text,
+    probe_line,
+)
+from harness.spelling import counted
 
 if TYPE_CHECKING:
     from harness.cluster.commands import Activity
@@ -205,7 +213,8 @@ def _remarks(cell: CellResult) -> list[str]:
     sharded = [f"{x.reason}." for x in cell.probes if x.probe == "sharded" and x.verdict is Verdict.PASS]
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
     stored = [f"Stored as {', '.join(rounded)}."] if rounded else []
-    return [*sharded, *stored, *filter(None, [left_out_text(cell), *cell.notes])]
+    notes = [note for note in cell.notes if note not in known_fault_notes(cell)]
+    return [*sharded, *stored, *filter(None, [left_out_text(cell), *notes])]
 
 
 def _row(cell: CellResult) -> Row:
@@ -222,10 +231,19 @@ def _row(cell: CellResult) -> Row:
 
 
 def _show_notes(cells: Sequence[CellResult]) -> None:
-    holders: dict[str, list[str]] = {}
+    holders: dict[str, list[CellResult]] = {}
     for cell in cells:
         for note in _remarks(cell):
-            ranks = f" ×{cell.ranks}" if cell.ranks > 1 else ""
-            holders.setdefault(note, []).append(f"{cell.variant} {cell.dtype}{ranks}")
-    for note, names in holders.items():
-        say(f"  {note}" if len(names) == len(cells) > 1 else f"  {', '.join(dict.fromkeys(names))}: {note}", "dim")
+            holders.setdefault(note, []).append(cell)
+    for note, own in holders.items():
+        say(f"  {note}" if len(own) == len(cells) > 1 else f"  {_named(own, cells)}: {note}", "dim")
+
+
+def _named(own: Sequence[CellResult], cells: Sequence[CellResult]) -> str:
+    """These cells, with the ranks left out where they tell none apart."""
+    names = []
+    for cell in own:
+        alike = [x for x in cells if (x.variant, x.dtype) == (cell.variant, cell.dtype)]
+        every_rank = all(any(x is each for each in own) for x in alike)
+        names.append(f"{cell.variant} {cell.dtype}" + ("" if every_rank else f" on {counted(cell.ranks, 'rank')}"))
+    return ", ".join(dict.fromkeys(names))

@@ -11,6 +11,7 @@ from harness.report.model import CellResult, ProbeResult
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
+SEEN, SEE = "Seen: ", "See "  # how the notes on a known fault start
 LINKS = {
     "reference": "transformers itself no longer gives the recorded output.",
     "conversion": "The converted model is not the reference, even in float32.",
@@ -60,8 +61,12 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MOST_SHOWN else text[: _MOST_SHOWN - 1] + "…"
 
 
+def known_fault_notes(cell: CellResult) -> list[str]:
+    return [note for note in cell.notes if cell.verdict is Verdict.XFAIL and note.startswith((SEEN, SEE))]
+
+
 def known_fault_text(cell: CellResult) -> str:
-    return _block(f"XFAIL {cell.title}", [_sentence(cell.reason), *text_lines(cell)])
+    return _block(f"XFAIL {cell.title}", [_sentence(cell.reason), *text_lines(cell), *known_fault_notes(cell)])
 
 
 def other_faults(cell: CellResult) -> list[str]:

@@ -12,6 +12,7 @@ from harness.compare.verdict import Verdict
 from harness.engine import RUNTIME
 from harness.options import DEFAULT_TIMEOUT, Settings
 from harness.report.model import CellResult, RankResult
+from harness.report.text import SEE, SEEN
 from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
 
@@ -39,9 +40,9 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
             reason = f"{other[0].reason} [{other[0].probe}]; the case's known fault does not cover that"
             return result.model_copy(update={"reason": reason, "where": other[0].where})
         seen = [f"{x.worst.reason} [{x.worst.probe}]" for x in distinct_faults(result.findings)] or [result.reason]
-        notes = [*result.notes, *(f"Seen: {each}" for each in seen)]
+        notes = [*result.notes, *(f"{SEEN}{each}." for each in seen)]
         if fault.link:
-            notes.append(f"See {fault.link}")
+            notes.append(SEE + fault.link)
         reason = f"known {fault.verdict}: {fault.reason}"
         return result.model_copy(update={"verdict": Verdict.XFAIL, "failed": False, "reason": reason, "notes": notes})
     too_coarse = (result.hides_below or 0) > SUBTLE_FAULT and not any(fault.dtypes for fault in known)

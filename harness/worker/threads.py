@@ -5,10 +5,22 @@ import time
 from pathlib import Path
 
 _SAMPLES = 4
+# With a quarter of the time stolen, flan-t5-small decodes twice as fast on one thread as on two.
+_TOLERATED_THEFT = 0.1
 
 
 def usable(planned: int) -> int:
-    return planned if planned == 1 else max(1, min(planned, _idle_cores()))
+    if planned == 1:
+        return 1
+    stolen = stolen_share(Path("/proc/stat").read_text())
+    cores = _idle_cores() * (1 - stolen if stolen > _TOLERATED_THEFT else 1)
+    return max(1, min(planned, int(cores)))
+
+
+def stolen_share(stat: str) -> float:
+    """Of the time since boot for which a virtual machine had work: how much its host gave to other guests."""
+    user, nice, system, _, _, _, _, stolen = map(int, stat.split()[1:9])
+    return stolen / max(user + nice + system + stolen, 1)
 
 
 def _idle_cores() -> int:

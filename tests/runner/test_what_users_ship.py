@@ -147,6 +147,10 @@ def test_pieces_become_text():
     assert as_text(["▁Z", "ü", "<0xE9>", "<0x9B>", "<0xAA>"], byte_level=False) == " Zü雪"
 
 
+def test_the_time_that_a_host_takes_from_its_guest_is_counted():
+    assert threads.stolen_share("cpu  50 10 15 9000 7 0 3 25 0 0\ncpu0 1 1 1 1 1 1 1 1 0 0") == 0.25
+
+
 def test_a_busy_machine_gets_one_thread():
     spinning = [
         subprocess.Popen([sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE)

@@ -51,7 +51,7 @@ def test_a_miniature_of_each_family_passes(run, family, own):
     assert set(verdicts(report).values()) == {"pass"}
     passed = {name for name, verdict in probes(report.cells[0]).items() if verdict == "pass"}
     assert passed - {"forward", "long-forward"} == own | {
-        *["audit", "batched", "random", "single", "concurrent", "long", "repeated"]
+        *["audit", "weights", "batched", "random", "single", "concurrent", "long", "repeated"]
     }
 
 

@@ -25,7 +25,7 @@ _LEVELS = {
 _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 
 
-class Session:
+class GraphSession:
     def __init__(self, path: Path, load: Load, optimization: str) -> None:
         graph, options = read_graph(path), onnxruntime.SessionOptions()
         options.intra_op_num_threads = load.options.get("threads", load.threads)

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.engines.onnxruntime.contents import STATES
 from harness.engines.onnxruntime.layout import Layout
-from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, Session
+from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, GraphSession
 from harness.protocol import Encoding, Load, Request
 from harness.trace.sketch import Floats
 from harness.worker.stepping import Step
@@ -14,9 +14,9 @@ from harness.worker.stepping import Step
 
 class OnnxTask:
     def __init__(self, layout: Layout, load: Load, optimization: str) -> None:
-        self._load, self.main = load, Session(layout.main, load, optimization)
-        self.encoder = Session(layout.encoder, load, optimization) if layout.encoder else None
-        self.later = Session(layout.with_past, load, optimization) if layout.with_past else self.main
+        self._load, self.main = load, GraphSession(layout.main, load, optimization)
+        self.encoder = GraphSession(layout.encoder, load, optimization) if layout.encoder else None
+        self.later = GraphSession(layout.with_past, load, optimization) if layout.with_past else self.main
         self.modes = ("forward", "prefill") if self.later.has_past else ("forward",)
 
     def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
@@ -54,7 +54,7 @@ class OnnxTask:
         """The decoder's inputs, before it has written anything."""
         raise NotImplementedError
 
-    def _pass(self, session: Session, given: Arrays, cached: int) -> Arrays:
+    def _pass(self, session: GraphSession, given: Arrays, cached: int) -> Arrays:
         new = {"input_ids": given["input_ids"], **_positions(given["attention_mask"])}
         new["token_type_ids"] = np.zeros_like(given["input_ids"])
         known = {
