@@ -31,7 +31,7 @@ SOUND_GGUF = {
     "F16": gguf("F16", ["float32", "float16"]),
     "Q4_K_M": gguf("Q4_K_M", BOTH),
     "Q4_0": gguf("Q4_0", BOTH),
-    "Q4_0, other settings": gguf("Q4_0", ["int8"], flash_attention=False, batch_size=16),
+    "Q4_0 in other settings": gguf("Q4_0", ["int8"], flash_attention=False, batch_size=16),
 }
 SOUND_ONNX = {"float32": onnx(["float32"]), "int8": onnx(BOTH, quantization="int8")}
 # Each engine's faulty variant and the models that carry its faults; then its sound variants, and their models.

@@ -186,6 +186,7 @@ class Timing:
 @dataclass(frozen=True, kw_only=True)
 class TimeRequests(Job[Timing]):
     module = "timing"
+    keeps_threads = True  # or two rows could be timed on different numbers
     loading: Loading
 
 

@@ -10,11 +10,11 @@ from harness.report.model import CellResult, Cost, OutputRow, Score
 from harness.report.scores import share_interval
 
 MOST_DIFFS = 200  # a row; outputs.csv has all
-METHOD = (
-    "Brackets hold 95% intervals over the prompts. Speed is that of one request at a time, after a warm-up; "
-    "latency is the median, and memory the process's peak. Against the expected texts, the second figure is the "
-    "difference from the reference's own score."
+_METHOD = (
+    "Brackets hold 95% intervals over the prompts.",
+    "Speed is that of one request at a time, after a warm-up. Latency is the median.",
 )
+_AGAINST_EXPECTED = "Against the expected texts, the second figure is the difference from the reference's own score."
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,8 @@ class ComparedRow:
 
     @property
     def name(self) -> str:
-        cell = self.cell
-        name = cell.variant if cell.variant == cell.dtype else f"{cell.variant} {cell.dtype}"
-        return name if cell.ranks == 1 else f"{name} ×{cell.ranks}"
+        name, ranks = self.cell.variant_and_dtype, self.cell.ranks
+        return name if ranks == 1 else f"{name} on {ranks} ranks"
 
     @property
     def verdict(self) -> str:
@@ -48,6 +47,11 @@ def compared(cells: Sequence[CellResult]) -> list[ComparedRow]:
     return [ComparedRow(cell, cell.cost, failure(cell)) for cell in cells if cell.cost]
 
 
+def method(rows: Sequence[ComparedRow]) -> list[str]:
+    has_expected = any(score.of_reference is not None for row in rows for score in row.cost.scores)
+    return [*_METHOD, _AGAINST_EXPECTED] if has_expected else list(_METHOD)
+
+
 def tables(rows: Sequence[ComparedRow]) -> list[tuple[list[str], list[list[str]]]]:
     """Quality, and then cost: each fits 80 columns."""
     what = next((row.cell.effect.what for row in rows if row.cell.effect), "outputs")
@@ -60,7 +64,7 @@ def tables(rows: Sequence[ComparedRow]) -> list[tuple[list[str], list[list[str]]
     cost = [[row.name, *_costs(row.cost)] for row in rows]
     return [
         (["", "verdict", f"{what} changed", *headings], quality),
-        (["", "tokens/s", "latency", "memory", "on disk"], cost),
+        (["", "tokens/s", "latency", "peak memory", "on disk"], cost),
     ]
 
 

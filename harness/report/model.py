@@ -187,6 +187,10 @@ class CellResult(Record):
         return " · ".join(filter(None, (self.subject, self.variant, self.dtype, ranks, self.libraries)))
 
     @property
+    def variant_and_dtype(self) -> str:
+        return self.variant if self.variant == self.dtype else f"{self.variant} {self.dtype}"
+
+    @property
     def explain(self) -> str:
         """The command that looks for this cell's cause."""
         explained, count = re.subn(r"^harness (run|check) ", "harness explain ", self.again)

@@ -175,7 +175,7 @@ def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str
         show_table(header, body)
         say()
     _show_notes([row.cell for row in rows])
-    say_lines((f"  {line}" for line in [comparison.METHOD, *notes]), "dim")
+    say_lines((f"  {line}" for line in [*comparison.method(rows), *notes]), "dim")
 
 
 def _show_grids(report: Report) -> None:
@@ -245,5 +245,5 @@ def _named(own: Sequence[CellResult], cells: Sequence[CellResult]) -> str:
     for cell in own:
         alike = [x for x in cells if (x.variant, x.dtype) == (cell.variant, cell.dtype)]
         every_rank = all(any(x is each for each in own) for x in alike)
-        names.append(f"{cell.variant} {cell.dtype}" + ("" if every_rank else f" on {counted(cell.ranks, 'rank')}"))
+        names.append(cell.variant_and_dtype + ("" if every_rank else f" on {counted(cell.ranks, 'rank')}"))
     return ", ".join(dict.fromkeys(names))

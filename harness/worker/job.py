@@ -34,7 +34,9 @@ def main(folder: Path) -> NoReturn:
     faulthandler.register(signal.SIGUSR1, (folder / "stack").open("w"))
 
     assignment = messages.read_assignment(folder)
-    job, context = assignment.job, replace(assignment.context, threads=threads.usable(assignment.context.threads))
+    job, context = assignment.job, assignment.context
+    if not job.keeps_threads:
+        context = replace(context, threads=threads.usable(context.threads))
     os.environ.update(context.env)
     trust.remote_code = job.remote_code
     sys.path.extend(assignment.import_paths)
