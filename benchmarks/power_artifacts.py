@@ -12,10 +12,11 @@ from harness.cluster.pool import Pool
 from harness.options import Settings
 from harness.report.model import CellResult
 from tests.helpers import make_case
-from tests.planted.artifacts import faults_for, planted_artifact
+from tests.planted.artifacts import Refused, faults_for, planted_artifact
 from tests.planted.catalogue import INPUTS, Fault
 
 SEED = 2
+LLAMA3_LENGTH = SOUND["llama 3 RoPE"]["rope_scaling"]["original_max_position_embeddings"]
 
 
 def gguf(quantization: str, dtypes: list[str], **load: object) -> dict:
@@ -26,6 +27,11 @@ def onnx(dtypes: list[str], **convert: str) -> dict:
     return {"backend": "onnxruntime", "dtypes": dtypes, "convert": convert}
 
 
+ARCHITECTURES = SOUND | {
+    # llama.cpp's converter reads this length only at the config's top level.
+    "llama 3 RoPE": SOUND["llama 3 RoPE"] | {"original_max_position_embeddings": LLAMA3_LENGTH},
+    "wide llama": SOUND["wide llama"] | {"intermediate_size": 768},  # whole blocks
+}
 BOTH = ["float32", "int8"]
 SOUND_GGUF = {
     "F16": gguf("F16", ["float32", "float16"]),
@@ -38,7 +44,7 @@ SOUND_ONNX = {"float32": onnx(["float32"]), "int8": onnx(BOTH, quantization="int
 ENGINES = {
     "GGUF, Q4_0": (
         *(gguf("Q4_0", BOTH), ("llama", "gpt2")),
-        *(SOUND_GGUF, ("llama", "llama 3 RoPE", "wide llama", "qwen3", "gemma", "gpt2", "gpt_neox")),
+        *(SOUND_GGUF, ("llama", "llama 3 RoPE", "wide llama", "qwen3", "gemma", "gpt2")),
     ),
     "ONNX, float32": (
         *(onnx(["float32"]), ("llama", "gpt2", "t5", "bart", "m2m", "bert")),
@@ -47,17 +53,25 @@ ENGINES = {
 }
 
 
-async def faulty(fault: Fault, variant: dict, pool: Pool, settings: Settings) -> bool:
+async def faulty(fault: Fault, variant: dict, pool: Pool, settings: Settings) -> bool | None:
+    """Whether it was caught. None where no file has it: the converter refuses it, or it changes no stored byte."""
     with tempfile.TemporaryDirectory() as folder:
-        case = await planted_artifact(fault, variant, Path(folder), pool, settings, seed=SEED)
+        try:
+            case = await planted_artifact(fault, variant, Path(folder), pool, settings, seed=SEED)
+        except Refused as error:
+            print(variant["backend"], fault.name, "refused", error, sep=" | ", flush=True)
+            return None
+        if case is None:
+            return None
         cells = (await run_case(case, pool, settings)).cells
     print(variant["backend"], fault.name, cells[0].verdict, cells[0].reason[:110], sep=" | ", flush=True)
-    return any(cell.failed for cell in cells)
+    # A crash that was not planted may be the planting's own.
+    return any(cell.failed and (cell.verdict != "crash" or fault.verdict == "crash") for cell in cells)
 
 
 async def sound(name: str, variants: dict, pool: Pool, settings: Settings) -> list[CellResult]:
     values = {
-        "reference": {"architecture": SOUND[name], "seed": SEED},
+        "reference": {"architecture": ARCHITECTURES[name], "seed": SEED},
         "inputs": INPUTS.get(name, {}),
         "variants": variants,
     }
@@ -75,16 +89,20 @@ def main() -> None:
             done = pool.wait(a_few_at_a_time([sound(name, variants, pool, settings) for name in models], 2))
             cells, faults = [cell for each in done for cell in each], faults_for(carriers)
             caught = pool.wait(a_few_at_a_time([faulty(fault, variant, pool, settings) for fault in faults], 2))
-            missed = "; ".join(fault.name for fault, found in zip(faults, caught, strict=True) if not found)
-            not_passed = sum(cell.verdict != "pass" for cell in cells)
-            used = max(cell.used or 0 for cell in cells)
-            rows.append(
-                [title, f"{sum(caught)} of {len(caught)}", missed, f"{not_passed} of {len(cells)}", f"{used:.0%}"]
+            missed, unchanged = (
+                "; ".join(fault.name for fault, found in zip(faults, caught, strict=True) if found is outcome)
+                for outcome in (False, None)
             )
+            planted = [found for found in caught if found is not None]
+            not_passed = f"{sum(cell.verdict != 'pass' for cell in cells)} of {len(cells)}"
+            used = max(cell.used or 0 for cell in cells)
+            rows.append([title, f"{sum(planted)} of {len(planted)}", missed, unchanged, not_passed, f"{used:.0%}"])
+            print(rows[-1], flush=True)
     header = [
         "Faults planted in",
         "Caught",
         "Not caught",
+        "Changed no byte, or refused by the converter",
         "Sound cells that did not pass",
         "Their largest share of the limit",
     ]

@@ -33,7 +33,7 @@ def compare(
                 if is_case or settings.dtypes or _is_as_shipped(cell, case):
                     cell.cost = pool.wait(cost_of(cell, running.case_runs[0]))
             report = running.finish(named=True)
-    show_report(report, verbose=verbose)
+    show_report(report, verbose=verbose, folder=settings.report_dir)
     return report.exit_status
 
 

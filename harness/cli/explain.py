@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import sys
 
 from harness import api
 from harness.case.case import find_case, names_a_model
@@ -14,6 +15,7 @@ from harness.explain.subject import Cause
 from harness.options import CheckOptions, Settings
 from harness.report.files import write_all
 from harness.report.terminal import Display, say, say_lines, show_ending
+from harness.report.text import LINKS, other_faults
 
 
 def run_explain(asked: CheckOptions, settings: Settings, world: World | None) -> int:
@@ -42,9 +44,12 @@ def _show(explanation: Explanation) -> None:
     cell = explanation.cell
     say(f"\n{cell.title}: {cell.verdict}", "bold")
     say(f"  {cell.reason[0].upper()}{cell.reason[1:].rstrip('.')}. {cell.where}".rstrip())
+    say_lines(f"  {line}" for line in other_faults(cell))
     for cause in explanation.causes:
         say(f"\n  Cause: {cause.text}", "bold")
         say(f"  {_effect(cause)}")
+        if cause.advice:
+            say(f"  Next: {cause.advice}")
     for way in explanation.ways_round:
         if way.works:
             say(f"\n  Way round: {way.change}.", "bold")
@@ -52,6 +57,10 @@ def _show(explanation: Explanation) -> None:
             say(f"  Largest error: {_figure(way.before)} → {_figure(way.after)} on {cell.ranks} ranks. {rest}.")
     in_its_files = any(probe.verdict.is_fault and probe.kind is FaultKind.FILES for probe in cell.probes)
     say("" if explanation.causes or in_its_files else "\n  No hypothesis fits.")
+    if cell.link == "weights":
+        say(f"  {LINKS[cell.link]}")
+    if any(probe.probe == "tokenizer" and probe.verdict.is_fault for probe in cell.probes):
+        say("  The tokenizer's fault is a separate one. No cause above is about it.")
     if explanation.ruled_out:
         say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")
     if failed := [way.change for way in explanation.ways_round if not way.works]:
@@ -62,12 +71,12 @@ def _show(explanation: Explanation) -> None:
     if cell.details and not cell.trace:
         say_lines(cell.details.splitlines())
     if explanation.reproducer:
-        say(f"  Reproducer: {shlex.join(['python', str(explanation.reproducer)])}")
+        say(f"  Reproducer: {shlex.join([sys.executable, str(explanation.reproducer)])}")
 
 
 def _effect(cause: Cause) -> str:
     after = "" if cause.after is None else f" → {_figure(cause.after)} {cause.without}"
-    return f"Largest error: {_figure(cause.before)}{after}."
+    return f"Largest error on this test's inputs: {_figure(cause.before)}{after}."
 
 
 def _figure(error: float) -> str:

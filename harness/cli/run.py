@@ -17,5 +17,5 @@ def run(names: list[str], settings: Settings, world: World | None, *, verbose: b
 def run_and_show(cases: list[Case], pool: Pool, settings: Settings, *, named: bool, verbose: bool) -> int:
     with Display() as display:
         report = api.run_cases(cases, pool, settings, named=named, display=display)
-    show_report(report, verbose=verbose)
+    show_report(report, verbose=verbose, folder=settings.report_dir)
     return report.exit_status

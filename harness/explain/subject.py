@@ -41,6 +41,7 @@ class Cause:
     before: float  # the largest error, in nats unless the text says otherwise
     after: float | None  # with the cause taken away; none where that cannot be done
     without: str  # how it was taken away
+    advice: str = ""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
@@ -32,17 +33,20 @@ _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magent
 Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
-_ERROR_LEGEND = "error: as a share of the limit for that precision. Over 100% fails."
+_DTYPE_LEGEND = "dtype: what the engine computes in. float32 is the sharp test of the same file."
+_ERROR_LEGEND = "error: as a share of the limit for that precision. Over 100% (1×) fails."
 _DISTANCE_LEGEND = "KL, changed: distance from the float32 reference, and top tokens that differ."
 
 
 def say(text: str | Text = "", style: str = "", *, stderr: bool = False) -> None:
     """One line. A newline at its start leaves a blank line, and any other is shown as text."""
     # An indented sentence is wrapped between words. A table's row is not, nor a command, which gets copied.
-    wrap = isinstance(text, str) and text.startswith("  ") and text.endswith(".")
-    if isinstance(text, str):
-        text = Text(("\n" if text.startswith("\n") else "") + one_line(text.removeprefix("\n")), style)
+    wrap = isinstance(text, str) and text.removeprefix("\n").startswith("  ") and text.endswith(".")
     console = Console(stderr=stderr, highlight=False)
+    if isinstance(text, str):
+        if text.startswith("\n"):
+            console.print()
+        text = Text(one_line(text.removeprefix("\n")), style)
     if wrap and console.is_terminal:
         indent = len(text.plain) - len(text.plain.lstrip(" "))
         for number, line in enumerate(text[indent:].wrap(console, max(console.width - indent - 2, 20))):
@@ -126,7 +130,7 @@ def _doing(activity: "Activity") -> str:
     return f"{text} ({activity.seconds:.0f} s so far{left})"
 
 
-def show_report(report: Report, *, verbose: bool = False) -> None:
+def show_report(report: Report, *, verbose: bool = False, folder: Path | None = None) -> None:
     if report.changes is not None:
         say("\nSince the last run", "bold")
         say_lines([f"  {x.kind}: {x.cell}: {x.text}" for x in report.changes] or ["  Nothing changed."])
@@ -151,7 +155,9 @@ def show_report(report: Report, *, verbose: bool = False) -> None:
         say(f"\n{head}", "bold red")
         say_lines(body.split("\n"))
         if others:
-            say(f"  {others} more cell{'s fail' if others > 1 else ' fails'} behind this link.")
+            say(f"  {counted(others, 'more row')} failed too. Mend this one first.")
+    if folder:
+        say(f"\nReport: {folder / 'report.html'}", "dim")
     show_ending(report)
     for command in dict.fromkeys(cell.explain for cell, _ in first_failures(report.cells) if cell.explain):
         say(f"Find the cause: {command}")
@@ -163,6 +169,8 @@ def _show_cases(cells: Sequence[CellResult]) -> None:
         say(f"\n{subject}", "bold")
         show_table(("variant", "dtype", "ranks", "device", "verdict", "error", "KL", "changed"), map(_row, own))
         _show_notes(own)
+    if any(cell.dtype == "float32" and set(cell.stored) - {"float32"} for cell in cells):
+        say(f"  {_DTYPE_LEGEND}", "dim")
     if any(cell.used is not None for cell in cells):
         say(f"  {_ERROR_LEGEND}", "dim")
     if any(cell.kl is not None for cell in cells):

@@ -16,7 +16,7 @@ LINKS = {
     "reference": "transformers itself no longer gives the recorded output.",
     "conversion": "The converted model is not the reference, even in float32.",
     "weights": "The file holds other weights: convert it again, from the reference.",
-    "graph": "The weights are right, and the engine computes another function of them.",
+    "graph": "The weights are right, and the model computed from them is not: a converter's or engine's fault.",
     "precision": "It is right in float32, and this precision adds more error than rounding explains.",
     "kernels": "Weights and graph are right, and this precision's kernels add more error than rounding explains.",
     "sharding": "One rank is right, so the fault lies in how the model is split.",

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 
 from harness.engine import CONVERTER, RUNTIME
+from harness.engines.llama_cpp.file import read_gguf
 from harness.index import Index
 from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
@@ -52,23 +53,49 @@ def faults_for(models):
     return [fault for fault in (*own, *OF_FILES) if fault.model in models]
 
 
+class Refused(Exception):
+    """The engine's converter or quantizer makes no file of this checkpoint."""
+
+
 async def artifact_of(reference, variant, pool, settings):
     """The reference's folder, and the folder that the engine's own converter makes of it."""
     case = make_case("source", {"reference": reference, "variants": {"x": variant}})
     source, variant = Reference(case, pool, settings, miniature=False), case.variants["x"]
     made = await source.conversion(variant, variant.engine.environment(variant, base_environment(), CONVERTER, Index()))
-    assert not made.failure, made.failure
+    if made.failure:
+        raise Refused(made.failure.reason)
     return await source.folder(), made.path
 
 
+def same_gguf(first, second):
+    def content(folder):
+        file = read_gguf(folder / "model.gguf")
+        metadata = {key: str(value) for key, value in file.metadata.items() if not key.startswith("general.")}
+        return metadata, {name: tensor.content().tobytes() for name, tensor in file.tensors.items()}
+
+    return (first / "model.gguf").exists() and content(first) == content(second)
+
+
+def drop_the_last_layer(tensors):
+    for name in [name for name in tensors if ".layers.1." in name]:
+        del tensors[name]
+
+
 async def planted_artifact(fault, variant, folder, pool, settings, *, seed=0):
-    reference = source = {"architecture": MODELS[fault.model], "seed": seed}
+    """None where the fault changes no stored byte."""
+    reference = {"architecture": MODELS[fault.model], "seed": seed}
     checkpoint, path = await artifact_of(reference, variant, pool, settings)
     if fault.weights or fault.config or fault.folder:
-        edited = edited_checkpoint(checkpoint, folder / "checkpoint", weights=fault.weights, config=fault.config)
+        # llama.cpp's converter refuses a tensor that the config has no layer for.
+        weights = drop_the_last_layer if "num_hidden_layers" in (fault.config or {}) else fault.weights
+        edited = edited_checkpoint(checkpoint, folder / "checkpoint", weights=weights, config=fault.config)
         (fault.folder or str)(edited)
-        source = {"model": str(edited)}
-        _, path = await artifact_of(source, variant, pool, settings)
+        sound, (_, path) = path, await artifact_of({"model": str(edited)}, variant, pool, settings)
+        if same_gguf(sound, path):
+            if not fault.config:
+                return None
+            # The file cannot hold this option, so it is the reference that gets the other value.
+            reference = {"architecture": MODELS[fault.model] | fault.config, "seed": seed}
     served = {"backend": variant["backend"], "dtypes": variant["dtypes"], "path": str(path)}
     values = {"reference": reference, "inputs": INPUTS.get(fault.model, {}), "variants": {"x": served}}
     if fault.backend:

@@ -37,7 +37,7 @@ class Engine:
         return self.inner.detect_language(requests)
 
     def close(self):
-        self.inner.close()
+        getattr(self.inner, "close", lambda: None)()
 
 
 class IgnoresEndToken(Engine):

@@ -17,7 +17,7 @@ async def ways_round(subject: Subject) -> AsyncIterator[WayRound]:
     grouped = not folder.config.get("multi_query_attention")
     with cache.work_folder() as scratch:
         changed = with_config(folder, {"multi_query_attention": grouped}, scratch)
-        change = f'set "multi_query_attention": {str(grouped).lower()} in the folder\'s config.json'
+        change = f'set "multi_query_attention": {str(grouped).lower()} in the converted folder\'s config.json'
         yield (flipped := await _tried(subject, change, path=str(changed)))
     if not flipped.works and folder.task == "encoder-decoder":
         decode = subject.loading.decode | {"max_batch_size": 1}

@@ -42,6 +42,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 def library() -> Any:
     if BINDING not in os.environ:
         raise HarnessError('llama.cpp runs only in a variant with `backend = "llama.cpp"`, which finds its build.')
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or an abort first waits a minute for a debugger
     loaded = ctypes.CDLL(os.environ[BINDING])
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
@@ -54,6 +55,8 @@ def failure(what: str) -> Exception:
     said = " ".join(library().harness_errors().decode(errors="replace").split())
     if "unknown model architecture" in said:
         return Unsupported(f"this build of llama.cpp is too old for the file: {said}")
+    if "no tensor type fallback" in said:
+        return Unsupported(f"the quantizer refuses it: a tensor's width is not a whole number of blocks ({said})")
     return RuntimeError(f"llama.cpp cannot {what}: {said}")
 
 

@@ -59,7 +59,7 @@ def run(context: Context, job: CompareTokenizers) -> list[Difference]:
     special = [f"a{token}b {token} c" for token in reference.all_special_tokens[:_MOST_SPECIAL]]
     texts = [*AWKWARD, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
     return [
-        *_text(own, encode, texts, reference),
+        *_text(context, own, encode, texts, reference),
         *_start_and_end(own, encode, reference),
         *_template(own, reference, job.prompts),
     ]
@@ -76,9 +76,12 @@ def _encoder(folder: Path, reference: Any) -> Callable[..., list[int]]:
 
 
 def _text(
-    own: OwnTokenizer, encode: Callable[..., list[int]], texts: list[str], reference: Any
+    context: Context, own: OwnTokenizer, encode: Callable[..., list[int]], texts: list[str], reference: Any
 ) -> Iterator[Difference]:
-    pairs = [(x, encode(x, add_special_tokens=False), own.encode(x, add_special_tokens=False)) for x in texts]
+    pairs = []
+    for text in texts:
+        context.progress(f"tokenizing {quoted(text[:_SHOWN])}")  # so that an engine's abort names the text
+        pairs.append((text, encode(text, add_special_tokens=False), own.encode(text, add_special_tokens=False)))
     if wrong := [(text, expected, actual) for text, expected, actual in pairs if expected != actual]:
         text, expected, actual = min(wrong, key=lambda each: len(each[0]))
         at = _common_start(expected, actual)
