@@ -166,8 +166,9 @@ class Artifacts:
         judged = _with_rounded_weights(golden, run, []) if rounded else golden
         noise = {OWN_WEIGHTS: run.noise.scaled(1 if rounded else 0)}
         if loaded.computed != "float32":
+            options = variant.load if variant.engine.weight_reader else {}  # a user's backend has options of its own
             computing = await self.rounded.attempt(
-                golden, replace(found.own, options=variant.load, saturates=loaded.saturates, inputs_too=True)
+                golden, replace(found.own, options=options, saturates=loaded.saturates, inputs_too=True)
             )
             if isinstance(computing, str) or not computing.is_finite:
                 why = computing if isinstance(computing, str) else "the reference overflows when it is rounded so"

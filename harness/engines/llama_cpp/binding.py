@@ -38,9 +38,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+def has_build() -> bool:
+    return BINDING in os.environ
+
+
 @cache
 def library() -> Any:
-    if BINDING not in os.environ:
+    if not has_build():
         raise HarnessError('llama.cpp runs only in a variant with `backend = "llama.cpp"`, which finds its build.')
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or an abort first waits a minute for a debugger
     loaded = ctypes.CDLL(os.environ[BINDING])

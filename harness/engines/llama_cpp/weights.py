@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from harness.engines.llama_cpp import tensor_types
+from harness.engines.llama_cpp import binding, tensor_types
 from harness.engines.llama_cpp.file import FLOAT_TYPES, GgufTensor, read_gguf
 from harness.engines.llama_cpp.settings import read_settings
 from harness.engines.llama_cpp.tensor_types import CASTS, SIMPLE
@@ -106,7 +106,8 @@ class GgufWeights(WeightReader):
             sources = ("F32",) if kind == "F32" else CASTS
             return min((rows_where(values != CASTS[kind](CASTS[x](expected))) for x in sources), key=len)
         calibrated = self._calibrated and kind not in _NEVER_CALIBRATED
-        if len(kinds) > 1 or calibrated or tensor_types.needs_importance_matrix(kind):
+        # A user's own backend names no build, so there is no quantizer to run again.
+        if len(kinds) > 1 or calibrated or not binding.has_build() or tensor_types.needs_importance_matrix(kind):
             return None
         sample = np.unique(np.linspace(0, len(expected) - 1, _SEARCHED_ROWS).astype(int))
         shares = {x: float(np.mean(_again(expected[sample], x, kind) == values[sample])) for x in _SOURCES}

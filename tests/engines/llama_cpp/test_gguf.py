@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
-from harness import registry
+from harness import api, registry
 from harness.errors import HarnessError
 from harness.trace import stream
 from tests.engines.extras import needs
 from tests.helpers import make_case, probes, verdicts
 from tests.models import GPT2, LLAMA, SMOLLM2, T5
-from tests.planted.artifacts import artifact_of, edited_gguf
+from tests.planted.artifacts import artifact_of, edited_gguf, planted_artifact
+from tests.planted.catalogue import Fault
 from tests.planted.checkpoints import edited_checkpoint, swap
 
 pytestmark = needs("llama.cpp")
@@ -174,3 +175,11 @@ def test_a_wrong_call_gets_one_line(run, made, tmp_path):
     with pytest.raises(HarnessError, match="Did you mean 'cache_type_k'"):
         run(LLAMA, {"x": served(file) | {"load": {"cache_typ_k": "q8_0"}}})
     assert run(LLAMA, {"x": served(file, ["float16"])}).exit_status == 3
+
+
+def test_a_users_backend_that_serves_a_quantized_file_keeps_its_own_options(made, pool, settings, tmp_path):
+    sound = Fault("none", "a backend that only hands on", "llama", "pass", backend="tests.planted.engines:Engine")
+    variant = {"backend": "llama.cpp", "dtypes": ["float32", "int8"], "convert": {"quantization": "Q5_0"}}
+    case = pool.wait(planted_artifact(sound, variant, tmp_path, pool, settings))
+    cells = api.run_cases([case], pool, settings).cells
+    assert [(cell.verdict, probes(cell)["weights"]) for cell in cells] == [("pass", "pass")] * 2
