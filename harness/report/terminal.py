@@ -193,7 +193,11 @@ def _show_grids(report: Report) -> None:
         show_table([*grid.axes, *grid.columns], rows)
     skipped = [cell for cell in report.cells if not cell.ran]
     reasons = [f"{x.subject}, {x.libraries}: {x.reason}" if x.untestable else f"Skipped: {x.reason}" for x in skipped]
-    reasons += [f"{x.title}: {left_out_text(x)}" for x in report.cells if x.left_out]
+    for (subject, variant), grouped in itertools.groupby(report.cells, key=lambda x: (x.subject, x.variant)):
+        texts = {x.title: left_out_text(x) for x in grouped if x.ran}
+        if len(set(texts.values())) == 1:
+            texts = {f"{subject} · {variant}": next(iter(texts.values()))}
+        reasons += [f"{title}: {text}" for title, text in texts.items() if text]
     scored = any(
         x.probe == "batched" and x.ratios and "slice" not in x.ratios for cell in report.cells for x in cell.probes
     )

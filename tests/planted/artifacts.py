@@ -48,8 +48,9 @@ OF_FILES = [
 
 
 def faults_for(models):
-    """Neither engine shards or searches with beams."""
+    """Neither engine shards, searches with beams or takes decoding options."""
     own = [x for x in FAULTS if not x.folder and x.kind != "sharding" and x.probe != "beam"]
+    own = [x for x in own if not x.backend.endswith(":PenalisesRepeats")]
     return [fault for fault in (*own, *OF_FILES) if fault.model in models]
 
 

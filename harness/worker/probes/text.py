@@ -27,12 +27,15 @@ class TextProbes(Probes):
         """Alone, at each kind of stop: the model's own, a short limit, and a token that will come."""
         shortest = min(self._text, key=lambda entry: len(entry.target))
         longest = max(self._text, key=lambda entry: len(entry.target))
-        end_id = longest.target[:SHORT_LIMIT][-1]
         runs = [
             self._greedy([shortest], Search(max_new_tokens=self._limit)),
             self._greedy([longest], Search(max_new_tokens=min(SHORT_LIMIT, self._limit))),
-            self._greedy([longest], Search(max_new_tokens=self._limit, end_id=end_id)),
         ]
+        # A quantized model may never say the reference's token. Ranks take that one, as they must all ask alike.
+        own = runs[1].outputs[0].tokens if self._ranks == 1 else []
+        usable = own and own[-1] < self._golden.facts.tokens
+        end_id = own[-1] if usable else longest.target[:SHORT_LIMIT][-1]
+        runs.append(self._greedy([longest], Search(max_new_tokens=self._limit, end_id=end_id)))
         return ProbeRun(outputs=[run.outputs[0] for run in runs], unforced=max(run.unforced for run in runs))
 
     def _greedy(self, entries: Sequence[Entry], search: Search) -> ProbeRun:

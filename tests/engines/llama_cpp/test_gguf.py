@@ -16,7 +16,7 @@ from tests.engines.extras import needs
 from tests.helpers import make_case, probes, verdicts
 from tests.models import GPT2, LLAMA, SMOLLM2, T5
 from tests.planted.artifacts import artifact_of, edited_gguf, planted_artifact
-from tests.planted.catalogue import Fault
+from tests.planted.catalogue import FAULTS, Fault
 from tests.planted.checkpoints import edited_checkpoint, swap
 
 pytestmark = needs("llama.cpp")
@@ -183,3 +183,10 @@ def test_a_users_backend_that_serves_a_quantized_file_keeps_its_own_options(made
     case = pool.wait(planted_artifact(sound, variant, tmp_path, pool, settings))
     cells = api.run_cases([case], pool, settings).cells
     assert [(cell.verdict, probes(cell)["weights"]) for cell in cells] == [("pass", "pass")] * 2
+
+
+def test_an_ignored_end_token_shows_though_4_bits_change_the_text(pool, settings, tmp_path):
+    (fault,) = [fault for fault in FAULTS if fault.name == "a given end token ignored"]
+    case = pool.wait(planted_artifact(fault, gguf("Q4_0", ["float32"]), tmp_path, pool, settings, seed=2))
+    (cell,) = api.run_cases([case], pool, settings).cells
+    assert probes(cell)["stopping"] == "mismatch"
