@@ -31,6 +31,7 @@ ARCHITECTURES = SOUND | {
     # llama.cpp's converter reads this length only at the config's top level.
     "llama 3 RoPE": SOUND["llama 3 RoPE"] | {"original_max_position_embeddings": LLAMA3_LENGTH},
     "wide llama": SOUND["wide llama"] | {"intermediate_size": 768},  # whole blocks
+    "roberta": SOUND["roberta"] | {"type_vocab_size": 1},  # as published: Optimum's export takes no token types
 }
 BOTH = ["float32", "int8"]
 SOUND_GGUF = {

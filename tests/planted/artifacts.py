@@ -68,13 +68,15 @@ async def artifact_of(reference, variant, pool, settings):
     return await source.folder(), made.path
 
 
-def same_gguf(first, second):
+def same_content(first, second):
     def content(folder):
+        if not (folder / "model.gguf").exists():
+            return {x.name: x.read_bytes() for x in folder.iterdir() if x.name != "config.json"}
         file = read_gguf(folder / "model.gguf")
         metadata = {key: str(value) for key, value in file.metadata.items() if not key.startswith("general.")}
         return metadata, {name: tensor.content().tobytes() for name, tensor in file.tensors.items()}
 
-    return (first / "model.gguf").exists() and content(first) == content(second)
+    return content(first) == content(second)
 
 
 def drop_the_last_layer(tensors):
@@ -92,7 +94,7 @@ async def planted_artifact(fault, variant, folder, pool, settings, *, seed=0):
         edited = edited_checkpoint(checkpoint, folder / "checkpoint", weights=weights, config=fault.config)
         (fault.folder or str)(edited)
         sound, (_, path) = path, await artifact_of({"model": str(edited)}, variant, pool, settings)
-        if same_gguf(sound, path):
+        if same_content(sound, path):
             if not fault.config:
                 return None
             # The file cannot hold this option, so it is the reference that gets the other value.
