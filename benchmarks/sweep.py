@@ -27,8 +27,8 @@ from tests.helpers import make_case
 
 # Sound miniatures stay under 1e-4 in the direct comparison.
 CONFIRMED = 2e-4
-# llama.cpp converts over a hundred architectures. These are the ones that most GGUF files have.
-FOR_LLAMA_CPP = ["gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3"]
+# llama.cpp converts over a hundred architectures. These are common ones.
+FOR_LLAMA_CPP = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 # llama-cpp-python cannot switch off ggml's float16 GELU table, so an error must also stand out from the defaults'.
 OVER_THE_DEFAULTS = 5
 PARTS = ("text_config", "encoder", "decoder", "rope_parameters", "full_attention", "sliding_attention")

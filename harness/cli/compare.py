@@ -46,7 +46,8 @@ def _case(asked: CheckOptions, artifacts: Sequence[Path], pool: Pool, settings: 
     variants: dict[str, dict[str, Any]] = {}
     for path in dict.fromkeys(artifacts):
         alike = sum(other.name == path.name for other in set(artifacts)) > 1
-        name = (str(path) if alike else path.resolve().name if path.is_dir() else path.name).replace(",", " ").strip()
+        short = path.resolve().name if path.name in ("", "..") else path.name
+        name = (str(path) if alike else short).replace(",", " ").strip()
         variants[name] = api.variant_for_check(replace(asked, converted=path), pool, settings)
     for dtype in () if artifacts else settings.dtypes or _USUAL:
         stored = registry.for_check(asked.engine, None).storing(dtype)
