@@ -126,7 +126,8 @@ def _doing(activity: "Activity") -> str:
     text = activity.label if ": " in activity.label else f"{activity.label}: {activity.stage}"
     if activity.seconds < _QUIET_SECONDS:
         return text
-    left = "" if activity.left is None else f", about {max(activity.left, 1):.0f} s left"
+    # A step that has outlasted its estimate has none.
+    left = f", about {activity.left:.0f} s left" if activity.left and activity.left >= 1 else ""
     return f"{text} ({activity.seconds:.0f} s so far{left})"
 
 
