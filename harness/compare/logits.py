@@ -103,6 +103,11 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
     if measure == "slice":
         edges, index = slice_edges(golden.facts.embedding_width if states else golden.facts.width), int(slices.argmax())
         where = f"Worst: {'dimensions' if states else 'ids'} {edges[index]} to {edges[index + 1] - 1}."
+    if measure == "rounded" and budget.rounded_to:
+        # Only the forced token's score is known for the reference with rounded weights.
+        due = wanted[:, FORCED] + forced_shifts(golden, names, budget.rounded_to)
+        worst = int(np.abs(values[:, FORCED] - due).argmax())
+        where = _worst_token(*places[worst], values[worst, :1], due[worst : worst + 1], piece)
     subject = (_OF_STATES if states else _MEASURES)[measure]
     reason = f"{subject} off by {share_of_limit(used)}{' of' if used < _AS_A_MULTIPLE else ''} the limit"
     return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
@@ -145,6 +150,11 @@ def share_of_limit(used: float | None) -> str:
 
 def times(ratio: float) -> str:
     return f"{float(f'{ratio:.2g}'):,.0f}×" if 100 <= ratio < 1e9 else f"{ratio:.3g}×"
+
+
+def forced_shifts(golden: Golden, names: list[str], dtype: str) -> Floats:
+    """How weights rounded to this type move each forced token's score."""
+    return np.concatenate([golden[name].shifts[dtype][:, 0] for name in names])
 
 
 def _against_rounded(difference: Floats, names: list[str], dtype: str, budget: Budget) -> float:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.compare.budget import budget_for
-from harness.compare.logits import expected_sketches, place
+from harness.compare.logits import expected_sketches, forced_shifts, place
 from harness.compare.tokens import first_difference
 from harness.compare.verdict import Finding
 from harness.report.model import Evidence, Position, Texts
 from harness.trace.golden import Golden
 from harness.trace.noise import position_errors
+from harness.trace.sketch import FORCED
 from harness.trace.trace import ProbeRun, Trace
 
 _MOST_POINTS = 400
@@ -29,9 +30,14 @@ def evidence_of(golden: Golden, trace: Trace, findings: Sequence[Finding]) -> Ev
     probe = max(measured, key=lambda finding: finding.used or 0).probe
     sketches, budget = trace.probes[probe].sketches, budget_for(golden, trace.loaded)
     expected, forced_only = expected_sketches(golden, sketches), next(iter(sketches.values())).forced_only
-    errors = np.concatenate([position_errors(sketches[name].values - expected[name].values) for name in sketches])
+    difference = np.concatenate([sketches[name].values - expected[name].values for name in sketches])
+    errors, has_top = position_errors(difference), next(iter(sketches.values())).top[0] >= 0
+    if budget.rounded_to:
+        # The verdict is against the reference with the same weights, of which only the forced token is known.
+        errors = np.abs(difference[:, FORCED] - forced_shifts(golden, list(sketches), budget.rounded_to))
+        budget, forced_only, has_top = budget.sharpest(), True, False
     places = [(golden[name], step) for name in sketches for step in range(len(sketches[name]))]
-    worst, has_top = [], next(iter(sketches.values())).top[0] >= 0
+    worst = []
     for entry, step in (places[index] for index in np.argsort(-errors)[: _WORST_POSITIONS if has_top else 0]):
         wanted, actual = entry.sketch.values[step], sketches[entry.name].values[step]
         tokens = [(trace.piece(int(entry.ids[step, k])), wanted[1 + k], actual[1 + k]) for k in range(_TOP_TOKENS)]

@@ -1,5 +1,6 @@
 """A quantized folder is three links: its weights, its graph and its kernels."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -103,6 +104,11 @@ def test_the_graph_and_the_kernels_are_told_apart(run, folder_of, folders):
         ("drift", "kernels"),
     ]
     assert [any("can hide a fault" in note for note in cell.notes) for cell in cells] == [False, True, False, True]
+    # What is shown leaves out the weights' own rounding, as the verdict does.
+    wrong, _, sound, _ = (cell.evidence for cell in cells)
+    assert (max(wrong.errors) > wrong.limit, max(sound.errors) > sound.limit) == (True, False)
+    got, due = map(float, re.findall(r"-\d+\.\d+", cells[0].where))
+    assert abs(got - due) == pytest.approx(max(wrong.errors), rel=0.05)
 
 
 def test_a_folder_of_mixed_types_has_a_sharp_graph_too(run, folder_of, tmp_path):
