@@ -56,7 +56,12 @@ def run(context: Context, job: CompareTokenizers) -> list[Difference]:
     own: OwnTokenizer = pkgutil.resolve_name(job.reader)(Path(job.artifact))
     reference = load_tokenizer(job.path)
     encode = _encoder(Path(job.path), reference)
-    special = [f"a{token}b {token} c" for token in reference.all_special_tokens[:_MOST_SPECIAL]]
+    # A token that only tokenizer_config.json makes special is cut either way, by whoever reads the files.
+    special = [
+        f"a{token}b {token} c"
+        for token in reference.all_special_tokens[:_MOST_SPECIAL]
+        if reference.convert_tokens_to_ids(token) in encode(f"a{token}b", add_special_tokens=False)[1:]
+    ]
     texts = [*AWKWARD, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
     return [
         *_text(context, own, encode, texts, reference),

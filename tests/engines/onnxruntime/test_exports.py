@@ -117,3 +117,9 @@ def test_a_wrong_call_gets_one_line(run, made, tmp_path):
         run(GPT2, {"x": served(made(BERT)[1])})
     with pytest.raises(HarnessError, match="no decoder_model.onnx beside it"):
         run(T5, {"x": served(shutil.copy(made(T5)[1] / "encoder_model.onnx", tmp_path))})
+
+
+def test_special_tokens_that_only_the_tokenizers_config_names_are_no_fault(run, folders):
+    inputs = {"prompts": ["▁5 ▁6"], "max_new_tokens": 4, "long_cap": 130}
+    (cell,) = run({"model": str(folders(GPT2)[0])}, {"x": {"backend": "onnxruntime"}}, inputs=inputs).cells
+    assert (cell.verdict, probes(cell)["tokenizer"]) == ("pass", "pass")
