@@ -51,6 +51,7 @@ class Engine:
     rounds_at_load = False  # so that one artifact serves every dtype
     takes_a_build = False  # it is no Python package: `install` and `releases` serve a matrix, and `build` a variant
     reads_tokenizer = False  # whether a variant's `path` has a Hugging Face tokenizer
+    loads_twice = False  # whether two copies of a model in one process leave each other alone
     own_mpi = False  # whether its ranks call MPI_Init, and so need an Open MPI job
     rehearsal_note = ""  # where its multi-GPU code can run on the CPU: what that leaves out
 

@@ -174,6 +174,7 @@ class Measured:
 class RunProbes(Job[Measured]):
     module = "cell"
     loading: Loading
+    copies: int = 1  # of the model, which share the probes and the threads
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,17 @@ from harness.cluster.task import Ending, Environment
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
-    folder: Path
+class Preload:
+    """Starts a fork server ahead of its first worker."""
+
+    folder: Path  # for its log
     environment: Environment
     env: dict[str, str]
     preload: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start(Preload):
     own_mpi: Launcher | None
     hosts: list[str]  # of all the task's workers
     memory_limit: int | None
@@ -38,7 +44,7 @@ class Ended:
     ending: Ending
 
 
-Command = Start | Stop
+Command = Preload | Start | Stop
 Event = Progressed | Ended
 
 

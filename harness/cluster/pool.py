@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from harness import cache, messages
-from harness.cluster.commands import Activity, Ended, Event, Progressed, Start, Stop
+from harness.cluster.commands import Activity, Ended, Event, Preload, Progressed, Start, Stop
 from harness.cluster.diagnosis import diagnose, succeeded
 from harness.cluster.placement import Cluster, Place
-from harness.cluster.task import Ending, Outcome, Task
+from harness.cluster.task import Ending, Environment, Outcome, Task
 from harness.cluster.transport import POLL_SECONDS, LaunchedTransport, LocalTransport, Transport, World
 from harness.errors import HarnessError
 from harness.job_variables import launched_size
@@ -89,6 +89,12 @@ class Pool:
             yield outcome
         finally:
             shutil.rmtree(job.folder, ignore_errors=True)
+
+    def preload(self, environment: Environment, modules: tuple[str, ...]) -> None:
+        """Has the first rank import what a later task will need, while it serves the earlier ones."""
+        if not (warm := self._warm.setdefault(repr((environment, modules, {})), set())):
+            warm.add(0)
+            self._transport.send(0, Preload(folder=self.folder, environment=environment, env={}, preload=modules))
 
     def wait(self, awaitable: Awaitable[T]) -> T:
         future = asyncio.ensure_future(awaitable, loop=self.loop)

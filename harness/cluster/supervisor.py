@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from harness.cluster import host, launchers
-from harness.cluster.commands import Command, Ended, Event, Progressed, Start
+from harness.cluster.commands import Command, Ended, Event, Preload, Progressed, Start
 from harness.cluster.task import Ending
 from harness.files import read_json
 from harness.messages import SHARE, read_result
@@ -36,6 +36,8 @@ class Supervisor:
     def handle(self, command: Command) -> None:
         if isinstance(command, Start):
             self._worker = _Worker(command, self._launch(command))
+        elif isinstance(command, Preload):
+            self._server(command)
         elif self._worker and self._worker.folder == command.folder:
             self._worker.stop(examine=command.examine)
 
@@ -57,23 +59,28 @@ class Supervisor:
         self._servers.clear()
 
     def _launch(self, start: Start) -> subprocess.Popen[bytes] | None:
-        folder, env, python = start.folder, _worker_variables(start), start.environment.python
+        folder, python = start.folder, start.environment.python
         if mpirun := start.own_mpi:
             if folder.name != "0":
                 return None  # the first rank's mpirun starts all of them
             command = mpirun.command(len(start.hosts), hosts=start.hosts, forward=[*start.env, "PYTHONPATH"])
             command += [python, _BOOT, "rank", str(folder.parent)]
-            return _spawn(command, mpirun.nested_variables(env, start.hosts), folder / "log")
-        key = json.dumps([python, start.environment.overlays, start.env, start.preload])
-        server = self._servers.pop(key, None)
-        if not server or server.poll() is not None:
-            server = _spawn([python, _BOOT, "serve", *start.preload], env, folder / "log")
-        self._servers[key] = server
-        if len(self._servers) > _MOST_SERVERS:
-            _end(self._servers.pop(next(iter(self._servers))))
+            return _spawn(command, mpirun.nested_variables(_worker_variables(start), start.hosts), folder / "log")
+        server = self._server(start)
         assert server.stdin
         with contextlib.suppress(BrokenPipeError):  # a server that died shows as a worker that never started
             server.stdin.write(json.dumps(str(folder)).encode() + b"\n")
+        return server
+
+    def _server(self, asked: Preload) -> subprocess.Popen[bytes]:
+        python = asked.environment.python
+        key = json.dumps([python, asked.environment.overlays, asked.env, asked.preload])
+        server = self._servers.pop(key, None)
+        if not server or server.poll() is not None:
+            server = _spawn([python, _BOOT, "serve", *asked.preload], _worker_variables(asked), asked.folder / "log")
+        self._servers[key] = server
+        if len(self._servers) > _MOST_SERVERS:
+            _end(self._servers.pop(next(iter(self._servers))))
         return server
 
 
@@ -193,7 +200,7 @@ class _Worker:
                 process.kill()
 
 
-def _worker_variables(start: Start) -> dict[str, str]:
+def _worker_variables(start: Preload) -> dict[str, str]:
     overlays = start.environment.overlays
     env: dict[str, str] = launchers.outside_mpi(os.environ) | start.env
     defaults = {

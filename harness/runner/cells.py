@@ -25,6 +25,7 @@ from harness.protocol import Unsupported
 from harness.report.model import CellResult, RankResult, keep_trace
 from harness.runner import outputs, tokenizers
 from harness.runner.artifacts import Artifacts, Inspection
+from harness.runner.copies import copies_of
 from harness.runner.environments import WITHOUT_TORCH, base_environment, environment_of, with_torch
 from harness.runner.findings import judged_fields, with_audit
 from harness.runner.plan import CellKey, Planned
@@ -132,8 +133,9 @@ class CaseRun:
         self._check_call(variant, path, golden)
 
         tokenized = await self._tokenizers(variant, path, golden, converter, runtime)
+        copies = copies_of(variant, path, golden.facts.task, self._pool.cluster, self.prepared.device)
         try:
-            task = self.task(RunProbes(loading=self.loading(cell, variant, path)), planned, variant)
+            task = self.task(RunProbes(loading=self.loading(cell, variant, path), copies=copies), planned, variant)
         except Unsupported as error:
             return self.skip(cell, SkipCause.MACHINE, str(error), versions=versions)
         found = await self.artifacts.inspect(variant, path, golden, runtime)

@@ -41,11 +41,20 @@ class GoldenFile:
             return case.folder.parent / "goldens" / path.name
         if not case.has_file and not self._reference.fingerprint:
             # Offline, `check` cannot know the revision, and takes the last one that it recorded of this hub model.
-            start, _, end = self._name("\0").partition("\0")
-            alike = [x for x in path.parent.glob("*") if x.name.startswith(start) and x.name.endswith(end)]
-            newest_first = sorted(alike, key=lambda file: -file.stat().st_mtime)
+            newest_first = sorted(self._of_any_state(), key=lambda file: -file.stat().st_mtime)
             return next((file for file in newest_first if self._is_of_this_hub_model(file)), path)
         return path
+
+    @property
+    def is_unrecorded(self) -> bool:
+        """As far as can be told before the reference is fetched."""
+        return not self.path.exists() and not self._of_any_state()
+
+    def _of_any_state(self) -> list[Path]:
+        """Those of `check` for a model of this name and these inputs."""
+        start, state, end = self._name("\0").partition("\0")
+        files = self.destination.parent.glob("*") if state else ()
+        return [file for file in files if file.name.startswith(start) and file.name.endswith(end)]
 
     def load(self) -> Golden | None:
         """Raises for a golden that is damaged or stale, and for a missing one under --frozen."""

@@ -11,6 +11,7 @@ from harness.case.case import Case
 from harness.cluster.pool import Pool
 from harness.errors import HarnessError
 from harness.options import Settings
+from harness.runner.environments import base_environment, with_torch
 from harness.runner.goldens import GoldenFile
 from harness.runner.plan import CellKey, Planned, choose_device, disk_shortfall, plan_cell
 from harness.runner.reference import Reference, Unavailable
@@ -100,6 +101,8 @@ async def _prepare(reference: Reference, cells: list[CellKey], pool: Pool, setti
             raise _NotHere(why)
         return plan
 
+    if golden_file.is_unrecorded and not settings.frozen:
+        pool.preload(base_environment(), with_torch())  # it takes longer than fetching and hashing do
     located = False
     if not (self_sufficient and golden_file.destination.exists()):
         notes += await reference.architecture_notes()

@@ -43,6 +43,7 @@ class CTranslate2Engine(Engine):
     file_options = ("vmap", "activation_scales")
     needs_torch = False
     rounds_at_load = True
+    loads_twice = True
     own_mpi = True
     rehearsal_note = (
         "Rehearsed on the CPU: CTranslate2's own loading, splitting, layers and decoding ran under Open MPI. "
