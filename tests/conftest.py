@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import subprocess
@@ -28,19 +29,25 @@ hypothesis_settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
-    """A cache of the tests' own, no GPU, and no network: `make test` has fetched all that is needed."""
+    """One cache for all test processes, no GPU, and no network: `make test` has fetched all that is needed."""
     assert (ASSETS / "wheels").is_dir(), "Run the tests with `make test`, which fetches their assets."
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HARNESS_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
+        base = tmp_path_factory.getbasetemp()
+        cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+        patch.setenv("HARNESS_CACHE", str(cache))
         patch.setenv("HARNESS_WHEELS", str(ASSETS / "wheels"))
-        (cache / "packages").mkdir()
+        (cache / "packages").mkdir(parents=True, exist_ok=True)
         for source in ASSETS.glob("cache/packages/*"):
-            (cache / "packages" / source.name).symlink_to(source)
+            with contextlib.suppress(FileExistsError):
+                (cache / "packages" / source.name).symlink_to(source)
         patch.setenv("HARNESS_OPENMPI", str(ASSETS / "openmpi/bin/mpirun"))
         patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
+            patch.delenv(name)  # a pytest that a test starts is no worker of this one
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("PYTHONPATH", str(ROOT))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each process would compile the harness anew
         yield
 
 

@@ -35,7 +35,7 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
     if explanations:
         write_all(report, settings.report_dir)
     if not explanations:
-        say("\nNo cell that ran has a fault, so there is nothing to explain.")
+        say("\nNothing that ran has a fault, so there is nothing to explain.")
     show_ending(report)
     return report.exit_status
 

@@ -46,10 +46,10 @@ def compare_ranks(traces: Sequence[Trace], budget: Budget) -> Finding:
 
 def compare_with_one_rank(trace: Trace, one_rank: Trace | None, budget: Budget) -> Finding:
     if one_rank is None:
-        return skipped("one-rank", SkipCause.EARLIER_STEP, "the one-rank cell gave nothing to compare with")
+        return skipped("one-rank", SkipCause.EARLIER_STEP, "the run on one rank gave nothing to compare with")
     if one_rank.loaded.computed != trace.loaded.computed:
-        return skipped("one-rank", SkipCause.MACHINE, f"the one-rank cell computed in {one_rank.loaded.computed}")
-    return _compare("one-rank", trace, one_rank, budget, "against the one-rank cell")
+        return skipped("one-rank", SkipCause.MACHINE, f"the run on one rank computed in {one_rank.loaded.computed}")
+    return _compare("one-rank", trace, one_rank, budget, "against the run on one rank")
 
 
 def _compare(probe: str, actual: Trace, expected: Trace, budget: Budget, subject: str) -> Finding:

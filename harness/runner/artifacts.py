@@ -129,7 +129,7 @@ class Artifacts:
         if found.unread and variant.engine.weight_reader:
             if rounded or loaded.computed != "float32":
                 return Expectation(golden, unjudged=found.unread)
-            return Expectation(golden, notes=(f"The weights link did not run: {found.unread}.",))
+            return Expectation(golden, notes=(f"The weights were not checked: {found.unread}.",))
         if found.weights and (recipe := found.weights.recipe) is not None and rounded:
             return await self._by_recipe(golden, recipe, rounded, loaded, found)
         notes, unmeasured = [], ""
@@ -137,11 +137,11 @@ class Artifacts:
             for name in set(noises_of(loaded)) & set(BUILT_IN_NOISES) - golden.noise.keys():
                 golden = await self._with_noise(golden, name)
             golden = replace(golden, entries=[replace(entry, shifts={}) for entry in golden.entries])
-            notes.append("This artifact's rounding cannot be redone on the reference, so its graph has a wide budget.")
+            notes.append("This artifact's rounding cannot be redone on the reference, so its graph has a wide limit.")
         if found.readable and rounded and not golden.weights:
             notes.append(
                 "This golden has no record of the weights. Recording it again would check each stored tensor, "
-                "and hold the graph to float32's budget."
+                "and hold the graph to float32's limit."
             )
         if found.mixed and loaded.computed == "float32":
             unmeasured = "only some weights are rounded, and this golden cannot tell which"
@@ -161,7 +161,7 @@ class Artifacts:
         sound = found.weights and (found.weights.may_be_equivalent or not found.weights.finding.verdict.is_fault)
         if not found.own or not sound or not (run := await self.rounded.get(golden, found.own)):
             # On weights that are wrong, the artifact would vouch for itself.
-            return Expectation(golden, unjudged="the weights link has to pass first")
+            return Expectation(golden, unjudged="the file's weights have to be right first")
         rounded = any(tensor.error for tensor in run.tensors)
         judged = _with_rounded_weights(golden, run, []) if rounded else golden
         noise = {OWN_WEIGHTS: run.noise.scaled(1 if rounded else 0)}
@@ -190,7 +190,7 @@ class Artifacts:
             return Expectation(_with_rounded_weights(golden, run, rounded), rounding)
         if found.mixed:
             return Expectation(golden, unmeasured="only some weights are rounded, and their noise takes the reference")
-        return Expectation(golden, notes=("With the reference here, the graph would be held to float32's budget.",))
+        return Expectation(golden, notes=("With the reference here, the graph would be held to float32's limit.",))
 
     async def _own_precisions(self, golden: Golden, variant: Variant, loaded: Loaded) -> Expectation | None:
         stored = [name for name in loaded.stored if name != "float32" and stored_only(name) not in BUILT_IN_NOISES]

@@ -31,7 +31,7 @@ def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
         if x.holds_for(dtype=result.dtype, ranks=result.ranks, device=result.device, versions=versions)
     ]
     if result.failed and not known and (absent := sorted({x for f in faults for x in f.versions} - versions.keys())):
-        hint = f"The known fault is declared for {', '.join(absent)}, which this cell does not use."
+        hint = f"The known fault is declared for {', '.join(absent)}, which this variant does not use."
         return result.model_copy(update={"where": f"{result.where} {hint}".lstrip()})
     if not known or result.verdict is Verdict.SKIP:
         return result

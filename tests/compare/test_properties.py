@@ -140,4 +140,4 @@ def test_a_sharded_cell_is_held_to_its_one_rank_cell_too(world):
     assert judge(golden, [moved(step)] * 2, one_rank=moved(step)).verdict is Verdict.PASS
     opposed = judge(golden, [moved(step)] * 2, one_rank=moved(-step))
     assert opposed.verdict is Verdict.TP_DRIFT
-    assert "against the one-rank cell" in opposed.reason
+    assert "against the run on one rank" in opposed.reason

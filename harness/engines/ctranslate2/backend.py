@@ -79,7 +79,7 @@ class CTranslate2:
         kept = round(sum(size * shares[name] for name, size in sizes.items()))
         notes = []
         if saturates:
-            notes.append("This CPU's int8 products saturate at 16 bits, which the budget allows for.")
+            notes.append("This CPU's int8 products saturate at 16 bits, which the limit allows for.")
         if len(load.end_ids) > 1 and load.task != "encoder" and "end_token" not in load.decode:
             ends = [self._task.vocabulary[token] for token in load.end_ids]
             notes.append(f"The model has several end tokens and a folder names one. Decode with end_token={ends}.")

@@ -36,7 +36,7 @@ class OnnxRuntime:
         if "attention_mask" not in first.inputs:
             notes.append(f"{first.name} takes no attention_mask, so it cannot tell padding from text.")
         if not contents.runs_exactly(self._layout):
-            notes.append("This export's constants are rounded too, so its graph cannot be held to float32's budget.")
+            notes.append("This export's constants are rounded too, so its graph cannot be held to float32's limit.")
         if saturates := self._saturates():
             notes.append(
                 "This CPU has no VNNI, so these weights' products saturate, which the limit allows for. "
