@@ -13,7 +13,7 @@ run: install
 	$(BIN)/harness run flan-t5-small --ranks 2
 
 test: $(VENV)/assets/done
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(TESTS)
 
 cases: install
 	$(BIN)/pytest cases/ --ranks 2 --frozen

@@ -383,5 +383,7 @@ class Int4(Engine):
 
 
 class NoisyInInt8(Engine):
+    """By more than a CPU without VNNI is, whose sums saturate."""
+
     def logits(self, requests, mode):
-        return [row * (1 if self.load.dtype == "float32" else 1.2) for row in super().logits(requests, mode)]
+        return [row * (1 if self.load.dtype == "float32" else 1.5) for row in super().logits(requests, mode)]

@@ -4,13 +4,14 @@ import contextlib
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
 
+from harness import api, cache
 from harness.case.case import load_case
 from harness.engines.ctranslate2.engine import cpu_is_intel
-from harness.options import Settings
 from harness.runner.reference import Reference
 from tests.conftest import ROOT
 
@@ -25,24 +26,27 @@ def workers_memory(process):
     return 0
 
 
-def test_the_planned_memory_is_within_a_quarter_of_the_real(run, pool, tmp_path, monkeypatch):
-    text = (ROOT / "cases/flan-t5-xxl.toml").read_text() + '[inputs]\nprompts = "Hello"\nmax_new_tokens = 4\n'
+def test_the_planned_memory_is_within_a_quarter_of_the_real(pool, settings, monkeypatch):
+    text = (ROOT / "cases/flan-t5-xxl.toml").read_text()
+    text += '[inputs]\nprompts = "Hello"\nmax_new_tokens = 4\n'
     for large, base in TO_BASE.items():
         text = text.replace(large, base)
-    (tmp_path / "cases").mkdir()
-    (tmp_path / "cases/base.toml").write_text(text)
-    case = load_case(tmp_path / "cases/base.toml")
-    (cell,) = run(case, dtypes=("int8",)).cells  # records and converts
+    project = cache.root() / "needs"  # a golden in the cache is recorded with float32's noise alone
+    (project / "cases").mkdir(parents=True)
+    (project / "cases/base.toml").write_text(text)
+    case = load_case(project / "cases/base.toml")
+    first = replace(settings, variants=("ct2",), dtypes=("float32",))
+    (cell,) = api.run_cases([case], pool, first).cells  # records and converts
     assert (cell.verdict, cell.miniature) == ("pass", False)
 
-    shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
+    shape = pool.wait(Reference(case, pool, settings, miniature=False).shape())
     # MKL doubles the peak, and is the default on Intel alone: try this machine's choice, and the other.
     other = "0" if cpu_is_intel() else "1"
     for variant, ranks, mkl in (("ct2", 1, ""), ("ct2", 1, other), ("sharded", 2, "")):
         monkeypatch.setenv("CT2_USE_MKL", mkl)
         line = ["-m", "harness", "run", "--variants", variant, "--dtypes", "float32", "--ranks", str(ranks)]
         peak = 0
-        with psutil.Popen([sys.executable, *line], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        with psutil.Popen([sys.executable, *line], cwd=project, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None:
                 peak = max(peak, workers_memory(process))
                 time.sleep(0.3)

@@ -18,7 +18,7 @@ from harness.worker import memory
 from harness.messages import Context
 from harness.worker.jobs import record
 
-context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=2, device="cpu", shared_gpu=False, timeout=1)
+context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
 inputs = RecordingInputs(prompts=["a b"], max_new_tokens=2, long_cap=128, seeded=True, own_prompts=True)
 provenance = Provenance(model="", revision=None, fingerprint={}, versions={}, device="cpu")
 for path in sys.argv[1:]:  # the first pays for the imports
