@@ -19,6 +19,7 @@ cases: install
 	$(BIN)/pytest cases/ --ranks 2 --frozen
 
 nightly: install
+	$(PIP) --editable '.[onnx]'
 	$(BIN)/harness matrix --file matrix.toml --report-dir reports/nightly $(if $(JOB),--job $(JOB))
 
 lint: install
