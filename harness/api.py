@@ -163,6 +163,10 @@ def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
 
 
 def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
+    reference = Path(asked.reference)
+    swapped = asked.converted and any(asked.converted.glob("*.safetensors")) and not registry.owner_of(asked.converted)
+    if swapped and not any(reference.glob("*.safetensors")) and (owner := registry.owner_of(reference)):
+        raise HarnessError(f"{reference} is for {owner.title}. Name the original model first, and then its conversion.")
     engine = registry.for_check(asked.engine, asked.converted)
     variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": len(pool.cluster.resources) > 1}
     if asked.converted:

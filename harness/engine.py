@@ -101,6 +101,14 @@ class Engine:
         """What an artifact's files decide, read without loading it."""
         return None
 
+    def has_copied_tokenizer(self, path: Path) -> bool:
+        """Whether Hugging Face's tokenizer files lie in an artifact, for its users and not for the engine."""
+        return False
+
+    def notes_on(self, path: Path, config: Mapping[str, Any]) -> list[str]:
+        """Where an artifact departs from the reference's config in a way that changes no output."""
+        return []
+
     def non_finite(self, path: Path) -> dict[str, int]:
         """An artifact's weights that are NaN or infinite, by tensor."""
         return {}

@@ -42,6 +42,8 @@ class PromptRow(NamedTuple):
 
 def read_rows(path: Path) -> list[PromptRow]:
     readers = {".txt": _lines, ".jsonl": _json_lines, ".csv": _rows, ".tsv": _rows}
+    if not path.exists():
+        raise HarnessError(f"{path}: No such file. Prompts come in a file: {', '.join(readers)}.")
     if (reader := readers.get(path.suffix.lower())) is None:
         raise HarnessError(f"{path}: prompts come as {', '.join(readers)}. Rename or convert the file.")
     rows = [row for row in reader(read_text(path), path) if not isinstance(row.prompt, str) or row.prompt.strip()]

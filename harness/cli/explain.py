@@ -15,7 +15,7 @@ from harness.explain.subject import Cause
 from harness.options import CheckOptions, Settings
 from harness.report.files import write_all
 from harness.report.terminal import Display, say, say_lines, show_ending
-from harness.report.text import LINKS, other_faults
+from harness.report.text import link_text, other_faults
 
 
 def run_explain(asked: CheckOptions, settings: Settings, world: World | None) -> int:
@@ -57,9 +57,9 @@ def _show(explanation: Explanation) -> None:
             say(f"  Largest error: {_figure(way.before)} → {_figure(way.after)} on {cell.ranks} ranks. {rest}.")
     in_its_files = any(probe.verdict.is_fault and probe.kind is FaultKind.FILES for probe in cell.probes)
     say("" if explanation.causes or in_its_files else "\n  No hypothesis fits.")
-    if cell.link == "weights":
-        say(f"  {LINKS[cell.link]}")
-    if any(probe.probe == "tokenizer" and probe.verdict.is_fault for probe in cell.probes):
+    if cell.link == "weights" or (in_its_files and not explanation.causes):
+        say(f"  {link_text(cell)}")
+    if explanation.causes and any(probe.probe == "tokenizer" and probe.verdict.is_fault for probe in cell.probes):
         say("  The tokenizer's fault is a separate one. No cause above is about it.")
     if explanation.ruled_out:
         say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")

@@ -41,7 +41,8 @@ def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
         own = [x for x in failed if (with_tokens if x.kind is FaultKind.TOKENS else x.kind) is kind]
         if own and kind is not FaultKind.FILES:
             faults.append(Fault(kind, own))
-    return faults
+    # The other probes are sent the golden's ids, so a tokenizer is the cause of nothing that they show.
+    return sorted(faults, key=lambda fault: fault.probes == ["tokenizer"])
 
 
 def unexcused(findings: Sequence[Finding], declarations: Sequence[Declaration]) -> list[Finding]:

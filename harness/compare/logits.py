@@ -25,7 +25,6 @@ from harness.trace.sketch import (
 Sketches = Mapping[str, Sketch]
 Piece = Callable[[int], str]
 
-_AS_A_MULTIPLE = 10
 _MEASURES = {
     "rms": "log-probabilities are",
     "position": "log-probabilities at one position are",
@@ -109,7 +108,7 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
         worst = int(np.abs(values[:, FORCED] - due).argmax())
         where = _worst_token(*places[worst], values[worst, :1], due[worst : worst + 1], piece)
     subject = (_OF_STATES if states else _MEASURES)[measure]
-    reason = f"{subject} off by {share_of_limit(used)}{' of' if used < _AS_A_MULTIPLE else ''} the limit"
+    reason = f"{subject} off by {share_of_limit(used)} the limit"
     return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
 
 
@@ -142,10 +141,10 @@ def input_name(name: str) -> str:
 
 
 def share_of_limit(used: float | None) -> str:
-    """The one form in which every table, badge and message gives it."""
+    """As every table, badge and message gives it: a share within the limit, and a multiple beyond."""
     if used is None:
         return ""
-    return f"{used:.0%}" if used < _AS_A_MULTIPLE else times(used)
+    return f"{used:.0%}" if used <= 1 else times(used)
 
 
 def times(ratio: float) -> str:

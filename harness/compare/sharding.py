@@ -9,6 +9,8 @@ from harness.compare.logits import compare_logits
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
 from harness.trace.trace import UNCOUNTED, Trace
 
+_HARDLY_LESS = 0.9  # of the whole model, on one rank
+
 
 def prove_sharded(traces: Sequence[Trace]) -> Finding:
     if any(trace.loaded.rank_bytes == UNCOUNTED for trace in traces):
@@ -28,6 +30,8 @@ def prove_sharded(traces: Sequence[Trace]) -> Finding:
     loaded = max((trace.loaded for trace in traces), key=lambda loaded: loaded.rank_bytes)
     share = loaded.rank_bytes / loaded.whole_bytes
     reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
+    if share > _HARDLY_LESS:
+        reason += ", as most of them are in layers that stay whole"
     return Finding("sharded", Verdict.PASS, reason)
 
 

@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 _MOST_ENTRIES = 4
 _IGNORED_OPTION_ADVICE = (
-    "Convert it again with the newest release. If that fails too, the engine cannot serve this model: "
-    "report it, with the reproducer. Changing the reference's config would only hide the fault."
+    "Convert it again from the reference, with the newest release. If that fails too, the engine cannot serve this "
+    "model: report it, with the reproducer. Changing the reference's config would only hide the fault."
 )
 # Relative to a module's output. Sound sharding stays 10 to 100 times below.
 _ASTRAY = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
@@ -48,6 +48,11 @@ async def ignored_option(subject: Subject) -> Cause | None:
     least, key, given, used = min(matches)
     engine = subject.variant.engine.title
     text = f"{engine} ignores `{key}`: the config says {given}, and it computes as if it were {used}."
+    if subject.variant.path:  # a fresh conversion has the config's value, and a user's file may not
+        text = (
+            f"It computes as if `{key}` were {used}, and the reference's config says {given}. "
+            f"Either the converted model has that value, or {engine} ignores `{key}`."
+        )
     return Cause(text, before, least, f"against the reference with {used}", _IGNORED_OPTION_ADVICE)
 
 

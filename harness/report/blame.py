@@ -53,7 +53,8 @@ def _finer_name(link: str, cell: CellResult, peers: Sequence[CellResult]) -> str
     own = [probe for peer in peers if peer.variant == cell.variant for probe in peer.probes if probe.probe == "weights"]
     if not own or set(cell.stored) <= {"float32"}:
         return link
-    if link == "conversion" and any(probe.probe == "audit" and probe.verdict.is_fault for probe in cell.probes):
+    faulty = {probe.probe for probe in cell.probes if probe.verdict.is_fault}
+    if link == "conversion" and ("audit" in faulty or faulty == {"tokenizer"}):
         return link
     return {"conversion": "graph", "precision": "kernels"}.get(link, link)
 

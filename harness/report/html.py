@@ -11,7 +11,7 @@ from harness.printable import printable
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import LINKS, first_failures, other_faults
+from harness.report.text import first_failures, link_text, other_faults
 
 
 def as_html(report: Report) -> str:
@@ -32,7 +32,7 @@ def as_html(report: Report) -> str:
         cpu_only=CPU_ONLY if any(cell.device == "cpu" for cell in report.cells) else "",
         number=lambda cell: numbers[id(cell)],
         word=word,
-        links=LINKS,
+        link_text=link_text,
         comparison=comparison,
         compared=comparison.compared(report.cells),
         other_faults=other_faults,

@@ -19,8 +19,17 @@ LINKS = {
     "graph": "The weights are right, and the model computed from them is not: a converter's or engine's fault.",
     "precision": "It is right in float32, and this precision adds more error than rounding explains.",
     "kernels": "Weights and graph are right, and this precision's kernels add more error than rounding explains.",
-    "sharding": "One rank is right, so the fault lies in how the model is split.",
+    "sharding": "One rank is right, so the fault lies in how the engine splits the model, and not in its weights.",
 }
+
+
+def link_text(cell: CellResult) -> str:
+    faulty = {probe.probe for probe in cell.probes if probe.verdict.is_fault}
+    if not cell.converted:
+        return "The converter gave no model."
+    if cell.link == "conversion" and faulty == {"tokenizer"}:
+        return "The model is right, and text would reach it as other tokens: mend its tokenizer or template."
+    return LINKS.get(cell.link, "")
 
 
 def probe_line(probe: ProbeResult) -> str:
@@ -83,7 +92,7 @@ def failure_text(cell: CellResult) -> str:
         lines += [f"Checks that failed: {', '.join(faulty)}.", f"Checks that passed: {', '.join(passed)}."]
     lines += [f"| {line}" for line in _without_tracebacks(cell.details).splitlines()]
     if cell.link:
-        lines.append(f"First broken link: {cell.link}. {LINKS.get(cell.link, '')}".rstrip())
+        lines.append(f"First broken link: {cell.link}. {link_text(cell)}".rstrip())
     lines += [note for note in cell.notes if "overflows" in note] + [f"Again: {cell.again}"]
     return _block(f"FAIL {cell.title}: {cell.verdict}", lines)
 

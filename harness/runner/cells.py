@@ -16,7 +16,7 @@ from harness.compare.judge import Judgement, judge, judge_health
 from harness.compare.verdict import Finding, SkipCause, Verdict
 from harness.engine import CONVERTER, RUNTIME
 from harness.errors import HarnessError
-from harness.files import digest, stamp
+from harness.files import digest, read_json, stamp
 from harness.index import Index
 from harness.jobs import Loading, RunProbes
 from harness.messages import Failure, FailureKind, Job
@@ -158,6 +158,9 @@ class CaseRun:
             seen = await outputs.through_the_head(golden, pooled, self.prepared)
         else:
             seen = outputs.generated(golden, traces[0], self.case)
+        if (source := self.prepared.reference.path) and not self.prepared.reference.seeded:
+            notes = engine.notes_on(path, read_json(source / "config.json"))
+            judgement = replace(judgement, notes=[*judgement.notes, *notes])
         known |= judged_fields(golden, traces, judgement, outcome, seen)
         return self.blank(cell, judgement.verdict, judgement.reason, **known)
 
@@ -168,7 +171,10 @@ class CaseRun:
         if engine.own_tokenizer:
             return await tokenizers.of_artifact(reference, engine, path, runtime)
         own = path if variant.path and engine.reads_tokenizer else None
-        return await tokenizers.of_prompts(reference, golden, converter, own)
+        findings = await tokenizers.of_prompts(reference, golden, converter, own)
+        if variant.path and engine.has_copied_tokenizer(path):
+            findings = [*findings, *await tokenizers.of_artifact(reference, engine, path, runtime)]
+        return findings
 
     async def _judge(
         self, cell: CellKey, golden: Golden, traces: list[Trace], found: Inspection, tokenized: list[Finding]

@@ -14,6 +14,7 @@ from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
 from harness.trace.golden import Golden
 
+_COPIED = "harness.worker.own_tokenizer:CopiedTokenizer"
 _NO_REFERENCE = skipped("tokenizer", SkipCause.MACHINE, "it takes transformers, and the reference's tokenizer")
 
 
@@ -53,9 +54,8 @@ async def of_artifact(reference: Reference, engine: Engine, path: Path, runtime:
     if not reference.path:
         return [_NO_REFERENCE]
     prompts = reference.case.prompts
-    job = jobs.CompareTokenizers(
-        reader=engine.own_tokenizer, artifact=str(path), path=str(reference.path), prompts=prompts
-    )
+    reader = engine.own_tokenizer or _COPIED
+    job = jobs.CompareTokenizers(reader=reader, artifact=str(path), path=str(reference.path), prompts=prompts)
     known = cache.entry(
         "tokens", digest([stamp(engine.files(path)), reference.fingerprint["tokenizer"], prompts, vars(runtime)])
     )

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.conftest import ROOT
+from tests.models import LLAMA
 from tests.planted.checkpoints import plant_nan
 
 MODEL = "google/flan-t5-small"
@@ -77,6 +78,7 @@ def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check,
         (["check", MODEL, "nowhere"], "There is no folder nowhere"),
         (["check", "nobody/nothing"], "the hub does not give it"),
         (["check", ".", "--prompts", "gone.txt"], "gone.txt: No such file"),
+        (["check", ".", "--prompts", "Hello there"], "Prompts come in a file"),
         (["run", "tiny-lama"], "Did you mean 'tiny-llama'?"),
         (["run", "tiny-llama", "--variants", "shard"], "Did you mean 'sharded'?"),
         (["run", "tiny-llama", "--dtypes", "int7"], "'int7' is not a dtype"),
@@ -88,6 +90,15 @@ def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check,
 def test_a_wrong_call_is_one_line_and_exit_2(command, arguments, message):
     done = command(*arguments)
     assert (done.returncode, len(done.stderr.splitlines()), message in done.stderr) == (2, 1, True)
+
+
+def test_swapped_arguments_and_a_lost_config_are_named(command, run, folders, tmp_path):
+    model, converted = folders(LLAMA)
+    done = command("check", converted, model)
+    assert (done.returncode, "Name the original model first" in done.stderr) == (2, True)
+    bare = shutil.copytree(converted, tmp_path / "bare", ignore=shutil.ignore_patterns("config.json"))
+    (cell,) = run(LLAMA, {"x": {"backend": "ctranslate2", "path": str(bare)}}).cells
+    assert (cell.failed, "lacks the config.json" in cell.reason) == (True, True)
 
 
 def test_a_terminal_that_knows_only_ascii_gets_the_verdict(command):

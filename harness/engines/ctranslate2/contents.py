@@ -35,6 +35,8 @@ def contents(folder: Folder) -> Loaded:
             list(whisper_folder.defects(folder, vocabulary)),
         )
         notes += whisper_folder.notes(folder, vocabulary)
+    if folder.binary_version >= 6 and not (folder.path / "config.json").exists():
+        defects.insert(0, "the folder lacks the config.json that the converter wrote")
     return Loaded(
         computed="",
         stored=folder.stored,

@@ -81,6 +81,9 @@ class CTranslate2Engine(Engine):
     def contents(self, path: Path) -> Loaded:
         return contents.contents(read_folder(path))
 
+    def has_copied_tokenizer(self, path: Path) -> bool:
+        return (path / "tokenizer.json").exists() and read_folder(path).task != "speech"  # the audit has Whisper's
+
     def non_finite(self, path: Path) -> dict[str, int]:
         return read_folder(path).non_finite()
 

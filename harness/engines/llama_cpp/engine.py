@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,6 +105,13 @@ class LlamaCppEngine(Engine):
         file = read_gguf(path)
         special = {} if (end := file.token("eos")) is None else {"end": end}
         return Loaded(computed="", stored=file.stored, vocabulary=file.vocabulary, special_ids=special)
+
+    def notes_on(self, path: Path, config: Mapping[str, Any]) -> list[str]:
+        file = read_gguf(path)
+        key, longest = f"{file.architecture}.context_length", config.get("max_position_embeddings", 0)
+        if not longest or (length := file.metadata.get(key, longest)) >= longest:
+            return []
+        return [f"{key} is {length:,}, and the reference takes {longest:,} tokens. llama.cpp's tools default to it."]
 
     def non_finite(self, path: Path) -> dict[str, int]:
         floats = [tensor for tensor in read_gguf(path).tensors.values() if tensor.type in FLOAT_TYPES]

@@ -9,6 +9,8 @@ from typing import Any
 
 import tokenizers
 
+from harness.errors import HarnessError
+from harness.files import read_json
 from harness.jobs import CompareTokenizers, Prompt
 from harness.messages import Context
 from harness.printable import quoted
@@ -48,6 +50,10 @@ CONVERSATIONS = (
 )
 _MOST_SPECIAL = 8
 _SHOWN = 40  # characters
+_RESAVED = (
+    "transformers 5 saved the reference's tokenizer, and can drop rules from it. "
+    "Try --tokenizer with the model that it first came from."
+)
 
 
 @runs(CompareTokenizers)
@@ -63,11 +69,32 @@ def run(context: Context, job: CompareTokenizers) -> list[Difference]:
         if reference.convert_tokens_to_ids(token) in encode(f"a{token}b", add_special_tokens=False)[1:]
     ]
     texts = [*AWKWARD, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
-    return [
-        *_text(context, own, encode, texts, reference),
-        *_start_and_end(own, encode, reference),
-        *_template(own, reference, job.prompts),
-    ]
+    as_trained = [encode(text, add_special_tokens=False) for text in texts]
+    either = list(zip(as_trained, reference(texts, add_special_tokens=False).input_ids, strict=True))
+    cut = []
+    for text in texts:
+        context.progress(f"tokenizing {quoted(text[:_SHOWN])}")  # so that an engine's abort names the text
+        cut.append(own.encode(text, add_special_tokens=False))
+    expected: Sequence[Sequence[list[int]]] = either if own.may_be_resaved else [[ids] for ids in as_trained]
+    differences = [*_text(texts, expected, cut, reference, own.hint)]
+    if not differences and (configured := _through_transformers(own, texts)):
+        differences += _text(texts, either, configured, reference, ", with the tokenizer_config.json beside it")
+    # A dropped rule changes a few texts, and another model's tokenizer most.
+    if 0 < sum(map(operator.ne, cut, as_trained)) < len(texts) / 4 and _was_resaved(Path(job.path)):
+        differences = [(reason, f"{where} {_RESAVED}") for reason, where in differences]
+    return [*differences, *_start_and_end(own, encode, reference), *_template(own, reference, job.prompts)]
+
+
+def _through_transformers(own: OwnTokenizer, texts: list[str]) -> list[list[int]]:
+    try:
+        return list(load_tokenizer(str(own.folder))(texts, add_special_tokens=False).input_ids) if own.folder else []
+    except HarnessError:
+        return []  # its users read tokenizer.json some other way
+
+
+def _was_resaved(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return config.exists() and "backend" in read_json(config)  # a key that only transformers 5 writes
 
 
 def _encoder(folder: Path, reference: Any) -> Callable[..., list[int]]:
@@ -81,25 +108,25 @@ def _encoder(folder: Path, reference: Any) -> Callable[..., list[int]]:
 
 
 def _text(
-    context: Context, own: OwnTokenizer, encode: Callable[..., list[int]], texts: list[str], reference: Any
+    texts: list[str], right: Sequence[Sequence[list[int]]], cut: list[list[int]], reference: Any, hint: str
 ) -> Iterator[Difference]:
-    pairs = []
-    for text in texts:
-        context.progress(f"tokenizing {quoted(text[:_SHOWN])}")  # so that an engine's abort names the text
-        pairs.append((text, encode(text, add_special_tokens=False), own.encode(text, add_special_tokens=False)))
-    if wrong := [(text, expected, actual) for text, expected, actual in pairs if expected != actual]:
+    """`right` has, for each text, the ids that may be given for it."""
+    rows = zip(texts, right, cut, strict=True)
+    if wrong := [(text, allowed[0], actual) for text, allowed, actual in rows if actual not in allowed]:
         text, expected, actual = min(wrong, key=lambda each: len(each[0]))
         at = _common_start(expected, actual)
-        wanted, got = (" ".join(quoted(reference.decode([x])) for x in ids[at : at + 4]) for ids in (expected, actual))
+        wanted, got = (", ".join(quoted(reference.decode([x])) for x in ids[at : at + 4]) for ids in (expected, actual))
         yield (
-            f"its tokenizer cuts {len(wrong)} of {len(texts)} texts otherwise than the reference's{own.hint}",
-            f"In {quoted(text[:_SHOWN])}: {wanted} expected, {got} here.",
+            f"its tokenizer gives other ids than the reference's for {len(wrong)} of {len(texts)} texts{hint}",
+            f"In {quoted(text[:_SHOWN])}: the tokens [{wanted}] expected, [{got}] here.",
         )
 
 
 def _start_and_end(own: OwnTokenizer, encode: Callable[..., list[int]], reference: Any) -> Iterator[Difference]:
     if own.start_token is not None and reference.bos_token and own.start_token != reference.bos_token:
         yield f"the start token is {quoted(own.start_token)}, not {quoted(reference.bos_token)}", ""
+    if hasattr(reference, "src_lang"):
+        return  # the caller sets the language, and the files only have the last one that was set
     # tokenizer_config.json can overrule tokenizer.json here, so either answer is the reference's.
     expected = [list(reference("a").input_ids), encode("a", add_special_tokens=True)]
     actual = own.encode("a", add_special_tokens=True)
@@ -124,7 +151,7 @@ def _template(own: OwnTokenizer, reference: Any, prompts: list[Prompt]) -> Itera
             if expected != actual:
                 at = max(0, _common_start(expected, actual) - _SHOWN // 4)
                 where = f"{quoted(expected[at:][:_SHOWN])} expected, {quoted(actual[at:][:_SHOWN])} here."
-                yield "its chat template renders a conversation otherwise than the reference's", where
+                yield "its chat template renders a conversation differently from the reference's", where
                 return
 
 

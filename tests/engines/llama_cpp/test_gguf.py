@@ -133,11 +133,15 @@ def test_the_files_own_tokenizer_end_token_and_template_are_audited(run, made, t
         "chat template renders": {"tokenizer.chat_template": template.replace("assistant\n", "assistant \n")},
     }
     files = [file, *(edited_gguf(file, tmp_path / f"{n}.gguf", metadata=x) for n, x in enumerate(changes.values()))]
+    files.insert(1, edited_gguf(file, tmp_path / "short.gguf", metadata={"llama.context_length": 256}))
     variants = {str(number): served(each) for number, each in enumerate(files)}
-    sound, *wrong = run({"model": str(model)}, variants, inputs={"prompts": ["Hello"], "max_new_tokens": 4}).cells
+    sound, short, *wrong = run(
+        {"model": str(model)}, variants, inputs={"prompts": ["Hello"], "max_new_tokens": 4}
+    ).cells
     assert (sound.verdict, probes(sound)["tokenizer"]) == ("pass", "pass")
+    assert [any("context_length is 256" in note for note in cell.notes) for cell in (sound, short)] == [False, True]
     for cell, words in zip(wrong, changes, strict=True):
-        assert cell.verdict == "mismatch"
+        assert (cell.verdict, cell.link) == ("mismatch", "conversion")
         assert words in reason(cell, "audit") + reason(cell, "tokenizer")
 
 
