@@ -4,6 +4,7 @@ python -m benchmarks.speed           writes its table into docs/figures.md; leav
 python -m benchmarks.speed scaling   how it grows with the prompts
 """
 
+import compileall
 import contextlib
 import itertools
 import json
@@ -65,6 +66,7 @@ def resident(process: psutil.Process) -> int:
 
 def set_up(folder: Path) -> None:
     os.environ["HARNESS_CACHE"] = str(folder / "cache")
+    compileall.compile_dir(DOCS.parent / "harness", quiet=1)  # as pip does, and did for the script's libraries
     prompts = [f"{task} {topic}." for task, topic in itertools.product(TASKS, TOPICS)]
     for count in (16, 160):
         lines = [prompt.replace(".", f", part {n}." if n else ".") for n in range(count // 16) for prompt in prompts]
