@@ -108,7 +108,8 @@ class LlamaCppEngine(Engine):
 
     def notes_on(self, path: Path, config: Mapping[str, Any]) -> list[str]:
         file = read_gguf(path)
-        key, longest = f"{file.architecture}.context_length", config.get("max_position_embeddings", 0)
+        key = f"{file.architecture}.context_length"
+        longest = config.get("max_position_embeddings") or config.get("n_positions")
         if not longest or (length := file.metadata.get(key, longest)) >= longest:
             return []
         return [f"{key} is {length:,}, and the reference takes {longest:,} tokens. llama.cpp's tools default to it."]

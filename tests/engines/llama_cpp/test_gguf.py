@@ -118,9 +118,8 @@ def test_the_files_own_tokenizer_end_token_and_template_are_audited(run, made, t
     small = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
     published = snapshot_download(**SMOLLM2, allow_patterns=small)
     seeded, _ = made(LLAMA | {"vocab_size": 49152, "tie_word_embeddings": True}, "Q4_0")
-    model = edited_checkpoint(
-        seeded, tmp_path / "chat", config={"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
-    )
+    config = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2, "max_position_embeddings": 2048}
+    model = edited_checkpoint(seeded, tmp_path / "chat", config=config)
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))
     for name in small:
         shutil.copyfile(f"{published}/{name}", model / name)
