@@ -48,7 +48,7 @@ class GoldenFile:
     @property
     def is_unrecorded(self) -> bool:
         """As far as can be told before the reference is fetched."""
-        return not self.path.exists() and not self._of_any_state()
+        return not self._of_any_state() and not self.path.exists()
 
     def _of_any_state(self) -> list[Path]:
         """Those of `check` for a model of this name and these inputs."""

@@ -125,8 +125,8 @@ def _text(
 def _start_and_end(own: OwnTokenizer, encode: Callable[..., list[int]], reference: Any) -> Iterator[Difference]:
     if own.start_token is not None and reference.bos_token and own.start_token != reference.bos_token:
         yield f"the start token is {quoted(own.start_token)}, not {quoted(reference.bos_token)}", ""
-    if hasattr(reference, "src_lang"):
-        return  # the caller sets the language, and the files only have the last one that was set
+    if own.may_be_resaved and hasattr(reference, "src_lang"):
+        return  # the caller sets the language, and a copy only has the last one that was set
     # tokenizer_config.json can overrule tokenizer.json here, so either answer is the reference's.
     expected = [list(reference("a").input_ids), encode("a", add_special_tokens=True)]
     actual = own.encode("a", add_special_tokens=True)
