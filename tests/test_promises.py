@@ -10,6 +10,9 @@ import pytest
 from harness.trace.golden import load_golden
 from harness.trace.trace import load_trace
 from tests.conftest import ROOT
+from tests.engines.extras import needs
+from tests.helpers import probes
+from tests.models import GPT2
 
 FORMATS = ROOT / "tests/formats"
 RUN = "--ranks --dtypes --variants --device --timeout --miniature --frozen --goldens --report-dir"
@@ -37,6 +40,32 @@ def test_the_first_releases_program_cases_goldens_and_backend_work_unchanged(tmp
     project = shutil.copytree(FORMATS / "release-1", tmp_path / "project")
     done = subprocess.run([sys.executable, "program.py"], cwd=project, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "extras", [[], pytest.param(["gguf", "onnx"], marks=needs("llama.cpp", "onnxruntime"))], ids=len
+)
+def test_the_second_releases_program_cases_goldens_report_and_backend_work_unchanged(tmp_path, extras):
+    project = shutil.copytree(FORMATS / "release-2", tmp_path / "project")
+    done = subprocess.run([sys.executable, "program.py", *extras], cwd=project, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_declared_drift_with_a_prompt_of_one_token_is_still_excused(run):
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    model = sizes | {"model_type": "llama", "num_attention_heads": 4, "hidden_act": "gelu"}
+    variant = {"backend": "ctranslate2", "convert": {"quantization": "float16"}, "decode": {"max_batch_size": 2}}
+    variant["xfail"] = {"verdict": "drift", "reason": "The converter does not read hidden_act."}
+    inputs = {"prompts": ["one two three", "four"], "max_new_tokens": 8, "long_cap": 130}
+    report = run({"architecture": model, "seed": 7}, {"x": variant}, inputs=inputs)
+    assert ([cell.verdict for cell in report.cells], report.exit_status) == (["xfail"], 0), report.cells[0].reason
+
+
+@pytest.mark.parametrize("prompts", [["a", "b", "c", "d", "e", "f"], ["a b c", "d", "e f", "g", "h", "i"]])
+def test_sound_output_from_prompts_of_one_token_is_forced_back_and_passes(run, settings, prompts):
+    (cell,) = run(GPT2, {"x": {"backend": "ctranslate2", "dtypes": "int8"}}, inputs={"prompts": prompts}).cells
+    assert (cell.verdict, probes(cell)["greedy"]) == ("pass", "pass"), cell.reason
+    assert any(output.behind for output in load_trace(settings.report_dir / cell.trace).probes["greedy"].outputs)
 
 
 @pytest.mark.parametrize(("name", "flags"), [*RELEASED_FLAGS.items(), ("pytest", RELEASED_PYTEST_FLAGS)])

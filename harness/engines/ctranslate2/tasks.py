@@ -142,6 +142,12 @@ class GeneratorTask(EngineTask):
         self.modes = ("forward", "cached", "prefill") if self._gives_logits else ("forward",)
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
+        if mode == "prefill" and any(len(request.prompt) == 1 for request in requests):
+            # A prompt of one token has nothing to prefill. It goes alone, as it does in `generate`.
+            longer = self.logits([request for request in requests if len(request.prompt) > 1], mode)
+            for request in requests:
+                yield next(longer if len(request.prompt) > 1 else self.logits([request], "cached"))
+            return
         rows = [self._tokens([*request.prompt, *request.target[:-1]]) for request in requests]
         if mode == "forward":
             for request, logits in zip(requests, _array(self._engine.forward_batch(rows)), strict=True):
