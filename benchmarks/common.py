@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.api import all_of
 from harness.case.case import Case
 from harness.cluster.pool import Pool
-from harness.options import Settings
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun, Libraries
 from harness.runner.environments import base_environment
+from harness.runner.options import Settings
 from harness.runner.plan import cells_of
 from harness.runner.prepare import Prepared, prepare
+from harness.runner.run import all_of
 
 DOCS = Path(__file__).parents[1] / "docs"
 

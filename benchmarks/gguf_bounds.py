@@ -13,10 +13,10 @@ import transformers
 from benchmarks.common import publish, table
 from harness.compare.closeness import row_limit, slope_limit
 from harness.engines.llama_cpp import binding, builds, tensor_types
+from harness.reference import rounding
 from harness.trace.closeness import Closeness
-from harness.worker import rounding
-from harness.worker.own_weights import closeness
-from harness.worker.weight_reader import Candidate
+from harness.weights.pairing import closeness
+from harness.weights.source import Candidate
 from tests.models import SMOLLM2
 
 MODELS = {SMOLLM2["repo_id"]: SMOLLM2["revision"], "distilbert/distilgpt2": "main", "openai-community/gpt2": "main"}

@@ -11,11 +11,11 @@ import numpy as np
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
 from harness.cluster.pool import Pool
-from harness.compare import budget
+from harness.compare import limit as budget
 from harness.compare.logits import expected_sketches
 from harness.compare.tokens import first_difference
-from harness.options import Settings
 from harness.report.model import CellResult
+from harness.runner.options import Settings
 from harness.trace.golden import Golden
 from harness.trace.trace import Trace, load_trace
 from tests.helpers import make_case

@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
 from benchmarks.power import SOUND
 from harness.cluster.pool import Pool
-from harness.options import Settings
 from harness.report.model import CellResult
+from harness.runner.options import Settings
 from tests.helpers import make_case
 from tests.planted.artifacts import Refused, faults_for, planted_artifact
 from tests.planted.catalogue import INPUTS, Fault

@@ -19,8 +19,8 @@ from pathlib import Path
 from benchmarks.common import hardware
 from benchmarks.release_cases import CASES, CORRECTED, RELEASES, ReleaseCase
 from harness.cluster.pool import Pool
-from harness.files import digest
-from harness.options import Settings
+from harness.runner.options import Settings
+from harness.support.files import digest
 from tests.helpers import write_case
 from tests.planted.catalogue import FAULTS, planted_case
 

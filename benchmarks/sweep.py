@@ -20,9 +20,9 @@ from ctranslate2.converters.transformers import _MODEL_LOADERS
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
-from harness.options import Settings
-from harness.worker import architecture, miniature
+from harness.reference import architecture, miniature
+from harness.runner.options import Settings
+from harness.support.errors import HarnessError
 from tests.helpers import make_case
 
 # Sound miniatures stay under 1e-4 in the direct comparison.

@@ -19,19 +19,19 @@ import numpy as np
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, table
 from benchmarks.sweep import CONFIRMED, PARTS, model_types, without_windows
-from harness.api import all_of
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
 from harness.engines.ctranslate2 import rehearsal
 from harness.engines.ctranslate2.ways_round import ways_round
-from harness.errors import HarnessError
 from harness.explain.subject import subject_of
-from harness.index import Index
-from harness.options import Settings
+from harness.install.index import Index
+from harness.reference import architecture, miniature
 from harness.runner.cells import CaseRun, Libraries
+from harness.runner.options import Settings
 from harness.runner.plan import CellKey
 from harness.runner.prepare import prepare
-from harness.worker import architecture, miniature
+from harness.runner.run import all_of
+from harness.support.errors import HarnessError
 from tests.helpers import make_case
 
 DEGREES = (2, 4)

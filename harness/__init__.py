@@ -6,7 +6,7 @@ The names here and in `harness.protocol` are public. All other modules may chang
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import HarnessError
+from harness.support.errors import HarnessError
 
 if TYPE_CHECKING:
     from harness.results import Cell, Results, check, load_results, run_cases

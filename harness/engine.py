@@ -10,15 +10,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.shape import CUDA_CONTEXT, TORCH_PROCESS, Needs, Shape, bytes_of
+from harness.wire.shape import CUDA_CONTEXT, TORCH_PROCESS, Needs, Shape, bytes_of
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant
     from harness.cluster.task import Environment
-    from harness.index import Index
+    from harness.install.index import Index
     from harness.protocol import Loaded
+    from harness.trace.checksums import StoredTensor
     from harness.trace.golden import Golden
-    from harness.trace.weights import StoredTensor
 
 CONVERTER, RUNTIME = "converter", "runtime"  # the roles of a package that does both
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.errors import HarnessError
-from harness.options import Settings
+from harness.runner.options import Settings
+from harness.support.errors import HarnessError
 
 if TYPE_CHECKING:
     from harness.case.case import Case

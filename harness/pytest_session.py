@@ -7,21 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from harness.api import Run
 from harness.case.case import Case, load_case
 from harness.cluster.pool import Pool
 from harness.compare.verdict import Verdict
-from harness.errors import HarnessError
-from harness.options import Settings
-from harness.printable import one_line, printable
 from harness.report.files import write_all
 from harness.report.model import CellResult, Report
 from harness.report.status import conclude
+from harness.report.superseding import supersede
 from harness.report.text import failure_text, left_out_text
+from harness.runner.options import Settings
 from harness.runner.plan import CellKey, cells_of
 from harness.runner.prepare import prepare
-from harness.statuses import PASSED
-from harness.superseding import supersede
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
+from harness.support.printable import one_line, printable
+from harness.support.statuses import PASSED
 
 Started = dict[CellKey, asyncio.Task[CellResult]]
 

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from harness.engine import Engine
-from harness.errors import HarnessError
-from harness.spelling import nearest
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
 
 _BUILT_IN = {
     "ctranslate2": "harness.engines.ctranslate2.engine:CTranslate2Engine",

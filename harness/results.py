@@ -5,17 +5,18 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from harness import api
 from harness.case.case import find_cases
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
-from harness.options import CheckOptions, Settings, refuse_unknown
 from harness.report import model
 from harness.report.files import superseding
 from harness.report.formats import row_of
+from harness.report.superseding import DEFAULT_REPORT_DIR
 from harness.report.text import failure_text, first_failures
-from harness.statuses import PASSED
-from harness.superseding import DEFAULT_REPORT_DIR
+from harness.runner.check import case_for_check
+from harness.runner.options import CheckOptions, Settings, refuse_unknown
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
+from harness.support.statuses import PASSED
 
 Location = str | PathLike[str]
 
@@ -72,7 +73,7 @@ def run_cases(*cases: Location, **options: Any) -> Results:
         refuse_unknown(options, Settings)
         settings, found = Settings.read(options), find_cases([fspath(case) for case in cases])
         with Pool(settings.ranks) as pool:
-            return _results(api.run_cases(found, pool, settings, named=bool(cases)))
+            return _results(Run(pool, settings).run_cases(found, named=bool(cases)))
 
 
 def check(reference: Location, converted: Location | None = None, **options: Any) -> Results:
@@ -84,7 +85,7 @@ def check(reference: Location, converted: Location | None = None, **options: Any
         artifact, settings = None if converted is None else Path(converted), Settings.read(options)
         asked = CheckOptions.read(options, reference=fspath(reference), converted=artifact)
         with Pool(settings.ranks) as pool:
-            return _results(api.run_cases([api.case_for_check(asked, pool, settings)], pool, settings))
+            return _results(Run(pool, settings).run_cases([case_for_check(asked, pool, settings)]))
 
 
 def load_results(path: Location) -> Results:

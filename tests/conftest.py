@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings as hypothesis_settings
 
-from harness import api
 from harness.cluster.pool import Pool
 from harness.explain.explain import explain, to_explain
-from harness.options import Settings
+from harness.runner.options import Settings
+from harness.runner.run import Run
 from harness.trace.golden import load_golden
 from tests.helpers import make_case
 from tests.planted.catalogue import FAULTS, converted, planted_case
@@ -71,7 +71,7 @@ def run(pool, settings):
         if isinstance(model, dict):
             reference = {"architecture": model} if "model_type" in model else model
             model = make_case("case", {"reference": reference, "inputs": inputs or {}, "variants": variants})
-        return api.run_cases([model], pool, replace(settings, **options))
+        return Run(pool, replace(settings, **options)).run_cases([model])
 
     return run_case
 
@@ -111,8 +111,8 @@ def explained(pool, settings, tmp_path):
         if isinstance(case, str):
             (fault,) = [fault for fault in FAULTS if fault.name == case]
             case = pool.wait(planted_case(fault, tmp_path, pool, settings))
-        run = api.Run(pool, replace(settings, ranks=ranks))
-        report = run.run_cases([case], named=True)
+        run = Run(pool, replace(settings, ranks=ranks))
+        report = run.run_cases([case])
         (cell,) = report.cells[-1:] if even_if_sound else to_explain(report)
         return pool.wait(explain(cell, run.case_runs[0], pool))
 

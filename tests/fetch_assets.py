@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from harness.engines.llama_cpp.builds import WHEEL
 from harness.engines.onnxruntime.engine import EXPORTER
-from harness.index import Index
+from harness.install.index import Index
 from harness.worker.jobs.fetch import commit_of
 from tests.models import SMOLLM2
 

@@ -50,7 +50,7 @@ def test_other_toml_files_are_left_alone_but_a_mistyped_case_is_not(command, tmp
     (tmp_path / "cases/parser-input.toml").write_text("[broken\n")
     (tmp_path / "shop.toml").write_text('[variants.red]\nmodel = "bicycle"\n')
     (tmp_path / "test_own.py").write_text(
-        "import sys\ndef test_light():\n    assert 'harness.api' not in sys.modules\n"
+        "import sys\ndef test_light():\n    assert 'harness.runner.run' not in sys.modules\n"
     )
     assert "1 passed" in command(module="pytest").stdout
     typo = write_case(tmp_path, "typo", reference={"architecture": LLAMA}, variant={"x": CT2})

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from harness.case import prompts
 from harness.case.reading import read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
-from harness.errors import HarnessError
-from harness.jobs import Prompt
-from harness.spelling import nearest
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
+from harness.wire.jobs import Prompt
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the cases inside the package; a checkout has them beside it.

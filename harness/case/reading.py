@@ -6,8 +6,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from harness.errors import HarnessError
-from harness.files import refuse_impostor
+from harness.support.errors import HarnessError
+from harness.support.files import refuse_impostor
 
 MOST_FILE_BYTES = 16 << 20
 MOST_DEPTH = 32

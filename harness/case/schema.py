@@ -19,10 +19,10 @@ from pydantic import (
 )
 
 from harness import registry
-from harness.dtypes import parse_dtype
 from harness.engine import Engine
-from harness.jobs import Prompt
-from harness.spelling import nearest
+from harness.support.dtypes import parse_dtype
+from harness.support.spelling import nearest
+from harness.wire.jobs import Prompt
 
 PROBES = (
     *(

@@ -8,11 +8,11 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from harness.errors import HarnessError
-from harness.job_variables import launched_rank, launched_size
-from harness.printable import one_line
-from harness.statuses import INCOMPLETE, WRONG_CALL
-from harness.superseding import DEFAULT_REPORT_DIR, supersede
+from harness.cluster.job_variables import launched_rank, launched_size
+from harness.report.superseding import DEFAULT_REPORT_DIR, supersede
+from harness.support.errors import HarnessError
+from harness.support.printable import one_line
+from harness.support.statuses import INCOMPLETE, WRONG_CALL
 
 if TYPE_CHECKING:
     from harness.cluster.transport import World

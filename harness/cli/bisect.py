@@ -7,24 +7,24 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from harness import api
 from harness.case.case import find_case
 from harness.case.schema import PROBES
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.verdict import Verdict
-from harness.errors import HarnessError
 from harness.matrix import matrix
 from harness.matrix.bisection import Boundary, carrier, first_change
 from harness.matrix.environments import Installer
 from harness.matrix.versions import Pin, axis_name, package_of, parse_vary, roles_of
-from harness.options import Settings
 from harness.report.model import CellResult
 from harness.report.terminal import Display, say_lines
+from harness.runner.options import Settings
 from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
-from harness.spelling import nearest
-from harness.statuses import INCOMPLETE, PASSED
+from harness.runner.run import Run, all_of, prepare_all
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
+from harness.support.statuses import INCOMPLETE, PASSED
 
 Verdicts = tuple[tuple[str, str], ...]
 
@@ -46,20 +46,20 @@ def bisect(
     # What changed is the question, whether or not the case knows of it.
     case = replace(case, variants={key: v.model_copy(update={"xfail": []}) for key, v in case.variants.items()})
     with Pool(settings.ranks, world) as pool, Display() as display:
-        installer, run = Installer(wheels, display.note), api.Run(pool, settings)
+        installer, run = Installer(wheels, display.note), Run(pool, settings)
         releases = _releases(axis, ends, installer)
         fixed, *more = matrix.combinations(parse_vary(held), installer)
         parse_vary([*held, f"{axis}=0"])
         if more or axis in fixed:
             raise HarnessError("With bisect, --vary holds each other package at one version.")
-        (prepared,) = api.prepare_all([case], pool, settings)
+        (prepared,) = prepare_all([case], pool, settings)
         pool.on_change = display.running
 
         @cache
         def verdicts(*versions: tuple[str, str]) -> Verdicts | None:
             pins = {each: Pin(package_of(each), version) for each, version in versions}
             tasks = matrix.start(run, _using(prepared, axis), [fixed | pins], installer, settings)
-            cells = pool.wait(api.all_of(tasks))
+            cells = pool.wait(all_of(tasks))
             state = _state(cells, probe)
             unrun = f"the {probe} probe did not run" if probe else "nothing ran"
             reason = next((cell.reason for cell in cells if cell.untestable), unrun)

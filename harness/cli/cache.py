@@ -4,10 +4,10 @@ import shutil
 import time
 from pathlib import Path
 
-from harness import cache
 from harness.cluster.task import size
-from harness.errors import HarnessError
 from harness.report.terminal import say, show_table
+from harness.support import cache
+from harness.support.errors import HarnessError
 
 _DAY = 86_400
 _KINDS = {

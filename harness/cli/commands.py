@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.cli import options as o
-from harness.options import CheckOptions, Settings
-from harness.superseding import DEFAULT_REPORT_DIR
+from harness.cli.arguments import Against, Cases, Verbose, Wheels, takes
+from harness.report.superseding import DEFAULT_REPORT_DIR
+from harness.runner.options import CheckOptions, Settings
 
 app = typer.Typer(
     help="Is this converted or sharded model still the same model?",
@@ -19,11 +19,11 @@ app = typer.Typer(
 
 
 @app.command()
-@o.takes(Settings)
+@takes(Settings)
 def run(
     context: typer.Context,
-    cases: o.Cases = None,
-    verbose: o.Verbose = False,
+    cases: Cases = None,
+    verbose: Verbose = False,
     **given: Any,
 ) -> None:
     """Run cases, and hold each cell to its golden."""
@@ -33,13 +33,13 @@ def run(
 
 
 @app.command()
-@o.takes(Settings)
-@o.takes(CheckOptions)
+@takes(Settings)
+@takes(CheckOptions)
 def check(
     context: typer.Context,
     reference: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")],
     converted: Annotated[Path | None, typer.Argument(help="What a converter wrote. Default: convert.")] = None,
-    verbose: o.Verbose = False,
+    verbose: Verbose = False,
     **given: Any,
 ) -> None:
     """Check one conversion, with no case file."""
@@ -56,13 +56,13 @@ def check(
 
 
 @app.command()
-@o.takes(Settings)
-@o.takes(CheckOptions)
+@takes(Settings)
+@takes(CheckOptions)
 def compare(
     context: typer.Context,
     reference: Annotated[str, typer.Argument(metavar="REFERENCE|CASE", help="A hub id, a folder, or a case.")],
     converted: Annotated[list[Path] | None, typer.Argument(help="Artifacts of any engine. Default: convert.")] = None,
-    verbose: o.Verbose = False,
+    verbose: Verbose = False,
     **given: Any,
 ) -> None:
     """Show what each precision or artifact costs in quality, and gains in speed and size."""
@@ -73,8 +73,8 @@ def compare(
 
 
 @app.command()
-@o.takes(Settings, without=["strict"])
-@o.takes(CheckOptions)
+@takes(Settings, without=["strict"])
+@takes(CheckOptions)
 def explain(
     context: typer.Context,
     reference: Annotated[str, typer.Argument(metavar="CASE|REFERENCE")],
@@ -100,7 +100,7 @@ def init(model: Annotated[str, typer.Argument(help="A hub id or a Hugging Face f
 
 
 @app.command()
-@o.takes(Settings, only=["device", "timeout", "miniature", "goldens"])
+@takes(Settings, only=["device", "timeout", "miniature", "goldens"])
 def record(
     context: typer.Context,
     cases: Annotated[list[str], typer.Argument(metavar="CASE...")],
@@ -113,7 +113,7 @@ def record(
 
 
 @app.command()
-@o.takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature"])
+@takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature"])
 def plan(
     context: typer.Context,
     case: Annotated[str, typer.Argument(metavar="CASE|MODEL")],
@@ -126,7 +126,7 @@ def plan(
 
 
 @app.command()
-@o.takes(Settings, only=["dtypes", "variants", "device", "timeout", "miniature", "frozen", "goldens"])
+@takes(Settings, only=["dtypes", "variants", "device", "timeout", "miniature", "frozen", "goldens"])
 def conform(context: typer.Context, case: Annotated[str, typer.Argument(metavar="CASE")], **given: Any) -> None:
     """Check that a case's backends keep to harness.protocol."""
     from harness.cli.conform import conform
@@ -143,10 +143,10 @@ def doctor(context: typer.Context) -> None:
 
 
 @app.command()
-@o.takes(Settings)
+@takes(Settings)
 def matrix(
     context: typer.Context,
-    cases: o.Cases = None,
+    cases: Cases = None,
     vary: Annotated[
         list[str] | None,
         typer.Option(metavar="PACKAGE=V1,V2", help="Versions: exact, latest, last:N, or a wheel's path."),
@@ -156,8 +156,8 @@ def matrix(
     ] = None,
     job: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this job of the file.")] = None,
     list_jobs: Annotated[bool, typer.Option("--list-jobs", help="Print the file's jobs as JSON, for CI.")] = False,
-    wheels: o.Wheels = None,
-    against: o.Against = None,
+    wheels: Wheels = None,
+    against: Against = None,
     **given: Any,
 ) -> None:
     """Run cases over library versions."""
@@ -172,7 +172,7 @@ def matrix(
 
 
 @app.command()
-@o.takes(Settings)
+@takes(Settings)
 def bisect(
     context: typer.Context,
     case: Annotated[str, typer.Argument(metavar="CASE")],
@@ -181,7 +181,7 @@ def bisect(
     last: Annotated[str, typer.Option("--to", metavar="V2")],
     vary: Annotated[list[str] | None, typer.Option(metavar="PACKAGE=V", help="Hold another package at V.")] = None,
     probe: Annotated[str | None, typer.Option(metavar="NAME", help="Follow one probe's verdict.")] = None,
-    wheels: o.Wheels = None,
+    wheels: Wheels = None,
     **given: Any,
 ) -> None:
     """Find the first release at which the verdict changes."""
@@ -196,11 +196,11 @@ def report(
     reports: Annotated[
         list[Path] | None, typer.Argument(metavar="[REPORT]...", help="Default: reports/latest.")
     ] = None,
-    against: o.Against = None,
+    against: Against = None,
     report_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: in place, or reports/merged.")
     ] = None,
-    verbose: o.Verbose = False,
+    verbose: Verbose = False,
 ) -> None:
     """Draw a report again, merge several, or say what changed since an older one."""
     from harness.cli.report import report

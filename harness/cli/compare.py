@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness import api, registry
+from harness import registry
 from harness.case.case import Case, find_case, names_a_model
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.errors import HarnessError
-from harness.options import CheckOptions, Settings
 from harness.report.model import CellResult
 from harness.report.terminal import Display, show_report
+from harness.runner.check import case_with, variant_for_check
 from harness.runner.costs import cost_of
+from harness.runner.options import CheckOptions, Settings
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
 
 _USUAL = ("float32", "int8")
 
@@ -26,8 +28,8 @@ def compare(
         raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
     with Pool(settings.ranks, world) as pool, Display() as display:
         case = find_case(asked.reference) if is_case else _case(asked, artifacts, pool, settings)
-        running = api.Run(pool, settings, display)
-        report = running.run_cases([case], named=True)
+        running = Run(pool, settings, display)
+        report = running.run_cases([case])
         if report.finished:
             for cell in report.cells:
                 if is_case or settings.dtypes or _is_as_shipped(cell, case):
@@ -48,9 +50,9 @@ def _case(asked: CheckOptions, artifacts: Sequence[Path], pool: Pool, settings: 
         alike = sum(other.name == path.name for other in set(artifacts)) > 1
         short = path.resolve().name if path.name in ("", "..") else path.name
         name = (str(path) if alike else short).replace(",", " ").strip()
-        variants[name] = api.variant_for_check(replace(asked, converted=path), pool, settings)
+        variants[name] = variant_for_check(replace(asked, converted=path), pool, settings)
     for dtype in () if artifacts else settings.dtypes or _USUAL:
         stored = registry.for_check(asked.engine, None).storing(dtype)
-        variants[dtype] = api.variant_for_check(asked, pool, settings) | {"dtypes": [dtype], "convert": stored}
+        variants[dtype] = variant_for_check(asked, pool, settings) | {"dtypes": [dtype], "convert": stored}
     command = ("compare", asked.reference, *map(str, artifacts), *list(asked.arguments())[1:])
-    return replace(api.case_with(asked, variants), command=command)
+    return replace(case_with(asked, variants), command=command)

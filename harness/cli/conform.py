@@ -3,11 +3,11 @@
 from harness.case.case import find_case
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.options import Settings
 from harness.report.terminal import say, show_table
 from harness.runner.conformance import conformance
+from harness.runner.options import Settings
 from harness.runner.plan import check_selection
-from harness.statuses import FAILED, INCOMPLETE, PASSED
+from harness.support.statuses import FAILED, INCOMPLETE, PASSED
 
 
 def conform(name: str, settings: Settings, world: World | None) -> int:

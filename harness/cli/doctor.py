@@ -5,21 +5,22 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from harness import cache, registry
+from harness import registry
 from harness.case.schema import Variant
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task, size
 from harness.cluster.transport import World
 from harness.engine import RUNTIME, Engine
-from harness.errors import HarnessError
-from harness.index import Index
-from harness.jobs import TryBackend
-from harness.options import DEFAULT_TIMEOUT
+from harness.install.index import Index
 from harness.report.terminal import show_table
 from harness.runner.environments import WITHOUT_TORCH, base_environment
+from harness.runner.options import DEFAULT_TIMEOUT
 from harness.runner.plan import free_disk
-from harness.statuses import PASSED, WRONG_CALL
+from harness.support import cache
+from harness.support.errors import HarnessError
+from harness.support.statuses import PASSED, WRONG_CALL
+from harness.wire.jobs import TryBackend
 
 _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
 

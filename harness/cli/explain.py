@@ -4,18 +4,19 @@ import math
 import shlex
 import sys
 
-from harness import api
 from harness.case.case import find_case, names_a_model
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.verdict import FaultKind
-from harness.errors import HarnessError
 from harness.explain.explain import Explanation, explain, to_explain
 from harness.explain.subject import Cause
-from harness.options import CheckOptions, Settings
 from harness.report.files import write_all
 from harness.report.terminal import Display, say, say_lines, show_ending
 from harness.report.text import link_text, other_faults
+from harness.runner.check import case_for_check
+from harness.runner.options import CheckOptions, Settings
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
 
 
 def run_explain(asked: CheckOptions, settings: Settings, world: World | None) -> int:
@@ -24,8 +25,8 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
         raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
     cases = [find_case(asked.reference)] if is_case else []
     with Pool(settings.ranks, world) as pool, Display() as display:
-        running = api.Run(pool, settings, display)
-        report = running.run_cases(cases or [api.case_for_check(asked, pool, settings)], named=True)
+        running = Run(pool, settings, display)
+        report = running.run_cases(cases or [case_for_check(asked, pool, settings)])
         cells = to_explain(report) if report.finished else []
         explanations = [pool.wait(explain(cell, running.case_runs[0], pool)) for cell in cells]
     for explanation in explanations:

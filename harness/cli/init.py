@@ -5,13 +5,14 @@ import os
 import shlex
 from pathlib import Path
 
-from harness import api, registry
+from harness import registry
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
-from harness.files import write_atomically
-from harness.options import CheckOptions, Settings
 from harness.report.terminal import say
+from harness.runner.check import case_for_check
+from harness.runner.options import CheckOptions, Settings
 from harness.runner.reference import Reference
+from harness.support.errors import HarnessError
+from harness.support.files import write_atomically
 
 _FOLDER = Path("cases")
 _CASE = """\
@@ -30,7 +31,7 @@ _CASE = """\
 def init(model: str) -> None:
     settings = Settings()
     with Pool() as pool:
-        case = api.case_for_check(CheckOptions(reference=model), pool, settings)
+        case = case_for_check(CheckOptions(reference=model), pool, settings)
         if (path := _FOLDER / f"{case.name}.toml").exists():
             raise HarnessError(f"{path} exists already. Rename it, or delete it.")
         reference = Reference(case, pool, settings, miniature=False)

@@ -4,17 +4,17 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from harness import api
 from harness.case.case import find_cases
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.errors import HarnessError
 from harness.matrix import matrix
 from harness.matrix.environments import Installer
 from harness.matrix.jobs import MatrixJob, load_jobs
 from harness.matrix.versions import parse_vary
-from harness.options import Settings
 from harness.report.terminal import Display, show_report
+from harness.runner.options import Settings
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
 
 
 def jobs_of(
@@ -44,7 +44,7 @@ def run_matrix(
     if not world:
         jobs = [replace(job, settings=replace(job.settings, ranks=job.settings.ranks or 1)) for job in jobs]
     with Pool(ranks, world) as pool, Display() as display:
-        run = api.Run(pool, settings, display)
+        run = Run(pool, settings, display)
         report = matrix.run_matrix(jobs, run, Installer(wheels, display.note), against=against, chosen=chosen)
     show_report(report)
     return report.exit_status

@@ -9,12 +9,12 @@ from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool
 from harness.cluster.task import size
 from harness.cluster.transport import World
-from harness.options import Settings
 from harness.report.terminal import Row, say, show_table
+from harness.runner.options import Settings
 from harness.runner.plan import Planned, cells_of, check_selection, plan_cell
 from harness.runner.prepare import too_large
 from harness.runner.reference import Reference
-from harness.shape import Shape
+from harness.wire.shape import Shape
 
 
 def plan(name: str, settings: Settings, world: World | None) -> None:

@@ -6,12 +6,12 @@ from harness.case.case import Case, find_cases
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.movement import what_moved
-from harness.errors import HarnessError
-from harness.options import Settings
 from harness.report.terminal import Display, say_lines
 from harness.runner.goldens import GoldenFile
+from harness.runner.options import Settings
 from harness.runner.plan import choose_device, disk_shortfall
 from harness.runner.reference import Reference
+from harness.support.errors import HarnessError
 from harness.trace.golden import load_golden
 from harness.trace.store import Damaged
 

@@ -1,11 +1,11 @@
 """`harness run`."""
 
-from harness import api
 from harness.case.case import Case, find_cases
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.options import Settings
 from harness.report.terminal import Display, show_report
+from harness.runner.options import Settings
+from harness.runner.run import Run
 
 
 def run(names: list[str], settings: Settings, world: World | None, *, verbose: bool) -> int:
@@ -16,6 +16,6 @@ def run(names: list[str], settings: Settings, world: World | None, *, verbose: b
 
 def run_and_show(cases: list[Case], pool: Pool, settings: Settings, *, named: bool, verbose: bool) -> int:
     with Display() as display:
-        report = api.run_cases(cases, pool, settings, named=named, display=display)
+        report = Run(pool, settings, display).run_cases(cases, named=named)
     show_report(report, verbose=verbose, folder=settings.report_dir)
     return report.exit_status

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from harness.cluster.task import Ending, Task, size
-from harness.messages import Failure, FailureKind
+from harness.wire.messages import Failure, FailureKind
 
 _CURVE_POINTS = 8
 

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import psutil
 
-from harness.errors import HarnessError
-from harness.index import CannotInstall, Index
-from harness.job_variables import SIZES
+from harness.cluster.job_variables import SIZES
+from harness.install.index import CannotInstall, Index
 from harness.protocol import Unsupported
+from harness.support.errors import HarnessError
 
 INSTALL_MPI = "Install your system's MPI, or run: pip install mpich"
 

@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from harness import cache, messages
 from harness.cluster.commands import Activity, Ended, Event, Preload, Progressed, Start, Stop
 from harness.cluster.diagnosis import diagnose, succeeded
+from harness.cluster.job_variables import launched_size
 from harness.cluster.placement import Cluster, Place
 from harness.cluster.task import Ending, Environment, Outcome, Task
 from harness.cluster.transport import POLL_SECONDS, LaunchedTransport, LocalTransport, Transport, World
-from harness.errors import HarnessError
-from harness.job_variables import launched_size
-from harness.messages import Assignment, Context, FailureKind
+from harness.support import cache
+from harness.support.errors import HarnessError
+from harness.wire import messages
+from harness.wire.messages import Assignment, Context, FailureKind
 
 T = TypeVar("T")
 

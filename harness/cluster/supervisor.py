@@ -14,8 +14,8 @@ import psutil
 from harness.cluster import host, launchers
 from harness.cluster.commands import Command, Ended, Event, Preload, Progressed, Start
 from harness.cluster.task import Ending
-from harness.files import read_json
-from harness.messages import SHARE, read_result
+from harness.support.files import read_json
+from harness.wire.messages import SHARE, read_result
 
 _BOOT = str(Path(__file__).parents[1] / "worker" / "boot.py")
 _MOST_SERVERS = 4  # one with torch holds about 300 MiB

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 from packaging.version import Version
 
 from harness.cluster.launchers import Launcher
-from harness.errors import HarnessError
-from harness.messages import Failure, Job, Result
+from harness.support.errors import HarnessError
+from harness.wire.messages import Failure, Job, Result
 
 R = TypeVar("R")
 

@@ -19,9 +19,9 @@ from typing import Any, Protocol
 
 from harness.cluster import host, launchers
 from harness.cluster.commands import Command, Event
+from harness.cluster.job_variables import launched_size
 from harness.cluster.supervisor import Supervisor
-from harness.errors import HarnessError
-from harness.job_variables import launched_size
+from harness.support.errors import HarnessError
 
 # A blocking MPI call spins a core that a worker needs; polling at this rate costs 1% of one.
 POLL_SECONDS = 0.01

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
-from harness.printable import quoted
+from harness.support.printable import quoted
 from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import slice_edges
 from harness.trace.trace import Trace

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from harness.compare.verdict import Finding, Verdict
-from harness.compare.weights import NEAR, WeightsLink, wrong_weights
-from harness.spelling import counted
+from harness.support.spelling import counted
 from harness.trace.closeness import Closeness
+from harness.weights.judge import NEAR, WeightsLink, wrong_weights
 
 # docs/figures.md has what sound tensors reach.
 ROW_MULTIPLE = 3

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from harness.compare import sharding
 from harness.compare.audit import audit
-from harness.compare.budget import EXACT, Budget, Unmeasured, budget_for
 from harness.compare.faults import distinct_faults
+from harness.compare.limit import EXACT, Budget, Unmeasured, budget_for
 from harness.compare.logits import Quality, compare_logits, expected_sketches, not_finite, quality
 from harness.compare.own_logits import compare_with_own_logits
 from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production, unhealthy
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
-from harness.spelling import counted
+from harness.support.spelling import counted
 from harness.trace.golden import FLOAT16_MAX, Golden
 from harness.trace.trace import ProbeRun, Trace
 

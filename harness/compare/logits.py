@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.compare.budget import Budget
+from harness.compare.limit import Budget
 from harness.compare.verdict import Finding, Verdict
-from harness.printable import quoted
+from harness.support.printable import quoted
 from harness.trace.golden import Entry, Golden
 from harness.trace.noise import fold, position_errors, rms
 from harness.trace.sketch import (

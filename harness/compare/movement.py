@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.compare.budget import EXACT, Budget
+from harness.compare.limit import EXACT, Budget
 from harness.compare.logits import times
 from harness.trace.golden import Golden
 from harness.trace.noise import rms

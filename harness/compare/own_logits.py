@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.compare.budget import Budget
+from harness.compare.limit import Budget
 from harness.compare.verdict import FaultKind, Finding, Verdict
-from harness.printable import quoted
+from harness.support.printable import quoted
 from harness.trace.sketch import TOP_COLUMNS
 from harness.trace.trace import Output, Trace
 

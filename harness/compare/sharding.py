@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.compare.budget import Budget
+from harness.compare.limit import Budget
 from harness.compare.logits import compare_logits
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
 from harness.trace.trace import UNCOUNTED, Trace

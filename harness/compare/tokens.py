@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from harness.compare.budget import Budget
+from harness.compare.limit import Budget
 from harness.compare.logits import Piece, place
 from harness.compare.verdict import FaultKind, Finding, Verdict
-from harness.printable import quoted
+from harness.support.printable import quoted
 from harness.trace.golden import ANY_TOKEN, Golden
 from harness.trace.trace import Output
 

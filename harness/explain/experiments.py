@@ -8,13 +8,13 @@ import numpy as np
 
 from harness.cluster.task import Task
 from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested, values_of
-from harness.jobs import VaryOptions, WatchActivations, WatchModules
-from harness.messages import Job
-from harness.spelling import plural
+from harness.support.spelling import plural
 from harness.trace import store
 from harness.trace.golden import FLOAT16_MAX
 from harness.trace.noise import rms
 from harness.trace.sketch import Floats, Sketch
+from harness.wire.jobs import VaryOptions, WatchActivations, WatchModules
+from harness.wire.messages import Job
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from harness.cluster.pool import Pool
 from harness.compare.verdict import Verdict
-from harness.errors import HarnessError
 from harness.explain import experiments, patterns
 from harness.explain.explainer import Explainer, Hypothesis, WayRound
 from harness.explain.reproducer import write_reproducer
@@ -18,6 +17,7 @@ from harness.explain.subject import Cause, Subject, Untested, subject_of
 from harness.report.model import CellResult, Report
 from harness.report.text import first_failures
 from harness.runner.cells import CaseRun
+from harness.support.errors import HarnessError
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.explain import experiments
 from harness.explain.subject import Cause, Subject
-from harness.jobs import Shrunk
+from harness.wire.jobs import Shrunk
 
 Hypothesis = tuple[str, Callable[[Subject], Awaitable[Cause | None]]]
 

@@ -11,8 +11,8 @@ import jinja2
 from harness.engine import RUNTIME
 from harness.explain.explainer import Script
 from harness.explain.subject import Subject, Untested
-from harness.files import write_atomically
-from harness.jobs import Shrunk
+from harness.support.files import write_atomically
+from harness.wire.jobs import Shrunk
 
 
 async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, parent: Path) -> Path:

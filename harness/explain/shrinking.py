@@ -1,7 +1,7 @@
 """The smallest input that still fails, and whether the fault starts at a length."""
 
 from harness.explain.subject import Cause, Subject, Untested, values_of
-from harness.jobs import Shrink, Shrunk
+from harness.wire.jobs import Shrink, Shrunk
 
 # A fault that merely grows with the length passes the limit gently. One that starts there jumps.
 _JUMP = 20

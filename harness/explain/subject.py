@@ -11,12 +11,10 @@ import numpy as np
 from harness.case.schema import Variant
 from harness.cluster.pool import Pool
 from harness.cluster.task import Outcome, Task
-from harness.compare.budget import Budget, budget_for
+from harness.compare.limit import Budget, budget_for
 from harness.compare.logits import compare_logits, expected_sketches
 from harness.compare.verdict import Verdict
 from harness.engine import RUNTIME
-from harness.jobs import Loading, Rounding, RunProbes
-from harness.messages import Job
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
 from harness.runner.environments import with_torch
@@ -24,6 +22,8 @@ from harness.runner.plan import CellKey, Planned
 from harness.trace.golden import Golden
 from harness.trace.sketch import Sketch
 from harness.trace.trace import Trace, load_trace
+from harness.wire.jobs import Loading, Rounding, RunProbes
+from harness.wire.messages import Job
 
 T = TypeVar("T")
 

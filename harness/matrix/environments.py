@@ -11,13 +11,14 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from harness import cache, registry
+from harness import registry
 from harness.cluster.task import Environment
 from harness.engine import Engine
-from harness.files import digest, read_json, write_json
-from harness.index import Index
+from harness.install.index import Index
 from harness.matrix.versions import Pin
 from harness.runner.environments import base_environment
+from harness.support import cache
+from harness.support.files import digest, read_json, write_json
 
 
 class Installer:

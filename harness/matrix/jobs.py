@@ -9,10 +9,10 @@ from pydantic import Field, StrictBool, StrictInt, ValidationError
 from harness.case.case import Case, explain_invalid, find_case
 from harness.case.reading import read_toml
 from harness.case.schema import Dtypes, Section, Texts
-from harness.errors import HarnessError
 from harness.matrix.versions import Axes, parse_axes
-from harness.options import Settings
-from harness.spelling import nearest
+from harness.runner.options import Settings
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
 
 
 class JobTable(Section):

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import registry
-from harness.api import Run, all_of, prepare_all
 from harness.case.schema import Variant
 from harness.compare.verdict import Verdict
 from harness.engine import CONVERTER, RUNTIME
-from harness.errors import HarnessError
-from harness.index import CannotInstall
+from harness.install.index import CannotInstall
 from harness.matrix.environments import Installer
 from harness.matrix.jobs import MatrixJob
 from harness.matrix.versions import Axes, Pin, package_of, role_of
-from harness.options import Settings
 from harness.report.changes import what_changed
 from harness.report.model import CellResult, Report, load_report, save_report
+from harness.report.superseding import SUPERSEDED
 from harness.runner.cells import Libraries
+from harness.runner.options import Settings
 from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
-from harness.superseding import SUPERSEDED
+from harness.runner.run import Run, all_of, prepare_all
+from harness.support.errors import HarnessError
 
 Combination = dict[str, Pin]
 

@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from harness import registry
 from harness.engine import CONVERTER, RUNTIME
-from harness.errors import HarnessError
+from harness.support.errors import HarnessError
 
 _LAST = re.compile(r"last[: -]?([1-9]\d?)")
 

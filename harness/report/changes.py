@@ -8,8 +8,8 @@ from packaging.version import Version
 
 from harness.compare.logits import divergence
 from harness.compare.verdict import Verdict
-from harness.errors import HarnessError
 from harness.report.model import CellResult, Change, Report
+from harness.support.errors import HarnessError
 from harness.trace.store import Damaged
 from harness.trace.trace import ProbeRun, Trace, load_trace
 

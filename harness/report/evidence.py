@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.compare.budget import budget_for
+from harness.compare.limit import budget_for
 from harness.compare.logits import expected_sketches, forced_shifts, place
 from harness.compare.tokens import first_difference
 from harness.compare.verdict import Finding

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.errors import HarnessError
-from harness.files import write_atomically
 from harness.report.formats import as_csv, as_junit, as_markdown, outputs_csv
 from harness.report.html import as_html
 from harness.report.model import Report, load_report, save_report
 from harness.report.status import conclude
-from harness.superseding import DRAWN_FORMS, supersede
+from harness.report.superseding import DRAWN_FORMS, supersede
+from harness.support.errors import HarnessError
+from harness.support.files import write_atomically
 
 _FORMS = dict(zip(DRAWN_FORMS, (as_html, as_junit, as_markdown, as_csv, outputs_csv), strict=True))
 

@@ -8,10 +8,10 @@ from typing import Any
 from xml.etree import ElementTree
 
 from harness.compare.verdict import Verdict
-from harness.printable import printable
 from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import failure_text, first_failures
+from harness.support.printable import printable
 
 
 def row_of(cell: CellResult) -> dict[str, Any]:

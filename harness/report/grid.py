@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.report.model import CellResult, Report
-from harness.spelling import plural
+from harness.support.spelling import plural
 
 CPU_ONLY = "A pass on the CPU says nothing about CUDA."
 REHEARSED = "A rehearsed cell ran the engine's multi-GPU code on the CPU, without its CUDA kernels and NCCL."

@@ -7,11 +7,11 @@ import jinja2
 from markupsafe import Markup
 
 from harness.compare.logits import share_of_limit
-from harness.printable import printable
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import first_failures, link_text, other_faults
+from harness.support.printable import printable
 
 
 def as_html(report: Report) -> str:

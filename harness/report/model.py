@@ -11,10 +11,10 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
-from harness.errors import HarnessError
-from harness.files import read_json, write_atomically
-from harness.spelling import counted
-from harness.statuses import INCOMPLETE
+from harness.support.errors import HarnessError
+from harness.support.files import read_json, write_atomically
+from harness.support.spelling import counted
+from harness.support.statuses import INCOMPLETE
 
 FORMAT = 1
 

@@ -11,7 +11,6 @@ from rich.text import Text
 
 from harness.compare.logits import share_of_limit
 from harness.compare.verdict import Verdict
-from harness.printable import one_line
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
@@ -23,7 +22,8 @@ from harness.report.text import (
     left_out_text,
     probe_line,
 )
-from harness.spelling import counted
+from harness.support.printable import one_line
+from harness.support.spelling import counted
 
 if TYPE_CHECKING:
     from harness.cluster.commands import Activity

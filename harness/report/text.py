@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from harness.compare.faults import distinct_faults
 from harness.compare.verdict import Verdict
-from harness.printable import one_line, quoted
 from harness.report.model import CellResult, ProbeResult
+from harness.support.printable import one_line, quoted
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)

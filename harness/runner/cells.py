@@ -15,26 +15,26 @@ from harness.cluster.task import Environment, Task
 from harness.compare.judge import Judgement, judge, judge_health
 from harness.compare.verdict import Finding, SkipCause, Verdict
 from harness.engine import CONVERTER, RUNTIME
-from harness.errors import HarnessError
-from harness.files import digest, read_json, stamp
-from harness.index import Index
-from harness.jobs import Loading, RunProbes
-from harness.messages import Failure, FailureKind, Job
-from harness.options import Settings
+from harness.install.index import Index
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, RankResult, keep_trace
 from harness.runner import outputs, tokenizers
-from harness.runner.artifacts import Artifacts, Inspection
 from harness.runner.copies import copies_of
 from harness.runner.environments import WITHOUT_TORCH, base_environment, environment_of, with_torch
-from harness.runner.findings import judged_fields, with_audit
+from harness.runner.expectations import Artifacts, Inspection
+from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
 from harness.runner.reference import Artifact
 from harness.runner.remarks import again, declared
+from harness.runner.results import judged_fields, with_audit
+from harness.support.errors import HarnessError
+from harness.support.files import digest, read_json, stamp
 from harness.trace import store
 from harness.trace.golden import Golden
 from harness.trace.trace import Trace, load_trace
+from harness.wire.jobs import Loading, RunProbes
+from harness.wire.messages import Failure, FailureKind, Job
 
 T = TypeVar("T")
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 from harness.case.case import Case
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
-from harness.jobs import CheckConformance
-from harness.messages import FailureKind
-from harness.options import Settings
 from harness.runner.cells import CaseRun, Libraries
+from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, cells_of
 from harness.runner.prepare import prepare
+from harness.support.errors import HarnessError
+from harness.wire.jobs import CheckConformance
+from harness.wire.messages import FailureKind
 
 
 @dataclass(frozen=True)

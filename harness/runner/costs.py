@@ -2,11 +2,11 @@
 
 import statistics
 
-from harness.jobs import TimeRequests
 from harness.report.model import CellResult, Cost
 from harness.report.scores import scores_of
 from harness.runner.cells import CaseRun
 from harness.runner.plan import CellKey
+from harness.wire.jobs import TimeRequests
 
 
 async def cost_of(cell: CellResult, run: CaseRun) -> Cost:

@@ -7,7 +7,7 @@ from functools import cache
 
 from harness import registry
 from harness.cluster.task import Environment
-from harness.errors import HarnessError
+from harness.support.errors import HarnessError
 
 WITHOUT_TORCH = ("harness.worker.jobs.cell",)
 _REFERENCE = (

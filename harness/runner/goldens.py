@@ -4,16 +4,16 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from harness import cache
 from harness.case.case import Case
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
-from harness.files import digest, refuse_impostor, write_atomically
-from harness.jobs import RecordGolden, RecordingInputs
-from harness.options import Settings
+from harness.runner.options import Settings
 from harness.runner.reference import Reference
+from harness.support import cache
+from harness.support.errors import HarnessError
+from harness.support.files import digest, refuse_impostor, write_atomically
 from harness.trace.golden import Golden, Provenance, load_golden
 from harness.trace.store import Damaged
+from harness.wire.jobs import RecordGolden, RecordingInputs
 
 _SHORTEST_COMMIT = 7
 _OFFLOAD_SHARE = 0.6  # of the host's free memory for weights; the rest is for rounding and activations

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from harness import cache
 from harness.case.case import Case
-from harness.errors import HarnessError
-from harness.jobs import FindHead
-from harness.messages import FailureKind
 from harness.report.model import Effect, OutputRow
 from harness.runner.prepare import Prepared
+from harness.support import cache
+from harness.support.errors import HarnessError
 from harness.trace import store
 from harness.trace.golden import Golden
 from harness.trace.head import Head, load_head
 from harness.trace.sketch import Floats
 from harness.trace.trace import ProbeRun, Trace
+from harness.wire.jobs import FindHead
+from harness.wire.messages import FailureKind
 
 _TIE = 1e-5  # between two cosines or scores: float32 alone can turn such a pair round
 

@@ -4,17 +4,17 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness import cache
 from harness.case.case import Case
 from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
 from harness.cluster.task import size
 from harness.compare.verdict import SkipCause
 from harness.engine import Engine
-from harness.errors import HarnessError
-from harness.options import Settings
-from harness.shape import Needs, Shape
-from harness.spelling import nearest
+from harness.runner.options import Settings
+from harness.support import cache
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
+from harness.wire.shape import Needs, Shape
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from harness.case.case import Case
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
-from harness.options import Settings
 from harness.runner.environments import base_environment, with_torch
 from harness.runner.goldens import GoldenFile
+from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, choose_device, disk_shortfall, plan_cell
 from harness.runner.reference import Reference, Unavailable
-from harness.shape import Shape
+from harness.support.errors import HarnessError
 from harness.trace.golden import Golden
+from harness.wire.shape import Shape
 
 
 @dataclass(kw_only=True)

@@ -7,17 +7,20 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import cache, jobs, registry, seeded_tokens
+from harness import registry
 from harness.case.case import Case
 from harness.case.schema import Variant
 from harness.cluster.pool import Pool
 from harness.cluster.task import Environment, Outcome, Task
-from harness.errors import HarnessError
-from harness.files import digest, read_json, write_json
-from harness.messages import Failure, FailureKind, Job
-from harness.options import Settings
+from harness.reference import seeded_tokens
 from harness.runner.environments import WITHOUT_TORCH, base_environment, with_torch
-from harness.shape import Shape
+from harness.runner.options import Settings
+from harness.support import cache
+from harness.support.errors import HarnessError
+from harness.support.files import digest, read_json, write_json
+from harness.wire import jobs
+from harness.wire.messages import Failure, FailureKind, Job
+from harness.wire.shape import Shape
 
 T = TypeVar("T")
 

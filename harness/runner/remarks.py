@@ -10,9 +10,9 @@ from harness.compare.faults import Declaration, distinct_faults, unexcused
 from harness.compare.judge import SUBTLE_FAULT
 from harness.compare.verdict import Verdict
 from harness.engine import RUNTIME
-from harness.options import DEFAULT_TIMEOUT, Settings
 from harness.report.model import CellResult, RankResult
 from harness.report.text import SEE, SEEN
+from harness.runner.options import DEFAULT_TIMEOUT, Settings
 from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
 

@@ -6,17 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import cache, registry
-from harness.errors import HarnessError
-from harness.files import digest, stamp
-from harness.jobs import Rounding, RunRounded
-from harness.messages import FailureKind
+from harness import registry
 from harness.runner.prepare import Prepared
+from harness.support import cache
+from harness.support.errors import HarnessError
+from harness.support.files import digest, stamp
 from harness.trace import store
 from harness.trace.closeness import Closeness
 from harness.trace.golden import Beam, Golden
 from harness.trace.noise import Noise, measure_noise
 from harness.trace.sketch import Floats
+from harness.wire.jobs import Rounding, RunRounded
+from harness.wire.messages import FailureKind
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
-from harness import cache, jobs
 from harness.cluster.task import Environment
 from harness.compare.audit import compare_tokenized
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
 from harness.engine import Engine
-from harness.files import digest, read_json, stamp, write_json
-from harness.messages import Failure, FailureKind
 from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
+from harness.support import cache
+from harness.support.files import digest, read_json, stamp, write_json
 from harness.trace.golden import Golden
+from harness.wire import jobs
+from harness.wire.messages import Failure, FailureKind
 
-_COPIED = "harness.worker.own_tokenizer:CopiedTokenizer"
+_COPIED = "harness.tokenizer.base:CopiedTokenizer"
 _NO_REFERENCE = skipped("tokenizer", SkipCause.MACHINE, "it takes transformers, and the reference's tokenizer")
 
 

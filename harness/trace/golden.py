@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.trace import store
+from harness.trace.checksums import STORAGES, Weight
 from harness.trace.noise import Noise
 from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
-from harness.trace.weights import STORAGES, Weight
 
 FORMAT = 2
 FLOAT16_MAX = 65504.0

@@ -11,8 +11,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from harness.errors import HarnessError
-from harness.files import write_atomically
+from harness.support.errors import HarnessError
+from harness.support.files import write_atomically
 
 Arrays = Mapping[str, NDArray[Any]]
 

@@ -1,1 +1,1 @@
-"""Runs the jobs that touch a model. Only this and the engines' heavy halves import the model libraries."""
+"""A worker's process, and its jobs."""

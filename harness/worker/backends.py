@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness import registry
-from harness.errors import BrokenLibrary, HarnessError
 from harness.protocol import Load, Loaded, Unsupported
-from harness.worker.job import describe_error
+from harness.support.errors import BrokenLibrary, HarnessError
+from harness.wire.failures import describe_error
 
 _MODES = ("forward", "cached", "prefill")
 

@@ -14,8 +14,8 @@ import sys
 import time
 from pathlib import Path
 
-from harness.files import write_json
-from harness.worker import job
+from harness.support.files import write_json
+from harness.worker import process
 
 _PR_SET_PDEATHSIG = 1
 
@@ -44,7 +44,7 @@ def _fork(folder: Path) -> None:
         try:
             os.setpgid(0, 0)
             _die_with_parent(signal.SIGKILL)
-            job.main(folder)
+            process.main(folder)
         finally:
             os._exit(1)
 

@@ -4,7 +4,7 @@ import pytest
 
 from harness.case import prompts
 from harness.case.case import find_case, find_cases, load_case
-from harness.errors import HarnessError
+from harness.support.errors import HarnessError
 
 CLEAN = """\
 [reference]

@@ -12,8 +12,8 @@ import zipfile
 import pytest
 
 import harness
-from harness import cache
 from harness.cluster.pool import Pool
+from harness.support import cache
 from tests.conftest import ASSETS, ROOT
 from tests.helpers import eventually, write_case
 from tests.models import LLAMA

@@ -9,8 +9,8 @@ import pytest
 
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
 from harness.report.model import load_report
+from harness.support.errors import HarnessError
 from tests.conftest import ASSETS
 from tests.helpers import eventually, verdicts, write_case
 from tests.models import T5

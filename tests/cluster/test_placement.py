@@ -4,7 +4,7 @@ import pynvml
 
 from harness.cluster import host
 from harness.cluster.task import Task
-from harness.messages import Job
+from harness.wire.messages import Job
 from tests.clusters import GIB, cluster, one_card_a_task
 
 

@@ -9,7 +9,8 @@ import pytest
 from harness.cluster import host
 from harness.cluster.diagnosis import diagnose
 from harness.cluster.task import Ending, Task
-from harness.messages import Job
+from harness.runner.plan import cells_of
+from harness.wire.messages import Job
 from tests.helpers import alive, eventually, verdicts, write_case
 from tests.models import T5
 
@@ -25,11 +26,9 @@ def accident(name, **more):
 @pytest.fixture
 def two_ranks_only(monkeypatch):
     """As for a model that does not fit one rank."""
-    from harness import api
-
-    every = api.cells_of
     monkeypatch.setattr(
-        api, "cells_of", lambda *call: [x for x in every(*call) if x.ranks == 2 or x.variant == "other"]
+        "harness.runner.run.cells_of",
+        lambda *call: [x for x in cells_of(*call) if x.ranks == 2 or x.variant == "other"],
     )
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import safetensors.numpy
 
 from harness.engine import Engine
-from harness.errors import HarnessError
 from harness.protocol import Generation, Loaded, Unsupported
-from harness.shape import LIGHT_PROCESS, Needs
+from harness.support.errors import HarnessError
+from harness.wire.shape import LIGHT_PROCESS, Needs
 
 
 class NumpyEngine(Engine):

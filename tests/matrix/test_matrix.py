@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from harness import api, registry
+from harness import registry
 from harness.case.case import find_case
-from harness.errors import HarnessError
-from harness.jobs import Seed
 from harness.matrix.environments import Installer
 from harness.matrix.jobs import MatrixJob, load_jobs
 from harness.matrix.matrix import run_matrix
 from harness.matrix.versions import Pin, parse_vary
-from harness.options import Settings
 from harness.runner.environments import base_environment
+from harness.runner.options import Settings
 from harness.runner.reference import Reference
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
+from harness.wire.jobs import Seed
 from tests.conftest import ASSETS, ROOT
 from tests.helpers import case_of
 from tests.models import LLAMA, T5
@@ -27,7 +28,7 @@ SCALED_ROPE = ROOT / "history/cases/scaled-rope.toml"
 def matrix(pool, settings):
     def run(case, *vary):
         job = MatrixJob("", [case], parse_vary(vary), settings)
-        return run_matrix([job], api.Run(pool, settings), Installer(WHEELS), against=None, chosen=True)
+        return run_matrix([job], Run(pool, settings), Installer(WHEELS), against=None, chosen=True)
 
     return run
 
@@ -72,7 +73,7 @@ def test_a_pair_that_cannot_convert_is_no_verdict_and_the_rest_go_on(matrix):
 
 def test_an_interrupted_matrix_goes_on_where_it_stopped(matrix, settings, monkeypatch):
     case, vary = case_of(LLAMA, dtypes=["float32", "int8"]), "ctranslate2.runtime=4.8.5"
-    real = api.Run.save
+    real = Run.save
 
     def interrupt(run):
         real(run)
@@ -80,7 +81,7 @@ def test_an_interrupted_matrix_goes_on_where_it_stopped(matrix, settings, monkey
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(api.Run, "save", interrupt)
+        patch.setattr(Run, "save", interrupt)
         cut = matrix(case, vary)
     (done,) = [cell for cell in cut.cells if cell.ran]
     assert (cut.finished, cut.exit_status) == (False, 3)

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.engine import CONVERTER, RUNTIME
 from harness.engines.llama_cpp.file import read_gguf
-from harness.index import Index
+from harness.install.index import Index
 from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
 from tests.helpers import make_case

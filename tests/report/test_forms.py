@@ -11,13 +11,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 import harness
-from harness import api
-from harness.options import Settings
 from harness.report.changes import what_changed
 from harness.report.files import write_all
 from harness.report.merge import merge
 from harness.report.model import load_report
 from harness.report.terminal import show_report
+from harness.runner.options import Settings
+from harness.runner.run import Run
 from tests.helpers import make_case, write_case
 from tests.models import LLAMA
 
@@ -38,7 +38,7 @@ def hostile(pool, tmp_path_factory):
     values = {"reference": {"architecture": LLAMA}, "inputs": {"prompts": [HOSTILE, "a b c"]}, "variants": variants}
     case = replace(make_case("x", values), has_file=True, name="=cmd|'<b>x'")
     folder = tmp_path_factory.mktemp("hostile")
-    return api.run_cases([case], pool, Settings(ranks=1, report_dir=folder, goldens=folder)), folder
+    return Run(pool, Settings(ranks=1, report_dir=folder, goldens=folder)).run_cases([case]), folder
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import signal
 import subprocess
 import sys
 
-from harness import cache
 from harness.runner.environments import base_environment
 from harness.runner.reference import Reference
+from harness.support import cache
 from tests.helpers import eventually, make_case, write_case
 from tests.models import LLAMA
 from tests.planted.checkpoints import edited_checkpoint

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from harness.errors import HarnessError
 from harness.report.terminal import show_report
 from harness.report.text import failure_text
+from harness.support.errors import HarnessError
 from tests.helpers import probes, verdicts
 from tests.models import BERT, GPT2, LLAMA, T5, WHISPER
 from tests.planted.checkpoints import (

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from harness.errors import HarnessError
-from harness.jobs import Fetch
-from harness.messages import Context
+from harness.support.errors import HarnessError
+from harness.wire.jobs import Fetch
+from harness.wire.messages import Context
 from harness.worker.jobs import fetch
 from tests.models import LLAMA, T5
 from tests.planted.checkpoints import edit_json, edited_checkpoint

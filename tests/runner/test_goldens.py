@@ -3,10 +3,11 @@ import shutil
 import numpy as np
 import pytest
 
-from harness import api
 from harness.case.case import load_case
-from harness.errors import HarnessError
-from harness.options import CheckOptions
+from harness.runner.check import case_for_check
+from harness.runner.options import CheckOptions
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
 from harness.trace.golden import load_golden
 from tests.conftest import ROOT
 from tests.helpers import write_case
@@ -88,7 +89,7 @@ def test_check_takes_no_golden_for_a_reference_that_only_has_a_like_name(
 
     def check(reference):
         asked = CheckOptions(reference=reference, converted=folders(LLAMA)[1], prompts=tmp_path / "p.txt")
-        return api.run_cases([api.case_for_check(asked, pool, settings)], pool, settings)
+        return Run(pool, settings).run_cases([case_for_check(asked, pool, settings)])
 
     assert check("run1/final").exit_status == 0
     for absent in ("run2/final", "final"):
@@ -231,7 +232,7 @@ def test_a_generation_config_that_samples_raises_no_alarm(run, folders, tmp_path
 
 def test_a_reference_too_large_for_memory_is_recorded_offloaded(run, pool, monkeypatch, tmp_path, golden):
     from harness.runner import goldens
-    from harness.shape import Shape
+    from harness.wire.shape import Shape
 
     monkeypatch.setattr(Shape, "recording_bytes", 1 << 50)
     monkeypatch.setattr(goldens, "_OFFLOAD_SHARE", 300_000 / pool.cluster.hosts[0].memory)

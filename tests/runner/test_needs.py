@@ -9,10 +9,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from harness import api, cache
 from harness.case.case import load_case
 from harness.engines.ctranslate2.engine import cpu_is_intel
 from harness.runner.reference import Reference
+from harness.runner.run import Run
+from harness.support import cache
 from tests.conftest import ROOT
 
 TO_BASE = {"-xxl": "-base", "= 4096": "= 768", "= 10240": "= 2048", "heads = 64": "heads = 12", "= 24": "= 12"}
@@ -36,7 +37,7 @@ def test_the_planned_memory_is_within_a_quarter_of_the_real(pool, settings, monk
     (project / "cases/base.toml").write_text(text)
     case = load_case(project / "cases/base.toml")
     first = replace(settings, variants=("ct2",), dtypes=("float32",))
-    (cell,) = api.run_cases([case], pool, first).cells  # records and converts
+    (cell,) = Run(pool, first).run_cases([case]).cells  # records and converts
     assert (cell.verdict, cell.miniature) == ("pass", False)
 
     shape = pool.wait(Reference(case, pool, settings, miniature=False).shape())

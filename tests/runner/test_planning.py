@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from harness import api
 from harness.case.case import find_case
 from harness.cluster.host import Gpu
 from harness.cluster.pool import Pool
-from harness.errors import HarnessError
-from harness.options import Settings
 from harness.runner import plan
+from harness.runner.options import Settings
 from harness.runner.plan import CellKey, cells_of, plan_cell
 from harness.runner.reference import Reference
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
 from tests.clusters import GIB, cluster, one_card_a_task
 from tests.helpers import make_case, verdicts
 from tests.models import BART, GPT2, LLAMA, T5
@@ -57,11 +57,12 @@ def test_the_planner_agrees_with_real_runs(run, model, reason):
 
 
 def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypatch):
-    every = api.cells_of
-    monkeypatch.setattr(api, "cells_of", lambda *call: [cell for cell in every(*call) if cell.ranks == 4])
+    monkeypatch.setattr(
+        "harness.runner.run.cells_of", lambda *call: [cell for cell in cells_of(*call) if cell.ranks == 4]
+    )
     settings = replace(settings, ranks=4, miniature=True, frozen=True, dtypes=("float32",))
     with Pool(4) as pool:
-        report = api.run_cases([find_case("gpt-oss-120b")], pool, settings)
+        report = Run(pool, settings).run_cases([find_case("gpt-oss-120b")])
     assert verdicts(report) == {"attention-float32-4": "pass", "gathering-float32-4": "pass"}
     # The experts are most of the weights.
     assert all(rank.weight_bytes < 0.3 * cell.whole_bytes for cell in report.cells for rank in cell.by_rank)
@@ -103,11 +104,11 @@ def test_a_model_that_cannot_run_here_falls_back_to_its_miniature(run, pool, mon
     case, options = find_case("flan-t5-xxl"), {"variants": ("ct2",), "dtypes": ("float32",), "frozen": True}
     for memory, cause in ((24 * GIB, "GiB of host memory, and 24.0 GiB are free"), (512 * GIB, "hub does not give")):
         monkeypatch.setattr(pool.cluster.hosts[0], "memory", memory)
-        report = api.run_cases([case], pool, Settings(ranks=1, report_dir=pool.folder / "report", **options))
+        report = Run(pool, Settings(ranks=1, report_dir=pool.folder / "report", **options)).run_cases([case])
         assert (report.exit_status, [(x.verdict, x.miniature) for x in report.cells]) == (3, [("pass", True)])
         assert cause in report.notes[0]
     assert (
-        api.run_cases([case], pool, Settings(miniature=True, report_dir=pool.folder / "report", **options)).exit_status
+        Run(pool, Settings(miniature=True, report_dir=pool.folder / "report", **options)).run_cases([case]).exit_status
         == 0
     )
 

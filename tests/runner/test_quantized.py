@@ -9,12 +9,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from harness import api
 from harness.case.case import load_case
-from harness.compare.weights import compare_weights
 from harness.engines.ctranslate2.folder import read_folder
-from harness.options import CheckOptions
+from harness.runner.check import case_for_check
+from harness.runner.options import CheckOptions
+from harness.runner.run import Run
 from harness.trace.golden import load_golden
+from harness.weights.judge import compare_weights
 from tests.conftest import ROOT
 from tests.helpers import case_of, probes, verdicts, write_case
 from tests.models import BERT, GPT2, LLAMA, M2M, T5, WHISPER
@@ -164,13 +165,13 @@ def test_the_real_flan_t5_as_int8(pool, settings, folders, explained, tmp_path):
     (tmp_path / "p.txt").write_text("Who is president of united states?\nTranslate to German: Good morning.\n")
 
     def case(folder):
-        return api.case_for_check(
+        return case_for_check(
             CheckOptions(reference=FLAN, converted=folder, prompts=tmp_path / "p.txt"), pool, settings
         )
 
     scaled, exact_gelu = (shutil.copytree(folders({"model": FLAN}, "int8")[1], tmp_path / name) for name in "ab")
     tensor_in(scaled, "encoder/layer_3/ffn/layer_norm/gamma")[:] *= 1.02
-    cells = api.run_cases([case(scaled)], pool, settings).cells
+    cells = Run(pool, settings).run_cases([case(scaled)]).cells
     assert [(cell.dtype, cell.link) for cell in cells] == [("float32", "weights"), ("int8", "weights")]
     assert "encoder.block.3.layer.1.layer_norm.weight is scaled by 1.02 " in cells[0].reason
 

@@ -11,9 +11,10 @@ import pytest
 import soundfile
 
 from harness import registry
-from harness.errors import HarnessError
+from harness.probes import audio
+from harness.support.errors import HarnessError
 from harness.trace.text import as_text
-from harness.worker import audio, threads
+from harness.worker import threads
 from tests.engines.extras import imported
 from tests.helpers import probes
 from tests.models import BERT, LLAMA, WHISPER

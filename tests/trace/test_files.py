@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.errors import HarnessError
+from harness.support.errors import HarnessError
 from harness.trace import store, stream
 from harness.trace.golden import load_golden, save_golden
 from tests.conftest import ROOT

@@ -5,17 +5,17 @@ import sys
 import pytest
 
 from harness.case.case import find_case
-from harness.options import Settings
+from harness.runner.options import Settings
 from harness.runner.reference import Reference
 from tests.models import LLAMA
 
 MEASURE = """
 import sys
 from pathlib import Path
-from harness.jobs import RecordGolden, RecordingInputs
+from harness.wire.jobs import RecordGolden, RecordingInputs
 from harness.trace.golden import Provenance
 from harness.worker import memory
-from harness.messages import Context
+from harness.wire.messages import Context
 from harness.worker.jobs import record
 
 context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)

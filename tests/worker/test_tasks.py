@@ -10,10 +10,10 @@ import safetensors.numpy
 import soundfile
 import soxr
 
-from harness.errors import HarnessError
-from harness.files import digest
+from harness.probes import audio
+from harness.support.errors import HarnessError
+from harness.support.files import digest
 from harness.trace.golden import load_golden, save_golden
-from harness.worker import audio
 from tests.helpers import probes, verdicts
 from tests.models import BERT, GPT2, LLAMA, M2M, WHISPER
 from tests.planted.checkpoints import edit_json, edited_checkpoint

@@ -15,12 +15,12 @@ from harness.engines.ctranslate2.contents import contents
 from harness.engines.ctranslate2.folder import Tensor, read_folder, without_added_tokens
 from harness.engines.ctranslate2.front_end import FasterWhisper
 from harness.engines.ctranslate2.tasks import TASKS, EngineTask, ct2
-from harness.errors import HarnessError
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
-from harness.shape import bytes_of
+from harness.support import cuda
+from harness.support.errors import HarnessError
 from harness.trace.sketch import Floats
 from harness.trace.trace import UNCOUNTED
-from harness.worker import cuda
+from harness.wire.shape import bytes_of
 
 _OURS = (
     "asynchronous",

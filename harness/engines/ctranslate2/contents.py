@@ -4,8 +4,8 @@ import json
 
 from harness.engines.ctranslate2 import whisper_folder
 from harness.engines.ctranslate2.folder import Folder
-from harness.errors import HarnessError
 from harness.protocol import Loaded
+from harness.support.errors import HarnessError
 from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import vocabulary_digests
 

@@ -8,11 +8,11 @@ from typing import Any
 from ctranslate2.converters import TransformersConverter
 
 from harness.engines.ctranslate2.whisper_folder import FEATURES, TOKENIZER
-from harness.errors import HarnessError
-from harness.files import read_json, write_json
 from harness.protocol import Unsupported
-from harness.worker import trust
-from harness.worker.tokenizing import load_tokenizer
+from harness.support import trust
+from harness.support.errors import HarnessError
+from harness.support.files import read_json, write_json
+from harness.tokenizer.tokenizing import load_tokenizer
 
 
 def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:

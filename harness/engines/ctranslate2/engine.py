@@ -13,9 +13,9 @@ from harness.engine import Engine
 from harness.engines.ctranslate2 import contents
 from harness.engines.ctranslate2.folder import read_folder
 from harness.protocol import Loaded
-from harness.shape import CUDA_CONTEXT, LIGHT_PROCESS, Needs, Shape, bytes_of, undivided
+from harness.trace.checksums import StoredTensor
 from harness.trace.golden import Golden
-from harness.trace.weights import StoredTensor
+from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, Needs, Shape, bytes_of, undivided
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant

@@ -8,7 +8,7 @@ from harness.engines.ctranslate2.folder import read_folder
 from harness.engines.ctranslate2.ways_round import ways_round
 from harness.explain.explainer import Explainer, Hypothesis, Script, WayRound
 from harness.explain.subject import Untested
-from harness.jobs import RunProbes, Shrunk
+from harness.wire.jobs import RunProbes, Shrunk
 
 
 class CTranslate2Explainer(Explainer):

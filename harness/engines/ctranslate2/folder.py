@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.errors import HarnessError
-from harness.files import read_json, refuse_impostor, write_json
-from harness.trace.weights import StoredTensor
-from harness.weights import count_non_finite
+from harness.support.errors import HarnessError
+from harness.support.files import read_json, refuse_impostor, write_json
+from harness.trace.checksums import StoredTensor
+from harness.weights.checkpoint import count_non_finite
 
 _DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 _TASKS = {

@@ -10,7 +10,7 @@ from harness.compare.verdict import Verdict
 from harness.engine import CONVERTER
 from harness.engines.ctranslate2.folder import Folder, read_folder
 from harness.explain.subject import Cause, Subject, Untested
-from harness.spelling import counted
+from harness.support.spelling import counted
 from harness.trace.trace import Trace
 
 _MOST_NAMES = 6

@@ -3,7 +3,7 @@
 import platform
 from pathlib import Path
 
-from harness import compiler
+from harness.install import compiler
 from harness.protocol import Unsupported
 
 SOURCE = Path(__file__).with_name("stand_in.c")

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from harness import whisper_settings
 from harness.engines.ctranslate2 import stand_in  # noqa: F401  (it has to load before the wheel)
 from harness.engines.ctranslate2.folder import Folder
-from harness.errors import HarnessError
 from harness.protocol import Encoding, Generation, Load, Request, Search, Unsupported
+from harness.support.errors import HarnessError
+from harness.trace import whisper_settings
 from harness.trace.sketch import Floats
 
 

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
-from harness import cache
 from harness.compare.judge import judge
 from harness.engines.ctranslate2.folder import read_folder, with_config
 from harness.explain.explainer import WayRound
 from harness.explain.subject import Subject, Untested
+from harness.support import cache
 
 
 async def ways_round(subject: Subject) -> AsyncIterator[WayRound]:

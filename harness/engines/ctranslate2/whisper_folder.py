@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from harness import whisper_settings
 from harness.engines.ctranslate2.folder import Folder
-from harness.files import digest, read_json
+from harness.support.files import digest, read_json
+from harness.trace import whisper_settings
 
 TOKENIZER, FEATURES = "tokenizer.json", "preprocessor_config.json"
 _DEFAULT_MELS = 80

@@ -8,14 +8,14 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from harness.engines import stepping
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.binding import LlamaContext, LlamaModel
 from harness.engines.llama_cpp.file import read_gguf
 from harness.engines.llama_cpp.settings import EXACT, read_settings
+from harness.probes.batches import MOST_ROWS
 from harness.protocol import Generation, Load, Loaded, Request, Search, Unsupported
 from harness.trace.sketch import Floats
-from harness.worker import stepping
-from harness.worker.batches import MOST_ROWS
 
 _ALL_LAYERS = 999
 _CONTEXT_STEP = 256

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.errors import HarnessError
 from harness.protocol import Unsupported
+from harness.support.errors import HarnessError
 from harness.trace.sketch import Floats
 
 # The coordinator finds the build, and tells its workers.

@@ -9,10 +9,11 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import cache, compiler
-from harness.errors import HarnessError
-from harness.files import stamp
-from harness.index import CannotInstall, Index
+from harness.install import compiler
+from harness.install.index import CannotInstall, Index
+from harness.support import cache
+from harness.support.errors import HarnessError
+from harness.support.files import stamp
 
 VARIABLE = "HARNESS_LLAMA_CPP"
 WHEEL = "llama-cpp-python"

@@ -11,10 +11,10 @@ from typing import Any
 import safetensors.torch
 
 from harness.engines.llama_cpp import binding
-from harness.errors import HarnessError
-from harness.files import read_json
 from harness.protocol import Unsupported
-from harness.worker.job import describe_error
+from harness.support.errors import HarnessError
+from harness.support.files import read_json
+from harness.wire.failures import describe_error
 
 _WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16")
 _NORMAL, _CONTROL = 1, 3  # types of token

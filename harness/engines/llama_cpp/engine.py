@@ -13,17 +13,17 @@ from harness.engine import CONVERTER, Engine, extra_command
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.file import FLOAT_TYPES, MAGIC, parts_of, read_gguf
 from harness.engines.llama_cpp.settings import read_settings
-from harness.errors import HarnessError
 from harness.protocol import Loaded
-from harness.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
+from harness.support.errors import HarnessError
 from harness.trace.golden import Golden
 from harness.trace.sketch import vocabulary_digests
-from harness.weights import count_non_finite
+from harness.weights.checkpoint import count_non_finite
+from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant
     from harness.cluster.task import Environment
-    from harness.index import Index
+    from harness.install.index import Index
 
 _STORED_FOR = {"int8": "Q8_0", "bfloat16": "BF16", "float16": "F16"}
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.errors import HarnessError
-from harness.files import refuse_impostor, stamp
+from harness.support.errors import HarnessError
+from harness.support.files import refuse_impostor, stamp
 
 MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

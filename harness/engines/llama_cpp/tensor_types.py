@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.engines.llama_cpp import binding
 from harness.trace.sketch import Floats
-from harness.worker.weight_reader import FLOAT_BOUNDS, Round, to_bfloat16, to_float16
+from harness.weights.source import FLOAT_BOUNDS, Round, to_bfloat16, to_float16
 
 # As a share of a tensor's norm, by the start of the type's name. docs/figures.md has what sound tensors reach.
 _BOUNDS = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.engines.llama_cpp.binding import LlamaModel
 from harness.engines.llama_cpp.file import read_gguf
-from harness.worker.own_tokenizer import OwnTokenizer
+from harness.tokenizer.base import OwnTokenizer
 
 
 class GgufTokenizer(OwnTokenizer):

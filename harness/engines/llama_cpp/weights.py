@@ -14,9 +14,9 @@ from harness.engines.llama_cpp.file import FLOAT_TYPES, GgufTensor, read_gguf
 from harness.engines.llama_cpp.settings import read_settings
 from harness.engines.llama_cpp.tensor_types import CASTS, SIMPLE
 from harness.protocol import Unsupported
+from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats, Ids
-from harness.trace.weights import layer_of
-from harness.worker.weight_reader import Candidate, WeightReader, rows_where, to_float16
+from harness.weights.source import Candidate, WeightReader, rows_where, to_float16
 
 _SOURCES = ("F32", "F16", "BF16", "Q8_0")  # what the file that was quantized may have been stored in
 _NEVER_CALIBRATED = ("Q8_0", "MXFP4")  # their quantizers ignore an importance matrix

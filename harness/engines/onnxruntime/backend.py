@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnxruntime
 
+from harness.engines import stepping
 from harness.engines.onnxruntime import contents
 from harness.engines.onnxruntime.graphs import can_saturate
 from harness.engines.onnxruntime.layout import layout_of
@@ -15,7 +16,6 @@ from harness.engines.onnxruntime.session import CUDA
 from harness.engines.onnxruntime.tasks import TASKS
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
 from harness.trace.sketch import Floats
-from harness.worker import stepping
 
 
 class OnnxRuntime:

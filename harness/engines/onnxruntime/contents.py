@@ -2,9 +2,9 @@
 
 from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, FLOAT16, FLOAT32, Graph, initializers, read_graph
 from harness.engines.onnxruntime.layout import Layout
-from harness.errors import HarnessError
-from harness.files import read_json
 from harness.protocol import Loaded
+from harness.support.errors import HarnessError
+from harness.support.files import read_json
 
 STATES = ("last_hidden_state", "token_embeddings")
 

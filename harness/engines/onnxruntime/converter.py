@@ -8,7 +8,8 @@ import transformers
 from optimum.exporters.onnx import main_export
 
 from harness.protocol import Unsupported
-from harness.worker import architecture, trust
+from harness.reference import architecture
+from harness.support import trust
 
 _TASKS = {
     "decoder": "text-generation-with-past",

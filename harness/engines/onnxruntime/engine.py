@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from harness.engine import CONVERTER, Engine, extra_command
 from harness.engines.onnxruntime.layout import graphs_in, layout_of
-from harness.errors import HarnessError
 from harness.protocol import Loaded
-from harness.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
-from harness.spelling import nearest
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
 from harness.trace.golden import Golden
+from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant
     from harness.cluster.task import Environment
-    from harness.index import Index
+    from harness.install.index import Index
 
 # Optimum's exporter does not run under transformers 5, so it has an environment of its own.
 EXPORTER, TRANSFORMERS = {"optimum-onnx": "0.1.0", "optimum": "2.1.0"}, "4.57.6"
@@ -136,7 +136,7 @@ class OnnxRuntimeEngine(Engine):
     def environment(self, variant: Variant, base: Environment, role: str, index: Index) -> Environment:
         if role != CONVERTER or variant.python:
             return base
-        from harness.index import CannotInstall
+        from harness.install.index import CannotInstall
         from harness.matrix.environments import Installer
         from harness.matrix.versions import Pin
 

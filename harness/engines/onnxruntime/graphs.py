@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from harness.errors import HarnessError
-from harness.files import refuse_impostor, stamp
+from harness.support.errors import HarnessError
+from harness.support.files import refuse_impostor, stamp
 
 FLOAT32, FLOAT16, DYNAMIC_INT8 = "float32", "float16", "dynamic int8"
 QUANTIZED = "_quantized"  # ONNX Runtime's quantizer names X's parts X_quantized, X_scale and X_zero_point

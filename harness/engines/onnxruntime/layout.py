@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.errors import HarnessError
+from harness.support.errors import HarnessError
 
 _ROLES = ("encoder_model", "decoder_model_merged", "decoder_with_past_model", "decoder_model", "model")
 # transformers.js keeps each precision beside the others: model.onnx, model_quantized.onnx, model_fp16.onnx.

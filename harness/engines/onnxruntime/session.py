@@ -9,8 +9,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, read_graph, without_rounded_activations
-from harness.errors import HarnessError
 from harness.protocol import Load, Unsupported
+from harness.support.errors import HarnessError
 
 Arrays = dict[str, NDArray[Any]]
 

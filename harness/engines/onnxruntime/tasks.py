@@ -7,9 +7,9 @@ import numpy as np
 from harness.engines.onnxruntime.contents import STATES
 from harness.engines.onnxruntime.layout import Layout
 from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, GraphSession
+from harness.engines.stepping import Step
 from harness.protocol import Encoding, Load, Request
 from harness.trace.sketch import Floats
-from harness.worker.stepping import Step
 
 
 class OnnxTask:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness.engines.onnxruntime.layout import layout_of
-from harness.worker.own_tokenizer import TokenizerFiles
+from harness.tokenizer.base import TokenizerFiles
 
 
 class ExportedTokenizer(TokenizerFiles):

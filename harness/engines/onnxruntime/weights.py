@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from harness.engines.onnxruntime.graphs import FLOAT16, QUANTIZED, Graph, initializers, nodes, read_graph
 from harness.engines.onnxruntime.layout import layout_of
 from harness.protocol import Unsupported
+from harness.reference.rounding import lost_to_saturation
 from harness.trace.sketch import Floats
-from harness.worker.rounding import lost_to_saturation
-from harness.worker.weight_reader import FLOAT_BOUNDS, Candidate, WeightReader, rows_where
+from harness.weights.source import FLOAT_BOUNDS, Candidate, WeightReader, rows_where
 
 # With one scale for a whole tensor, an outlier makes every step coarse. The steps themselves are the sharp check.
 _INT8_BOUND = 0.5

@@ -1,1 +1,1 @@
-"""transformers, as a variant. As the reference, it lives in `harness.worker.reference`."""
+"""transformers, as a variant. As the reference, it lives in `harness.reference`."""

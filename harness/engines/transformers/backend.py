@@ -6,8 +6,9 @@ import torch
 
 from harness.engines.transformers import sharding
 from harness.protocol import Load, Loaded
-from harness.worker import architecture, tokenizing
-from harness.worker.reference.model import WholeModel, cuda_is_usable
+from harness.reference import architecture
+from harness.reference.model import WholeModel, cuda_is_usable
+from harness.tokenizer import tokenizing
 
 
 class Transformers(WholeModel):

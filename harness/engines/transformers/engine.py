@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from harness.engine import Engine
-from harness.shape import Shape, undivided
+from harness.wire.shape import Shape, undivided
 
 if TYPE_CHECKING:
     from harness.case.schema import Variant

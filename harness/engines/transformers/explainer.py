@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness.explain.explainer import Explainer, Script
-from harness.jobs import Shrunk
+from harness.wire.jobs import Shrunk
 
 _SHARDED_BY_THE_HARNESS = ("t5", "mt5", "umt5")
 

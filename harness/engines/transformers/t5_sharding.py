@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness.worker.reference.plans import T5_BY_INPUT, T5_BY_OUTPUT
+from harness.reference.plans import T5_BY_INPUT, T5_BY_OUTPUT
 
 _BY_HEAD = "relative_attention_bias"  # it is [bucket, head]
 

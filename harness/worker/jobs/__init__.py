@@ -1,9 +1,9 @@
-"""One module for each job of `harness.jobs`."""
+"""One module for each job of `harness.wire.jobs`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from harness.messages import Context, Job
+from harness.wire.messages import Context, Job
 
 R = TypeVar("R")
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from harness.jobs import WatchActivations
-from harness.messages import Context
+from harness.probes.client import client_for
+from harness.reference import rounding
+from harness.reference.model import load_reference
 from harness.trace.golden import load_golden
-from harness.worker import rounding
-from harness.worker.client import client_for
+from harness.wire.jobs import WatchActivations
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
-from harness.worker.reference.model import load_reference
 
 
 @runs(WatchActivations)

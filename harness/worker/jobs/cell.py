@@ -7,20 +7,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness import weights
-from harness.errors import HarnessError
-from harness.jobs import Loading, Measured, RunProbes
-from harness.messages import Context
+from harness.probes import PROBES
+from harness.probes.client import client_for
+from harness.probes.schedule import Schedule, side_by_side
 from harness.protocol import Load
+from harness.support import cuda
+from harness.support.errors import HarnessError
 from harness.trace import store
 from harness.trace.golden import Golden, load_golden
 from harness.trace.summary import trace_of
 from harness.trace.trace import ProbeRun, save_trace
-from harness.worker import backends, cuda, memory
-from harness.worker.client import client_for
+from harness.weights import checkpoint as weights
+from harness.wire.jobs import Loading, Measured, RunProbes
+from harness.wire.messages import Context
+from harness.worker import backends, memory
 from harness.worker.jobs import runs
-from harness.worker.probes import PROBES
-from harness.worker.probes.schedule import Schedule, side_by_side
 
 
 def prepare(context: Context, loading: Loading) -> tuple[Golden, Any, Load]:

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from harness.jobs import CheckConformance
-from harness.messages import Context
+from harness.probes.client import Misshapen, client_for, one_each
+from harness.probes.common import output_of
 from harness.protocol import Search, Unsupported
 from harness.trace.golden import Entry, Golden
 from harness.trace.trace import Output
+from harness.wire.failures import describe_error
+from harness.wire.jobs import CheckConformance
+from harness.wire.messages import Context
 from harness.worker import backends
-from harness.worker.client import Misshapen, client_for, one_each
-from harness.worker.job import describe_error
 from harness.worker.jobs import cell, runs
-from harness.worker.probes.common import output_of
 
 _LIMIT = 3
 

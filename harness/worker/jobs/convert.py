@@ -3,10 +3,10 @@
 import pkgutil
 from pathlib import Path
 
-from harness.errors import BrokenLibrary
-from harness.jobs import Convert
-from harness.messages import Context
-from harness.worker.job import describe_error
+from harness.support.errors import BrokenLibrary
+from harness.wire.failures import describe_error
+from harness.wire.jobs import Convert
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
 
 

@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-from harness.jobs import Describe
-from harness.messages import Context
-from harness.shape import Shape
-from harness.worker import architecture
+from harness.reference import architecture, plans
+from harness.reference.miniature import head_counts
+from harness.wire.jobs import Describe
+from harness.wire.messages import Context
+from harness.wire.shape import Shape
 from harness.worker.jobs import runs
-from harness.worker.miniature import head_counts
-from harness.worker.reference import plans
 
 _MXFP4_BITS = 4.25  # with a scale of one byte for every 32 weights
 

@@ -1,7 +1,7 @@
 """Whether a backend's library imports, and whether it can use the GPU."""
 
-from harness.jobs import TryBackend
-from harness.messages import Context
+from harness.wire.jobs import TryBackend
+from harness.wire.messages import Context
 from harness.worker import backends
 from harness.worker.jobs import runs
 

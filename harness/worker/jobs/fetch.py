@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from harness.errors import HarnessError
-from harness.files import digest, read_json, refuse_impostor, write_json
-from harness.jobs import Fetch, Fetched
-from harness.messages import Context
 from harness.protocol import Unsupported
-from harness.worker import trust
-from harness.worker.job import describe_error, is_disk_full
+from harness.support import trust
+from harness.support.errors import HarnessError
+from harness.support.files import digest, read_json, refuse_impostor, write_json
+from harness.wire.failures import describe_error, is_disk_full
+from harness.wire.jobs import Fetch, Fetched
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
 
 _TOKENIZER = (
@@ -110,7 +110,7 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
     fingerprint = base.fingerprint | {"weights": digest([base.fingerprint["weights"], own])}
 
     def merge(folder: Path) -> None:
-        from harness.worker.adapters import merge
+        from harness.reference.adapters import merge
 
         context.progress("merging the adapter")
         merge(Path(base.path), adapter, folder)

@@ -10,18 +10,18 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from harness.files import read_json
-from harness.jobs import FindHead
-from harness.messages import Context
+from harness.probes.client import client_for
 from harness.protocol import Unsupported
+from harness.reference.model import load_reference
+from harness.support import trust
+from harness.support.files import read_json
+from harness.trace.checksums import layer_of
 from harness.trace.golden import Entry, load_golden
 from harness.trace.head import ACTIVATIONS, POOLINGS, Head, Layer, pool, save_head
-from harness.trace.weights import layer_of
-from harness.worker import trust
-from harness.worker.client import client_for
-from harness.worker.job import describe_error
+from harness.wire.failures import describe_error
+from harness.wire.jobs import FindHead
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
-from harness.worker.reference.model import load_reference
 
 
 @runs(FindHead)

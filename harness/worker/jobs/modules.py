@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from harness.jobs import WatchModules
-from harness.messages import Context
+from harness.probes.client import client_for
 from harness.protocol import Unsupported
 from harness.trace import store
-from harness.worker.client import client_for
+from harness.wire.jobs import WatchModules
+from harness.wire.messages import Context
 from harness.worker.jobs import cell, runs
 
 

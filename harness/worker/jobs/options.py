@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.jobs import VaryOptions
-from harness.messages import Context
+from harness.probes.client import client_for
+from harness.reference import architecture
+from harness.reference.model import load_reference
 from harness.trace import store
 from harness.trace.golden import load_golden
-from harness.worker import architecture
-from harness.worker.client import client_for
+from harness.wire.jobs import VaryOptions
+from harness.wire.messages import Context
 from harness.worker.jobs import rounded, runs
-from harness.worker.reference.model import load_reference
 
 # What an engine that does not read an option is likely to have built in, beside the default.
 _USUAL: dict[str, tuple[Any, ...]] = {

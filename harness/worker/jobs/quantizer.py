@@ -2,10 +2,10 @@
 
 from transformers.quantizers import AutoHfQuantizer
 
-from harness.errors import HarnessError
-from harness.jobs import CheckQuantizer
-from harness.messages import Context
-from harness.worker.job import describe_error
+from harness.support.errors import HarnessError
+from harness.wire.failures import describe_error
+from harness.wire.jobs import CheckQuantizer
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
 
 

@@ -7,22 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from harness.errors import HarnessError
-from harness.jobs import RecordGolden, RecordingInputs
-from harness.messages import Context
+from harness.probes.client import BackendClient
 from harness.protocol import Load
+from harness.reference import architecture, rounding
+from harness.reference.model import WholeModel, cuda_is_usable, reference_options
+from harness.reference.recording import RECORDINGS
+from harness.reference.recording.text import search_again
+from harness.reference.recording.weights import describe_weights
+from harness.support.errors import HarnessError
+from harness.tokenizer import tokenizing
+from harness.trace.checksums import Weight
 from harness.trace.golden import Beam, Entry, Facts, Golden, Input, save_golden
 from harness.trace.noise import BUILT_IN_NOISES, WITHOUT_OVERFLOW, Noise, fold, measure_noise, stored_only
 from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
-from harness.trace.weights import Weight
-from harness.worker import architecture, memory, rounding, tokenizing
-from harness.worker.client import BackendClient
-from harness.worker.job import imported_versions
+from harness.wire.jobs import RecordGolden, RecordingInputs
+from harness.wire.messages import Context
+from harness.worker import memory
 from harness.worker.jobs import runs
-from harness.worker.recording import RECORDINGS
-from harness.worker.recording.text import search_again
-from harness.worker.recording.weights import describe_weights
-from harness.worker.reference.model import WholeModel, cuda_is_usable, reference_options
+from harness.worker.process import imported_versions
 
 _STEPS_OF_THE_REFERENCE = 5  # generating, the sketches, the beams, the weights and float32's noise
 

@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from harness.jobs import Rounding, RunRounded
-from harness.messages import Context
+from harness.probes.client import client_for
 from harness.protocol import Unsupported
+from harness.reference import rounding
+from harness.reference.model import load_reference
+from harness.reference.recording.text import search_again
 from harness.trace import store
 from harness.trace.closeness import Closeness
 from harness.trace.golden import load_golden
-from harness.worker import backends, own_weights, rounding
-from harness.worker.client import client_for
+from harness.weights import pairing as own_weights
+from harness.weights.types import OwnStorage
+from harness.wire.jobs import Rounding, RunRounded
+from harness.wire.messages import Context
+from harness.worker import backends
 from harness.worker.jobs import runs
-from harness.worker.precisions import OwnStorage
-from harness.worker.recording.text import search_again
-from harness.worker.reference.model import load_reference
 
 
 @runs(RunRounded)

@@ -9,17 +9,17 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from harness.errors import HarnessError
-from harness.files import write_json
-from harness.jobs import Seed
-from harness.messages import Context
-from harness.seeded_tokens import special_ids
+from harness.reference import architecture
+from harness.reference.miniature import shrink
+from harness.reference.seeded_tokenizer import write_tokenizer
+from harness.reference.seeded_tokens import special_ids
+from harness.support.errors import HarnessError
+from harness.support.files import write_json
 from harness.trace import stream
 from harness.trace.sketch import SLICES
-from harness.worker import architecture
+from harness.wire.jobs import Seed
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
-from harness.worker.miniature import shrink
-from harness.worker.seeded_tokenizer import write_tokenizer
 
 # Default initialisation hides faults: attention is flat, biases are zero, and norms do nothing.
 LINEAR_GAIN = 1.5

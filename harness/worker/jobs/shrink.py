@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from harness.files import read_json, write_json
-from harness.jobs import Shrink, Shrunk
-from harness.messages import Context
+from harness.probes.batches import MOST_ROWS
+from harness.probes.client import client_for
+from harness.reference import architecture
+from harness.reference.model import load_reference
+from harness.support.files import read_json, write_json
 from harness.trace.golden import Golden, Input
 from harness.trace.sketch import Floats
-from harness.worker import architecture
-from harness.worker.batches import MOST_ROWS
-from harness.worker.client import client_for
+from harness.wire.jobs import Shrink, Shrunk
+from harness.wire.messages import Context
 from harness.worker.jobs import cell, rounded, runs
-from harness.worker.reference.model import load_reference
 
 _PLAIN = 0.1  # a shrunk input keeps at least this fraction of the error
 

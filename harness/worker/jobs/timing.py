@@ -5,12 +5,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from harness.jobs import TimeRequests, Timing
-from harness.messages import Context
+from harness.probes.client import client_for
 from harness.protocol import Search
 from harness.trace.golden import Entry
+from harness.wire.jobs import TimeRequests, Timing
+from harness.wire.messages import Context
 from harness.worker import memory
-from harness.worker.client import client_for
 from harness.worker.jobs import cell, runs
 
 MOST_REQUESTS = 32

@@ -1,9 +1,9 @@
 """Tokenizes a case's prompts under this environment's transformers."""
 
-from harness.jobs import Tokenize
-from harness.messages import Context
+from harness.tokenizer.tokenizing import load_tokenizer, tokenize
+from harness.wire.jobs import Tokenize
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
-from harness.worker.tokenizing import load_tokenizer, tokenize
 
 
 @runs(Tokenize)

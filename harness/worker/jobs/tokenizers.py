@@ -9,15 +9,15 @@ from typing import Any
 
 import tokenizers
 
-from harness.errors import HarnessError
-from harness.files import read_json
-from harness.jobs import CompareTokenizers, Prompt
-from harness.messages import Context
-from harness.printable import quoted
-from harness.worker.job import describe_error
+from harness.support.errors import HarnessError
+from harness.support.files import read_json
+from harness.support.printable import quoted
+from harness.tokenizer.base import OwnTokenizer
+from harness.tokenizer.tokenizing import load_tokenizer
+from harness.wire.failures import describe_error
+from harness.wire.jobs import CompareTokenizers, Prompt
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
-from harness.worker.own_tokenizer import OwnTokenizer
-from harness.worker.tokenizing import load_tokenizer
 
 Difference = tuple[str, str]
 

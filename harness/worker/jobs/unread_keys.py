@@ -7,11 +7,11 @@ from typing import Any
 
 import transformers
 
-from harness.errors import HarnessError
-from harness.jobs import FindUnreadKeys
-from harness.messages import Context
-from harness.spelling import nearest
-from harness.worker import architecture
+from harness.reference import architecture
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
+from harness.wire.jobs import FindUnreadKeys
+from harness.wire.messages import Context
 from harness.worker.jobs import runs
 
 _ROOT = Path(transformers.__file__).parent

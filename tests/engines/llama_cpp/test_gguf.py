@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
-from harness import api, registry
-from harness.errors import HarnessError
+from harness import registry
+from harness.runner.run import Run
+from harness.support.errors import HarnessError
 from harness.trace import stream
 from tests.engines.extras import needs
 from tests.helpers import make_case, probes, verdicts
@@ -184,12 +185,12 @@ def test_a_users_backend_that_serves_a_quantized_file_keeps_its_own_options(made
     sound = Fault("none", "a backend that only hands on", "llama", "pass", backend="tests.planted.engines:Engine")
     variant = {"backend": "llama.cpp", "dtypes": ["float32", "int8"], "convert": {"quantization": "Q5_0"}}
     case = pool.wait(planted_artifact(sound, variant, tmp_path, pool, settings))
-    cells = api.run_cases([case], pool, settings).cells
+    cells = Run(pool, settings).run_cases([case]).cells
     assert [(cell.verdict, probes(cell)["weights"]) for cell in cells] == [("pass", "pass")] * 2
 
 
 def test_an_ignored_end_token_shows_though_4_bits_change_the_text(pool, settings, tmp_path):
     (fault,) = [fault for fault in FAULTS if fault.name == "a given end token ignored"]
     case = pool.wait(planted_artifact(fault, gguf("Q4_0", ["float32"]), tmp_path, pool, settings, seed=2))
-    (cell,) = api.run_cases([case], pool, settings).cells
+    (cell,) = Run(pool, settings).run_cases([case]).cells
     assert probes(cell)["stopping"] == "mismatch"

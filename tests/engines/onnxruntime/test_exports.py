@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from harness import registry
-from harness.errors import HarnessError
+from harness.support.errors import HarnessError
 from tests.engines.extras import needs
 from tests.helpers import probes, verdicts
 from tests.models import BERT, GPT2, T5

@@ -1,0 +1,1 @@
+"""Package indexes, environments and compilers."""

@@ -1,0 +1,151 @@
+"""What a config says about its model, without any weights."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from harness.reference.seeded_tokens import ROBERTAS
+from harness.support import trust
+from harness.support.errors import HarnessError
+from harness.support.files import read_json, write_json
+from harness.wire.failures import describe_error
+
+# Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
+NOT_OF_THE_MODEL = re.compile(
+    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
+    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden|"
+    "dtype|label|task_specific|model_type|_version|^mask_|spec_augment"
+)
+AUTO_CLASSES = {
+    "decoder": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "encoder": "AutoModel",
+    "speech": "AutoModelForSpeechSeq2Seq",
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A length past which the model behaves differently."""
+
+    name: str
+    length: int
+
+
+def read_config(values: dict[str, Any]) -> Any:
+    """Goes through a file, because configs are read differently from how they are constructed."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), {key: value for key, value in values.items() if key != "auto_map"})
+        _know(values, own_code=False)
+        return config_in(folder)
+
+
+def config_in(path: str) -> Any:
+    values = read_json(Path(path, "config.json"))
+    _know(values, own_code=trust.remote_code and "auto_map" in values)
+    try:
+        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust.remote_code)
+    except Exception as error:
+        raise HarnessError(f"transformers refuses the model's config. {describe_error(error)}") from error
+
+
+def task_of(config: Any) -> str:
+    kind, own = config.model_type, getattr(config, "auto_map", {}) if trust.remote_code else {}
+    if kind == "whisper":
+        return "speech"
+    if config.is_encoder_decoder:
+        if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES or "AutoModelForSeq2SeqLM" in own:
+            return "encoder-decoder"
+    elif kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "encoder"
+    elif kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in own:
+        return "decoder"
+    raise HarnessError(f"A {kind} model is not a text generator, a text encoder or Whisper, so it cannot be checked.")
+
+
+def head_of(config: Any) -> str:
+    """Of an encoder that was trained for a task. A head of pre-training is no part of what users run."""
+    named = re.search(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$", (config.architectures or [""])[0])
+    return named[1] if named and task_of(config) == "encoder" else ""
+
+
+def auto_class(config: Any) -> Any:
+    return getattr(transformers, AUTO_CLASSES[task_of(config)])
+
+
+def start_id(declared: Any, config: Any) -> int | None:
+    """What an encoder-decoder's output starts from, by its generation config first."""
+    names = ("decoder_start_token_id", "bos_token_id")
+    found = (getattr(source, name, None) for name in names for source in (declared, config))
+    return next((token for token in found if token is not None), None)
+
+
+def skeleton(config: Any) -> Any:
+    """The model's modules and shapes, with no memory behind them."""
+    model_class = auto_class(config)
+    try:
+        with torch.device("meta"):
+            model = model_class.from_config(config, trust_remote_code=trust.remote_code)
+    except Exception as error:
+        raise HarnessError(f"transformers cannot build a model from this config. {describe_error(error)}") from error
+    model.tie_weights()
+    return model
+
+
+def settings(config: Any, *keys: str) -> list[Any]:
+    """The values of these keys anywhere in the config's text model, nested ones included."""
+
+    def walk(values: dict[str, Any]) -> Iterator[Any]:
+        for key, value in values.items():
+            if isinstance(value, dict):
+                yield from () if key in ("vision_config", "audio_config") else walk(value)
+            elif key in keys and value is not None:
+                yield value
+
+    return list(walk(config.to_dict()))
+
+
+def length_limits(config: Any) -> list[Limit]:
+    keys = {
+        "sliding window": ("sliding_window", "attention_chunk_size", "window_size"),
+        "original RoPE length": ("original_max_position_embeddings",),
+        "farthest relative bucket": ("relative_attention_max_distance",),
+    }
+    if False in settings(config, "use_sliding_window"):
+        del keys["sliding window"]
+    if _stretches(config):
+        keys["original RoPE length"] += ("max_position_embeddings",)
+    longest = max_length(config) or float("inf")
+    limits = {Limit(name, value) for name, names in keys.items() for value in settings(config, *names)}
+    return sorted((x for x in limits if 0 < x.length < longest), key=lambda x: (x.length, x.name))
+
+
+def max_length(config: Any) -> int | None:
+    """The most tokens that the model takes. T5's `n_positions` is a leftover that nothing reads."""
+    if _stretches(config) or settings(config, "relative_attention_num_buckets"):
+        return None
+    if config.model_type in ROBERTAS:
+        return int(config.max_position_embeddings - config.pad_token_id - 1)
+    return min(settings(config, "max_position_embeddings", "n_positions", "max_seq_len"), default=None)
+
+
+def _stretches(config: Any) -> bool:
+    return "dynamic" in settings(config, "rope_type", "type")
+
+
+def _know(values: dict[str, Any], *, own_code: bool) -> None:
+    if own_code or values.get("model_type") in transformers.CONFIG_MAPPING:
+        return
+    mend = "Check `model_type`, or upgrade transformers."
+    if "auto_map" in values:
+        mend = "It brings its own code, which runs only at full size, and with `trust_remote_code`."
+    raise HarnessError(
+        f"transformers {transformers.__version__} has no model type {values.get('model_type')!r}. {mend}"
+    )

@@ -1,0 +1,68 @@
+"""What every task's recording starts from, and what it has to give."""
+
+from typing import Any
+
+from harness.probes import audio
+from harness.probes.client import BackendClient
+from harness.reference.recording.inputs import InputBuilder
+from harness.support.errors import HarnessError
+from harness.tokenizer import tokenizing
+from harness.trace.golden import Beam, Choices, Entry, Input
+from harness.wire.jobs import RecordingInputs
+
+
+class Recording:
+    takes_audio = takes_pairs = False
+    audio_shape: tuple[int, ...] = ()
+
+    def __init__(self, path: str, config: Any, given: RecordingInputs) -> None:
+        if given.audio and not self.takes_audio:
+            raise HarnessError(f"A {config.model_type} model takes text, not audio. Give it prompts.")
+        if given.own_prompts and self.takes_audio:
+            raise HarnessError(f"A {config.model_type} model takes audio, not text. Give it audio files.")
+        if not self.takes_pairs and any(isinstance(prompt, dict) for prompt in given.prompts):
+            raise HarnessError(f"Only encoders take pairs of texts, and this is a {config.model_type} model.")
+        self._config, self._given, self.tokenizer = config, given, tokenizing.load_tokenizer(path)
+        self._declared = tokenizing.declared_generation(path, config)
+        self._source = InputBuilder(config, self.tokenizer)
+        self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
+        self.prefix: list[int] = []
+        self.start_id: int | None = None
+        self.clips: dict[str, audio.Samples] = {}
+        self.unreached: list[str] = []
+        self.beams: list[Beam] = []
+        self.choices: list[Choices] = []
+        self.set_up()
+
+    @property
+    def end_ids(self) -> list[int]:
+        return tokenizing.end_ids_of(self.tokenizer, self._declared)
+
+    def special_ids(self) -> dict[str, int]:
+        special = {role: getattr(self.tokenizer, f"{role}_token_id") for role in ("pad", "unk", "bos")}
+        if self.start_id is not None:
+            special |= {"bos": None, "start": self.start_id}
+        return {role: token for role, token in special.items() if token is not None}
+
+    def set_up(self) -> None:
+        """Whatever can be refused, or has to be known, before the weights are loaded."""
+
+    def inputs(self, client: BackendClient) -> list[Input]:
+        """Each group's together."""
+        raise NotImplementedError
+
+    def width(self, outputs: int, inputs: list[Input]) -> int:
+        return outputs
+
+    def search(self, client: BackendClient, entries: list[Entry]) -> None:
+        """Records what depends on the entries."""
+
+    def _text(self, *, new_tokens: int) -> list[Input]:
+        given = self._given
+        texts = [tokenizing.plain_text(prompt) for prompt in given.prompts]
+        if given.seeded:
+            # A seeded model knows no words, so each word stands for one id.
+            rows = [[self._source.draw(word, 1)[0] for word in text.split()] for text in texts]
+        else:
+            rows = tokenizing.tokenize(self.tokenizer, given.prompts, given.source_language, given.target_language)
+        return self._source.text(texts, rows, new_tokens)

@@ -1,0 +1,78 @@
+"""Whisper: the transcript with and without timestamps, and the language."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from harness.probes import audio
+from harness.probes.client import BackendClient
+from harness.reference.recording.common import Recording
+from harness.support.errors import HarnessError
+from harness.tokenizer import tokenizing
+from harness.trace.golden import Choices, Input
+
+# Each input costs a pass of the encoder over 30 s, so there are few, with longer targets.
+RANDOM_TARGETS = {audio.REVERSED: 24, audio.DELAYED: 40}
+LONG_TARGET = 136
+RIVALS = 8
+
+
+class SpeechRecording(Recording):
+    takes_audio = True
+
+    def set_up(self) -> None:
+        given, config = self._given, self._config
+        self.audio_shape = (config.num_mel_bins, 2 * config.max_source_positions)
+        self._most = config.max_target_positions // 2  # the other half is for the text so far
+        if given.max_new_tokens > self._most:
+            raise HarnessError(f"This model writes at most {self._most} tokens a window. Lower max_new_tokens.")
+        if given.target_language not in (None, "en"):
+            raise HarnessError('Whisper translates only into English. Set target_language to "en", or remove it.')
+        self._windows = {} if given.audio else {audio.BUILT_IN: "the built-in clip"}
+        size = self.audio_shape[1] * audio.HOP
+        for path in map(Path, given.audio):
+            samples = audio.read_audio(path)
+            for start in range(0, len(samples), size):
+                self.clips[name := f"clip {len(self.clips) + 1}"] = samples[start : start + size]
+                self._windows[name] = f"{path.name}, from {start / audio.RATE:g} s"
+
+    def inputs(self, client: BackendClient) -> list[Input]:
+        windows = [
+            Input(name=f"clip {number}", group="text", prompt=[], clip=clip, text=text)
+            for number, (clip, text) in enumerate(self._windows.items(), 1)
+        ]
+        text = [self._transcribed(client, window) for window in windows]
+
+        def drawn(name: str, group: str, clip: str, length: int) -> Input:
+            target = self._source.draw(f"{name}/target", min(length, self._most))
+            return Input(name=name, group=group, prompt=text[0].prompt, target=target, clip=clip)
+
+        random = [drawn(f"random {n}", "random", *each) for n, each in enumerate(RANDOM_TARGETS.items(), 1)]
+        return [*text, *random, drawn(f"long {LONG_TARGET}", "long", audio.BUILT_IN, LONG_TARGET)]
+
+    def _transcribed(self, client: BackendClient, window: Input) -> Input:
+        client.tick()
+        speech, named = client.backend.task, self.tokenizer.convert_tokens_to_ids
+        prompt = [named("<|startoftranscript|>")]
+        if speech.languages:
+            (shares,) = speech.detect_language([client.request(window)])
+            best, *others = sorted(shares, key=shares.get, reverse=True)[:RIVALS]
+            rivals = {str(token): math.log(shares[best] / shares[token]) for token in others if shares[token]}
+            self.choices.append(
+                Choices(
+                    probe="language",
+                    entry=window.name,
+                    prompt=prompt.copy(),
+                    tokens=[best],
+                    rivals=[rivals],
+                    score=math.log(shares[best]),
+                )
+            )
+            given = None if self._given.seeded else self._given.source_language
+            prompt.append(tokenizing.language_id(self.tokenizer, given) if given else best)
+            prompt.append(named("<|translate|>" if self._given.target_language else "<|transcribe|>"))
+        for probe, start in (("timestamps", prompt), ("greedy", [*prompt, named("<|notimestamps|>")])):
+            window = replace(window, prompt=start)
+            tokens, steps = speech.choose(client.request(window), self._given.max_new_tokens, RIVALS)
+            self.choices.append(Choices(probe=probe, entry=window.name, prompt=start, tokens=tokens, rivals=steps))
+        return replace(window, target=tokens)

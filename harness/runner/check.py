@@ -1,0 +1,49 @@
+"""Makes a case of what `check` and `compare` are given in place of a case file."""
+
+from pathlib import Path
+from typing import Any
+
+from harness import registry
+from harness.case.case import Case, build_case
+from harness.cluster.pool import Pool
+from harness.runner.options import CheckOptions, Settings
+from harness.runner.plan import choose_device
+from harness.support.errors import HarnessError
+
+
+def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
+    engine = registry.for_check(asked.engine, asked.converted)
+    return case_with(asked, {engine.variant_name or engine.name: variant_for_check(asked, pool, settings)})
+
+
+def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
+    reference = Path(asked.reference)
+    swapped = asked.converted and any(asked.converted.glob("*.safetensors")) and not registry.owner_of(asked.converted)
+    if swapped and not any(reference.glob("*.safetensors")) and (owner := registry.owner_of(reference)):
+        raise HarnessError(f"{reference} is for {owner.title}. Name the original model first, and then its conversion.")
+    engine = registry.for_check(asked.engine, asked.converted)
+    variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": len(pool.cluster.resources) > 1}
+    if asked.converted:
+        engine.check_artifact(asked.converted)
+        dtypes = engine.dtypes_for(asked.converted, choose_device(settings, pool.cluster))
+        return variant | {"path": str(asked.converted), "dtypes": dtypes}
+    rounded = [dtype for dtype in settings.dtypes if dtype != "float32"]
+    return variant | {"convert": engine.storing(rounded[0]) if rounded and not engine.rounds_at_load else {}}
+
+
+def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
+    inputs = {key: getattr(asked, key) for key in ("source_language", "target_language", "long_cap", "max_new_tokens")}
+    inputs |= {"file": asked.prompts and str(asked.prompts), "audio": list(map(str, asked.audio))}
+    reference = {key: getattr(asked, key) for key in ("revision", "tokenizer", "trust_remote_code")}
+    return build_case(
+        {
+            "reference": reference | {"model": asked.reference},
+            "inputs": {key: value for key, value in inputs.items() if value is not None},
+            "variants": variants,
+        },
+        name=Path(asked.reference).resolve().name,
+        folder=Path.cwd(),
+        source="check",
+        command=("check", *asked.arguments()),
+        has_file=False,
+    )

@@ -1,0 +1,134 @@
+"""The options of a run, each declared once for the commands, pytest and Python."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, Self
+
+from harness.report.superseding import DEFAULT_REPORT_DIR
+from harness.support.dtypes import parse_dtype
+from harness.support.errors import HarnessError
+from harness.support.spelling import nearest
+
+DEVICES = ("auto", "cpu", "cuda")
+DEFAULT_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a field is given. Its flag is its name, with - for _."""
+
+    parse: type  # of one value on a command line
+    help: str
+    metavar: str | None = None
+    commas: bool = False  # several values, as A,B
+    repeated: bool = False  # several values, by giving the flag again
+    pytest_flag: str = ""  # projects and other plugins have a --device, a --timeout and a --strict of their own
+
+    def read(self, value: Any) -> Any:
+        """From a command line's form or from Python's."""
+        if self.commas and isinstance(value, str):
+            return tuple(part.strip() for part in value.split(",") if part.strip())
+        if self.commas or self.repeated:
+            return tuple(map(self.parse, [value] if isinstance(value, str | PathLike) else value))
+        if isinstance(value, PathLike) and self.parse is str:
+            return fspath(value)
+        return Path(value) if self.parse is Path else value
+
+
+def option(default: Any, parse: type, help: str, metavar: str | None = None, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(parse, help, metavar, **more)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    @classmethod
+    def declared(cls) -> Iterator[tuple[str, Any, Option]]:
+        """Each option's name, its default, and how it is given."""
+        return ((x.name, x.default, x.metadata["option"]) for x in fields(cls) if "option" in x.metadata)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], **others: Any) -> Self:
+        """Takes those of the given values that are its own. None stands for the default."""
+        values = {name: how.read(given[name]) for name, _, how in cls.declared() if given.get(name) is not None}
+        return cls(**values, **others)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    # By default, the size of the MPI job, or 1.
+    ranks: int | None = option(None, int, "Run every degree from 1 to N. Starts mpirun.", "N", pytest_flag="--ranks")
+    dtypes: tuple[str, ...] = option((), str, "Only these dtypes.", "A,B", commas=True)
+    variants: tuple[str, ...] = option((), str, "Only these variants.", "A,B", commas=True)
+    device: str = option("auto", str, "cuda never falls back.", "auto|cpu|cuda", pytest_flag="--harness-device")
+    timeout: float = option(
+        DEFAULT_TIMEOUT,
+        float,
+        "With no progress for this long, a cell hangs.",
+        "SECONDS",
+        pytest_flag="--harness-timeout",
+    )
+    miniature: bool = option(
+        False, bool, "Run a small seeded model of the same architecture.", pytest_flag="--miniature"
+    )
+    frozen: bool = option(False, bool, "Never record a missing golden.", pytest_flag="--frozen")
+    strict: bool = option(False, bool, "Allow no skipped cell or required probe.", pytest_flag="--harness-strict")
+    goldens: Path | None = option(None, Path, "Where goldens lie.", "DIR", pytest_flag="--harness-goldens")
+    report_dir: Path = option(
+        DEFAULT_REPORT_DIR, Path, "Where the report goes.", "DIR", pytest_flag="--harness-report-dir"
+    )
+
+    def __post_init__(self) -> None:
+        if self.ranks is not None and self.ranks < 1:
+            raise HarnessError(f"--ranks is {self.ranks}. Give 1 or more.")
+        if not self.timeout > 0:
+            raise HarnessError(f"--timeout is {self.timeout:g}. Give a number of seconds above 0.")
+        if self.device not in DEVICES:
+            raise HarnessError(f"--device is {self.device!r}. Choose from: {', '.join(DEVICES)}.")
+        for folder in filter(None, (self.report_dir, self.goldens)):
+            for file in filter(Path.is_file, (folder, *folder.parents)):
+                raise HarnessError(f"{file} is a file, so {folder} cannot be a folder. Name another.")
+        try:
+            object.__setattr__(self, "dtypes", tuple(dict.fromkeys(map(parse_dtype, self.dtypes))))
+        except ValueError as error:
+            raise HarnessError(f"--dtypes: {error}") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(Options):
+    """What `check` is given in place of a case file."""
+
+    reference: str
+    converted: Path | None = None
+    engine: str | None = option(None, str, "The engine. Default: the one whose artifact CONVERTED is.", "NAME")
+    revision: str | None = option(None, str, "The hub model's branch, tag or commit.", "REV")
+    prompts: Path | None = option(None, Path, "A .txt, .jsonl, .csv or .tsv file.", "FILE")
+    audio: Sequence[Path] = option((), Path, "For Whisper: WAV, FLAC or MP3. Repeatable.", "FILE|FOLDER", repeated=True)
+    source_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
+    target_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
+    max_new_tokens: int | None = option(None, int, "The longest output. Default: 24.", "N")
+    tokenizer: str | None = option(None, str, "For a checkpoint that was saved without one.", "MODEL")
+    long_cap: int | None = option(None, int, "The longest probe. Default: 1024.", "TOKENS")
+    trust_remote_code: bool = option(False, bool, "Run code that comes with the model.")
+
+    def arguments(self) -> Iterator[str]:
+        """The command line that gives these again."""
+        yield self.reference
+        if self.converted:
+            yield str(self.converted)
+        for name, _, how in self.declared():
+            for value in filter(None, getattr(self, name) if how.repeated else [getattr(self, name)]):
+                yield flag_of(name)
+                if how.parse is not bool:
+                    yield str(value)
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def refuse_unknown(given: Mapping[str, Any], *kinds: type[Options]) -> None:
+    known = [name for kind in kinds for name, _, _ in kind.declared()]
+    for name in given.keys() - known:
+        raise HarnessError(f"There is no option {name!r}. {nearest(name, known)}")

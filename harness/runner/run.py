@@ -1,0 +1,149 @@
+"""One run of some cases, from their plans to the report. Every way in goes through it."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from harness.case.case import Case
+from harness.cluster.pool import Pool
+from harness.compare.verdict import SkipCause
+from harness.report.blame import blame
+from harness.report.files import write_all
+from harness.report.model import CellResult, Report, drop_other_traces, save_report
+from harness.report.status import conclude, exit_status
+from harness.report.superseding import UNFINISHED, drop_drawn
+from harness.report.terminal import Display
+from harness.runner.cells import CaseRun, Libraries
+from harness.runner.options import Settings
+from harness.runner.plan import CellKey, Planned, cells_of, check_selection
+from harness.runner.prepare import Prepared, prepare
+from harness.support.errors import HarnessError
+
+T = TypeVar("T")
+
+_NOT_RUN = "the run ended before this cell had its verdict"
+
+
+class Run:
+    """Keeps `report.json` true at every moment: a cell is a skip until its verdict is in."""
+
+    def __init__(self, pool: Pool, settings: Settings, display: Display | None = None) -> None:
+        self.pool, self.settings, self._display = pool, settings, display
+        self.report = Report(finished=False, incomplete=[UNFINISHED])
+        self.resumable: dict[str, CellResult] = {}  # results to keep, by their identity
+        self._runs: list[tuple[CaseRun, slice]] = []
+        if display:
+            pool.on_change = display.running
+
+    @property
+    def case_runs(self) -> list[CaseRun]:
+        return [run for run, _ in self._runs]
+
+    def run_cases(self, cases: list[Case], *, named: bool = True) -> Report:
+        check_selection(cases, self.settings)
+        prepared = prepare_all(cases, self.pool, self.settings)
+        with self.guarded():
+            tasks = [task for each in prepared for task in self.start(each).values()]
+            self.save()
+            self.pool.wait(all_of(tasks))
+        return self.finish(named=named)
+
+    def start(
+        self,
+        prepared: Prepared,
+        libraries: Libraries | None = None,
+        *,
+        plan: list[Planned] | None = None,
+        settings: Settings | None = None,
+    ) -> dict[CellKey, asyncio.Task[CellResult]]:
+        run, cells = (
+            CaseRun(prepared, self.pool, settings or self.settings, libraries or Libraries()),
+            self.report.cells,
+        )
+        plan = plan or prepared.plan
+        rows = {planned.cell: row for row, planned in enumerate(plan, len(cells))}
+        self._runs.append((run, slice(len(cells), len(cells) + len(plan))))
+        cells += [run.skip(cell, SkipCause.UNFINISHED, _NOT_RUN) for cell in rows]
+        for note in prepared.notes:
+            self.note(note)
+        if self._display:
+            self._display.expect(len(cells))
+
+        def keep(result: CellResult) -> None:
+            cells[rows[CellKey(result.variant, result.dtype, result.ranks)]] = result
+            blame([cell for cell in cells if cell.case == result.case])
+            if result.identity not in self.resumable:
+                self.save()
+            if self._display:
+                self._display.result(result)
+
+        return run.start(plan, keep, self.resumable)
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+            if self._display:
+                self._display.note(text)
+
+    def save(self) -> None:
+        # What an interrupted run had reached stays on disk until this one reaches it again.
+        reached = {cell.identity for cell in self.report.cells}
+        waiting = [cell for identity, cell in self.resumable.items() if identity not in reached]
+        kept = {(cell.place, cell.libraries): cell for cell in waiting}
+        cells = [kept.get((cell.place, cell.libraries), cell) if not cell.ran else cell for cell in self.report.cells]
+        self.report.exit_status = exit_status(self.report.cells, incomplete=self.report.incomplete)
+        drop_drawn(self.settings.report_dir)
+        save_report(self.report.model_copy(update={"cells": cells}), self.settings.report_dir)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Ctrl-C ends the block and keeps the results; an error is written into the report, and raised."""
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                yield
+        except HarnessError as error:
+            if self.report.cells:
+                self.report.errors, self.report.incomplete = [str(error)], []
+                write_all(conclude(self.report), self.settings.report_dir)
+            raise
+        finally:
+            self.pool.cancel()
+
+    def finish(self, *, named: bool, incomplete: Sequence[str] = ()) -> Report:
+        """`named`: the cases were asked for by name, so a miniature is not what was asked for."""
+        report, reasons = self.report, list(incomplete)
+        report.finished = all(cell.skip_cause is not SkipCause.UNFINISHED for cell in report.cells)
+        for run, rows in self._runs:
+            if run.prepared.fell_back and (named or run.settings.strict):
+                reasons.append(f"only the miniature of {run.case.name} ran. Pass --miniature if that is enough.")
+            reasons += self._unused_gpus(run, report.cells[rows])
+        report.incomplete = reasons
+        write_all(conclude(report), self.settings.report_dir)
+        drop_other_traces(report, self.settings.report_dir)
+        return report
+
+    def _unused_gpus(self, run: CaseRun, cells: Sequence[CellResult]) -> Iterable[str]:
+        gpus = len(self.pool.cluster.gpus)
+        for name in dict.fromkeys(cell.variant for cell in cells):
+            sharded = [cell for cell in cells if cell.variant == name and 1 < cell.ranks <= gpus]
+            wanted = any(not cell.impossible for cell in sharded) if sharded else run.settings.ranks is None
+            possible = run.prepared.device == "cuda" and gpus > 1 and run.case.variants[name].tensor_parallel
+            if possible and wanted and not any(cell.ran and cell.device == "cuda" for cell in sharded):
+                why = "See its skips." if sharded else f"Pass --ranks {gpus}."
+                yield f"the variant {name} of {run.case.name} was not sharded, though there are {gpus} GPUs. {why}"
+
+
+def prepare_all(cases: list[Case], pool: Pool, settings: Settings) -> list[Prepared]:
+    ranks = settings.ranks or len(pool.cluster.resources)
+    chosen = [(case, cells) for case in cases if (cells := cells_of(case, settings, ranks))]
+    try:
+        return pool.wait(all_of(prepare(case, cells, pool, settings) for case, cells in chosen))
+    except BaseException:
+        pool.cancel()
+        raise
+
+
+async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """`gather` needs the running loop, which only a coroutine has."""
+    return await asyncio.gather(*awaitables)

@@ -1,0 +1,18 @@
+"""The dtypes that a cell can compute in, and how people spell them."""
+
+from harness.support.spelling import nearest
+
+DTYPES = ("float32", "float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_bfloat16")
+_ALIASES = {
+    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    "bf16": "bfloat16",
+}
+
+
+def parse_dtype(text: str) -> str:
+    parts = text.strip().lower().removeprefix("torch.").split("_")
+    dtype = "_".join(_ALIASES.get(part, part) for part in parts)
+    if dtype not in DTYPES:
+        raise ValueError(f"{text!r} is not a dtype. {nearest(text, DTYPES)}")
+    return dtype

@@ -1,0 +1,1 @@
+"""Tokenizers: how prompts become ids, and one comparison with the reference's for every engine."""

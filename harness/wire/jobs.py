@@ -1,0 +1,261 @@
+"""Every kind of job, with its arguments and its result. Paths are strings, and the files that a job writes
+lie in its worker's folder."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.trace.golden import Provenance
+from harness.wire.messages import Job
+from harness.wire.shape import Shape
+
+Prompt = str | list[dict[str, str]] | dict[str, str]  # a text, a conversation, or `text` and `text_pair`
+Config = dict[str, Any]
+Row = dict[str, list[int]]  # a request's prompt, target and token types
+
+
+@dataclass(frozen=True)
+class Fetched:
+    path: str
+    revision: str | None
+    fingerprint: dict[str, str]
+    assembled: bool = False  # from several sources, in the cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetch(Job[Fetched]):
+    module = "fetch"
+    model: str
+    local: bool
+    revision: str | None
+    weights: bool
+    digests: str  # a folder that remembers files' hashes
+    assembled: str  # a folder for models that are put together: with another tokenizer, or with an adapter merged
+    tokenizer: str | None = None  # a folder, or a hub id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Describe(Job[Shape]):
+    module = "describe"
+    config: Config
+    path: str | None  # of a model that brings its own code
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindUnreadKeys(Job[list[str]]):
+    module = "unread_keys"
+    config: Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckQuantizer(Job[None]):
+    module = "quantizer"
+    config: Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seed(Job[None]):
+    module = "seed"
+    config: Config
+    miniature: bool
+    seed: int
+    start: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordingInputs:
+    prompts: list[Prompt]
+    own_prompts: bool  # and not the built-in ones
+    max_new_tokens: int
+    long_cap: int
+    seeded: bool
+    audio: list[str] = field(default_factory=list)
+    source_language: str | None = None
+    target_language: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordGolden(Job[None]):
+    module = "record"
+    path: str
+    inputs: RecordingInputs
+    provenance: Provenance  # the worker adds its versions and its device
+    every_noise: bool  # or only float32's
+    host_memory: int | None  # given where the weights may not fit, and have to be spread or offloaded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenize(Job[list[list[int]]]):
+    module = "tokenize"
+    path: str
+    prompts: list[Prompt]
+    source: str | None
+    target: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareTokenizers(Job[list[tuple[str, str]]]):
+    """Returns each way in which an artifact's own tokenizer differs from the reference's, and an example."""
+
+    module = "tokenizers"
+    reader: str  # module:Class, an OwnTokenizer
+    artifact: str
+    path: str
+    prompts: list[Prompt]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convert(Job[None]):
+    module = "convert"
+    converter: str  # module:function
+    path: str
+    options: Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounding:
+    """Of the reference: by a recipe, a backend's own precision, a built-in noise, or an artifact's weights."""
+
+    recipe: dict[str, str] = field(default_factory=dict)  # each tensor's storage
+    backend: str = ""
+    precision: str = ""
+    noise: str = ""  # one of the built-in ones
+    reader: str = ""  # module:Class, a WeightReader
+    artifact: str = ""
+    options: Config = field(default_factory=dict)  # the variant's `load` table, where it bears on the kernels
+    saturates: bool = False
+    inputs_too: bool = False  # the precision is computed in, and not only stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRounded(Job[None]):
+    module = "rounded"
+    path: str
+    golden: str
+    rounding: Rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindHead(Job[None]):
+    module = "head"
+    path: str
+    golden: str
+    hub_model: str | None  # where sentence-transformers' files have yet to be downloaded
+    revision: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How a cell loads its model."""
+
+    backend: str
+    golden: str
+    path: str
+    dtype: str
+    tp_plan: dict[str, str] | None
+    options: Config
+    decode: Config
+    own_files: bool  # and not the reference's
+    cpu_will_do: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    device: str
+    lacks_cuda: str  # why it is not the device that was asked for
+    gpu: str | None
+    device_bytes: int | None
+    load_peak_bytes: int
+    resident_bytes: int
+    load_seconds: float
+    probe_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunProbes(Job[Measured]):
+    module = "cell"
+    loading: Loading
+    copies: int = 1  # of the model, which share the probes and the threads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    seconds: list[float]  # of each request
+    tokens: int  # generated, or read by an encoder
+    peak_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeRequests(Job[Timing]):
+    module = "timing"
+    keeps_threads = True  # or two rows could be timed on different numbers
+    loading: Loading
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckConformance(Job[dict[str, str]]):
+    """Returns each rule of the protocol, and how the backend breaks it, if it does."""
+
+    module = "conformance"
+    loading: Loading
+
+
+@dataclass(frozen=True, kw_only=True)
+class TryBackend(Job[str]):
+    """Returns why it cannot use the GPU, if it cannot."""
+
+    module = "doctor"
+    backend: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchActivations(Job[list[tuple[str, float]]]):
+    module = "activations"
+    path: str
+    golden: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VaryOptions(Job[None]):
+    module = "options"
+    path: str
+    golden: str
+    entries: list[str]
+    rounding: Rounding | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchModules(Job[None]):
+    module = "modules"
+    loading: Loading
+    entry: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrunk:
+    """The smallest input that still fails."""
+
+    rows: list[Row]  # one batch
+    entries: list[str]  # where the rows come from
+    wrong_row: int = 0
+    before: list[Row] = field(default_factory=list)  # to be served first
+    raised: str = ""  # the kind of exception, where that is the fault
+    error: float = 0  # before it was shrunk
+    first_row: float | None = None  # its error, where the batch is one request twice and the second goes wrong
+    onset: float = 0  # at the shortest length that fails
+    shorter: float | None = None  # the error with one token less
+    length: int = 0
+    past: str = ""  # the model's own limit at that length
+    mode: str = ""
+    limit: float = 0
+    features: bytes = b""  # for speech, as a .npy file
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrink(Job[Shrunk | None]):
+    module = "shrink"
+    loading: Loading
+    reference: str
+    rounding: Rounding | None
+    entries: list[str]
+    mode: str
+    limit: float

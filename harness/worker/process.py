@@ -1,0 +1,73 @@
+"""Runs one job in this process, and leaves its result in the rank's folder."""
+
+import faulthandler
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from harness.support import trust
+from harness.wire import messages
+from harness.wire.failures import describe_error, kind_of
+from harness.wire.messages import Failure, Result
+from harness.worker import threads
+
+_LIBRARIES = ("transformers", "tokenizers", "torch", "numpy")
+
+
+def main(folder: Path) -> NoReturn:
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, (folder / "stack").open("w"))
+
+    assignment = messages.read_assignment(folder)
+    job, context = assignment.job, assignment.context
+    if not job.keeps_threads:
+        context = replace(context, threads=threads.usable(context.threads))
+    os.environ.update(context.env)
+    trust.remote_code = job.remote_code
+    sys.path.extend(assignment.import_paths)
+    context.progress("starting")
+    value = failure = None
+    try:
+        value = importlib.import_module(f"harness.worker.jobs.{job.module}").run(context, job)
+    except Exception as error:
+        traceback.print_exc()
+        failure = Failure(kind_of(error), describe_error(error), exception=type(error).__name__)
+    result = Result(value=value, failure=failure, versions=imported_versions(assignment.packages), time=time.time())
+    messages.write(folder / messages.RESULT, result)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # The interpreter's own shutdown takes a second with torch, and can wait for a dead rank.
+    os._exit(0)
+
+
+def imported_versions(packages: Iterable[str] = ()) -> dict[str, str]:
+    """Of the reference's libraries and of these packages, where this process has imported them."""
+    versions = {}
+    for package in dict.fromkeys([*packages, *_LIBRARIES]):
+        module = sys.modules.get(name := package.replace("-", "_"))
+        # The module's own word comes first: another copy on the path may have been imported.
+        if version := getattr(module, "__version__", None):
+            versions[package] = str(version)
+        elif module or (package not in _LIBRARIES and _imported_by_another_name(package, name)):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _imported_by_another_name(package: str, name: str) -> bool:
+    if name in sys.modules or importlib.util.find_spec(name):
+        return False
+    files = [file for found in importlib.metadata.distributions(name=package) for file in found.files or ()]
+    return any(file.parts[0].partition(".")[0] in sys.modules for file in files)

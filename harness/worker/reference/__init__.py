@@ -1,1 +1,0 @@
-"""The reference: a whole transformers model, run in plain ways."""
