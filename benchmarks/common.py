@@ -10,8 +10,8 @@ from typing import Any
 from harness.case.case import Case
 from harness.cluster.pool import Pool
 from harness.report.model import CellResult
-from harness.runner.cells import CaseRun, Libraries
-from harness.runner.environments import base_environment
+from harness.runner.cells import CaseRun
+from harness.runner.environments import Libraries, base_environment
 from harness.runner.options import Settings
 from harness.runner.plan import cells_of
 from harness.runner.prepare import Prepared, prepare
@@ -29,7 +29,7 @@ class Ran:
 
 async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:
     prepared = await prepare(case, cells_of(case, settings, settings.ranks or 1), pool, settings)
-    run = CaseRun(prepared, pool, settings, Libraries())
+    run = CaseRun(prepared, settings, Libraries())
     return Ran(prepared, await all_of(run.start(prepared.plan, lambda _: None, {}).values()), run)
 
 

@@ -11,12 +11,11 @@ import torch
 import transformers
 
 from benchmarks.common import publish, table
-from harness.compare.closeness import row_limit, slope_limit
 from harness.engines.llama_cpp import binding, builds, tensor_types
-from harness.reference import rounding
-from harness.trace.closeness import Closeness
-from harness.weights.pairing import closeness
-from harness.weights.source import Candidate
+from harness.reference.weights import ModelWeights
+from harness.weights.by_value import compare_by_value
+from harness.weights.judge import TensorComparison, row_limit, slope_limit
+from harness.weights.source import Tensor
 from tests.models import SMOLLM2
 
 MODELS = {SMOLLM2["repo_id"]: SMOLLM2["revision"], "distilbert/distilgpt2": "main", "openai-community/gpt2": "main"}
@@ -27,18 +26,16 @@ ROWS = 256  # of each matrix, spread evenly: the searching quantizers are slow
 def matrices() -> Iterator[np.ndarray]:
     for name, revision in MODELS.items():
         model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
-        for _, module, weight in rounding.stored_tensors(model, tied=True):
-            if weight.ndim == 2:
-                rows = rounding.as_rows(module, weight.data).numpy()
-                yield np.ascontiguousarray(rows[:: max(1, len(rows) // ROWS)])
+        for tensor in dict.fromkeys(ModelWeights(model).tensors.values()):
+            if tensor.width:
+                yield np.ascontiguousarray(tensor.read(slice(None, None, max(1, tensor.rows // ROWS))))
 
 
-def measured(rows: np.ndarray, kind: str) -> Closeness:
-    values, bound = tensor_types.rounded(rows, kind), tensor_types.bound_of(kind)
-    candidate = Candidate(
-        name="", dtype=kind, read=values.__getitem__, bound=bound, changed_rows=lambda *_: None, deterministic=False
-    )
-    return closeness("", candidate, rows, values)
+def measured(rows: np.ndarray, kind: str) -> TensorComparison:
+    values = tensor_types.GgmlType(kind).rounded(rows)
+    # As a mixed tensor, it is held to its bounds alone, and not quantized again.
+    stored = Tensor(name="", shape=rows.shape, type=tensor_types.GgmlType(kind, mixed=True), read=values.__getitem__)
+    return compare_by_value("", stored, rows)
 
 
 def main() -> None:
@@ -47,7 +44,7 @@ def main() -> None:
     tensors, lines = list(matrices()), []
     for kind in TYPES:
         found = [measured(rows, kind) for rows in tensors if rows.shape[1] % tensor_types.block_of(kind) == 0]
-        bound = tensor_types.bound_of(kind)
+        bound = tensor_types.GgmlType(kind).bound
         error, row = max(x.error for x in found), max(x.worst_row_error for x in found)
         slope = max(abs(x.slope - 1) / slope_limit(x) for x in found)
         lines.append(

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
 from harness.cluster.pool import Pool
-from harness.compare import limit as budget
+from harness.compare import limit
 from harness.compare.logits import expected_sketches
 from harness.compare.tokens import first_difference
 from harness.report.model import CellResult
@@ -133,7 +133,7 @@ def precision(cell: CellResult) -> str:
 
 
 def margins(samples: list[Sample]) -> str:
-    limits = {"float32": budget.EXACT, "stored only": budget.STORED_ONLY}
+    limits = {"float32": limit.EXACT, "stored only": limit.STORED_ONLY}
     rows = []
     for name in ("float32", "stored only", "float16", "bfloat16", "int8"):
         row = [name]
@@ -141,7 +141,7 @@ def margins(samples: list[Sample]) -> str:
             cells = [x.cell for x in samples if not x.fault and x.seed == seed and precision(x.cell) == name]
             ratios = [probe.ratios for cell in cells for probe in cell.probes]
             row.append(" / ".join(f"{max(x.get(key, 0) for x in ratios):.2f}" for key in ("rms", "position", "slice")))
-        row.insert(2, " / ".join(f"{value:g}" for value in vars(limits.get(name, budget.ROUNDED)).values()))
+        row.insert(2, " / ".join(f"{value:g}" for value in vars(limits.get(name, limit.ROUNDED)).values()))
         rows.append(row)
     return table(["Precision", "Sound, setting half", "Multiples", "Sound, held-out half"], rows)
 
@@ -190,7 +190,7 @@ def tables(samples: list[Sample]) -> tuple[str, str]:
         f"Over both halves, float32 caught {sum(x.cell.failed for x in exact)} of {len(exact)} planted faults "
         f"({len(FAULTS)} faults, on two seeds), and {sum(x.cell.failed for x in sound_cells)} of {len(sound_cells)} "
         f"sound cells failed. The faintest fault in float32, {faintest.name}, stood at "
-        f"{faintest.cell.used:.1f} times its budget.",
+        f"{faintest.cell.used:.1f} times its limit.",
         by_task(samples),
         "Folders with rounded weights, computed in float32, over both halves:",
         by_stored_type(samples),

@@ -11,8 +11,9 @@ from benchmarks.power import SOUND
 from harness.cluster.pool import Pool
 from harness.report.model import CellResult
 from harness.runner.options import Settings
+from harness.runner.targets import ConversionFailed
 from tests.helpers import make_case
-from tests.planted.artifacts import Refused, faults_for, planted_artifact
+from tests.planted.artifacts import faults_for, planted_artifact
 from tests.planted.catalogue import INPUTS, Fault
 
 SEED = 2
@@ -59,8 +60,8 @@ async def faulty(fault: Fault, variant: dict, pool: Pool, settings: Settings) ->
     with tempfile.TemporaryDirectory() as folder:
         try:
             case = await planted_artifact(fault, variant, Path(folder), pool, settings, seed=SEED)
-        except Refused as error:
-            print(variant["backend"], fault.name, "refused", error, sep=" | ", flush=True)
+        except ConversionFailed as error:
+            print(variant["backend"], fault.name, "refused", error.failure.reason, sep=" | ", flush=True)
             return None
         if case is None:
             return None

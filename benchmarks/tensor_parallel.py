@@ -21,12 +21,13 @@ from benchmarks.common import a_few_at_a_time, hardware, publish, table
 from benchmarks.sweep import CONFIRMED, PARTS, model_types, without_windows
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
-from harness.engines.ctranslate2 import rehearsal
-from harness.engines.ctranslate2.ways_round import ways_round
+from harness.engines.ctranslate2 import sharding
+from harness.engines.ctranslate2.hypotheses import ways_round
 from harness.explain.subject import subject_of
 from harness.install.index import Index
 from harness.reference import architecture, miniature
-from harness.runner.cells import CaseRun, Libraries
+from harness.runner.cells import CaseRun
+from harness.runner.environments import Libraries
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey
 from harness.runner.prepare import prepare
@@ -89,7 +90,7 @@ def direct(folder: Path, ranks: int) -> float | None:
     with tempfile.TemporaryDirectory() as scratch:
         one, many = Path(scratch, "one.npy"), Path(scratch, "many.npy")
         subprocess.run([sys.executable, script, folder, one], check=True)
-        command = [*mpirun.command(ranks), sys.executable, script, folder, many, rehearsal.build()]
+        command = [*mpirun.command(ranks), sys.executable, script, folder, many, sharding.stand_in_library()]
         subprocess.run(command, env=mpirun.nested_variables(os.environ, ["here"]), capture_output=True, timeout=300)
         return float(np.abs(np.load(one) - np.load(many)).max()) if many.exists() else None
 
@@ -103,7 +104,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
     cells = [CellKey("ct2", "float32", ranks) for ranks in (1, *DEGREES)]
     try:
         prepared = await prepare(make_case("sharded", values), cells, pool, settings)
-        run = CaseRun(prepared, pool, settings, Libraries())
+        run = CaseRun(prepared, settings, Libraries())
         whole, *sharded = await all_of(run.start(prepared.plan, lambda _: None, {}).values())
     except HarnessError as error:
         print(trial.model_type, error, flush=True)

@@ -19,9 +19,8 @@ from harness.runner.options import Settings
 from harness.runner.plan import CellKey, cells_of
 from harness.runner.prepare import prepare
 from harness.runner.run import Run
-from harness.support.errors import HarnessError
-from harness.support.printable import one_line, printable
-from harness.support.statuses import PASSED
+from harness.support.errors import PASSED, HarnessError
+from harness.support.spelling import one_line, printable
 
 Started = dict[CellKey, asyncio.Task[CellResult]]
 
@@ -63,11 +62,9 @@ class Session:
         if result.failed:
             pytest.fail(failure_text(result), pytrace=False)
         if self._settings.strict and not result.impossible:
-            missing = (
-                [f"{x.probe}: {x.reason}" for x in result.left_out if x.required] if result.ran else [result.reason]
-            )
-            if missing:
-                pytest.fail(one_line(f"--harness-strict allows no skip: {missing[0]}"), pytrace=False)
+            missing = [f"{x.probe}: {x.reason}" for x in result.left_out if x.required]
+            for why in missing if result.ran else [result.reason]:
+                pytest.fail(one_line(f"--harness-strict allows no skip: {why}"), pytrace=False)
         if result.verdict is Verdict.XFAIL:
             pytest.xfail(one_line(result.reason))
         if result.verdict is Verdict.SKIP:
@@ -85,9 +82,8 @@ class Session:
             unreported = ["the session ended before all its cells had run."] if self._selected - self._reported else []
             report = self._run.finish(named=True, incomplete=[] if errors else unreported)
         in_part = [f"{cell.title}: {left_out_text(cell)}" for cell in report.cells if cell.left_out]
-        self.summary = [
-            one_line(x) for x in (*in_part, *report.notes, *(f"Incomplete: {x}" for x in report.incomplete))
-        ]
+        incomplete = [f"Incomplete: {reason}" for reason in report.incomplete]
+        self.summary = [one_line(line) for line in (*in_part, *report.notes, *incomplete)]
         if small := dict.fromkeys(cell.case for cell in report.cells if cell.miniature):
             self.summary.append(one_line(f"Checked as miniatures, not at full size: {', '.join(small)}."))
         return report.exit_status

@@ -1,13 +1,16 @@
 """The engines, by name. Nothing else outside `harness.engines` knows one."""
 
+import contextlib
 import importlib.metadata
 import pkgutil
 from functools import cache
 from pathlib import Path
 
-from harness.engine import Engine
+from harness.artifact import Artifact, ServedByUser
+from harness.engine import Engine, EngineOptions, Installation
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
+from harness.wire.jobs import BACKEND_ENTRY_POINTS, BackendName
 
 _BUILT_IN = {
     "ctranslate2": "harness.engines.ctranslate2.engine:CTranslate2Engine",
@@ -17,31 +20,44 @@ _BUILT_IN = {
 }
 REQUIRED = ("ctranslate2", "transformers")  # the others are extras, and yield their names to users' backends
 DEFAULT = "ctranslate2"  # converts for `check`, where neither an artifact nor --engine says which
+REFERENCE = "transformers"
 _ENTRY_POINTS = "harness.engines"
 
 
 @cache
 def engines() -> dict[str, Engine]:
-    targets = {point.name: point.value for point in importlib.metadata.entry_points(group=_ENTRY_POINTS)}
-    return {name: _load(name) for name in _BUILT_IN} | {
-        x: _load(x, y) for x, y in targets.items() if x not in _BUILT_IN
-    }
+    added = {point.name: point.value for point in importlib.metadata.entry_points(group=_ENTRY_POINTS)}
+    return {name: _load(name) if name in _BUILT_IN else _load(name, added[name]) for name in _BUILT_IN | added}
 
 
-@cache
-def registered_backends() -> dict[str, str]:
-    return {point.name: point.value for point in importlib.metadata.entry_points(group="harness.backends")}
+class UsersBackend(Engine):
+    """Stands in for the engine of a backend that is named by its class, or by an entry point."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def open(self, path: Path, options: EngineOptions) -> Artifact:
+        # It may need no extra for the owner's files, or only have a file of the same name.
+        with contextlib.suppress(HarnessError):
+            if owner := owner_of(path):
+                return ServedByUser(owner.open(path, options))
+        return Artifact(path)
 
 
 def find(backend: str) -> Engine:
-    """The engine of a variant's `backend`. Any other name is a bare backend, and gets the defaults."""
+    """The engine of a variant's `backend`."""
     if backend in REQUIRED:
         return _load(backend)
-    if backend in engines() and backend not in registered_backends():
-        return engines()[backend]
-    bare = Engine()
-    bare.name = bare.backend = backend
-    return bare
+    return engines()[backend] if backend in engines() and backend not in _users_backends() else UsersBackend(backend)
+
+
+def backend_name(engine: Engine) -> BackendName:
+    return BackendName(engine.name, engine.backend, tuple(engines()))
+
+
+def installation_of(package: str) -> Installation:
+    installations = (engine.installation for engine in engines().values())
+    return next((each for each in installations if each.package == package), Installation(package))
 
 
 def owner_of(path: Path) -> Engine | None:
@@ -54,6 +70,11 @@ def for_check(name: str | None, artifact: Path | None) -> Engine:
     if name not in engines():
         raise HarnessError(f"There is no engine {name!r}. {nearest(name, list(engines()))}")
     return engines()[name]
+
+
+@cache
+def _users_backends() -> set[str]:
+    return importlib.metadata.entry_points(group=BACKEND_ENTRY_POINTS).names
 
 
 @cache

@@ -15,8 +15,7 @@ from harness.report.text import failure_text, first_failures
 from harness.runner.check import case_for_check
 from harness.runner.options import CheckOptions, Settings, refuse_unknown
 from harness.runner.run import Run
-from harness.support.errors import HarnessError
-from harness.support.statuses import PASSED
+from harness.support.errors import PASSED, HarnessError
 
 Location = str | PathLike[str]
 

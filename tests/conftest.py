@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from harness import cli
 from harness.cluster.pool import Pool
 from harness.explain.explain import explain, to_explain
 from harness.runner.options import Settings
@@ -103,6 +104,40 @@ def command(tmp_path):
     return run_command
 
 
+class SharedRanks:
+    """The tests' MPI job, as a command would see one of its own."""
+
+    def __init__(self, pool, ranks):
+        transport = pool._transport
+        self.resources, self.send, self.receive = transport.resources[:ranks], transport.send, transport.receive
+
+    def close(self):
+        pass
+
+    def finish(self, status):
+        pass
+
+
+@pytest.fixture
+def call(pool, tmp_path, monkeypatch, capfd):
+    """As `command`, but in this process and on the shared ranks, whose workers have imported torch already."""
+
+    def call_command(*arguments, cwd=tmp_path):
+        line = list(map(str, arguments))
+        ranks = int(line[line.index("--ranks") + 1]) if "--ranks" in line else 1
+        capfd.readouterr()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as leaving:
+            patch.chdir(cwd)
+            patch.setattr(cli, "_join", lambda: SharedRanks(pool, ranks))
+            patch.setattr(signal, "signal", lambda *_: None)
+            cli.main(line)
+        done = subprocess.CompletedProcess(line, leaving.value.code, *capfd.readouterr())
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return call_command
+
+
 @pytest.fixture
 def explained(pool, settings, tmp_path):
     """Takes a case, or the name of a planted fault."""
@@ -114,6 +149,6 @@ def explained(pool, settings, tmp_path):
         run = Run(pool, replace(settings, ranks=ranks))
         report = run.run_cases([case])
         (cell,) = report.cells[-1:] if even_if_sound else to_explain(report)
-        return pool.wait(explain(cell, run.case_runs[0], pool))
+        return pool.wait(explain(cell, run.case_runs[0]))
 
     return explain_case

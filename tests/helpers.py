@@ -5,6 +5,9 @@ from pathlib import Path
 import psutil
 
 from harness.case.case import build_case
+from harness.runner.environments import Libraries
+from harness.runner.reference import Reference
+from harness.runner.targets import target_of
 
 
 def make_case(name, values):
@@ -15,6 +18,14 @@ def make_case(name, values):
 def case_of(model, **variant):
     variants = {"x": {"backend": "ctranslate2"} | variant}
     return make_case("x", {"reference": {"architecture": model}, "variants": variants})
+
+
+async def artifact_of(reference, variant, pool, settings, libraries=None):
+    """The reference's folder, and what the engine's own converter makes of it. Raises `ConversionFailed`."""
+    case = make_case("source", {"reference": reference, "variants": {"x": variant}})
+    source = Reference(case, pool, settings, miniature=False)
+    artifact = await target_of(case.variants["x"]).open(source, libraries or Libraries())
+    return await source.folder(), artifact.path
 
 
 def verdicts(report):

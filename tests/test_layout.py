@@ -5,9 +5,12 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from typing import get_args
 
 import pytest
 
+from harness.wire import jobs
+from harness.wire.messages import Job
 from tests.conftest import ROOT
 
 SOURCES = [x for x in (ROOT / "harness").rglob("*") if x.suffix in (".py", ".jinja", ".html", ".js", ".toml", ".c")]
@@ -30,6 +33,16 @@ def test_no_two_classes_have_one_name():
     trees = [ast.parse(path.read_text()) for path in SOURCES if path.suffix == ".py"]
     names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_each_jobs_module_takes_that_job_and_returns_what_it_promises():
+    """A worker finds the module by its name, so mypy cannot."""
+    for job in Job.__subclasses__():
+        tree = ast.parse((ROOT / f"harness/worker/jobs/{job.module}.py").read_text())
+        (run,) = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "run"]
+        (promised,) = get_args(job.__orig_bases__[0])
+        returned = eval(ast.unparse(run.returns), vars(jobs) | {"Difference": tuple[str, str]})
+        assert (ast.unparse(run.args.args[1].annotation), returned or type(None)) == (job.__name__, promised)
 
 
 def test_the_tests_do_not_import_the_benchmarks():

@@ -17,16 +17,19 @@ from tests.models import GPT2
 FORMATS = ROOT / "tests/formats"
 RUN = "--ranks --dtypes --variants --device --timeout --miniature --frozen --goldens --report-dir"
 CHECK = "--revision --prompts --audio --source-language --target-language --long-cap --trust-remote-code"
+CHECK += " --engine --max-new-tokens --tokenizer"
 RELEASED_FLAGS = {
     "run": f"{RUN} --strict --verbose -v",
     "check": f"{RUN} {CHECK} --strict --verbose -v",
+    "compare": f"{RUN} {CHECK} --strict --verbose -v",
+    "conform": "--dtypes --variants --device --timeout --miniature --frozen --goldens",
     "explain": f"{RUN} {CHECK}",
     "init": "",
     "record": "--device --timeout --miniature --goldens",
     "plan": "--ranks --dtypes --variants --device --miniature",
     "doctor": "",
     "matrix": f"{RUN} --strict --vary --file --job --list-jobs --wheels --against",
-    "bisect": f"{RUN} --strict --package --from --to --vary --wheels",
+    "bisect": f"{RUN} --strict --package --from --to --vary --wheels --probe",
     "report": "--against --report-dir --verbose -v",
     "cache": "--prune --older-than --goldens",
 }

@@ -15,6 +15,7 @@ from harness.case.reading import read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
+from harness.support.tables import explain_invalid
 from harness.wire.jobs import Prompt
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -44,7 +45,7 @@ class Case:
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
-        """All of them that a golden depends on. A key that is not used is left out, and so stales nothing."""
+        """The inputs that a golden depends on. A key that is not used is left out, and so stales nothing."""
         optional = {
             "audio": [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.audio],
             "source_language": self.source_language,
@@ -52,6 +53,11 @@ class Case:
         }
         always = {"prompts": self.prompts, "max_new_tokens": self.max_new_tokens, "long_cap": self.long_cap}
         return always | {key: value for key, value in optional.items() if value}
+
+    @property
+    def import_paths(self) -> tuple[str, ...]:
+        """Where a user's backend is looked for."""
+        return str(self.folder), str(Path.cwd())
 
     @property
     def own_prompts(self) -> bool:
@@ -158,10 +164,3 @@ def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
 
 def _stems(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.toml"))
-
-
-def explain_invalid(error: ValidationError) -> str:
-    first = error.errors()[0]
-    where = ".".join(str(part) for part in first["loc"] if isinstance(part, str) and "[" not in part)
-    message = "it is missing" if first["type"] == "missing" else first["msg"].removeprefix("Value error, ")
-    return (f"{where}: " if where else "") + message + ("" if message[-1] in ".?" else ".")

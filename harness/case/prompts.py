@@ -64,19 +64,18 @@ def check_size(prompts: list[Prompt], source: object) -> None:
     if len(prompts) > MOST_PROMPTS:
         raise HarnessError(f"{source} has {len(prompts):,} prompts; the limit is {MOST_PROMPTS:,}. Take a sample.")
     for number, prompt in enumerate(prompts, 1):
-        texts = (
-            [x["content"] for x in prompt]
-            if isinstance(prompt, list)
-            else [prompt]
-            if isinstance(prompt, str)
-            else prompt.values()
-        )
-        if sum(map(len, texts)) > MOST_PROMPT_CHARACTERS:
+        if _characters(prompt) > MOST_PROMPT_CHARACTERS:
             raise HarnessError(f"{source}: prompt {number} has over {MOST_PROMPT_CHARACTERS:,} characters.")
 
 
 def _lines(text: str, _: Path) -> Iterator[PromptRow]:
     return (PromptRow(line.strip()) for line in text.split("\n"))
+
+
+def _characters(prompt: Prompt) -> int:
+    if isinstance(prompt, list):
+        return sum(len(message["content"]) for message in prompt)
+    return len(prompt) if isinstance(prompt, str) else sum(map(len, prompt.values()))
 
 
 def _json_lines(text: str, path: Path) -> Iterator[PromptRow]:
@@ -90,14 +89,13 @@ def _json_lines(text: str, path: Path) -> Iterator[PromptRow]:
             raise HarnessError(f"{path}, line {number} {TOO_DEEP}.") from None
         except ValueError as error:
             raise HarnessError(f"{path}, line {number}: not JSON ({error}). Write one value a line.") from error
+        prompt, expected = value, None
         if isinstance(value, dict):
             keys = [key.strip().lower() for key in value]
             if keys.count("prompt") > 1:
                 raise HarnessError(f"{path}, line {number}: two keys are spelled `prompt`. Keep one.")
             value = dict(zip(keys, value.values(), strict=True))
-        prompt, expected = (
-            (value.get("prompt", value), value.get("expected")) if isinstance(value, dict) else (value, None)
-        )
+            prompt, expected = value.get("prompt", value), value.get("expected")
         if isinstance(value, dict) and isinstance(prompt, str) and "text_pair" in value:
             prompt = [prompt, value["text_pair"]]
         try:
@@ -107,8 +105,7 @@ def _json_lines(text: str, path: Path) -> Iterator[PromptRow]:
         except ValueError as error:
             raise HarnessError(
                 f'{path}, line {number}: write a string, a pair of strings, or an object with a "prompt" string '
-                'or with "messages", '
-                'each with a "role" and a "content".'
+                'or with "messages", each with a "role" and a "content".'
             ) from error
 
 

@@ -5,12 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
-    JsonValue,
     StrictBool,
     StrictInt,
     TypeAdapter,
@@ -19,26 +16,15 @@ from pydantic import (
 )
 
 from harness import registry
-from harness.engine import Engine
+from harness.engine import Engine, EngineOptions
 from harness.support.dtypes import parse_dtype
 from harness.support.spelling import nearest
+from harness.support.tables import Section, Table, Text, not_blank
 from harness.wire.jobs import Prompt
 
 PROBES = (
-    *(
-        "audit",
-        "weights",
-        "tokenizer",
-        "batched",
-        "random",
-        "single",
-        "forward",
-        "cached",
-        "prefill",
-        "concurrent",
-        "repeated",
-    ),
-    *("long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
+    *("audit", "weights", "tokenizer", "batched", "random", "single", "forward", "cached", "prefill", "concurrent"),
+    *("repeated", "long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
     *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized", "end-to-end"),
 )
 
@@ -59,12 +45,6 @@ def _specifier(text: str) -> str:
         raise ValueError(f"{text!r} is not a range of versions, such as '>=4.7,<4.9.2'") from None
 
 
-def _not_blank(text: str) -> str:
-    if not text.strip():
-        raise ValueError("it is blank")
-    return text
-
-
 def _has_a_unit(size: ByteSize) -> ByteSize:
     if size < 1_000_000:
         raise ValueError(f'that is {int(size)} bytes. Give a unit, as in "30 GiB"')
@@ -72,26 +52,9 @@ def _has_a_unit(size: ByteSize) -> ByteSize:
 
 
 _one_or_many = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-Dtypes = Annotated[
-    list[Annotated[str, AfterValidator(parse_dtype)]],
-    _one_or_many,
-    AfterValidator(lambda dtypes: list(dict.fromkeys(dtypes))),
-]
-Text = Annotated[str, AfterValidator(_not_blank)]
+_distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
+Dtypes = Annotated[list[Annotated[str, AfterValidator(parse_dtype)]], _one_or_many, _distinct]
 Texts = Annotated[list[Text], _one_or_many]
-Table = dict[str, JsonValue]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _know_every_key(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {nearest(key, list(cls.model_fields))}")
-        return values
 
 
 class ReferenceTable(Section):
@@ -120,10 +83,10 @@ class Message(Section):
 def parse_prompt(value: Any) -> Prompt:
     """Text, a pair of texts, or a conversation: a list of messages, bare or under `messages`."""
     if isinstance(value, str):
-        return _not_blank(value)
+        return not_blank(value)
     pair = [value.get("text"), value["text_pair"]] if isinstance(value, dict) and "text_pair" in value else value
     if isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair):
-        return {"text": _not_blank(pair[0]), "text_pair": _not_blank(pair[1])}
+        return {"text": not_blank(pair[0]), "text_pair": not_blank(pair[1])}
     messages = value.get("messages") if isinstance(value, dict) else value
     try:
         return [message.model_dump() for message in _CONVERSATION.validate_python(messages)]
@@ -133,13 +96,12 @@ def parse_prompt(value: Any) -> Prompt:
         ) from None
 
 
+Prompts = list[Annotated[Any, AfterValidator(parse_prompt)]]
 _CONVERSATION: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message], Field(min_length=1)])
 
 
 class InputsTable(Section):
-    prompts: Annotated[list[Annotated[Any, AfterValidator(parse_prompt)]], _one_or_many, Field(min_length=1)] | None = (
-        None
-    )
+    prompts: Annotated[Prompts, _one_or_many, Field(min_length=1)] | None = None
     file: Text | None = None
     audio: Texts = []
     source_language: Text | None = None
@@ -183,19 +145,10 @@ class KnownFault(Section):
         )
 
 
-class Variant(Section):
+class Variant(EngineOptions):
     backend: Text
     dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
-    path: Text | None = None
-    python: Text | None = None  # of an existing environment, which is used unchanged
-    build: Text | None = None  # the folder of the user's own build of the engine
-    convert: Table = {}
-    load: Table = {}
-    decode: Table = {}
-    env: dict[str, Annotated[str | StrictInt, AfterValidator(str)]] = {}
     tensor_parallel: StrictBool = False
-    tp_plan: dict[str, str] | None = None
-    own_mpi: StrictBool = False  # the backend calls MPI_Init, so its ranks need an Open MPI job
     limits: Limits = Limits()
     xfail: Annotated[list[KnownFault], _one_or_many] = []
 
@@ -205,13 +158,16 @@ class Variant(Section):
 
     @property
     def converts(self) -> bool:
-        return self.engine.converts(self)
+        return self.engine.converter is not None and not self.path
 
     @model_validator(mode="after")
     def _use_every_option(self) -> Self:
         if self.tp_plan is not None and not self.tensor_parallel:
             raise ValueError("`tp_plan` needs `tensor_parallel = true`")
-        self.engine.check_variant(self)
+        if self.convert and not self.converts:
+            raise ValueError("`convert` applies only to a backend that has a converter, and only without `path`")
+        self.engine.installation.check_options(self)
+        self.engine.check_options(self)
         return self
 
 

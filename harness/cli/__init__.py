@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from harness.cluster.job_variables import launched_rank, launched_size
 from harness.report.superseding import DEFAULT_REPORT_DIR, supersede
-from harness.support.errors import HarnessError
-from harness.support.printable import one_line
-from harness.support.statuses import INCOMPLETE, WRONG_CALL
+from harness.support.errors import INCOMPLETE, WRONG_CALL, HarnessError
+from harness.support.spelling import one_line
 
 if TYPE_CHECKING:
     from harness.cluster.transport import World

@@ -1,7 +1,7 @@
 """Gives commands the options that `harness.runner.options` declares, and has the arguments that several share."""
 
-import inspect
 from collections.abc import Callable, Collection
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -24,8 +24,7 @@ def takes(kind: type[Options], *, only: Collection[str] = (), without: Collectio
     """Adds options to the signature that typer reads. The command gets them in its `**given`."""
 
     def decorate(command: F) -> F:
-        signature = inspect.signature(command)
-        parameters = [x for x in signature.parameters.values() if x.kind is not x.VAR_KEYWORD]
+        parameters = [x for x in signature(command).parameters.values() if x.kind is not x.VAR_KEYWORD]
         for name, default, how in kind.declared():
             if name in without or (only and name not in only):
                 continue
@@ -33,10 +32,8 @@ def takes(kind: type[Options], *, only: Collection[str] = (), without: Collectio
             flag = typer.Option(flag_of(name), metavar=how.metavar, help=how.help)
             annotation = Annotated[values | None, flag]
             default = None if default == () else default
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-            )
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
+        command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {x.name: x.annotation for x in parameters}
         return command
 

@@ -12,19 +12,19 @@ from harness.case.schema import PROBES
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.verdict import Verdict
+from harness.install.index import Index
+from harness.install.layers import Pin
 from harness.matrix import matrix
 from harness.matrix.bisection import Boundary, carrier, first_change
-from harness.matrix.environments import Installer
-from harness.matrix.versions import Pin, axis_name, package_of, parse_vary, roles_of
+from harness.matrix.versions import axis_name, package_of, parse_vary, releases_of, roles_of
 from harness.report.model import CellResult
 from harness.report.terminal import Display, say_lines
 from harness.runner.options import Settings
 from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
 from harness.runner.run import Run, all_of, prepare_all
-from harness.support.errors import HarnessError
+from harness.support.errors import INCOMPLETE, PASSED, HarnessError
 from harness.support.spelling import nearest
-from harness.support.statuses import INCOMPLETE, PASSED
 
 Verdicts = tuple[tuple[str, str], ...]
 
@@ -46,9 +46,9 @@ def bisect(
     # What changed is the question, whether or not the case knows of it.
     case = replace(case, variants={key: v.model_copy(update={"xfail": []}) for key, v in case.variants.items()})
     with Pool(settings.ranks, world) as pool, Display() as display:
-        installer, run = Installer(wheels, display.note), Run(pool, settings)
-        releases = _releases(axis, ends, installer)
-        fixed, *more = matrix.combinations(parse_vary(held), installer)
+        index, run = Index(wheels, display.note), Run(pool, settings)
+        releases = _releases(axis, ends, index)
+        fixed, *more = matrix.combinations(parse_vary(held), index)
         parse_vary([*held, f"{axis}=0"])
         if more or axis in fixed:
             raise HarnessError("With bisect, --vary holds each other package at one version.")
@@ -58,7 +58,7 @@ def bisect(
         @cache
         def verdicts(*versions: tuple[str, str]) -> Verdicts | None:
             pins = {each: Pin(package_of(each), version) for each, version in versions}
-            tasks = matrix.start(run, _using(prepared, axis), [fixed | pins], installer, settings)
+            tasks = matrix.start(run, _using(prepared, axis), [fixed | pins], index, settings)
             cells = pool.wait(all_of(tasks))
             state = _state(cells, probe)
             unrun = f"the {probe} probe did not run" if probe else "nothing ran"
@@ -81,11 +81,11 @@ def bisect(
     return status
 
 
-def _releases(axis: str, ends: tuple[str, str], installer: Installer) -> list[str]:
-    first, last = (matrix.combinations(parse_vary([f"{axis}={end}"]), installer)[-1][axis] for end in ends)
+def _releases(axis: str, ends: tuple[str, str], index: Index) -> list[str]:
+    first, last = (matrix.combinations(parse_vary([f"{axis}={end}"]), index)[-1][axis] for end in ends)
     if first.wheel or last.wheel or Version(first.version) >= Version(last.version):
         raise HarnessError(f"--from and --to are releases, the older first; these are {ends[0]} and {ends[1]}.")
-    between = installer.releases(first.package, f">{first.version},<{last.version}")
+    between = releases_of(first.package, index, f">{first.version},<{last.version}")
     return [first.version, *reversed(between), last.version]
 
 

@@ -4,10 +4,10 @@ import shutil
 import time
 from pathlib import Path
 
-from harness.cluster.task import size
 from harness.report.terminal import say, show_table
 from harness.support import cache
 from harness.support.errors import HarnessError
+from harness.support.spelling import size
 
 _DAY = 86_400
 _KINDS = {
@@ -20,7 +20,7 @@ _KINDS = {
     "resolutions": "which of them make up an environment",
     "rounded": "the reference's output with an artifact's rounding",
     "shapes": "models' sizes, for planning",
-    "tokens": "prompts, as other transformers versions tokenize them",
+    "tokens": "how tokenizers differ from the reference's",
     "weights": "which artifacts' weights were found sound",
     "digests": "hashes of weights",
     "work": "what killed runs left behind",

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Context, Exit, Option, Typer
 
 from harness.cli.arguments import Against, Cases, Verbose, Wheels, takes
 from harness.report.superseding import DEFAULT_REPORT_DIR
 from harness.runner.options import CheckOptions, Settings
 
-app = typer.Typer(
+app = Typer(
     help="Is this converted or sharded model still the same model?",
     no_args_is_help=True,
     add_completion=False,
@@ -20,48 +20,37 @@ app = typer.Typer(
 
 @app.command()
 @takes(Settings)
-def run(
-    context: typer.Context,
-    cases: Cases = None,
-    verbose: Verbose = False,
-    **given: Any,
-) -> None:
+def run(context: Context, cases: Cases = None, verbose: Verbose = False, **given: Any) -> None:
     """Run cases, and hold each cell to its golden."""
     from harness.cli.run import run
 
-    raise typer.Exit(run(cases or [], Settings.read(given), context.obj, verbose=verbose))
+    raise Exit(run(cases or [], Settings.read(given), context.obj, verbose=verbose))
 
 
 @app.command()
 @takes(Settings)
 @takes(CheckOptions)
 def check(
-    context: typer.Context,
-    reference: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")],
-    converted: Annotated[Path | None, typer.Argument(help="What a converter wrote. Default: convert.")] = None,
+    context: Context,
+    reference: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")],
+    converted: Annotated[Path | None, Argument(help="What a converter wrote. Default: convert.")] = None,
     verbose: Verbose = False,
     **given: Any,
 ) -> None:
     """Check one conversion, with no case file."""
-    from harness.cli.check import check
+    from harness.cli.run import check
 
-    raise typer.Exit(
-        check(
-            CheckOptions.read(given, reference=reference, converted=converted),
-            Settings.read(given),
-            context.obj,
-            verbose=verbose,
-        )
-    )
+    asked = CheckOptions.read(given, reference=reference, converted=converted)
+    raise Exit(check(asked, Settings.read(given), context.obj, verbose=verbose))
 
 
 @app.command()
 @takes(Settings)
 @takes(CheckOptions)
 def compare(
-    context: typer.Context,
-    reference: Annotated[str, typer.Argument(metavar="REFERENCE|CASE", help="A hub id, a folder, or a case.")],
-    converted: Annotated[list[Path] | None, typer.Argument(help="Artifacts of any engine. Default: convert.")] = None,
+    context: Context,
+    reference: Annotated[str, Argument(metavar="REFERENCE|CASE", help="A hub id, a folder, or a case.")],
+    converted: Annotated[list[Path] | None, Argument(help="Artifacts of any engine. Default: convert.")] = None,
     verbose: Verbose = False,
     **given: Any,
 ) -> None:
@@ -69,30 +58,27 @@ def compare(
     from harness.cli.compare import compare
 
     asked = CheckOptions.read(given, reference=reference)
-    raise typer.Exit(compare(asked, converted or [], Settings.read(given), context.obj, verbose=verbose))
+    raise Exit(compare(asked, converted or [], Settings.read(given), context.obj, verbose=verbose))
 
 
 @app.command()
 @takes(Settings, without=["strict"])
 @takes(CheckOptions)
 def explain(
-    context: typer.Context,
-    reference: Annotated[str, typer.Argument(metavar="CASE|REFERENCE")],
-    converted: Annotated[Path | None, typer.Argument(help="What a converter wrote.")] = None,
+    context: Context,
+    reference: Annotated[str, Argument(metavar="CASE|REFERENCE")],
+    converted: Annotated[Path | None, Argument(help="What a converter wrote.")] = None,
     **given: Any,
 ) -> None:
     """Find why a cell fails, and write a script that shows it."""
     from harness.cli.explain import run_explain
 
-    raise typer.Exit(
-        run_explain(
-            CheckOptions.read(given, reference=reference, converted=converted), Settings.read(given), context.obj
-        )
-    )
+    asked = CheckOptions.read(given, reference=reference, converted=converted)
+    raise Exit(run_explain(asked, Settings.read(given), context.obj))
 
 
 @app.command()
-def init(model: Annotated[str, typer.Argument(help="A hub id or a Hugging Face folder.")]) -> None:
+def init(model: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")]) -> None:
     """Write a first case for a model into ./cases."""
     from harness.cli.init import init
 
@@ -101,11 +87,7 @@ def init(model: Annotated[str, typer.Argument(help="A hub id or a Hugging Face f
 
 @app.command()
 @takes(Settings, only=["device", "timeout", "miniature", "goldens"])
-def record(
-    context: typer.Context,
-    cases: Annotated[list[str], typer.Argument(metavar="CASE...")],
-    **given: Any,
-) -> None:
+def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE...")], **given: Any) -> None:
     """Write goldens anew, and say what moved."""
     from harness.cli.record import record
 
@@ -114,11 +96,7 @@ def record(
 
 @app.command()
 @takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature"])
-def plan(
-    context: typer.Context,
-    case: Annotated[str, typer.Argument(metavar="CASE|MODEL")],
-    **given: Any,
-) -> None:
+def plan(context: Context, case: Annotated[str, Argument(metavar="CASE|MODEL")], **given: Any) -> None:
     """Say what would run, what cannot and why, and the memory needed. Loads no weights."""
     from harness.cli.plan import plan
 
@@ -127,35 +105,33 @@ def plan(
 
 @app.command()
 @takes(Settings, only=["dtypes", "variants", "device", "timeout", "miniature", "frozen", "goldens"])
-def conform(context: typer.Context, case: Annotated[str, typer.Argument(metavar="CASE")], **given: Any) -> None:
+def conform(context: Context, case: Annotated[str, Argument(metavar="CASE")], **given: Any) -> None:
     """Check that a case's backends keep to harness.protocol."""
     from harness.cli.conform import conform
 
-    raise typer.Exit(conform(case, Settings.read(given), context.obj))
+    raise Exit(conform(case, Settings.read(given), context.obj))
 
 
 @app.command()
-def doctor(context: typer.Context) -> None:
+def doctor(context: Context) -> None:
     """Check the MPI, the GPUs and the libraries, and say how to mend each."""
     from harness.cli import doctor
 
-    raise typer.Exit(doctor.examine(context.obj))
+    raise Exit(doctor.examine(context.obj))
 
 
 @app.command()
 @takes(Settings)
 def matrix(
-    context: typer.Context,
+    context: Context,
     cases: Cases = None,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="PACKAGE=V1,V2", help="Versions: exact, latest, last:N, or a wheel's path."),
+        Option(metavar="PACKAGE=V1,V2", help="Versions: exact, latest, last:N, or a wheel's path."),
     ] = None,
-    file: Annotated[
-        Path | None, typer.Option("--file", metavar="FILE", help="Take the jobs from a matrix file.")
-    ] = None,
-    job: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this job of the file.")] = None,
-    list_jobs: Annotated[bool, typer.Option("--list-jobs", help="Print the file's jobs as JSON, for CI.")] = False,
+    file: Annotated[Path | None, Option("--file", metavar="FILE", help="Take the jobs from a matrix file.")] = None,
+    job: Annotated[list[str] | None, Option(metavar="NAME", help="Only this job of the file.")] = None,
+    list_jobs: Annotated[bool, Option("--list-jobs", help="Print the file's jobs as JSON, for CI.")] = False,
     wheels: Wheels = None,
     against: Against = None,
     **given: Any,
@@ -168,19 +144,19 @@ def matrix(
     if list_jobs:
         return matrix.list_jobs(jobs)
     chosen = bool(job) or not file
-    raise typer.Exit(matrix.run_matrix(jobs, settings, context.obj, wheels=wheels, against=against, chosen=chosen))
+    raise Exit(matrix.run_matrix(jobs, settings, context.obj, wheels=wheels, against=against, chosen=chosen))
 
 
 @app.command()
 @takes(Settings)
 def bisect(
-    context: typer.Context,
-    case: Annotated[str, typer.Argument(metavar="CASE")],
-    package: Annotated[str, typer.Option("--package", metavar="PACKAGE")],
-    first: Annotated[str, typer.Option("--from", metavar="V1")],
-    last: Annotated[str, typer.Option("--to", metavar="V2")],
-    vary: Annotated[list[str] | None, typer.Option(metavar="PACKAGE=V", help="Hold another package at V.")] = None,
-    probe: Annotated[str | None, typer.Option(metavar="NAME", help="Follow one probe's verdict.")] = None,
+    context: Context,
+    case: Annotated[str, Argument(metavar="CASE")],
+    package: Annotated[str, Option("--package", metavar="PACKAGE")],
+    first: Annotated[str, Option("--from", metavar="V1")],
+    last: Annotated[str, Option("--to", metavar="V2")],
+    vary: Annotated[list[str] | None, Option(metavar="PACKAGE=V", help="Hold another package at V.")] = None,
+    probe: Annotated[str | None, Option(metavar="NAME", help="Follow one probe's verdict.")] = None,
     wheels: Wheels = None,
     **given: Any,
 ) -> None:
@@ -188,31 +164,27 @@ def bisect(
     from harness.cli.bisect import bisect
 
     settings = Settings.read(given)
-    raise typer.Exit(bisect(case, package, (first, last), vary or [], probe, wheels, settings, context.obj))
+    raise Exit(bisect(case, package, (first, last), vary or [], probe, wheels, settings, context.obj))
 
 
 @app.command()
 def report(
-    reports: Annotated[
-        list[Path] | None, typer.Argument(metavar="[REPORT]...", help="Default: reports/latest.")
-    ] = None,
+    reports: Annotated[list[Path] | None, Argument(metavar="[REPORT]...", help="Default: reports/latest.")] = None,
     against: Against = None,
-    report_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: in place, or reports/merged.")
-    ] = None,
+    report_dir: Annotated[Path | None, Option(metavar="DIR", help="Default: in place, or reports/merged.")] = None,
     verbose: Verbose = False,
 ) -> None:
     """Draw a report again, merge several, or say what changed since an older one."""
     from harness.cli.report import report
 
-    raise typer.Exit(report(reports or [DEFAULT_REPORT_DIR], against, report_dir, verbose=verbose))
+    raise Exit(report(reports or [DEFAULT_REPORT_DIR], against, report_dir, verbose=verbose))
 
 
 @app.command()
 def cache(
-    prune: Annotated[bool, typer.Option("--prune", help="Delete what has not been used lately.")] = False,
-    older_than: Annotated[float, typer.Option(metavar="DAYS", help="0 deletes everything.")] = 30,
-    goldens: Annotated[bool, typer.Option("--goldens", help="Prune the cache's goldens too.")] = False,
+    prune: Annotated[bool, Option("--prune", help="Delete what has not been used lately.")] = False,
+    older_than: Annotated[float, Option(metavar="DAYS", help="0 deletes everything.")] = 30,
+    goldens: Annotated[bool, Option("--goldens", help="Prune the cache's goldens too.")] = False,
 ) -> None:
     """Show what is kept, and prune it."""
     from harness.cli.cache import show

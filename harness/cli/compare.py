@@ -1,5 +1,6 @@
 """`harness compare`."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +10,16 @@ from harness import registry
 from harness.case.case import Case, find_case, names_a_model
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.report.model import CellResult
+from harness.report.model import CellResult, Cost
+from harness.report.scores import scores_of
 from harness.report.terminal import Display, show_report
+from harness.runner.cells import CaseRun
 from harness.runner.check import case_with, variant_for_check
-from harness.runner.costs import cost_of
 from harness.runner.options import CheckOptions, Settings
+from harness.runner.plan import CellKey
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
+from harness.wire.jobs import TimeRequests
 
 _USUAL = ("float32", "int8")
 
@@ -33,7 +37,7 @@ def compare(
         if report.finished:
             for cell in report.cells:
                 if is_case or settings.dtypes or _is_as_shipped(cell, case):
-                    cell.cost = pool.wait(cost_of(cell, running.case_runs[0]))
+                    cell.cost = pool.wait(_cost_of(cell, running.case_runs[0]))
             report = running.finish(named=True)
     show_report(report, verbose=verbose, folder=settings.report_dir)
     return report.exit_status
@@ -52,7 +56,26 @@ def _case(asked: CheckOptions, artifacts: Sequence[Path], pool: Pool, settings: 
         name = (str(path) if alike else short).replace(",", " ").strip()
         variants[name] = variant_for_check(replace(asked, converted=path), pool, settings)
     for dtype in () if artifacts else settings.dtypes or _USUAL:
-        stored = registry.for_check(asked.engine, None).storing(dtype)
+        converter = registry.for_check(asked.engine, None).converter
+        stored = converter.storing(dtype) if converter else {}
         variants[dtype] = variant_for_check(asked, pool, settings) | {"dtypes": [dtype], "convert": stored}
     command = ("compare", asked.reference, *map(str, artifacts), *list(asked.arguments())[1:])
     return replace(case_with(asked, variants), command=command)
+
+
+async def _cost_of(cell: CellResult, run: CaseRun) -> Cost:
+    """Times the cell. Await one at a time, so that nothing else runs meanwhile."""
+    if not cell.trace:
+        return Cost()
+    key, golden = CellKey(cell.variant, cell.dtype, cell.ranks), await run.prepared.recorded()
+    artifact = await run.artifact(run.prepared.targets[cell.variant])
+    disk = sum(file.stat().st_size for file in artifact.files() if file.is_file())
+    cost = Cost(disk_bytes=disk, scores=scores_of(cell, golden.facts.task))
+    async with run.pool.run(run.task(TimeRequests(loading=run.loading(key, artifact.path)), key)) as outcome:
+        if outcome.failure:
+            cell.notes.append(f"It could not be timed: {outcome.failure.reason.rstrip('.')}.")
+            return cost
+        timing = outcome.values[0]
+        cost.peak_bytes = sum(each.peak_bytes for each in outcome.values)
+    cost.tokens_per_second, cost.latency = timing.tokens / sum(timing.seconds), statistics.median(timing.seconds)
+    return cost

@@ -1,13 +1,27 @@
-"""`harness conform`."""
+"""`harness conform`: holds each variant's backend to the protocol. Whether its numbers are right is for a run."""
 
-from harness.case.case import find_case
+from dataclasses import dataclass, field
+
+from harness.case.case import Case, find_case
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.report.terminal import say, show_table
-from harness.runner.conformance import conformance
+from harness.runner.cells import CaseRun
+from harness.runner.environments import Libraries
 from harness.runner.options import Settings
-from harness.runner.plan import check_selection
-from harness.support.statuses import FAILED, INCOMPLETE, PASSED
+from harness.runner.plan import CellKey, Planned, cells_of, check_selection
+from harness.runner.prepare import prepare
+from harness.runner.targets import ConversionFailed
+from harness.support.errors import FAILED, INCOMPLETE, PASSED, HarnessError
+from harness.wire.jobs import CheckConformance
+from harness.wire.messages import FailureKind
+
+
+@dataclass(frozen=True)
+class Conformance:
+    cell: CellKey
+    rules: dict[str, str] = field(default_factory=dict)  # each with how it is broken, if it is
+    skip: str = ""
 
 
 def conform(name: str, settings: Settings, world: World | None) -> int:
@@ -24,3 +38,28 @@ def conform(name: str, settings: Settings, world: World | None) -> int:
     if any(problem for result in results for problem in result.rules.values()):
         return FAILED
     return PASSED if any(result.rules for result in results) else INCOMPLETE
+
+
+async def conformance(case: Case, pool: Pool, settings: Settings) -> list[Conformance]:
+    prepared = await prepare(case, cells_of(case, settings, 1), pool, settings)
+    await prepared.recorded()
+    run = CaseRun(prepared, settings, Libraries())
+    return [await _of_cell(planned, run) for planned in prepared.plan]
+
+
+async def _of_cell(planned: Planned, run: CaseRun) -> Conformance:
+    if planned.skip:
+        return Conformance(planned.cell, skip=planned.skip)
+    try:
+        artifact = await run.artifact(run.prepared.targets[planned.cell.variant])
+    except ConversionFailed as error:
+        return Conformance(planned.cell, skip=error.failure.reason)
+    job = CheckConformance(loading=run.loading(planned.cell, artifact.path))
+    async with run.pool.run(run.task(job, planned.cell)) as outcome:
+        if not (failure := outcome.failure):
+            return Conformance(planned.cell, outcome.values[0])
+    if failure.kind in (FailureKind.USER, FailureKind.IMPORT):
+        raise HarnessError(f"{run.case.name}, variant {planned.cell.variant}: {failure.reason}")
+    if failure.kind is FailureKind.UNSUPPORTED:
+        return Conformance(planned.cell, skip=failure.reason)
+    return Conformance(planned.cell, {"It loads": failure.reason})

@@ -1,41 +1,31 @@
 """`harness doctor`: tries each thing that a run depends on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from rich.text import Text
 
 from harness import registry
-from harness.case.schema import Variant
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
-from harness.cluster.task import Task, size
+from harness.cluster.task import Task
 from harness.cluster.transport import World
-from harness.engine import RUNTIME, Engine
-from harness.install.index import Index
+from harness.engine import Check, Engine, EngineOptions
 from harness.report.terminal import show_table
 from harness.runner.environments import WITHOUT_TORCH, base_environment
 from harness.runner.options import DEFAULT_TIMEOUT
 from harness.runner.plan import free_disk
 from harness.support import cache
-from harness.support.errors import HarnessError
-from harness.support.statuses import PASSED, WRONG_CALL
+from harness.support.errors import PASSED, WRONG_CALL, HarnessError
+from harness.support.spelling import size
 from harness.wire.jobs import TryBackend
 
 _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
 
 
-@dataclass(frozen=True)
-class Check:
-    subject: str
-    state: str  # "absent" for what only some runs need
-    detail: str
-
-
 def examine(world: World | None) -> int:
     with Pool(world=world) as pool:
         checks = [*_hosts(pool), *(pool.wait(_library(pool, x)) for x in registry.engines().values())]
-    checks += [_mpi(world), *_for_sharding()]
+    checks += [_mpi(world), *(check for engine in registry.engines().values() for check in engine.sharding.checks())]
     show_table(("", "", ""), [(x.subject, Text(x.state, _STYLES[x.state]), x.detail) for x in checks])
     return WRONG_CALL if any(check.state == "broken" for check in checks) else PASSED
 
@@ -51,15 +41,15 @@ def _hosts(pool: Pool) -> Iterator[Check]:
 
 
 async def _library(pool: Pool, engine: Engine) -> Check:
-    name, packages = engine.name, f"torch {engine.package}" if engine.needs_torch else engine.package
-    if lacking := engine.lacks():
+    name, installation = engine.name, engine.installation
+    if lacking := installation.lacks(EngineOptions()):
         return Check(name, "absent", lacking)
     try:
-        environment = engine.environment(Variant(backend=name), base_environment(), RUNTIME, Index())
+        environment = installation.environment(EngineOptions(), base_environment())
     except HarnessError as error:
         return Check(name, "broken", str(error))
     task = Task(
-        job=TryBackend(backend=name),
+        job=TryBackend(backend=registry.backend_name(engine)),
         label=name,
         environment=environment,
         preload=WITHOUT_TORCH,
@@ -68,15 +58,13 @@ async def _library(pool: Pool, engine: Engine) -> Check:
     )
     async with pool.run(task) as outcome:
         if outcome.failure:
+            packages = " ".join(installation.packages)
             return Check(name, "broken", f"{outcome.failure.reason}. Run: pip install --force-reinstall {packages}")
-        found = {k: v for k, v in environment.versions.items() if k == engine.package} | outcome.versions
+        found = {k: v for k, v in environment.versions.items() if k == installation.package} | outcome.versions
         versions = ", ".join(f"{package} {version}" for package, version in found.items())
         if lacking := outcome.values[0]:
-            return Check(
-                name,
-                "broken" if engine.name in registry.REQUIRED else "ok",
-                f"{versions}: {lacking}. Install its CUDA build, or use --device cpu.",
-            )
+            state = "broken" if engine.name in registry.REQUIRED else "ok"
+            return Check(name, state, f"{versions}: {lacking}. Install its CUDA build, or use --device cpu.")
         return Check(name, "ok", versions)
 
 
@@ -92,23 +80,3 @@ def _mpi(world: World | None) -> Check:
             return Check("MPI", "ok", f"{mpirun.path} starts 2 ranks that see each other")
     except HarnessError as error:
         return Check("MPI", "broken", f"{mpirun.path}: {error}")
-
-
-def _open_mpi(engine: Engine) -> Check:
-    try:
-        mpirun = launchers.find_open_mpi()
-    except HarnessError as error:
-        return Check("Open MPI", "broken", str(error))
-    if not mpirun:
-        return Check("Open MPI", "absent", f"{engine.title}'s tensor parallel will use a private one, in the cache.")
-    return Check("Open MPI", "ok", f"{mpirun.path}: {mpirun.version}")
-
-
-def _for_sharding() -> Iterator[Check]:
-    for engine in registry.engines().values():
-        if engine.own_mpi:
-            yield _open_mpi(engine)
-        if engine.rehearsal_note and (why := engine.cannot_rehearse("float32", 2)):
-            yield Check("rehearsal", "absent", f"{why}.")
-        elif engine.rehearsal_note:
-            yield Check("rehearsal", "ok", f"{engine.title}'s tensor parallel can be run without GPUs")

@@ -7,7 +7,7 @@ import sys
 from harness.case.case import find_case, names_a_model
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.compare.verdict import FaultKind
+from harness.compare.verdict import FaultKind, Link
 from harness.explain.explain import Explanation, explain, to_explain
 from harness.explain.subject import Cause
 from harness.report.files import write_all
@@ -28,7 +28,7 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
         running = Run(pool, settings, display)
         report = running.run_cases(cases or [case_for_check(asked, pool, settings)])
         cells = to_explain(report) if report.finished else []
-        explanations = [pool.wait(explain(cell, running.case_runs[0], pool)) for cell in cells]
+        explanations = [pool.wait(explain(cell, running.case_runs[0])) for cell in cells]
     for explanation in explanations:
         _show(explanation)
         ways = [f"Way round: {way.change}." for way in explanation.ways_round if way.works]
@@ -60,7 +60,7 @@ def _show(explanation: Explanation) -> None:
     say("" if explanation.causes or in_its_files else "\n  No hypothesis fits.")
     if cell.link == "weights" or (in_its_files and not explanation.causes):
         say(f"  {link_text(cell)}")
-    if explanation.causes and any(probe.probe == "tokenizer" and probe.verdict.is_fault for probe in cell.probes):
+    if explanation.causes and Link.TOKENIZER in cell.broken_links:
         say("  The tokenizer's fault is a separate one. No cause above is about it.")
     if explanation.ruled_out:
         say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")

@@ -7,8 +7,8 @@ from pathlib import Path
 from harness.case.case import find_cases
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
+from harness.install.index import Index
 from harness.matrix import matrix
-from harness.matrix.environments import Installer
 from harness.matrix.jobs import MatrixJob, load_jobs
 from harness.matrix.versions import parse_vary
 from harness.report.terminal import Display, show_report
@@ -35,7 +35,6 @@ def run_matrix(
     jobs: list[MatrixJob],
     settings: Settings,
     world: World | None,
-    *,
     wheels: Path | None,
     against: Path | None,
     chosen: bool,
@@ -45,6 +44,6 @@ def run_matrix(
         jobs = [replace(job, settings=replace(job.settings, ranks=job.settings.ranks or 1)) for job in jobs]
     with Pool(ranks, world) as pool, Display() as display:
         run = Run(pool, settings, display)
-        report = matrix.run_matrix(jobs, run, Installer(wheels, display.note), against=against, chosen=chosen)
+        report = matrix.run_matrix(jobs, run, Index(wheels, display.note), against=against, chosen=chosen)
     show_report(report)
     return report.exit_status

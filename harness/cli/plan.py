@@ -7,13 +7,15 @@ from harness import registry
 from harness.case.case import Case, build_case, find_case, names_a_model
 from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool
-from harness.cluster.task import size
 from harness.cluster.transport import World
+from harness.engine import EngineOptions
 from harness.report.terminal import Row, say, show_table
 from harness.runner.options import Settings
 from harness.runner.plan import Planned, cells_of, check_selection, plan_cell
 from harness.runner.prepare import too_large
 from harness.runner.reference import Reference
+from harness.runner.targets import target_of
+from harness.support.spelling import size
 from harness.wire.shape import Shape
 
 
@@ -27,8 +29,9 @@ def plan(name: str, settings: Settings, world: World | None) -> None:
     cluster = Cluster(resources if world else resources * ranks)
     # Planning for GPUs is done on machines that have none.
     device = "cuda" if settings.device == "cuda" or (settings.device == "auto" and cluster.gpus) else "cpu"
+    targets = {name: target_of(variant) for name, variant in case.variants.items()}
     cells = [
-        plan_cell(cell, case.variants[cell.variant], shape, cluster, device, may_rehearse=settings.device != "cuda")
+        plan_cell(cell, targets[cell.variant], shape, cluster, device, may_rehearse=settings.device != "cuda")
         for cell in cells_of(case, settings, ranks)
     ]
 
@@ -49,9 +52,9 @@ def _case_or_model(name: str) -> Case:
     if not names_a_model(name):
         return find_case(name)
     variants = {
-        engine.variant_name or backend: {"backend": backend, "dtypes": engine.dtypes, "tensor_parallel": True}
+        engine.usual.name or backend: {"backend": backend, "dtypes": engine.usual.dtypes, "tensor_parallel": True}
         for backend, engine in registry.engines().items()
-        if not engine.lacks()
+        if not engine.installation.lacks(EngineOptions())
     }
     values = {"reference": {"model": name}, "variants": variants}
     case = build_case(values, name=name, folder=Path.cwd(), source="plan", command=("plan", name))
@@ -59,14 +62,10 @@ def _case_or_model(name: str) -> Case:
 
 
 def _sizes(shape: Shape) -> str:
-    count = (
-        f"{shape.parameters / 1e9:.1f} billion" if shape.parameters >= 1e9 else f"{shape.parameters / 1e6:.1f} million"
-    )
+    unit, name = (1e9, "billion") if shape.parameters >= 1e9 else (1e6, "million")
     experts = f", {shape.experts} experts" if shape.experts else ""
-    return (
-        f"{shape.model_type}, {count} parameters, {shape.heads} heads, {shape.kv_heads} key/value heads, "
-        f"width {shape.width}{experts}"
-    )
+    heads = f"{shape.heads} heads, {shape.kv_heads} key/value heads"
+    return f"{shape.model_type}, {shape.parameters / unit:.1f} {name} parameters, {heads}, width {shape.width}{experts}"
 
 
 def _row(planned: Planned) -> Row:
@@ -77,16 +76,14 @@ def _row(planned: Planned) -> Row:
 
 
 def _show_obstacles(shape: Shape, case: Case, name: str, degrees: list[int]) -> None:
-    variant = case.variants[name]
+    variant, sharding = case.variants[name], case.variants[name].engine.sharding
     by_cause: dict[str, list[str]] = {}
     for degree in degrees:
-        cause, over, _ = variant.engine.obstacle(shape, variant, degree).partition(" over ")
+        cause, over, _ = sharding.obstacle(shape, variant, degree).partition(" over ")
         by_cause.setdefault(cause + over, []).append(str(degree))
     for cause, counts in by_cause.items():
         say(f"  {cause}{', '.join(counts)} ranks." if cause.endswith(" over ") else f"  {cause}.")
-    working = [1] + [
-        x for x in range(2, max(shape.heads, degrees[-1]) + 1) if not variant.engine.obstacle(shape, variant, x)
-    ]
+    working = [1] + [x for x in range(2, max(shape.heads, degrees[-1]) + 1) if not sharding.obstacle(shape, variant, x)]
     nearest = [x for x in working if x < degrees[-1]] + [x for x in working if x > degrees[-1]][:1]
-    advice = variant.engine.sharding_advice(shape, variant)
+    advice = sharding.advice(shape, variant)
     say(f"  Degrees that work: {', '.join(map(str, nearest))}. {advice}".rstrip())

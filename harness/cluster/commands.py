@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.cluster.launchers import Launcher
-from harness.cluster.task import Ending, Environment
+from harness.cluster.task import Ending
+from harness.install.environment import Environment
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.cluster.task import Ending, Task, size
+from harness.cluster.task import Ending, Task
+from harness.support.spelling import size
 from harness.wire.messages import Failure, FailureKind
 
 _CURVE_POINTS = 8

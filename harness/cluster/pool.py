@@ -15,8 +15,9 @@ from harness.cluster.commands import Activity, Ended, Event, Preload, Progressed
 from harness.cluster.diagnosis import diagnose, succeeded
 from harness.cluster.job_variables import launched_size
 from harness.cluster.placement import Cluster, Place
-from harness.cluster.task import Ending, Environment, Outcome, Task
+from harness.cluster.task import Ending, Outcome, Task
 from harness.cluster.transport import POLL_SECONDS, LaunchedTransport, LocalTransport, Transport, World
+from harness.install.environment import Environment
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.wire import messages
@@ -45,6 +46,10 @@ class _Scheduled:
     failed: float | None = None
     stopping: bool = False
     hung: bool = False
+
+    def activity(self, now: float) -> Activity:
+        left = self.ends and max(self.ends - now, 0)
+        return Activity(self.task.label, self.stages.get(0, "importing"), now - self.started, left)
 
 
 class Pool:
@@ -136,17 +141,7 @@ class Pool:
             self._start_what_fits()
         if events or now > self._shown + 1:
             self._shown = now
-            self.on_change(
-                [
-                    Activity(
-                        job.task.label,
-                        job.stages.get(0, "importing"),
-                        now - job.started,
-                        job.ends and max(job.ends - now, 0),
-                    )
-                    for job in self._running
-                ]
-            )
+            self.on_change([job.activity(now) for job in self._running])
 
     def _note(self, event: Event) -> None:
         folder = event.folder
@@ -204,10 +199,7 @@ class Pool:
         for rank in range(task.ranks):
             (folder := job.folder / str(rank)).mkdir(parents=True)
             assignment = Assignment(
-                job=task.job,
-                context=self._context(job, rank),
-                import_paths=task.import_paths,
-                packages=tuple(task.environment.versions),
+                task.job, self._context(job, rank), task.import_paths, (*task.environment.versions,)
             )
             messages.write(folder / messages.ASSIGNMENT, assignment)
         for rank, place in enumerate(job.places):

@@ -1,37 +1,14 @@
 """A job for one worker, or for one a rank, and how it ended."""
 
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from packaging.version import Version
-
 from harness.cluster.launchers import Launcher
-from harness.support.errors import HarnessError
+from harness.install.environment import Environment
 from harness.wire.messages import Failure, Job, Result
 
 R = TypeVar("R")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Environment:
-    """A set of library versions: a Python, and folders that come before its own packages."""
-
-    python: str = sys.executable
-    overlays: tuple[str, ...] = ()
-    versions: dict[str, str] = field(default_factory=dict)  # what it should hold
-    variables: dict[str, str] = field(default_factory=dict)  # which name what is not a Python package
-
-    def confirm(self, imported: dict[str, str]) -> None:
-        """A result must never be shown under a version that did not produce it."""
-        for package, found in imported.items():
-            wanted = self.versions.get(package, found)
-            if Version(found).public != Version(wanted).public:
-                raise HarnessError(
-                    f"{package} {wanted} was asked for, but the worker imported {found}. "
-                    "Check PYTHONPATH, and the variant's `env`."
-                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +60,3 @@ class Outcome(Generic[R]):
     @property
     def versions(self) -> dict[str, str]:
         return next((dict(ending.result.versions) for ending in self.endings if ending.result), {})
-
-
-def size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

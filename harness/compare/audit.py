@@ -1,11 +1,10 @@
 """Holds all that a variant's own files decide to the reference: vocabularies, special tokens and finite weights."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
-from harness.support.printable import quoted
+from harness.support.spelling import quoted
 from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import slice_edges
 from harness.trace.trace import Trace
@@ -17,35 +16,14 @@ _ADDED_AT = {"source_start": 0, "source_end": -1}
 def audit(trace: Trace, golden: Golden) -> list[Finding]:
     """One finding for each thing that is wrong, or else one that says what was checked."""
     facts = golden.facts
-    problems = [
-        *_weights(trace),
-        *_vocabularies(trace, facts),
-        *_special_tokens(trace, facts),
-        *_added_tokens(trace, golden),
-        *_settings(trace, facts),
-        *map(_mismatch, trace.loaded.defects),
-    ]
+    tokens = [*_vocabularies(trace, facts), *_special_tokens(trace, facts), *_added_tokens(trace, golden)]
+    problems = [*_weights(trace), *tokens, *_settings(trace, facts), *map(_mismatch, trace.loaded.defects)]
     if problems:
         return problems
     if not trace.vocabulary:
         return [skipped("audit", SkipCause.ENGINE, "the backend does not give its vocabulary")]
     audited = [name for name in facts.settings if name in trace.loaded.settings]
     return [Finding("audit", Verdict.PASS, ", ".join([f"{facts.tokens:,} tokens", *audited]))]
-
-
-def compare_tokenized(golden: Golden, rows: Sequence[Sequence[int]], tokenizer: str) -> Finding:
-    pairs = zip(golden.group("text"), rows, strict=True)
-    if not (changed := [(entry, list(row)) for entry, row in pairs if entry.prompt != list(row)]):
-        return Finding("tokenizer", Verdict.PASS, f"the same ids from {tokenizer}")
-    entry, row = changed[0]
-    at = next(i for i, pair in enumerate(itertools.zip_longest(entry.prompt, row)) if pair[0] != pair[1])
-    return Finding(
-        "tokenizer",
-        Verdict.MISMATCH,
-        f"{tokenizer} gives other ids for {len(changed)} of {len(rows)} prompts",
-        f"First: {entry.name}, from token {at}: {entry.prompt[at : at + 4]} expected, {row[at : at + 4]} here.",
-        kind=FaultKind.FILES,
-    )
 
 
 def _mismatch(reason: str, where: str = "") -> Finding:

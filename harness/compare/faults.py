@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.compare.verdict import FaultKind, Finding, Verdict, gravest
+from harness.compare.verdict import FaultKind, Finding, Link, Verdict, gravest
 
 # They repeat what the golden shows, so they count only where nothing else has failed.
 _BETWEEN_CELLS = ("one-rank",)
@@ -42,7 +42,7 @@ def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
         if own and kind is not FaultKind.FILES:
             faults.append(Fault(kind, own))
     # The other probes are sent the golden's ids, so a tokenizer is the cause of nothing that they show.
-    return sorted(faults, key=lambda fault: fault.probes == ["tokenizer"])
+    return sorted(faults, key=lambda fault: fault.worst.link is Link.TOKENIZER)
 
 
 def unexcused(findings: Sequence[Finding], declarations: Sequence[Declaration]) -> list[Finding]:

@@ -1,16 +1,17 @@
 """One verdict for a cell, from the traces of its ranks."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from harness.compare import sharding
 from harness.compare.audit import audit
+from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.faults import distinct_faults
-from harness.compare.limit import EXACT, Budget, Unmeasured, budget_for
+from harness.compare.limit import EXACT
 from harness.compare.logits import Quality, compare_logits, expected_sketches, not_finite, quality
 from harness.compare.own_logits import compare_with_own_logits
 from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production, unhealthy
-from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
+from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict, gravest, skipped
 from harness.support.spelling import counted
 from harness.trace.golden import FLOAT16_MAX, Golden
 from harness.trace.trace import ProbeRun, Trace
@@ -18,6 +19,7 @@ from harness.trace.trace import ProbeRun, Trace
 # The subtlest real faults known to us (a wrong GELU, an ignored epsilon) move log-probabilities
 # by about this much, in nats RMS.
 SUBTLE_FAULT = 1e-3
+_ANOTHER_LAYOUT = "some tensors are laid out otherwise than the reference's, and give its output"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,75 +31,66 @@ class Judgement:
     findings: Sequence[Finding] = ()
     quality: Quality | None = None
     hides_below: float | None = None  # nats RMS
-    sharp: bool = False  # whether it was held to float32's budget
-    notes: Sequence[str] = field(default_factory=tuple)
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class OneRank:
+    """The cell of the same variant and dtype on one rank, which has been judged already."""
+
+    trace: Trace
+    findings: Sequence[Finding]
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its output is right. Its files, and a case's demands on quality, are the same on any ranks."""
+        faults = [x for x in self.findings if x.verdict.is_fault and x.kind is not FaultKind.QUALITY]
+        return _has_numbers(self.trace) and all(x.link in (Link.WEIGHTS, Link.TOKENIZER) for x in faults)
 
 
 def judge(
-    golden: Golden,
+    expectation: Expectation | NoExpectation,
     traces: Sequence[Trace],
     *,
-    one_rank: Trace | None = None,
     files: Sequence[Finding] = (),
+    one_rank: OneRank | None = None,
+    exact_cell: Sequence[Finding] | None = None,
     max_kl: float | None = None,
     max_changed_tokens: float | None = None,
 ) -> Judgement:
-    """`traces` has one trace a rank; `one_rank` is that of the same variant and dtype, unsharded.
+    """`traces` has one trace a rank, and `files` what was found of the artifact's tokenizer and weights.
 
-    `files` has what was found of the variant's tokenizer and weights.
+    `exact_cell` has the findings of the variant's float32 cell on one rank, where that is another cell.
     """
-    first = traces[0]
-    try:
-        budget = budget_for(golden, first.loaded)
-    except Unmeasured as error:
-        return judge_health(golden, traces, str(error), files)
-
-    findings = _findings(golden, traces, lambda name, trace: _probe(name, trace, budget))
+    golden, first = expectation.golden, traces[0]
+    findings = _of_probes(traces, expectation)
     if len(traces) > 1:
-        sound = one_rank is not None and judge(golden, [one_rank]).verdict is Verdict.PASS
-        if sound:
-            findings = [_as_sharding_fault(finding, len(traces)) for finding in findings]
-        findings += [sharding.prove_sharded(traces), sharding.compare_ranks(traces, budget)]
-        if sound or one_rank is None:
-            findings.append(sharding.compare_with_one_rank(first, one_rank, budget))
-    findings += files
+        findings = _with_sharding(findings, traces, expectation, one_rank)
+    if isinstance(expectation, NoExpectation):
+        findings += files
+        return failed(findings) or _skip(expectation.reason, SkipCause.MACHINE, findings)
+
+    # Only output that is held to float32's limit can show that other-looking weights are the same model.
+    drifts = any(finding.verdict in (Verdict.DRIFT, Verdict.DEGENERATE) for finding in findings)
+    same_model = expectation.sharpest.multiples == EXACT and not drifts
+    if exact_cell is not None:
+        same_model = any(x.link is Link.WEIGHTS and x.verdict is Verdict.PASS for x in exact_cell)
+    excused = Finding("weights", Verdict.PASS, _ANOTHER_LAYOUT, link=Link.WEIGHTS)
+    findings += [excused if same_model and finding.may_be_a_layout else finding for finding in files]
+
     batched = first.probes.get("batched", ProbeRun()).sketches
     measured = quality({name: s for name, s in batched.items() if golden[name].group == "text"}, golden)
     if max_kl is not None or max_changed_tokens is not None:
-        findings.append(_quality_limits(measured, max_kl, max_changed_tokens))
+        findings.append(replace(_quality_limits(measured, max_kl, max_changed_tokens), link=expectation.link))
 
-    if failure := failed(findings):
-        judgement = failure
-    elif not batched:
-        judgement = _skip("the backend gave no log-probabilities to judge", SkipCause.ENGINE, findings)
-    elif findings[-1].probe == "quality" and findings[-1].verdict is Verdict.SKIP:
-        judgement = _skip(findings[-1].reason, SkipCause.ENGINE, findings)
-    else:
-        used = max(finding.used or 0 for finding in findings)
-        judgement = Judgement(verdict=Verdict.PASS, reason=f"its error is {used:.0%} of the limit", findings=findings)
-    sharpest = budget.sharpest()
-    sharp = sharpest.multiples == EXACT
+    sharpest = expectation.sharpest
     hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
-    notes = _notes(golden, first, hides_below)
-    return replace(judgement, quality=measured, hides_below=hides_below, sharp=sharp, notes=notes)
-
-
-def judge_health(golden: Golden, traces: Sequence[Trace], why: str, others: Sequence[Finding] = ()) -> Judgement:
-    """Where there is no budget, for the reason given. Faults that need none still fail the cell."""
-
-    def probe(name: str, trace: Trace) -> Finding:
-        run = trace.probes[name]
-        found = _health(name, run, golden) or unhealthy(name, run.outputs, golden, trace.piece)
-        return found or skipped(name, SkipCause.EARLIER_STEP, why)
-
-    findings = [*_findings(golden, traces, probe), *others]
-    if len(traces) > 1:
-        findings.append(sharding.prove_sharded(traces))
-    return failed(findings) or _skip(why, SkipCause.MACHINE, findings)
+    notes = [*_notes(golden, first, hides_below), *expectation.notes]
+    return replace(_concluded(findings, first, expectation), quality=measured, hides_below=hides_below, notes=notes)
 
 
 def failed(findings: Sequence[Finding]) -> Judgement | None:
-    """The gravest verdict, and the likeliest cause."""
+    """A judgement with the gravest verdict and the likeliest cause, if any finding is a fault."""
     if not (faults := distinct_faults(findings)):
         return None
     verdict, cause = gravest(fault.worst for fault in faults).verdict, faults[0].worst
@@ -108,11 +101,44 @@ def _skip(reason: str, cause: SkipCause, findings: Sequence[Finding]) -> Judgeme
     return Judgement(verdict=Verdict.SKIP, reason=reason, skip_cause=cause, findings=findings)
 
 
-def _findings(golden: Golden, traces: Sequence[Trace], probe: Callable[[str, Trace], Finding]) -> list[Finding]:
+def _concluded(findings: Sequence[Finding], trace: Trace, expectation: Expectation) -> Judgement:
+    if failure := failed(findings):
+        return failure
+    if not _has_numbers(trace):
+        return _skip("the backend gave no log-probabilities to judge", SkipCause.ENGINE, findings)
+    if findings[-1].probe == "quality" and findings[-1].verdict is Verdict.SKIP:
+        return _skip(findings[-1].reason, SkipCause.ENGINE, findings)
+    if why := expectation.inconclusive:
+        unproven = [x if x.used is None else skipped(x.probe, SkipCause.EARLIER_STEP, why, x.link) for x in findings]
+        return _skip(why, SkipCause.MACHINE, unproven)
+    used = max(finding.used or 0 for finding in findings)
+    return Judgement(verdict=Verdict.PASS, reason=f"its error is {used:.0%} of the limit", findings=findings)
+
+
+def _has_numbers(trace: Trace) -> bool:
+    return bool(trace.probes.get("batched", ProbeRun()).sketches)
+
+
+def _of_probes(traces: Sequence[Trace], expectation: Expectation | NoExpectation) -> list[Finding]:
     """Every rank is held to the golden; each probe's line is its worst rank's."""
-    audits = [audit(trace, golden) for trace in traces]
+    audits = [audit(trace, expectation.golden) for trace in traces]
     worst_audit = max(audits, key=lambda findings: sum(finding.verdict.is_fault for finding in findings))
-    return worst_audit + [gravest(probe(name, trace) for trace in traces) for name in traces[0].probes]
+    probes = [gravest(_probe(name, trace, expectation) for trace in traces) for name in traces[0].probes]
+    return worst_audit + [replace(finding, link=expectation.link) for finding in probes]
+
+
+def _with_sharding(
+    findings: list[Finding], traces: Sequence[Trace], expectation: Expectation | NoExpectation, one_rank: OneRank | None
+) -> list[Finding]:
+    added = [sharding.prove_sharded(traces)]
+    if isinstance(expectation, Expectation):
+        limit = expectation.sharpest  # all ranks, and the cell on one, have the same rounded weights
+        added.append(sharding.compare_ranks(traces, limit))
+        if one_rank is None or one_rank.is_sound:
+            added.append(sharding.compare_with_one_rank(traces[0], one_rank.trace if one_rank else None, limit))
+        if one_rank and one_rank.is_sound:
+            findings = [_as_sharding_fault(finding, len(traces)) for finding in findings]
+    return findings + [replace(finding, link=Link.SHARDING) for finding in added]
 
 
 def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
@@ -131,20 +157,23 @@ def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
     return None if run.outputs else Finding(name, Verdict.MISMATCH, "the probe gave no output", kind=FaultKind.SHAPE)
 
 
-def _probe(name: str, trace: Trace, budget: Budget) -> Finding:
-    run, golden = trace.probes[name], budget.golden
+def _probe(name: str, trace: Trace, expectation: Expectation | NoExpectation) -> Finding:
+    run, golden = trace.probes[name], expectation.golden
     if finding := _health(name, run, golden):
         return finding
+    if isinstance(expectation, NoExpectation):
+        ill = unhealthy(name, run.outputs, golden, trace.piece)
+        return ill or skipped(name, SkipCause.EARLIER_STEP, expectation.reason)
     if run.sketches:
-        return compare_logits(name, run.sketches, expected_sketches(golden, run.sketches), budget, trace.piece)
+        return compare_logits(name, run.sketches, expected_sketches(golden, run.sketches), expectation, trace.piece)
     if name == "beam":
-        return compare_beams(name, run.outputs, budget)
+        return compare_beams(name, run.outputs, expectation)
     if name == "production":
         return compare_production(name, run.outputs, golden, trace.piece)
     compare = compare_choices if any(choices.probe == name for choices in golden.choices) else compare_greedy
-    if (finding := compare(name, run.outputs, budget, trace.piece)).verdict.is_fault:
+    if (finding := compare(name, run.outputs, expectation.limit, trace.piece)).verdict.is_fault:
         return finding
-    if (own := compare_with_own_logits(name, run.outputs, trace, budget)).verdict.is_fault:
+    if (own := compare_with_own_logits(name, run.outputs, trace, expectation)).verdict.is_fault:
         return own
     if run.unforced:
         # The outputs are right up to a tie, and nothing is known of the rest.
@@ -157,7 +186,7 @@ def _as_sharding_fault(finding: Finding, ranks: int) -> Finding:
     if finding.verdict not in (Verdict.DRIFT, Verdict.MISMATCH) and not stuck:
         return finding
     reason = f"1 rank matches the reference; on {ranks} ranks {finding.reason}"
-    return replace(finding, verdict=Verdict.TP_DRIFT, reason=reason)
+    return replace(finding, verdict=Verdict.TP_DRIFT, reason=reason, link=Link.SHARDING)
 
 
 def _quality_limits(measured: Quality | None, max_kl: float | None, max_changed: float | None) -> Finding:

@@ -1,4 +1,4 @@
-"""Holds teacher-forced log-probabilities to the budget."""
+"""Holds teacher-forced log-probabilities to their limit."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,21 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.compare.limit import Budget
+from harness.compare.expectation import Expectation, SameWeights
+from harness.compare.limit import Limit
 from harness.compare.verdict import Finding, Verdict
-from harness.support.printable import quoted
+from harness.support.spelling import quoted
 from harness.trace.golden import Entry, Golden
 from harness.trace.noise import fold, position_errors, rms
-from harness.trace.sketch import (
-    FORCED,
-    LOG_PROBABILITIES,
-    REST,
-    SUMS,
-    TOP_COLUMNS,
-    Floats,
-    Sketch,
-    slice_edges,
-)
+from harness.trace.sketch import FORCED, LOG_PROBABILITIES, REST, SUMS, TOP_COLUMNS, Floats, Sketch, slice_edges
 
 Sketches = Mapping[str, Sketch]
 Piece = Callable[[int], str]
@@ -31,12 +23,8 @@ _MEASURES = {
     "slice": "log-probabilities in one part of the vocabulary are",
     "rounded": "against the reference with rounded weights, log-probabilities are",
 }
-_OF_STATES = _MEASURES | {
-    "rms": "hidden states are",
-    "position": "the hidden state at one position is",
-    "slice": "some dimensions of the hidden states are",
-    "rounded": "against the reference with rounded weights, hidden states are",
-}
+_OF_STATES = {measure: text.replace("log-probabilities", "hidden states") for measure, text in _MEASURES.items()}
+_OF_STATES["slice"] = "some dimensions of the hidden states are"
 
 
 @dataclass(frozen=True)
@@ -67,8 +55,8 @@ def not_finite(probe: str, actual: Sketches, golden: Golden) -> Finding | None:
     return Finding(probe, Verdict.DEGENERATE, reason, f"First: {place(*places[broken.argmax()])}.")
 
 
-def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Budget, piece: Piece) -> Finding:
-    golden, names = budget.golden, list(actual)
+def compare_logits(probe: str, actual: Sketches, expected: Sketches, expectation: Expectation, piece: Piece) -> Finding:
+    golden, names, limit, same_weights = expectation.golden, list(actual), expectation.limit, expectation.same_weights
     places = [(golden[name], step) for name in names for step in range(len(actual[name]))]
     states = golden[names[0]].kind != "logits"
     values = np.concatenate([actual[name].values for name in names]).astype(np.float64)
@@ -77,24 +65,24 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
         return broken
 
     forced_only = values.shape[1] == 1
-    level, difference = budget.level(names, forced_only=forced_only), values - wanted
+    level, difference = limit.level(names, forced_only=forced_only), values - wanted
     errors = position_errors(difference)
     ratios = {"rms": float(rms(errors)) / level.rms, "position": float(errors.max()) / level.position}
-    limits = vars(budget.multiples) | {"rounded": budget.sharpest().multiples.rms}
+    multiples = vars(limit.multiples) | {"rounded": expectation.sharpest.multiples.rms}
     worst = int(errors.argmax())
     where = _worst_token(*places[worst], values[worst], wanted[worst], piece)
     if not forced_only:
         slices = rms(difference[:, SUMS], axis=0) / level.slices
         ratios["slice"] = float(slices.max())
-    if budget.rounded_to:
-        ratios["rounded"] = _against_rounded(difference, names, budget.rounded_to, budget.sharpest())
+    if same_weights:
+        ratios["rounded"] = _against_same_weights(difference, names, same_weights)
 
-    shares = {measure: ratio / limits[measure] for measure, ratio in ratios.items()}
+    shares = {measure: ratio / multiples[measure] for measure, ratio in ratios.items()}
     used = max(shares.values())
-    if budget.rounded_to and (used <= 1 or shares["rounded"] > 1):
+    if same_weights and (used <= 1 or shares["rounded"] > 1):
         used = shares["rounded"]  # the others are mostly the weights' own rounding, which is as it should be
     if used <= 1:
-        if wrong := _wrong_top_token(actual, budget, piece):
+        if wrong := _wrong_top_token(actual, limit, piece):
             return Finding(probe, Verdict.MISMATCH, "a top token is not the reference's", wrong, ratios, used)
         reason = "forced token's score only" if forced_only else ""
         return Finding(probe, Verdict.PASS, reason, ratios=ratios, used=used)
@@ -102,9 +90,9 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, budget: Bud
     if measure == "slice":
         edges, index = slice_edges(golden.facts.embedding_width if states else golden.facts.width), int(slices.argmax())
         where = f"Worst: {'dimensions' if states else 'ids'} {edges[index]} to {edges[index + 1] - 1}."
-    if measure == "rounded" and budget.rounded_to:
+    if measure == "rounded" and same_weights:
         # Only the forced token's score is known for the reference with rounded weights.
-        due = wanted[:, FORCED] + forced_shifts(golden, names, budget.rounded_to)
+        due = wanted[:, FORCED] + same_weights.shifts(names)[:, 0]
         worst = int(np.abs(values[:, FORCED] - due).argmax())
         where = _worst_token(*places[worst], values[worst, :1], due[worst : worst + 1], piece)
     subject = (_OF_STATES if states else _MEASURES)[measure]
@@ -141,7 +129,7 @@ def input_name(name: str) -> str:
 
 
 def share_of_limit(used: float | None) -> str:
-    """As every table, badge and message gives it: a share within the limit, and a multiple beyond."""
+    """An error as every table and message gives it: a share within the limit, and a multiple beyond."""
     if used is None:
         return ""
     return f"{used:.0%}" if used <= 1 else times(used)
@@ -151,24 +139,19 @@ def times(ratio: float) -> str:
     return f"{float(f'{ratio:.2g}'):,.0f}×" if 100 <= ratio < 1e9 else f"{ratio:.3g}×"
 
 
-def forced_shifts(golden: Golden, names: list[str], dtype: str) -> Floats:
-    """How weights rounded to this type move each forced token's score."""
-    return np.concatenate([golden[name].shifts[dtype][:, 0] for name in names])
-
-
-def _against_rounded(difference: Floats, names: list[str], dtype: str, budget: Budget) -> float:
-    shifts = np.concatenate([budget.golden[name].shifts[dtype] for name in names])
-    forced = float(rms(difference[:, FORCED] - shifts[:, 0])) / budget.level(names, forced_only=True).rms
+def _against_same_weights(difference: Floats, names: list[str], same_weights: SameWeights) -> float:
+    shifts, limit = same_weights.shifts(names), same_weights.limit
+    forced = float(rms(difference[:, FORCED] - shifts[:, 0])) / limit.level(names, forced_only=True).rms
     if difference.shape[1] == 1:
         return forced
-    return max(forced, float(rms(fold(difference)[:, 1] - shifts[:, 1]) / rms(budget.level(names).slices)))
+    return max(forced, float(rms(fold(difference)[:, 1] - shifts[:, 1]) / rms(limit.level(names).slices)))
 
 
-def _wrong_top_token(actual: Sketches, budget: Budget, piece: Piece) -> str:
+def _wrong_top_token(actual: Sketches, limit: Limit, piece: Piece) -> str:
     """Finds a winner that the sketch cannot see, such as a row of padding."""
-    tie = budget.tie(list(actual))
+    tie = limit.tie(list(actual))
     for name, sketch in actual.items():
-        entry = budget.golden[name]
+        entry = limit.golden[name]
         for step in np.flatnonzero((sketch.top != entry.sketch.top) & (sketch.top >= 0)).tolist():
             if entry.margin(step, token := int(sketch.top[step])) > tie:
                 wanted = quoted(piece(int(entry.sketch.top[step])))

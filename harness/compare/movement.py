@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.compare.limit import EXACT, Budget
+from harness.compare.limit import EXACT, float32_limit
 from harness.compare.logits import times
 from harness.trace.golden import Golden
 from harness.trace.noise import rms
@@ -24,10 +24,8 @@ def what_moved(old: Golden, new: Golden) -> list[str]:
     if not (same := [(then, now) for then, now in pairs if then.target == now.target]):
         return [*lines, "No sequence is the same as before, so no log-probabilities can be compared."]
     moved = np.concatenate([now.sketch.values[:, FORCED] - then.sketch.values[:, FORCED] for then, now in same])
-    noise = Budget(new, (new.noise["float32"],), EXACT).level([now.name for _, now in same], forced_only=True)
+    noise = float32_limit(new).level([now.name for _, now in same], forced_only=True)
     ratio = float(rms(moved)) / noise.rms
     verdict = "which is rounding" if ratio <= EXACT.rms else "which is more than rounding"
-    return [
-        *lines,
-        f"Log-probabilities moved by up to {np.abs(moved).max():.2g} nats: {times(ratio)} the noise, {verdict}.",
-    ]
+    largest = np.abs(moved).max()
+    return [*lines, f"Log-probabilities moved by up to {largest:.2g} nats: {times(ratio)} the noise, {verdict}."]

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.compare.limit import Budget
+from harness.compare.expectation import Expectation
+from harness.compare.limit import float32_limit
 from harness.compare.verdict import FaultKind, Finding, Verdict
-from harness.support.printable import quoted
+from harness.support.spelling import quoted
 from harness.trace.sketch import TOP_COLUMNS
 from harness.trace.trace import Output, Trace
 
@@ -18,10 +19,9 @@ GAP_MULTIPLE = 2
 LEAST_SHARE_OF_A_TIE = 0.1  # code paths that agreed on these requests may round differently on others
 
 
-def limit(trace: Trace, budget: Budget) -> float:
+def _most_behind(trace: Trace, expectation: Expectation) -> float:
     """How far, in nats, a generated token may be behind the engine's best."""
-    names = [entry.name for entry in budget.golden.entries if entry.group != "long"]
-    exact, tie = budget.exact().tie(names), budget.sharpest().tie(names)
+    exact, tie = float32_limit(expectation.golden).token_tie, expectation.sharpest.token_tie
     if trace.loaded.computed == "float32":
         return exact
     if list(trace.loaded.modes) == ["forward"]:
@@ -29,21 +29,17 @@ def limit(trace: Trace, budget: Budget) -> float:
     return max(exact, LEAST_SHARE_OF_A_TIE * tie, min(tie, GAP_MULTIPLE * _gap_between_code_paths(trace)))
 
 
-def compare_with_own_logits(probe: str, outputs: Sequence[Output], trace: Trace, budget: Budget) -> Finding:
-    most = limit(trace, budget)
+def compare_with_own_logits(probe: str, outputs: Sequence[Output], trace: Trace, expectation: Expectation) -> Finding:
+    most = _most_behind(trace, expectation)
     steps = [(x, next((i for i, gap in enumerate(x.behind) if not gap <= most), None)) for x in outputs]
     if not (wrong := [(output, step) for output, step in steps if step is not None]):
         worst = max((gap for output in outputs for gap in output.behind), default=0)
         return Finding(probe, Verdict.PASS, ratios={"own logits": worst / most})
     output, step = wrong[0]
-    return Finding(
-        probe,
-        Verdict.MISMATCH,
-        f"{len(wrong)} of {len(outputs)} outputs have a token that is not the engine's own best",
-        f"First: {output.entry}, token {step + 1}: {quoted(trace.piece(output.tokens[step]))} is "
-        f"{output.behind[step]:.3g} lower in log-probability (limit {most:.3g}).",
-        kind=FaultKind.TOKENS,
-    )
+    reason = f"{len(wrong)} of {len(outputs)} outputs have a token that is not the engine's own best"
+    gap = f"{output.behind[step]:.3g} lower in log-probability (limit {most:.3g})"
+    where = f"First: {output.entry}, token {step + 1}: {quoted(trace.piece(output.tokens[step]))} is {gap}."
+    return Finding(probe, Verdict.MISMATCH, reason, where, kind=FaultKind.TOKENS)
 
 
 def _gap_between_code_paths(trace: Trace) -> float:

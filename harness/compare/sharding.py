@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.compare.limit import Budget
+from harness.compare.expectation import Expectation
+from harness.compare.limit import Limit
 from harness.compare.logits import compare_logits
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
 from harness.trace.trace import UNCOUNTED, Trace
@@ -24,9 +25,8 @@ def prove_sharded(traces: Sequence[Trace]) -> Finding:
             problem = f"only {', '.join(loaded.split_layers)} were split, and no layer of any block"
         else:
             continue
-        return Finding(
-            "sharded", Verdict.TP_DRIFT, f"nothing was really sharded: {problem}", kind=FaultKind.NOT_SHARDED
-        )
+        reason = f"nothing was really sharded: {problem}"
+        return Finding("sharded", Verdict.TP_DRIFT, reason, kind=FaultKind.NOT_SHARDED)
     loaded = max((trace.loaded for trace in traces), key=lambda loaded: loaded.rank_bytes)
     share = loaded.rank_bytes / loaded.whole_bytes
     reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
@@ -35,11 +35,11 @@ def prove_sharded(traces: Sequence[Trace]) -> Finding:
     return Finding("sharded", Verdict.PASS, reason)
 
 
-def compare_ranks(traces: Sequence[Trace], budget: Budget) -> Finding:
+def compare_ranks(traces: Sequence[Trace], limit: Limit) -> Finding:
     first = traces[0]
     findings = []
     for rank, trace in enumerate(traces[1:], 1):
-        findings.append(_compare("ranks", trace, first, budget, f"rank {rank} disagrees with rank 0"))
+        findings.append(_compare("ranks", trace, first, limit, f"rank {rank} disagrees with rank 0"))
         for name, run in trace.probes.items():
             # Ranks that pick different tokens feed different inputs to the same collective.
             if [out.tokens for out in run.outputs] != [out.tokens for out in first.probes[name].outputs]:
@@ -48,17 +48,18 @@ def compare_ranks(traces: Sequence[Trace], budget: Budget) -> Finding:
     return gravest(findings)
 
 
-def compare_with_one_rank(trace: Trace, one_rank: Trace | None, budget: Budget) -> Finding:
+def compare_with_one_rank(trace: Trace, one_rank: Trace | None, limit: Limit) -> Finding:
     if one_rank is None:
         return skipped("one-rank", SkipCause.EARLIER_STEP, "the run on one rank gave nothing to compare with")
     if one_rank.loaded.computed != trace.loaded.computed:
         return skipped("one-rank", SkipCause.MACHINE, f"the run on one rank computed in {one_rank.loaded.computed}")
-    return _compare("one-rank", trace, one_rank, budget, "against the run on one rank")
+    return _compare("one-rank", trace, one_rank, limit, "against the run on one rank")
 
 
-def _compare(probe: str, actual: Trace, expected: Trace, budget: Budget, subject: str) -> Finding:
+def _compare(probe: str, actual: Trace, expected: Trace, limit: Limit, subject: str) -> Finding:
+    between_cells = Expectation(limit.between_cells())
     findings = [
-        compare_logits(probe, run.sketches, other.sketches, budget.between_cells(), actual.piece)
+        compare_logits(probe, run.sketches, other.sketches, between_cells, actual.piece)
         for name, run in actual.probes.items()
         if run.sketches and (other := expected.probes.get(name)) and other.sketches
     ]

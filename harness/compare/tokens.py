@@ -4,19 +4,20 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from harness.compare.limit import Budget
+from harness.compare.expectation import Expectation
+from harness.compare.limit import Limit
 from harness.compare.logits import Piece, place
 from harness.compare.verdict import FaultKind, Finding, Verdict
-from harness.support.printable import quoted
+from harness.support.spelling import quoted
 from harness.trace.golden import ANY_TOKEN, Golden
 from harness.trace.trace import Output
 
 STUCK_LENGTH = 4  # fewer equal tokens than this are an ordinary answer
+_UNEXPLAINED = "by more than rounding explains"
 
 
-def compare_greedy(probe: str, outputs: Sequence[Output], budget: Budget, piece: Piece) -> Finding:
-    golden = budget.golden
-    tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
+def compare_greedy(probe: str, outputs: Sequence[Output], limit: Limit, piece: Piece) -> Finding:
+    golden, tie = limit.golden, limit.token_tie
     steps = [first_difference(output, golden) for output in outputs]
     unexplained = [
         (output, step)
@@ -30,24 +31,20 @@ def compare_greedy(probe: str, outputs: Sequence[Output], budget: Budget, piece:
     if unexplained:
         output, step = unexplained[0]
         entry, token = golden[output.entry], output.tokens[step]
-        return Finding(
-            probe,
-            Verdict.MISMATCH,
-            f"{len(unexplained)} of {len(outputs)} outputs differ from the reference's by more than rounding explains",
-            f"First: {place(entry, step)}: {quoted(piece(entry.target[step]))} expected, {quoted(piece(token))} "
-            f"here, {entry.margin(step, token):.3g} lower in log-probability (limit {tie:.3g}).",
-            kind=FaultKind.TOKENS,
-        )
+        reason = f"{len(unexplained)} of {len(outputs)} outputs differ from the reference's {_UNEXPLAINED}"
+        tokens = f"{quoted(piece(entry.target[step]))} expected, {quoted(piece(token))} here"
+        gap = f"{entry.margin(step, token):.3g} lower in log-probability (limit {tie:.3g})"
+        return _wrong_tokens(probe, reason, f"First: {place(entry, step)}: {tokens}, {gap}.")
     ties = sum(step is not None for step in steps)
     return Finding(probe, Verdict.PASS, _at_ties(ties, len(outputs)))
 
 
-def compare_choices(probe: str, outputs: Sequence[Output], budget: Budget, piece: Piece) -> Finding:
-    """For tokens that rules chose, so that the sketch's own best token says nothing."""
-    golden, ties = budget.golden, 0
+def compare_choices(probe: str, outputs: Sequence[Output], limit: Limit, piece: Piece) -> Finding:
+    """Compares tokens that rules chose among the logits, so that the sketch's best token says nothing."""
+    golden, ties = limit.golden, 0
     if finding := _wrong_stop(probe, outputs, golden):
         return finding
-    tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
+    tie = limit.token_tie
     for output, expected in zip(outputs, (x for x in golden.choices if x.probe == probe), strict=True):
         pairs = zip(output.tokens, expected.tokens, expected.rivals, strict=False)
         for step, (token, wanted, rivals) in enumerate(pairs):
@@ -57,13 +54,11 @@ def compare_choices(probe: str, outputs: Sequence[Output], budget: Budget, piece
             if min(rivals.get(str(token), farthest or math.inf), rivals.get(ANY_TOKEN, math.inf)) > tie:
                 found = f"{quoted(piece(wanted))} expected, {quoted(piece(token))} here"
                 where = f"First: {output.entry}, token {step + 1}: {found}."
-                return _wrong_tokens(
-                    probe, "the output differs from the reference's by more than rounding explains", where
-                )
+                return _wrong_tokens(probe, f"the output differs from the reference's {_UNEXPLAINED}", where)
             ties += 1
             break
         else:
-            if expected.score is not None and not abs((output.score or 0) - expected.score) <= tie + 4 * budget.step:
+            if expected.score is not None and not abs((output.score or 0) - expected.score) <= tie + 4 * limit.step:
                 reason = f"{quoted(piece(expected.tokens[0]))} scores {output.score}, not {expected.score:.6f}"
                 return _wrong_tokens(probe, reason, f"First: {output.entry}.")
     return Finding(probe, Verdict.PASS, _at_ties(ties, len(outputs)))
@@ -83,25 +78,25 @@ def unhealthy(probe: str, outputs: Sequence[Output], golden: Golden, piece: Piec
     return _degenerate(probe, outputs, [], golden, piece) or _wrong_stop(probe, outputs, golden)
 
 
-def compare_beams(probe: str, outputs: Sequence[Output], budget: Budget) -> Finding:
+def compare_beams(probe: str, outputs: Sequence[Output], expectation: Expectation) -> Finding:
     """Beams are judged by their scores: near-equal ones may end in quite different tokens."""
-    golden, (beams, budget) = budget.golden, budget.beams
+    golden, (beams, limit) = expectation.golden, expectation.beams
     if finding := _wrong_stop(probe, outputs, golden):
         return finding
-    tie = budget.tie([entry.name for entry in golden.entries if entry.group != "long"])
+    tie = limit.token_tie
     for output, beam in itertools.zip_longest(outputs, beams):
         score, forced = output.score, output.forced_score
         if score is None or forced is None or not math.isfinite(score + forced):
             reason = f"the beam's score for {output.entry} is not finite"
             return Finding(probe, Verdict.DEGENERATE, reason, kind=FaultKind.TOKENS)
-        limit = math.sqrt(output.limit) * (tie + 2 * budget.step * abs(beam.score if beam else forced))
+        most = math.sqrt(output.limit) * (tie + 2 * limit.step * abs(beam.score if beam else forced))
         wanted = {"its own tokens, teacher-forced, give": forced}
-        if beam and (output.tokens == beam.tokens or beam.margin > limit):
+        if beam and (output.tokens == beam.tokens or beam.margin > most):
             wanted["the reference's search finds"] = beam.score
         for source, expected in wanted.items():
-            if abs(score - expected) > limit:
+            if abs(score - expected) > most:
                 reason = f"beam search scores {output.entry} at {score:.5f}, but {source} {expected:.5f}"
-                return _wrong_tokens(probe, f"{reason} (limit {limit:.2g})")
+                return _wrong_tokens(probe, f"{reason} (limit {most:.2g})")
     return Finding(probe, Verdict.PASS)
 
 
@@ -164,10 +159,6 @@ def _degenerate(
     if probe == "stopping" or 2 * len(ill) <= len(outputs):
         return None
     output, symptom = ill[0]
-    return Finding(
-        probe,
-        Verdict.DEGENERATE,
-        f"{len(ill)} of {len(outputs)} outputs are {symptom}",
-        f"First: {output.entry}: {quoted(''.join(map(piece, output.tokens[:8])))}.",
-        kind=FaultKind.TOKENS,
-    )
+    reason = f"{len(ill)} of {len(outputs)} outputs are {symptom}"
+    where = f"First: {output.entry}: {quoted(''.join(map(piece, output.tokens[:8])))}."
+    return Finding(probe, Verdict.DEGENERATE, reason, where, kind=FaultKind.TOKENS)

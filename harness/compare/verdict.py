@@ -45,6 +45,18 @@ class FaultKind(StrEnum):
     QUALITY = "quality"
 
 
+class Link(StrEnum):
+    """The steps from the reference to what is served. Two have finer names where rounded weights were checked."""
+
+    TOKENIZER = "tokenizer"
+    WEIGHTS = "weights"
+    CONVERSION = "conversion"
+    GRAPH = "graph"
+    PRECISION = "precision"
+    KERNELS = "kernels"
+    SHARDING = "sharding"
+
+
 @dataclass(frozen=True)
 class Finding:
     probe: str
@@ -53,13 +65,15 @@ class Finding:
     where: str = ""  # the worst place, for a fault
     # Error over noise, by measure: "rms", "position", "slice", "rounded".
     ratios: dict[str, float] = field(default_factory=dict)
-    used: float | None = None  # the largest share of a budget that was used; over 1 is outside
+    used: float | None = None  # the largest share of a limit that was used; over 1 is outside
     kind: FaultKind = FaultKind.NUMBERS  # for a fault
     skip_cause: SkipCause | None = None
+    link: Link = Link.CONVERSION  # the one that it is about
+    may_be_a_layout: bool = False  # a fault of the weights that falls away if the graph gives the reference's output
 
 
-def skipped(probe: str, cause: SkipCause, reason: str) -> Finding:
-    return Finding(probe, Verdict.SKIP, reason, skip_cause=cause)
+def skipped(probe: str, cause: SkipCause, reason: str, link: Link = Link.CONVERSION) -> Finding:
+    return Finding(probe, Verdict.SKIP, reason, skip_cause=cause, link=link)
 
 
 def gravest(findings: Iterable[Finding]) -> Finding:

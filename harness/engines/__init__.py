@@ -1,1 +1,1 @@
-"""One package an engine. `engine.py` is its light half; only `harness.registry` names it."""
+"""One package an engine. Nothing imports them: `harness.registry` loads each one's `engine.py` by name."""

@@ -31,24 +31,24 @@ async def ignored_option(subject: Subject) -> Cause | None:
     sketches = dict(list(subject.sketches.items())[:_MOST_ENTRIES])
     if next(iter(sketches.values())).forced_only:
         raise Untested("the engine gives no whole logits")
-    before, budget = subject.error_in(sketches), replace(subject.budget, rounded_to=None)
+    before = subject.error_in(sketches)
     matches: list[tuple[Any, ...]] = []
     path, golden = await _reference_files(subject)
     job = VaryOptions(path=path, golden=golden, entries=list(sketches), rounding=subject.rounding)
-    async with subject.pool.run(_on_reference(subject, job)) as outcome:
+    async with subject.run.pool.run(_on_reference(subject, job)) as outcome:
         values_of(outcome)
         changes, arrays = store.load(outcome.folder / "0" / "options.safetensors", version=1)
     for number, change in enumerate(changes):
         expected = {name: Sketch(arrays[f"{number}/{name}"], sketches[name].top) for name in sketches}
         after = subject.error_in(sketches, expected)
-        if after * CLEAR_GAIN < before and subject.fits(sketches, budget, expected):
+        if after * CLEAR_GAIN < before and subject.fits(sketches, expected):
             matches.append((after, change[0], *map(json.dumps, change[1:])))
     if not matches:
         return None
     least, key, given, used = min(matches)
     engine = subject.variant.engine.title
     text = f"{engine} ignores `{key}`: the config says {given}, and it computes as if it were {used}."
-    if subject.variant.path:  # a fresh conversion has the config's value, and a user's file may not
+    if subject.target.is_users:  # a fresh conversion has the config's value, and a user's file may not
         text = (
             f"It computes as if `{key}` were {used}, and the reference's config says {given}. "
             f"Either the converted model has that value, or {engine} ignores `{key}`."
@@ -60,7 +60,7 @@ async def overflow(subject: Subject) -> Cause | None:
     if not subject.golden.facts.overflows_float16:
         return None
     path, golden = await _reference_files(subject)
-    async with subject.pool.run(_on_reference(subject, WatchActivations(path=path, golden=golden))) as outcome:
+    async with subject.run.pool.run(_on_reference(subject, WatchActivations(path=path, golden=golden))) as outcome:
         (largest,) = values_of(outcome)
     name, peak = next((name, peak) for name, peak in largest if peak > FLOAT16_MAX)
     (trace,) = await subject.rerun(dtype="float32")
@@ -103,9 +103,8 @@ def _on_reference(subject: Subject, job: Job[T]) -> Task[T]:
 
 
 async def _outputs(subject: Subject, ranks: int, entry: str) -> list[tuple[list[str], store.Arrays]]:
-    async with subject.pool.run(
-        subject.task(WatchModules(loading=subject.loading, entry=entry), ranks=ranks)
-    ) as outcome:
+    task = subject.task(WatchModules(loading=subject.loading, entry=entry), ranks=ranks)
+    async with subject.run.pool.run(task) as outcome:
         values_of(outcome)
         return [store.load(outcome.folder / str(rank) / "modules.safetensors", version=1) for rank in range(ranks)]
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.cluster.pool import Pool
 from harness.compare.verdict import Verdict
 from harness.explain import experiments, patterns
 from harness.explain.explainer import Explainer, Hypothesis, WayRound
@@ -36,13 +35,13 @@ def to_explain(report: Report) -> list[CellResult]:
     return [cell for cell, _ in first_failures(report.cells) if cell.verdict.is_fault] + list(known.values())
 
 
-async def explain(cell: CellResult, run: CaseRun, pool: Pool) -> Explanation:
+async def explain(cell: CellResult, run: CaseRun) -> Explanation:
     result, folder = Explanation(cell), run.settings.report_dir
     if not cell.trace:
         result.untested["every hypothesis"] = "the worker left no output"
         return result
     try:
-        subject = await subject_of(cell, run, pool)
+        subject = await subject_of(cell, run)
     except Untested as why:
         result.untested["every hypothesis about its output"] = str(why)
         return result

@@ -69,13 +69,13 @@ async def one_way_of_serving(subject: Subject) -> Cause | None:
 
 
 def _sums(subject: Subject) -> tuple[Floats, Floats, Floats]:
-    """A sketch's sums are linear in the logits, and cover all of them. Also each slice's budget."""
-    sketches, budget = subject.sketches, subject.budget
+    """The actual sums, the expected ones, and each slice's limit. Sums are linear in the logits, and cover all."""
+    sketches, limit = subject.sketches, subject.baseline.limit
     if next(iter(sketches.values())).top[0] < 0:
         raise Untested("the engine gives no whole logits")
     actual = np.concatenate([sketch.values[:, SUMS] for sketch in sketches.values()])
     expected = np.concatenate([subject.golden[name].sketch.values[:, SUMS] for name in sketches])
-    return actual.astype(float), expected.astype(float), budget.multiples.slice * budget.level(list(sketches)).slices
+    return actual.astype(float), expected.astype(float), limit.multiples.slice * limit.level(list(sketches)).slices
 
 
 def _largest(values: Floats) -> float:

@@ -8,21 +8,16 @@ from pathlib import Path
 
 import jinja2
 
-from harness.engine import RUNTIME
 from harness.explain.explainer import Script
 from harness.explain.subject import Subject, Untested
 from harness.support.files import write_atomically
-from harness.wire.jobs import Shrunk
+from harness.wire.jobs import AsArtifact, BackendsPrecision, ByRecipe, Shrunk
 
 
 async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, parent: Path) -> Path:
-    cell, variant, facts, reference = (
-        subject.cell,
-        subject.variant,
-        subject.golden.facts,
-        subject.run.prepared.reference,
-    )
-    if subject.rounding and subject.rounding.precision:
+    cell, variant, rounding = subject.cell, subject.variant, subject.rounding
+    facts, reference = subject.golden.facts, subject.run.prepared.reference
+    if isinstance(rounding, BackendsPrecision):
         raise Untested("a script could not round the reference as the backend's own precision does")
     folder = parent / re.sub(r"[^\w.-]", "_", f"{cell.case}-{cell.variant}-{cell.dtype}-{cell.ranks}")
     source = await reference.folder()
@@ -41,6 +36,7 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, par
     )
     # Every value enters the script as a literal, and none as text.
     environment.filters["py"] = lambda value: pprint.pformat(value, width=110, compact=True, sort_dicts=False)
+    machine = {"python": platform.python_version(), "system": platform.platform()}
     text = environment.from_string(script.template.read_text()).render(
         **script.values,
         task=facts.task,
@@ -48,21 +44,18 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, par
         variant=variant,
         facts=facts,
         shrunk=shrunk,
-        recipe=subject.rounding.recipe if subject.rounding else {},
-        weight_reader=subject.rounding.reader if subject.rounding else "",
-        variables=subject.run.environment(variant, RUNTIME).variables | variant.env,
+        target=subject.target,
+        backend=subject.loading.backend,
+        recipe=rounding.recipe if isinstance(rounding, ByRecipe) else {},
+        read_back=rounding.artifact if isinstance(rounding, AsArtifact) else None,
+        variables=subject.run.libraries.for_running(variant).variables | variant.env,
         reference=reference,
         source=str(source),
-        artifact=str(subject.path),
+        artifact=str(subject.artifact.path),
         files=sorted(path.name for path in source.iterdir() if path.is_file()),
         pooled=subject.golden[shrunk.entries[0]].kind == "pooled",
         beside=str(reference.case.folder),
-        seen={
-            **cell.versions,
-            "python": platform.python_version(),
-            "system": platform.platform(),
-            "device": cell.by_rank[0].gpu or _processor(),
-        },
+        seen=cell.versions | machine | {"device": cell.by_rank[0].gpu or _processor()},
     )
     write_atomically(folder / "reproduce.py", text.rstrip() + "\n")
     return folder / "reproduce.py"

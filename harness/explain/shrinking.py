@@ -6,7 +6,7 @@ from harness.wire.jobs import Shrink, Shrunk
 # A fault that merely grows with the length passes the limit gently. One that starts there jumps.
 _JUMP = 20
 _SHORTEST = 5  # below this, a fault that is always there may have had nothing to act on
-# The largest of a position's errors against their RMS, which is what the budget is for.
+# The largest of a position's errors against their RMS, which is what a limit is for.
 _PEAK = 2
 
 
@@ -22,12 +22,12 @@ async def shrink(subject: Subject) -> Shrunk:
     entries = sorted(subject.golden.group(group), key=lambda entry: len(entry.prompt) + len(entry.target))
     names, mode = [entry.name for entry in entries], probe.rpartition("-")[2]
     mode = mode if mode in modes else modes[0]
-    limit = _PEAK * subject.budget.multiples.position * subject.budget.level(names).position
+    limit = _PEAK * subject.baseline.limit.multiples.position * subject.baseline.limit.level(names).position
     path = str(await subject.run.prepared.reference.folder())
     job = Shrink(
         loading=subject.loading, reference=path, rounding=subject.rounding, entries=names, mode=mode, limit=limit
     )
-    async with subject.pool.run(subject.task(job, ranks=subject.cell.ranks)) as outcome:
+    async with subject.run.pool.run(subject.task(job, ranks=subject.cell.ranks)) as outcome:
         found = values_of(outcome)[0]
     if not found:
         raise Untested("no request shows the fault in a direct comparison")

@@ -3,22 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from harness.artifact import Artifact
 from harness.case.schema import Variant
-from harness.cluster.pool import Pool
 from harness.cluster.task import Outcome, Task
-from harness.compare.limit import Budget, budget_for
+from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.logits import compare_logits, expected_sketches
 from harness.compare.verdict import Verdict
-from harness.engine import RUNTIME
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
 from harness.runner.environments import with_torch
-from harness.runner.plan import CellKey, Planned
+from harness.runner.plan import CellKey
+from harness.runner.rounded import finite_run
+from harness.runner.targets import Target
 from harness.trace.golden import Golden
 from harness.trace.sketch import Sketch
 from harness.trace.trace import Trace, load_trace
@@ -27,7 +27,7 @@ from harness.wire.messages import Job
 
 T = TypeVar("T")
 
-# Under a coarse budget, a wrong guess can land inside it too. A cause has to remove most of the error.
+# Under a wide limit, a wrong guess can land inside it too. A cause has to remove most of the error.
 CLEAR_GAIN = 3
 
 
@@ -48,26 +48,34 @@ class Cause:
 class Subject:
     cell: CellResult
     run: CaseRun
-    pool: Pool
-    golden: Golden
+    artifact: Artifact
     trace: Trace  # rank 0's
-    path: Path  # what the backend loaded
-    judged_by: Golden  # as the cell was
-    # Where the artifact's weights are rounded. `golden` is then that of the reference with the same weights.
-    rounding: Rounding | None = None
+    expectation: Expectation  # which the cell was judged by
+    # What hypotheses are tested against. Where the reference can be given the artifact's rounded weights, its golden
+    # is that reference's output, and their rounding is no part of any error.
+    baseline: Expectation
+
+    @property
+    def target(self) -> Target:
+        return self.run.prepared.targets[self.cell.variant]
 
     @property
     def variant(self) -> Variant:
-        return self.run.case.variants[self.cell.variant]
+        return self.target.variant
 
-    @cached_property
-    def budget(self) -> Budget:
-        budget = budget_for(self.golden, self.trace.loaded)
-        return budget.sharpest() if self.rounding else budget
+    @property
+    def golden(self) -> Golden:
+        return self.baseline.golden
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """What makes the reference give `golden`."""
+        same_weights = self.expectation.same_weights
+        return same_weights.rounding if same_weights and self.baseline is not self.expectation else None
 
     @cached_property
     def errors(self) -> dict[str, float]:
-        """Of each probe that gave logits."""
+        """The largest error of each probe that gave logits."""
         return {name: self.error_in(run.sketches) for name, run in self.trace.probes.items() if run.sketches}
 
     @property
@@ -76,8 +84,8 @@ class Subject:
 
     @cached_property
     def wrong(self) -> list[str]:
-        """The probes whose numbers are outside the budget, on rank 0."""
-        return [name for name in self.errors if not self.fits(self.trace.probes[name].sketches, self.budget)]
+        """The probes whose numbers are outside the limit, on rank 0."""
+        return [name for name in self.errors if not self.fits(self.trace.probes[name].sketches)]
 
     @property
     def sketches(self) -> dict[str, Sketch]:
@@ -90,52 +98,45 @@ class Subject:
         largest = np.max([np.abs(sketches[name].values - wanted.values).max() for name, wanted in expected.items()])
         return float(np.nan_to_num(largest, nan=np.inf, posinf=np.inf))
 
-    def fits(
-        self, sketches: Mapping[str, Sketch], budget: Budget, expected: Mapping[str, Sketch] | None = None
-    ) -> bool:
-        finding = compare_logits("", sketches, expected or expected_sketches(self.golden, sketches), budget, str)
+    def fits(self, sketches: Mapping[str, Sketch], expected: Mapping[str, Sketch] | None = None) -> bool:
+        """Whether they keep to the limit, around the golden's sketches or around other ones."""
+        baseline = replace(self.baseline, same_weights=None) if expected else self.baseline
+        finding = compare_logits("", sketches, expected or expected_sketches(self.golden, sketches), baseline, str)
         return finding.used is not None and finding.used <= 1
 
     @property
     def sound_on_one_rank(self) -> bool:
-        """Then neither the config nor the artifact is the cause."""
+        """Whether one rank is right, so that neither the config nor the artifact is the cause."""
         return any(probe.verdict is Verdict.TP_DRIFT and probe.probe in self.wrong for probe in self.cell.probes)
 
     @property
     def loading(self) -> Loading:
-        """As the cell loaded its model."""
-        return self.run.loading(CellKey(self.cell.variant, self.cell.dtype, self.cell.ranks), self.variant, self.path)
+        return self.run.loading(CellKey(self.cell.variant, self.cell.dtype, self.cell.ranks), self.artifact.path)
 
     def task(self, job: Job[T], *, ranks: int = 1) -> Task[T]:
         """Runs the job where the cell would run on that many ranks."""
-        cell = CellKey(self.cell.variant, self.cell.dtype, ranks)
-        planned = next((x for x in self.run.prepared.plan if x.cell == cell), Planned(cell))
-        task = replace(self.run.task(job, planned, self.variant), memory_limit=None)
+        task = replace(self.run.task(job, CellKey(self.cell.variant, self.cell.dtype, ranks)), memory_limit=None)
         return task if isinstance(job, RunProbes) else replace(task, preload=with_torch())
 
     async def rerun(self, *, ranks: int = 1, **changes: Any) -> list[Trace]:
         """The cell again, with these changes to its `loading`. One trace a rank."""
-        async with self.pool.run(
-            self.task(RunProbes(loading=replace(self.loading, **changes)), ranks=ranks)
-        ) as outcome:
+        task = self.task(RunProbes(loading=replace(self.loading, **changes)), ranks=ranks)
+        async with self.run.pool.run(task) as outcome:
             values_of(outcome)
             return [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(ranks)]
 
 
-async def subject_of(cell: CellResult, run: CaseRun, pool: Pool) -> Subject:
-    variant, golden = run.case.variants[cell.variant], await run.prepared.recorded()
-    path, trace = (await run.artifact(variant)).path, load_trace(run.settings.report_dir / cell.trace)
-    found = await run.artifacts.inspect(variant, path, golden, run.environment(variant, RUNTIME))
-    expected = await run.artifacts.expect(golden, variant, trace.loaded, found)
-    if expected.unjudged:
-        raise Untested(expected.unjudged)
-    if not expected.rounding or not (rounded := await run.artifacts.rounded.get(golden, expected.rounding)):
-        return Subject(cell, run, pool, expected.golden, trace, path, expected.golden)
-    pairs = zip(golden.entries, rounded.differences, strict=True)
-    entries = [replace(entry, sketch=Sketch(entry.sketch.values + moved, entry.sketch.top)) for entry, moved in pairs]
-    return Subject(
-        cell, run, pool, replace(expected.golden, entries=entries), trace, path, expected.golden, expected.rounding
-    )
+async def subject_of(cell: CellResult, run: CaseRun) -> Subject:
+    expectation = run.expectations[CellKey(cell.variant, cell.dtype, cell.ranks)]
+    if isinstance(expectation, NoExpectation):
+        raise Untested(expectation.reason)
+    baseline, same_weights = expectation, expectation.same_weights
+    if same_weights and same_weights.rounding and (rounded := await finite_run(run.prepared, same_weights.rounding)):
+        pairs = zip(expectation.golden.entries, rounded.differences, strict=True)
+        entries = [replace(x, sketch=Sketch(x.sketch.values + moved, x.sketch.top)) for x, moved in pairs]
+        baseline = Expectation(replace(same_weights.limit, golden=replace(expectation.golden, entries=entries)))
+    artifact = await run.artifact(run.prepared.targets[cell.variant])
+    return Subject(cell, run, artifact, load_trace(run.settings.report_dir / cell.trace), expectation, baseline)
 
 
 def values_of(outcome: Outcome[T]) -> list[T]:

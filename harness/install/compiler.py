@@ -13,11 +13,11 @@ from harness.support.files import digest
 
 
 class CannotCompile(Exception):
-    """With the compiler's words."""
+    """Its message has the compiler's own words."""
 
 
 def command() -> list[str]:
-    """Empty where there is no compiler."""
+    """The compiler's command. It is empty where there is none."""
     commands = [shlex.split(os.environ["CC"])] if os.environ.get("CC", "").strip() else [["cc"], ["gcc"], ["clang"]]
     return next((each for each in commands if shutil.which(each[0])), [])
 

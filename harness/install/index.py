@@ -38,11 +38,11 @@ class CannotInstall(Exception):
 
 
 class Index:
-    def __init__(self, wheels: Path | None = None) -> None:
+    def __init__(self, wheels: Path | None = None, announce: Callable[[str], None] = lambda _: None) -> None:
         wheels = wheels or (Path(named) if (named := os.environ.get("HARNESS_WHEELS")) else None)
         if wheels and not wheels.is_dir():
             raise HarnessError(f"--wheels: there is no folder {wheels}.")
-        self.wheels = wheels and wheels.resolve()
+        self.wheels, self._announce = wheels and wheels.resolve(), announce
         self.source = ["--no-index", "--offline", f"--find-links={wheels.resolve().as_uri()}"] if wheels else []
 
     def resolve(self, requirements: Sequence[str], *, prefer: Sequence[str] = ()) -> dict[str, str]:
@@ -55,11 +55,11 @@ class Index:
             lines = [line for line in lock.read_text().splitlines() if line.strip()]
         return {canonicalize_name(Requirement(line).name): line for line in lines}
 
-    def installed(self, name: str, requirement: str, announce: Callable[[str], None] = lambda _: None) -> Path:
+    def installed(self, name: str, requirement: str) -> Path:
         """A folder of the cache that holds this one package."""
         path = cache.entry("packages", f"{name}-{sys.implementation.cache_tag}")
         if not cache.has(path):
-            announce(f"installing {name}")
+            self._announce(f"installing {name}")
             with cache.work_folder() as folder:
                 flags = ["--no-deps", "--compile-bytecode", f"--target={folder / 'package'}"]
                 self._uv(["install", *flags, "-r", "-"], [requirement])
@@ -104,9 +104,8 @@ class Index:
         # Wheels only: building a source release would run its code, and take hours for these libraries.
         command = [find_uv_bin(), "pip", *arguments, "--quiet", "--only-binary=:all:", f"--python={sys.executable}"]
         env = ({} if self.source else _pip_settings()) | dict(os.environ) | {"NO_COLOR": "1"}
-        done = subprocess.run(
-            [*command, *self.source], input="\n".join(requirements), env=env, capture_output=True, text=True
-        )
+        given = "\n".join(requirements)
+        done = subprocess.run([*command, *self.source], input=given, env=env, capture_output=True, text=True)
         if done.returncode:
             raise CannotInstall(" ".join(word for word in done.stderr.split() if word not in ("×", "╰─▶", "│"))[:400])
 
@@ -121,27 +120,17 @@ def _locations() -> tuple[list[str], list[str]]:
             config |= values | values.get("pip", {})
     named = {index["url"]: index.get("default") for index in config.get("index", [])}
     default = next((url for url, is_default in named.items() if is_default), config.get("index-url", _PYPI))
-    extra = [
-        *named,
-        *config.get("extra-index-url", []),
-        *f"{env.get('UV_INDEX', '')} {env.get('UV_EXTRA_INDEX_URL', '')}".split(),
-    ]
+    from_variables = f"{env.get('UV_INDEX', '')} {env.get('UV_EXTRA_INDEX_URL', '')}".split()
+    extra = [*named, *config.get("extra-index-url", []), *from_variables]
     indexes = [env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL") or default, *extra]
-    return list(dict.fromkeys(indexes)), [
-        *config.get("find-links", []),
-        *filter(None, env.get("UV_FIND_LINKS", "").split(",")),
-    ]
+    links = [*config.get("find-links", []), *filter(None, env.get("UV_FIND_LINKS", "").split(","))]
+    return list(dict.fromkeys(indexes)), links
 
 
 def _pip_settings() -> dict[str, str]:
     config = configparser.RawConfigParser(strict=False)
-    shared = [
-        Path("/etc/xdg/pip"),
-        Path("/etc"),
-        Path.home() / ".pip",
-        platformdirs.user_config_path("pip"),
-        Path(sys.prefix),
-    ]
+    users = (Path.home() / ".pip", platformdirs.user_config_path("pip"))
+    shared = [Path("/etc/xdg/pip"), Path("/etc"), *users, Path(sys.prefix)]
     config.read([*(folder / "pip.conf" for folder in shared), os.environ.get("PIP_CONFIG_FILE", "")])
     settings = {}
     for name, variable in _FROM_PIP.items():

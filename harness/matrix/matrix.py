@@ -9,15 +9,15 @@ from pathlib import Path
 from harness import registry
 from harness.case.schema import Variant
 from harness.compare.verdict import Verdict
-from harness.engine import CONVERTER, RUNTIME
-from harness.install.index import CannotInstall
-from harness.matrix.environments import Installer
+from harness.engine import CONVERTER, REFERENCE_LIBRARIES, RUNTIME
+from harness.install.index import CannotInstall, Index
+from harness.install.layers import Pin
 from harness.matrix.jobs import MatrixJob
-from harness.matrix.versions import Axes, Pin, package_of, role_of
+from harness.matrix.versions import Axes, environment_with, package_of, releases_of, role_of
 from harness.report.changes import what_changed
 from harness.report.model import CellResult, Report, load_report, save_report
 from harness.report.superseding import SUPERSEDED
-from harness.runner.cells import Libraries
+from harness.runner.environments import Libraries
 from harness.runner.options import Settings
 from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
@@ -26,11 +26,10 @@ from harness.support.errors import HarnessError
 
 Combination = dict[str, Pin]
 
-_CONVERTS_ONLY = ("transformers", "tokenizers", "torch")  # a cell of an engine without torch never imports these
-_FOR_CONVERTING = (*_CONVERTS_ONLY, "accelerate", "huggingface-hub", "safetensors", "sentencepiece")
+_FOR_CONVERTING = (*REFERENCE_LIBRARIES, "accelerate", "huggingface-hub", "safetensors", "sentencepiece")
 
 
-def run_matrix(jobs: list[MatrixJob], run: Run, installer: Installer, *, against: Path | None, chosen: bool) -> Report:
+def run_matrix(jobs: list[MatrixJob], run: Run, index: Index, *, against: Path | None, chosen: bool) -> Report:
     """`chosen`: the jobs were named, so one that needs a GPU may not be left out."""
     folder = run.settings.report_dir
     # The command has set this folder's last report aside.
@@ -44,13 +43,13 @@ def run_matrix(jobs: list[MatrixJob], run: Run, installer: Installer, *, against
         if job.settings.device == "cuda" and not run.pool.cluster.gpus and not chosen:
             run.note(f"The job {job.name} was not run: it needs a GPU.")
         else:
-            work.append((job, prepare_all(job.cases, run.pool, job.settings), combinations(job.axes, installer)))
+            work.append((job, prepare_all(job.cases, run.pool, job.settings), combinations(job.axes, index)))
     previous = previous or _take_over(run, folder)
     started: list[list[asyncio.Task[CellResult]]] = []
     unexercised = []
     with run.guarded():
         for job, cases, combined in work:
-            started.append([x for prepared in cases for x in start(run, prepared, combined, installer, job.settings)])
+            started.append([x for prepared in cases for x in start(run, prepared, combined, index, job.settings)])
         for note in _known_faults([each for _, _, combined in work for each in combined]):
             run.note(note)
         run.save()
@@ -74,19 +73,18 @@ def _unexercised(job: MatrixJob, cells: list[CellResult]) -> Iterator[str]:
 
 def _exercised(cell: CellResult, package: str) -> bool:
     converted = any(role_of(name) == CONVERTER for name in cell.versions) and package in _FOR_CONVERTING
-    tokenized = package in ("transformers", "tokenizers") and any(
-        probe.probe == "tokenizer" and probe.verdict is not Verdict.SKIP for probe in cell.probes
-    )
+    probed = any(probe.probe == "tokenizer" and probe.verdict is not Verdict.SKIP for probe in cell.probes)
+    tokenized = probed and package in ("transformers", "tokenizers")
     return cell.failed or package in cell.versions or converted or tokenized
 
 
-def combinations(axes: Axes, installer: Installer) -> list[Combination]:
+def combinations(axes: Axes, index: Index) -> list[Combination]:
     def pins(axis: str) -> Iterator[Pin]:
         package = package_of(axis)
         for wanted in axes[axis]:
             if isinstance(wanted, Pin):
                 yield wanted
-            elif newest := installer.releases(package)[: wanted.count]:
+            elif newest := releases_of(package, index)[: wanted.count]:
                 yield from (Pin(package, version) for version in reversed(newest))
             else:
                 raise HarnessError(f"The package index has no release of {package}. Check the name.")
@@ -95,57 +93,52 @@ def combinations(axes: Axes, installer: Installer) -> list[Combination]:
 
 
 def start(
-    run: Run, prepared: Prepared, combined: list[Combination], installer: Installer, settings: Settings
+    run: Run, prepared: Prepared, combined: list[Combination], index: Index, settings: Settings
 ) -> list[asyncio.Task[CellResult]]:
     """A variant runs once for each combination of the versions that it uses."""
     tasks: list[asyncio.Task[CellResult]] = []
     for name, variant in prepared.reference.case.variants.items():
         plan = [planned for planned in prepared.plan if planned.cell.variant == name]
         for pins in dict.fromkeys(tuple(used_by(variant, each).items()) for each in combined if plan):
-            libraries = _libraries(variant, dict(pins), installer, cuda=prepared.device == "cuda")
+            libraries = _libraries(variant, dict(pins), index, cuda=prepared.device == "cuda")
             tasks += run.start(prepared, libraries, plan=plan, settings=settings).values()
     return tasks
 
 
 def _known_faults(combined: list[Combination]) -> Iterator[str]:
     running = dict.fromkeys(pin for each in combined for axis, pin in each.items() if role_of(axis) != CONVERTER)
-    for pin, engine in itertools.product(running, registry.engines().values()):
-        if pin.package == engine.package:
-            yield from engine.known_faults(pin.version)
+    for pin in running:
+        yield from registry.installation_of(pin.package).known_faults(pin.version)
 
 
 def used_by(variant: Variant, combination: Combination) -> Combination:
-    engine = variant.engine
-    # A bare backend may use any package. The reference's is used by all engines, if only to tokenize.
-    others = {
-        x.package for x in registry.engines().values() if engine.package and x is not engine and not x.is_reference
-    }
+    installation = variant.engine.installation
+    # A user's backend may use any package. The reference's are used by all engines, if only to tokenize.
+    of_engines = {engine.installation.package for engine in registry.engines().values() if installation.package}
+    others = of_engines - {installation.package, *REFERENCE_LIBRARIES}
 
     def is_used(axis: str) -> bool:
         if package_of(axis) in others or (role_of(axis) == CONVERTER and not variant.converts):
             return False
-        return axis != "torch" or engine.needs_torch or variant.converts
+        return axis != "torch" or axis in installation.packages or variant.converts
 
     return {} if variant.python or variant.build else {axis: pin for axis, pin in combination.items() if is_used(axis)}
 
 
-def _libraries(variant: Variant, pins: Combination, installer: Installer, *, cuda: bool) -> Libraries:
-    asked, engine = {axis: pin.label for axis, pin in pins.items()}, variant.engine
-    converting = [
-        x for axis, x in pins.items() if role_of(axis) != RUNTIME and (variant.converts or axis in _CONVERTS_ONLY)
-    ]
-    running = [
-        x
-        for axis, x in pins.items()
-        if role_of(axis) != CONVERTER and (engine.needs_torch or axis not in _CONVERTS_ONLY)
-    ]
+def _libraries(variant: Variant, pins: Combination, index: Index, *, cuda: bool) -> Libraries:
+    asked, installation = {axis: pin.label for axis, pin in pins.items()}, variant.engine.installation
+    # The reference's libraries convert and tokenize for any variant. They run it only if its engine imports them.
+    unused = set(REFERENCE_LIBRARIES) - set(installation.packages)
+    tokenizing = [pin for axis, pin in pins.items() if axis in REFERENCE_LIBRARIES]
+    converting = [pin for axis, pin in pins.items() if role_of(axis) != RUNTIME] if variant.converts else tokenizing
+    running = [pin for axis, pin in pins.items() if role_of(axis) != CONVERTER and axis not in unused]
     options = tuple(x for axis, pin in pins.items() for x in ("--vary", f"{axis}={pin.wheel or pin.version}"))
     try:
-        converter = installer.environment(converting)
-        runtime = installer.environment(running, cuda_for=engine if cuda and not variant.python else None)
+        converter = environment_with(converting, index)
+        runtime = environment_with(running, index, cuda_for=installation if cuda and not variant.python else None)
     except CannotInstall as error:
         return Libraries(asked=asked, options=options, uninstallable=str(error))
-    return Libraries(asked=asked, options=options, converter=converter, runtime=runtime, index=installer.index)
+    return Libraries(asked=asked, options=options, converter=converter, runtime=runtime, index=index)
 
 
 def _take_over(run: Run, folder: Path) -> Report | None:

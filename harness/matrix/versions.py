@@ -1,33 +1,22 @@
-"""Packages and versions as the user names them. Only what parses here reaches the installer."""
+"""Packages and versions as the user names them, and their environments. Only what parses here is installed."""
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.utils import InvalidName, InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from harness import registry
-from harness.engine import CONVERTER, RUNTIME
+from harness.engine import CONVERTER, RUNTIME, Installation
+from harness.install.environment import Environment
+from harness.install.index import Index
+from harness.install.layers import Pin, layered
+from harness.runner.environments import base_environment
 from harness.support.errors import HarnessError
 
 _LAST = re.compile(r"last[: -]?([1-9]\d?)")
-
-
-@dataclass(frozen=True)
-class Pin:
-    package: str
-    version: str
-    wheel: Path | None = None
-
-    @property
-    def requirement(self) -> str:
-        return f"{self.package} @ {self.wheel.as_uri()}" if self.wheel else f"{self.package}=={self.version}"
-
-    @property
-    def label(self) -> str:
-        return f"{self.version} (wheel)" if self.wheel else self.version
 
 
 @dataclass(frozen=True)
@@ -42,7 +31,7 @@ Axes = dict[str, list[Pin | Newest]]
 
 def roles_of(package: str) -> tuple[str, str] | None:
     """The axes that set an engine's converter and its runtime apart."""
-    if any(engine.package == package and engine.converter for engine in registry.engines().values()):
+    if any(engine.installation.package == package and engine.converter for engine in registry.engines().values()):
         return f"{package}.{CONVERTER}", f"{package}.{RUNTIME}"
     return None
 
@@ -103,6 +92,23 @@ def parse_vary(options: Sequence[str]) -> Axes:
     for option, (_, _, versions) in zip(options, pairs, strict=True):
         if not versions.strip(", ="):
             raise HarnessError(f"--vary {option} names no version. Write --vary PACKAGE=V1,V2.")
-    return parse_axes(
-        ((name, [x for x in text.lstrip("=").split(",") if x.strip()]) for name, _, text in pairs), Path.cwd()
-    )
+    named = [(name, [x for x in text.lstrip("=").split(",") if x.strip()]) for name, _, text in pairs]
+    return parse_axes(named, Path.cwd())
+
+
+def releases_of(package: str, index: Index, bounds: str = "") -> list[str]:
+    """Newest first."""
+    return registry.installation_of(package).releases(index, bounds)
+
+
+def environment_with(pins: Sequence[Pin], index: Index, *, cuda_for: Installation | None = None) -> Environment:
+    """Raises `CannotInstall`. `cuda_for` adds the CUDA libraries that this release of an engine was built for."""
+    base, wheels = base_environment(), []
+    base = replace(base, versions=base.versions | {pin.package: pin.version for pin in pins})
+    for pin in pins:
+        if variables := registry.installation_of(pin.package).install_build(pin.version):
+            base = replace(base, variables=base.variables | variables)
+        else:
+            wheels.append(pin)
+    version = cuda_for and base.versions.get(cuda_for.package)
+    return layered(base, wheels, index, cuda_for.cuda_requirements(version) if cuda_for and version else ())

@@ -1,23 +1,18 @@
-"""Cuts sequences into batches whose logits stay small, whatever the vocabulary."""
+"""Cuts sequences into batches whose logits stay small, whatever the vocabulary, and pads them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
+
+import numpy as np
+
+from harness.trace.golden import Input
 
 MOST_ROWS = 16
 MOST_CLIPS = 3  # each is 1,500 positions to the encoder
 MOST_LOGITS = 1 << 25  # 128 MiB in float32
 
 
-class _Sequence(Protocol):
-    @property
-    def prompt(self) -> list[int]: ...
-    @property
-    def target(self) -> list[int]: ...
-    @property
-    def clip(self) -> str: ...
-
-
-S = TypeVar("S", bound=_Sequence)
+S = TypeVar("S", bound=Input)
 
 
 def batches(sequences: Sequence[S], width: int) -> Iterator[list[S]]:
@@ -32,3 +27,13 @@ def batches(sequences: Sequence[S], width: int) -> Iterator[list[S]]:
         batch.append(sequence)
     if batch:
         yield batch
+
+
+def padded(rows: Sequence[Sequence[int]], *, left: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, and the mask."""
+    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    mask = np.zeros_like(ids)
+    for index, row in enumerate(rows):
+        span = slice(-len(row), None) if left else slice(len(row))
+        ids[index, span], mask[index, span] = row, 1
+    return ids, mask

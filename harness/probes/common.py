@@ -128,10 +128,6 @@ def output_of(entry: Entry, generation: Generation, search: Search) -> Output:
     tokens = np.asarray(getattr(generation, "tokens", None))
     if tokens.ndim != 1 or (tokens.size and (tokens.dtype.kind not in "iu" or tokens.min() < 0)):
         raise Misshapen(f"the output for {entry.name} is not a Generation whose tokens are a list of ids")
-    return Output(
-        entry=entry.name,
-        tokens=tokens.tolist(),
-        limit=search.max_new_tokens,
-        end_id=search.end_id,
-        score=None if generation.score is None else float(generation.score),
-    )
+    score = None if generation.score is None else float(generation.score)
+    limit, end_id = search.max_new_tokens, search.end_id
+    return Output(entry=entry.name, tokens=tokens.tolist(), limit=limit, end_id=end_id, score=score)

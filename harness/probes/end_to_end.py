@@ -48,9 +48,8 @@ def end_to_end(front: FrontEnd, golden: Golden, vocabulary: Sequence[str], tick:
         codes = [vocabulary[token].strip("<|>") for token in windows[0].prompt[1:-1]] or ["", "transcribe"]
         words = front.transcribe(samples.astype(np.float32) / 32768, codes[0] or None, codes[1])
         if word := _out_of_time(words, len(samples) / audio.RATE):
-            return ProbeRun(
-                wrong=f"{front.name} puts {word.text.strip()!r} of {name} at {word.start:g} to {word.end:g} s"
-            )
+            when = f"{word.start:g} to {word.end:g} s"
+            return ProbeRun(wrong=f"{front.name} puts {word.text.strip()!r} of {name} at {when}")
         transcripts[name] = text = "".join(word.text for word in words).strip()
         heard = [as_text((vocabulary[x] for x in window.target[:-1]), byte_level=byte_level) for window in windows]
         expected = [word for each in heard for word in _words(each)]

@@ -36,11 +36,8 @@ class SpeechProbes(Probes):
             yield "production", partial(self._transcribe, "greedy", Search(max_new_tokens=self._limit, production=True))
 
     def _end_to_end(self) -> ProbeRun:
-        if (
-            self._golden.facts.audio_shape[1] != WINDOW_FRAMES
-            or self._ranks > 1
-            or "architecture" in self._golden.provenance.fingerprint
-        ):
+        is_seeded = "architecture" in self._golden.provenance.fingerprint
+        if self._golden.facts.audio_shape[1] != WINDOW_FRAMES or self._ranks > 1 or is_seeded:
             return ProbeRun(skipped="it takes a trained model with windows of 30 s, on one rank", applies=False)
         if self._loaded.defects:
             raise Unsupported("the audit's finding would kill the process, or make nonsense")

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import peft
-import safetensors.torch
-import torch
 import transformers
 
 from harness.reference import architecture
+from harness.reference.weights import read_tensors
 from harness.support.errors import HarnessError
 from harness.wire.failures import describe_error
 
@@ -22,15 +21,9 @@ def merge(base: Path, adapter: Path, destination: Path) -> None:
         merged = model.merge_and_unload()
     except Exception as error:
         raise HarnessError(f"The adapter cannot be merged into its base. {describe_error(error)}") from error
-    file = min(adapter.glob("adapter_model.*"), key=lambda path: path.suffix != ".safetensors")
-    saved = (
-        safetensors.torch.load_file(file)
-        if file.suffix == ".safetensors"
-        else torch.load(file, "cpu", weights_only=True)
-    )
+    saved = read_tensors(adapter.glob("adapter_model.*"))
     # peft only warns, and would leave the base as it was.
     if unused := sorted(saved.keys() - loaded.keys()):
-        raise HarnessError(
-            f"The adapter does not fit its base: {len(unused)} tensors have no place, such as {unused[0]}."
-        )
+        reason = f"{len(unused)} tensors have no place, such as {unused[0]}"
+        raise HarnessError(f"The adapter does not fit its base: {reason}.")
     merged.save_pretrained(destination)

@@ -32,7 +32,7 @@ AUTO_CLASSES = {
 
 
 @dataclass(frozen=True)
-class Limit:
+class LengthLimit:
     """A length past which the model behaves differently."""
 
     name: str
@@ -112,7 +112,7 @@ def settings(config: Any, *keys: str) -> list[Any]:
     return list(walk(config.to_dict()))
 
 
-def length_limits(config: Any) -> list[Limit]:
+def length_limits(config: Any) -> list[LengthLimit]:
     keys = {
         "sliding window": ("sliding_window", "attention_chunk_size", "window_size"),
         "original RoPE length": ("original_max_position_embeddings",),
@@ -123,7 +123,7 @@ def length_limits(config: Any) -> list[Limit]:
     if _stretches(config):
         keys["original RoPE length"] += ("max_position_embeddings",)
     longest = max_length(config) or float("inf")
-    limits = {Limit(name, value) for name, names in keys.items() for value in settings(config, *names)}
+    limits = {LengthLimit(name, value) for name, names in keys.items() for value in settings(config, *names)}
     return sorted((x for x in limits if 0 < x.length < longest), key=lambda x: (x.length, x.name))
 
 

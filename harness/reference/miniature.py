@@ -16,16 +16,9 @@ _HEADS = ("num_attention_heads", "num_heads", "n_head", "n_heads", "decoder_atte
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads")
 _WIDTHS = ("hidden_size", "d_model", "n_embd", "dim")
 _HEAD_WIDTHS = ("head_dim", "d_kv")
-_FEED_FORWARD = ("intermediate_size", "d_ff", "ffn_dim", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim")
-_LAYERS = (
-    "num_hidden_layers",
-    "num_layers",
-    "num_decoder_layers",
-    "n_layer",
-    "n_layers",
-    "encoder_layers",
-    "decoder_layers",
-)
+FEED_FORWARD = ("intermediate_size", "d_ff", "ffn_dim", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim")
+_SIDES_LAYERS = ("num_decoder_layers", "encoder_layers", "decoder_layers")
+_LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", *_SIDES_LAYERS)
 _PARTS = ("text_config", "encoder", "decoder")
 
 
@@ -68,7 +61,7 @@ def _widths(full: Config) -> Config:
     sizes = {width_key: small_width} | ({head_key: small_head} if head_key else {})
 
     experts = full.get("num_local_experts") or full.get("num_experts") or 0
-    for key in (*_FEED_FORWARD, "ffn_hidden_size", "moe_intermediate_size"):
+    for key in (*FEED_FORWARD, "ffn_hidden_size", "moe_intermediate_size"):
         if isinstance(full.get(key), int):
             sizes[key] = _like(full[key], 16 if experts > 8 else 128, heads)
     for key in ("word_embed_proj_dim", "cross_attention_hidden_size"):

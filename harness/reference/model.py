@@ -1,38 +1,54 @@
 """A whole transformers model behind the backends' methods."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
-from harness.protocol import Encoding, Generation, Load, Request, Search, Unsupported
+from harness.protocol import Load, Unsupported
 from harness.reference import architecture
-from harness.reference.loading import from_pretrained
 from harness.reference.tasks import TASKS
-from harness.support import cuda
+from harness.support import cuda, trust
+from harness.support.errors import HarnessError
 from harness.trace.golden import Facts
-from harness.trace.sketch import Floats
 from harness.wire.messages import Context
 
+VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 _DTYPES = ("float32", "float16", "bfloat16")
 _USABLE_GPU_SHARE = 0.8  # the rest is for activations
 
 
-def cuda_is_usable() -> bool:
-    return bool(torch.cuda.is_available())
-
-
-def reference_options() -> dict[str, Any]:
-    return {"attn_implementation": "eager"}  # sdpa drops Gemma 2's soft-cap
+def device_for(context: Context) -> str:
+    return "cuda" if context.device == "cuda" and torch.cuda.is_available() else "cpu"
 
 
 def load_reference(path: str, facts: Facts, context: Context, dtype: str = "float32", **options: Any) -> "WholeModel":
-    device = "cuda" if context.device == "cuda" and cuda_is_usable() else "cpu"
-    options |= reference_options()
-    return WholeModel(
-        Load(**facts.for_loading(), path=path, dtype=dtype, device=device, threads=context.threads, options=options)
-    )
+    options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap
+    load = Load(**facts.for_loading(), path=path, dtype=dtype, device=device_for(context), threads=context.threads)
+    return WholeModel(replace(load, options=options))
+
+
+def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
+    """Loads alike under each version of transformers, and refuses a checkpoint that lacks a tensor."""
+    options["dtype" if VERSION >= (4, 56) else "torch_dtype"] = dtype
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
+    try:
+        model, report = architecture.auto_class(config).from_pretrained(
+            path, output_loading_info=True, **{"trust_remote_code": trust.remote_code} | options
+        )
+    except TypeError as error:
+        if any(repr(name) in str(error) for name in options):
+            raise HarnessError(f"transformers refuses an option of the `load` table: {error}.") from error
+        raise
+    # transformers would fill the gaps with random numbers, and only warn.
+    if any(name.startswith("pooler.") for name in report["missing_keys"]):
+        model.pooler = None
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise HarnessError(f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    return model
 
 
 class WholeModel:
@@ -63,20 +79,9 @@ class WholeModel:
         room: dict[Any, int] = {gpu: int(torch.cuda.mem_get_info(gpu)[0] * _USABLE_GPU_SHARE) for gpu in gpus}
         return {"device_map": "auto", "max_memory": room | {"cpu": host_memory}, "offload_folder": str(folder)}
 
-    def logits(self, requests: Sequence[Request], mode: str) -> Iterable[Floats]:
-        return self.task.logits(requests, mode)
-
-    def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> Sequence[Generation]:
-        return self.task.search([Request(prompt, ()) for prompt in prompts], search)
-
-    def encode(self, requests: Sequence[Request]) -> Sequence[Encoding]:
-        return self.task.encode(requests)
-
-    def transcribe(self, requests: Sequence[Request], search: Search) -> Sequence[Generation]:
-        return self.task.transcribe(requests, search)
-
-    def detect_language(self, requests: Sequence[Request]) -> Iterable[Mapping[int, float]]:
-        return self.task.detect_language(requests)
+    def __getattr__(self, name: str) -> Any:
+        """The methods that probes call are the task's."""
+        return getattr(self.task, name)
 
 
 def _mend_alibi(config: Any) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.generation import logits_process
 
+from harness.probes.batches import padded
 from harness.protocol import Encoding, Generation, Load, Request, Search
 from harness.reference import architecture
 from harness.support.errors import HarnessError
@@ -20,6 +21,8 @@ from harness.trace.sketch import Floats
 
 
 class ModelTask:
+    """Each has those methods of a backend that its task's probes call."""
+
     modes: tuple[str, ...] = ("forward",)
 
     def __init__(self, model: Any, load: Load, device: Any) -> None:
@@ -29,39 +32,17 @@ class ModelTask:
     def settings(self) -> dict[str, Any]:
         return {}
 
-    # Each task has those of these that its probes ask for.
-
-    def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
-        raise NotImplementedError
-
-    def search(self, requests: Sequence[Request], search: Search, processors: Sequence[Any] = ()) -> list[Generation]:
-        raise NotImplementedError
-
-    def encode(self, requests: Sequence[Request]) -> list[Encoding]:
-        raise NotImplementedError
-
-    def transcribe(self, requests: Sequence[Request], search: Search) -> list[Generation]:
-        raise NotImplementedError
-
-    def detect_language(self, requests: Sequence[Request]) -> list[dict[int, float]]:
-        raise NotImplementedError
-
     def _padded(self, rows: Sequence[Sequence[int]], *, left: bool = False) -> dict[str, Any]:
-        ids = torch.zeros(len(rows), max(map(len, rows)), dtype=torch.long)
-        mask = torch.zeros_like(ids)
-        for index, row in enumerate(rows):
-            span = slice(-len(row), None) if left else slice(len(row))
-            ids[index, span], mask[index, span] = torch.tensor(row), 1
-        return {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
+        ids, mask = (torch.from_numpy(each).to(self._device) for each in padded(rows, left=left))
+        return {"input_ids": ids, "attention_mask": mask}
 
 
 class Encoder(ModelTask):
     def encode(self, requests: Sequence[Request]) -> list[Encoding]:
         inputs = self._padded([request.prompt for request in requests])
         if any(request.token_types for request in requests):
-            inputs["token_type_ids"] = self._padded([x.token_types or [0] * len(x.prompt) for x in requests])[
-                "input_ids"
-            ]
+            types = self._padded([request.token_types or [0] * len(request.prompt) for request in requests])
+            inputs["token_type_ids"] = types["input_ids"]
         output = self._model(**inputs)
         pooled = getattr(output, "pooler_output", None)
         return [
@@ -89,6 +70,9 @@ class _Generating(ModelTask):
     def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
         rows = list(self._forward(requests) if mode == "forward" else self._stepwise(requests))
         return (_array(row[:, : self.width]) for row in rows)
+
+    def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
+        return self.search([Request(prompt, ()) for prompt in prompts], search)
 
     def search(self, requests: Sequence[Request], search: Search, processors: Sequence[Any] = ()) -> list[Generation]:
         ends = list(self._load.end_ids) if search.end_id is None else [search.end_id]
@@ -214,9 +198,8 @@ class Speech(EncoderDecoder):
             steps.append({str(token): behind for token, behind in pairs if np.isfinite(behind)})
             # A timestamp is forced where all timestamps together beat the best word, and that too can tie.
             allowed = self._rules(request.prompt, weigh=False)(ids, scores.clone())[0]
-            if request.prompt[-1] != self._no_timestamps and np.isfinite(
-                gap := abs(float(allowed[first:].logsumexp(0) - allowed[:first].max()))
-            ):
+            gap = abs(float(allowed[first:].logsumexp(0) - allowed[:first].max()))
+            if request.prompt[-1] != self._no_timestamps and np.isfinite(gap):
                 steps[-1][ANY_TOKEN] = gap
             return scores
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.compare.verdict import Verdict
+from harness.compare.verdict import Link, Verdict
 from harness.report.model import CellResult
 
 _RAN_SHORT = (Verdict.OOM, Verdict.HANG)  # these say nothing of whether the numbers are right
@@ -21,7 +21,7 @@ def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
 
     if not cell.converted:
         return "conversion"
-    if any(probe.probe == "weights" and probe.verdict.is_fault for probe in cell.probes):
+    if Link.WEIGHTS in cell.broken_links:
         return "conversion" if set(cell.stored) <= {"float32"} else "weights"
     if cell.verdict in _RAN_SHORT and cell.ranks == 1:
         return "running"
@@ -44,17 +44,15 @@ def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
         suspects = [] if state else [*suspects, link]
         if state is False:
             break
-    suspects = [_finer_name(link, cell, peers) for link in suspects]
+    suspects = [_finer_name(link, cell) for link in suspects]
     return f"{' or '.join(suspects)}, not separated" if len(suspects) > 1 else "".join(suspects)
 
 
-def _finer_name(link: str, cell: CellResult, peers: Sequence[CellResult]) -> str:
-    """Where stored weights are rounded and have been checked, conversion and precision have finer names."""
-    own = [probe for peer in peers if peer.variant == cell.variant for probe in peer.probes if probe.probe == "weights"]
-    if not own or set(cell.stored) <= {"float32"}:
+def _finer_name(link: str, cell: CellResult) -> str:
+    """A cell that tests the graph or the kernels has those names for conversion and precision."""
+    if not any(probe.link in (Link.GRAPH, Link.KERNELS) for probe in cell.probes):
         return link
-    faulty = {probe.probe for probe in cell.probes if probe.verdict.is_fault}
-    if link == "conversion" and ("audit" in faulty or faulty == {"tokenizer"}):
+    if link == "conversion" and (Link.CONVERSION in cell.broken_links or cell.broken_links == {Link.TOKENIZER}):
         return link
     return {"conversion": "graph", "precision": "kernels"}.get(link, link)
 

@@ -22,11 +22,8 @@ def what_changed(old: Report, new: Report) -> list[Change]:
     changes = []
     for cell in new.cells:
         before = counterpart(cell, old)
-        was = (
-            f"was {before.verdict}" + (f" with {before.libraries}" if before.asked != cell.asked else "")
-            if before
-            else ""
-        )
+        libraries = f" with {before.libraries}" if before and before.asked != cell.asked else ""
+        was = f"was {before.verdict}{libraries}" if before else ""
         if cell.failed and not (before and before.failed and before.verdict is cell.verdict):
             changes.append(Change(kind="newly failing", cell=cell.title, text=f"{cell.verdict}; {was or 'a new cell'}"))
         elif not before:
@@ -38,9 +35,8 @@ def what_changed(old: Report, new: Report) -> list[Change]:
         elif cell.verdict is before.verdict is Verdict.PASS:
             then, now = before.used or 0, cell.used or 0
             if now > max(then * _GROWTH, then + _GROWTH_SHARE):
-                changes.append(
-                    Change(kind="error grew", cell=cell.title, text=f"from {then:.0%} to {now:.0%} of the limit")
-                )
+                text = f"from {then:.0%} to {now:.0%} of the limit"
+                changes.append(Change(kind="error grew", cell=cell.title, text=text))
     places = {cell.place for cell in new.cells}
     for subject, count in Counter(cell.subject for cell in old.cells if cell.ran and cell.place not in places).items():
         changes.append(Change(kind="no longer runs", cell=subject, text=f"this run lacks {count} of its cells"))
@@ -79,9 +75,8 @@ def _trace(path: Path) -> Trace:
 def _numbers(before: CellResult, old: Trace, cell: CellResult, new: Trace) -> list[str]:
     if before.golden != cell.golden:
         return ["the goldens differ, so the outputs cannot be compared"]
-    (old_greedy, new_greedy), (old_forced, new_forced) = (
-        [trace.probes.get(probe, ProbeRun()) for trace in (old, new)] for probe in ("greedy", "batched")
-    )
+    old_greedy, new_greedy = (trace.probes.get("greedy", ProbeRun()) for trace in (old, new))
+    old_forced, new_forced = (trace.probes.get("batched", ProbeRun()) for trace in (old, new))
     pairs = list(zip(old_greedy.outputs, new_greedy.outputs, strict=False))
     changed = [now.entry for then, now in pairs if then.tokens != now.tokens]
     shown = changed if len(changed) <= 5 else [*changed[:5], "…"]

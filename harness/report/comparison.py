@@ -37,11 +37,8 @@ class ComparedRow:
 
 def compared(cells: Sequence[CellResult]) -> list[ComparedRow]:
     def failure(cell: CellResult) -> CellResult | None:
-        own = [
-            x
-            for x in cells
-            if x is cell or (x.subject, x.variant, x.dtype, x.ranks) == (cell.subject, cell.variant, "float32", 1)
-        ]
+        exact = (cell.subject, cell.variant, "float32", 1)
+        own = [x for x in cells if x is cell or (x.subject, x.variant, x.dtype, x.ranks) == exact]
         return next((x for x in own if x.failed), None)
 
     return [ComparedRow(cell, cell.cost, failure(cell)) for cell in cells if cell.cost]

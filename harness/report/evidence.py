@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.compare.limit import budget_for
-from harness.compare.logits import expected_sketches, forced_shifts, place
+from harness.compare.expectation import Expectation
+from harness.compare.logits import expected_sketches, place
 from harness.compare.tokens import first_difference
 from harness.compare.verdict import Finding
 from harness.report.model import Evidence, Position, Texts
@@ -22,38 +22,37 @@ _WORST_POSITIONS = 3
 _TOP_TOKENS = 3
 
 
-def evidence_of(golden: Golden, trace: Trace, findings: Sequence[Finding]) -> Evidence | None:
-    """From the probe that came closest to its budget, or went farthest past it."""
+def evidence_of(expectation: Expectation, trace: Trace, findings: Sequence[Finding]) -> Evidence | None:
+    """The errors of the probe that came closest to its limit, or went farthest past it."""
     measured = [x for x in findings if x.used is not None and trace.probes.get(x.probe, ProbeRun()).sketches]
     if not measured:
         return None
     probe = max(measured, key=lambda finding: finding.used or 0).probe
-    sketches, budget = trace.probes[probe].sketches, budget_for(golden, trace.loaded)
+    golden, sketches, limit = expectation.golden, trace.probes[probe].sketches, expectation.sharpest
     expected, forced_only = expected_sketches(golden, sketches), next(iter(sketches.values())).forced_only
     difference = np.concatenate([sketches[name].values - expected[name].values for name in sketches])
     errors, has_top = position_errors(difference), next(iter(sketches.values())).top[0] >= 0
-    if budget.rounded_to:
+    if expectation.same_weights:
         # The verdict is against the reference with the same weights, of which only the forced token is known.
-        errors = np.abs(difference[:, FORCED] - forced_shifts(golden, list(sketches), budget.rounded_to))
-        budget, forced_only, has_top = budget.sharpest(), True, False
+        errors = np.abs(difference[:, FORCED] - expectation.same_weights.shifts(list(sketches))[:, 0])
+        forced_only, has_top = True, False
     places = [(golden[name], step) for name in sketches for step in range(len(sketches[name]))]
     worst = []
     for entry, step in (places[index] for index in np.argsort(-errors)[: _WORST_POSITIONS if has_top else 0]):
         wanted, actual = entry.sketch.values[step], sketches[entry.name].values[step]
         tokens = [(trace.piece(int(entry.ids[step, k])), wanted[1 + k], actual[1 + k]) for k in range(_TOP_TOKENS)]
-        worst.append(
-            Position(place=place(entry, step), tokens=tokens, top=trace.piece(int(sketches[entry.name].top[step])))
-        )
+        top = trace.piece(int(sketches[entry.name].top[step]))
+        worst.append(Position(place=place(entry, step), tokens=tokens, top=top))
     return Evidence(
         probe=probe,
         errors=[float(f"{part.max():.3g}") for part in np.array_split(errors, min(len(errors), _MOST_POINTS))],
-        limit=budget.multiples.position * budget.level(list(sketches), forced_only=forced_only).position,
+        limit=limit.multiples.position * limit.level(list(sketches), forced_only=forced_only).position,
         worst=worst,
     )
 
 
 def texts_of(golden: Golden, trace: Trace) -> list[Texts]:
-    """Those that differ first."""
+    """The greedy outputs beside the reference's, with the differing ones first."""
 
     def pieces(tokens: Sequence[int]) -> list[str]:
         # A character may be spread over several tokens. It stands with the one that completes it.

@@ -11,7 +11,7 @@ from harness.compare.verdict import Verdict
 from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import failure_text, first_failures
-from harness.support.printable import printable
+from harness.support.spelling import printable
 
 
 def row_of(cell: CellResult) -> dict[str, Any]:
@@ -37,18 +37,8 @@ def as_csv(report: Report) -> str:
 
 
 def outputs_csv(report: Report) -> str:
-    header = (
-        "case",
-        "variant",
-        "dtype",
-        "ranks",
-        "input",
-        "reference_output",
-        "output",
-        "changed",
-        "expected",
-        "asked",
-    )
+    cell = ("case", "variant", "dtype", "ranks")
+    header = (*cell, "input", "reference_output", "output", "changed", "expected", "asked")
     rows = [
         (x.case, x.variant, x.dtype, x.ranks, y.input, y.reference_output, y.output, y.changed, y.expected, x.libraries)
         for x in report.cells

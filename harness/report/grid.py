@@ -74,9 +74,5 @@ def _grid(title: str, cells: list[CellResult]) -> Grid:
         otherwise = any(x.startswith(f"{axis}.") or axis.startswith(f"{x}.") for x in row)
         return row.get(axis, "" if otherwise else "base")
 
-    return Grid(
-        title,
-        axes,
-        list(by_column),
-        [([version(dict(row), axis) for axis in axes], [fitting(row, x) for x in by_column]) for row in rows],
-    )
+    lines = [([version(dict(row), axis) for axis in axes], [fitting(row, x) for x in by_column]) for row in rows]
+    return Grid(title, axes, list(by_column), lines)

@@ -11,7 +11,7 @@ from harness.report import comparison
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import first_failures, link_text, other_faults
-from harness.support.printable import printable
+from harness.support.spelling import printable
 
 
 def as_html(report: Report) -> str:

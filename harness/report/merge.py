@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.report.model import CellResult, Report, keep_trace
 from harness.report.status import conclude
-from harness.support.statuses import WRONG_CALL
+from harness.support.errors import WRONG_CALL
 
 
 def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:

@@ -6,15 +6,14 @@ import re
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
-from harness.support.errors import HarnessError
+from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict
+from harness.support.errors import INCOMPLETE, HarnessError
 from harness.support.files import read_json, write_atomically
 from harness.support.spelling import counted
-from harness.support.statuses import INCOMPLETE
 
 FORMAT = 1
 
@@ -33,6 +32,19 @@ class ProbeResult(Record):
     kind: FaultKind = FaultKind.NUMBERS
     skip_cause: SkipCause | None = None
     required: bool = False
+    link: Link = Link.CONVERSION
+
+    @model_validator(mode="before")
+    @classmethod
+    def _link_of_an_older_report(cls, values: Any) -> Any:
+        """Older reports name no link for a probe. Two probes have the name of theirs."""
+        if isinstance(values, dict) and values.get("probe") in (Link.TOKENIZER, Link.WEIGHTS):
+            return {"link": values["probe"]} | values
+        return values
+
+    @classmethod
+    def of(cls, finding: Finding) -> Self:
+        return cls.model_validate(vars(finding))
 
     def finding(self) -> Finding:
         return Finding(**self.model_dump(exclude={"required"}))
@@ -203,6 +215,10 @@ class CellResult(Record):
     @property
     def findings(self) -> list[Finding]:
         return [probe.finding() for probe in self.probes]
+
+    @property
+    def broken_links(self) -> set[Link]:
+        return {probe.link for probe in self.probes if probe.verdict.is_fault}
 
     @property
     def left_out(self) -> list[ProbeResult]:

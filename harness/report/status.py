@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.compare.verdict import SkipCause
 from harness.report.model import CellResult, Report
-from harness.support.statuses import FAILED, INCOMPLETE, PASSED, WRONG_CALL
+from harness.support.errors import FAILED, INCOMPLETE, PASSED, WRONG_CALL
 
 
 def exit_status(cells: Sequence[CellResult], *, errors: Sequence[str] = (), incomplete: Sequence[str] = ()) -> int:

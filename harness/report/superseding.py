@@ -6,9 +6,8 @@ It runs before the arguments are parsed and before the slow imports, so it needs
 import json
 from pathlib import Path
 
-from harness.support.errors import HarnessError
+from harness.support.errors import INCOMPLETE, HarnessError
 from harness.support.files import write_json
-from harness.support.statuses import INCOMPLETE
 
 DEFAULT_REPORT_DIR = Path("reports/latest")
 SUPERSEDED = "superseded"
@@ -28,9 +27,8 @@ def supersede(folder: Path) -> None:
             report.replace(folder / SUPERSEDED / report.name)
     except OSError as error:
         raise HarnessError(f"Cannot write to {folder}: {error.strerror}.") from error
-    write_json(
-        report, {"format": 1, "exit_status": INCOMPLETE, "finished": False, "incomplete": [UNFINISHED], "cells": []}
-    )
+    unfinished = {"format": 1, "exit_status": INCOMPLETE, "finished": False, "incomplete": [UNFINISHED], "cells": []}
+    write_json(report, unfinished)
 
 
 def drop_drawn(folder: Path) -> None:

@@ -22,8 +22,7 @@ from harness.report.text import (
     left_out_text,
     probe_line,
 )
-from harness.support.printable import one_line
-from harness.support.spelling import counted
+from harness.support.spelling import counted, one_line
 
 if TYPE_CHECKING:
     from harness.cluster.commands import Activity
@@ -199,9 +198,8 @@ def _show_grids(report: Report) -> None:
         if len(set(texts.values())) == 1:
             texts = {f"{subject} · {variant}": next(iter(texts.values()))}
         reasons += [f"{title}: {text}" for title, text in texts.items() if text]
-    scored = any(
-        x.probe == "batched" and x.ratios and "slice" not in x.ratios for cell in report.cells for x in cell.probes
-    )
+    batched = [probe for cell in report.cells for probe in cell.probes if probe.probe == "batched"]
+    scored = any(probe.ratios and "slice" not in probe.ratios for probe in batched)
     say()
     for line in dict.fromkeys([*reasons, *report.notes]):
         say(line, "dim")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from harness.compare.faults import distinct_faults
-from harness.compare.verdict import Verdict
+from harness.compare.verdict import Link, Verdict
 from harness.report.model import CellResult, ProbeResult
-from harness.support.printable import one_line, quoted
+from harness.support.spelling import one_line, quoted
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
@@ -24,10 +24,9 @@ LINKS = {
 
 
 def link_text(cell: CellResult) -> str:
-    faulty = {probe.probe for probe in cell.probes if probe.verdict.is_fault}
     if not cell.converted:
         return "The converter gave no model."
-    if cell.link == "conversion" and faulty == {"tokenizer"}:
+    if cell.link == "conversion" and cell.broken_links == {Link.TOKENIZER}:
         return "The model is right, and text would reach it as other tokens: mend its tokenizer or template."
     return LINKS.get(cell.link, "")
 

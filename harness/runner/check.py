@@ -6,6 +6,7 @@ from typing import Any
 from harness import registry
 from harness.case.case import Case, build_case
 from harness.cluster.pool import Pool
+from harness.engine import EngineOptions
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import choose_device
 from harness.support.errors import HarnessError
@@ -13,7 +14,7 @@ from harness.support.errors import HarnessError
 
 def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     engine = registry.for_check(asked.engine, asked.converted)
-    return case_with(asked, {engine.variant_name or engine.name: variant_for_check(asked, pool, settings)})
+    return case_with(asked, {engine.usual.name or engine.name: variant_for_check(asked, pool, settings)})
 
 
 def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
@@ -24,11 +25,9 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
     engine = registry.for_check(asked.engine, asked.converted)
     variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": len(pool.cluster.resources) > 1}
     if asked.converted:
-        engine.check_artifact(asked.converted)
-        dtypes = engine.dtypes_for(asked.converted, choose_device(settings, pool.cluster))
+        dtypes = engine.open(asked.converted, EngineOptions()).dtypes(choose_device(settings, pool.cluster))
         return variant | {"path": str(asked.converted), "dtypes": dtypes}
-    rounded = [dtype for dtype in settings.dtypes if dtype != "float32"]
-    return variant | {"convert": engine.storing(rounded[0]) if rounded and not engine.rounds_at_load else {}}
+    return variant | {"convert": engine.converter.serving(settings.dtypes) if engine.converter else {}}
 
 
 def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:

@@ -1,13 +1,12 @@
 """The Pythons and libraries that workers run in, and what their fork servers import ahead."""
 
-import importlib.metadata
-import json
-import subprocess
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from harness import registry
-from harness.cluster.task import Environment
-from harness.support.errors import HarnessError
+from harness.case.schema import Variant
+from harness.install.environment import Environment, environment_of
+from harness.install.index import Index
 
 WITHOUT_TORCH = ("harness.worker.jobs.cell",)
 _REFERENCE = (
@@ -16,39 +15,42 @@ _REFERENCE = (
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
 )
+_FOR_THE_REFERENCE = ("tokenizers", "sentencepiece", "accelerate", "peft")
 
 
 def with_torch() -> tuple[str, ...]:
     """One fork server serves the reference, every converter, and the cells that need torch."""
-    return (
-        *WITHOUT_TORCH,
-        *_REFERENCE,
-        *(x for engine in registry.engines().values() for x in engine.converter_imports),
-    )
-
-
-def _watched() -> list[str]:
-    packages = [engine.package for engine in registry.engines().values() if engine.package]
-    return list(dict.fromkeys([*packages, "transformers", "torch"]))
+    converters = [engine.converter for engine in registry.engines().values() if engine.converter]
+    return (*WITHOUT_TORCH, *_REFERENCE, *(module for converter in converters for module in converter.imports))
 
 
 @cache
-def base_environment() -> Environment:
-    versions = {}
-    for package in _watched():
-        found = next(iter(importlib.metadata.distributions(name=package)), None)
-        if found:
-            versions[package] = found.version
-    return Environment(versions=versions)
+def base_environment(python: str | None = None) -> Environment:
+    """The libraries that are installed beside this Python, or beside a variant's."""
+    installations = [engine.installation for engine in registry.engines().values()]
+    reported = [*(each.package for each in installations if each.package), "transformers", "torch"]
+    return environment_of(python, reported, [*(x for each in installations for x in each.imports), *_FOR_THE_REFERENCE])
 
 
-@cache
-def environment_of(python: str) -> Environment:
-    script = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
-    try:
-        held = json.loads(subprocess.run([python, "-c", script], capture_output=True, check=True).stdout)
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        raise HarnessError(f"{python} is not a Python that runs here. Correct the variant's `python`.") from error
-    if missing := {"numpy", "safetensors"} - set(held):
-        raise HarnessError(f"A worker needs {' and '.join(sorted(missing))}. Install that beside {python}.")
-    return Environment(python=python, versions={name: held[name] for name in _watched() if name in held})
+def base_with_build(runtime: Environment) -> Environment:
+    """The base environment, for a job that needs the reference's libraries and also calls an engine's build."""
+    return replace(base_environment(), variables=runtime.variables, build=base_environment().build + runtime.build)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Libraries:
+    """The environments that convert and that run. A matrix has many; a plain run has the base."""
+
+    converter: Environment = field(default_factory=base_environment)
+    runtime: Environment = field(default_factory=base_environment)
+    asked: dict[str, str] = field(default_factory=dict)  # the version of each axis of a matrix
+    options: tuple[str, ...] = ()  # the options of `harness matrix` that ask for those
+    uninstallable: str = ""
+    index: Index = field(default_factory=Index)  # where exporters and a private Open MPI come from
+
+    def for_converting(self, variant: Variant) -> Environment:
+        return base_environment(variant.python) if variant.python else self.converter
+
+    def for_running(self, variant: Variant) -> Environment:
+        base = base_environment(variant.python) if variant.python else self.runtime
+        return variant.engine.installation.environment(variant, base)

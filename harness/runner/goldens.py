@@ -41,17 +41,17 @@ class GoldenFile:
             return case.folder.parent / "goldens" / path.name
         if not case.has_file and not self._reference.fingerprint:
             # Offline, `check` cannot know the revision, and takes the last one that it recorded of this hub model.
-            newest_first = sorted(self._of_any_state(), key=lambda file: -file.stat().st_mtime)
+            newest_first = sorted(self._for_any_revision(), key=lambda file: -file.stat().st_mtime)
             return next((file for file in newest_first if self._is_of_this_hub_model(file)), path)
         return path
 
     @property
     def is_unrecorded(self) -> bool:
-        """As far as can be told before the reference is fetched."""
-        return not self._of_any_state() and not self.path.exists()
+        """Whether no golden can exist. It is asked before the reference is fetched, when its state is unknown."""
+        return not self._for_any_revision() and not self.path.exists()
 
-    def _of_any_state(self) -> list[Path]:
-        """Those of `check` for a model of this name and these inputs."""
+    def _for_any_revision(self) -> list[Path]:
+        """The goldens that `check` has recorded for a model of this name and these inputs, at any revision."""
         start, state, end = self._name("\0").partition("\0")
         files = self.destination.parent.glob("*") if state else ()
         return [file for file in files if file.name.startswith(start) and file.name.endswith(end)]
@@ -99,19 +99,13 @@ class GoldenFile:
         return then.revision is not None and _same_names(self._reference.case, then)
 
     async def record(self, device: str) -> Golden:
-        """Always in the base environment, never under an upgrade that is being tested."""
+        """Records in the base environment, and never under an upgrade that is being tested."""
         reference, case = self._reference, self._reference.case
         folder, need = await reference.folder(), (await reference.shape()).recording_bytes
         cluster = self._pool.cluster
         free = min(host.memory for host in cluster.hosts)
         room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else free
-        model = (
-            "seeded"
-            if not case.reference.model
-            else Path(case.reference.model).name
-            if case.local
-            else case.reference.model
-        )
+        model = Path(case.reference.model or "").name if case.local else case.reference.model or "seeded"
         inputs = RecordingInputs(
             prompts=case.prompts,
             own_prompts=case.own_prompts,
@@ -122,13 +116,9 @@ class GoldenFile:
             source_language=case.source_language,
             target_language=case.target_language,
         )
+        fingerprint, revision = self._fingerprint(), reference.revision
         provenance = Provenance(
-            model=model,
-            revision=reference.revision,
-            fingerprint=self._fingerprint(),
-            named=case.named,
-            versions={},
-            device=device,
+            model=model, revision=revision, fingerprint=fingerprint, named=case.named, versions={}, device=device
         )
         host_memory = int(free * _OFFLOAD_SHARE) if need > room else None
         # A golden that stays in the cache has its reference near, so a noise can wait until a cell needs it.
@@ -139,7 +129,7 @@ class GoldenFile:
         )
         task = replace(reference.task(job, "recording"), device=device, every_gpu=need > room, memory=min(need, free))
         async with self._pool.run(task) as outcome:
-            reference.value_of(outcome, "record")
+            reference.raise_for(outcome.failure, "record")
             write_atomically(self.destination, (outcome.folder / "0" / "golden.safetensors").read_bytes())
         return load_golden(self.destination)
 

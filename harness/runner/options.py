@@ -27,7 +27,7 @@ class Option:
     pytest_flag: str = ""  # projects and other plugins have a --device, a --timeout and a --strict of their own
 
     def read(self, value: Any) -> Any:
-        """From a command line's form or from Python's."""
+        """Takes a value as a command line gives it, or as Python does."""
         if self.commas and isinstance(value, str):
             return tuple(part.strip() for part in value.split(",") if part.strip())
         if self.commas or self.repeated:
@@ -50,7 +50,7 @@ class Options:
 
     @classmethod
     def read(cls, given: Mapping[str, Any], **others: Any) -> Self:
-        """Takes those of the given values that are its own. None stands for the default."""
+        """Picks this class's options out of `given`. None stands for the default."""
         values = {name: how.read(given[name]) for name, _, how in cls.declared() if given.get(name) is not None}
         return cls(**values, **others)
 
@@ -63,11 +63,7 @@ class Settings(Options):
     variants: tuple[str, ...] = option((), str, "Only these variants.", "A,B", commas=True)
     device: str = option("auto", str, "cuda never falls back.", "auto|cpu|cuda", pytest_flag="--harness-device")
     timeout: float = option(
-        DEFAULT_TIMEOUT,
-        float,
-        "With no progress for this long, a cell hangs.",
-        "SECONDS",
-        pytest_flag="--harness-timeout",
+        DEFAULT_TIMEOUT, float, "Longest wait for a cell's progress.", "SECONDS", pytest_flag="--harness-timeout"
     )
     miniature: bool = option(
         False, bool, "Run a small seeded model of the same architecture.", pytest_flag="--miniature"

@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.case.case import Case
 from harness.report.model import Effect, OutputRow
+from harness.runner.environments import base_environment
 from harness.runner.prepare import Prepared
 from harness.support import cache
 from harness.support.errors import HarnessError
@@ -23,14 +24,14 @@ _TIE = 1e-5  # between two cosines or scores: float32 alone can turn such a pair
 
 
 @dataclass(frozen=True)
-class Seen:
-    outputs: list[OutputRow] = field(default_factory=list)
+class Outputs:
+    rows: list[OutputRow] = field(default_factory=list)
     effect: Effect | None = None
     worst_cosine: float | None = None
     notes: list[str] = field(default_factory=list)
 
 
-def named(trace: Trace, prepared: Prepared) -> Trace:
+def with_token_names(trace: Trace, prepared: Prepared) -> Trace:
     """Where the backend gives no vocabulary, the reference's names its tokens."""
     folder = prepared.reference.path
     if trace.pieces or not folder or not (folder / "tokenizer.json").exists():
@@ -41,7 +42,13 @@ def named(trace: Trace, prepared: Prepared) -> Trace:
     return replace(trace, pieces=pieces)
 
 
-def generated(golden: Golden, trace: Trace, case: Case) -> Seen:
+async def outputs_of(golden: Golden, trace: Trace, pooled: store.Arrays, prepared: Prepared) -> Outputs:
+    if golden.facts.task == "encoder":
+        return await _through_the_head(golden, pooled, prepared)
+    return _generated(golden, trace, prepared.reference.case)
+
+
+def _generated(golden: Golden, trace: Trace, case: Case) -> Outputs:
     def text(tokens: Sequence[int]) -> str:
         return trace.text([token for token in tokens if token not in golden.facts.end_ids]).strip()
 
@@ -60,33 +67,33 @@ def generated(golden: Golden, trace: Trace, case: Case) -> Seen:
     whole = trace.probes.get("end-to-end", ProbeRun()).transcripts
     rows += [OutputRow(input=f"{name}, end to end", reference_output=None, output=x) for name, x in whole.items()]
     notes = ["Its outputs were decoded with its own options, and the reference's greedily."] if own_options else []
-    return Seen(rows, effect, notes=notes)
+    return Outputs(rows, effect, notes=notes)
 
 
-async def through_the_head(golden: Golden, pooled: store.Arrays, prepared: Prepared) -> Seen:
+async def _through_the_head(golden: Golden, pooled: store.Arrays, prepared: Prepared) -> Outputs:
     entries, case = golden.group("text"), prepared.reference.case
     if prepared.reference.seeded or len(pooled) < len(entries):
-        return Seen()
+        return Outputs()
     head = await _head(golden, prepared)
     if not isinstance(head, Head):
         what = f"{golden.facts.head} head" if golden.facts.head else "pooling"
-        return Seen(notes=[f"Only hidden states were checked, and not the reference's {what}: {head}."] if head else [])
+        note = f"Only hidden states were checked, and not the reference's {what}: {head}."
+        return Outputs(notes=[note] if head else [])
     actual, inputs = head.apply(np.array([pooled[entry.name] for entry in entries])), [entry.text for entry in entries]
     if not np.isfinite(actual).all():
-        return Seen()
+        return Outputs()
     if not head.labels:
         return _embeddings(inputs, head.expected, actual)
-    seen = (
-        _ranked(case, inputs, head.expected[:, 0], actual[:, 0])
-        if len(head.labels) == 1
-        else _labelled(case, inputs, head, actual)
-    )
-    assert seen.effect
+    if len(head.labels) == 1:
+        outputs = _ranked(case, inputs, head.expected[:, 0], actual[:, 0])
+    else:
+        outputs = _labelled(case, inputs, head, actual)
+    assert outputs.effect
     note = (
         "The engine gives hidden states and has no head, so the reference's head was applied to them, as your code "
-        f"must. {seen.effect.changed} of {seen.effect.of} {seen.effect.what} changed."
+        f"must. {outputs.effect.changed} of {outputs.effect.of} {outputs.effect.what} changed."
     )
-    return replace(seen, notes=[note])
+    return replace(outputs, notes=[note])
 
 
 async def _head(golden: Golden, prepared: Prepared) -> Head | str | None:
@@ -96,39 +103,34 @@ async def _head(golden: Golden, prepared: Prepared) -> Head | str | None:
         return "the harness applies only heads for whole texts"
     if not golden.facts.head and not (reference.path and (reference.path / "modules.json").exists()):
         return None
-    known = cache.entry("heads", prepared.golden_digest)
-
-    async def find() -> str:
+    path = cache.result("heads", prepared.golden_digest, base_environment().identity)
+    if not cache.has(path):
         try:
-            path = await reference.folder()
+            source = await reference.folder()
         except HarnessError:
             return "its weights are not here"
         hub_model = None if reference.case.local else reference.case.reference.model
         job = FindHead(
-            path=str(path), golden=str(prepared.golden_file.path), hub_model=hub_model, revision=reference.revision
+            path=str(source), golden=str(prepared.golden_file.path), hub_model=hub_model, revision=reference.revision
         )
-        async with reference.pool.run(reference.task(job, "reading its head")) as outcome:
-            if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
-                return outcome.failure.reason
-            reference.value_of(outcome, "read the head of")
-            cache.publish(outcome.folder / "0" / "head.safetensors", known)
-        return ""
-
-    return (not cache.has(known) and await reference.once(str(known), find)) or load_head(known)
+        failure = await reference.cached(path, reference.task(job, "reading its head"), "head.safetensors")
+        if failure and failure.kind is FailureKind.UNSUPPORTED:
+            return failure.reason
+        reference.raise_for(failure, "read the head of")
+    return load_head(path)
 
 
-def _labelled(case: Case, inputs: list[str], head: Head, actual: Floats) -> Seen:
+def _labelled(case: Case, inputs: list[str], head: Head, actual: Floats) -> Outputs:
     expected = case.expected or [None] * len(inputs)
+    before, after = ([head.labels[row.argmax()] for row in scores] for scores in (head.expected, actual))
     rows = [
-        OutputRow(
-            input=text, reference_output=head.labels[was.argmax()], output=head.labels[now.argmax()], expected=wanted
-        )
-        for text, was, now, wanted in zip(inputs, head.expected, actual, expected, strict=True)
+        OutputRow(input=text, reference_output=was, output=now, expected=wanted)
+        for text, was, now, wanted in zip(inputs, before, after, expected, strict=True)
     ]
-    return Seen(rows, Effect(what="labels", changed=sum(row.changed for row in rows), of=len(rows)))
+    return Outputs(rows, Effect(what="labels", changed=sum(row.changed for row in rows), of=len(rows)))
 
 
-def _ranked(case: Case, inputs: list[str], expected: Floats, actual: Floats) -> Seen:
+def _ranked(case: Case, inputs: list[str], expected: Floats, actual: Floats) -> Outputs:
     """Pairs with the same first text are one query's. Where no query has two, all are ranked together."""
     queries = defaultdict(list)
     for index, prompt in enumerate(case.prompts):
@@ -145,10 +147,10 @@ def _ranked(case: Case, inputs: list[str], expected: Floats, actual: Floats) -> 
         OutputRow(input=inputs[index], reference_output=f"place {was + 1}", output=f"place {now + 1}")
         for index, (was, now) in sorted(places.items())
     ]
-    return Seen(rows, Effect(what="rankings", changed=changed, of=len(groups)))
+    return Outputs(rows, Effect(what="rankings", changed=changed, of=len(groups)))
 
 
-def _embeddings(inputs: list[str], expected: Floats, actual: Floats) -> Seen:
+def _embeddings(inputs: list[str], expected: Floats, actual: Floats) -> Outputs:
     was, now = (x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12) for x in (expected, actual))
     cosine, rows = float((was * now).sum(axis=1).min()), []
     for index in range(len(inputs)) if len(inputs) > 1 else ():
@@ -161,4 +163,4 @@ def _embeddings(inputs: list[str], expected: Floats, actual: Floats) -> Seen:
         f"Pooled as sentence-transformers does, the worst cosine to the reference's embedding is {cosine:.6f}, "
         f"and {effect.changed} of {effect.of} nearest neighbours changed."
     )
-    return Seen(rows, effect, cosine, [note])
+    return Outputs(rows, effect, cosine, [note])

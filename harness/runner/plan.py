@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.case.case import Case
-from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
-from harness.cluster.task import size
 from harness.compare.verdict import SkipCause
 from harness.engine import Engine
 from harness.runner.options import Settings
+from harness.runner.targets import Target
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.support.spelling import nearest
+from harness.support.spelling import nearest, size
 from harness.wire.shape import Needs, Shape
 
 
@@ -39,7 +38,7 @@ class Planned:
 
     @property
     def never(self) -> bool:
-        """No machine could run it."""
+        """Whether no machine could run it."""
         return bool(self.skip) and self.skip_cause is SkipCause.NOT_APPLICABLE
 
 
@@ -72,36 +71,37 @@ def choose_device(settings: Settings, cluster: Cluster) -> str:
 
 
 def plan_cell(
-    cell: CellKey, variant: Variant, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool = True
+    cell: CellKey, target: Target, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool = True
 ) -> Planned:
     """Refuses only what is known not to work."""
-    engine = variant.engine
-    if shape and shape.task not in engine.tasks and not variant.path:  # with a path, it is a wrong call
+    engine = target.variant.engine
+    if shape and shape.task not in engine.tasks and not target.is_users:  # the user's artifact is a wrong call
         served = f"{engine.title} is checked only on these kinds of model: {', '.join(engine.tasks)}"
         return Planned(cell, skip=served, skip_cause=SkipCause.ENGINE)
-    if shape and cell.ranks > 1 and (never := engine.obstacle(shape, variant, cell.ranks)):
+    if shape and cell.ranks > 1 and (never := engine.sharding.obstacle(shape, target.variant, cell.ranks)):
         return Planned(cell, skip=never, skip_cause=SkipCause.NOT_APPLICABLE)
     gpus = cluster.gpus_of_one_launcher if device == "cuda" else 0
-    too_few_gpus = bool(engine.rehearsal_note) and cell.ranks > max(gpus, 1)
-    rehearsed = too_few_gpus and may_rehearse
-    device = "cpu" if rehearsed else device
-    planned = Planned(cell, needs_of(cell, variant, shape, device) if shape else Needs())
-    if too_few_gpus and (why := _cannot_rehearse(cell, engine, gpus, cluster, may_rehearse=may_rehearse)):
+    rehearsal = engine.sharding.rehearsal if cell.ranks > max(gpus, 1) else None
+    device = "cpu" if rehearsal and may_rehearse else device
+    planned = Planned(cell, needs_of(cell, target, shape, device) if shape else Needs())
+    if rehearsal and not may_rehearse:
+        return replace(planned, skip=_too_few_gpus(cell, engine, gpus, cluster))
+    if rehearsal and (why := rehearsal.obstacle(cell.dtype, cell.ranks)):
         return replace(planned, skip=why)
     if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < cell.ranks:
         return replace(planned, skip=f"fewer than {cell.ranks} ranks are on hosts with a GPU")
-    if shape and (shortfall := _shortfall(planned, variant, shape, cluster)):
+    if shape and (shortfall := _shortfall(planned, target.needs(shape).host, cluster)):
         return replace(planned, skip=shortfall, too_large=True)
-    return replace(planned, rehearsed=rehearsed)
+    return replace(planned, rehearsed=rehearsal is not None)
 
 
-def needs_of(cell: CellKey, variant: Variant, shape: Shape, device: str) -> Needs:
-    needs = variant.engine.needs(shape, variant, cell.dtype, cell.ranks, device)
-    return replace(needs, disk=variant.engine.conversion_needs(shape, variant).disk) if variant.converts else needs
+def needs_of(cell: CellKey, target: Target, shape: Shape, device: str) -> Needs:
+    needs = target.variant.engine.needs(shape, target.variant, cell.dtype, cell.ranks, device)
+    return replace(needs, disk=target.needs(shape).disk or needs.disk)
 
 
 def free_disk(folder: Path | None = None) -> int:
-    """Where the folder is, or would be made. By default, the cache."""
+    """The free bytes on the disk that has the folder, or would have it. By default, the cache's."""
     return shutil.disk_usage(_existing(folder or cache.root())).free
 
 
@@ -121,19 +121,17 @@ def _existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-def _cannot_rehearse(cell: CellKey, engine: Engine, gpus: int, cluster: Cluster, *, may_rehearse: bool) -> str:
-    if not may_rehearse:
-        why = f"{engine.title}'s tensor parallel needs {cell.ranks} GPUs, and there are {gpus}"
-        if any(host.partitioned for host in cluster.hosts):
-            why += " that every rank of a host can see: give srun --gpus-per-node, not --gpus-per-task"
-        return why
-    return engine.cannot_rehearse(cell.dtype, cell.ranks)
+def _too_few_gpus(cell: CellKey, engine: Engine, gpus: int, cluster: Cluster) -> str:
+    why = f"{engine.title}'s tensor parallel needs {cell.ranks} GPUs, and there are {gpus}"
+    if any(host.partitioned for host in cluster.hosts):
+        why += " that every rank of a host can see: give srun --gpus-per-node, not --gpus-per-task"
+    return why
 
 
-def _shortfall(planned: Planned, variant: Variant, shape: Shape, cluster: Cluster) -> str:
+def _shortfall(planned: Planned, converting: int, cluster: Cluster) -> str:
     ranks, need = planned.cell.ranks, planned.needs
     available = size(sum(host.memory for host in cluster.hosts))
-    if variant.converts and not cluster.holds(1, converting := variant.engine.conversion_needs(shape, variant).host):
+    if not cluster.holds(1, converting):
         return f"converting needs {size(converting)} of host memory, and {available} are free"
     if not cluster.holds(ranks, need.host):
         return f"it needs {size(need.host * ranks)} of host memory, and {available} are free"

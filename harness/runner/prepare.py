@@ -1,11 +1,9 @@
 """Everything that can be wrong with a case, found before any of its cells runs."""
 
-import asyncio
 import contextlib
 import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from harness.case.case import Case
 from harness.cluster.pool import Pool
@@ -14,38 +12,34 @@ from harness.runner.goldens import GoldenFile
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, choose_device, disk_shortfall, plan_cell
 from harness.runner.reference import Reference, Unavailable
+from harness.runner.targets import Target, target_of
 from harness.support.errors import HarnessError
 from harness.trace.golden import Golden
 from harness.wire.shape import Shape
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Prepared:
     reference: Reference
     golden_file: GoldenFile
     golden: Golden | None  # none until it is recorded
+    targets: dict[str, Target]  # by variant
     plan: list[Planned]
     device: str
     notes: list[str] = field(default_factory=list)
     fell_back: bool = False  # to the miniature, unasked
-    _recording: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _failure: HarnessError | None = None
 
     @cached_property
     def golden_digest(self) -> str:
         return hashlib.sha256(self.golden_file.path.read_bytes()).hexdigest()[:16]
 
+    def planned(self, cell: CellKey) -> Planned:
+        return next((planned for planned in self.plan if planned.cell == cell), Planned(cell))
+
     async def recorded(self) -> Golden:
         """The golden, recorded once for all the cells that wait for it."""
-        async with self._recording:
-            if self._failure:
-                raise self._failure
-            try:
-                self.golden = self.golden or await self.golden_file.record(self.device)
-            except HarnessError as error:
-                self._failure = error
-                raise
-            return self.golden
+        self.golden = self.golden or await self.reference.once("record", lambda: self.golden_file.record(self.device))
+        return self.golden
 
 
 class _NotHere(Exception):
@@ -53,20 +47,16 @@ class _NotHere(Exception):
 
 
 async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
-    for name in {cell.variant for cell in cells}:
-        variant = case.variants[name]
-        if not variant.python and (lacking := variant.engine.lacks(variant)):
+    targets = {cell.variant: target_of(case.variants[cell.variant]) for cell in cells}
+    for name, target in targets.items():
+        variant = target.variant
+        if not variant.python and (lacking := variant.engine.installation.lacks(variant)):
             raise HarnessError(lacking)
-        if variant.path:
-            variant.engine.check_artifact(Path(variant.path))
-        if variant.path and not Path(variant.path).exists():
-            raise HarnessError(f"{case.name}: there is no {variant.path}, which the variant {name!r} names.")
-    if settings.miniature:
-        return await _prepare(Reference(case, pool, settings, miniature=True), cells, pool, settings)
+        target.check(case.name, name)
     try:
-        return await _prepare(Reference(case, pool, settings, miniature=False), cells, pool, settings)
+        return await _prepare(Reference(case, pool, settings, miniature=settings.miniature), targets, cells, settings)
     except _NotHere as reason:
-        prepared = await _prepare(Reference(case, pool, settings, miniature=True), cells, pool, settings)
+        prepared = await _prepare(Reference(case, pool, settings, miniature=True), targets, cells, settings)
         prepared.notes.append(f"{case.name} cannot run at full size here, so its miniature runs. {reason}")
         prepared.fell_back = True
         return prepared
@@ -84,17 +74,19 @@ def too_large(plan: list[Planned], shape: Shape, *, downloads: bool) -> str:
     return disk_shortfall(download=shape.checkpoint_bytes, cached=max(planned.needs.disk for planned in plan))
 
 
-async def _prepare(reference: Reference, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
-    case, notes = reference.case, []
-    variants = [case.variants[cell.variant] for cell in cells]
+async def _prepare(
+    reference: Reference, targets: dict[str, Target], cells: list[CellKey], settings: Settings
+) -> Prepared:
+    case, pool, notes = reference.case, reference.pool, []
+    all_made = all(target.is_users for target in targets.values())
     device, golden_file = choose_device(settings, pool.cluster), GoldenFile(reference, pool, settings)
     # A golden and a converted folder are enough: no weights, no config, and no transformers.
-    self_sufficient = all(variant.path for variant in variants) and all(cell.ranks == 1 for cell in cells)
+    self_sufficient = all_made and all(cell.ranks == 1 for cell in cells)
 
     def planned(shape: Shape | None) -> list[Planned]:
         plan = [
-            plan_cell(cell, variant, shape, pool.cluster, device, may_rehearse=settings.device != "cuda")
-            for cell, variant in zip(cells, variants, strict=True)
+            plan_cell(cell, targets[cell.variant], shape, pool.cluster, device, may_rehearse=settings.device != "cuda")
+            for cell in cells
         ]
         downloads = not self_sufficient and not case.local and "weights" not in reference.fingerprint
         if shape and not reference.miniature and (why := too_large(plan, shape, downloads=downloads and located)):
@@ -113,11 +105,11 @@ async def _prepare(reference: Reference, cells: list[CellKey], pool: Pool, setti
         located = True
         sufficient = self_sufficient and golden_file.path.exists()
         plan = planned(None if sufficient else await reference.shape())
-        if not reference.seeded and not (all(variant.path for variant in variants) and golden_file.path.exists()):
+        if not reference.seeded and not (all_made and golden_file.path.exists()):
             golden_file.load()  # a stale golden should not cost a download
             await reference.folder()
     except Unavailable as error:
-        if all(variant.path for variant in variants) and golden_file.path.exists():
+        if all_made and golden_file.path.exists():
             plan = planned(None)
         elif case.reference.architecture and not reference.miniature:
             raise _NotHere(str(error)) from error
@@ -135,5 +127,5 @@ async def _prepare(reference: Reference, cells: list[CellKey], pool: Pool, setti
             notes.append(f"{case.name}: the reference's weights are not here, so the golden was taken on trust.")
     if reference.miniature:
         skip = "its folder holds the full-size model, and this is the miniature"
-        plan = [Planned(x.cell, skip=skip) if v.path else x for x, v in zip(plan, variants, strict=True)]
-    return Prepared(reference=reference, golden_file=golden_file, golden=golden, plan=plan, device=device, notes=notes)
+        plan = [Planned(x.cell, skip=skip) if targets[x.cell.variant].is_users else x for x in plan]
+    return Prepared(reference, golden_file, golden, targets, plan, device, notes)

@@ -1,17 +1,16 @@
-"""A case's reference model: where it is, what it is like, and what is made from it."""
+"""A case's reference model: where it is, what it is like, and the jobs that run on it."""
 
 import asyncio
 import re
 from collections.abc import Callable, Coroutine
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness import registry
 from harness.case.case import Case
-from harness.case.schema import Variant
 from harness.cluster.pool import Pool
-from harness.cluster.task import Environment, Outcome, Task
+from harness.cluster.task import Task
 from harness.reference import seeded_tokens
 from harness.runner.environments import WITHOUT_TORCH, base_environment, with_torch
 from harness.runner.options import Settings
@@ -27,21 +26,11 @@ T = TypeVar("T")
 # Part of every seeded model's fingerprint. Stored goldens hold for as long as the weights of
 # this recipe stay as they are, so a change to them needs a new recipe beside it.
 SEED_RECIPE = 1
-_SHAPE_FORMAT = 3
 _TOKEN_KEY = re.compile("_token_id$|_ids$|suppress_tokens$")
 
 
 class Unavailable(HarnessError):
     """The hub does not give the model."""
-
-
-@dataclass(frozen=True)
-class Artifact:
-    """What a backend loads. A conversion has the versions that made it, or why it failed."""
-
-    path: Path
-    versions: dict[str, str] = field(default_factory=dict)
-    failure: Failure | None = None
 
 
 class Reference:
@@ -85,14 +74,9 @@ class Reference:
 
     async def shape(self) -> Shape:
         config = read_json(await self.folder() / "config.json") if self.miniature else await self.config()
-        known = cache.entry(
-            "shapes",
-            digest([config, self.case.reference.trust_remote_code, base_environment().versions, _SHAPE_FORMAT]),
-        )
-        code = str(self.path) if self.path and self.case.reference.trust_remote_code and not self.seeded else None
-        if not known.exists():
-            write_json(known, asdict(await self._describe(jobs.Describe(config=config, path=code))))
-        return Shape(**read_json(known))
+        trusted = self.case.reference.trust_remote_code
+        code = str(self.path) if self.path and trusted and not self.seeded else None
+        return Shape(**await self._described(jobs.Describe(config=config, path=code)))
 
     async def folder(self) -> Path:
         """The model with its weights, downloaded or seeded if need be."""
@@ -105,46 +89,13 @@ class Reference:
         assert self.path
         return self.path
 
-    async def conversion(self, variant: Variant, converter: Environment) -> Artifact:
-        source, engine = await self.folder(), variant.engine
-        memory = engine.conversion_needs(await self.shape(), variant).host
-        versions = {name: converter.versions.get(name, "") for name in (engine.package, "transformers")}
-        options = dict(variant.convert)
-        files = {key: self.case.folder / str(options[key]) for key in engine.file_options if key in options}
-        for key, file in files.items():
-            if not file.is_file():
-                raise HarnessError(f"{self.case.name}: there is no file {file}, which `convert.{key}` names.")
-            options[key] = str(file)
-        touched = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files.values()]
-        layers = [Path(overlay).name for overlay in converter.overlays]
-        path = cache.entry(
-            "conversions",
-            digest([self.fingerprint, options, touched, versions, converter.python, layers, converter.variables]),
-        )
-
-        async def convert() -> Artifact:
-            if not cache.has(path):
-                task = self.task(
-                    jobs.Convert(converter=engine.converter, path=str(source), options=options), "converting"
-                )
-                async with self.pool.run(replace(task, environment=converter, memory=memory)) as outcome:
-                    if outcome.failure:
-                        return Artifact(path, versions, outcome.failure)
-                    converter.confirm(outcome.versions)
-                    cache.publish(outcome.folder / "0" / "model", path)
-            return Artifact(path, versions)
-
-        return await self.once(str(path), convert)
-
     async def architecture_notes(self) -> list[str]:
         """Values of `[reference.architecture]` that a seeded model does not have. A mistyped key is an error."""
         typed = self.case.reference.architecture
         if not typed or not self.seeded:
             return []
-        known = cache.entry("shapes", digest(["unread keys", typed, base_environment().versions]))
-        if not known.exists():
-            write_json(known, await self._describe(jobs.FindUnreadKeys(config=typed)))
-        notes = [f"{typed['model_type']} does not read `{key}`, so it changes nothing." for key in read_json(known)]
+        unread = await self._described(jobs.FindUnreadKeys(config=typed))
+        notes = [f"{typed['model_type']} does not read `{key}`, so it changes nothing." for key in unread]
         seeded = read_json(await self.folder() / "config.json")
         for key in () if self.miniature else (key for key in typed if _TOKEN_KEY.search(key)):
             if typed[key] != seeded.get(key):
@@ -161,13 +112,29 @@ class Reference:
             timeout=self._settings.timeout,
         )
 
-    def value_of(self, outcome: Outcome[T], verb: str) -> T:
+    async def cached(self, path: Path, task: Task[Any], file: str = "") -> Failure | None:
+        """Runs the task unless `path` exists, and keeps there a file that it wrote, or else its value as JSON."""
+
+        async def run() -> Failure | None:
+            async with self.pool.run(task) as outcome:
+                if outcome.failure:
+                    return outcome.failure
+                task.environment.confirm(outcome.versions)
+                if file:
+                    cache.publish(outcome.folder / "0" / file, path)
+                else:
+                    value = outcome.values[0]
+                    write_json(path, asdict(value) if is_dataclass(value) and not isinstance(value, type) else value)
+            return None
+
+        return None if cache.has(path) else await self.once(str(path), run)
+
+    def raise_for(self, failure: Failure | None, verb: str) -> None:
         """Without its reference a case has no cell to give a verdict on, so a failure is an error."""
-        if not (failure := outcome.failure):
-            return outcome.values[0]
-        if failure.kind is FailureKind.USER:
+        if failure and failure.kind is FailureKind.USER:
             raise HarnessError(f"{self.case.name}: {failure.reason}")
-        raise HarnessError(f"{self.case.name}: could not {verb} the reference: {failure.reason}")
+        if failure:
+            raise HarnessError(f"{self.case.name}: could not {verb} the reference: {failure.reason}")
 
     async def _fetch(self, *, weights: bool) -> None:
         reference, model = self.case.reference, self.case.reference.model or ""
@@ -181,7 +148,7 @@ class Reference:
                 revision=self.revision or reference.revision,
                 weights=weights,
                 digests=str(cache.root() / "digests"),
-                assembled=str(cache.root() / "assembled"),
+                assembled=str(cache.result("assembled", base_environment().identity)),
                 tokenizer=reference.tokenizer,
             )
             async with self.pool.run(replace(self.task(job, "fetching"), preload=WITHOUT_TORCH)) as outcome:
@@ -190,7 +157,8 @@ class Reference:
                         f"{reference.model} is not a folder here, and the hub does not give it. Check the name, "
                         f"the network and HF_TOKEN. ({outcome.failure.reason})"
                     )
-                found = self.value_of(outcome, "fetch")
+                self.raise_for(outcome.failure, "fetch")
+                found = outcome.values[0]
             self.path, self.assembled = Path(found.path), found.assembled
             if not self.seeded:
                 self.revision, self.fingerprint = found.revision, found.fingerprint
@@ -201,26 +169,26 @@ class Reference:
         """Before the download: a quantized checkpoint may need a package that is not installed."""
         await self._fetch(weights=False)
         if quantization := (await self.config()).get("quantization_config"):
-            await self._describe(jobs.CheckQuantizer(config=quantization))
+            async with self.pool.run(self.task(jobs.CheckQuantizer(config=quantization), "describing")) as outcome:
+                self.raise_for(outcome.failure, "describe")
 
-    async def _describe(self, job: Job[T]) -> T:
-        async with self.pool.run(self.task(job, "describing")) as outcome:
-            return self.value_of(outcome, "describe")
+    async def _described(self, job: Job[Any]) -> Any:
+        task = self.task(job, "describing")
+        path = cache.result("shapes", job.module, asdict(task.job), task.environment.identity)
+        self.raise_for(await self.cached(path, task), "describe")
+        return read_json(path)
 
     async def _seed(self) -> Path:
         await self.locate()
-        path = cache.entry("seeded", self.fingerprint["architecture"])
-        if not cache.has(path):
-            config, seed = await self.config(), self.case.reference.seed
-            task = self.task(
-                jobs.Seed(config=config, miniature=self.miniature, seed=seed, start=self._own_start), "seeding"
-            )
-            async with self.pool.run(task) as outcome:
-                self.value_of(outcome, "seed")
-                cache.publish(outcome.folder / "0" / "model", path)
+        config, seed = await self.config(), self.case.reference.seed
+        job = jobs.Seed(config=config, miniature=self.miniature, seed=seed, start=self._own_start)
+        task = self.task(job, "seeding")
+        path = cache.result("seeded", self.fingerprint, task.environment.identity)
+        self.raise_for(await self.cached(path, task, "model"), "seed")
         return path
 
     async def once(self, key: str, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs `start` for the first caller with this key. Later callers get the same result."""
         if key not in self._begun:
             self._begun[key] = asyncio.ensure_future(start())
         result: T = await self._begun[key]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from harness import registry
 from harness.case.schema import KnownFault
-from harness.cluster.task import size
 from harness.compare.faults import Declaration, distinct_faults, unexcused
 from harness.compare.judge import SUBTLE_FAULT
 from harness.compare.verdict import Verdict
@@ -15,42 +14,38 @@ from harness.report.text import SEE, SEEN
 from harness.runner.options import DEFAULT_TIMEOUT, Settings
 from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
+from harness.support.spelling import size
 
 # A rank that stages less than this beyond its share cannot be told from a process's own overhead.
 _STAGING_VISIBLE = 64 << 20
 _STAGING_SHARE = 0.95
 
 
-def declared(result: CellResult, faults: Sequence[KnownFault]) -> CellResult:
+def apply_known_faults(result: CellResult, faults: Sequence[KnownFault]) -> None:
     """Only the very fault that is declared is excused. A pass means the declaration is out of date."""
-    converting = {engine.package for engine in registry.engines().values() if engine.converter}
+    converting = {engine.installation.package for engine in registry.engines().values() if engine.converter}
     versions = result.versions | {f"{name}.{RUNTIME}": x for name, x in result.versions.items() if name in converting}
-    known = [
-        x
-        for x in faults
-        if x.holds_for(dtype=result.dtype, ranks=result.ranks, device=result.device, versions=versions)
-    ]
-    if result.failed and not known and (absent := sorted({x for f in faults for x in f.versions} - versions.keys())):
+    dtype, ranks, device = result.dtype, result.ranks, result.device
+    declared = [x for x in faults if x.holds_for(dtype=dtype, ranks=ranks, device=device, versions=versions)]
+    if result.failed and not declared and (absent := sorted({x for f in faults for x in f.versions} - versions.keys())):
         hint = f"The known fault is declared for {', '.join(absent)}, which this variant does not use."
-        return result.model_copy(update={"where": f"{result.where} {hint}".lstrip()})
-    if not known or result.verdict is Verdict.SKIP:
-        return result
-    if fault := next((fault for fault in known if Verdict(fault.verdict) is result.verdict), None):
-        if other := unexcused(result.findings, [Declaration(Verdict(x.verdict), x.probes) for x in known]):
-            reason = f"{other[0].reason} [{other[0].probe}]; the case's known fault does not cover that"
-            return result.model_copy(update={"reason": reason, "where": other[0].where})
+        result.where = f"{result.where} {hint}".lstrip()
+    if not declared or result.verdict is Verdict.SKIP:
+        return
+    fault = next((fault for fault in declared if Verdict(fault.verdict) is result.verdict), None)
+    too_coarse = (result.hides_below or 0) > SUBTLE_FAULT and not any(fault.dtypes for fault in declared)
+    if fault and (other := unexcused(result.findings, [Declaration(Verdict(x.verdict), x.probes) for x in declared])):
+        result.reason = f"{other[0].reason} [{other[0].probe}]; the case's known fault does not cover that"
+        result.where = other[0].where
+    elif fault:
         seen = [f"{x.worst.reason} [{x.worst.probe}]" for x in distinct_faults(result.findings)] or [result.reason]
-        notes = [*result.notes, *(f"{SEEN}{each}." for each in seen)]
-        if fault.link:
-            notes.append(SEE + fault.link)
-        reason = f"known {fault.verdict}: {fault.reason}"
-        return result.model_copy(update={"verdict": Verdict.XFAIL, "failed": False, "reason": reason, "notes": notes})
-    too_coarse = (result.hides_below or 0) > SUBTLE_FAULT and not any(fault.dtypes for fault in known)
-    if result.verdict is Verdict.PASS and too_coarse and result.computed != "float32":
-        note = "The case's known fault does not show here, which this precision's rounding may explain."
-        return result.model_copy(update={"notes": [*result.notes, note]})
-    found = "it passed; narrow the declaration's `versions`" if result.verdict is Verdict.PASS else result.reason
-    return result.model_copy(update={"failed": True, "reason": f"the case declares {known[0].verdict}, but {found}"})
+        result.notes += [*(f"{SEEN}{each}." for each in seen), *([SEE + fault.link] if fault.link else [])]
+        result.verdict, result.failed, result.reason = Verdict.XFAIL, False, f"known {fault.verdict}: {fault.reason}"
+    elif result.verdict is Verdict.PASS and too_coarse and result.computed != "float32":
+        result.notes.append("The case's known fault does not show here, which this precision's rounding may explain.")
+    else:
+        outcome = "it passed; narrow the declaration's `versions`" if result.verdict is Verdict.PASS else result.reason
+        result.failed, result.reason = True, f"the case declares {declared[0].verdict}, but {outcome}"
 
 
 def again(prepared: Prepared, cell: CellKey, settings: Settings, matrix_options: Sequence[str]) -> str:

@@ -1,73 +1,135 @@
-"""Turns what was found of a cell into the fields of its result."""
+"""Makes a cell's result of its judgement, and of what was observed as it ran."""
 
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
+from packaging.version import Version
+
+from harness import registry
 from harness.cluster.task import Outcome
-from harness.compare.audit import audit
 from harness.compare.coverage import required_probes
-from harness.compare.judge import Judgement, failed
-from harness.compare.verdict import FaultKind, Finding, Verdict
-from harness.engine import Engine
+from harness.compare.expectation import Expectation, NoExpectation
+from harness.compare.judge import Judgement
+from harness.compare.verdict import SkipCause, Verdict
 from harness.report.evidence import evidence_of, texts_of
 from harness.report.model import CellResult, ProbeResult, RankResult
-from harness.runner.outputs import Seen
-from harness.runner.remarks import staging_note
-from harness.trace.golden import Golden
-from harness.trace.summary import trace_of
+from harness.runner.environments import Libraries, base_environment
+from harness.runner.options import Settings
+from harness.runner.outputs import Outputs
+from harness.runner.plan import CellKey
+from harness.runner.prepare import Prepared
+from harness.runner.remarks import again, staging_note
+from harness.support.errors import HarnessError
 from harness.trace.trace import Trace
 from harness.wire.jobs import Measured
+from harness.wire.messages import Failure, FailureKind
+
+_INTERFACE_ERRORS = ("AttributeError", "ImportError", "KeyError", "TypeError", "ValueError")
 
 
-def judged_fields(
-    golden: Golden, traces: list[Trace], judgement: Judgement, outcome: Outcome[Measured], seen: Seen
-) -> dict[str, Any]:
-    loaded, first = traces[0].loaded, outcome.values[0]
-    required = required_probes(golden.facts.task, loaded)
-    ranks = [
+class Results:
+    """Makes the results of one case's cells, under one set of libraries."""
+
+    def __init__(self, prepared: Prepared, settings: Settings, libraries: Libraries) -> None:
+        self._prepared, self._settings, self._libraries = prepared, settings, libraries
+
+    def of(self, cell: CellKey, judgement: Judgement, *, device: str = "", converted: bool = True) -> CellResult:
+        prepared, target = self._prepared, self._prepared.targets[cell.variant]
+        variant, rehearsal = target.variant, target.variant.engine.sharding.rehearsal
+        device = device or ("cpu" if prepared.planned(cell).rehearsed else prepared.device)
+        sharded_on_cpu = cell.ranks > 1 and device == "cpu" and converted and judgement.verdict is not Verdict.SKIP
+        is_altered = target.has_own_files or variant.load or variant.env
+        return CellResult(
+            case=prepared.reference.case.name,
+            variant=cell.variant,
+            dtype=cell.dtype,
+            ranks=cell.ranks,
+            device=device,
+            miniature=prepared.reference.miniature,
+            backend=variant.backend,
+            is_reference=variant.backend == registry.REFERENCE and not is_altered,
+            converted=converted,
+            rehearsed=sharded_on_cpu and rehearsal is not None,
+            strict=self._settings.strict,
+            versions={},
+            asked=self._libraries.asked,
+            again=again(prepared, cell, self._settings, self._libraries.options),
+            verdict=judgement.verdict,
+            failed=judgement.verdict.is_fault,
+            reason=judgement.reason,
+            where=judgement.where,
+            skip_cause=judgement.skip_cause,
+            impossible=judgement.skip_cause is SkipCause.NOT_APPLICABLE,
+            probes=[ProbeResult.of(finding) for finding in judgement.findings],
+            kl=judgement.quality.kl if judgement.quality else None,
+            changed_tokens=judgement.quality.changed_tokens if judgement.quality else None,
+            hides_below=judgement.hides_below,
+            notes=[*judgement.notes, *([rehearsal.note] if rehearsal and sharded_on_cpu else [])],
+        )
+
+    def skip(self, cell: CellKey, cause: SkipCause, reason: str) -> CellResult:
+        return self.of(cell, Judgement(verdict=Verdict.SKIP, reason=reason, skip_cause=cause))
+
+    def untestable(self, cell: CellKey, step: str, reason: str) -> CellResult:
+        """A matrix has asked for versions that cannot "install", "convert" or "run"."""
+        result = self.skip(cell, SkipCause.EARLIER_STEP, f"cannot {step}: {reason}")
+        result.untestable = step
+        return result
+
+    def of_failure(self, cell: CellKey, failure: Failure, step: str) -> CellResult:
+        """The worker that was to "convert" or "run" has failed. Raises HarnessError where that is no verdict."""
+        in_matrix, kind, reason = bool(self._libraries.asked), failure.kind, failure.reason
+        where = f"{self._prepared.reference.case.name}, variant {cell.variant}"
+        if in_matrix and (kind is FailureKind.USER or (step == "convert" and self._versions_clash(failure))):
+            result = self.untestable(cell, step, reason.removeprefix("the worker raised while converting: "))
+        elif kind is FailureKind.USER:
+            raise HarnessError(f"{where}: {reason}")
+        elif kind is FailureKind.IMPORT and not in_matrix:
+            raise HarnessError(f"{where}: {reason}. Install what it lacks.")
+        elif kind is FailureKind.UNSUPPORTED:
+            result = self.skip(cell, SkipCause.ENGINE, reason)
+        else:
+            if kind is FailureKind.IMPORT:
+                kind, reason = FailureKind.CRASH, f"the release installs, but {reason}"
+            result = self.of(cell, Judgement(verdict=Verdict(kind), reason=reason), converted=step != "convert")
+        result.converted = step != "convert"
+        result.details = "" if result.skip_cause is SkipCause.ENGINE else failure.details
+        return result
+
+    def _versions_clash(self, failure: Failure) -> bool:
+        """Whether an older release trips over another's interface. A new one that breaks is what a nightly is for."""
+        installed, converting = base_environment().versions, self._libraries.converter.versions
+        older = any(Version(converting[name]) < Version(Version(version).public) for name, version in installed.items())
+        return failure.kind is FailureKind.UNSUPPORTED or (older and failure.exception in _INTERFACE_ERRORS)
+
+
+def add_measurements(result: CellResult, outcome: Outcome[Measured], traces: Sequence[Trace]) -> None:
+    loaded = traces[0].loaded
+    result.stored, result.computed, result.whole_bytes = list(loaded.stored), loaded.computed, loaded.whole_bytes
+    result.by_rank = [
         RankResult(
-            **{name: value for name, value in vars(measured).items() if name in RankResult.model_fields},
             weight_bytes=max(trace.loaded.rank_bytes, 0),
             split_layers=len(trace.loaded.split_layers),
+            load_peak_bytes=measured.load_peak_bytes,
+            resident_bytes=measured.resident_bytes,
+            device_bytes=measured.device_bytes,
+            gpu=measured.gpu,
+            load_seconds=measured.load_seconds,
+            probe_seconds=measured.probe_seconds,
             curve=ending.curve,
             log=ending.log,
         )
         for measured, trace, ending in zip(outcome.values, traces, outcome.endings, strict=True)
     ]
-    notes = [*judgement.notes, *seen.notes, *staging_note(ranks, loaded.whole_bytes)]
-    if first.lacks_cuda:
-        notes.append(f"The backend cannot use this machine's GPU, so it ran on the CPU: {first.lacks_cuda}.")
-    return {
-        "where": judgement.where,
-        "skip_cause": judgement.skip_cause,
-        "device": first.device,
-        "stored": list(loaded.stored),
-        "computed": loaded.computed,
-        "probes": [ProbeResult(**asdict(x), required=x.probe in required) for x in judgement.findings],
-        "kl": judgement.quality and judgement.quality.kl,
-        "changed_tokens": judgement.quality and judgement.quality.changed_tokens,
-        "hides_below": judgement.hides_below,
-        "whole_bytes": loaded.whole_bytes,
-        "by_rank": ranks,
-        "notes": notes,
-        "evidence": evidence_of(golden, traces[0], judgement.findings),
-        "texts": texts_of(golden, traces[0]),
-        "outputs": seen.outputs,
-        "effect": seen.effect,
-        "worst_cosine": seen.worst_cosine,
-    }
+    result.notes += staging_note(result.by_rank, loaded.whole_bytes)
+    if why := outcome.values[0].lacks_cuda:
+        result.notes.append(f"The backend cannot use this machine's GPU, so it ran on the CPU: {why}.")
 
 
-def with_audit(
-    result: CellResult, engine: Engine, path: Path, non_finite: dict[str, int], golden: Golden
-) -> CellResult:
-    """An artifact that kills its engine can still be read, and what is wrong with it is the likelier cause."""
-    if result.verdict is not Verdict.CRASH or not (contents := engine.contents(path)):
-        return result
-    died = Finding("worker", Verdict.CRASH, result.reason, kind=FaultKind.EXCEPTION)
-    findings = [*audit(trace_of(contents, {}, non_finite, golden), golden), died]
-    if not findings[0].verdict.is_fault or not (judgement := failed(findings)):
-        return result
-    probes = [ProbeResult(**asdict(finding)) for finding in findings]
-    return result.model_copy(update={"probes": probes, "reason": judgement.reason, "where": judgement.where})
+def add_outputs(result: CellResult, expectation: Expectation | NoExpectation, trace: Trace, outputs: Outputs) -> None:
+    for probe in result.probes:
+        probe.required = probe.probe in required_probes(expectation.golden.facts.task, trace.loaded)
+    if isinstance(expectation, Expectation):
+        result.evidence = evidence_of(expectation, trace, result.findings)
+    result.texts = texts_of(expectation.golden, trace)
+    result.outputs, result.effect, result.worst_cosine = outputs.rows, outputs.effect, outputs.worst_cosine
+    result.notes += outputs.notes

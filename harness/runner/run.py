@@ -14,7 +14,8 @@ from harness.report.model import CellResult, Report, drop_other_traces, save_rep
 from harness.report.status import conclude, exit_status
 from harness.report.superseding import UNFINISHED, drop_drawn
 from harness.report.terminal import Display
-from harness.runner.cells import CaseRun, Libraries
+from harness.runner.cells import CaseRun
+from harness.runner.environments import Libraries
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, cells_of, check_selection
 from harness.runner.prepare import Prepared, prepare
@@ -57,14 +58,11 @@ class Run:
         plan: list[Planned] | None = None,
         settings: Settings | None = None,
     ) -> dict[CellKey, asyncio.Task[CellResult]]:
-        run, cells = (
-            CaseRun(prepared, self.pool, settings or self.settings, libraries or Libraries()),
-            self.report.cells,
-        )
-        plan = plan or prepared.plan
+        run = CaseRun(prepared, settings or self.settings, libraries or Libraries())
+        plan, cells = plan or prepared.plan, self.report.cells
         rows = {planned.cell: row for row, planned in enumerate(plan, len(cells))}
         self._runs.append((run, slice(len(cells), len(cells) + len(plan))))
-        cells += [run.skip(cell, SkipCause.UNFINISHED, _NOT_RUN) for cell in rows]
+        cells += [run.results.skip(cell, SkipCause.UNFINISHED, _NOT_RUN) for cell in rows]
         for note in prepared.notes:
             self.note(note)
         if self._display:

@@ -1,86 +1,63 @@
-"""The tokenizer probe: whether text becomes the reference's ids where a variant runs."""
+"""The tokenizer link: whether text becomes the reference's ids where a variant runs."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from harness.cluster.task import Environment
-from harness.compare.audit import compare_tokenized
-from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
-from harness.engine import Engine
-from harness.runner.environments import base_environment
+from harness.artifact import THROUGH_TRANSFORMERS, Artifact
+from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict, skipped
+from harness.install.environment import Environment
+from harness.runner.environments import base_with_build
 from harness.runner.reference import Reference
 from harness.support import cache
-from harness.support.files import digest, read_json, stamp, write_json
+from harness.support.files import read_json, stamp
 from harness.trace.golden import Golden
-from harness.wire import jobs
-from harness.wire.messages import Failure, FailureKind
+from harness.wire.jobs import Address, CompareTokenizers
+from harness.wire.messages import FailureKind
 
-_COPIED = "harness.tokenizer.base:CopiedTokenizer"
-_NO_REFERENCE = skipped("tokenizer", SkipCause.MACHINE, "it takes transformers, and the reference's tokenizer")
-
-
-async def of_prompts(reference: Reference, golden: Golden, environment: Environment, own: Path | None) -> list[Finding]:
-    """The prompts through a variant's `own` tokenizer, or under another transformers than the golden's."""
-    version, case = environment.versions.get("transformers"), reference.case
-    recorded = golden.provenance.versions.get("transformers")
-    layers = [Path(overlay).name for overlay in environment.overlays if "tokenizers" in Path(overlay).name]
-    if reference.seeded or golden.facts.task == "speech" or (version == recorded and not layers and not own):
-        return []
-    if not version or not (path := own or reference.path):
-        return [_NO_REFERENCE]
-    job = jobs.Tokenize(path=str(path), prompts=case.prompts, source=case.source_language, target=case.target_language)
-    files = stamp(sorted(own.iterdir())) if own else reference.fingerprint["tokenizer"]
-    known = cache.entry(
-        "tokens", digest([files, job.prompts, job.source, job.target, version, environment.python, layers])
-    )
-    tokenizer = "the variant's own tokenizer" if own else f"transformers {version}"
-
-    async def tokenize() -> list[Finding]:
-        if not cache.has(known):
-            task = replace(reference.task(job, "tokenizing"), environment=environment)
-            async with reference.pool.run(task) as outcome:
-                if outcome.failure:
-                    return [_crashed(tokenizer, outcome.failure)]
-                environment.confirm(outcome.versions)
-                write_json(known, outcome.values[0])
-        return [compare_tokenized(golden, read_json(known), tokenizer)]
-
-    return await reference.once(str(known), tokenize)
+_NO_REFERENCE = "it takes transformers, and the reference's tokenizer"
 
 
-async def of_artifact(reference: Reference, engine: Engine, path: Path, runtime: Environment) -> list[Finding]:
-    """The artifact's own tokenizer and chat template, on awkward text and on the prompts."""
-    if reference.seeded:
-        return []  # it knows no words
-    if not reference.path:
-        return [_NO_REFERENCE]
-    prompts = reference.case.prompts
-    reader = engine.own_tokenizer or _COPIED
-    job = jobs.CompareTokenizers(reader=reader, artifact=str(path), path=str(reference.path), prompts=prompts)
-    known = cache.entry(
-        "tokens", digest([stamp(engine.files(path)), reference.fingerprint["tokenizer"], prompts, vars(runtime)])
-    )
-
-    async def compare() -> list[Finding]:
-        if not cache.has(known):
-            environment = replace(base_environment(), variables=runtime.variables)
-            async with reference.pool.run(
-                replace(reference.task(job, "tokenizing"), environment=environment)
-            ) as outcome:
-                if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
-                    return [skipped("tokenizer", SkipCause.ENGINE, outcome.failure.reason)]
-                if outcome.failure:
-                    return [_crashed("the artifact's own tokenizer", outcome.failure)]
-                write_json(known, outcome.values[0])
-        wrong = [
-            Finding("tokenizer", Verdict.MISMATCH, reason, where, kind=FaultKind.FILES)
-            for reason, where in read_json(known)
-        ]
-        return wrong or [Finding("tokenizer", Verdict.PASS, "the artifact's own gives the reference's ids")]
-
-    return await reference.once(str(known), compare)
+async def check_tokenizers(
+    reference: Reference, golden: Golden, artifact: Artifact, *, converter: Environment, runtime: Environment
+) -> list[Finding]:
+    findings, case = list[Finding](), reference.case
+    for source in () if reference.seeded else artifact.tokenizers():  # a seeded model knows no words
+        if source.opener != THROUGH_TRANSFORMERS:
+            environment, original = base_with_build(runtime), reference.path
+        elif golden.facts.task != "speech" and (source.path or _tokenizes_otherwise(converter, golden)):
+            # With no reference here, the prompts' ids in the golden are still something to be held to.
+            environment, original = converter, reference.path or source.path
+        else:
+            continue
+        if not original or not (version := environment.versions.get("transformers")):
+            findings.append(skipped("tokenizer", SkipCause.MACHINE, _NO_REFERENCE))
+            continue
+        job = CompareTokenizers(
+            tokenizer=Address(source.opener, str(source.path or original)),
+            title="its tokenizer" if source.path else f"transformers {version}",
+            reference=str(original),
+            prompts=case.prompts,
+            recorded=[entry.prompt for entry in golden.group("text")],
+            languages=(case.source_language, case.target_language),
+        )
+        findings += await _compare(reference, job, environment, stamp(artifact.files()) if source.path else "")
+    return [replace(finding, link=Link.TOKENIZER) for finding in findings]
 
 
-def _crashed(tokenizer: str, failure: Failure) -> Finding:
-    reason = f"with {tokenizer}: {failure.reason.rstrip('.')}"
-    return Finding("tokenizer", Verdict.CRASH, reason, kind=FaultKind.FILES)
+def _tokenizes_otherwise(environment: Environment, golden: Golden) -> bool:
+    """Whether the reference's own tokenizer could give other ids here than it gave for the golden."""
+    same_release = environment.versions.get("transformers") == golden.provenance.versions.get("transformers")
+    return not same_release or any("tokenizers" in Path(overlay).name for overlay in environment.overlays)
+
+
+async def _compare(reference: Reference, job: CompareTokenizers, environment: Environment, files: str) -> list[Finding]:
+    task = replace(reference.task(job, "tokenizing"), environment=environment)
+    path = cache.result("tokens", asdict(task.job), files, reference.fingerprint.get("tokenizer"), environment.identity)
+    failure = await reference.cached(path, task)
+    if failure and failure.kind is FailureKind.UNSUPPORTED:
+        return [skipped("tokenizer", SkipCause.ENGINE, failure.reason)]
+    if failure:
+        reason = f"with {job.title}: {failure.reason.rstrip('.')}"
+        return [Finding("tokenizer", Verdict.CRASH, reason, kind=FaultKind.FILES)]
+    wrong = [Finding("tokenizer", Verdict.MISMATCH, why, where, kind=FaultKind.FILES) for why, where in read_json(path)]
+    return wrong or [Finding("tokenizer", Verdict.PASS, f"{job.title} gives the reference's ids")]

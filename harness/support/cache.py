@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import glob
 import os
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from harness.support.errors import HarnessError
+from harness.support.files import digest
 
 
 def root() -> Path:
@@ -21,6 +23,19 @@ def root() -> Path:
 
 def entry(kind: str, name: str) -> Path:
     return root() / kind / name
+
+
+def result(kind: str, *depends_on: object) -> Path:
+    """The entry for a result that the harness's own code has a part in, which is then part of its key."""
+    return entry(kind, digest([own_version(), *depends_on]))
+
+
+@functools.cache
+def own_version() -> str:
+    """A digest of the package's code. The version number would not do: it stays the same from commit to commit."""
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.c")])
+    return digest([path.read_text(encoding="utf-8") for path in sources])
 
 
 def has(path: Path) -> bool:

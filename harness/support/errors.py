@@ -1,4 +1,6 @@
-"""The one error that users are meant to see."""
+"""The exit statuses, and the one error that users are meant to see."""
+
+PASSED, FAILED, WRONG_CALL, INCOMPLETE = range(4)
 
 
 class HarnessError(Exception):

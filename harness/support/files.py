@@ -12,9 +12,7 @@ from harness.support.errors import HarnessError
 
 _IMPOSTORS: dict[tuple[bytes, ...], str] = {
     (b"version https://git-lfs",): "a Git LFS pointer, not the file itself. Run: git lfs pull",
-    (
-        b"pk\x03\x04",
-    ): "a zip archive, as PyTorch checkpoints and Excel workbooks also are. Unpack, convert or export it.",
+    (b"pk\x03\x04",): "a zip archive, as PyTorch checkpoints and Excel workbooks are. Unpack, convert or export it.",
     (b"\x1f\x8b",): "a gzip archive. Unpack it.",
     (b"<!doctype html", b"<html"): "a web page. Download the file itself, not the page that shows it.",
 }

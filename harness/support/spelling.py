@@ -1,6 +1,8 @@
-"""Words in messages: plurals, and what a mistyped one may have meant."""
+"""Words in messages: plurals, sizes, quoting, and what a mistyped one may have meant."""
 
 import difflib
+import json
+import re
 
 
 def nearest(word: str, known: list[str] | tuple[str, ...]) -> str:
@@ -14,3 +16,28 @@ def plural(count: int, noun: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {plural(count, noun)}"
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
+
+
+def extra_command(extra: str) -> str:
+    return f'pip install ".[{extra}]" in the harness\'s checkout'
+
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Prompts, names and logs are data: none of their characters may steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    """For names and reasons, none of which may start a line of its own."""
+    return re.sub("[\n\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), printable(text))
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

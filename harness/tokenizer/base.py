@@ -1,4 +1,4 @@
-"""What an engine gives so that an artifact's own tokenizer can be held to the reference's."""
+"""The tokenizers that can be held to the reference's. Each takes a path."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,16 +7,18 @@ import tokenizers
 
 from harness.protocol import Unsupported
 from harness.support.files import read_json
+from harness.tokenizer.tokenizing import load_tokenizer, tokenize
+from harness.wire.jobs import Prompt
 
 
-class OwnTokenizer:
+class Tokenizer:
     # None for what the artifact does not decide. An empty string where it should, and names none.
     chat_template: str | None = None
     start_token: str | None = None
     end_token: str | None = None
     hint = ""  # what in the artifact decides how text is cut
     folder: Path | None = None  # where transformers finds a tokenizer_config.json, which can overrule `encode`
-    may_be_resaved = False  # so that it is right where it cuts text as transformers does with the reference
+    may_be_resaved = False  # transformers may have written it, so it may cut text as transformers does
 
     def __init__(self, path: Path) -> None:
         """Raises `Unsupported` where the artifact has no tokenizer."""
@@ -25,8 +27,29 @@ class OwnTokenizer:
         """A special token that is spelled out in the text becomes that token."""
         raise NotImplementedError
 
+    def encode_prompts(self, prompts: list[Prompt], source: str | None, target: str | None) -> list[list[int]] | None:
+        """The ids as a golden has them, with a template and language tokens. None where it cannot add those."""
+        return None
 
-class TokenizerFiles(OwnTokenizer):
+
+class TransformersTokenizer(Tokenizer):
+    """A folder's tokenizer, as this environment's transformers loads it."""
+
+    may_be_resaved = True
+
+    def __init__(self, path: Path) -> None:
+        self._tokenizer = load_tokenizer(str(path))
+        template = getattr(self._tokenizer, "chat_template", None)
+        self.chat_template = template if template and isinstance(template, str) else None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=add_special_tokens).input_ids)
+
+    def encode_prompts(self, prompts: list[Prompt], source: str | None, target: str | None) -> list[list[int]]:
+        return tokenize(self._tokenizer, prompts, source, target)
+
+
+class TokenizerFiles(Tokenizer):
     """Hugging Face's files, which `find` gives by name."""
 
     def __init__(self, find: Callable[[str], Path | None]) -> None:

@@ -16,15 +16,8 @@ from numpy.typing import NDArray
 from harness.trace import stream
 from harness.trace.sketch import Floats
 
-# Each way of storing a weight, and the type that it ends in. A converter may load in half precision first.
-STORAGES = {
-    "float32": "float32",
-    "float16": "float16",
-    "bfloat16": "bfloat16",
-    "int8": "int8",
-    "float16+int8": "int8",
-    "bfloat16+int8": "int8",
-}
+# Each way of storing a weight. A converter may load it in half precision before it rounds it to int8.
+STORAGES = ("float32", "float16", "bfloat16", "int8", "float16+int8", "bfloat16+int8")
 PLUS_ONE = "plus one"  # a form: the norm's weight is centred on 1, and no longer on 0
 PROJECTIONS = 8
 MODULUS = 1 << 32
@@ -49,25 +42,14 @@ class Weight:
     projections: Floats
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """As an engine's light half reads it. `content` is mapped, in the stored type; bfloat16 comes as uint16."""
-
-    name: str
-    dtype: str
-    content: NDArray[Any]  # [rows, width], or [rows]
-    scales: NDArray[np.float32] | None = None  # for int8: a value is its step over its row's scale
-
-    def values(self, rows: slice) -> Floats:
-        content = self.content[rows]
-        if self.dtype == "bfloat16":  # the upper half of a float32
-            return (content.astype(np.uint32) << 16).view(np.float32)
-        return content.astype(np.float32) if self.scales is None else content / self.scales[rows, None]
-
-
 def layer_of(name: str) -> int | None:
     found = re.search(r"(?:\.|layer_)(\d+)[./]", name)
     return int(found[1]) if found else None
+
+
+def is_expected(name: str, values: Floats) -> bool:
+    """Whether a sound artifact must have this parameter. Converters drop heads, vision towers and zero biases."""
+    return layer_of(name) is not None and "vision" not in name and bool(values.any())
 
 
 def row_checksums(content: NDArray[Any], scales: NDArray[np.float32] | None = None) -> Checksums:

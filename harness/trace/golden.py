@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from harness.trace import store
 from harness.trace.checksums import STORAGES, Weight
-from harness.trace.noise import Noise
+from harness.trace.noise import Noise, is_stored_only, stored_type
 from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
 
 FORMAT = 2
@@ -58,6 +58,16 @@ class Beam:
     tokens: list[int]
     score: float
     margin: float  # the narrowest gap between a beam that was kept and one that was dropped
+
+
+@dataclass(frozen=True)
+class RoundingEffect:
+    """What one rounding does to the reference's output."""
+
+    noise: Noise
+    # Where only the weights are rounded: how that moves each entry's folded sketch, and the searches that it gives.
+    shifts: dict[str, Floats] = field(default_factory=dict)
+    beams: list[Beam] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +144,6 @@ class Golden:
     clips: dict[str, NDArray[np.int16]] = field(default_factory=dict)
     weights: list[Weight] = field(default_factory=list)
     rounded_beams: dict[str, list[Beam]] = field(default_factory=dict)  # with the weights of each of the `shifts`
-    # Not stored: which of the `shifts` an artifact is known to have the very weights of.
-    rounded_as: str | None = None
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -154,6 +162,13 @@ class Golden:
 
     def group(self, name: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.group == name]
+
+    def effect_of(self, noise: str) -> RoundingEffect | None:
+        if noise not in self.noise:
+            return None
+        dtype = stored_type(noise)
+        shifts = {x.name: x.shifts[dtype] for x in self.entries if is_stored_only(noise) and dtype in x.shifts}
+        return RoundingEffect(self.noise[noise], shifts, self.rounded_beams.get(dtype) if shifts else None)
 
 
 def save_golden(golden: Golden, path: Path) -> None:

@@ -12,13 +12,19 @@ RMS, WORST, SUMS_RMS, FORCED_RMS, FORCED_WORST, WORST_MARGIN = range(6)
 
 # int8 as it is computed by CPUs without VNNI, whose products saturate at 16 bits.
 SATURATED = "int8_saturated"
-# Measured for one artifact, and kept in no golden: what its own weights add, and what its kernels add to those.
-OWN_WEIGHTS, OWN_KERNELS = "own weights", "own kernels"
 
 
 def stored_only(dtype: str) -> str:
     """The name of the noise of weights rounded to `dtype` and computed in float32."""
     return f"stored_{dtype}"
+
+
+def is_stored_only(noise: str) -> bool:
+    return noise.startswith("stored_")
+
+
+def stored_type(noise: str) -> str:
+    return noise.removeprefix("stored_")
 
 
 # In the order of recording: a rounding spoils the weights, and int8's serve the next two as well.

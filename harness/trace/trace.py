@@ -1,14 +1,15 @@
 """What one rank of a cell produced."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.protocol import Loaded
 from harness.trace import store
-from harness.trace.sketch import Sketch
+from harness.trace.golden import Golden
+from harness.trace.sketch import Sketch, vocabulary_digests
 from harness.trace.text import as_text, is_byte_level
 
 FORMAT = 2
@@ -61,6 +62,27 @@ class Trace:
 
     def text(self, tokens: Sequence[int]) -> str:
         return as_text((self.pieces.get(str(token), f"<id {token}>") for token in tokens), byte_level=self._byte_level)
+
+
+def trace_of(loaded: Loaded, runs: dict[str, ProbeRun], non_finite: dict[str, int], golden: Golden) -> Trace:
+    """Takes what a backend said of itself, and what its probes gave."""
+    facts, vocabulary = golden.facts, loaded.vocabulary
+    named = {*facts.end_ids, *facts.special_ids.values(), *loaded.special_ids.values(), *loaded.end_ids}
+    for entry in golden.entries:
+        named.update(entry.target, entry.ids.ravel().tolist())
+    named.update(*(choices.tokens for choices in golden.choices))
+    for run in runs.values():
+        named.update(*(output.tokens for output in run.outputs), *(s.top.tolist() for s in run.sketches.values()))
+    # One vocabulary serves both sides, and has to be right for both.
+    source = loaded.source_vocabulary or (vocabulary if facts.source_vocabulary else ())
+    return Trace(
+        loaded=replace(loaded, vocabulary=(), source_vocabulary=()),
+        vocabulary=vocabulary_digests(vocabulary, facts.tokens) if vocabulary else [],
+        source_vocabulary=vocabulary_digests(source, facts.source_size) if source else [],
+        non_finite=non_finite,
+        pieces={str(token): vocabulary[token] for token in named if 0 <= token < len(vocabulary)},
+        probes=runs,
+    )
 
 
 def save_trace(trace: Trace, path: Path) -> None:

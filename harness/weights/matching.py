@@ -3,30 +3,21 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.trace.checksums import (
-    MODULUS,
-    PROJECTIONS,
-    STORAGES,
-    Checksums,
-    StoredTensor,
-    Weight,
-    layer_of,
-    project_rows,
-    row_checksums,
-    summary_of,
-    sums_of,
-)
+from harness.trace.checksums import MODULUS, PROJECTIONS, Checksums, Weight, layer_of, project_rows, summary_of, sums_of
 from harness.trace.sketch import Floats
+from harness.weights.judge import TensorComparison
+from harness.weights.source import ChecksummedSource, Tensor
+from harness.weights.types import BUILT_IN
 
 _BLOCK = 1 << 22  # values converted to float32 at once
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Match:
     """A stretch of a stored tensor, and the reference's tensors that it equals, or the one that it is nearest."""
 
@@ -34,11 +25,11 @@ class Match:
     part: int  # its place in a fused tensor
     weights: Sequence[Weight]
     storage: str
-    exact: bool
-    wrong_row: int | None = None  # where only one is
-    distance: float = 0  # relative to the reference's norm, as are the next two
-    scale: float = 1
-    unscaled_distance: float = 0  # what is left with the scale divided out
+    comparison: TensorComparison  # with the first of `weights`
+
+    @property
+    def exact(self) -> bool:
+        return not self.comparison.changed_rows
 
 
 def same_place(stored: str, reference: str) -> bool:
@@ -48,11 +39,11 @@ def same_place(stored: str, reference: str) -> bool:
     return not other_side and layer_of(stored) == layer_of(reference)
 
 
-def match(tensors: Iterable[StoredTensor], weights: Sequence[Weight]) -> list[Match]:
+def match(source: ChecksummedSource, weights: Sequence[Weight]) -> list[Match]:
     """Reads one tensor at a time. What resembles none of the reference's is left out: converters add tables."""
     matcher, inexact = _Matcher(weights), []
-    for tensor in tensors:
-        checksums = row_checksums(tensor.content, tensor.scales)
+    for tensor in source.tensors.values():
+        checksums = source.checksums(tensor)
         if not matcher.take(tensor, checksums, guess=False):
             inexact.append((tensor, checksums))
     # Last, so that a guess is only ever made among the tensors that nothing else has claimed.
@@ -72,7 +63,7 @@ class _Matcher:
             for storage, (total, _) in weight.sums.items():
                 self._by_sum[weight.width, weight.rows, storage, total].append(weight)
 
-    def take(self, tensor: StoredTensor, checksums: Checksums, *, guess: bool) -> bool:
+    def take(self, tensor: Tensor, checksums: Checksums, *, guess: bool) -> bool:
         """Whether the whole tensor was cut into matches. Without `guess`, nothing is kept unless it was."""
         start, found, projected = 0, list[Match](), _projected(tensor) if guess else None
         while start < len(checksums):
@@ -98,49 +89,53 @@ class _Matcher:
         for weight in part.weights:
             self._claimed |= {(weight.name, weight.form), (weight.name, "")}
 
-    def _exact(self, tensor: StoredTensor, checksums: Checksums, start: int, part: int) -> Match | None:
-        lengths = {weight.rows for weight in self._by_width[_width(tensor)] if start + weight.rows <= len(checksums)}
+    def _exact(self, tensor: Tensor, checksums: Checksums, start: int, part: int) -> Match | None:
+        lengths = {weight.rows for weight in self._by_width[tensor.width] if start + weight.rows <= len(checksums)}
         for rows in sorted(lengths, reverse=True):
             total = int(checksums[start : start + rows].sum()) % MODULUS
             for storage in _storages(tensor):
-                if equal := self._by_sum.get((_width(tensor), rows, storage, total)):
-                    return Match(tensor=tensor.name, part=part, weights=equal, storage=storage, exact=True)
+                if equal := self._by_sum.get((tensor.width, rows, storage, total)):
+                    return Match(tensor.name, part, equal, storage, _exactly(tensor, equal[0]))
         return None
 
-    def _nearest(
-        self, tensor: StoredTensor, checksums: Checksums, projected: Floats, start: int, part: int
-    ) -> Match | None:
+    def _nearest(self, tensor: Tensor, checksums: Checksums, projected: Floats, start: int, part: int) -> Match | None:
         candidates = [
             _compared(tensor, part, weight, checksums[rows := slice(start, start + weight.rows)], projected[rows])
-            for weight in self._by_width[_width(tensor)]
+            for weight in self._by_width[tensor.width]
             if (weight.name, weight.form) not in self._claimed
             and start + weight.rows <= len(checksums)
             and same_place(tensor.name, weight.name)
             # Outside the layers nothing is fused.
             and (layer_of(tensor.name) is not None or weight.rows == len(checksums))
         ]
-        return min(candidates, key=lambda x: (x.wrong_row is None, min(x.distance, x.unscaled_distance)), default=None)
+        return min(candidates, key=lambda match: _farness(match.comparison), default=None)
 
 
-def _compared(tensor: StoredTensor, part: int, weight: Weight, checksums: Checksums, projected: Floats) -> Match:
+def _compared(tensor: Tensor, part: int, weight: Weight, checksums: Checksums, projected: Floats) -> Match:
     norm, projections = summary_of(projected)
     scale, unit = norm / (weight.norm or 1), (weight.norm or 1) * math.sqrt(PROJECTIONS)
-    located = (
-        (storage, _one_wrong_row(sums_of(checksums), weight.sums[storage], weight.rows))
-        for storage in _storages(tensor)
+    sums = sums_of(checksums)
+    located = ((storage, _one_wrong_row(sums, weight.sums[storage], weight.rows)) for storage in _storages(tensor))
+    storage, row = next((pair for pair in located if pair[1] is not None), (tensor.type.name, None))
+    comparison = replace(
+        _exactly(tensor, weight),
+        error=float(np.linalg.norm(projections - weight.projections)) / unit,
+        slope=scale,
+        residual=float(np.linalg.norm(projections / (scale or 1) - weight.projections)) / unit,
+        changed_rows=weight.rows if row is None else 1,
+        first_changed_row=row or 0,
+        guessed=True,
     )
-    storage, row = next((pair for pair in located if pair[1] is not None), (tensor.dtype, None))
-    return Match(
-        tensor=tensor.name,
-        part=part,
-        weights=[weight],
-        storage=storage,
-        exact=False,
-        wrong_row=row,
-        distance=float(np.linalg.norm(projections - weight.projections)) / unit,
-        scale=scale,
-        unscaled_distance=float(np.linalg.norm(projections / (scale or 1) - weight.projections)) / unit,
-    )
+    return Match(tensor.name, part, [weight], storage, comparison)
+
+
+def _exactly(tensor: Tensor, weight: Weight) -> TensorComparison:
+    paired = TensorComparison(name=weight.name, rows=weight.rows, width=weight.width, dtype=tensor.type.name)
+    return replace(paired, bound=tensor.type.bound, changed_rows=0, deterministic=True)
+
+
+def _farness(comparison: TensorComparison) -> tuple[bool, float]:
+    return comparison.changed_rows != 1, min(comparison.error, comparison.residual)
 
 
 def _one_wrong_row(actual: tuple[int, int], expected: tuple[int, int], rows: int) -> int | None:
@@ -150,23 +145,19 @@ def _one_wrong_row(actual: tuple[int, int], expected: tuple[int, int], rows: int
     return int(fits[0]) if len(fits) == 1 else None
 
 
-def _projected(tensor: StoredTensor) -> Floats:
-    step = max(1, _BLOCK // (_width(tensor) or 1))
-    blocks = (tensor.values(slice(start, start + step)) for start in range(0, len(tensor.content), step))
+def _projected(tensor: Tensor) -> Floats:
+    step = max(1, _BLOCK // (tensor.width or 1))
+    blocks = (tensor.read(slice(start, start + step)) for start in range(0, tensor.rows, step))
     return np.concatenate([project_rows(block) for block in blocks])
 
 
-def _zeros_at(tensor: StoredTensor, start: int) -> int:
-    if _width(tensor):
+def _zeros_at(tensor: Tensor, start: int) -> int:
+    if tensor.width:
         return 0
-    others = np.flatnonzero(tensor.content[start:])
-    count = int(others[0]) if len(others) else len(tensor.content) - start
+    others = np.flatnonzero(tensor.read(slice(start, None)))
+    count = int(others[0]) if len(others) else tensor.rows - start
     return count if count > 1 else 0
 
 
-def _width(tensor: StoredTensor) -> int:
-    return tensor.content.shape[1] if tensor.content.ndim > 1 else 0
-
-
-def _storages(tensor: StoredTensor) -> Iterator[str]:
-    return (storage for storage, dtype in STORAGES.items() if dtype == tensor.dtype)
+def _storages(tensor: Tensor) -> Iterator[str]:
+    return (storage for storage, kind in BUILT_IN.items() if kind.name == tensor.type.name)

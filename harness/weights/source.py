@@ -1,61 +1,70 @@
-"""What an engine gives so that the reference can be run on an artifact's own weights."""
+"""Named tensors, read a block of rows at a time: a checkpoint's, a rounding of those, or an artifact's."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
+from harness.trace.checksums import Checksums
 from harness.trace.sketch import Floats, Ids
+from harness.weights.types import TensorType
 
-Round = Callable[[Floats], Floats]
-
-# A float type's rounding, as a share of a tensor's norm. float16's allows for values too small for it.
-FLOAT_BOUNDS = {"float32": 1e-5, "float16": 1e-2, "bfloat16": 1e-2}
+Rows = slice | Ids
+EVERY_ROW = slice(None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Candidate:
-    """One of the artifact's tensors, laid out as one of the reference's is: with a row for each output."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tensor:
+    """A matrix with one row for each output, or a vector, whose rows are its values."""
 
     name: str
-    dtype: str
-    read: Callable[[Ids], Floats]  # these rows, in float32
-    bound: float  # the most that its type's rounding moves it, as a share of its norm
-    # Takes the reference's values and its own. Gives the rows that its quantizer would not have made, if it can tell.
-    changed_rows: Callable[[Floats, Floats], Sequence[int] | None]
-    deterministic: bool
-    round_inputs: Round | None = None  # what the engine's kernels do to whatever is multiplied by it
-    saturation: Round | None = None  # takes those inputs, and gives what 16-bit sums add to the product
+    shape: tuple[int, ...]
+    type: TensorType
+    read: Callable[[Rows], Floats]  # in float32
     is_lookup: bool = False  # an embedding, which tells it from a copy that serves as the output layer
     file: str = ""  # where an artifact has several files that each hold a copy
 
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
 
-class WeightReader:
-    computes_in_float16 = False  # every activation is rounded
+    @property
+    def width(self) -> int:
+        """0 for a vector."""
+        return self.shape[1] if len(self.shape) > 1 else 0
 
-    def __init__(self, path: Path, config: Any, options: Mapping[str, Any]) -> None:
-        """Takes the reference's config, and the variant's `load` table."""
 
-    def candidates(self, name: str, shape: tuple[int, ...]) -> Iterator[Candidate]:
-        """All that could be this tensor of the reference's. Their values decide."""
+class WeightSource:
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """By name; tied names give one object. Raises `Unsupported` for a scheme that cannot be read."""
         raise NotImplementedError
 
-    def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
-        """What the kernels do to queries and transposed keys, or to attention weights and values."""
-        return left, right
+    def candidates(self, wanted: Tensor, config: Any) -> Iterator[Tensor]:
+        """Every tensor that could be this one of the reference's, laid out as it is. Their values then decide."""
+        return (tensor for tensor in self.tensors.values() if tensor.shape == wanted.shape)
 
 
-def to_float16(values: Floats) -> Floats:
-    with np.errstate(over="ignore"):
-        return values.astype(np.float16).astype(np.float32)
+class ChecksummedSource(WeightSource):
+    """A source that is stored in the types that goldens have checksums for. It is judged without the reference."""
+
+    def checksums(self, tensor: Tensor) -> Checksums:
+        """One for each row, of its bytes as they are stored."""
+        raise NotImplementedError
 
 
-def to_bfloat16(values: Floats) -> Floats:
-    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
-    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
+class RoundedSource(WeightSource):
+    """Those tensors of another source that are given a type, as that type rounds them."""
+
+    def __init__(self, source: WeightSource, type_of: Callable[[Tensor], TensorType | None]) -> None:
+        self._source, self._type_of = source, type_of
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        given = self._source.tensors
+        rounded = {tensor: _rounded(tensor, kind) for tensor in set(given.values()) if (kind := self._type_of(tensor))}
+        return {name: rounded[tensor] for name, tensor in given.items() if tensor in rounded}
 
 
-def rows_where(wrong: Any) -> list[int]:
-    return list(np.flatnonzero(wrong.reshape(len(wrong), -1).any(axis=1)).tolist())
+def _rounded(tensor: Tensor, kind: TensorType) -> Tensor:
+    return replace(tensor, type=kind, read=lambda rows: kind.rounded(tensor.read(rows)))

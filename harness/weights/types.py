@@ -1,80 +1,110 @@
-"""The ways in which weights are stored. Each is an object that does its own rounding."""
+"""The types that weights are stored in, and what an engine's kernels do to activations."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from harness.protocol import Precision
+from harness.trace.sketch import Floats
 
-Tensor = Any
+Round = Callable[[Floats], Floats]
+Encoded = tuple[NDArray[Any], NDArray[np.float32] | None]  # as a file has rows: their values, and a scale for each
 
 
-class Storage:
-    """It takes a tensor with one row for each output, or a vector."""
+class IntegerProduct(NamedTuple):
+    """A layer's product as an int8 kernel takes it. A CPU without VNNI adds its terms up in 16 bits."""
 
+    inputs: Floats  # [positions, width], from 0 to 255
+    weights: NDArray[Any]  # [outputs, width]
+    scales: Floats  # what one unit of each output is worth
+
+
+class TensorType:
     name: str
-    only_matrices = False  # of linear layers, convolutions and token embeddings
+    bound: float  # the most that rounding moves a tensor, as a share of its norm
+    deterministic = True  # every tool rounds to it alike, so any changed row is a fault
+    # What the engine's kernels do to whatever is multiplied by a tensor of this type.
+    round_inputs: Round | None = None
+    integer_product: Callable[[Floats], IntegerProduct] | None = None
 
-    def rounded(self, name: str, rows: Tensor) -> Tensor:
+    def rounded(self, rows: Floats) -> Floats:
         raise NotImplementedError
 
-    def encoded(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """As a file has it: the values, and each row's scale if there is one."""
+    def changed_rows(self, expected: Floats, values: Floats) -> list[int] | None:
+        """The rows of `values` that its quantizer would not make of `expected`. None where that cannot be told."""
+        return rows_where(values != self.rounded(expected))
+
+
+class BuiltInType(TensorType):
+    """A type that goldens have checksums for."""
+
+    def encoded(self, rows: Floats) -> Encoded:
         raise NotImplementedError
 
+    def decoded(self, content: NDArray[Any], scales: NDArray[np.float32] | None) -> Floats:
+        return content.astype(np.float32, copy=False) if scales is None else content / scales[:, None]
 
-@dataclass(frozen=True)
-class Cast(Storage):
-    name: str
-
-    def rounded(self, name: str, rows: Tensor) -> Tensor:
-        return self.encoded(rows)[0].to(rows.dtype)
-
-    def encoded(self, rows: Tensor) -> tuple[Tensor, None]:
-        return rows.to(getattr(torch, self.name)), None
+    def rounded(self, rows: Floats) -> Floats:
+        return self.decoded(*self.encoded(rows))
 
 
-@dataclass(frozen=True)
-class Int8(Storage):
-    """Symmetric, with a scale for each row."""
+class FloatType(BuiltInType):
+    def __init__(self, name: str, bound: float) -> None:
+        self.name, self.bound = name, bound
 
-    name: str
-    loaded_as: str = "float32"
-    only_matrices = True
-
-    def rounded(self, name: str, rows: Tensor) -> Tensor:
-        steps, scale = to_int8(rows.to(getattr(torch, self.loaded_as)))
-        return steps.div_(scale).to(rows.dtype)
-
-    def encoded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        steps, scale = to_int8(rows.to(getattr(torch, self.loaded_as)))
-        return steps.to(torch.int8), scale[:, 0]
+    def encoded(self, rows: Floats) -> Encoded:
+        with np.errstate(over="ignore"):
+            return rows.astype(self.name, copy=False), None
 
 
-class OwnStorage(Storage):
-    def __init__(self, precision: Precision) -> None:
-        self.name, self._round = precision.name, precision.round_weights
+class BFloat16Type(BuiltInType):
+    """numpy has no such type, so it is kept as the upper half of a float32's bits."""
 
-    def rounded(self, name: str, rows: Tensor) -> Tensor:
-        return torch.from_numpy(np.array(self._round(name, rows.cpu().clone().numpy()))).to(rows)
+    name, bound = "bfloat16", 1e-2
 
+    def encoded(self, rows: Floats) -> Encoded:
+        bits = np.ascontiguousarray(rows, np.float32).view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16), None
 
-def to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    largest = rows.abs().amax(-1, keepdim=True).float()
-    # Not `127 / largest`: torch takes that for a product with the reciprocal, and the last place turns roundings over.
-    scale = torch.full_like(largest, 127).div_(torch.where(largest > 0, largest, 127))
-    scale.clamp_(max=torch.finfo(torch.float32).max)
-    return (rows * scale).round_(), scale
+    def decoded(self, content: NDArray[Any], scales: NDArray[np.float32] | None) -> Floats:
+        return (content.astype(np.uint32) << 16).view(np.float32)
 
 
-BUILT_IN: dict[str, Storage] = {
-    storage.name: storage
-    for storage in (
-        *map(Cast, ("float32", "float16", "bfloat16")),
-        Int8("int8"),
-        Int8("float16+int8", "float16"),
-        Int8("bfloat16+int8", "bfloat16"),
-    )
-}
+class Int8Type(BuiltInType):
+    """Symmetric, with a scale for each row. A converter may load the checkpoint in half precision first."""
+
+    name, bound = "int8", 3.6e-2  # it is under 0.01 for normal weights, and more with outliers
+
+    def __init__(self, loaded_as: BuiltInType) -> None:
+        self._loaded_as = loaded_as
+
+    def encoded(self, rows: Floats) -> Encoded:
+        rows = self._loaded_as.rounded(rows)
+        largest = np.abs(rows).max(axis=1)
+        with np.errstate(all="ignore"):
+            scales = np.minimum(np.float32(127) / np.where(largest > 0, largest, 127), np.finfo(np.float32).max)
+            return np.rint(rows * scales[:, None]).astype(np.int8), scales
+
+
+FLOAT32 = FloatType("float32", 1e-5)
+FLOAT16 = FloatType("float16", 1e-2)  # the bound allows for values that are too small for it
+BFLOAT16 = BFloat16Type()
+# By the names of `checksums.STORAGES`.
+BUILT_IN: dict[str, BuiltInType] = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
+BUILT_IN |= {"int8": Int8Type(FLOAT32), "float16+int8": Int8Type(FLOAT16), "bfloat16+int8": Int8Type(BFLOAT16)}
+
+
+class Kernels:
+    """What an engine rounds as it computes, beyond the inputs of each tensor's products."""
+
+    def __init__(self, *, in_float16: bool = False) -> None:
+        self.in_float16 = in_float16  # every activation is rounded
+
+    def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
+        """Takes the queries and the transposed keys, or the attention weights and the values."""
+        return left, right
+
+
+def rows_where(wrong: NDArray[np.bool_]) -> list[int]:
+    return list(np.flatnonzero(wrong.reshape(len(wrong), -1).any(axis=1)).tolist())

@@ -11,6 +11,22 @@ from harness.wire.shape import Shape
 Prompt = str | list[dict[str, str]] | dict[str, str]  # a text, a conversation, or `text` and `text_pair`
 Config = dict[str, Any]
 Row = dict[str, list[int]]  # a request's prompt, target and token types
+BACKEND_ENTRY_POINTS = "harness.backends"
+
+
+@dataclass(frozen=True)
+class Address:
+    """What a worker needs to open an artifact, or a tokenizer."""
+
+    opener: str  # module:Class, which takes the path
+    path: str
+
+
+@dataclass(frozen=True)
+class BackendName:
+    name: str  # as the variant has it
+    location: str = ""  # module:Class, for an engine's backend. A user's is found by its name.
+    engines: tuple[str, ...] = ()  # their names, for the message about a mistyped one
 
 
 @dataclass(frozen=True)
@@ -29,7 +45,7 @@ class Fetch(Job[Fetched]):
     revision: str | None
     weights: bool
     digests: str  # a folder that remembers files' hashes
-    assembled: str  # a folder for models that are put together: with another tokenizer, or with an adapter merged
+    assembled: str  # how the path starts of a model that is put together, with another tokenizer or an adapter
     tokenizer: str | None = None  # a folder, or a hub id
 
 
@@ -84,23 +100,16 @@ class RecordGolden(Job[None]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tokenize(Job[list[list[int]]]):
-    module = "tokenize"
-    path: str
-    prompts: list[Prompt]
-    source: str | None
-    target: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
 class CompareTokenizers(Job[list[tuple[str, str]]]):
-    """Returns each way in which an artifact's own tokenizer differs from the reference's, and an example."""
+    """Returns each way in which a tokenizer differs from the reference's, and an example."""
 
     module = "tokenizers"
-    reader: str  # module:Class, an OwnTokenizer
-    artifact: str
-    path: str
+    tokenizer: Address
+    title: str  # what messages call it
+    reference: str
     prompts: list[Prompt]
+    recorded: list[list[int]]  # the prompts' ids in the golden
+    languages: tuple[str | None, str | None]  # of the source, and of the target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,17 +122,35 @@ class Convert(Job[None]):
 
 @dataclass(frozen=True, kw_only=True)
 class Rounding:
-    """Of the reference: by a recipe, a backend's own precision, a built-in noise, or an artifact's weights."""
+    """A way to round the reference."""
 
-    recipe: dict[str, str] = field(default_factory=dict)  # each tensor's storage
-    backend: str = ""
-    precision: str = ""
-    noise: str = ""  # one of the built-in ones
-    reader: str = ""  # module:Class, a WeightReader
-    artifact: str = ""
-    options: Config = field(default_factory=dict)  # the variant's `load` table, where it bears on the kernels
+    computing: bool = False  # activations are rounded too, and not only the stored weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltInNoise(Rounding):
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ByRecipe(Rounding):
+    recipe: dict[str, str]  # the storage of each tensor that is rounded
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendsPrecision(Rounding):
+    backend: BackendName
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsArtifact(Rounding):
+    """The reference takes the artifact's own weights."""
+
+    artifact: Address
+    stamp: str  # of its files, so that a kept result is not taken for other files at the same path
+    options: Config = field(default_factory=dict)  # the variant's `load` table, which bears on the kernels
     saturates: bool = False
-    inputs_too: bool = False  # the precision is computed in, and not only stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +174,7 @@ class FindHead(Job[None]):
 class Loading:
     """How a cell loads its model."""
 
-    backend: str
+    backend: BackendName
     golden: str
     path: str
     dtype: str
@@ -168,13 +195,13 @@ class Measured:
     resident_bytes: int
     load_seconds: float
     probe_seconds: float
+    precisions: tuple[str, ...]  # the names of those that the backend brings itself
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunProbes(Job[Measured]):
     module = "cell"
     loading: Loading
-    copies: int = 1  # of the model, which share the probes and the threads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,7 +231,7 @@ class TryBackend(Job[str]):
     """Returns why it cannot use the GPU, if it cannot."""
 
     module = "doctor"
-    backend: str
+    backend: BackendName
 
 
 @dataclass(frozen=True, kw_only=True)

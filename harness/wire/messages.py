@@ -1,12 +1,14 @@
 """What a worker is told, and what it answers. Both cross as pickles, so they hold only plain values."""
 
+import math
 import pickle
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from harness.support.files import write_atomically
+from harness.support.files import read_json, write_atomically, write_json
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -45,6 +47,16 @@ class Context:
         """Of the whole job, from 0 to 1, by which the display says how long is left."""
         self.progress(f"{SHARE}{share:.3f}")
 
+    def gather(self, name: str, value: Any, seconds: float = math.inf) -> list[Any] | None:
+        """Every rank's value of this name. None if one of them has not given its own in time."""
+        files, deadline = [self.folder.parent / str(x) / name for x in range(self.ranks)], time.monotonic() + seconds
+        write_json(files[self.rank], value)
+        while not all(file.exists() for file in files):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.005)
+        return list(map(read_json, files))
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A Path's pickle names a private module that differs between versions of Python.
         return _context, (vars(self) | {"folder": str(self.folder)},)
@@ -54,7 +66,7 @@ def _context(values: dict[str, Any]) -> Context:
     return Context(folder=Path(values.pop("folder")), **values)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Assignment:
     job: Job[object]
     context: Context

@@ -6,7 +6,12 @@ import shutil
 
 import pytest
 
-from tests.conftest import ROOT
+from harness.install.index import Index
+from harness.install.layers import Pin
+from harness.matrix.versions import environment_with
+from harness.runner.environments import Libraries
+from tests.conftest import ASSETS, ROOT
+from tests.helpers import artifact_of
 from tests.models import LLAMA
 from tests.planted.checkpoints import plant_nan
 
@@ -14,20 +19,20 @@ MODEL = "google/flan-t5-small"
 
 
 @pytest.fixture
-def check(command, tmp_path):
+def check(call, tmp_path):
     (tmp_path / "two prompts.txt").write_text(
         "Who is president of united states?\nTranslate to German: Good morning.\n"
     )
 
-    def run_check(*arguments):
-        done = command("check", MODEL, *arguments, "--prompts", "two prompts.txt")
+    def run_check(*arguments, by=call):
+        done = by("check", MODEL, *arguments, "--prompts", "two prompts.txt")
         return done, json.loads((tmp_path / "reports/latest/report.json").read_text())
 
     return run_check
 
 
-def test_a_sound_conversion_passes(check, folders):
-    done, report = check(folders({"model": MODEL})[1])
+def test_a_sound_conversion_passes(check, command, folders):
+    done, report = check(folders({"model": MODEL})[1], by=command)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1 passed, 0 failed, 0 skipped")
     assert report["format"] == 1
     wanted = {
@@ -52,24 +57,16 @@ def test_a_nan_weight_is_degenerate(check, folders, tmp_path):
     assert "Again: harness check google/flan-t5-small nan --prompts 'two prompts.txt' --dtypes float32" in done.stdout
 
 
-def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check, command, pool, settings):
-    from harness.matrix.environments import Installer
-    from harness.matrix.versions import Pin
-    from harness.runner.reference import Reference
-    from tests.conftest import ASSETS
-    from tests.helpers import make_case
-
-    case = make_case("x", {"reference": {"model": MODEL}, "variants": {"x": {"backend": "ctranslate2"}}})
-    old = Installer(ASSETS / "wheels").environment([Pin("ctranslate2", "4.8.5")])
-    conversion = pool.wait(Reference(case, pool, settings, miniature=False).conversion(case.variants["x"], old))
-    done, report = check(conversion.path)
+def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check, call, pool, settings):
+    old = Libraries(converter=environment_with([Pin("ctranslate2", "4.8.5")], Index(ASSETS / "wheels")))
+    done, report = check(pool.wait(artifact_of({"model": MODEL}, {"backend": "ctranslate2"}, pool, settings, old))[1])
     (cell,) = report["cells"]
     assert (done.returncode, cell["verdict"], cell["link"], cell["changed_tokens"]) == (1, "drift", "conversion", 0)
     assert {"probe": "greedy", "verdict": "pass", "reason": ""}.items() <= next(
         x for x in cell["probes"] if x["probe"] == "greedy"
     ).items()
     advice = shlex.split(done.stdout.splitlines()[-1].removeprefix("Find the cause: harness"))
-    assert "Cause: All logits are multiplied by 0.0441942, which is 1/√512" in command(*advice).stdout
+    assert "Cause: All logits are multiplied by 0.0441942, which is 1/√512" in call(*advice).stdout
 
 
 @pytest.mark.parametrize(

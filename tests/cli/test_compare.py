@@ -15,11 +15,11 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def test_changed_outputs_are_counted_scored_and_shown_and_do_not_fail(command, folders, tmp_path):
+def test_changed_outputs_are_counted_scored_and_shown_and_do_not_fail(call, folders, tmp_path):
     prompts = [" ".join(f"▁{10 + 7 * row + x}" for x in range(3 + row % 4)) for row in range(12)]
     lines = [{"prompt": prompt, "expected": "=1+1 <b>"} for prompt in prompts]
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    done = command("compare", folders(LLAMA)[0], "--prompts", "p.jsonl", "--max-new-tokens", 40)
+    done = call("compare", folders(LLAMA)[0], "--prompts", "p.jsonl", "--max-new-tokens", 40)
     assert done.returncode == 0, done.stdout
     rows = table(tmp_path / "reports/latest/outputs.csv")
     exact, int8 = json.loads((tmp_path / "reports/latest/report.json").read_text())["cells"]
@@ -37,11 +37,11 @@ def test_changed_outputs_are_counted_scored_and_shown_and_do_not_fail(command, f
     assert "<del>" in (tmp_path / "reports/latest/report.html").read_text().partition("<tr>\n      <td>")[2]
 
 
-def test_a_row_fails_where_only_its_float32_cell_sees_the_fault(command, folders, tmp_path):
+def test_a_row_fails_where_only_its_float32_cell_sees_the_fault(call, folders, tmp_path):
     (tmp_path / "p.txt").write_text("▁5 ▁6 ▁7\n▁8 ▁9\n")
     source, sound = folders(GPT2, "int8")
     (wrong := tmp_path / "gelu").symlink_to(folders(GPT2 | {"activation_function": "gelu"}, "int8")[1])
-    done = command("compare", source, sound, wrong, "--prompts", "p.txt")
+    done = call("compare", source, sound, wrong, "--prompts", "p.txt")
     rows = [line for line in done.stdout.splitlines() if " of 2 [" in line]
     assert (done.returncode, ["FAIL drift" in row for row in rows]) == (1, [False, True]), done.stdout
 

@@ -105,20 +105,20 @@ def test_under_pytest_a_broken_case_fails_the_report_too(command, earlier, tmp_p
     ],
     ids=["does not import", "segfaults in its converter", "raises in its converter"],
 )
-def test_a_release_that_installs_and_then_breaks_is_a_crash(command, tmp_path, module, code):
+def test_a_release_that_installs_and_then_breaks_is_a_crash(call, tmp_path, module, code):
     (sound,) = (ASSETS / "wheels").glob("ctranslate2-4.8.5-*")
     with zipfile.ZipFile(sound) as source, zipfile.ZipFile(tmp_path / sound.name, "w") as broken:
         for name in source.namelist():
             broken.writestr(name, source.read(name) + (f"\n{code}\n".encode() if name == module else b""))
-    done = command("matrix", *TINY, "--vary", f"ctranslate2={sound.name}", "--wheels", ASSETS / "wheels")
+    done = call("matrix", *TINY, "--vary", f"ctranslate2={sound.name}", "--wheels", ASSETS / "wheels")
     (cell,) = harness.load_results(tmp_path / "reports/latest").cells
     assert (done.returncode, cell.verdict, "Traceback" in done.stdout) == (1, "crash", False)
 
 
 @pytest.mark.parametrize(("variants", "vary"), [("sharded", "ctranslate2=4.8.5"), ("ct2", "urllib3=latest")])
-def test_a_matrix_that_never_used_the_varied_package_is_incomplete(command, variants, vary):
+def test_a_matrix_that_never_used_the_varied_package_is_incomplete(call, variants, vary):
     line = ("tiny-llama", "--variants", variants, "--dtypes", "float32", "--vary", vary, "--wheels", ASSETS / "wheels")
-    done = command("matrix", *line)
+    done = call("matrix", *line)
     assert (done.returncode, f"used the versions of {vary.partition('=')[0]}" in done.stdout) == (3, True)
 
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.compare.judge import judge
+from harness.compare.expectation import expect_by_types
+from harness.compare.judge import OneRank, judge
 from harness.compare.verdict import Verdict
 from harness.protocol import Loaded
 from harness.trace.sketch import TOP_COLUMNS, Sketch, sketch, top_ids
@@ -39,8 +40,13 @@ def trace_of(golden, logits, dtype, outputs=None):
     return Trace(loaded=Loaded(computed=dtype), probes={"batched": ProbeRun(sketches=sketches), "greedy": greedy})
 
 
+def judged(golden, traces, **more):
+    effects = {name: golden.effect_of(name) for name in golden.noise}
+    return judge(expect_by_types(golden, traces[0].loaded, effects), traces, **more)
+
+
 def verdict(golden, logits, dtype, outputs=None):
-    return judge(golden, [trace_of(golden, logits, dtype, outputs)]).verdict
+    return judged(golden, [trace_of(golden, logits, dtype, outputs)]).verdict
 
 
 @given(dtype=computed)
@@ -54,7 +60,7 @@ def test_a_constant_on_a_positions_logits_changes_nothing(world, dtype, seed, sc
     generator = np.random.default_rng(seed)
     moved = {name: rows + generator.normal(0, 10**scale, rows.shape) for name, rows in logits.items()}
     shifted = {name: rows + shift * generator.random((len(rows), 1)) for name, rows in moved.items()}
-    before, after = (judge(golden, [trace_of(golden, each, dtype)]) for each in (moved, shifted))
+    before, after = (judged(golden, [trace_of(golden, each, dtype)]) for each in (moved, shifted))
     assert after.verdict is before.verdict
     assert after.findings[1].used == pytest.approx(before.findings[1].used, rel=1e-3, abs=5e-3)
 
@@ -116,11 +122,11 @@ def test_a_winner_among_the_padding_rows_is_a_mismatch(world):
 def test_a_cell_with_no_logits_is_a_skip(world):
     trace = trace_of(*world, "float32")
     trace.probes["batched"] = ProbeRun(skipped="not here")
-    assert judge(world[0], [trace]).verdict is Verdict.SKIP
+    assert judged(world[0], [trace]).verdict is Verdict.SKIP
 
 
 def test_a_precision_with_no_measured_noise_is_a_skip(world):
-    judgement = judge(world[0], [trace_of(*world, "int16")])
+    judgement = judged(world[0], [trace_of(*world, "int16")])
     assert (judgement.verdict, judgement.reason) == (Verdict.SKIP, "the golden has no noise for int16")
 
 
@@ -136,8 +142,8 @@ def test_a_sharded_cell_is_held_to_its_one_rank_cell_too(world):
         loaded = replace(exact.loaded, rank_bytes=1, whole_bytes=2, split_layers=["layers.0.q"])
         return Trace(loaded=loaded, probes={"batched": ProbeRun(sketches=sketches)})
 
-    step = 0.9 / judge(golden, [moved(1.0)]).findings[1].used
-    assert judge(golden, [moved(step)] * 2, one_rank=moved(step)).verdict is Verdict.PASS
-    opposed = judge(golden, [moved(step)] * 2, one_rank=moved(-step))
+    step = 0.9 / judged(golden, [moved(1.0)]).findings[1].used
+    assert judged(golden, [moved(step)] * 2, one_rank=OneRank(moved(step), [])).verdict is Verdict.PASS
+    opposed = judged(golden, [moved(step)] * 2, one_rank=OneRank(moved(-step), []))
     assert opposed.verdict is Verdict.TP_DRIFT
     assert "against the run on one rank" in opposed.reason

@@ -5,10 +5,11 @@ import os
 import pytest
 
 from harness import registry
+from harness.engine import EngineOptions
 
 
 def needs(*names):
-    lacking = " ".join(filter(None, (registry.engines()[name].lacks() for name in names)))
+    lacking = " ".join(filter(None, (registry.engines()[name].installation.lacks(EngineOptions()) for name in names)))
     assert not (lacking and os.environ.get("HARNESS_TEST_EXTRAS")), lacking
     return pytest.mark.skipif(bool(lacking), reason=lacking)
 

@@ -1,62 +1,84 @@
-"""A third engine: GPT-2 in numpy, from one .npz file. Nothing in `harness/` knows of it."""
+"""An engine that `harness/` knows nothing of: GPT-2 in numpy, from one .npz file that may have 5-bit matrices."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from harness.engine import Engine
+from harness.artifact import Artifact
+from harness.engine import Converter, Engine, Installation, OneProcess
 from harness.protocol import Generation, Loaded, Unsupported
 from harness.support.errors import HarnessError
-from harness.wire.shape import LIGHT_PROCESS, Needs
+from harness.weights.source import Tensor, WeightSource
+from harness.weights.types import FLOAT32, TensorType
 
 
-class NumpyEngine(Engine):
-    title = "Numpy GPT"
-    package = "numpy"
-    backend = f"{__name__}:NumpyGpt"
-    converter = f"{__name__}:convert"
-    needs_torch = False
+class Int5(TensorType):
+    """Steps from -15 to 15, with a scale for each output."""
 
-    def recognises(self, path):
-        return (path / "gpt.npz").is_file()
+    name, bound = "int5", 0.08
 
-    def check_artifact(self, path):
-        if not self.recognises(path):
-            raise HarnessError(f"{path} has no gpt.npz.")
+    def quantized(self, rows):
+        scales = np.abs(rows).max(axis=1, keepdims=True) / np.float32(15)
+        return np.rint(rows / scales).astype(np.int8), scales
 
-    def non_finite(self, path):
-        with np.load(path / "gpt.npz") as tensors:
-            return {name: count for name, x in tensors.items() if (count := int((~np.isfinite(x)).sum()))}
-
-    def obstacle(self, shape, variant, ranks):
-        return "Numpy GPT runs on one rank"
-
-    def needs(self, shape, variant, dtype, ranks, device):
-        return Needs(LIGHT_PROCESS + 4 * shape.parameters)
-
-    def known_faults(self, version):
-        yield f"Numpy GPT on numpy {version} ignores the activation."
+    def rounded(self, rows):
+        return np.multiply(*self.quantized(rows))
 
 
 def convert(source, destination, options):
     config = json.loads((source / "config.json").read_text())
     if config["model_type"] != "gpt2":
         raise Unsupported("Numpy GPT converts only GPT-2")
+    tensors = {}
+    for name, tensor in safetensors.numpy.load_file(source / "model.safetensors").items():
+        name = name.removeprefix("transformer.")
+        tensors[name] = tensor.T if ".c_" in name else tensor  # one row for each output
+        if options.get("int5") and ".c_" in name and tensor.ndim == 2:
+            tensors[name], tensors[f"{name}.scales"] = Int5().quantized(tensor.T)
     destination.mkdir()
-    tensors = safetensors.numpy.load_file(source / "model.safetensors")
     np.savez(destination / "gpt.npz", heads=config["n_head"], **tensors)
+
+
+class NpzWeights(WeightSource):
+    def __init__(self, path):
+        with np.load(Path(path, "gpt.npz")) as file:
+            self.stored = dict(file)
+        self.arrays = {name: x * self.stored.get(f"{name}.scales", 1) for name, x in self.stored.items()}
+
+    @cached_property
+    def tensors(self):
+        return {
+            name: Tensor(name=name, shape=x.shape, type=self._type(name), read=x.__getitem__)
+            for name, x in self.arrays.items()
+            if name.endswith(("weight", "bias"))
+        }
+
+    def _type(self, name):
+        return Int5() if f"{name}.scales" in self.stored else FLOAT32
+
+
+class NpzModel(Artifact):
+    has_own_rounding = True
+
+    def __init__(self, path):
+        if not (path / "gpt.npz").is_file():
+            raise HarnessError(f"{path} has no gpt.npz.")
+        self.path = path
+
+    def weights(self):
+        return NpzWeights(self.path)
 
 
 class NumpyGpt:
     def __init__(self, load):
-        with np.load(Path(load.path, "gpt.npz")) as file:
-            self.weights = {name.removeprefix("transformer."): tensor for name, tensor in file.items()}
-        self.end_ids = load.end_ids
+        self.source, self.end_ids = NpzWeights(load.path), load.end_ids
+        self.weights = self.source.arrays
 
     def describe(self):
-        return Loaded(computed="float32", concurrent=True)
+        return Loaded(computed="float32", stored=sorted({x.type.name for x in self.source.tensors.values()}))
 
     def logits(self, requests, mode):
         return [self.forward([*x.prompt, *x.target[:-1]])[len(x.prompt) - 1 :] for x in requests]
@@ -89,8 +111,32 @@ class NumpyGpt:
         return (shares / shares.sum(-1, keepdims=True) @ values).transpose(1, 0, 2).reshape(x.shape)
 
     def linear(self, name, x):
-        return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
+        return x @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
 
     def norm(self, name, x):
         scaled = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
         return scaled * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
+
+
+class NumpyConverter(Converter):
+    function = f"{__name__}:convert"
+
+
+class NumpyInstallation(Installation):
+    def known_faults(self, version):
+        yield f"Numpy GPT on numpy {version} ignores the activation."
+
+
+class NumpyEngine(Engine):
+    title = "Numpy GPT"
+    tasks = ("decoder",)
+    backend = f"{__name__}:NumpyGpt"
+    converter = NumpyConverter()
+    sharding = OneProcess(title)
+    installation = NumpyInstallation("numpy")
+
+    def recognises(self, path):
+        return (path / "gpt.npz").is_file()
+
+    def open(self, path, options):
+        return NpzModel(path)

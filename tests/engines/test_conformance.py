@@ -3,7 +3,8 @@
 import pytest
 
 from harness import registry
-from harness.runner.conformance import conformance
+from harness.cli.conform import conformance
+from harness.engine import EngineOptions
 from tests.helpers import make_case
 from tests.models import BERT, LLAMA, T5, WHISPER
 
@@ -22,7 +23,11 @@ def broken_rules(pool, settings):
 @pytest.mark.parametrize("model", [LLAMA, T5, BERT, WHISPER], ids=lambda model: model["model_type"])
 def test_every_engine_keeps_to_the_protocol(broken_rules, model):
     task = {"llama": "decoder", "t5": "encoder-decoder", "bert": "encoder", "whisper": "speech"}[model["model_type"]]
-    engines = [name for name, engine in registry.engines().items() if task in engine.tasks and not engine.lacks()]
+    engines = [
+        name
+        for name, engine in registry.engines().items()
+        if task in engine.tasks and not engine.installation.lacks(EngineOptions())
+    ]
     assert broken_rules(model, {name: {"backend": name} for name in engines}) == {name: [] for name in engines}
 
 

@@ -2,18 +2,21 @@ import json
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from harness import registry
 from harness.case.case import find_case
-from harness.matrix.environments import Installer
+from harness.install.index import Index
+from harness.install.layers import Pin
 from harness.matrix.jobs import MatrixJob, load_jobs
 from harness.matrix.matrix import run_matrix
-from harness.matrix.versions import Pin, parse_vary
+from harness.matrix.versions import environment_with, parse_vary
 from harness.runner.environments import base_environment
 from harness.runner.options import Settings
 from harness.runner.reference import Reference
 from harness.runner.run import Run
+from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.wire.jobs import Seed
 from tests.conftest import ASSETS, ROOT
@@ -28,26 +31,26 @@ SCALED_ROPE = ROOT / "history/cases/scaled-rope.toml"
 def matrix(pool, settings):
     def run(case, *vary):
         job = MatrixJob("", [case], parse_vary(vary), settings)
-        return run_matrix([job], Run(pool, settings), Installer(WHEELS), against=None, chosen=True)
+        return run_matrix([job], Run(pool, settings), Index(WHEELS), against=None, chosen=True)
 
     return run
 
 
-def test_a_historical_fault_in_the_matrix_and_by_bisection(command, tmp_path):
+def test_a_historical_fault_in_the_matrix_and_by_bisection(call, tmp_path):
     common = ("--vary", "transformers=4.57.6", "--wheels", WHEELS, "--frozen")
     line = ("matrix", SCALED_ROPE, "--vary", "ctranslate2=4.6.3,4.7.0,4.7.99", *common)
-    first = command(*line)
+    first = call(*line)
     rows = [" ".join(row.split()) for row in first.stdout.splitlines()]
     assert {"scaled-rope, on cpu", "4.6.3 4.57.6 pass", "4.7.0 4.57.6 xfail", "4.7.99 4.57.6 cannot install"} < {*rows}
     assert (first.returncode, "converting" in first.stderr) == (0, True)
     cells = json.loads((tmp_path / "reports/latest/report.json").read_text())["cells"]
     assert [cell["versions"].get("ctranslate2") for cell in cells] == ["4.6.3", "4.7.0", None]
 
-    second = command(*line)
+    second = call(*line)
     assert "installing" not in second.stderr and "converting" not in second.stderr
     assert second.stdout.startswith("\nSince the last run\n  Nothing changed.")
 
-    found = command("bisect", SCALED_ROPE, "--package", "ctranslate2", "--from", "4.6.3", "--to", "4.8.5", *common)
+    found = call("bisect", SCALED_ROPE, "--package", "ctranslate2", "--from", "4.6.3", "--to", "4.8.5", *common)
     assert found.stdout.splitlines() == [
         "ctranslate2 4.7.0 breaks it: pass at 4.6.3, then drift.",
         "The converter carries the change.",
@@ -71,8 +74,10 @@ def test_a_pair_that_cannot_convert_is_no_verdict_and_the_rest_go_on(matrix):
     assert [(cell.verdict, cell.untestable) for cell in report.cells] == [("skip", "convert"), ("pass", "")]
 
 
-def test_an_interrupted_matrix_goes_on_where_it_stopped(matrix, settings, monkeypatch):
-    case, vary = case_of(LLAMA, dtypes=["float32", "int8"]), "ctranslate2.runtime=4.8.5"
+@pytest.mark.parametrize("since", ["nothing has changed", "the harness has changed", "a user's backend may have"])
+def test_an_interrupted_matrix_goes_on_where_it_stopped(matrix, settings, monkeypatch, since):
+    served = {"backend": "tests.planted.engines:Engine", "dtypes": ["float32", "bfloat16"]} if "user" in since else {}
+    case, vary = case_of(LLAMA, **{"dtypes": ["float32", "int8"]} | served), f"numpy={np.__version__}"
     real = Run.save
 
     def interrupt(run):
@@ -85,20 +90,25 @@ def test_an_interrupted_matrix_goes_on_where_it_stopped(matrix, settings, monkey
         cut = matrix(case, vary)
     (done,) = [cell for cell in cut.cells if cell.ran]
     assert (cut.finished, cut.exit_status) == (False, 3)
+    if "harness" in since:
+        monkeypatch.setattr(cache, "own_version", lambda: "the next")
     whole = matrix(case, vary)
-    assert (whole.exit_status, sum(cell.seconds == done.seconds for cell in whole.cells)) == (0, 1)
+    kept = sum(cell.seconds == done.seconds for cell in whole.cells)
+    assert (whole.exit_status, kept) == (0, "nothing" in since)
     assert done.seconds not in [cell.seconds for cell in matrix(case, vary).cells]
 
 
 def test_another_version_than_was_asked_for_is_an_error(run):
-    (layer,) = [x for x in Installer(WHEELS).environment([Pin("ctranslate2", "4.8.5")]).overlays if "ctranslate2" in x]
+    (layer,) = [
+        x for x in environment_with([Pin("ctranslate2", "4.8.5")], Index(WHEELS)).overlays if "ctranslate2" in x
+    ]
     with pytest.raises(HarnessError, match="was asked for, but the worker imported 4.8.5"):
         run(LLAMA, {"x": {"backend": "ctranslate2", "env": {"PYTHONPATH": layer}}})
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5], ids=["llama", "t5"])
 def test_transformers_4_seeds_the_same_weights_and_matches_the_golden(pool, folders, matrix, model):
-    older = Installer(WHEELS).environment([Pin("transformers", "4.57.6")])
+    older = environment_with([Pin("transformers", "4.57.6")], Index(WHEELS))
     reference = Reference(case_of(model), pool, Settings(), miniature=False)
 
     async def seeded():
@@ -127,11 +137,11 @@ def test_releases_are_listed_from_the_index_that_uv_or_pip_is_set_to(tmp_path, m
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PIP_INDEX_URL", "")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", (tmp_path / "pip").as_uri())
-    assert Installer().index.releases("thing") == ["1.5", "1.0"]
+    assert Index().releases("thing") == ["1.5", "1.0"]
 
 
 def test_releases_come_from_the_index_newest_first():
-    assert list(Installer(WHEELS).index.releases("ctranslate2")) == [
+    assert list(Index(WHEELS).releases("ctranslate2")) == [
         "4.8.5",
         "4.7.0",
         "4.6.3",

@@ -4,12 +4,9 @@ import shutil
 
 import numpy as np
 
-from harness.engine import CONVERTER, RUNTIME
 from harness.engines.llama_cpp.file import read_gguf
-from harness.install.index import Index
-from harness.runner.environments import base_environment
-from harness.runner.reference import Reference
-from tests.helpers import make_case
+from harness.runner.environments import Libraries
+from tests.helpers import artifact_of, make_case
 from tests.planted.catalogue import FAULTS, INPUTS, MODELS, Fault
 from tests.planted.checkpoints import edit_json, edited_checkpoint, swap
 
@@ -54,20 +51,6 @@ def faults_for(models):
     return [fault for fault in (*own, *OF_FILES) if fault.model in models]
 
 
-class Refused(Exception):
-    """The engine's converter or quantizer makes no file of this checkpoint."""
-
-
-async def artifact_of(reference, variant, pool, settings):
-    """The reference's folder, and the folder that the engine's own converter makes of it."""
-    case = make_case("source", {"reference": reference, "variants": {"x": variant}})
-    source, variant = Reference(case, pool, settings, miniature=False), case.variants["x"]
-    made = await source.conversion(variant, variant.engine.environment(variant, base_environment(), CONVERTER, Index()))
-    if made.failure:
-        raise Refused(made.failure.reason)
-    return await source.folder(), made.path
-
-
 def same_content(first, second):
     def content(folder):
         if not (folder / "model.gguf").exists():
@@ -103,7 +86,7 @@ async def planted_artifact(fault, variant, folder, pool, settings, *, seed=0):
     values = {"reference": reference, "inputs": INPUTS.get(fault.model, {}), "variants": {"x": served}}
     if fault.backend:
         sound = make_case("x", values).variants["x"]
-        variables = sound.engine.environment(sound, base_environment(), RUNTIME, Index()).variables
+        variables = Libraries().for_running(sound).variables
         served |= {"backend": fault.backend, "load": {"engine": variant["backend"]}, "env": variables}
     return make_case(fault.model, values)
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.runner.environments import base_environment
-from harness.runner.reference import Reference
 from harness.trace import stream
-from tests.helpers import make_case
+from tests.helpers import artifact_of, make_case
 from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, split_vocabulary, swap
 
@@ -225,11 +223,7 @@ FAULTS = [
 async def converted(reference: dict, pool, settings, stored="float32"):
     """The reference's folder, and a real conversion of it."""
     variant = {"backend": "ctranslate2", "convert": {} if stored == "float32" else {"quantization": stored}}
-    case = make_case("source", {"reference": reference, "variants": {"ct2": variant}})
-    source = Reference(case, pool, settings, miniature=False)
-    conversion = await source.conversion(case.variants["ct2"], base_environment())
-    assert not conversion.failure, conversion.failure
-    return await source.folder(), conversion.path
+    return await artifact_of(reference, variant, pool, settings)
 
 
 async def planted_case(fault, folder, pool, settings, *, seed=0, dtypes=("float32",), stored=()):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness import registry
 from harness.protocol import Encoding, Generation, Precision, Request, Unsupported
 from harness.worker import backends
 
@@ -16,7 +17,8 @@ class Engine:
     def __init__(self, load):
         options = dict(load.options)
         self.load = load
-        self.inner = backends.find(options.pop("engine", "transformers"))(replace(load, options=options))
+        engine = registry.find(options.pop("engine", "transformers"))
+        self.inner = backends.find(registry.backend_name(engine))(replace(load, options=options))
 
     def describe(self):
         return self.inner.describe()
@@ -235,7 +237,7 @@ class LosesItsWay(Engine):
             return outputs
         requests = [Request(prompt, output.tokens) for prompt, output in zip(prompts, outputs, strict=True)]
         logits = self.logits(requests, self.describe().modes[0])
-        # At the batch's nearest tie, which any budget allows.
+        # At the batch's nearest tie, which any limit allows.
         _, row, step, second = min(
             (rows[step, order[0]] - rows[step, order[1]], row, step, int(order[1]))
             for row, rows in enumerate(logits)

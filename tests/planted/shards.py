@@ -7,7 +7,7 @@ import torch
 
 from harness.engines.transformers import sharding, t5_sharding
 from harness.engines.transformers.backend import Transformers
-from harness.reference.loading import from_pretrained
+from harness.reference.model import from_pretrained
 
 
 class Slip(Transformers):

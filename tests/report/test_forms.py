@@ -111,13 +111,13 @@ def test_what_changed_since_the_last_run(hostile):
     ]
 
 
-def test_against_compares_two_runs_that_both_pass(run, command, tmp_path):
+def test_against_compares_two_runs_that_both_pass(run, call, tmp_path):
     for name, stored in (("old", "float32"), ("new", "int8")):
         variants = {"x": {"backend": "ctranslate2", "convert": {"quantization": stored}}}
         assert run(LLAMA, variants, report_dir=tmp_path / name).exit_status == 0
     (tmp_path / "new/report.html").unlink()
-    changed = command("report", "new", "--against", "old")
-    same = command("report", "old", "--against", "old")
+    changed = call("report", "new", "--against", "old")
+    same = call("report", "old", "--against", "old")
     assert (changed.returncode, (tmp_path / "new/report.html").exists()) == (0, True)
     assert "0 of 8 outputs changed; KL 0.0e+00; probes" in same.stdout
     assert "of 8 outputs changed (prompt" in changed.stdout and " MiB" in changed.stdout
@@ -130,11 +130,11 @@ def holds(now, then):
     return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
 
 
-def test_a_report_of_format_1_opens_whole_and_a_newer_one_is_refused(command, tmp_path):
+def test_a_report_of_format_1_opens_whole_and_a_newer_one_is_refused(call, tmp_path):
     stored = json.loads((SAMPLE / "report.json").read_text())
     again = json.loads(load_report(SAMPLE).model_dump_json())
     assert holds(again, stored)
-    assert "0 of 8 outputs changed" in command("report", SAMPLE, "--against", SAMPLE, "--report-dir", "out").stdout
+    assert "0 of 8 outputs changed" in call("report", SAMPLE, "--against", SAMPLE, "--report-dir", "out").stdout
     (tmp_path / "report.json").write_text(json.dumps(stored | {"format": 2}))
     with pytest.raises(harness.HarnessError, match="has format 2, and this release reads up to 1"):
         harness.load_results(tmp_path)

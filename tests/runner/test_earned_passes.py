@@ -76,7 +76,7 @@ def test_a_backend_that_answers_one_batch_passes_only_in_part(run, folders, caps
     assert (lenient.exit_status, run(LLAMA, variants, strict=True).exit_status) == (0, 3)
 
 
-def test_health_comes_before_the_budget(run, folders, copy_of):
+def test_health_comes_before_the_limit(run, folders, copy_of):
     edit_json((wrong_end := copy_of(LLAMA)) / "config.json", lambda config: config.update(eos_token="<s>"))
     variants = {
         "sound": served("StoredAsInt16", folders(LLAMA)[1]),
@@ -105,7 +105,7 @@ def test_a_shuffled_source_vocabulary_is_a_mismatch(run, copy_of):
     [
         ("generation_config.json", lambda x: x.update(eos_token_id=[1, 40]), "the end tokens are"),
         ("generation_config.json", lambda x: x.update(decoder_start_token_id=9), "the decoder's start token is"),
-        ("tokenizer.json", lambda x: x.update(normalizer=DROPS_A_WORD), "the variant's own tokenizer gives other ids"),
+        ("tokenizer.json", lambda x: x.update(normalizer=DROPS_A_WORD), "its tokenizer gives other ids"),
     ],
 )
 def test_a_transformers_variants_own_files_are_audited(run, folders, tmp_path, name, change, finding):
@@ -157,7 +157,7 @@ def test_a_folder_with_one_rounded_tensor_gets_that_tensors_noise(run, copy_of, 
     rewrite_model(sound := copy_of(LLAMA, "sound"), round_one)
     whole, mixed = run(LLAMA, {"a": CT2 | {"convert": {"quantization": dtype}}, "b": CT2 | {"path": str(sound)}}).cells
     assert (whole.verdict, mixed.verdict) == ("pass", "pass")
-    # The budget follows the rounding closely, and does not merely cover it.
+    # The limit follows the rounding closely, and does not merely cover it.
     assert 0.8 < mixed.probes[1].ratios["rms"] < 1.2
 
 

@@ -56,10 +56,10 @@ def test_what_makes_a_golden_stale(project, run, folders, tmp_path):
     assert run(load_case(moved / "cases/mine.toml"), frozen=True).exit_status == 0
 
 
-def test_only_record_overwrites_and_it_says_what_moved(project, run, command):
+def test_only_record_overwrites_and_it_says_what_moved(project, run, call):
     golden = project / "goldens/mine.safetensors"
     edit_json(project / "model/config.json", lambda config: config.update(rms_norm_eps=1e-5))
-    said = command("record", "mine", cwd=project).stdout
+    said = call("record", "mine", cwd=project).stdout
     assert "The config changed." in said
     assert "which is more than rounding" in said
     assert run(load_case(project / "cases/mine.toml")).cells[0].verdict == "drift"
@@ -196,7 +196,7 @@ def test_falcons_alibi_is_not_held_to_transformers_rounding_of_it(run):
     assert "ALiBi was computed in float32" in report.cells[1].notes[0]
 
 
-def test_overflow_is_named_and_never_widens_the_budget(run, folders, settings, tmp_path):
+def test_overflow_is_named_and_never_widens_the_limit(run, folders, settings, tmp_path):
     def amplify(tensors):
         tensors["encoder.block.0.layer.1.DenseReluDense.wo.weight"] *= 3e4
 

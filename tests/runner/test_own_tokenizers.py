@@ -7,9 +7,8 @@ import pytest
 
 from harness.report.text import failure_text
 from tests.engines.extras import imported
-from tests.helpers import probes
+from tests.helpers import artifact_of, probes
 from tests.models import BERT
-from tests.planted.artifacts import artifact_of
 from tests.planted.checkpoints import edit_json, edited_checkpoint
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -50,3 +49,13 @@ def test_they_are_held_to_the_references(run, folders, pool, settings, tmp_path,
     assert [(x.verdict, probes(x)["tokenizer"]) for x in cells] == [("pass", "pass"), *[("mismatch", "mismatch")] * 2]
     assert ["tokenizer_config.json" in cell.reason for cell in cells] == [False, False, True]
     assert "The model is right, and text would reach it as other tokens" in failure_text(cells[1])
+
+
+def test_a_checkpoint_of_the_users_is_compared_in_the_same_way(run, folders, tmp_path):
+    model = lowercasing_bert(folders, tmp_path / "model")
+    sound, accents = (shutil.copytree(model, tmp_path / name) for name in ("sound", "accents"))
+    edit_json(accents / FILES[1], lambda values: values.update(strip_accents=False))  # which no prompt shows
+    variants = {x.name: {"backend": "transformers", "path": str(x)} for x in (sound, accents)}
+    cells = run({"model": str(model)}, variants, inputs=INPUTS).cells
+    assert [(cell.verdict, cell.broken_links) for cell in cells] == [("pass", set()), ("mismatch", {"tokenizer"})]
+    assert "Grüße" in cells[1].where

@@ -10,6 +10,7 @@ from harness.runner.options import Settings
 from harness.runner.plan import CellKey, cells_of, plan_cell
 from harness.runner.reference import Reference
 from harness.runner.run import Run
+from harness.runner.targets import target_of
 from harness.support.errors import HarnessError
 from tests.clusters import GIB, cluster, one_card_a_task
 from tests.helpers import make_case, verdicts
@@ -71,7 +72,9 @@ def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypa
 def test_gpt_oss_is_planned_with_its_experts_split_and_its_checkpoint_packed(pool):
     case = find_case("gpt-oss-120b")
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
-    planned = plan_cell(CellKey("attention", "bfloat16", 8), case.variants["attention"], shape, cluster((8, 8)), "cuda")
+    planned = plan_cell(
+        CellKey("attention", "bfloat16", 8), target_of(case.variants["attention"]), shape, cluster((8, 8)), "cuda"
+    )
     assert (planned.skip, 27 * GIB < planned.needs.device < 32 * GIB) == ("", True)
     assert 60 * GIB < shape.checkpoint_bytes < 62 * GIB
 
@@ -118,7 +121,9 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
 
     def planned(ranks, hosts, **options):
-        return plan_cell(CellKey("ct2", "float32", ranks), case.variants["ct2"], shape, hosts, "cuda", **options)
+        return plan_cell(
+            CellKey("ct2", "float32", ranks), target_of(case.variants["ct2"]), shape, hosts, "cuda", **options
+        )
 
     def skip(ranks, hosts):
         return planned(ranks, hosts, may_rehearse=False).skip

@@ -52,22 +52,12 @@ def test_int8_passes_on_a_cpu_whose_products_saturate(run):
     env = {"ONEDNN_MAX_CPU_ISA": "AVX2", "CT2_USE_MKL": "0"}
     (cell,) = run(LLAMA, {"old": CT2 | {"dtypes": "int8", "env": env}}).cells
     assert cell.verdict == "pass"
-    # The budget must follow the saturation closely, not merely cover it.
+    # The limit must follow the saturation closely, not merely cover it.
     assert 0.7 < cell.probes[1].ratios["rms"] < 1.4
 
 
-def test_a_float16_folder_shows_a_fault_smaller_than_its_own_rounding(run, pool, folders, settings, tmp_path):
-    from harness.runner.environments import base_environment
-    from harness.runner.reference import Reference
-    from tests.helpers import make_case
-
-    case = make_case(
-        "x", {"reference": {"architecture": LLAMA}, "variants": {"x": CT2 | {"convert": {"quantization": "float16"}}}}
-    )
-    conversion = pool.wait(
-        Reference(case, pool, settings, miniature=False).conversion(case.variants["x"], base_environment())
-    )
-    folder = shutil.copytree(conversion.path, tmp_path / "half")
+def test_a_float16_folder_shows_a_fault_smaller_than_its_own_rounding(run, folders, tmp_path):
+    folder = shutil.copytree(folders(LLAMA, "float16")[1], tmp_path / "half")
     tensor_in(folder, "decoder/layer_1/ffn/linear_1/weight")[0, 0] += 0.002
     (cell,) = run(LLAMA, {"x": CT2 | {"path": str(folder)}}).cells
     assert cell.verdict == "drift"

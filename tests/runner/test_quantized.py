@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from harness.case.case import load_case
-from harness.engines.ctranslate2.folder import read_folder
+from harness.engines.ctranslate2.artifact import ConvertedFolder
 from harness.runner.check import case_for_check
 from harness.runner.options import CheckOptions
 from harness.runner.run import Run
 from harness.trace.golden import load_golden
-from harness.weights.judge import compare_weights
+from harness.weights.by_checksum import compare_by_checksum
+from harness.weights.judge import judge_weights
 from tests.conftest import ROOT
 from tests.helpers import case_of, probes, verdicts, write_case
 from tests.models import BERT, GPT2, LLAMA, M2M, T5, WHISPER
@@ -38,12 +39,18 @@ def folder_of(folders, tmp_path):
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5, GPT2, M2M, BERT, WHISPER], ids=lambda model: model["model_type"])
-def test_a_sound_folder_is_held_to_float32s_budget_in_every_stored_type(run, model):
+def test_a_sound_folder_is_held_to_float32s_limit_in_every_stored_type(run, model):
     options = [{"quantization": x} for x in ("int8", "float16", "bfloat16", "int8_bfloat16")]
     options.append({"quantization": "int8_float16", "load_as_float16": True})
     for cell in run(model, {x["quantization"]: CT2 | {"convert": x} for x in options}).cells:
         assert (cell.verdict, probes(cell)["weights"]) == ("pass", "pass"), (cell.variant, cell.reason)
         assert (cell.hides_below < 1e-3, cell.probes[1].ratios["rounded"] < 4, cell.notes) == (True, True, [])
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "int8_float32", "int8_bfloat16"])
+def test_weights_that_were_rounded_twice_are_not_checked_and_no_false_alarm(run, stored):
+    (cell,) = run(LLAMA, {"x": CT2 | {"convert": {"quantization": stored, "load_as_float16": True}}}, strict=True).cells
+    assert (cell.verdict, [(x.probe, x.link) for x in cell.left_out]) == ("pass", [("weights", "weights")])
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5, BERT, WHISPER], ids=lambda model: model["model_type"])
@@ -104,6 +111,8 @@ def test_the_graph_and_the_kernels_are_told_apart(run, folder_of, folders):
         ("pass", ""),
         ("drift", "kernels"),
     ]
+    links = [{x.link for x in cell.probes if x.probe in ("batched", "greedy")} for cell in cells]
+    assert links == [{"graph"}, {"kernels"}, {"graph"}, {"kernels"}]
     assert [any("can hide a fault" in note for note in cell.notes) for cell in cells] == [False, True, False, True]
     # What is shown leaves out the weights' own rounding, as the verdict does.
     wrong, _, sound, _ = (cell.evidence for cell in cells)
@@ -180,12 +189,12 @@ def test_the_real_flan_t5_as_int8(pool, settings, folders, explained, tmp_path):
     explanation = explained(case(exact_gelu), ranks=1)
     assert (explanation.cell.link, "`dense_act_fn`" in explanation.causes[0].text) == ("graph", True)
 
-    folder, golden = read_folder(scaled), load_golden(ROOT / "goldens/flan-t5-small.safetensors")
+    artifact, golden = ConvertedFolder(scaled), load_golden(ROOT / "goldens/flan-t5-small.safetensors")
     tracemalloc.start()
-    assert "is scaled by 1.02" in compare_weights(folder.weights(), golden.weights).finding.reason
+    assert "is scaled by 1.02" in judge_weights(compare_by_checksum(artifact.weights(), golden.weights)[0]).reason
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < max(tensor.size for tensor in folder.tensors.values())
+    assert peak < max(tensor.size for tensor in artifact.folder.tensors.values())
 
 
 def test_a_known_fault_that_rounding_hides_is_not_taken_for_mended(run, folders):

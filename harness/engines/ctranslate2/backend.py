@@ -5,31 +5,25 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness.engines.ctranslate2 import stand_in
-from harness.engines.ctranslate2.contents import contents
-from harness.engines.ctranslate2.folder import Tensor, read_folder, without_added_tokens
+from harness.engines.ctranslate2.artifact import ConvertedFolder
+from harness.engines.ctranslate2.folder import FolderTensor, without_added_tokens
 from harness.engines.ctranslate2.front_end import FasterWhisper
 from harness.engines.ctranslate2.tasks import TASKS, EngineTask, ct2
-from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
+from harness.protocol import Load, Loaded, Unsupported
 from harness.support import cuda
 from harness.support.errors import HarnessError
-from harness.trace.sketch import Floats
 from harness.trace.trace import UNCOUNTED
 from harness.wire.shape import bytes_of
 
-_OURS = (
-    "asynchronous",
-    "return_alternatives",
-    "return_end_token",
-    "include_prompt_in_result",
-    "max_length",
-    "max_decoding_length",
-)
+# The `decode` options that the harness sets itself.
+_LENGTHS = ("max_length", "max_decoding_length")
+_OURS = (*_LENGTHS, "asynchronous", "return_alternatives", "return_end_token", "include_prompt_in_result")
 
 
 class CTranslate2:
@@ -37,15 +31,17 @@ class CTranslate2:
         supported = ct2.get_supported_compute_types(load.device)
         if load.dtype not in supported:
             raise Unsupported(f"CTranslate2 cannot compute in {load.dtype} on this {load.device.upper()}")
-        self._load, self._folder = load, read_folder(Path(load.path))
-        task = TASKS[load.task]
-        _check_options("load", load.options, task.engine().__init__, ("device", "compute_type", "tensor_parallel"))
-        _check_options("decode", load.decode, getattr(task.engine(), task.method), _OURS)
+        self._load, self._artifact = load, ConvertedFolder(Path(load.path))
+        self._folder = self._artifact.folder
+        if not (task := TASKS[load.task]).engine:
+            raise HarnessError(f"CTranslate2 {ct2.__version__} has no {load.task} models. Use 3.16 or later.")
+        _check_options("load", load.options, task.engine.__init__, ("device", "compute_type", "tensor_parallel"))
+        _check_options("decode", load.decode, getattr(task.engine, task.method), _OURS)
         options = {"intra_threads": load.threads} | dict(load.options)
         if load.ranks > 1:
             options |= _prepare_ranks(load)
         with without_added_tokens(self._folder) as path:
-            self._engine = task.engine()(str(path), load.device, compute_type=load.dtype, **options)
+            self._engine = task.engine(str(path), load.device, compute_type=load.dtype, **options)
         if load.ranks > 1 and load.device == "cpu" and not stand_in.elements_held():
             raise Unsupported("this build of CTranslate2 does not call the stand-in library: install PyPI's wheel")
         found = (ct2.MpiInfo.getCurRank(), ct2.MpiInfo.getNRanks()) if load.ranks > 1 else (0, 1)
@@ -83,7 +79,7 @@ class CTranslate2:
         if len(load.end_ids) > 1 and load.task != "encoder" and "end_token" not in load.decode:
             ends = [self._task.vocabulary[token] for token in load.end_ids]
             notes.append(f"The model has several end tokens and a folder names one. Decode with end_token={ends}.")
-        files = contents(folder)
+        files = self._artifact.contents()
         return replace(
             files,
             computed=computed,
@@ -96,20 +92,9 @@ class CTranslate2:
             notes=[*notes, *files.notes],
         )
 
-    def logits(self, requests: Sequence[Request], mode: str) -> Iterable[Floats]:
-        return self._task.logits(requests, mode)
-
-    def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> Sequence[Generation]:
-        return self._task.generate(prompts, search)
-
-    def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
-        return self._task.encode(requests)
-
-    def transcribe(self, requests: Sequence[Request], search: Search) -> Sequence[Generation]:
-        return self._task.transcribe(requests, search)
-
-    def detect_language(self, requests: Sequence[Request]) -> Iterable[Mapping[int, float]]:
-        return self._task.detect_language(requests)
+    def __getattr__(self, name: str) -> Any:
+        """The methods that probes call are the task's."""
+        return getattr(self._task, name)
 
     def front_end(self) -> FasterWhisper:
         return FasterWhisper(self._load)
@@ -120,7 +105,7 @@ class CTranslate2:
             ctypes.CDLL("libmpi.so.40").MPI_Finalize()
 
 
-def _loaded_size(name: str, tensor: Tensor, computed: str) -> int:
+def _loaded_size(name: str, tensor: FolderTensor, computed: str) -> int:
     """The engine converts weights as it loads them."""
     if not tensor.shape or tensor.dtype == "int32":
         return tensor.size
@@ -133,7 +118,7 @@ def _prepare_ranks(load: Load) -> dict[str, Any]:
     rehearsed = load.device == "cpu"
     if not hasattr(ct2, "MpiInfo"):
         raise Unsupported(f"CTranslate2 {ct2.__version__} has no tensor parallel: use 4.1.0 or later")
-    if rehearsed or stand_in.is_loaded():
+    if rehearsed or stand_in.LIBRARY:
         stand_in.attach(rehearse=rehearsed)
     if rehearsed:
         return {}

@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 
 from harness.support.errors import HarnessError
 from harness.support.files import read_json, refuse_impostor, write_json
-from harness.trace.checksums import StoredTensor
-from harness.weights.checkpoint import count_non_finite
 
 _DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 _TASKS = {
@@ -26,12 +24,11 @@ _TASKS = {
 }
 _BINARY_VERSIONS = range(2, 100)  # the first has no name for its kind of model, and a larger number is not one
 _DTYPES_BY_SIZE = {4: "float32", 2: "int16", 1: "int8"}  # before binary version 4
-_WEIGHTS = ("/weight", "/bias", "/gamma", "/beta")
 _DEFAULT_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 @dataclass(frozen=True)
-class Tensor:
+class FolderTensor:
     shape: tuple[int, ...]
     dtype: str
     offset: int
@@ -42,7 +39,7 @@ class Tensor:
 class Folder:
     path: Path
     spec: str
-    tensors: dict[str, Tensor]
+    tensors: dict[str, FolderTensor]
     config: dict[str, Any]
     binary_version: int
 
@@ -51,41 +48,13 @@ class Folder:
         return _TASKS.get(self.spec, self.spec)
 
     @property
-    def stored(self) -> tuple[str, ...]:
-        """The types of the weights. Scalars and quantization scales are float32 in every folder."""
-        return tuple(
-            sorted(
-                {
-                    tensor.dtype
-                    for name, tensor in self.tensors.items()
-                    if tensor.shape and tensor.dtype != "int32" and not name.endswith(("_scale", "_token"))
-                }
-            )
-        )
+    def weights(self) -> list[str]:
+        """The names of its tensors, without settings, special tokens and quantization scales."""
+        return [name for name, x in self.tensors.items() if x.shape and not name.endswith(("_scale", "_token"))]
 
     @property
-    def is_mixed(self) -> bool:
-        weights = {name: x for name, x in self.tensors.items() if x.shape and name.endswith(_WEIGHTS)}
-        matrices = {x.dtype for name, x in weights.items() if len(x.shape) == 2 and name.endswith("/weight")}
-        return len(matrices) > 1 or len({x.dtype for x in weights.values() if "float" in x.dtype}) > 1
-
-    def weights(self) -> list[StoredTensor] | None:
-        """None for int16, AWQ, and the int8 of binary versions before 5, which cut values off and did not round."""
-        dtypes = {tensor.dtype for tensor in self.tensors.values() if tensor.shape}
-        if dtypes & {"int16", "int32"} or (self.binary_version < 5 and "int8" in self.stored):
-            return None
-        whole = np.memmap(self.path / "model.bin", np.uint8, "r")
-
-        def values(name: str) -> NDArray[Any]:
-            tensor = self.tensors[name]
-            content = np.asarray(whole[tensor.offset :][: tensor.size]).view(tensor.dtype.replace("bfloat", "uint"))
-            return content.reshape(tensor.shape[0], -1) if len(tensor.shape) > 1 else content
-
-        return [
-            StoredTensor(name, tensor.dtype, values(name), values(f"{name}_scale") if tensor.dtype == "int8" else None)
-            for name, tensor in self.tensors.items()
-            if tensor.shape and tensor.size and not name.endswith(("_scale", "_token"))
-        ]
+    def stored(self) -> tuple[str, ...]:
+        return tuple(sorted({self.tensors[name].dtype for name in self.weights} - {"int32"}))
 
     @property
     def embedding_width(self) -> int:
@@ -97,6 +66,10 @@ class Folder:
         tensor = self.tensors[name]
         return np.memmap(self.path / "model.bin", np.uint8, "r", tensor.offset, tensor.size)
 
+    def scalar(self, name: str) -> Any:
+        dtype = self.tensors[name].dtype.replace("bfloat", "uint") if name in self.tensors else None
+        return self.content(name).view(dtype)[0] if dtype else None
+
     def flag(self, name: str) -> bool:
         return name in self.tensors and bool(self.content(name).any())
 
@@ -104,12 +77,8 @@ class Folder:
         """Whether the engine itself adds "bos" or "eos" to each source. Old folders say so in model.bin."""
         return bool(self.config.get(f"add_source_{token}")) or self.flag(f"with_source_{token}")
 
-    def non_finite(self) -> dict[str, int]:
-        counts = {name: count_non_finite(self.content(name), x.dtype) for name, x in self.tensors.items() if x.size}
-        return {name: count for name, count in counts.items() if count}
-
     def special_tokens(self) -> dict[str, str | None]:
-        """By the keys of config.json. Folders from before 3.0 have them in model.bin."""
+        """The special tokens, by the keys of config.json. Folders from before 3.0 have them in model.bin."""
         if self.binary_version >= 6:
             return {key: value for key, value in self.config.items() if key.endswith("_token")}
         tokens: dict[str, str | None] = {
@@ -117,14 +86,13 @@ class Folder:
             for key, default in _DEFAULT_TOKENS.items()
         }
         if self.task == "encoder-decoder":
-            start = (
-                "bos_token" if "with_target_bos" not in self.tensors or self.flag("with_target_bos") else "eos_token"
-            )
+            starts_with_bos = "with_target_bos" not in self.tensors or self.flag("with_target_bos")
+            start = "bos_token" if starts_with_bos else "eos_token"
             tokens["decoder_start_token"] = None if self.flag("user_decoder_start_tokens") else tokens[start]
         return tokens
 
     def vocabulary(self, side: str = "target") -> list[str]:
-        """From the file that the engine reads."""
+        """The tokens in the file that the engine reads."""
         for stem in ("shared_vocabulary", f"{side}_vocabulary") if self.task == "encoder-decoder" else ("vocabulary",):
             if (path := self.path / f"{stem}.json").exists():
                 tokens = read_json(path)
@@ -185,7 +153,7 @@ def without_added_tokens(folder: Folder) -> Iterator[Path]:
         yield path
 
 
-def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, Tensor]]:
+def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, FolderTensor]]:
     def number(code: str) -> int:
         return int(struct.unpack(code, file.read(struct.calcsize(code)))[0])
 
@@ -201,7 +169,7 @@ def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, Tensor]]:
         shape = tuple(number("<I") for _ in range(number("<B")))
         code, count = number("<B"), number("<I")
         dtype, size = (_DTYPES[code], count) if version >= 4 else (_DTYPES_BY_SIZE[code], code * count)
-        tensors[name] = Tensor(shape, dtype, file.tell(), size)
+        tensors[name] = FolderTensor(shape, dtype, file.tell(), size)
         file.seek(size, 1)
     if version >= 3:
         number("<I")  # the count of aliases follows the last tensor, unless the file was cut

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.engine import extra_command
 from harness.engines.ctranslate2.tasks import ct2
 from harness.engines.ctranslate2.whisper_folder import TOKENIZER
 from harness.probes.end_to_end import Word
 from harness.protocol import Load, Unsupported
+from harness.support.spelling import extra_command
 from harness.trace.sketch import Floats
 from harness.wire.failures import describe_error
 

@@ -1,15 +1,20 @@
-"""Hypotheses about the converted folder itself."""
+"""Hypotheses about a converted folder, and settings that may avoid a fault of tensor parallel."""
 
+import math
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from harness.compare.judge import judge
 from harness.compare.verdict import Verdict
-from harness.engine import CONVERTER
-from harness.engines.ctranslate2.folder import Folder, read_folder
+from harness.engines.ctranslate2.folder import Folder, read_folder, with_config
+from harness.explain.explainer import WayRound
 from harness.explain.subject import Cause, Subject, Untested
+from harness.runner.targets import ConversionFailed, target_of
+from harness.support import cache
 from harness.support.spelling import counted
 from harness.trace.trace import Trace
 
@@ -17,25 +22,23 @@ _MOST_NAMES = 6
 
 
 async def non_finite_weights(subject: Subject) -> Cause | None:
-    folder = read_folder(subject.path)
-    counts = folder.non_finite()
-    if not counts:
+    if not (counts := subject.artifact.non_finite()):
         return None
     text = f"Weights are not finite: {_listed([f'{count:,} in {name}' for name, count in counts.items()])}."
     try:
-        after = _error(subject, *await subject.rerun(path=str(await _fresh(subject, folder))))
+        after = _error(subject, *await subject.rerun(path=str(await _fresh(subject))))
     except Untested:
         after = None
     return Cause(text, _error(subject, subject.trace), after, "with a fresh conversion")
 
 
 async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
-    folder = read_folder(subject.path)
-    fresh = read_folder(await _fresh(subject, folder))
+    folder = read_folder(subject.artifact.path)
+    fresh = read_folder(await _fresh(subject))
     if not (differences := _differences(folder, fresh)):
         return None
     (trace,) = await subject.rerun(path=str(fresh.path))
-    if judge(subject.judged_by, [trace]).verdict is not Verdict.PASS:
+    if judge(subject.expectation, [trace]).verdict is not Verdict.PASS:
         return None
     text = f"The folder differs from a fresh conversion, which passes: {'; '.join(differences)}."
     return Cause(text, _error(subject, subject.trace), _error(subject, trace), "with the fresh conversion")
@@ -43,7 +46,7 @@ async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
 
 async def split_at_the_wrong_rows(subject: Subject) -> Cause | None:
     """With `multi_query_attention`, the engine takes the queries' width from the first fused tensor's last axis."""
-    folder = read_folder(subject.path)
+    folder = read_folder(subject.artifact.path)
     fused = [name for name in folder.tensors if "/self_attention/linear_0/" in name]
     if not subject.wrong or not fused or not folder.config.get("multi_query_attention"):
         return None
@@ -58,14 +61,35 @@ async def split_at_the_wrong_rows(subject: Subject) -> Cause | None:
     return Cause(text, subject.largest_error, None, "")
 
 
-async def _fresh(subject: Subject, folder: Folder) -> Path:
-    """Stored as the folder is, so that equal weights are equal bytes."""
-    stored = "_".join(sorted(folder.stored, key=lambda dtype: dtype != "int8"))
+async def ways_round(subject: Subject) -> AsyncIterator[WayRound]:
+    folder = read_folder(subject.artifact.path)
+    grouped = not folder.config.get("multi_query_attention")
+    with cache.work_folder() as scratch:
+        changed = with_config(folder, {"multi_query_attention": grouped}, scratch)
+        change = f'set "multi_query_attention": {str(grouped).lower()} in the converted folder\'s config.json'
+        yield (flipped := await _tried(subject, change, path=str(changed)))
+    if not flipped.works and folder.task == "encoder-decoder":
+        decode = subject.loading.decode | {"max_batch_size": 1}
+        yield await _tried(subject, "send one request at a time, or decode with max_batch_size=1", decode=decode)
+
+
+async def _tried(subject: Subject, change: str, **loading: Any) -> WayRound:
+    try:
+        traces = await subject.rerun(ranks=subject.cell.ranks, **loading)
+    except Untested:
+        return WayRound(change, subject.largest_error, math.inf, ["loading"])
+    wrong = [finding.probe for finding in judge(subject.expectation, traces).findings if finding.verdict.is_fault]
+    return WayRound(change, subject.largest_error, replace(subject, trace=traces[0]).largest_error, wrong)
+
+
+async def _fresh(subject: Subject) -> Path:
+    """A new conversion that is stored as the folder is, so that equal weights are equal bytes."""
+    stored = "_".join(sorted(read_folder(subject.artifact.path).stored, key=lambda dtype: dtype != "int8"))
     variant = subject.variant.model_copy(update={"path": None, "convert": {"quantization": stored}})
-    made = await subject.run.prepared.reference.conversion(variant, subject.run.environment(variant, CONVERTER))
-    if made.failure:
-        raise Untested(f"no fresh conversion: {made.failure.reason}")
-    return made.path
+    try:
+        return (await subject.run.artifact(target_of(variant))).path
+    except ConversionFailed as error:
+        raise Untested(f"no fresh conversion: {error.failure.reason}") from error
 
 
 def _error(subject: Subject, trace: Trace) -> float:
@@ -95,12 +119,9 @@ def _differences(folder: Folder, fresh: Folder) -> list[str]:
 
 
 def _scalar(folder: Folder, name: str) -> str:
-    if name not in folder.tensors:
-        return "unset"
-    return f"{folder.content(name).view(folder.tensors[name].dtype.replace('bfloat', 'uint'))[0]:g}"
+    return f"{folder.scalar(name):g}" if name in folder.tensors else "unset"
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + (
-        f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    )
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

@@ -9,7 +9,6 @@ import numpy as np
 from harness.engines.ctranslate2 import stand_in  # noqa: F401  (it has to load before the wheel)
 from harness.engines.ctranslate2.folder import Folder
 from harness.protocol import Encoding, Generation, Load, Request, Search, Unsupported
-from harness.support.errors import HarnessError
 from harness.trace import whisper_settings
 from harness.trace.sketch import Floats
 
@@ -30,10 +29,14 @@ ct2 = _import_runtime()
 
 # `decode` options that should change no result. They apply to every probe; the rest to one.
 _NEUTRAL = ("max_batch_size", "batch_type", "max_input_length", "end_token")
+_UNSUPPRESSED: dict[str, Any] = {"suppress_blank": False, "suppress_tokens": []}  # Whisper, with every token allowed
 
 
 class EngineTask:
-    method: str
+    """Each has those methods of a backend that its task's probes call."""
+
+    engine: Any  # the class; None where this release lacks it
+    method: str  # the one that takes the `decode` table
     modes: tuple[str, ...]
 
     def __init__(self, engine: Any, folder: Folder, load: Load) -> None:
@@ -43,27 +46,6 @@ class EngineTask:
         self._ids = {token: index for index, token in reversed(list(enumerate(self.vocabulary)))}
         self._neutral = {key: value for key, value in load.decode.items() if key in _NEUTRAL}
         self._gives_logits = "return_logits_vocab" in getattr(engine, self.method).__doc__
-
-    @staticmethod
-    def engine() -> Any:
-        raise NotImplementedError
-
-    # Each task has those of these that its probes ask for.
-
-    def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
-        raise NotImplementedError
-
-    def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
-        raise NotImplementedError
-
-    def encode(self, requests: Sequence[Request]) -> Iterator[Encoding]:
-        raise NotImplementedError
-
-    def transcribe(self, requests: Sequence[Request], search: Search) -> list[Generation]:
-        raise NotImplementedError
-
-    def detect_language(self, requests: Sequence[Request]) -> Iterator[dict[int, float]]:
-        raise NotImplementedError
 
     def _tokens(self, ids: Sequence[int], vocabulary: Sequence[str] = ()) -> list[str]:
         vocabulary = vocabulary or self.vocabulary
@@ -80,11 +62,7 @@ class EngineTask:
 
 
 class TranslatorTask(EngineTask):
-    method = "translate_batch"
-
-    @staticmethod
-    def engine() -> Any:
-        return ct2.Translator
+    engine, method = ct2.Translator, "translate_batch"
 
     def __init__(self, engine: Any, folder: Folder, load: Load) -> None:
         super().__init__(engine, folder, load)
@@ -131,11 +109,7 @@ class TranslatorTask(EngineTask):
 
 
 class GeneratorTask(EngineTask):
-    method = "generate_batch"
-
-    @staticmethod
-    def engine() -> Any:
-        return ct2.Generator
+    engine, method = getattr(ct2, "Generator", None), "generate_batch"
 
     def __init__(self, engine: Any, folder: Folder, load: Load) -> None:
         super().__init__(engine, folder, load)
@@ -181,14 +155,8 @@ class GeneratorTask(EngineTask):
 
 
 class EncoderTask(EngineTask):
-    method = "forward_batch"
+    engine, method = getattr(ct2, "Encoder", None), "forward_batch"
     modes = ("forward",)
-
-    @staticmethod
-    def engine() -> Any:
-        if not hasattr(ct2, "Encoder"):
-            raise HarnessError(f"CTranslate2 {ct2.__version__} has no encoders. Use 3.16 or later.")
-        return ct2.Encoder
 
     def encode(self, requests: Sequence[Request]) -> Iterator[Encoding]:
         options = {}
@@ -201,33 +169,23 @@ class EncoderTask(EngineTask):
 
 
 class WhisperTask(EngineTask):
-    method = "generate"
+    engine, method = getattr(getattr(ct2, "models", None), "Whisper", None), "generate"
     modes = ("cached",)
-
-    @staticmethod
-    def engine() -> Any:
-        return ct2.models.Whisper
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
         if not self._gives_logits:
             raise Unsupported(f"Whisper gives no logits in CTranslate2 {ct2.__version__}")
         if any(self._ids[whisper_settings.END] < x.target[0] <= x.prompt[-1] for x in requests):
             raise Unsupported("a task token cannot be forced: the engine takes it for part of the prompt")
-        results = self._generate(
-            requests,
-            max(len(request.target) for request in requests),
-            beam_size=1,
-            return_logits_vocab=True,
-            suppress_blank=False,
-            suppress_tokens=[],
-        )
+        steps = max(len(request.target) for request in requests)
+        results = self._generate(requests, steps, beam_size=1, return_logits_vocab=True, **_UNSUPPRESSED)
         for request, result in zip(requests, results, strict=True):
             yield _stack(result.logits[0][: len(request.target)])
 
     def transcribe(self, requests: Sequence[Request], search: Search) -> list[Generation]:
         options: dict[str, Any] = {"beam_size": search.beams} | dict(self._load.decode if search.production else {})
         if search.beams > 1:
-            options |= {"return_scores": True, "length_penalty": 0, "suppress_blank": False, "suppress_tokens": []}
+            options |= {"return_scores": True, "length_penalty": 0, **_UNSUPPRESSED}
         limit, end = search.max_new_tokens, self._ids[whisper_settings.END]
         # It never returns the end token, so output that is short of the limit is taken to have reached it.
         results = [(x.sequences_ids[0], x.scores[:1]) for x in self._generate(requests, limit, **options)]

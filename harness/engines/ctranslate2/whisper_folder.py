@@ -33,11 +33,7 @@ def settings(folder: Folder, vocabulary: list[str]) -> dict[str, Any]:
 
 def defects(folder: Folder, vocabulary: list[str]) -> Iterator[str]:
     layers = len({found[1] for name in folder.tensors if (found := re.match(r"decoder/layer_(\d+)/", name))})
-    heads = (
-        int(folder.content(name).view(folder.tensors[name].dtype)[0])
-        if (name := "decoder/num_heads") in folder.tensors
-        else None
-    )
+    heads = folder.scalar("decoder/num_heads")
     for layer, head in folder.config.get("alignment_heads") or []:
         if not 0 <= layer < layers or (heads and not 0 <= head < heads):
             yield (

@@ -31,6 +31,11 @@ class Build:
     headers: list[Path]
     version: str  # its build number, or llama-cpp-python's release; 0 where it has neither
 
+    @property
+    def stamp(self) -> str:
+        """Changes whenever it is built again. The quantizers and the kernels are in ggml's libraries."""
+        return stamp(file for name in ("llama", "ggml") for file in sorted(self.libraries.glob(f"lib{name}*.so*")))
+
 
 def find_build(named: str | None) -> Build:
     if named:
@@ -54,19 +59,10 @@ def compile_binding(build: Build) -> Path:
     text = "".join(header.read_text(errors="replace") for header in headers)
     flags = ["-O2", "-shared", "-fPIC", "-fexceptions", *(f"-I{folder}" for folder in build.headers)]
     flags += [f"-D{name}" for name, sign in _FEATURES.items() if sign in text]
-    flags += [
-        f"-L{build.libraries}",
-        "-Xlinker",
-        f"-rpath={build.libraries}",
-        "-lllama",
-        "-lggml",
-        "-lggml-base",
-        "-lm",
-    ]
+    flags += [f"-L{build.libraries}", "-Xlinker", f"-rpath={build.libraries}"]
+    flags += ["-lllama", "-lggml", "-lggml-base", "-lm"]
     try:
-        return compiler.library(
-            Path(__file__).with_name("binding.c"), flags, stamp([*headers, build.libraries / "libllama.so"])
-        )
+        return compiler.library(Path(__file__).with_name("binding.c"), flags, stamp(headers) + build.stamp)
     except compiler.CannotCompile as error:
         raise HarnessError(
             f"The binding to llama.cpp in {build.root} cannot be compiled ({error}). It takes gcc or CC, "
@@ -91,9 +87,8 @@ def conda_releases() -> list[str]:
         found = json.loads(_micromamba("search", "llama.cpp"))["result"]["pkgs"]
     except CannotInstall as error:
         raise HarnessError(f"The builds of llama.cpp cannot be listed: {error}.") from error
-    return sorted({x["version"] for x in found if x["version"].isdigit() and x["build"].startswith("cpu")}, key=int)[
-        ::-1
-    ]
+    numbers = {x["version"] for x in found if x["version"].isdigit() and x["build"].startswith("cpu")}
+    return sorted(numbers, key=int, reverse=True)
 
 
 def conda_build(version: str) -> Path:

@@ -25,9 +25,8 @@ def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
     sys.path.insert(0, str(path.parent))
     script = runpy.run_path(str(path))  # before anything imports gguf: it needs the one that lies beside it
     kind = str(options.get("quantization", "F32")).upper()
-    types = {
-        x.name.partition("_")[2]: x for x in script["gguf"].LlamaFileType if x.name.startswith(("ALL_", "MOSTLY_"))
-    }
+    file_types = [x for x in script["gguf"].LlamaFileType if x.name.startswith(("ALL_", "MOSTLY_"))]
+    types = {x.name.partition("_")[2]: x for x in file_types}
     if kind not in types:
         raise HarnessError(f"llama.cpp has no quantization {kind!r}. Choose from: {', '.join(types)}.")
     destination.mkdir()

@@ -5,7 +5,6 @@ import mmap
 import re
 import struct
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.support.errors import HarnessError
-from harness.support.files import refuse_impostor, stamp
+from harness.support.files import refuse_impostor
 
 MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -84,22 +83,14 @@ def parts_of(path: Path) -> list[Path]:
 
 def read_gguf(path: Path) -> Gguf:
     parts = parts_of(path)
-    for part in parts:
-        if not part.is_file():
-            mend = (
-                "Copy every part of the split model." if len(parts) > 1 else "Give the file that the converter wrote."
-            )
-            raise HarnessError(f"There is no file {part}. {mend}")
-    return _read(tuple(parts), stamp(parts))
-
-
-@lru_cache(4)
-def _read(parts: tuple[Path, ...], _stamp: str) -> Gguf:
+    mend = "Copy every part of the split model." if len(parts) > 1 else "Give the file that the converter wrote."
+    if missing := [part for part in parts if not part.is_file()]:
+        raise HarnessError(f"There is no file {missing[0]}. {mend}")
     headers = [_header(part) for part in parts]
     metadata, tensors = headers[0][0], {x.name: x for _, own in headers for x in own}
     if metadata.get("split.count", 0) > len(parts):
         raise HarnessError(f"{parts[0]} is one of {metadata['split.count']} parts. Keep the names that they came with.")
-    return Gguf(list(parts), metadata, tensors)
+    return Gguf(parts, metadata, tensors)
 
 
 def _header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:

@@ -1,41 +1,76 @@
 """ggml's tensor types: how far each moves a weight, how it is made, and what its kernels do to activations."""
 
-from collections.abc import Callable
+import math
 from functools import partial
 
 import gguf
 import numpy as np
 
 from harness.engines.llama_cpp import binding
+from harness.engines.llama_cpp.file import FLOAT_TYPES
+from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.trace.sketch import Floats
-from harness.weights.source import FLOAT_BOUNDS, Round, to_bfloat16, to_float16
+from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, rows_where
 
 # As a share of a tensor's norm, by the start of the type's name. docs/figures.md has what sound tensors reach.
-_BOUNDS = {
-    "F32": FLOAT_BOUNDS["float32"],
-    "F16": FLOAT_BOUNDS["float16"],
-    "BF16": FLOAT_BOUNDS["bfloat16"],
-    "Q8": 0.015,
-    "Q6": 0.035,
-    "Q5_K": 0.065,
-    "Q5": 0.09,
-    "Q4_K": 0.13,
-    "Q4": 0.18,
-    "IQ4": 0.15,
-    "MXFP4": 0.22,
-    "NVFP4": 0.2,
-    "Q3": 0.27,
-    "IQ3": 0.33,
-    "Q2": 0.48,
-    "IQ2": 0.56,
-}
+_BOUNDS = {"Q8": 0.015, "Q6": 0.035, "Q5_K": 0.065, "Q5": 0.09, "Q4_K": 0.13, "Q4": 0.18, "Q3": 0.27, "Q2": 0.48}
+_BOUNDS |= {"IQ4": 0.15, "IQ3": 0.33, "IQ2": 0.56, "MXFP4": 0.22, "NVFP4": 0.2}
 _LOOSEST = 0.8  # one bit a weight, and the ternary types
-CASTS: dict[str, Round] = {"F32": lambda values: values, "F16": to_float16, "BF16": to_bfloat16}
-SIMPLE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0")  # the others search for their scales
+CASTS = {kind: BUILT_IN[dtype] for kind, dtype in FLOAT_TYPES.items()}
+_SIMPLE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0")  # the others search for their scales
+_SOURCES = ("F32", "F16", "BF16", "Q8_0")  # what the file that was quantized may have been stored in
+_NEVER_CALIBRATED = ("Q8_0", "MXFP4")  # their quantizers ignore an importance matrix
+_SEARCHED_ROWS = 32  # searching for scales is slow, so only these rows are quantized again
+_TIE = 0.1  # two quantizers may round a tie either way, which leaves equal errors
 
 
-def bound_of(kind: str) -> float:
-    return next((bound for start, bound in _BOUNDS.items() if kind.startswith(start)), _LOOSEST)
+class GgmlType(TensorType):
+    def __init__(self, kind: str, *, calibrated: bool = False, mixed: bool = False) -> None:
+        """`calibrated`: an importance matrix guided the quantizer. `mixed`: parts of the tensor have a finer type."""
+        self._kind, self._mixed, self._calibrated = kind, mixed, calibrated and kind not in _NEVER_CALIBRATED
+        self.name, self.deterministic = FLOAT_TYPES.get(kind, kind), kind in CASTS
+        bounds = (bound for start, bound in _BOUNDS.items() if kind.startswith(start))
+        self.bound = CASTS[kind].bound if kind in CASTS else next(bounds, _LOOSEST)
+
+    def rounded(self, rows: Floats) -> Floats:
+        """Rounds with ggml's own quantizer, and no importance matrix."""
+        if self._kind in CASTS:
+            return CASTS[self._kind].rounded(rows)
+        code, rows = gguf.GGMLQuantizationType[self._kind], np.ascontiguousarray(rows, np.float32)
+        content = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, code), np.uint8)
+        binding.library().ggml_quantize_chunk(code, rows.ctypes.data, content.ctypes.data, 0, *rows.shape, None)
+        return dequantize(content, self._kind)
+
+    def changed_rows(self, expected: Floats, values: Floats) -> list[int] | None:
+        if self._mixed:
+            return None
+        if self._kind in CASTS:
+            # A converter rounds once. A quantizer may copy what it was given into another float type.
+            sources = ("F32",) if self._kind == "F32" else CASTS
+            return min((rows_where(values != self._from(source, expected)) for source in sources), key=len)
+        # A user's own backend names no build, so there is no quantizer to run again.
+        if self._calibrated or not binding.has_build() or _needs_importance_matrix(self._kind):
+            return None
+        sample = np.unique(np.linspace(0, len(expected) - 1, _SEARCHED_ROWS).astype(int))
+        shares = {x: float(np.mean(self._from(x, expected[sample]) == values[sample])) for x in _SOURCES}
+        best = max(shares.values())
+        if self._kind not in _SIMPLE:
+            # Builds differ in the last place, which turns a search in a few blocks. Other weights turn most.
+            return [] if best > 0.5 else list(range(len(expected)))
+        # The sample need not tell two sources apart.
+        changed = []
+        for source in (x for x in _SOURCES if shares[x] == best):
+            again = self._from(source, expected)
+            wrong = again != values
+            errors = [np.abs(x[wrong] - expected[wrong]) for x in (again, values)]
+            wrong[wrong] = ~np.isclose(errors[0], errors[1], rtol=_TIE, atol=0)
+            changed.append(rows_where(wrong))
+            if not changed[-1]:
+                break
+        return min(changed, key=len)
+
+    def _from(self, source: str, rows: Floats) -> Floats:
+        return self.rounded(GgmlType(source).rounded(rows))
 
 
 def block_of(kind: str) -> int:
@@ -47,32 +82,48 @@ def dequantize(content: np.ndarray, kind: str) -> Floats:
         return np.asarray(gguf.quants.dequantize(np.ascontiguousarray(content), gguf.GGMLQuantizationType[kind]))
 
 
-def rounded(rows: Floats, kind: str) -> Floats:
-    """By ggml's own quantizer, with no importance matrix."""
+def _needs_importance_matrix(kind: str) -> bool:
+    code = gguf.GGMLQuantizationType[kind]
+    return kind.startswith("IQ1") or bool(binding.library().ggml_quantize_requires_imatrix(code))
+
+
+def input_rounding(kind: str) -> Round:
+    """How ggml rounds what it multiplies by a tensor of this type. For float32, it stands for GELU's float16 table."""
     if kind in CASTS:
-        return CASTS[kind](rows)
-    code, rows = gguf.GGMLQuantizationType[kind], np.ascontiguousarray(rows, np.float32)
-    content = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, code), np.uint8)
-    binding.library().ggml_quantize_chunk(code, rows.ctypes.data, content.ctypes.data, 0, *rows.shape, None)
-    return dequantize(content, kind)
+        return CASTS["BF16" if kind == "BF16" else "F16"].rounded
+    return partial(_to_int8_blocks, block=block_of(kind) if block_of(kind) == 256 else 32)
 
 
-def needs_importance_matrix(kind: str) -> bool:
-    return kind.startswith("IQ1") or bool(
-        binding.library().ggml_quantize_requires_imatrix(gguf.GGMLQuantizationType[kind])
-    )
-
-
-def input_rounding(kind: str) -> Callable[[Floats], Floats]:
-    """Of what is multiplied by a tensor of this type. float32's stands for GELU's float16 table."""
-    if kind in CASTS:
-        return CASTS["BF16" if kind == "BF16" else "F16"]
-    return partial(to_int8_blocks, block=block_of(kind) if block_of(kind) == 256 else 32)
-
-
-def to_int8_blocks(values: Floats, block: int) -> Floats:
+def _to_int8_blocks(values: Floats, block: int) -> Floats:
     if values.shape[-1] % block:
         block = values.shape[-1]
     blocks = values.reshape(-1, block)
     step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
     return np.asarray(np.rint(blocks / np.where(step > 0, step, 1)) * step).reshape(values.shape)
+
+
+class GgmlKernels(Kernels):
+    """What ggml's attention rounds."""
+
+    def __init__(self, settings: LlamaSettings) -> None:
+        super().__init__()
+        self._settings, self._noise = settings, np.random.default_rng(0)
+
+    def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
+        kind = (self._settings.cache_type_v if of_values else self._settings.cache_type_k).upper()
+        if not of_values:
+            keys = _cached(right.swapaxes(-1, -2), kind).swapaxes(-1, -2)
+            return input_rounding(kind)(left), np.ascontiguousarray(keys)
+        values = _cached(right, kind)
+        if kind == "F16" and self._settings.flash_attention is not False:
+            # Flash attention adds the values up in float16, so its error grows with the root of the length.
+            spread = 2.0**-12 * math.sqrt(right.shape[-2])
+            values = values * (1 + spread * self._noise.standard_normal(values.shape, np.float32))
+        return FLOAT16.rounded(left), values
+
+
+def _cached(values: Floats, kind: str) -> Floats:
+    if kind in CASTS:
+        return CASTS[kind].rounded(values)
+    blocks = np.ascontiguousarray(values).reshape(-1, block_of(kind))
+    return dequantize(gguf.quants.quantize(blocks, gguf.GGMLQuantizationType[kind]), kind).reshape(values.shape)

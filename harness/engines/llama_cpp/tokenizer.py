@@ -4,10 +4,10 @@ from pathlib import Path
 
 from harness.engines.llama_cpp.binding import LlamaModel
 from harness.engines.llama_cpp.file import read_gguf
-from harness.tokenizer.base import OwnTokenizer
+from harness.tokenizer.base import Tokenizer
 
 
-class GgufTokenizer(OwnTokenizer):
+class GgufTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         file = read_gguf(path)
         self._model, vocabulary = LlamaModel(file.parts[0], vocabulary_only=True), file.vocabulary
@@ -17,9 +17,8 @@ class GgufTokenizer(OwnTokenizer):
             for token in (self._model.start_id, self._model.end_id)
         )
         if file.metadata.get("tokenizer.ggml.model") == "gpt2":
-            self.hint = (
-                f"; its pre-tokenizer, tokenizer.ggml.pre, is {file.metadata.get('tokenizer.ggml.pre', 'unset')}"
-            )
+            name = file.metadata.get("tokenizer.ggml.pre", "unset")
+            self.hint = f"; its pre-tokenizer, tokenizer.ggml.pre, is {name}"
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self._model.tokenize(text, add_special_tokens=add_special_tokens)

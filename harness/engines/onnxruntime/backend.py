@@ -9,9 +9,8 @@ from pathlib import Path
 import onnxruntime
 
 from harness.engines import stepping
-from harness.engines.onnxruntime import contents
+from harness.engines.onnxruntime.artifact import Export
 from harness.engines.onnxruntime.graphs import can_saturate
-from harness.engines.onnxruntime.layout import layout_of
 from harness.engines.onnxruntime.session import CUDA
 from harness.engines.onnxruntime.tasks import TASKS
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
@@ -20,11 +19,10 @@ from harness.trace.sketch import Floats
 
 class OnnxRuntime:
     def __init__(self, load: Load) -> None:
-        self._load, self._layout = load, layout_of(Path(load.path))
-        production = contents.production_dtype(self._layout)
-        if load.dtype != production and not (load.dtype == "float32" and contents.runs_exactly(self._layout)):
-            raise Unsupported(f"ONNX Runtime computes this export in {production}, and not {load.dtype}")
-        self._task = TASKS[load.task](self._layout, load, load.options.get("optimization", "all"))
+        self._load, self._export = load, Export(Path(load.path))
+        if load.dtype not in (dtypes := self._export.dtypes(load.device)):
+            raise Unsupported(f"ONNX Runtime computes this export in {dtypes[-1]}, and not {load.dtype}")
+        self._task = TASKS[load.task](self._export.layout, load, load.options.get("optimization", "all"))
 
     @staticmethod
     def lacks_cuda() -> str:
@@ -35,7 +33,7 @@ class OnnxRuntime:
         first, notes = self._task.encoder or self._task.main, []
         if "attention_mask" not in first.inputs:
             notes.append(f"{first.name} takes no attention_mask, so it cannot tell padding from text.")
-        if not contents.runs_exactly(self._layout):
+        if not self._export.runs_exactly:
             notes.append("This export's constants are rounded too, so its graph cannot be held to float32's limit.")
         if saturates := self._saturates():
             notes.append(
@@ -43,7 +41,7 @@ class OnnxRuntime:
                 "Quantizing with reduce_range=True avoids that."
             )
         return replace(
-            contents.contents(self._layout),
+            self._export.contents(),
             computed="int8_float32" if self._load.dtype == "int8" else self._load.dtype,
             modes=self._task.modes,
             concurrent=True,
@@ -62,10 +60,8 @@ class OnnxRuntime:
 
     @contextlib.contextmanager
     def unoptimized(self) -> Iterator[None]:
-        optimized, self._task = (
-            self._task,
-            TASKS[self._load.task](replace(self._layout, with_past=None), self._load, "none"),
-        )
+        optimized, layout = self._task, replace(self._export.layout, with_past=None)
+        self._task = TASKS[self._load.task](layout, self._load, "none")
         try:
             yield
         finally:
@@ -75,4 +71,4 @@ class OnnxRuntime:
         on_x86 = self._load.device == "cpu" and platform.machine() == "x86_64"
         if self._load.dtype != "int8" or not on_x86 or "_vnni" in Path("/proc/cpuinfo").read_text():
             return False
-        return any(map(can_saturate, contents.graphs_of(self._layout)))
+        return any(map(can_saturate, self._export.graphs))

@@ -19,9 +19,8 @@ _TASKS = {
 
 
 def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
-    task = _TASKS[
-        architecture.task_of(transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust.remote_code))
-    ]
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust.remote_code)
+    task = _TASKS[architecture.task_of(config)]
     quantization = options.pop("quantization", None)
     if not options.pop("cache", True):
         task = task.removesuffix("-with-past")

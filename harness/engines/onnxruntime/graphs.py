@@ -104,11 +104,8 @@ def _scheme(model: Any) -> str:
         return other
     types = {onnx.TensorProto.DataType.Name(x.data_type) for x in tensors.values() if len(x.dims) > 1}
     integers = [node.input[1] for node in every if node.op_type == "MatMulInteger"]
-    integers += [
-        name
-        for name, x in tensors.items()
-        if len(x.dims) > 1 and x.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-    ]
+    eight_bits = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+    integers += [name for name, x in tensors.items() if len(x.dims) > 1 and x.data_type in eight_bits]
     if unusual := sorted(types - {"FLOAT", "FLOAT16", "INT8", "UINT8", "INT32", "INT64", "BOOL"}):
         return f"{unusual[0].lower()} weights"
     if not integers:

@@ -16,12 +16,7 @@ Arrays = dict[str, NDArray[Any]]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 PAST, PRESENT = "past_key_values", "present"
-_LEVELS = {
-    "none": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
-}
+_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 
 
@@ -29,7 +24,7 @@ class GraphSession:
     def __init__(self, path: Path, load: Load, optimization: str) -> None:
         graph, options = read_graph(path), onnxruntime.SessionOptions()
         options.intra_op_num_threads = load.options.get("threads", load.threads)
-        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[optimization])
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{_LEVELS[optimization]}")
         options.log_severity_level = 3
         entries = {
             "session.intra_op.allow_spinning": "0",  # several sessions take turns on the same cores
@@ -58,18 +53,13 @@ class GraphSession:
         feed = {}
         for name, declared in self.inputs.items():
             dtype = _TYPES.get(declared.type, declared.type.removeprefix("tensor(").removesuffix(")"))
+            shape = declared.shape
             if name in given:
                 feed[name] = given[name].astype(dtype, copy=False)
-            elif (
-                name.startswith(PAST)
-                and len(declared.shape) == 4
-                and all(isinstance(x, int) for x in declared.shape[1::2])
-            ):
-                feed[name] = np.zeros((len(given["input_ids"]), declared.shape[1], 0, declared.shape[3]), dtype)
+            elif name.startswith(PAST) and len(shape) == 4 and all(isinstance(x, int) for x in shape[1::2]):
+                feed[name] = np.zeros((len(given["input_ids"]), shape[1], 0, shape[3]), dtype)
             else:
-                raise HarnessError(
-                    f"{self.name} takes {name} {declared.shape}, which the harness does not know how to give."
-                )
+                raise HarnessError(f"{self.name} takes {name} {shape}, which the harness does not know how to give.")
         return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
 
     def _confirm(self, provider: str) -> None:

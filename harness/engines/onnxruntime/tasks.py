@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from harness.engines.onnxruntime.contents import STATES
+from harness.engines.onnxruntime.artifact import STATES
 from harness.engines.onnxruntime.layout import Layout
 from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, GraphSession
 from harness.engines.stepping import Step
+from harness.probes.batches import padded
 from harness.protocol import Encoding, Load, Request
 from harness.trace.sketch import Floats
 
@@ -20,8 +21,8 @@ class OnnxTask:
         self.modes = ("forward", "prefill") if self.later.has_past else ("forward",)
 
     def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
-        ids, mask = _padded([request.prompt for request in requests])
-        types, _ = _padded([request.token_types or [0] * len(request.prompt) for request in requests])
+        ids, mask = padded([request.prompt for request in requests])
+        types, _ = padded([request.token_types or [0] * len(request.prompt) for request in requests])
         outputs = self.main.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": types, **_positions(mask)})
         states, pooled = outputs[next(name for name in STATES if name in outputs)], outputs.get("pooler_output")
         return [
@@ -73,13 +74,13 @@ class OnnxDecoder(OnnxTask):
 
     def _start(self, prompts: Sequence[Sequence[int]]) -> Arrays:
         # On the right, padding would hide a mask or positions that tracing has frozen.
-        return dict(zip(("input_ids", "attention_mask"), _padded(prompts, left=True), strict=True))
+        return dict(zip(("input_ids", "attention_mask"), padded(prompts, left=True), strict=True))
 
 
 class OnnxEncoderDecoder(OnnxTask):
     def forward(self, requests: Sequence[Request]) -> Iterable[Floats]:
         lead = self._lead
-        ids, mask = _padded([[*lead, *request.target[:-1]] for request in requests])
+        ids, mask = padded([[*lead, *request.target[:-1]] for request in requests])
         given = self._start([request.prompt for request in requests]) | {"input_ids": ids, "attention_mask": mask}
         logits = self._pass(self.main, given, 0)["logits"]
         return [_floats(row[len(lead) - 1 :][: len(x.target)]) for x, row in zip(requests, logits, strict=True)]
@@ -90,24 +91,11 @@ class OnnxEncoderDecoder(OnnxTask):
 
     def _start(self, prompts: Sequence[Sequence[int]]) -> Arrays:
         assert self.encoder
-        ids, mask = _padded(prompts)
+        ids, mask = padded(prompts)
         states = self.encoder.run({"input_ids": ids, "attention_mask": mask})[self.encoder.outputs[0]]
-        lead, whole = _padded([self._lead] * len(prompts))
-        return {
-            "input_ids": lead,
-            "attention_mask": whole,
-            "encoder_hidden_states": states,
-            "encoder_attention_mask": mask,
-        }
-
-
-def _padded(rows: Sequence[Sequence[int]], *, left: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    mask = np.zeros_like(ids)
-    for index, row in enumerate(rows):
-        span = slice(-len(row), None) if left else slice(len(row))
-        ids[index, span], mask[index, span] = row, 1
-    return ids, mask
+        lead, whole = padded([self._lead] * len(prompts))
+        encoded = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+        return {"input_ids": lead, "attention_mask": whole, **encoded}
 
 
 def _positions(mask: np.ndarray) -> Arrays:

@@ -7,7 +7,7 @@ import torch
 from harness.engines.transformers import sharding
 from harness.protocol import Load, Loaded
 from harness.reference import architecture
-from harness.reference.model import WholeModel, cuda_is_usable
+from harness.reference.model import WholeModel
 from harness.tokenizer import tokenizing
 
 
@@ -17,7 +17,7 @@ class Transformers(WholeModel):
 
     @staticmethod
     def lacks_cuda() -> str:
-        return "" if cuda_is_usable() else f"torch {torch.__version__} finds no GPU"
+        return "" if torch.cuda.is_available() else f"torch {torch.__version__} finds no GPU"
 
     def describe(self) -> Loaded:
         share = sharding.share_of(self.model, self.config)

@@ -1,15 +1,12 @@
 """What the coordinator knows of transformers."""
 
-from __future__ import annotations
+from pathlib import Path
 
-from typing import TYPE_CHECKING
-
-from harness.engine import Engine
+from harness.artifact import Artifact, TokenizerSource
+from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualVariant
 from harness.wire.shape import Shape, undivided
 
-if TYPE_CHECKING:
-    from harness.case.schema import Variant
-
+_ALSO_SHOWS = "# It also shows what an upgrade of transformers changes."
 _QUERY = ("q_proj", "q", "query")
 _KEY_VALUE = ("k_proj", "v_proj", "k", "v", "key", "value")
 _BY_EXPERT = ("grouped_gemm", "ep_router", "ep_dispatch_experts")
@@ -20,23 +17,14 @@ _SET_BY_THE_HARNESS = {
 }
 
 
-class TransformersEngine(Engine):
-    package = "transformers"
-    variant_name = "sharded"
-    dtypes = ("float32", "bfloat16")
-    backend = "harness.engines.transformers.backend:Transformers"
-    explainer = "harness.engines.transformers.explainer:TransformersExplainer"
-    is_reference = True
-    reads_tokenizer = True
+class Checkpoint(Artifact):
+    def tokenizers(self) -> list[TokenizerSource]:
+        return [TokenizerSource(path=self.path)]
 
-    def check_variant(self, variant: Variant) -> None:
-        super().check_variant(variant)
-        for table, sources in _SET_BY_THE_HARNESS.items():
-            for key in sources.keys() & getattr(variant, table).keys():
-                raise ValueError(f"the harness sets {key!r} itself, from {sources[key]}. Remove it from `{table}`")
 
-    def obstacle(self, shape: Shape, variant: Variant, ranks: int) -> str:
-        if not (plan := shape.tp_plan | (variant.tp_plan or {})):
+class PlannedSharding(Sharding):
+    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> str:
+        if not (plan := shape.tp_plan | (options.tp_plan or {})):
             return f"transformers has no plan to shard {shape.model_type}; give the variant a `tp_plan`"
         by_output = {name.rpartition(".")[2] for name, style in plan.items() if style == "colwise"}
         counts = {
@@ -46,23 +34,35 @@ class TransformersEngine(Engine):
         }
         return undivided(counts, ranks)
 
-    def sharding_advice(self, shape: Shape, variant: Variant) -> str:
-        if not any(name.endswith("q_proj") for name in shape.tp_plan | (variant.tp_plan or {})):
+    def advice(self, shape: Shape, options: EngineOptions) -> str:
+        if not any(name.endswith("q_proj") for name in shape.tp_plan | (options.tp_plan or {})):
             return ""
         return (
             "The gathering plan needs no head count to divide: "
             "q, k and v `colwise_gather_output`, and o `rowwise_split_input`."
         )
 
+
+class TransformersEngine(Engine):
+    backend = "harness.engines.transformers.backend:Transformers"
+    explainer = "harness.engines.transformers.explainer:TransformersExplainer"
+    sharding = PlannedSharding()
+    installation = Installation("transformers", imports=("tokenizers", "torch"))
+    usual = UsualVariant("sharded", ("float32", "bfloat16"))
+
+    def open(self, path: Path, options: EngineOptions) -> Checkpoint:
+        return Checkpoint(path)
+
+    def check_options(self, options: EngineOptions) -> None:
+        for table, sources in _SET_BY_THE_HARNESS.items():
+            for key in sources.keys() & getattr(options, table).keys():
+                raise ValueError(f"the harness sets {key!r} itself, from {sources[key]}. Remove it from `{table}`")
+
     def first_variant(self, shape: Shape) -> str:
         name = "sharded" if shape.tp_plan else "whole"
         about = "split over --ranks N by its own tensor parallel" if shape.tp_plan else "unconverted"
-        lines = [
-            f"# {name}: the reference in transformers, {about}.",
-            "# It also shows what an upgrade of transformers changes.",
-            f"[variants.{name}]",
-            f'backend = "{self.name}"',
-        ]
+        comments = [f"# {name}: the reference in transformers, {about}.", _ALSO_SHOWS]
+        lines = [*comments, f"[variants.{name}]", f'backend = "{self.name}"']
         if shape.tp_plan:
             lines.append("tensor_parallel = true")
         return "\n".join([*lines, 'dtypes = ["float32", "bfloat16"]'])

@@ -13,7 +13,7 @@ import transformers
 from harness.engines.transformers import t5_sharding
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture
-from harness.reference.loading import VERSION, from_pretrained
+from harness.reference.model import VERSION, from_pretrained
 from harness.reference.plans import T5_FAMILY, can_configure, expert_plan
 
 _V4_STYLES = {"colwise_gather_output": "colwise_rep", "rowwise_split_input": "rowwise_rep"}

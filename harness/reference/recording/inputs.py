@@ -21,10 +21,8 @@ class InputBuilder:
         self._config, self.longest = config, architecture.max_length(config)
         self._two_sided = architecture.task_of(config) != "decoder"
         special = set(tokenizer.all_special_ids) | set(tokenizer.get_added_vocab().values())
-        known, self._size = (
-            sorted(set(tokenizer.get_vocab().values())),
-            min(architecture.settings(config, "vocab_size")),
-        )
+        known = sorted(set(tokenizer.get_vocab().values()))
+        self._size = min(architecture.settings(config, "vocab_size"))
         self._ordinary = [token for token in known if token < self._size and token not in special]
 
     def text(self, texts: list[str], rows: list[list[int]], max_new_tokens: int) -> list[Input]:

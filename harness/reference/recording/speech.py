@@ -58,16 +58,8 @@ class SpeechRecording(Recording):
             (shares,) = speech.detect_language([client.request(window)])
             best, *others = sorted(shares, key=shares.get, reverse=True)[:RIVALS]
             rivals = {str(token): math.log(shares[best] / shares[token]) for token in others if shares[token]}
-            self.choices.append(
-                Choices(
-                    probe="language",
-                    entry=window.name,
-                    prompt=prompt.copy(),
-                    tokens=[best],
-                    rivals=[rivals],
-                    score=math.log(shares[best]),
-                )
-            )
+            choices = Choices(probe="language", entry=window.name, prompt=[*prompt], tokens=[best], rivals=[rivals])
+            self.choices.append(replace(choices, score=math.log(shares[best])))
             given = None if self._given.seeded else self._given.source_language
             prompt.append(tokenizing.language_id(self.tokenizer, given) if given else best)
             prompt.append(named("<|translate|>" if self._given.target_language else "<|transcribe|>"))

@@ -38,12 +38,10 @@ class TextRecording(Recording):
         self._prompts = self._text(new_tokens=given.max_new_tokens + len(self.prefix))
 
     def inputs(self, client: BackendClient) -> list[Input]:
-        text = []
+        text, search = [], Search(max_new_tokens=self._given.max_new_tokens)
         for batch in client.batches(self._prompts):
             client.tick()
-            generated = client.backend.generate(
-                [item.prompt for item in batch], Search(max_new_tokens=self._given.max_new_tokens)
-            )
+            generated = client.backend.generate([item.prompt for item in batch], search)
             text += [replace(item, target=list(each.tokens)) for item, each in zip(batch, generated, strict=True)]
         long, self.unreached = self._source.long(self._given.long_cap, spare=len(self.prefix))
         return text + self._source.random() + long

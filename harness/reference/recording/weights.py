@@ -4,37 +4,33 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
-from accelerate.utils import align_module_device
 
-from harness.reference import rounding
-from harness.trace.checksums import PLUS_ONE, Weight, layer_of, project_rows, row_checksums, summary_of, sums_of
-from harness.weights.types import BUILT_IN
+from harness.reference.weights import ModelWeights, Slot
+from harness.trace.checksums import PLUS_ONE, Weight, is_expected, project_rows, row_checksums, summary_of, sums_of
+from harness.trace.sketch import Floats
+from harness.weights.source import EVERY_ROW
+from harness.weights.types import BUILT_IN, FLOAT16
 
-_BLOCK = 1 << 20  # values rounded at once
+_BLOCK = 1 << 16  # values rounded at once, so that they stay in the CPU's cache
 _POSITION_OFFSET = 2  # BART, OPT and RoBERTa count positions from here
 
 
 def describe_weights(model: Any, tick: Callable[[], None]) -> list[Weight]:
-    described: list[Weight] = []
-    for name, module, tensor in list(rounding.stored_tensors(model)):
+    weights, described = ModelWeights(model), list[Weight]()
+    for tensor in dict.fromkeys(weights.tensors.values()):
         tick()
-        with align_module_device(module):  # brings in a weight that is offloaded
-            rows = rounding.as_rows(module, getattr(module, name.rpartition(".")[2]).data).float().cpu()
-            # Converters leave out heads and a vision tower, and compute tables anew.
-            in_a_layer = layer_of(name) is not None and "vision" not in name
-            expected = in_a_layer and isinstance(tensor, torch.nn.Parameter) and bool(rows.any())
-            known = {"name": name, "quantized": rounding.is_quantized(module, name), "expected": expected}
-            described += _describe(rows, _forms(name, len(rows), model.config), known)
-            if rows.ndim == 1 and model.config.model_type.startswith("t5gemma"):
-                for loaded in (rows, rows.half().float()):
-                    described += _describe(loaded + 1, {PLUS_ONE: slice(None)}, known)
+        slot, rows = weights.slots[tensor.name], tensor.read(EVERY_ROW)
+        expected = slot.is_parameter and is_expected(tensor.name, rows)  # engines compute buffers anew
+        described += _describe(slot, rows, _forms(tensor.name, len(rows), model.config), expected=expected)
+        if rows.ndim == 1 and model.config.model_type.startswith("t5gemma"):
+            for loaded in (rows, FLOAT16.rounded(rows)):
+                described += _describe(slot, loaded + 1, {PLUS_ONE: EVERY_ROW}, expected=expected)
     return described
 
 
 def _forms(name: str, rows: int, config: Any) -> dict[str, slice]:
     """The stretches of a tensor that converters store."""
-    forms = {"": slice(None)}
+    forms = {"": EVERY_ROW}
     if "position" in name and rows > _POSITION_OFFSET:
         forms["from the offset"] = slice(_POSITION_OFFSET, None)
     if config.model_type == "marian" and rows in (config.vocab_size, config.decoder_vocab_size):
@@ -44,30 +40,28 @@ def _forms(name: str, rows: int, config: Any) -> dict[str, slice]:
     return forms
 
 
-def _describe(rows: Any, forms: dict[str, slice], known: dict[str, Any]) -> Iterator[Weight]:
-    blocks = rows.split(max(1, _BLOCK // rows[0].numel()))
-    halves = [name for name in ("float16", "bfloat16") if all(BUILT_IN[name].rounded("", x).equal(x) for x in blocks)]
+def _describe(slot: Slot, rows: Floats, forms: dict[str, slice], *, expected: bool) -> Iterator[Weight]:
+    step = max(1, _BLOCK // rows[0].size)
+    blocks = [rows[start : start + step] for start in range(0, len(rows), step)]
+    halves = [x for x in ("float16", "bfloat16") if all(np.array_equal(BUILT_IN[x].rounded(y), y) for y in blocks)]
     checksums = {}
-    for name, storage in BUILT_IN.items():
-        if name.partition("+")[0] in halves and "+" in name:
+    for storage, kind in BUILT_IN.items():
+        if storage.partition("+")[0] in halves and "+" in storage:
             continue  # the same as without the half precision
-        if rows.ndim > 1 or not storage.only_matrices:
-            checksums[name] = np.concatenate([_checksums(*storage.encoded(block)) for block in blocks])
-    projected = np.concatenate([project_rows(block.numpy()) for block in blocks])
+        if rows.ndim > 1 or kind.name != "int8":
+            checksums[storage] = np.concatenate([row_checksums(*kind.encoded(block)) for block in blocks])
+    projected = np.concatenate([project_rows(block) for block in blocks])
     for form, stretch in forms.items():
         norm, projections = summary_of(projected[stretch])
         yield Weight(
-            **known,
+            name=slot.name,
             rows=len(projected[stretch]),
             width=rows.shape[1] if rows.ndim > 1 else 0,
             form=form,
+            quantized=slot.is_quantized,
+            expected=expected,
             lossless=tuple(halves),
-            sums={name: sums_of(each[stretch]) for name, each in checksums.items()},
+            sums={storage: sums_of(each[stretch]) for storage, each in checksums.items()},
             norm=norm,
             projections=projections,
         )
-
-
-def _checksums(values: Any, scales: Any) -> Any:
-    content = values.contiguous().view(torch.int16) if values.dtype == torch.bfloat16 else values
-    return row_checksums(content.numpy(), None if scales is None else scales.numpy())

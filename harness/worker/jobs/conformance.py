@@ -17,12 +17,11 @@ from harness.wire.failures import describe_error
 from harness.wire.jobs import CheckConformance
 from harness.wire.messages import Context
 from harness.worker import backends
-from harness.worker.jobs import cell, runs
+from harness.worker.jobs import cell
 
 _LIMIT = 3
 
 
-@runs(CheckConformance)
 def run(context: Context, job: CheckConformance) -> dict[str, str]:
     golden, backend_class, load = cell.prepare(context, job.loading)
     backend = backend_class(load)
@@ -58,10 +57,7 @@ class _Rules:
             yield "Output stops at a given end token, and includes it", self._given_end
         if self._task != "encoder":
             yield "Beam search gives a score", self._beam
-        yield (
-            "describe() says the same each time",
-            lambda: "" if self._backend.describe() == self._loaded else "it changed",
-        )
+        yield "describe() never changes", lambda: "" if self._backend.describe() == self._loaded else "it did"
 
     def _answers(self, entries: Sequence[Entry], mode: str = "") -> list[Any]:
         return [rows for _, rows in self._client.answers(entries, mode or self._loaded.modes[0])]

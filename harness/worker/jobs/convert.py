@@ -7,10 +7,8 @@ from harness.support.errors import BrokenLibrary
 from harness.wire.failures import describe_error
 from harness.wire.jobs import Convert
 from harness.wire.messages import Context
-from harness.worker.jobs import runs
 
 
-@runs(Convert)
 def run(context: Context, job: Convert) -> None:
     context.progress("converting")
     try:

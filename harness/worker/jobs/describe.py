@@ -4,16 +4,14 @@ import re
 from typing import Any
 
 from harness.reference import architecture, plans
-from harness.reference.miniature import head_counts
+from harness.reference.miniature import FEED_FORWARD, head_counts
 from harness.wire.jobs import Describe
 from harness.wire.messages import Context
 from harness.wire.shape import Shape
-from harness.worker.jobs import runs
 
 _MXFP4_BITS = 4.25  # with a scale of one byte for every 32 weights
 
 
-@runs(Describe)
 def run(context: Context, job: Describe) -> Shape:
     parsed = architecture.config_in(job.path) if job.path else architecture.read_config(job.config)
     parsed.pad_token_id = 0  # a default may lie outside a small vocabulary; seeding gives it a place
@@ -34,9 +32,7 @@ def run(context: Context, job: Describe) -> Shape:
     # The decoder's view of a BART-like config has lost its head count.
     heads, kv_heads = head_counts(parsed.to_dict() | text.to_dict())
     width = model.get_input_embeddings().weight.shape[1]
-    ffn = architecture.settings(
-        parsed, "intermediate_size", "d_ff", "ffn_dim", "n_inner", "decoder_ffn_dim", "hidden_dim"
-    )
+    ffn = architecture.settings(parsed, *(name for name in FEED_FORWARD if name != "encoder_ffn_dim"))
     quantization = job.config.get("quantization_config") or {}
     # What a quantized checkpoint leaves unrounded is in half precision, also where its config names no dtype.
     dtype = job.config.get("dtype") or job.config.get("torch_dtype") or ("bfloat16" if quantization else "float32")

@@ -3,10 +3,8 @@
 from harness.wire.jobs import TryBackend
 from harness.wire.messages import Context
 from harness.worker import backends
-from harness.worker.jobs import runs
 
 
-@runs(TryBackend)
 def run(context: Context, job: TryBackend) -> str:
     found = backends.find(job.backend)
     return backends.lacks_cuda(found) if context.device == "cuda" else ""

@@ -17,20 +17,13 @@ from harness.support.files import digest, read_json, refuse_impostor, write_json
 from harness.wire.failures import describe_error, is_disk_full
 from harness.wire.jobs import Fetch, Fetched
 from harness.wire.messages import Context
-from harness.worker.jobs import runs
 
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja"),
 )
-_SMALL = (
-    "config.json",
-    "generation_config.json",
-    "adapter_config.json",
-    "preprocessor_config.json",
-    "modules.json",
-    *_TOKENIZER,
-)
+_CONFIGS = ("config.json", "generation_config.json")
+_SMALL = (*_CONFIGS, "adapter_config.json", "preprocessor_config.json", "modules.json", *_TOKENIZER)
 _ADAPTER = "adapter_config.json"
 _TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -39,7 +32,6 @@ _POINTER_BYTES = 1024
 _INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config")
 
 
-@runs(Fetch)
 def run(context: Context, job: Fetch) -> Fetched:
     """Downloads the weights only if asked. Raises `Unsupported` where the hub does not give them."""
     context.progress("fetching")
@@ -76,7 +68,7 @@ def _model(context: Context, job: Fetch) -> Fetched:
     def hashes(paths: list[Path]) -> str:
         return digest([_file_digest(path, Path(job.digests), context) for path in paths])
 
-    configs = [read_json(path) for name in _SMALL[:2] if (path := folder / name).exists()]
+    configs = [read_json(path) for name in _CONFIGS if (path := folder / name).exists()]
     fingerprint = {
         "config": digest([{k: v for k, v in config.items() if k not in _INCIDENTAL} for config in configs]),
         "tokenizer": hashes(_tokenizer_files(folder)),
@@ -94,9 +86,8 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
     config = read_json(adapter / _ADAPTER)
     if not (named := config.get("base_model_name_or_path")):
         raise HarnessError(f"{job.model} is an adapter, and its {_ADAPTER} has no base_model_name_or_path. Add that.")
-    local = next(
-        (x for x in (Path(named), adapter / named, adapter.parent / named) if (x / "config.json").exists()), None
-    )
+    places = (Path(named), adapter / named, adapter.parent / named)
+    local = next((place for place in places if (place / "config.json").exists()), None)
     asked = replace(job, model=str(local or named), local=bool(local), revision=config.get("revision"), weights=True)
     try:
         base = _model(context, asked)
@@ -116,9 +107,8 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
         merge(Path(base.path), adapter, folder)
         _link(_tokenizer_files(Path(base.path)) + list(Path(base.path).glob("preprocessor_config.json")), folder)
 
-    merged = Fetched(
-        _assembled(fingerprint, merge, context, job), None if job.local else adapter.name, fingerprint, True
-    )
+    revision = None if job.local else adapter.name
+    merged = Fetched(_assembled(fingerprint, merge, context, job), revision, fingerprint, assembled=True)
     return _with_tokenizer(merged, adapter, context, job) if (adapter / "tokenizer_config.json").exists() else merged
 
 
@@ -126,9 +116,8 @@ def _with_tokenizer(model: Fetched, source: Path, context: Context, job: Fetch) 
     if not (files := _tokenizer_files(source)):
         raise HarnessError(f"{job.tokenizer} has no tokenizer.")
     others = sorted({x for x in Path(model.path).iterdir() if x.is_file()} - set(_tokenizer_files(Path(model.path))))
-    fingerprint = model.fingerprint | {
-        "tokenizer": digest([_file_digest(x, Path(job.digests), context) for x in files])
-    }
+    hashes = [_file_digest(file, Path(job.digests), context) for file in files]
+    fingerprint = model.fingerprint | {"tokenizer": digest(hashes)}
     path = _assembled([fingerprint, list(map(str, files + others))], partial(_link, files + others), context, job)
     return Fetched(path, model.revision, fingerprint, assembled=True)
 
@@ -143,7 +132,7 @@ def _link(files: list[Path], folder: Path) -> None:
 
 
 def _assembled(identity: object, make: Callable[[Path], None], context: Context, job: Fetch) -> str:
-    if not (path := Path(job.assembled, digest(identity))).exists():
+    if not (path := Path(f"{job.assembled}-{digest(identity)}")).exists():
         make(made := Path(tempfile.mkdtemp(dir=context.folder)))
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):  # another run was first

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 import transformers
 from huggingface_hub import snapshot_download
@@ -13,6 +12,7 @@ from huggingface_hub import snapshot_download
 from harness.probes.client import client_for
 from harness.protocol import Unsupported
 from harness.reference.model import load_reference
+from harness.reference.weights import read_tensors
 from harness.support import trust
 from harness.support.files import read_json
 from harness.trace.checksums import layer_of
@@ -21,18 +21,15 @@ from harness.trace.head import ACTIVATIONS, POOLINGS, Head, Layer, pool, save_he
 from harness.wire.failures import describe_error
 from harness.wire.jobs import FindHead
 from harness.wire.messages import Context
-from harness.worker.jobs import runs
 
 
-@runs(FindHead)
 def run(context: Context, job: FindHead) -> None:
     golden = load_golden(Path(job.golden))
     entries = golden.group("text")
     head = _classifier(job.path, entries[0]) if golden.facts.head else _embedding(job)
     if head:
-        client = client_for(
-            load_reference(job.path, golden.facts, context), golden, lambda: context.progress("pooling")
-        )
+        reference = load_reference(job.path, golden.facts, context)
+        client = client_for(reference, golden, lambda: context.progress("pooling"))
         head = replace(head, expected=head.apply(np.array([pool(states) for _, states in client.by_group(entries)])))
     save_head(head, context.folder / "head.safetensors")
 
@@ -49,9 +46,8 @@ def _classifier(path: str, entry: Entry) -> Head:
     output = model(torch.tensor([entry.prompt]), output_hidden_states=True)
     pooled = pool(output.hidden_states[-1][0].numpy())
     layers = []
-    for (module, _, given), taken in zip(
-        calls, [*(inputs for _, inputs, _ in calls[1:]), output.logits[0]], strict=False
-    ):
+    next_inputs = [*(inputs for _, inputs, _ in calls[1:]), output.logits[0]]
+    for (module, _, given), taken in zip(calls, next_inputs, strict=False):
         fitting = (name for name, apply in ACTIVATIONS.items() if _same(apply(given.numpy()), taken))
         layers.append(_layer(module.weight, module.bias, next(fitting, "")))
     poolings = [name for name, row in zip(POOLINGS, pooled, strict=True) if calls and _same(row, calls[0][1])]
@@ -73,26 +69,19 @@ def _embedding(job: FindHead) -> Head | None:
     wanted = [path for path, kind in modules.items() if kind in ("Pooling", "Dense")]
     if job.hub_model and not all((folder / path).exists() for path in wanted):
         try:
-            folder = Path(
-                snapshot_download(job.hub_model, revision=job.revision, allow_patterns=[f"{x}/*" for x in wanted])
-            )
+            patterns = [f"{path}/*" for path in wanted]
+            folder = Path(snapshot_download(job.hub_model, revision=job.revision, allow_patterns=patterns))
         except Exception as error:  # the hub's errors have no common base across its releases
             raise Unsupported(describe_error(error)) from error
     poolings, layers = list[str](), list[Layer]()
     for path, kind in modules.items():
-        if kind not in ("Transformer", "Normalize") and (
-            path not in wanted or not (folder / path / "config.json").exists()
-        ):
+        is_there = path in wanted and (folder / path / "config.json").exists()
+        if kind not in ("Transformer", "Normalize") and not is_there:
             raise Unsupported(f"its module {kind} is missing, or of a kind that the harness does not know")
         if kind == "Pooling":
             poolings = _poolings(read_json(folder / path / "config.json"))
         elif kind == "Dense":
-            file = min((folder / path).glob("*model.*"), key=lambda each: each.suffix != ".safetensors")
-            own = (
-                safetensors.torch.load_file(file)
-                if file.suffix == ".safetensors"
-                else torch.load(file, "cpu", weights_only=True)
-            )
+            own = read_tensors((folder / path).glob("*model.*"))
             activation = read_json(folder / path / "config.json")["activation_function"].rpartition(".")[2]
             layers.append(_layer(own["linear.weight"], own.get("linear.bias"), activation))
     if not poolings or not set(poolings) <= set(POOLINGS) or any(x.activation not in ACTIVATIONS for x in layers):

@@ -10,10 +10,9 @@ from harness.protocol import Unsupported
 from harness.trace import store
 from harness.wire.jobs import WatchModules
 from harness.wire.messages import Context
-from harness.worker.jobs import cell, runs
+from harness.worker.jobs import cell
 
 
-@runs(WatchModules)
 def run(context: Context, job: WatchModules) -> None:
     golden, backend_class, load = cell.prepare(context, job.loading)
     backend, outputs = backend_class(load), {}

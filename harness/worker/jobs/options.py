@@ -14,7 +14,7 @@ from harness.trace import store
 from harness.trace.golden import load_golden
 from harness.wire.jobs import VaryOptions
 from harness.wire.messages import Context
-from harness.worker.jobs import rounded, runs
+from harness.worker.jobs import rounded
 
 # What an engine that does not read an option is likely to have built in, beside the default.
 _USUAL: dict[str, tuple[Any, ...]] = {
@@ -26,7 +26,6 @@ _USUAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-@runs(VaryOptions)
 def run(context: Context, job: VaryOptions) -> None:
     recorded, config = load_golden(Path(job.golden)), architecture.config_in(job.path)
     values, shapes = config.to_dict(), _shapes(config)

@@ -6,10 +6,8 @@ from harness.support.errors import HarnessError
 from harness.wire.failures import describe_error
 from harness.wire.jobs import CheckQuantizer
 from harness.wire.messages import Context
-from harness.worker.jobs import runs
 
 
-@runs(CheckQuantizer)
 def run(context: Context, job: CheckQuantizer) -> None:
     method = job.config.get("quant_method", "bitsandbytes")
     if method == "mxfp4":

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from harness.probes.client import BackendClient
-from harness.protocol import Load
 from harness.reference import architecture, rounding
-from harness.reference.model import WholeModel, cuda_is_usable, reference_options
+from harness.reference.activations import float32_jitter, watching_activations
+from harness.reference.model import WholeModel, device_for, load_reference
 from harness.reference.recording import RECORDINGS
 from harness.reference.recording.text import search_again
 from harness.reference.recording.weights import describe_weights
@@ -18,18 +18,24 @@ from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
 from harness.trace.checksums import Weight
 from harness.trace.golden import Beam, Entry, Facts, Golden, Input, save_golden
-from harness.trace.noise import BUILT_IN_NOISES, WITHOUT_OVERFLOW, Noise, fold, measure_noise, stored_only
+from harness.trace.noise import (
+    BUILT_IN_NOISES,
+    WITHOUT_OVERFLOW,
+    Noise,
+    fold,
+    is_stored_only,
+    measure_noise,
+    stored_type,
+)
 from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
 from harness.wire.jobs import RecordGolden, RecordingInputs
 from harness.wire.messages import Context
 from harness.worker import memory
-from harness.worker.jobs import runs
 from harness.worker.process import imported_versions
 
 _STEPS_OF_THE_REFERENCE = 5  # generating, the sketches, the beams, the weights and float32's noise
 
 
-@runs(RecordGolden)
 def run(context: Context, job: RecordGolden) -> None:
     noises = BUILT_IN_NOISES if job.every_noise else ()
     recorder = Recorder(context, job.path, job.inputs, job.host_memory, steps=_STEPS_OF_THE_REFERENCE + len(noises))
@@ -60,7 +66,7 @@ class Recorder:
         config = architecture.config_in(path)
         task = architecture.task_of(config)
         self.recording = RECORDINGS[task](path, config, given)
-        self.device = "cuda" if context.device == "cuda" and cuda_is_usable() else "cpu"
+        self.device = device_for(context)
         self.facts = Facts(
             task=task,
             end_ids=self.recording.end_ids,
@@ -83,7 +89,7 @@ class Recorder:
         inputs = recording.inputs(self._client)
         self._step_done()
         self._learn(width=recording.width(self.facts.width, inputs))
-        with rounding.watching_activations(self._model) as largest:
+        with watching_activations(self._model) as largest:
             self.entries = [_entry(item, rows, self.facts.width) for item, rows in self._client.by_group(inputs)]
         self._step_done()
         recording.search(self._client, self.entries)
@@ -106,7 +112,7 @@ class Recorder:
         )
 
     def record_noise(self, names: Sequence[str]) -> None:
-        with rounding.float32_jitter(self._model):
+        with float32_jitter(self._model):
             self._measure("float32")
         for previous, name in itertools.pairwise(["", *names]):
             if name in WITHOUT_OVERFLOW and self.facts.overflows_float16:
@@ -114,10 +120,11 @@ class Recorder:
             # int8 rounds the weights that it finds, and leaves its own rounding as it is.
             if previous and not (name.startswith("int8_") and previous.endswith(("int8", "float32", name[5:]))):
                 self._load(rounding.loaded_dtype(name))
-            with rounding.simulating(self._model, name):
+            with rounding.in_built_in_precision(self._model, name):
                 differences = self._measure(name)
-                if (dtype := name.removeprefix(stored_only(""))) == name:
+                if not is_stored_only(name):
                     continue
+                dtype = stored_type(name)
                 if name in self.noise:
                     self.rounded_beams[dtype] = search_again(self._client, self.recording.beams, self.entries)
             for entry, difference in zip(self.entries, differences, strict=True):
@@ -140,18 +147,10 @@ class Recorder:
         self._context.progress(f"loading in {dtype}")
         self._client.backend = None
         memory.release()
-        options = reference_options()
+        context, options = self._context, {}
         if self._host_memory is not None:
-            options |= WholeModel.spreading(self.device, self._host_memory, self._context.folder / "offload")
-        load = Load(
-            **self.facts.for_loading(),
-            path=self._path,
-            dtype=dtype,
-            device=self.device,
-            threads=self._context.threads,
-            options=options,
-        )
-        self._client.backend = WholeModel(load)
+            options = WholeModel.spreading(self.device, self._host_memory, context.folder / "offload")
+        self._client.backend = load_reference(self._path, self.facts, context, dtype, **options)
 
     def _measure(self, name: str) -> list[Floats]:
         differences, overturned = self._client.differences(self.entries)

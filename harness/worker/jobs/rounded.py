@@ -1,68 +1,76 @@
 """Runs the reference with a rounding that its golden does not have."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from harness.artifact import open_address
 from harness.probes.client import client_for
 from harness.protocol import Unsupported
 from harness.reference import rounding
 from harness.reference.model import load_reference
 from harness.reference.recording.text import search_again
+from harness.reference.weights import ModelWeights, reading_from
 from harness.trace import store
-from harness.trace.closeness import Closeness
 from harness.trace.golden import load_golden
-from harness.weights import pairing as own_weights
-from harness.weights.types import OwnStorage
-from harness.wire.jobs import Rounding, RunRounded
+from harness.weights.by_value import PairedSource
+from harness.wire.jobs import AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding, RunRounded
 from harness.wire.messages import Context
 from harness.worker import backends
-from harness.worker.jobs import runs
 
 
-@runs(RunRounded)
 def run(context: Context, job: RunRounded) -> None:
-    golden = load_golden(Path(job.golden))
-    reference = load_reference(job.path, golden.facts, context, rounding.loaded_dtype(job.rounding.noise))
-    client = client_for(reference, golden, lambda: context.progress("measuring"))
-    tensors: list[Closeness] = []
-    count = len(list(reference.model.parameters()))
+    golden, asked = load_golden(Path(job.golden)), job.rounding
+    dtype = rounding.loaded_dtype(asked.name) if isinstance(asked, BuiltInNoise) else "float32"
+    reference = load_reference(job.path, golden.facts, context, dtype)
+    client, tensors = client_for(reference, golden, lambda: context.progress("measuring")), []
 
-    def seen(tensor: Closeness) -> None:
-        context.progress("reading weights")
-        tensors.append(tensor)
-        context.share_done(min(len(tensors) / count, 1) / 2)
+    if isinstance(asked, AsArtifact) and not asked.computing:
+        paired = _paired(asked, reference.model)
+        for tensor in paired.comparisons():
+            tensors.append(asdict(tensor))
+            context.progress("reading weights")
+            context.share_done(min(len(tensors) / max(len(paired.tensors), 1), 1) / 2)
+        applying = reading_from(paired, reference.model)
+    else:
+        applying = applied(asked, reference.model)
 
-    with applied(job.rounding, reference.model, None if job.rounding.inputs_too else seen):
+    with applying:
         start = 0.5 if tensors else 0
         differences, overturned = client.differences(
-            golden.entries, lambda x: context.share_done(start + (0.9 - start) * x)
+            golden.entries, lambda share: context.share_done(start + (0.9 - start) * share)
         )
-        searches = not job.rounding.inputs_too and all(np.isfinite(each).all() for each in differences)
+        searches = not asked.computing and all(np.isfinite(each).all() for each in differences)
         beams = search_again(client, golden.beams, golden.entries) if searches else []
-    description = {"beams": list(map(asdict, beams)), "tensors": list(map(asdict, tensors))}
+    description = {"beams": list(map(asdict, beams)), "tensors": tensors}
     arrays = {"differences": np.concatenate(differences), "overturned": np.array(overturned, float)}
     store.save(context.folder / "rounded.safetensors", version=1, description=description, arrays=arrays)
 
 
 @contextlib.contextmanager
-def applied(asked: Rounding | None, model: Any, seen: Callable[[Closeness], None] | None = None) -> Iterator[None]:
+def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if asked and asked.reader:
-            stack.enter_context(own_weights.applied(asked, model, seen))
-        elif asked and asked.noise:
-            stack.enter_context(rounding.simulating(model, asked.noise))
-        elif asked and asked.precision:
-            offered = getattr(backends.find(asked.backend), "precisions", ())
-            if not (precision := next((x for x in offered if x.name == asked.precision), None)):
-                raise Unsupported(f"the backend has no precision {asked.precision!r}")
-            if asked.inputs_too and precision.round_inputs:
-                stack.enter_context(rounding.rounding_inputs(model, precision.round_inputs))
-            stack.enter_context(rounding.stored_as(model, OwnStorage(precision)))
-        elif asked:
-            stack.enter_context(rounding.stored_as(model, asked.recipe))
+        match asked:
+            case BuiltInNoise():
+                stack.enter_context(rounding.in_built_in_precision(model, asked.name))
+            case ByRecipe():
+                stack.enter_context(rounding.stored_by_recipe(model, asked.recipe))
+            case BackendsPrecision():
+                precision = backends.precisions(backends.find(asked.backend))[asked.name]
+                stack.enter_context(rounding.in_backends_precision(model, precision, computing=asked.computing))
+            case AsArtifact():
+                stack.enter_context(reading_from(paired := _paired(asked, model), model))
+                if asked.computing:
+                    kernels = open_address(asked.artifact).kernels(asked.options)
+                    stack.enter_context(rounding.with_kernels(model, paired, kernels, saturating=asked.saturates))
         yield
+
+
+def _paired(asked: AsArtifact, model: Any) -> PairedSource:
+    if not (weights := open_address(asked.artifact).weights()):
+        raise Unsupported("the artifact gives no weights")
+    return PairedSource(ModelWeights(model, buffers=False), weights, model.config)

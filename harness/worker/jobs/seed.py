@@ -19,7 +19,6 @@ from harness.trace import stream
 from harness.trace.sketch import SLICES
 from harness.wire.jobs import Seed
 from harness.wire.messages import Context
-from harness.worker.jobs import runs
 
 # Default initialisation hides faults: attention is flat, biases are zero, and norms do nothing.
 LINEAR_GAIN = 1.5
@@ -35,7 +34,6 @@ _SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
 _NOT_SEEDED = ("auto_map", "architectures", "dtype", "quantization_config", "transformers_version")
 
 
-@runs(Seed)
 def run(context: Context, job: Seed) -> None:
     context.progress("seeding")
     config = {key: value for key, value in job.config.items() if key not in _NOT_SEEDED}

@@ -3,7 +3,6 @@
 import bisect
 import io
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,17 +13,15 @@ from harness.probes.batches import MOST_ROWS
 from harness.probes.client import client_for
 from harness.reference import architecture
 from harness.reference.model import load_reference
-from harness.support.files import read_json, write_json
 from harness.trace.golden import Golden, Input
 from harness.trace.sketch import Floats
 from harness.wire.jobs import Shrink, Shrunk
 from harness.wire.messages import Context
-from harness.worker.jobs import cell, rounded, runs
+from harness.worker.jobs import cell, rounded
 
 _PLAIN = 0.1  # a shrunk input keeps at least this fraction of the error
 
 
-@runs(Shrink)
 def run(context: Context, job: Shrink) -> Shrunk | None:
     golden, backend_class, load = cell.prepare(context, job.loading)
     # The reference first: once ranks have met, transformers would shard it too.
@@ -67,13 +64,7 @@ class _Trial:
     def _agreed(self, error: float) -> float:
         """The worst rank's, so that all ranks take the same next step."""
         self._count += 1
-        marks = [
-            self._context.folder.parent / str(rank) / f"error-{self._count}" for rank in range(self._context.ranks)
-        ]
-        write_json(marks[self._context.rank], error)
-        while not all(mark.exists() for mark in marks):
-            time.sleep(0.005)
-        return float(max(map(read_json, marks)))
+        return float(max(self._context.gather(f"error-{self._count}", error) or [error]))
 
 
 def _search(trial: _Trial, items: Sequence[Input], golden: Golden, limit: float) -> Shrunk | None:

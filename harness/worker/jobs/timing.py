@@ -11,14 +11,13 @@ from harness.trace.golden import Entry
 from harness.wire.jobs import TimeRequests, Timing
 from harness.wire.messages import Context
 from harness.worker import memory
-from harness.worker.jobs import cell, runs
+from harness.worker.jobs import cell
 
 MOST_REQUESTS = 32
 WARM_UP = 2
 LEAST_SECONDS = 1.0  # a fast model's prompts are served again until they have taken this long
 
 
-@runs(TimeRequests)
 def run(context: Context, job: TimeRequests) -> Timing:
     golden, backend_class, load = cell.prepare(context, job.loading)
     context.progress("loading")

@@ -12,38 +12,22 @@ from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
 from harness.wire.jobs import FindUnreadKeys
 from harness.wire.messages import Context
-from harness.worker.jobs import runs
 
 _ROOT = Path(transformers.__file__).parent
 _OF_EVERY_MODEL = ("configuration_utils.py", "modeling_rope_utils.py", "generation/configuration_utils.py")
 # Published configs still carry these, and some converters read them.
 _LEFTOVERS = {
-    "normalize_before",
-    "normalize_embedding",
-    "output_past",
-    "n_ctx",
-    "_num_labels",
-    "add_bias_logits",
-    "add_final_layer_norm",
-    "classif_dropout",
+    *("normalize_before", "normalize_embedding", "add_bias_logits", "add_final_layer_norm", "classif_dropout"),
+    *("output_past", "n_ctx", "_num_labels"),
 }
 
 
-@runs(FindUnreadKeys)
 def run(context: Context, job: FindUnreadKeys) -> list[str]:
     """Returns those that only other models read. One that no model reads is taken for a typing error."""
     parsed = architecture.read_config(job.config)
     folder = _ROOT.joinpath(*type(parsed).__module__.split(".")[1:-1])
-    own = (
-        _words(
-            [
-                *folder.glob("configuration_*.py"),
-                *folder.glob("modeling_*.py"),
-                *(_ROOT / name for name in _OF_EVERY_MODEL),
-            ]
-        )
-        | _LEFTOVERS
-    )
+    files = [*folder.glob("configuration_*.py"), *folder.glob("modeling_*.py"), *(_ROOT / x for x in _OF_EVERY_MODEL)]
+    own = _words(files) | _LEFTOVERS
     if unread := [key for key in _keys(job.config) if key not in own]:
         anywhere = _words(_ROOT.glob("models/*/configuration_*.py"))
         if mistyped := [key for key in unread if key not in anywhere]:

@@ -10,13 +10,15 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from harness import registry
+from harness.engines.llama_cpp.builds import Build
 from harness.runner.run import Run
+from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.trace import stream
 from tests.engines.extras import needs
-from tests.helpers import make_case, probes, verdicts
+from tests.helpers import artifact_of, make_case, probes, verdicts
 from tests.models import GPT2, LLAMA, SMOLLM2, T5
-from tests.planted.artifacts import artifact_of, edited_gguf, planted_artifact
+from tests.planted.artifacts import edited_gguf, planted_artifact
 from tests.planted.catalogue import FAULTS, Fault
 from tests.planted.checkpoints import edited_checkpoint, swap
 
@@ -194,3 +196,13 @@ def test_an_ignored_end_token_shows_though_4_bits_change_the_text(pool, settings
     case = pool.wait(planted_artifact(fault, gguf("Q4_0", ["float32"]), tmp_path, pool, settings, seed=2))
     (cell,) = Run(pool, settings).run_cases([case]).cells
     assert probes(cell)["stopping"] == "mismatch"
+
+
+def test_weights_are_read_again_for_another_build_whose_quantizer_may_differ(run, made, monkeypatch):
+    variants, asked, has = {"x": served(made(WIDE, "Q4_0")[1])}, [], cache.has
+    run(WIDE, variants)
+    monkeypatch.setattr(cache, "has", lambda path: asked.append((path.parent.name, path.exists())) or has(path))
+    run(WIDE, variants)
+    assert ("rounded", False) not in asked
+    monkeypatch.setattr(Build, "stamp", "built again")
+    assert (verdicts(run(WIDE, variants)), ("rounded", False) in asked) == ({"x-float32-1": "pass"}, True)

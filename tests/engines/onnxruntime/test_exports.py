@@ -5,11 +5,12 @@ import shutil
 import pytest
 
 from harness import registry
+from harness.engine import EngineOptions
 from harness.support.errors import HarnessError
 from tests.engines.extras import needs
-from tests.helpers import probes, verdicts
+from tests.helpers import artifact_of, probes, verdicts
 from tests.models import BERT, GPT2, T5
-from tests.planted.artifacts import artifact_of, frozen_export
+from tests.planted.artifacts import frozen_export
 from tests.planted.catalogue import fine_tune
 from tests.planted.checkpoints import edited_checkpoint
 
@@ -70,7 +71,10 @@ def test_transformers_js_layout_with_external_data(run, made, tmp_path):
     model = onnx.load(made(BERT, quantization="int8")[1] / "model.onnx")
     onnx.save(model, file := folder / "model_quantized.onnx", save_as_external_data=True, location="weights_data")
     engine = registry.for_check(None, folder.parent)
-    assert [engine.dtypes_for(x, "cpu") for x in (folder.parent, file)] == [["float32"], ["float32", "int8"]]
+    assert [engine.open(x, EngineOptions()).dtypes("cpu") for x in (folder.parent, file)] == [
+        ["float32"],
+        ["float32", "int8"],
+    ]
     report = run(BERT, {"folder": served(folder.parent), "file": served(file, ["float32", "int8"])})
     assert set(verdicts(report).values()) == {"pass"}
 

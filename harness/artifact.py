@@ -1,0 +1,121 @@
+"""What a converter or a quantizer wrote: a folder or a file, opened once by its engine."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.protocol import Loaded
+from harness.trace.golden import Facts, Golden
+from harness.trace.sketch import vocabulary_digests
+from harness.weights.source import ChecksummedSource, WeightSource
+from harness.weights.types import Kernels
+from harness.wire.jobs import Address
+
+THROUGH_TRANSFORMERS = "harness.tokenizer.base:TransformersTokenizer"
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    """A tokenizer that an artifact's users turn their text into ids with."""
+
+    opener: str = THROUGH_TRANSFORMERS  # module:Class, a `Tokenizer`
+    path: Path | None = None  # none for the reference's own files
+
+
+class Artifact:
+    """The constructor takes the path, and raises HarnessError for a damaged or incomplete artifact.
+
+    The defaults are those of files that no engine knows. Like its engine, it imports no model library.
+    """
+
+    # Whether it is rounded and computed in ways of its own, which the noises of a golden say nothing about.
+    has_own_rounding = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def address(self) -> Address:
+        return Address(f"{type(self).__module__}:{type(self).__name__}", str(self.path))
+
+    def files(self) -> list[Path]:
+        return sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
+
+    def dtypes(self, device: str) -> list[str]:
+        """What `check` runs it in: the most exact dtype, and what production would use."""
+        return ["float32"]
+
+    def contents(self) -> Loaded | None:
+        """The vocabulary, special tokens and settings that its files decide, read without loading it."""
+        return None
+
+    def tokenizers(self) -> list[TokenizerSource]:
+        return [TokenizerSource()]
+
+    def weights(self) -> WeightSource | None:
+        """Raises `Unsupported` where it is stored in a way that the weights link does not cover."""
+        return None
+
+    def kernels(self, options: Mapping[str, Any]) -> Kernels:
+        """Takes the variant's `load` table."""
+        return Kernels()
+
+    def non_finite(self) -> dict[str, int]:
+        """How many of its weights are NaN or infinite, by tensor."""
+        return {}
+
+    def mixes_types(self) -> bool:
+        """Whether only some of the weights that a converter would round are rounded."""
+        return False
+
+    def other_model(self, facts: Facts) -> str:
+        """How it is plainly of another model than the reference, if it is."""
+        return ""
+
+    def check_prompts(self, golden: Golden) -> None:
+        """Raises HarnessError for a prompt that the engine would not run."""
+
+    def notes(self, config: Mapping[str, Any]) -> list[str]:
+        """Where it departs from the reference's config in a way that changes no output."""
+        return []
+
+
+class ServedByUser(Artifact):
+    """An engine's artifact under a user's backend. Its weights are checked, and the rest is the backend's affair."""
+
+    def __init__(self, inner: Artifact) -> None:
+        self.path, self._inner = inner.path, inner
+
+    @property
+    def address(self) -> Address:
+        return self._inner.address
+
+    def weights(self) -> WeightSource | None:
+        # Reading weights back takes the reference, which an unrounded artifact can be judged without.
+        weights = self._inner.weights()
+        return weights if isinstance(weights, ChecksummedSource) or self._inner.dtypes("cpu") != ["float32"] else None
+
+    def non_finite(self) -> dict[str, int]:
+        return self._inner.non_finite()
+
+    def mixes_types(self) -> bool:
+        return self._inner.mixes_types()
+
+
+def open_address(address: Address) -> Artifact:
+    artifact: Artifact = pkgutil.resolve_name(address.opener)(Path(address.path))
+    return artifact
+
+
+def plain_difference(facts: Facts, *, task: str, width: int, vocabulary: Sequence[str]) -> str:
+    """`Artifact.other_model`, for one that states these three."""
+    if task != facts.task:
+        return f"it is of the kind {task}, and the reference is {facts.task}"
+    if width != facts.embedding_width:
+        return f"its width is {width}, and the reference's is {facts.embedding_width}"
+    alike = set(vocabulary_digests(vocabulary, facts.tokens)) & set(facts.vocabulary)
+    if alike or abs(len(vocabulary) - facts.tokens) <= facts.tokens // 100:
+        return ""
+    return f"it has another vocabulary, of {len(vocabulary):,} tokens against {facts.tokens:,}"

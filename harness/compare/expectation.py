@@ -1,0 +1,112 @@
+"""What one cell should give, how far from that it may be, and which link it tests."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.compare.limit import EXACT, FLOAT32_STEP, HALF_STEP, ROUNDED, STORED_ONLY, Limit, float32_limit
+from harness.compare.verdict import Link
+from harness.protocol import Loaded
+from harness.trace.golden import Beam, Golden, RoundingEffect
+from harness.trace.noise import SATURATED, Noise, stored_only
+from harness.trace.sketch import Floats
+from harness.wire.jobs import Rounding
+
+
+@dataclass(frozen=True)
+class SameWeights:
+    """The reference with the artifact's very weights. Their rounding is then no part of a cell's error."""
+
+    effect: RoundingEffect
+    limit: Limit
+    rounding: Rounding | None = None  # what gives the reference those weights, where that is known
+
+    def shifts(self, names: Sequence[str]) -> Floats:
+        return np.concatenate([self.effect.shifts[name] for name in names])
+
+
+@dataclass(frozen=True)
+class Expectation:
+    limit: Limit  # around the golden
+    same_weights: SameWeights | None = None
+    link: Link = Link.CONVERSION
+    inconclusive: str = ""  # why the limit is wider than this artifact deserves, so that keeping to it is no pass
+    notes: tuple[str, ...] = ()
+
+    @property
+    def golden(self) -> Golden:
+        return self.limit.golden
+
+    @property
+    def sharpest(self) -> Limit:
+        return self.same_weights.limit if self.same_weights else self.limit
+
+    @property
+    def beams(self) -> tuple[list[Beam], Limit]:
+        """The searches to expect, and the limit for their scores."""
+        if self.same_weights and self.same_weights.effect.beams is not None:
+            return self.same_weights.effect.beams, self.same_weights.limit
+        return self.golden.beams, self.limit
+
+
+@dataclass(frozen=True)
+class NoExpectation:
+    """The cell's numbers have nothing to be held to. Faults that need no limit still fail it."""
+
+    golden: Golden
+    reason: str
+    link: Link = Link.CONVERSION
+
+
+def expect(
+    golden: Golden,
+    stored: Sequence[Noise],
+    kernels: Noise | None = None,
+    *,
+    same_weights: RoundingEffect | None = None,
+    rounding: Rounding | None = None,
+    step: float = FLOAT32_STEP,
+) -> Expectation:
+    """`stored` is what rounding the weights adds, and `kernels` what computing in less than float32 does."""
+    floor, sharpest = golden.noise["float32"], float32_limit(golden)
+    # A checkpoint that is already in a precision loses nothing by being stored in it.
+    stored = [noise for noise in stored if noise.by_sequence.any()]
+    if kernels:
+        limit = Limit(golden, (floor, kernels, *stored), ROUNDED, step)
+        sharpest = Limit(golden, (floor, kernels), ROUNDED)
+    elif stored:
+        # Where storage moves the model less than float32's own rounding may, that must still fit.
+        limit = Limit(golden, (floor.scaled(EXACT.position / STORED_ONLY.position), *stored), STORED_ONLY)
+    else:
+        limit = sharpest
+    return Expectation(limit, SameWeights(same_weights, sharpest, rounding) if same_weights and stored else None)
+
+
+def noises_of(loaded: Loaded) -> tuple[str, list[str]]:
+    """The names of the noise of computing as the model does, and of storing its weights."""
+    stored = [stored_only(dtype) for dtype in loaded.stored if dtype not in ("float32", *loaded.computed.split("_"))]
+    return SATURATED if loaded.saturates else loaded.computed, stored
+
+
+def expect_by_types(
+    golden: Golden,
+    loaded: Loaded,
+    effects: Mapping[str, RoundingEffect | None],
+    same_weights: RoundingEffect | None = None,
+    rounding: Rounding | None = None,
+) -> Expectation | NoExpectation:
+    """From the types that the model says it is stored and computed in. `effects` is by the names of `noises_of`."""
+    computing, storing = noises_of(loaded)
+    measured = {name: effect for name, effect in effects.items() if effect}
+    if missing := [name for name in (*storing, computing) if name not in measured]:
+        what = missing[0].replace("stored_", "weights stored as ")
+        return NoExpectation(golden, f"the golden has no noise for {what}")
+    stored = [measured[name].noise for name in storing]
+    if loaded.computed != "float32":
+        step = HALF_STEP.get(loaded.computed.removeprefix("int8_"), FLOAT32_STEP)
+        return expect(golden, stored, measured[computing].noise, step=step)
+    # There is one way to round to a half precision, and there are many to int8.
+    if not same_weights and len(loaded.stored) == 1 and loaded.stored[0] in HALF_STEP and measured[storing[0]].shifts:
+        same_weights = measured[storing[0]]
+    return expect(golden, stored, same_weights=same_weights, rounding=rounding)

@@ -1,0 +1,62 @@
+"""A GGUF file as an artifact."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.artifact import Artifact, TokenizerSource, plain_difference
+from harness.engines.llama_cpp.file import FLOAT_TYPES, read_gguf
+from harness.engines.llama_cpp.settings import read_settings
+from harness.engines.llama_cpp.tensor_types import GgmlKernels
+from harness.engines.llama_cpp.weights import GgufWeights
+from harness.protocol import Loaded
+from harness.support.errors import HarnessError
+from harness.trace.golden import Facts
+from harness.weights.finite import count_non_finite
+
+
+class GgufModel(Artifact):
+    has_own_rounding = True
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, (file := read_gguf(path))
+        if (kind := file.metadata.get("general.type", "model")) != "model" or "token_embd.weight" not in file.tensors:
+            what = "has no token embeddings" if kind == "model" else f"is of the kind {kind!r}"
+            raise HarnessError(f"{path} {what}, and only whole text generators can be checked. Give the model's file.")
+        causal = file.metadata.get(f"{file.architecture}.attention.causal", True)
+        if not causal or "enc.output_norm.weight" in file.tensors:
+            raise HarnessError(f"{path} is a {file.architecture} model, and llama.cpp is checked only on decoders.")
+
+    def files(self) -> list[Path]:
+        return self._file.parts
+
+    def dtypes(self, device: str) -> list[str]:
+        return ["float32", self._file.production_dtype]
+
+    def contents(self) -> Loaded:
+        special = {} if (end := self._file.token("eos")) is None else {"end": end}
+        return Loaded(computed="", stored=self._file.stored, vocabulary=self._file.vocabulary, special_ids=special)
+
+    def tokenizers(self) -> list[TokenizerSource]:
+        return [TokenizerSource("harness.engines.llama_cpp.tokenizer:GgufTokenizer", self.path)]
+
+    def weights(self) -> GgufWeights:
+        return GgufWeights(self._file)
+
+    def kernels(self, options: Mapping[str, Any]) -> GgmlKernels:
+        return GgmlKernels(read_settings(options))
+
+    def non_finite(self) -> dict[str, int]:
+        floats = [tensor for tensor in self._file.tensors.values() if tensor.type in FLOAT_TYPES]
+        return {x.name: count for x in floats if (count := count_non_finite(x.content().ravel(), FLOAT_TYPES[x.type]))}
+
+    def other_model(self, facts: Facts) -> str:
+        width = self._file.tensors["token_embd.weight"].shape[-1]
+        return plain_difference(facts, task="decoder", width=width, vocabulary=self._file.vocabulary)
+
+    def notes(self, config: Mapping[str, Any]) -> list[str]:
+        key = f"{self._file.architecture}.context_length"
+        longest = config.get("max_position_embeddings") or config.get("n_positions")
+        if not longest or (length := self._file.metadata.get(key, longest)) >= longest:
+            return []
+        return [f"{key} is {length:,}, and the reference takes {longest:,} tokens. llama.cpp's tools default to it."]

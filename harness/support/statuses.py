@@ -1,3 +1,0 @@
-"""The exit statuses."""
-
-PASSED, FAILED, WRONG_CALL, INCOMPLETE = range(4)
