@@ -2,18 +2,22 @@ PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # A wheel's mpirun would shadow the system's, so it is installed only where there is none.
 SYSTEM_MPI := $(filter-out $(abspath $(BIN))/%,$(shell command -v mpirun))
 EXTRAS := dev$(if $(SYSTEM_MPI),,$(shell echo ,mpich))
 
-.PHONY: run test lint cases nightly install extras
+.PHONY: run test test-all lint cases nightly install extras
 
 run: install
 	$(BIN)/harness run flan-t5-small --ranks 2
 
 test: $(VENV)/assets/done
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(TESTS)
+	$(PYTEST) -m 'not slow' $(TESTS)
+
+test-all: $(VENV)/assets/done
+	$(PYTEST) -m slow $(TESTS)
 
 cases: install
 	$(BIN)/pytest cases/ --ranks 2 --frozen

@@ -18,8 +18,10 @@ SHARDED = {"tensor_parallel": True}
 
 PLAIN = LLAMA | {"attention_bias": False}
 GELU = PLAIN | {"vocab_size": 256, "intermediate_size": 96, "num_key_value_heads": 4, "hidden_act": "gelu"}
-WINDOWED = PLAIN | {"model_type": "mistral", "sliding_window": 8}
-WINDOWED.pop("attention_bias")
+WINDOWED = {key: LLAMA[key] for key in LLAMA if key != "attention_bias"} | {
+    "model_type": "mistral",
+    "sliding_window": 8,
+}
 GEMMA = PLAIN | {"model_type": "gemma", "head_dim": 16}
 TEXT = {"llama": LLAMA, "gpt2": GPT2, "t5": T5, "bart": BART}
 MODELS = TEXT | {"m2m": M2M, "bert": BERT, "whisper": WHISPER}
@@ -40,7 +42,14 @@ STORED = ("float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_b
 # By case and release: why today's result is the right one.
 _REHEARSED = "CTranslate2's tensor parallel was skipped without GPUs, and is now rehearsed"
 _ONE_TOKEN = "a prompt of one token gave no logits when the output was forced back, which was a false alarm"
-CORRECTED: dict[tuple[str, str], str] = {}
+_ROUNDED_TWICE = "weights that went through float16 into another float type were taken for other weights"
+CORRECTED: dict[tuple[str, str], str] = {
+    **{(f"ct2-{name}", FIRST): _REHEARSED for name in ("t5-sharded", "llama-sharded", "t5-declared")},
+    ("one-weight-off-by-0.01", FIRST): "the weights link finds the wrong weight, which int8's noise had hidden",
+    **{(f"{name}-{inputs}", SECOND): _ONE_TOKEN for name in ("llama", "gpt2") for inputs in ("short", "one-token")},
+    **{(name, SECOND): _ONE_TOKEN for name in ("gelu-declared", "gelu-declared-one-token")},
+    **{(f"loaded-as-float16-{x}", SECOND): _ROUNDED_TWICE for x in ("bfloat16", "int8_float32", "int8_bfloat16")},
+}
 
 
 @dataclass(frozen=True)

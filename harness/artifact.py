@@ -78,7 +78,7 @@ class Artifact:
         """Raises HarnessError for a prompt that the engine would not run."""
 
     def notes(self, config: Mapping[str, Any]) -> list[str]:
-        """Where it departs from the reference's config in a way that changes no output."""
+        """Notes on settings that differ from the reference's config and change no output."""
         return []
 
 

@@ -133,7 +133,7 @@ class Installation:
         return base
 
     def releases(self, index: Index, bounds: str = "") -> list[str]:
-        """Newest first."""
+        """The versions that can be installed, newest first."""
         return index.releases(self.package, bounds)
 
     def install_build(self, version: str) -> dict[str, str]:
@@ -190,5 +190,5 @@ class Engine:
         return Needs(TORCH_PROCESS + weights)
 
     def first_variant(self, shape: Shape) -> str:
-        """Its table in the case file that `init` writes."""
+        """The variant's table in the case file that `init` writes."""
         return ""

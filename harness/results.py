@@ -88,7 +88,7 @@ def check(reference: Location, converted: Location | None = None, **options: Any
 
 
 def load_results(path: Location) -> Results:
-    """From a report.json, or from its folder."""
+    """Reads a report.json, or the one in a folder."""
     return Results(model.load_report(Path(path)))
 
 

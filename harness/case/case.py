@@ -56,7 +56,7 @@ class Case:
 
     @property
     def import_paths(self) -> tuple[str, ...]:
-        """Where a user's backend is looked for."""
+        """The folders in which a user's backend is looked for."""
         return str(self.folder), str(Path.cwd())
 
     @property

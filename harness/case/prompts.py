@@ -140,7 +140,7 @@ def _rows(text: str, path: Path) -> Iterator[PromptRow]:
 
 
 def _delimiter(lines: list[str], start: int, path: Path) -> str:
-    """From the headings alone: prompts are full of commas and quotes."""
+    """The delimiter, judged by the headings alone: prompts are full of commas and quotes."""
     if stated := re.match(rf'"?sep=([{_DELIMITERS}])', lines[0], re.I):
         return stated[1]
     try:

@@ -85,7 +85,7 @@ def find_gpus() -> list[Gpu]:
 
 
 def _cards() -> dict[str, Gpu]:
-    """By the driver's own numbers. None where there is no driver."""
+    """The GPUs, by the driver's own numbers, or None where there is no driver."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:

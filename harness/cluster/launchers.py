@@ -60,7 +60,7 @@ class Launcher:
         return command
 
     def nested_variables(self, env: Mapping[str, str], hosts: Sequence[str]) -> dict[str, str]:
-        """For an Open MPI job that one of our ranks starts."""
+        """The variables for an Open MPI job that one of our ranks starts."""
         defaults = {"OMPI_MCA_mpi_yield_when_idle": "1"}  # or a waiting rank spins on the core that another needs
         if len(set(hosts)) == 1:
             defaults["OMPI_MCA_btl"] = "^tcp"  # one host needs no listener

@@ -53,7 +53,7 @@ class Cluster:
 
     @property
     def gpus_of_one_launcher(self) -> int:
-        """For a job whose workers one rank starts: on a host, they all see that rank's GPUs."""
+        """The GPUs of a job that one rank starts: on a host, its workers all see that rank's GPUs."""
         return sum(min(len(host.ranks), len(host.gpus)) for host in self.hosts if not host.partitioned)
 
     def holds(self, ranks: int, memory: int) -> bool:

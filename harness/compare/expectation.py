@@ -96,7 +96,7 @@ def expect_by_types(
     same_weights: RoundingEffect | None = None,
     rounding: Rounding | None = None,
 ) -> Expectation | NoExpectation:
-    """From the types that the model says it is stored and computed in. `effects` is by the names of `noises_of`."""
+    """The expectation for the types that the model is stored and computed in. `noises_of` names the `effects`."""
     computing, storing = noises_of(loaded)
     measured = {name: effect for name, effect in effects.items() if effect}
     if missing := [name for name in (*storing, computing) if name not in measured]:

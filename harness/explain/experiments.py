@@ -110,7 +110,7 @@ async def _outputs(subject: Subject, ranks: int, entry: str) -> list[tuple[list[
 
 
 def _distance(part: Floats, whole: Floats, rank: int, ranks: int) -> float | None:
-    """From the whole output, or from this rank's share of it. None where the shapes are neither."""
+    """A rank's distance from the whole output, or from its share of that. None where the shape fits neither."""
     if part.ndim != whole.ndim:
         return None
     split = [axis for axis in range(whole.ndim) if part.shape[axis] != whole.shape[axis]]

@@ -26,7 +26,7 @@ class Environment:
 
     @property
     def identity(self) -> str:
-        """Its part in the key of a cached result."""
+        """The environment's part in the key of a cached result."""
         return digest([[Path(overlay).name for overlay in self.overlays], self.versions, self.variables, self.build])
 
     def confirm(self, imported: dict[str, str]) -> None:

@@ -67,7 +67,7 @@ class Index:
         return path
 
     def releases(self, package: str, bounds: str = "") -> list[str]:
-        """Newest first, and only those that have a wheel for this Python."""
+        """The releases that have a wheel for this Python, newest first."""
         finder = self._finder(only_binary=[":all:"])
         try:
             found = {Version(each.version) for each in finder.find_all_packages(package) if each.version}

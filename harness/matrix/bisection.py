@@ -43,7 +43,7 @@ def first_change(releases: Sequence[str], test: Callable[[str], State | None]) -
 
 
 def carrier(before: State, after: State, new_runtime: State | None, new_converter: State | None) -> str:
-    """From the two crossed pairs: only the runtime new, and only the converter new."""
+    """The role that carries the change, told from two crossed pairs: a new runtime, and a new converter."""
     by_runtime = new_runtime == after or new_converter == before
     by_converter = new_converter == after or new_runtime == before
     if by_runtime != by_converter:

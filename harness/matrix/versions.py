@@ -97,7 +97,7 @@ def parse_vary(options: Sequence[str]) -> Axes:
 
 
 def releases_of(package: str, index: Index, bounds: str = "") -> list[str]:
-    """Newest first."""
+    """A package's releases, newest first."""
     return registry.installation_of(package).releases(index, bounds)
 
 

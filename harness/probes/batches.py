@@ -16,7 +16,7 @@ S = TypeVar("S", bound=Input)
 
 
 def batches(sequences: Sequence[S], width: int) -> Iterator[list[S]]:
-    """In the given order, so that lengths mix; never one row where there are two."""
+    """Batches in the given order, so that lengths mix. A batch has two rows or more where it can."""
     batch: list[S] = []
     for sequence in sequences:
         longest = max(len(row.prompt) + len(row.target) for row in (*batch, sequence))

@@ -103,7 +103,7 @@ class BackendClient:
         return taken
 
     def by_group(self, items: Sequence[I]) -> Iterator[tuple[I, Floats]]:
-        """As the reference is run. Long inputs go alone: some kinds of RoPE change with a batch's longest row."""
+        """The answers, a group at a time. Long inputs go alone: some kinds of RoPE depend on a batch's length."""
         for group in dict.fromkeys(item.group for item in items):
             own = [item for item in items if item.group == group]
             for batch in [[item] for item in own] if group == "long" else self.batches(own):

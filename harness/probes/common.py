@@ -96,7 +96,7 @@ class Probes:
         return ProbeRun(outputs=checked)
 
     def _forcible(self, output: Output) -> list[int]:
-        """Up to the limit or the model's end token. What goes past either is a fault of stopping."""
+        """The tokens up to the limit or the model's end token. What goes past either is a fault of stopping."""
         ends = [step + 1 for step, token in enumerate(output.tokens) if token in self._golden.facts.end_ids]
         return output.tokens[: min([output.limit, *ends])]
 

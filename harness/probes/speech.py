@@ -56,7 +56,7 @@ class SpeechProbes(Probes):
         return self._with_own_logits(entries, outputs)
 
     def _rivals(self, entry: Entry, step: int, logits: Floats) -> Floats:
-        """Only those that Whisper's rules are sure to allow: words against a word, later times against a time."""
+        """The logits that Whisper's rules are sure to allow: words against a word, later times against a time."""
         settings, end, token = self._golden.facts.settings, self._golden.facts.end_ids[0], entry.target[step]
         first_time = self._text[0].prompt[-1] + 1  # the text entries' prompts end in <|notimestamps|>
         if token >= first_time and entry.prompt[-1] != first_time - 1:

@@ -24,7 +24,7 @@ class TextProbes(Probes):
             yield "production", lambda: ProbeRun(outputs=self._generate(self._text, search))
 
     def _stopping(self) -> ProbeRun:
-        """Alone, at each kind of stop: the model's own, a short limit, and a token that will come."""
+        """Tries each kind of stop on one request: the model's own, a short limit, and a token that will come."""
         shortest = min(self._text, key=lambda entry: len(entry.target))
         longest = max(self._text, key=lambda entry: len(entry.target))
         runs = [

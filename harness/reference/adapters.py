@@ -12,7 +12,7 @@ from harness.wire.failures import describe_error
 
 
 def merge(base: Path, adapter: Path, destination: Path) -> None:
-    """In the base's own dtype, as `merge_and_unload` does for its users."""
+    """Merges the adapter in the base's own dtype, as `merge_and_unload` does for its users."""
     config = architecture.config_in(str(base))
     own = getattr(transformers, (config.architectures or [""])[0], None) or architecture.auto_class(config)
     try:

@@ -71,7 +71,7 @@ def task_of(config: Any) -> str:
 
 
 def head_of(config: Any) -> str:
-    """Of an encoder that was trained for a task. A head of pre-training is no part of what users run."""
+    """The kind of head that an encoder was trained with. One for pre-training is no part of what users run."""
     named = re.search(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$", (config.architectures or [""])[0])
     return named[1] if named and task_of(config) == "encoder" else ""
 

@@ -21,7 +21,7 @@ from harness.trace.sketch import Floats
 
 
 class ModelTask:
-    """Each has those methods of a backend that its task's probes call."""
+    """A task's part of the backend: the methods that its probes call."""
 
     modes: tuple[str, ...] = ("forward",)
 
@@ -105,7 +105,7 @@ class _Generating(ModelTask):
         return result.sequences[:, given.shape[1] :].tolist(), result
 
     def _stepwise(self, requests: Sequence[Request]) -> Iterator[Any]:
-        """Through `generate` itself, with its cache and its padding, forced along the targets."""
+        """Gets the logits from `generate` itself, with its cache and its padding, forced along the targets."""
         targets, steps = self._padded([request.target for request in requests])["input_ids"], []
 
         def force(_: Any, scores: Any) -> Any:

@@ -31,7 +31,7 @@ def record_error(message: str, folder: Path) -> None:
 
 @contextlib.contextmanager
 def superseding(folder: Path) -> Iterator[None]:
-    """For a run that starts from Python. The command does the same, sooner."""
+    """Sets the earlier report aside for a run that starts from Python. The command does that sooner."""
     supersede(folder)
     try:
         yield

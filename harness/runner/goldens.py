@@ -26,7 +26,7 @@ class GoldenFile:
 
     @property
     def destination(self) -> Path:
-        """Where a recording goes. Nothing is written into the package."""
+        """The path that a recording is written to. It is never in the package."""
         case = self._reference.case
         own = case.has_file and not case.packaged
         folder = self._settings.goldens or (case.folder.parent / "goldens" if own else cache.root() / "goldens")

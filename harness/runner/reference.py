@@ -166,7 +166,7 @@ class Reference:
         await self.once(f"fetch {weights}", fetch)
 
     async def _check_quantizer(self) -> None:
-        """Before the download: a quantized checkpoint may need a package that is not installed."""
+        """Refuses a quantized checkpoint whose package is not installed, before it is downloaded."""
         await self._fetch(weights=False)
         if quantization := (await self.config()).get("quantization_config"):
             async with self.pool.run(self.task(jobs.CheckQuantizer(config=quantization), "describing")) as outcome:

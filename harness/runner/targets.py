@@ -38,7 +38,7 @@ class Target:
         return Needs()
 
     def environment(self, libraries: Libraries) -> Environment:
-        """Where it is made, and where transformers tokenizes for it."""
+        """The environment that makes the target, and whose transformers tokenizes for it."""
         return libraries.for_converting(self.variant)
 
     def versions(self, libraries: Libraries) -> dict[str, str]:

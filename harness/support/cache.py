@@ -39,7 +39,7 @@ def own_version() -> str:
 
 
 def has(path: Path) -> bool:
-    """Also marks the entry as used, which is what pruning goes by."""
+    """Whether the entry exists. Asking marks it as used, which is what pruning goes by."""
     if found := path.exists():
         os.utime(path)
     return found
@@ -47,7 +47,7 @@ def has(path: Path) -> bool:
 
 @contextlib.contextmanager
 def work_folder() -> Iterator[Path]:
-    """Inside the cache, so that what is made in it is published by a rename."""
+    """A scratch folder inside the cache, so that what is made in it is published by a rename."""
     try:
         (root() / "work").mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}@{socket.gethostname()}@", dir=root() / "work"))

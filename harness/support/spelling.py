@@ -35,7 +35,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """For names and reasons, none of which may start a line of its own."""
+    """The text with its line breaks shown as text, so that a name or a reason cannot start a line of its own."""
     return re.sub("[\n\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), printable(text))
 
 

@@ -24,12 +24,12 @@ def load_tokenizer(path: str) -> Any:
 
 
 def vocabulary_of(tokenizer: Any) -> list[str]:
-    """Of the model's output."""
+    """The tokens of the model's output, in the order of their ids."""
     return _in_order(tokenizer.target_encoder if _has_two_vocabularies(tokenizer) else tokenizer.get_vocab())
 
 
 def source_vocabulary_of(tokenizer: Any) -> list[str]:
-    """Empty where input shares the output's."""
+    """The tokens of the model's input. The list is empty where one vocabulary serves both sides."""
     return _in_order(tokenizer.get_vocab()) if _has_two_vocabularies(tokenizer) else []
 
 

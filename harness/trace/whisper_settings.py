@@ -19,7 +19,7 @@ def comparable(
     suppressed: Sequence[int],
     suppressed_first: Sequence[int],
 ) -> dict[str, Any]:
-    """None: not known, and so not compared."""
+    """Whisper's settings in one form for both sides. One that is given as None is unknown, and is left out."""
     if END not in vocabulary or NO_TIMESTAMPS not in vocabulary:
         return {}  # the audit of the vocabulary says so
     settings = {

@@ -23,7 +23,7 @@ def count_non_finite(content: NDArray[np.uint8], dtype: str) -> int:
 
 
 def non_finite_in_safetensors(path: Path) -> dict[str, int]:
-    """In a file, or in all those of a folder."""
+    """The count of non-finite values by tensor, in a file or in all the files of a folder."""
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path] if path.suffix == ".safetensors" else []
     return {name: count for file in files for name, count in _counts(file) if count}
 

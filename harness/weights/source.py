@@ -37,7 +37,7 @@ class Tensor:
 class WeightSource:
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        """By name; tied names give one object. Raises `Unsupported` for a scheme that cannot be read."""
+        """The tensors by name. Tied names give one object. Raises `Unsupported` for a scheme that cannot be read."""
         raise NotImplementedError
 
     def candidates(self, wanted: Tensor, config: Any) -> Iterator[Tensor]:
@@ -49,12 +49,12 @@ class ChecksummedSource(WeightSource):
     """A source that is stored in the types that goldens have checksums for. It is judged without the reference."""
 
     def checksums(self, tensor: Tensor) -> Checksums:
-        """One for each row, of its bytes as they are stored."""
+        """A checksum of each row's bytes, as they are stored."""
         raise NotImplementedError
 
 
 class RoundedSource(WeightSource):
-    """Those tensors of another source that are given a type, as that type rounds them."""
+    """Another source's tensors, each rounded to the type that `type_of` gives it. One with no type is left out."""
 
     def __init__(self, source: WeightSource, type_of: Callable[[Tensor], TensorType | None]) -> None:
         self._source, self._type_of = source, type_of

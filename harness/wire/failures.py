@@ -21,7 +21,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """By the system's own words, as libraries wrap the OSError in errors of their own."""
+    """Looks for the system's own words, as libraries wrap the OSError in errors of their own."""
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 

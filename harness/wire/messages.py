@@ -44,7 +44,7 @@ class Context:
             print(stage, file=file)
 
     def share_done(self, share: float) -> None:
-        """Of the whole job, from 0 to 1, by which the display says how long is left."""
+        """Reports the share of the job that is done, from 0 to 1. The display works out the time left from it."""
         self.progress(f"{SHARE}{share:.3f}")
 
     def gather(self, name: str, value: Any, seconds: float = math.inf) -> list[Any] | None:

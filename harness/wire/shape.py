@@ -12,7 +12,7 @@ CUDA_CONTEXT = 600 << 20
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes, and for one rank."""
+    """The memory and disk that one rank needs, in bytes."""
 
     host: int = 0
     device: int = 0

@@ -54,7 +54,7 @@ def main(folder: Path) -> NoReturn:
 
 
 def imported_versions(packages: Iterable[str] = ()) -> dict[str, str]:
-    """Of the reference's libraries and of these packages, where this process has imported them."""
+    """The versions of the reference's libraries and of these packages, as far as this process has imported them."""
     versions = {}
     for package in dict.fromkeys([*packages, *_LIBRARIES]):
         module = sys.modules.get(name := package.replace("-", "_"))

@@ -18,7 +18,7 @@ def usable(planned: int) -> int:
 
 
 def stolen_share(stat: str) -> float:
-    """Of the time since boot for which a virtual machine had work: how much its host gave to other guests."""
+    """The share of a virtual machine's busy time since boot that its host gave to other guests."""
     user, nice, system, _, _, _, _, stolen = map(int, stat.split()[1:9])
     return stolen / max(user + nice + system + stolen, 1)
 

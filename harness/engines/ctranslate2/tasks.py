@@ -33,7 +33,7 @@ _UNSUPPRESSED: dict[str, Any] = {"suppress_blank": False, "suppress_tokens": []}
 
 
 class EngineTask:
-    """Each has those methods of a backend that its task's probes call."""
+    """A task's part of the backend: the methods that its probes call."""
 
     engine: Any  # the class; None where this release lacks it
     method: str  # the one that takes the `decode` table

@@ -94,7 +94,7 @@ class LlamaCpp:
         return context.decode(items), step
 
     def _context(self, tokens: int) -> LlamaContext:
-        """Empty, and used again while it is large enough, as a server's is."""
+        """An empty context. It is used again while it is large enough, as a server's is."""
         context: LlamaContext | None = getattr(self._of_thread, "context", None)
         if context and context.tokens >= tokens:
             context.forget()

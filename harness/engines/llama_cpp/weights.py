@@ -61,7 +61,7 @@ class GgufWeights(WeightSource):
 
 
 def _other_orders(tensor: Tensor, config: Any) -> Iterator[Ids]:
-    """For each of the reference's rows, which of the file's it may be."""
+    """The other orders that a converter may have given the rows: for each of the reference's, the file's."""
     heads, count, rows = getattr(config, "num_attention_heads", 1), tensor.rows, np.arange(tensor.rows)
     for groups in {heads, getattr(config, "num_key_value_heads", None) or 1, getattr(config, "num_kv_heads", 1)}:
         if (".attn_q." in tensor.name or ".attn_k." in tensor.name) and count % (2 * groups) == 0:

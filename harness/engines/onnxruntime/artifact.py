@@ -28,7 +28,7 @@ class Export(Artifact):
 
     @property
     def graphs(self) -> list[Graph]:
-        """They are not kept, as a graph may hold all of its weights."""
+        """The graphs. They are not kept, as one may hold all of its weights."""
         return [read_graph(path) for path in self.layout.graphs]
 
     @property

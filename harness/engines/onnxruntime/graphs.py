@@ -59,7 +59,7 @@ class Graph:
 
 
 def subgraphs(graph: Any) -> Iterator[Any]:
-    """With the branches of each If: a merged decoder has one for the first pass, and one for the others."""
+    """The graph and each If's branches: a merged decoder has one for the first pass, and one for the others."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:

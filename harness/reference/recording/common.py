@@ -48,7 +48,7 @@ class Recording:
         """Whatever can be refused, or has to be known, before the weights are loaded."""
 
     def inputs(self, client: BackendClient) -> list[Input]:
-        """Each group's together."""
+        """The inputs to record, group by group."""
         raise NotImplementedError
 
     def width(self, outputs: int, inputs: list[Input]) -> int:

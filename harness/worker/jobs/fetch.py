@@ -175,7 +175,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _shards(folder: Path, name: str) -> list[str]:
-    """They may have any names, so only the index knows them."""
+    """The files that a sharded checkpoint's index lists. They may have any names."""
     index = folder / f"{name}.index.json"
     return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else []
 

@@ -112,7 +112,7 @@ def _tensors(model: Any, config: dict[str, Any], special: dict[str, int], seed: 
 
 
 def _write_weights(folder: Path, tensors: Iterator[tuple[str, Any]], context: Context) -> None:
-    """In shards, so that memory does not grow with the model."""
+    """Writes the tensors in shards, so that memory does not grow with the model."""
     shard: dict[str, Any] = {}
     files: dict[str, str] = {}
 

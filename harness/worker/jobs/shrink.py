@@ -47,7 +47,7 @@ class _Trial:
         self.raised = ""  # the kind of exception that the engine last raised
 
     def error(self, batch: Sequence[Input], row: int = 0) -> float:
-        """Of one row, over whole logits."""
+        """The error of one row of the batch, over whole logits."""
         ((item, expected),) = self._reference.answers([batch[row]], "forward")
         try:
             _, actual = list(self.engine.answers(batch, self._mode))[row]
