@@ -18,10 +18,7 @@ SHARDED = {"tensor_parallel": True}
 
 PLAIN = LLAMA | {"attention_bias": False}
 GELU = PLAIN | {"vocab_size": 256, "intermediate_size": 96, "num_key_value_heads": 4, "hidden_act": "gelu"}
-WINDOWED = {key: LLAMA[key] for key in LLAMA if key != "attention_bias"} | {
-    "model_type": "mistral",
-    "sliding_window": 8,
-}
+WINDOWED = {key: x for key, x in LLAMA.items() if "bias" not in key} | {"model_type": "mistral", "sliding_window": 8}
 GEMMA = PLAIN | {"model_type": "gemma", "head_dim": 16}
 TEXT = {"llama": LLAMA, "gpt2": GPT2, "t5": T5, "bart": BART}
 MODELS = TEXT | {"m2m": M2M, "bert": BERT, "whisper": WHISPER}

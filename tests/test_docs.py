@@ -21,6 +21,7 @@ def test_each_command_parses(words):
     assert command.make_context(words[0], words[1:]).args == []
 
 
+@pytest.mark.slow
 def test_those_that_need_no_download_and_no_file_of_the_readers_run(command):
     runnable = [words for words in COMMANDS if "tiny-llama" in words or words[0] == "report"]
     assert len(runnable) > 2

@@ -7,10 +7,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from tests.conftest import ROOT
 from tests.models import LLAMA
 
 
+@pytest.mark.slow
 def test_the_wheel_as_a_newcomer_meets_it(tmp_path, folders):
     venv, project = tmp_path / "venv", tmp_path / "my project"
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -50,6 +50,7 @@ def test_the_tests_do_not_import_the_benchmarks():
     assert [path for path in (ROOT / "tests").rglob("*.py") if imports.search(path.read_text())] == []
 
 
+@pytest.mark.slow
 def test_the_comparators_tests_run_without_torch(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
     line = [

@@ -48,6 +48,7 @@ def test_the_first_releases_program_cases_goldens_and_backend_work_unchanged(tmp
 @pytest.mark.parametrize(
     "extras", [[], pytest.param(["gguf", "onnx"], marks=needs("llama.cpp", "onnxruntime"))], ids=len
 )
+@pytest.mark.slow
 def test_the_second_releases_program_cases_goldens_report_and_backend_work_unchanged(tmp_path, extras):
     project = shutil.copytree(FORMATS / "release-2", tmp_path / "project")
     done = subprocess.run([sys.executable, "program.py", *extras], cwd=project, capture_output=True, text=True)

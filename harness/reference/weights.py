@@ -60,13 +60,17 @@ class Slot:
 class ModelWeights(WeightSource):
     """A tensor that is tied to others goes by the first of its names."""
 
-    def __init__(self, model: Any, *, buffers: bool = True) -> None:
-        self.slots = {slot.name: slot for slot in _slots(model) if buffers or slot.is_parameter}
+    def __init__(self, model: Any) -> None:
+        self.slots = {slot.name: slot for slot in _slots(model)}
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         first: dict[int, Tensor] = {}
         return {name: first.setdefault(id(slot.weight), _tensor(slot)) for name, slot in self.slots.items()}
+
+    def untied_parameters(self) -> dict[str, Tensor]:
+        """An artifact may round a tied tensor in one way as the embedding, and in another as the output layer."""
+        return {name: _tensor(slot) for name, slot in self.slots.items() if slot.is_parameter}
 
 
 @contextlib.contextmanager

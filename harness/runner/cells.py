@@ -23,7 +23,7 @@ from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
 from harness.runner.remarks import apply_known_faults
-from harness.runner.results import Results, add_measurements, add_outputs
+from harness.runner.results import ResultMaker, add_measurements, add_outputs
 from harness.runner.targets import ConversionFailed, Target
 from harness.runner.tokenizers import check_tokenizers
 from harness.support import cache
@@ -41,7 +41,7 @@ T = TypeVar("T")
 class CaseRun:
     def __init__(self, prepared: Prepared, settings: Settings, libraries: Libraries) -> None:
         self.prepared, self.case, self.settings, self.libraries = prepared, prepared.reference.case, settings, libraries
-        self.pool, self.results = prepared.reference.pool, Results(prepared, settings, libraries)
+        self.pool, self.results = prepared.reference.pool, ResultMaker(prepared, settings, libraries)
         self.expectations: dict[CellKey, Expectation | NoExpectation] = {}  # of the cells that have been judged
         self._tasks: dict[CellKey, asyncio.Task[CellResult]] = {}
 

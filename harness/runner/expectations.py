@@ -68,7 +68,7 @@ async def _expectation(cell: LoadedCell) -> Expectation | NoExpectation:
         return await _by_recipe(cell, inspection.recipe)
 
     effects, notes = await _effects(cell), []
-    if inspection.was_checked and cell.rounded_types and cell.computes_exactly:
+    if inspection.finding and cell.rounded_types and cell.computes_exactly:
         effects = {name: effect and RoundingEffect(effect.noise) for name, effect in effects.items()}
         notes.append(_NO_RECIPE)
     if inspection.golden_lacks_checksums and cell.rounded_types:

@@ -26,7 +26,7 @@ from harness.wire.messages import Failure, FailureKind
 _INTERFACE_ERRORS = ("AttributeError", "ImportError", "KeyError", "TypeError", "ValueError")
 
 
-class Results:
+class ResultMaker:
     """Makes the results of one case's cells, under one set of libraries."""
 
     def __init__(self, prepared: Prepared, settings: Settings, libraries: Libraries) -> None:

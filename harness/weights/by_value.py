@@ -24,8 +24,8 @@ _SMALLEST_ROW = 0.1  # of the median row's norm: a dead row may be rounded to no
 class PairedSource(WeightSource):
     """An artifact's tensors, under the reference's names and laid out as the reference's."""
 
-    def __init__(self, reference: WeightSource, artifact: WeightSource, config: Any) -> None:
-        self._reference = reference.tensors
+    def __init__(self, reference: Mapping[str, Tensor], artifact: WeightSource, config: Any) -> None:
+        self._reference = reference
         self._copies = {name: _copies(x, artifact.candidates(x, config)) for name, x in self._reference.items()}
 
     @cached_property

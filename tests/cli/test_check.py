@@ -48,6 +48,7 @@ def test_a_sound_conversion_passes(check, command, folders):
     assert set(report["cells"][0]["versions"]) == {"ctranslate2", "numpy"}
 
 
+@pytest.mark.slow
 def test_a_nan_weight_is_degenerate(check, folders, tmp_path):
     plant_nan(shutil.copytree(folders({"model": MODEL})[1], tmp_path / "nan"))
     done, report = check("nan")
@@ -57,6 +58,7 @@ def test_a_nan_weight_is_degenerate(check, folders, tmp_path):
     assert "Again: harness check google/flan-t5-small nan --prompts 'two prompts.txt' --dtypes float32" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check, call, pool, settings):
     old = Libraries(converter=environment_with([Pin("ctranslate2", "4.8.5")], Index(ASSETS / "wheels")))
     done, report = check(pool.wait(artifact_of({"model": MODEL}, {"backend": "ctranslate2"}, pool, settings, old))[1])

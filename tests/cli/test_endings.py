@@ -85,6 +85,7 @@ def test_off_linux_help_works_and_a_run_is_one_line():
 
 
 @pytest.mark.parametrize("broken", [{"path": "gone"}, {"pth": "x"}], ids=["when it runs", "when it is collected"])
+@pytest.mark.slow
 def test_under_pytest_a_broken_case_fails_the_report_too(command, earlier, tmp_path, broken):
     write_case(tmp_path, "broken", reference={"architecture": LLAMA}, variants={"x": CT2 | broken})
     write_case(tmp_path, "sound", reference={"architecture": LLAMA}, variants={"x": CT2})
@@ -105,6 +106,7 @@ def test_under_pytest_a_broken_case_fails_the_report_too(command, earlier, tmp_p
     ],
     ids=["does not import", "segfaults in its converter", "raises in its converter"],
 )
+@pytest.mark.slow
 def test_a_release_that_installs_and_then_breaks_is_a_crash(call, tmp_path, module, code):
     (sound,) = (ASSETS / "wheels").glob("ctranslate2-4.8.5-*")
     with zipfile.ZipFile(sound) as source, zipfile.ZipFile(tmp_path / sound.name, "w") as broken:

@@ -71,6 +71,7 @@ def test_no_mpi_is_one_message_and_one_rank_needs_none(monkeypatch):
     assert "mpi4py.MPI" not in sys.modules
 
 
+@pytest.mark.slow
 def test_doctor_finds_a_missing_mpi_library(command):
     healthy = command("doctor")
     assert (healthy.returncode, "starts 2 ranks that see each other" in healthy.stdout) == (0, True)
@@ -78,6 +79,7 @@ def test_doctor_finds_a_missing_mpi_library(command):
     assert (broken.returncode, "mpi4py finds no MPI library. Install" in broken.stdout) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_backend_that_calls_mpi_init_gets_a_world_of_its_own(run):
     own = {"backend": "tests.planted.own_mpi:OwnMpi", "tensor_parallel": True, "own_mpi": True}
     report = run(T5, {"x": own, "dying": own | {"load": {"dies": 1}}}, ranks=2)
@@ -86,6 +88,7 @@ def test_a_backend_that_calls_mpi_init_gets_a_world_of_its_own(run):
     assert "rank 1 exited with status 7" in report.cells[3].reason
 
 
+@pytest.mark.slow
 def test_workers_are_not_held_to_the_core_that_open_mpi_bound_their_rank_to(command, tmp_path):
     variants = {"x": {"backend": "tests.planted.own_mpi:SaysWhereItRuns", "tensor_parallel": True, "own_mpi": True}}
     write_case(tmp_path, "x", reference={"architecture": T5}, variants=variants)
@@ -123,6 +126,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
+@pytest.mark.slow
 def test_a_case_runs_across_two_hosts(command, tmp_path, two_hosts):
     remote = tmp_path / "remote"
     remote.write_text(

@@ -85,6 +85,7 @@ def test_a_cgroups_limits_count(tmp_path, monkeypatch, limit, used):
     assert (host.this_rank().memory, len(host.this_rank().cpus)) == (4_000_000, 1)
 
 
+@pytest.mark.slow
 def test_memory_as_a_regression(run):
     sharded = {"backend": "transformers", "tensor_parallel": True, "dtypes": "bfloat16"}
     staging = sharded | {"backend": "tests.planted.shards:CopiesBeforeItShards", "dtypes": "float32"}
@@ -103,6 +104,7 @@ def test_memory_as_a_regression(run):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+@pytest.mark.slow
 def test_an_ended_parent_leaves_no_worker_and_keeps_its_results(tmp_path, ending):
     pids = tmp_path / "pids"
     variants = {"first": {"backend": "ctranslate2"}, "stuck": accident("Sleeps", load={"pids": str(pids)})}

@@ -21,6 +21,7 @@ def broken_rules(pool, settings):
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5, BERT, WHISPER], ids=lambda model: model["model_type"])
+@pytest.mark.slow
 def test_every_engine_keeps_to_the_protocol(broken_rules, model):
     task = {"llama": "decoder", "t5": "encoder-decoder", "bert": "encoder", "whisper": "speech"}[model["model_type"]]
     engines = [

@@ -57,6 +57,7 @@ def test_its_own_quantized_type_gets_the_weights_link_and_a_sharp_graph(installe
     assert (graph.verdict, graph.link) == ("drift", "graph")
 
 
+@pytest.mark.slow
 def test_it_converts_in_a_matrix_conforms_and_is_explained(installed, command, tmp_path):
     model, variants = GPT2 | {"activation_function": "relu"}, {"x": {"backend": "numpy-gpt", "convert": INT5}}
     write_case(tmp_path, "relu", reference={"architecture": model}, inputs=INPUTS, variants=variants)

@@ -35,6 +35,7 @@ def reproduce(explanation):
         ("fault-mistral-window", "starts at a length of 10 tokens, just past the sliding window of 8", 20),
     ],
 )
+@pytest.mark.slow
 def test_a_known_fault_gets_its_cause_and_a_reproducer(explained, case, cause, tokens):
     explanation = explained(find_case(case))
     (found,) = explanation.causes
@@ -72,6 +73,7 @@ def test_a_planted_fault_gets_its_causes_and_no_other(explained, fault, causes):
 @pytest.mark.parametrize(
     "fault", ["spoilt by a long request", "Whisper's positions shifted", "the pooler's bias dropped"]
 )
+@pytest.mark.slow
 def test_reproducers_of_state_speech_and_encoders(explained, fault):
     assert reproduce(explained(fault)) == (1, "FAULT")
 
@@ -89,6 +91,7 @@ def test_a_nan_weight_comes_first_and_its_reproducer_passes_once_it_is_mended(ex
         shutil.copytree(folders(T5)[1], folder, dirs_exist_ok=True)
 
 
+@pytest.mark.slow
 def test_the_first_heads_bias_is_found_by_module_and_rank(explained):
     explanation = explained("the first heads' position bias")
     (cause,) = explanation.causes
@@ -97,6 +100,7 @@ def test_the_first_heads_bias_is_found_by_module_and_rank(explained):
     assert reproduce(explanation) == (1, "FAULT")
 
 
+@pytest.mark.slow
 def test_the_reproducer_of_a_plan_needs_only_transformers(explained):
     explanation = explained(find_case("fault-llama-unit-plan"))
     assert "harness" not in explanation.reproducer.read_text()

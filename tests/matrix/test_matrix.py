@@ -36,6 +36,7 @@ def matrix(pool, settings):
     return run
 
 
+@pytest.mark.slow
 def test_a_historical_fault_in_the_matrix_and_by_bisection(call, tmp_path):
     common = ("--vary", "transformers=4.57.6", "--wheels", WHEELS, "--frozen")
     line = ("matrix", SCALED_ROPE, "--vary", "ctranslate2=4.6.3,4.7.0,4.7.99", *common)
@@ -75,6 +76,7 @@ def test_a_pair_that_cannot_convert_is_no_verdict_and_the_rest_go_on(matrix):
 
 
 @pytest.mark.parametrize("since", ["nothing has changed", "the harness has changed", "a user's backend may have"])
+@pytest.mark.slow
 def test_an_interrupted_matrix_goes_on_where_it_stopped(matrix, settings, monkeypatch, since):
     served = {"backend": "tests.planted.engines:Engine", "dtypes": ["float32", "bfloat16"]} if "user" in since else {}
     case, vary = case_of(LLAMA, **{"dtypes": ["float32", "int8"]} | served), f"numpy={np.__version__}"
@@ -107,6 +109,7 @@ def test_another_version_than_was_asked_for_is_an_error(run):
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5], ids=["llama", "t5"])
+@pytest.mark.slow
 def test_transformers_4_seeds_the_same_weights_and_matches_the_golden(pool, folders, matrix, model):
     older = environment_with([Pin("transformers", "4.57.6")], Index(WHEELS))
     reference = Reference(case_of(model), pool, Settings(), miniature=False)
@@ -171,7 +174,7 @@ def test_only_names_and_versions_reach_the_installer(vary):
 
 def test_each_release_gets_its_own_cuda_libraries():
     def cuda_libraries(version):
-        return registry.find("ctranslate2").cuda_requirements({"ctranslate2": version})
+        return registry.find("ctranslate2").installation.cuda_requirements(version)
 
     assert cuda_libraries("3.24.0") == ["nvidia-cublas-cu11", "nvidia-cudnn-cu11==8.*"]
     assert cuda_libraries("4.2.1") == ["nvidia-cublas-cu12", "nvidia-cudnn-cu12==8.*", "nvidia-nccl-cu12"]

@@ -28,7 +28,7 @@ class Accident(Transformers):
         self.calls += 1
         if self.unlucky and self.calls == 2:
             self.happen()
-        return super().logits(requests, mode)
+        return self.task.logits(requests, mode)
 
 
 class Killed(Accident):

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from harness.install.environment import environment_of
 from harness.support import cache
 from tests.helpers import artifact_of, eventually, write_case
@@ -13,6 +15,7 @@ from tests.planted.checkpoints import edited_checkpoint
 CT2 = {"backend": "ctranslate2"}
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_share_the_cache_with_one_that_was_killed_while_converting(tmp_path):
     write_case(tmp_path, "x", reference={"architecture": LLAMA}, inputs={"max_new_tokens": 2}, variants={"x": CT2})
 

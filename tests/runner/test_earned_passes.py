@@ -46,6 +46,7 @@ def served(backend, folder, **load):
 
 
 @pytest.mark.parametrize("task", METHODS)
+@pytest.mark.slow
 def test_a_backend_with_one_bad_method_never_passes_in_silence(run, folders, task):
     model, methods = METHODS[task]
     slips = [(method, slip) for method in methods for slip in SLIPS] + [("describe", x) for x in list(SLIPS)[:2]]

@@ -27,6 +27,7 @@ def workers_memory(process):
     return 0
 
 
+@pytest.mark.slow
 def test_the_planned_memory_is_within_a_quarter_of_the_real(pool, settings, monkeypatch):
     text = (ROOT / "cases/flan-t5-xxl.toml").read_text()
     text += '[inputs]\nprompts = "Hello"\nmax_new_tokens = 4\n'

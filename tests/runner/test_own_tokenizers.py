@@ -29,6 +29,7 @@ def lowercasing_bert(folders, folder):
 
 
 @pytest.mark.parametrize("backend", ["ctranslate2", "onnxruntime"])
+@pytest.mark.slow
 def test_they_are_held_to_the_references(run, folders, pool, settings, tmp_path, backend):
     if backend == "onnxruntime":
         imported(backend)

@@ -43,6 +43,7 @@ def test_a_bart_like_model_is_planned_by_its_heads(run):
         (T5 | {"d_ff": 129}, ""),
     ],
 )
+@pytest.mark.slow
 def test_the_planner_agrees_with_real_runs(run, model, reason):
     # By its class, the same backend is one that the planner cannot judge, and so it is run.
     unplanned = SHARDED | {"backend": "harness.engines.transformers.backend:Transformers"}
@@ -57,6 +58,7 @@ def test_the_planner_agrees_with_real_runs(run, model, reason):
         assert (planned.verdict, report.exit_status) == ("pass", 0)
 
 
+@pytest.mark.slow
 def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypatch):
     monkeypatch.setattr(
         "harness.runner.run.cells_of", lambda *call: [cell for cell in cells_of(*call) if cell.ranks == 4]

@@ -158,6 +158,7 @@ def test_a_backend_brings_a_precision_of_its_own(run):
     assert (report.cells[0].hides_below < 1e-3, report.cells[1].computed) == (True, "int4")
 
 
+@pytest.mark.slow
 def test_explain_works_on_the_sharp_link(explained):
     explanation = explained(case_of(LLAMA | {"hidden_act": "gelu"}, convert={"quantization": "int8"}))
     (cause,) = explanation.causes
@@ -170,6 +171,7 @@ def test_explain_works_on_the_sharp_link(explained):
     assert subprocess.run([sys.executable, script], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_real_flan_t5_as_int8(pool, settings, folders, explained, tmp_path):
     (tmp_path / "p.txt").write_text("Who is president of united states?\nTranslate to German: Good morning.\n")
 

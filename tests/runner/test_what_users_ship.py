@@ -11,6 +11,7 @@ import pytest
 import soundfile
 
 from harness import registry
+from harness.engine import EngineOptions
 from harness.probes import audio
 from harness.support.errors import HarnessError
 from harness.trace.text import as_text
@@ -86,6 +87,7 @@ def test_embeddings_are_pooled_as_sentence_transformers_pools_them(run, folders,
     assert exact.effect.changed == 0 < wrong.effect.changed
 
 
+@pytest.mark.slow
 def test_an_adapter_serves_as_a_reference_and_its_base_fails_against_it(run, saved, folders, tmp_path):
     paths = {"merged": folders({"model": str(saved / "merged")})[1], "base": folders(LLAMA)[1]}
     variants, inputs = {name: CT2 | {"path": str(path)} for name, path in paths.items()}, {"prompts": "▁5 ▁6"}
@@ -132,7 +134,7 @@ def test_whisper_tiny_through_faster_whisper_on_a_folder_of_audio(run, folders, 
     other_hop = shutil.copytree(folders(reference)[1], tmp_path / "hop")
     edit_json(other_hop / "preprocessor_config.json", lambda values: values.update(hop_length=200))
     (other_hop / "tokenizer.json").rename(tmp_path / "tokenizer.json")
-    lacking = registry.find("ctranslate2").contents(other_hop)
+    lacking = registry.find("ctranslate2").open(other_hop, EngineOptions()).contents()
     assert (lacking.defects, "openai/whisper-tiny, which fits" in lacking.notes[0]) == ([], True)
     (tmp_path / "tokenizer.json").rename(other_hop / "tokenizer.json")
 

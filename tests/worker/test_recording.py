@@ -36,6 +36,7 @@ def seeded(pool, model):
     return pool.wait(Reference(case, pool, Settings(), miniature=False).folder())
 
 
+@pytest.mark.slow
 def test_recording_never_holds_two_copies_of_the_weights(pool, tmp_path):
     large = seeded(pool, LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16})
     line = [sys.executable, "-c", MEASURE, seeded(pool, LLAMA), large]

@@ -44,6 +44,7 @@ def recorded(run, tmp_path):
         *((name, set()) for name in ("distilbert", "xlm-roberta")),
     ],
 )
+@pytest.mark.slow
 def test_a_miniature_of_each_family_passes(run, family, own):
     inputs = {"target_language": "de"} if family in ("m2m_100", "mbart") else {}
     variants = {"ct2": CT2 | {"dtypes": ["float32", "int8"]}, "whole": HF}
@@ -204,4 +205,4 @@ def test_other_ids_under_another_transformers_are_a_mismatch(run, folders, tmp_p
     same, golden = tokenizer_line("▁5 ▁7")
     assert (same.verdict, probes(same)["tokenizer"]) == ("pass", "pass")
     other, _ = tokenizer_line("▁5 ▁6 ▁7", golden)
-    assert (other.verdict, other.where) == ("mismatch", "First: prompt 1, from token 1: [7] expected, [6, 7] here.")
+    assert (other.verdict, other.where) == ("mismatch", 'In prompt 1: the tokens ["▁7"] expected, ["▁6", "▁7"] here.')

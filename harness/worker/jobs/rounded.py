@@ -73,4 +73,4 @@ def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
 def _paired(asked: AsArtifact, model: Any) -> PairedSource:
     if not (weights := open_address(asked.artifact).weights()):
         raise Unsupported("the artifact gives no weights")
-    return PairedSource(ModelWeights(model, buffers=False), weights, model.config)
+    return PairedSource(ModelWeights(model).untied_parameters(), weights, model.config)

@@ -62,6 +62,7 @@ def test_a_small_llama_passes_on_2_and_4_ranks_and_each_rank_counts_its_share(se
         ("int8", "mpi.allgather(input->data,", "mpi.allgather(output->data,"),
     ],
 )
+@pytest.mark.slow
 def test_a_collective_left_out_of_the_stand_in_fails(run, edited_stand_in, dtype, old, new):
     edited_stand_in(old, new.replace("COPY", "__builtin_memcpy(output->data, input->data, 4 * input->size)"))
     one, two = run(PLAIN_LLAMA, {"x": SHARDED | {"dtypes": dtype}}, ranks=2).cells
@@ -106,6 +107,7 @@ def test_a_user_of_mpich_gets_a_private_open_mpi(pool, settings, monkeypatch):
     assert (offline.verdict, "set HARNESS_OPENMPI" in offline.reason) == ("skip", True)
 
 
+@pytest.mark.slow
 def test_flan_t5s_declared_fault_does_not_excuse_that_of_4_2_1(pool, settings):
     settings = replace(settings, ranks=2, variants=("ct2",), dtypes=("float32",), miniature=True, frozen=True)
     job = MatrixJob("", [find_case("flan-t5-xxl")], parse_vary(["ctranslate2.runtime=4.1.0,4.2.1,4.3.1"]), settings)
@@ -115,6 +117,7 @@ def test_flan_t5s_declared_fault_does_not_excuse_that_of_4_2_1(pool, settings):
     assert "[single]; the case's known fault does not cover that" in cells[3].reason
 
 
+@pytest.mark.slow
 def test_bisect_follows_one_probe(call):
     line = ["bisect", "flan-t5-xxl", "--package", "ctranslate2.runtime", "--from", "4.2.1", "--to", "4.6.3"]
     line += ["--miniature", "--variants", "ct2", "--dtypes", "float32", "--ranks", 2, "--wheels", ASSETS / "wheels"]
@@ -122,6 +125,7 @@ def test_bisect_follows_one_probe(call):
     assert "Did you mean 'single'?" in call(*line, "--probe", "singel").stderr
 
 
+@pytest.mark.slow
 def test_the_real_flan_t5_shows_the_wrong_text_beside_the_right_one(call, tmp_path):
     done = call("run", "flan-t5-small", "--variants", "ct2", "--dtypes", "float32", "--ranks", 2, "--frozen")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1 passed, 0 failed, 1 known fault, 0 skipped")
@@ -131,6 +135,7 @@ def test_the_real_flan_t5_shows_the_wrong_text_beside_the_right_one(call, tmp_pa
     assert [cell["rehearsed"] for cell in cells] == [False, True]
 
 
+@pytest.mark.slow
 def test_explain_names_the_way_round_for_a_gpt2_and_its_reproducer_exits_1_only_for_the_fault(
     command, folders, tmp_path
 ):
@@ -152,6 +157,7 @@ def test_explain_names_the_way_round_for_a_gpt2_and_its_reproducer_exits_1_only_
     assert reproduce() == 0
 
 
+@pytest.mark.slow
 def test_explain_says_that_t5_goes_wrong_from_a_batchs_second_row(explained):
     explanation = explained(case_of(T5, tensor_parallel=True))
     (cause,) = explanation.causes

@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from harness import registry
+from harness.engine import EngineOptions
 from harness.engines.llama_cpp.builds import Build
 from harness.runner.run import Run
 from harness.support import cache
@@ -77,6 +78,7 @@ def test_the_graph_link_is_exact_in_spite_of_the_gelu_table(run, model):
         ("sliding_window", WIDE | {"model_type": "mistral", "sliding_window": 32}),
     ],
 )
+@pytest.mark.slow
 def test_an_option_that_llama_cpp_ignores_fails_in_4_bits_and_is_named(explained, option, model):
     found = explained(make_case("x", {"reference": {"architecture": model}, "variants": {"x": gguf()}}), ranks=1)
     assert (found.cell.verdict, found.cell.link) == ("drift", "graph")
@@ -117,6 +119,7 @@ def test_damaged_tensors_fail(run, made, tmp_path):
     assert "model.layers.1.self_attn.v_proj.bias is missing" in bias.reason
 
 
+@pytest.mark.slow
 def test_the_files_own_tokenizer_end_token_and_template_are_audited(run, made, tmp_path):
     small = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
     published = snapshot_download(**SMOLLM2, allow_patterns=small)
@@ -172,7 +175,7 @@ def test_a_wrong_call_gets_one_line(run, made, tmp_path):
     for words, content in contents.items():
         (bad := tmp_path / "bad.gguf").write_bytes(content)
         with pytest.raises(HarnessError, match=words):
-            registry.for_check(None, bad).check_artifact(bad)
+            registry.for_check(None, bad).open(bad, EngineOptions())
     for model, words in ((WIDE, "its width is 64"), (T5, "of the kind decoder")):
         with pytest.raises(HarnessError, match=words):
             run(model, {"x": served(file)})

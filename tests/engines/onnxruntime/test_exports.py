@@ -116,7 +116,7 @@ def test_a_wrong_call_gets_one_line(run, made, tmp_path):
     for words, broken in {"cut short": content[:-5000], "not an ONNX": b"", "LFS": b"version https://git-lfs"}.items():
         (bad := tmp_path / "bad.onnx").write_bytes(broken)
         with pytest.raises(HarnessError, match=words):
-            registry.for_check(None, bad).check_artifact(bad)
+            registry.for_check(None, bad).open(bad, EngineOptions())
     with pytest.raises(HarnessError, match="of the kind encoder, and the reference is decoder"):
         run(GPT2, {"x": served(made(BERT)[1])})
     with pytest.raises(HarnessError, match="no decoder_model.onnx beside it"):
