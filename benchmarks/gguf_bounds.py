@@ -13,8 +13,9 @@ import transformers
 from benchmarks.common import publish, table
 from harness.engines.llama_cpp import binding, builds, tensor_types
 from harness.reference.weights import ModelWeights
-from harness.weights.by_value import compare_by_value
-from harness.weights.judge import TensorComparison, row_limit, slope_limit
+from harness.weights.comparison import TensorComparison
+from harness.weights.judge import row_limit, slope_limit
+from harness.weights.measures import compare_by_value
 from harness.weights.source import Tensor
 from tests.models import SMOLLM2
 
@@ -46,7 +47,7 @@ def main() -> None:
         found = [measured(rows, kind) for rows in tensors if rows.shape[1] % tensor_types.block_of(kind) == 0]
         bound = tensor_types.GgmlType(kind).bound
         error, row = max(x.error for x in found), max(x.worst_row_error for x in found)
-        slope = max(abs(x.slope - 1) / slope_limit(x) for x in found)
+        slope = max(abs(x.slope - 1) / slope_limit(x.residual, x.size) for x in found)
         lines.append(
             [kind, len(found), f"{error:.3f} / {bound}", f"{row:.3f} / {row_limit(bound):.3g}", f"{slope:.0%}"]
         )

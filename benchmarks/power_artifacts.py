@@ -1,10 +1,15 @@
 """The planted faults in 4-bit GGUF files and in float32 ONNX exports, and sound files of both.
 
+Some faults go through the converter, and some are planted in the finished file.
+
 python -m benchmarks.power_artifacts      writes its tables into docs/figures.md
 """
 
+import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from random import Random
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
 from benchmarks.power import SOUND
@@ -12,7 +17,8 @@ from harness.cluster.pool import Pool
 from harness.report.model import CellResult
 from harness.runner.options import Settings
 from harness.runner.targets import ConversionFailed
-from tests.helpers import make_case
+from tests.helpers import artifact_of, make_case
+from tests.planted import one_item
 from tests.planted.artifacts import faults_for, planted_artifact
 from tests.planted.catalogue import INPUTS, Fault
 
@@ -71,6 +77,59 @@ async def faulty(fault: Fault, variant: dict, pool: Pool, settings: Settings) ->
     return any(cell.failed and (cell.verdict != "crash" or fault.verdict == "crash") for cell in cells)
 
 
+def gguf_key(key: str, value: object) -> Callable[..., str]:
+    def change(folder: Path, random: Random) -> str:
+        one_item.in_gguf(folder, metadata={key: value})
+        return key
+
+    return change
+
+
+# Each variant, its model, and the changes to its finished files. One that picks at random is made several times.
+FINISHED = {
+    "Finished GGUF, Q4_K_M": (
+        *(gguf("Q4_K_M", BOTH), "wide llama"),
+        [
+            *[one_item.gguf_tensor] * 16,
+            gguf_key("llama.rope.freq_base", 10_010.0),
+            gguf_key("llama.attention.layer_norm_rms_epsilon", 1e-5),
+            gguf_key("llama.attention.sliding_window", 512),
+            gguf_key("tokenizer.ggml.eot_token_id", 300),
+        ],
+    ),
+    "Finished ONNX, float32": (
+        onnx(["float32"]),
+        "gpt2",
+        [one_item.export_tensor] * 8 + [one_item.tokenizer_token] * 2,
+    ),
+    "Finished CTranslate2, int8": (
+        *({"backend": "ctranslate2", "dtypes": BOTH, "convert": {"quantization": "int8"}}, "llama"),
+        [one_item.folder_tensor] * 8 + [one_item.folder_token] * 2,
+    ),
+}
+
+
+async def finished(title: str, pool: Pool, settings: Settings) -> list[str]:
+    variant, model, changes = FINISHED[title]
+    reference, missed = {"architecture": ARCHITECTURES[model], "seed": SEED}, []
+    _, made = await artifact_of(reference, variant, pool, settings)
+
+    async def cells_of(path: Path) -> list[CellResult]:
+        served = {"backend": variant["backend"], "dtypes": variant["dtypes"], "path": str(path)}
+        return (
+            await run_case(make_case(model, {"reference": reference, "variants": {"x": served}}), pool, settings)
+        ).cells
+
+    for seed, change in enumerate(changes):
+        with tempfile.TemporaryDirectory() as folder:
+            item = change(copy := shutil.copytree(made, Path(folder, "copy")), Random(seed))
+            missed += [] if any(cell.failed for cell in await cells_of(copy)) else [item]
+    cells = await cells_of(made)
+    not_passed, used = sum(cell.verdict != "pass" for cell in cells), max(cell.used or 0 for cell in cells)
+    caught = f"{len(changes) - len(missed)} of {len(changes)}"
+    return [title, caught, "; ".join(missed), "", f"{not_passed} of {len(cells)}", f"{used:.0%}"]
+
+
 async def sound(name: str, variants: dict, pool: Pool, settings: Settings) -> list[CellResult]:
     values = {
         "reference": {"architecture": ARCHITECTURES[name], "seed": SEED},
@@ -100,6 +159,7 @@ def main() -> None:
             used = max(cell.used or 0 for cell in cells)
             rows.append([title, f"{sum(planted)} of {len(planted)}", missed, unchanged, not_passed, f"{used:.0%}"])
             print(rows[-1], flush=True)
+        rows += pool.wait(a_few_at_a_time([finished(title, pool, settings) for title in FINISHED], 2))
     header = [
         "Faults planted in",
         "Caught",

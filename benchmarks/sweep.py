@@ -20,6 +20,7 @@ from ctranslate2.converters.transformers import _MODEL_LOADERS
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
 from harness.cluster.pool import Pool
+from harness.inventory.settings import NOT_OF_THE_MODEL
 from harness.reference import architecture, miniature
 from harness.runner.options import Settings
 from harness.support.errors import HarnessError
@@ -74,7 +75,7 @@ def options(values: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tupl
     for key, value in values.items():
         if key in PARTS and isinstance(value, dict):
             yield from options(value, (*path, key))
-        elif architecture.NOT_OF_THE_MODEL.search(key):
+        elif NOT_OF_THE_MODEL.search(key):
             continue
         elif key in WHEN_UNSET and (value is None or key == "sliding_window"):
             yield (*path, key), WHEN_UNSET[key]

@@ -1,12 +1,14 @@
 """What a converter or a quantizer wrote: a folder or a file, opened once by its engine."""
 
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.compare.inventory import Item
 from harness.protocol import Loaded
+from harness.trace.declared import Declared
 from harness.trace.golden import Facts, Golden
 from harness.trace.sketch import vocabulary_digests
 from harness.weights.source import ChecksummedSource, WeightSource
@@ -77,8 +79,11 @@ class Artifact:
     def check_prompts(self, golden: Golden) -> None:
         """Raises HarnessError for a prompt that the engine would not run."""
 
-    def notes(self, config: Mapping[str, Any]) -> list[str]:
-        """Notes on settings that differ from the reference's config and change no output."""
+    def items(self, reference: Declared, originals: Path | None) -> Iterable[Item]:
+        """Its keys, side files and outputs. `weights` and `tokenizers` cover the rest.
+
+        `originals` is the reference's folder, where that is at hand.
+        """
         return []
 
 

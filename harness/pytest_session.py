@@ -14,7 +14,7 @@ from harness.report.files import write_all
 from harness.report.model import CellResult, Report
 from harness.report.status import conclude
 from harness.report.superseding import supersede
-from harness.report.text import failure_text, left_out_text
+from harness.report.text import failure_text, left_out_text, unexamined_lines
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, cells_of
 from harness.runner.prepare import prepare
@@ -36,6 +36,7 @@ class Session:
         self._settings = Settings(**options)
         self._selected: set[tuple[Path, str, CellKey]] = set()
         self._reported: set[tuple[Path, str, CellKey]] = set()
+        self._sharded: set[tuple[Path, str, CellKey]] = set()
         self._errors: list[str] = []
         self._full_size = config.getoption("harness_full_size")
         self._stack = contextlib.ExitStack()
@@ -49,7 +50,9 @@ class Session:
         except HarnessError as error:
             self._errors.append(str(error))
             raise
-        return case, cells_of(case, self._settings, self._settings.ranks or 1)
+        cells = cells_of(case, self._settings, self._settings.ranks or 1)
+        self._sharded |= {(case.folder, case.name, cell) for cell in cells if cell.ranks > 1}
+        return case, cells
 
     def test(self, case: Case, cell: CellKey, selected: list[tuple[Case, CellKey]]) -> None:
         self._selected |= {(x.folder, x.name, y) for x, y in selected}
@@ -63,6 +66,7 @@ class Session:
             pytest.fail(failure_text(result), pytrace=False)
         if self._settings.strict and not result.impossible:
             missing = [f"{x.probe}: {x.reason}" for x in result.left_out if x.required]
+            missing += [f"{x.item} was not examined: {x.reason}" for x in result.not_examined]
             for why in missing if result.ran else [result.reason]:
                 pytest.fail(one_line(f"--harness-strict allows no skip: {why}"), pytrace=False)
         if result.verdict is Verdict.XFAIL:
@@ -80,8 +84,11 @@ class Session:
             self._run.pool.cancel()
             self._run.report.errors = errors
             unreported = ["the session ended before all its cells had run."] if self._selected - self._reported else []
-            report = self._run.finish(named=True, incomplete=[] if errors else unreported)
+            # Cells that -k has left out, or that another xdist process runs, may be the sharded ones.
+            ranks = 1 if self._sharded - self._selected else self._settings.ranks or 1
+            report = self._run.finish(named=True, ranks=ranks, incomplete=[] if errors else unreported)
         in_part = [f"{cell.title}: {left_out_text(cell)}" for cell in report.cells if cell.left_out]
+        in_part += [f"{cell.title}: {line}" for cell in report.cells for line in unexamined_lines(cell)]
         incomplete = [f"Incomplete: {reason}" for reason in report.incomplete]
         self.summary = [one_line(line) for line in (*in_part, *report.notes, *incomplete)]
         if small := dict.fromkeys(cell.case for cell in report.cells if cell.miniature):

@@ -68,11 +68,11 @@ def settings(tmp_path):
 def run(pool, settings):
     """Runs a case, or an architecture with variants given by name, and returns the report."""
 
-    def run_case(model, variants=None, *, inputs=None, **options):
+    def run_case(model, variants=None, *, inputs=None, static=False, **options):
         if isinstance(model, dict):
             reference = {"architecture": model} if "model_type" in model else model
             model = make_case("case", {"reference": reference, "inputs": inputs or {}, "variants": variants})
-        return Run(pool, replace(settings, **options)).run_cases([model])
+        return Run(pool, replace(settings, **options)).run_cases([replace(model, static=static)])
 
     return run_case
 

@@ -12,7 +12,7 @@ from harness.engines.llama_cpp.builds import WHEEL
 from harness.engines.onnxruntime.engine import EXPORTER
 from harness.install.index import Index
 from harness.worker.jobs.fetch import commit_of
-from tests.models import SMOLLM2
+from tests.models import MINILM, SMOLLM2
 
 assets = Path(sys.argv[1])
 
@@ -31,6 +31,7 @@ for found in importlib.metadata.distributions(name=WHEEL):
     os.environ["HARNESS_CACHE"] = str(assets / "cache")
     Index().source_release(WHEEL, found.version)  # for its converter
 snapshot_download(**SMOLLM2, allow_patterns=["tokenizer*.json", "special_tokens_map.json"])
+snapshot_download(MINILM, allow_patterns="tokenizer*.json")
 for model in ("google/flan-t5-small", "google/flan-t5-base", "openai/whisper-tiny"):
     snapshot_download(model, revision=commit_of(model), allow_patterns=["*.json", "*.safetensors", "*.model", "*.txt"])
 snapshot_download("google/flan-t5-small", revision="0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab", allow_patterns="*.json")

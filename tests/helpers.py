@@ -36,6 +36,10 @@ def probes(cell):
     return {probe.probe: probe.verdict.value for probe in cell.probes}
 
 
+def unexamined(cell):
+    return {each.item: each.reason for each in cell.not_examined}
+
+
 def toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"

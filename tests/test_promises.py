@@ -82,5 +82,6 @@ def test_a_sample_of_each_format_opens():
     (first,) = (FORMATS / "report-1/traces").iterdir()
     traces = [load_trace(path) for path in (first, FORMATS / "trace-2.safetensors")]
     assert [bool(trace.probes["greedy"].outputs[0].behind) for trace in traces] == [False, True]
-    goldens = [load_golden(FORMATS / f"golden-{number}.safetensors") for number in (1, 2)]
-    assert [bool(golden.provenance.named) for golden in goldens] == [False, True]
+    goldens = [load_golden(FORMATS / f"golden-{number}.safetensors") for number in (1, 2, 3)]
+    assert [bool(golden.provenance.named) for golden in goldens] == [False, True, True]
+    assert [golden.declared and golden.declared.config["model_type"] for golden in goldens] == [None, None, "llama"]

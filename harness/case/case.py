@@ -41,6 +41,7 @@ class Case:
     folder: Path  # what its paths and its `module:Class` backends are relative to
     command: tuple[str, ...]  # the arguments of `harness` that run it again
     has_file: bool = True
+    static: bool = False  # only its files are examined, and no model is run
     packaged: bool = False  # found by name among the shipped cases, whose folder is not the user's
 
     @cached_property

@@ -46,7 +46,7 @@ def check(
 
 @app.command()
 @takes(Settings)
-@takes(CheckOptions)
+@takes(CheckOptions, without=["static"])
 def compare(
     context: Context,
     reference: Annotated[str, Argument(metavar="REFERENCE|CASE", help="A hub id, a folder, or a case.")],
@@ -63,7 +63,7 @@ def compare(
 
 @app.command()
 @takes(Settings, without=["strict"])
-@takes(CheckOptions)
+@takes(CheckOptions, without=["static"])
 def explain(
     context: Context,
     reference: Annotated[str, Argument(metavar="CASE|REFERENCE")],

@@ -38,7 +38,9 @@ def compare(
             for cell in report.cells:
                 if is_case or settings.dtypes or _is_as_shipped(cell, case):
                     cell.cost = pool.wait(_cost_of(cell, running.case_runs[0]))
-            report = running.finish(named=True)
+            unjudged = [cell.variant_and_dtype for cell in report.cells if not cell.ran and not cell.impossible]
+            reasons = [f"{', '.join(dict.fromkeys(unjudged))} could not be judged."] if unjudged else []
+            report = running.finish(named=True, ranks=settings.ranks or len(pool.cluster.resources), incomplete=reasons)
     show_report(report, verbose=verbose, folder=settings.report_dir)
     return report.exit_status
 

@@ -10,7 +10,6 @@ from harness.cluster.transport import World
 from harness.compare.verdict import FaultKind, Link
 from harness.explain.explain import Explanation, explain, to_explain
 from harness.explain.subject import Cause
-from harness.report.files import write_all
 from harness.report.terminal import Display, say, say_lines, show_ending
 from harness.report.text import link_text, other_faults
 from harness.runner.check import case_for_check
@@ -34,7 +33,7 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
         ways = [f"Way round: {way.change}." for way in explanation.ways_round if way.works]
         explanation.cell.causes = [f"Cause: {cause.text} {_effect(cause)}" for cause in explanation.causes] + ways
     if explanations:
-        write_all(report, settings.report_dir)
+        running.publish()
     if not explanations:
         say("\nNothing that ran has a fault, so there is nothing to explain.")
     show_ending(report)

@@ -1,6 +1,7 @@
 """Holds all that a variant's own files decide to the reference: vocabularies, special tokens and finite weights."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
@@ -62,7 +63,8 @@ def _special_tokens(trace: Trace, facts: Facts) -> Iterator[Finding]:
     for role, token in trace.loaded.special_ids.items():
         if role in _ROLES and expected.get(role) and token not in expected[role]:
             actual = quoted(trace.piece(token)) if token >= 0 else "missing from the vocabulary"
-            yield _mismatch(f"the {_ROLES[role]} token is {actual}, not {quoted(trace.piece(expected[role][0]))}")
+            finding = _mismatch(f"the {_ROLES[role]} token is {actual}, not {quoted(trace.piece(expected[role][0]))}")
+            yield replace(finding, moves_numbers=role == "start")
             return
     if trace.loaded.end_ids and set(trace.loaded.end_ids) != set(facts.end_ids):
         actual, wanted = (

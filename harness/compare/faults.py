@@ -45,20 +45,49 @@ def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
     return sorted(faults, key=lambda fault: fault.worst.link is Link.TOKENIZER)
 
 
-def unexcused(findings: Sequence[Finding], declarations: Sequence[Declaration]) -> list[Finding]:
-    """A declaration that names probes excuses those. One that names none excuses one fault, with what follows."""
+def unexcused(
+    findings: Sequence[Finding], declarations: Sequence[Declaration], fresh: Sequence[Finding] = ()
+) -> list[Finding]:
+    """A declaration that names probes excuses those. One that names none excuses one fault, with what follows.
+
+    `fresh` has the findings of a fresh conversion. If that fails too, the declared fault is the library's, and a
+    fault that only the user's files have is a second one.
+    """
     named = {probe for declaration in declarations for probe in declaration.probes}
-    left = distinct_faults(findings)
+    faults = left = distinct_faults(findings)
+    if any(fault.kind is FaultKind.NUMBERS and named & set(fault.probes) for fault in faults):
+        implied = {"settings", "head", "overflow"}  # they show the same fault again, and older cases cannot name them
+    else:
+        implied = set()
     for declaration in (x for x in declarations if not x.probes):
         if cause := next((fault for fault in left if fault.worst.verdict is declaration.verdict), None):
-            left = [fault for fault in left if fault is not cause and not _follows(fault, cause)]
-    return [finding for fault in left for finding in fault.findings if finding.probe not in named]
+            left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
+    own = [finding for fault in left for finding in fault.findings if finding.probe not in named | implied]
+    if any(finding.verdict.is_fault for finding in fresh):
+        shared = {_identity(finding) for finding in fresh if finding.verdict.is_fault}
+        own += [x for x in findings if x.moves_numbers and _identity(x) not in shared and x.probe not in named]
+    return own
 
 
-def _follows(fault: Fault, cause: Fault) -> bool:
+def _identity(finding: Finding) -> tuple[str, str]:
+    """Wrong weights are told otherwise in another precision."""
+    return finding.probe, "" if finding.link is Link.WEIGHTS else finding.reason
+
+
+def _follows(fault: Fault, cause: Fault, findings: Sequence[Finding]) -> bool:
     if cause.kind is FaultKind.FILES:
         return fault.kind is not FaultKind.FILES and fault.worst.verdict is cause.worst.verdict
     if cause.kind is FaultKind.EXCEPTION:
-        # A request that raises in one code path often gives wrong numbers in another.
-        return fault.kind is FaultKind.NUMBERS and not set(cause.probes) <= set(_GENERATING)
-    return cause.kind is FaultKind.NUMBERS and fault.kind is FaultKind.QUALITY
+        return fault.kind is FaultKind.NUMBERS and _has_the_same_cause(fault, cause, findings)
+    return cause.kind is FaultKind.NUMBERS and (fault.kind is FaultKind.QUALITY or fault.worst.moves_numbers)
+
+
+def _has_the_same_cause(numbers: Fault, raised: Fault, findings: Sequence[Finding]) -> bool:
+    """A request that raises in one code path often goes wrong in another. It does not make every answer wrong."""
+    if not (lengths := {probe.startswith("long") for probe in raised.probes if probe not in _GENERATING}):
+        return False
+    if all(finding.link is Link.SHARDING for finding in numbers.findings):
+        return True  # one rank is right
+    forced = [probe for probe in numbers.probes if probe not in _GENERATING]
+    some_are_right = any(finding.verdict is Verdict.PASS and finding.used is not None for finding in findings)
+    return some_are_right and {probe.startswith("long") for probe in forced} <= lengths

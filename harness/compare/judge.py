@@ -7,6 +7,7 @@ from harness.compare import sharding
 from harness.compare.audit import audit
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.faults import distinct_faults
+from harness.compare.inventory import BY_OUTPUT, Item, not_examined, settled, with_faults_of
 from harness.compare.limit import EXACT
 from harness.compare.logits import Quality, compare_logits, expected_sketches, not_finite, quality
 from harness.compare.own_logits import compare_with_own_logits
@@ -19,6 +20,7 @@ from harness.trace.trace import ProbeRun, Trace
 # The subtlest real faults known to us (a wrong GELU, an ignored epsilon) move log-probabilities
 # by about this much, in nats RMS.
 SUBTLE_FAULT = 1e-3
+_NO_MODEL_RAN = "--static runs no model"
 _ANOTHER_LAYOUT = "some tensors are laid out otherwise than the reference's, and give its output"
 
 
@@ -32,6 +34,7 @@ class Judgement:
     quality: Quality | None = None
     hides_below: float | None = None  # nats RMS
     notes: Sequence[str] = ()
+    items: Sequence[Item] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ def judge(
     traces: Sequence[Trace],
     *,
     files: Sequence[Finding] = (),
+    items: Sequence[Item] = (),
     one_rank: OneRank | None = None,
     exact_cell: Sequence[Finding] | None = None,
     max_kl: float | None = None,
@@ -60,23 +64,20 @@ def judge(
 ) -> Judgement:
     """`traces` has one trace a rank, and `files` what was found of the artifact's tokenizer and weights.
 
+    `items` has all that the artifact and the reference hold.
     `exact_cell` has the findings of the variant's float32 cell on one rank, where that is another cell.
     """
     golden, first = expectation.golden, traces[0]
     findings = _of_probes(traces, expectation)
     if len(traces) > 1:
         findings = _with_sharding(findings, traces, expectation, one_rank)
+    link = Link.GRAPH if expectation.link in (Link.GRAPH, Link.KERNELS) else Link.CONVERSION
+    # Only output that is held to float32's limit can show that what looks otherwise is the same model.
+    is_exact = isinstance(expectation, Expectation) and expectation.sharpest.multiples == EXACT
+    same_model = _is_right(exact_cell) if exact_cell is not None else is_exact and _is_right(findings)
+    findings, items = _with_files(findings, files, items, link, same_model=same_model)
     if isinstance(expectation, NoExpectation):
-        findings += files
-        return failed(findings) or _skip(expectation.reason, SkipCause.MACHINE, findings)
-
-    # Only output that is held to float32's limit can show that other-looking weights are the same model.
-    drifts = any(finding.verdict in (Verdict.DRIFT, Verdict.DEGENERATE) for finding in findings)
-    same_model = expectation.sharpest.multiples == EXACT and not drifts
-    if exact_cell is not None:
-        same_model = any(x.link is Link.WEIGHTS and x.verdict is Verdict.PASS for x in exact_cell)
-    excused = Finding("weights", Verdict.PASS, _ANOTHER_LAYOUT, link=Link.WEIGHTS)
-    findings += [excused if same_model and finding.may_be_a_layout else finding for finding in files]
+        return _with_items(failed(findings) or _skip(expectation.reason, SkipCause.MACHINE, findings), items)
 
     batched = first.probes.get("batched", ProbeRun()).sketches
     measured = quality({name: s for name, s in batched.items() if golden[name].group == "text"}, golden)
@@ -86,7 +87,40 @@ def judge(
     sharpest = expectation.sharpest
     hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
     notes = [*_notes(golden, first, hides_below), *expectation.notes]
-    return replace(_concluded(findings, first, expectation), quality=measured, hides_below=hides_below, notes=notes)
+    concluded = _concluded(findings, first, expectation)
+    return _with_items(replace(concluded, quality=measured, hides_below=hides_below, notes=notes), items)
+
+
+def judge_files(files: Sequence[Finding], items: Sequence[Item]) -> Judgement:
+    """A verdict on an artifact that was not run."""
+    findings, items = _with_files([], files, items, Link.CONVERSION, same_model=False)
+    sound = Judgement(verdict=Verdict.PASS, reason="its files show no fault", findings=findings)
+    judgement = replace(failed(findings) or sound, notes=["No model was run: --static examines only the files."])
+    ran = {finding.probe for finding in findings}
+    unrun = [skipped(x, SkipCause.EARLIER_STEP, _NO_MODEL_RAN) for item in items for x in item.probes if x not in ran]
+    return _with_items(judgement, items, unrun)
+
+
+def _with_files(
+    findings: list[Finding], files: Sequence[Finding], items: Sequence[Item], link: Link, *, same_model: bool
+) -> tuple[list[Finding], list[Item]]:
+    findings, items = list(findings), list(items)
+    for finding in files:
+        if same_model and finding.may_be_a_layout:
+            items.append(not_examined("some tensors", f"{finding.reason}; and yet the output is right"))
+            finding = Finding("weights", Verdict.PASS, _ANOTHER_LAYOUT, link=Link.WEIGHTS)
+        findings.append(finding)
+    items, findings = with_faults_of(items, findings, link, output_is_right=same_model)
+    return findings, items
+
+
+def _with_items(judgement: Judgement, items: Sequence[Item], unrun: Sequence[Finding] = ()) -> Judgement:
+    return replace(judgement, items=settled(items, [*judgement.findings, *unrun]))
+
+
+def _is_right(findings: Sequence[Finding]) -> bool:
+    ran = any(finding.probe in BY_OUTPUT and finding.verdict is Verdict.PASS for finding in findings)
+    return ran and not any(finding.verdict in (Verdict.DRIFT, Verdict.DEGENERATE) for finding in findings)
 
 
 def failed(findings: Sequence[Finding]) -> Judgement | None:
@@ -116,7 +150,7 @@ def _concluded(findings: Sequence[Finding], trace: Trace, expectation: Expectati
 
 
 def _has_numbers(trace: Trace) -> bool:
-    return bool(trace.probes.get("batched", ProbeRun()).sketches)
+    return any(trace.probes.get(probe, ProbeRun()).sketches for probe in BY_OUTPUT)
 
 
 def _of_probes(traces: Sequence[Trace], expectation: Expectation | NoExpectation) -> list[Finding]:
@@ -146,6 +180,8 @@ def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
         return Finding(name, Verdict.CRASH, run.raised, kind=FaultKind.EXCEPTION)
     if run.misshapen:
         return Finding(name, Verdict.MISMATCH, run.misshapen, kind=FaultKind.SHAPE)
+    if run.wrong and name == "overflow":
+        return Finding(name, Verdict.DRIFT, run.wrong)
     if run.wrong:
         return Finding(name, Verdict.MISMATCH, run.wrong, kind=FaultKind.TOKENS)
     if run.transcripts:
@@ -211,4 +247,4 @@ def _notes(golden: Golden, trace: Trace, hides_below: float) -> list[str]:
     if hides_below > SUBTLE_FAULT:
         unit = "hidden states" if facts.task == "encoder" else "log-probabilities"
         notes.append(f"Its rounding can hide a fault that moves {unit} by up to {hides_below:.2g}.")
-    return notes + [f"No probe reaches {limit}." for limit in facts.unreached]
+    return notes

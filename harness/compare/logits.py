@@ -96,6 +96,8 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, expectation
         worst = int(np.abs(values[:, FORCED] - due).argmax())
         where = _worst_token(*places[worst], values[worst, :1], due[worst : worst + 1], piece)
     subject = (_OF_STATES if states else _MEASURES)[measure]
+    if golden[names[0]].kind == "head":
+        subject, where = "the outputs of its pooling or head are", f"Worst: {input_name(places[worst][0].name)}."
     reason = f"{subject} off by {share_of_limit(used)} the limit"
     return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
 
@@ -125,7 +127,9 @@ def place(entry: Entry, step: int) -> str:
 def input_name(name: str) -> str:
     """A golden's name for an entry, in words."""
     name = re.sub(r"^long (\d+)", r"a long random input of \1 tokens", name)
-    return re.sub(r"^(random|short) ", "random input ", name).replace(", pooled", ", pooled output")
+    return (
+        re.sub(r"^(random|short) ", "random input ", name).replace(", pooled", ", pooled output").removesuffix(", head")
+    )
 
 
 def share_of_limit(used: float | None) -> str:

@@ -70,6 +70,7 @@ class Finding:
     skip_cause: SkipCause | None = None
     link: Link = Link.CONVERSION  # the one that it is about
     may_be_a_layout: bool = False  # a fault of the weights that falls away if the graph gives the reference's output
+    moves_numbers: bool = False  # a fault of the files that also shows as drift
 
 
 def skipped(probe: str, cause: SkipCause, reason: str, link: Link = Link.CONVERSION) -> Finding:

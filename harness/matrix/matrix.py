@@ -57,7 +57,8 @@ def run_matrix(jobs: list[MatrixJob], run: Run, index: Index, *, against: Path |
         unexercised = [x for (job, _, _), cells in zip(work, results, strict=True) for x in _unexercised(job, cells)]
     if previous:
         run.report.changes = what_changed(previous, run.report)
-    return run.finish(named=True, incomplete=unexercised)
+    ranks = max((job.settings.ranks or 1 for job, _, _ in work), default=1)
+    return run.finish(named=True, ranks=ranks, incomplete=unexercised)
 
 
 def _unexercised(job: MatrixJob, cells: list[CellResult]) -> Iterator[str]:

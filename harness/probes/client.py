@@ -13,10 +13,17 @@ from harness.probes.batches import batches
 from harness.protocol import Request, Unsupported
 from harness.trace.golden import Entry, Facts, Golden, Input
 from harness.trace.head import pool
-from harness.trace.sketch import Floats, Sketch, sketch, sketch_states
+from harness.trace.sketch import SLICES, Floats, Sketch, sketch, sketch_states
 
 T = TypeVar("T")
 I = TypeVar("I", bound=Input)  # noqa: E741
+
+
+NO_HEAD = "the artifact gives hidden states, and leaves the head to your code"
+
+
+class Inapplicable(Unsupported):
+    """The probe has no meaning for this artifact, so nothing is missing without it."""
 
 
 class Misshapen(Exception):
@@ -52,6 +59,7 @@ class BackendClient:
         self.backend, self.facts, self.tick = backend, facts, tick
         self.sketching = 0.0  # seconds that were the harness's, not the engine's
         self.pooled: dict[str, Floats] = {}  # an encoder's first answer to each prompt, for its head
+        self.heads: dict[str, Floats] = {}  # what the artifact's own head gave
         self._dimensions: dict[str, int] = {}  # of the answers in each mode
         self._features = lru_cache(8)(lambda name: audio.log_mel(audio.clip(name, clips), *facts.audio_shape))
 
@@ -67,12 +75,24 @@ class BackendClient:
         """One row a position: logits, or hidden states."""
         self.tick()
         requests = [self.request(item) for item in batch]
+        if batch[0].kind == "head":
+            yield from ((item, self._of_head(item, x)) for item, x in one_each(batch, self.backend.head(requests)))
+            return
         if batch[0].kind == "logits":
             answers = self.backend.logits(requests, mode)
         else:
             answers = self._encode(requests, pooled=batch[0].kind == "pooled")
         for item, answer in one_each(batch, answers):
             yield item, self._checked(as_floats(answer), item, mode)
+
+    def _of_head(self, item: Input, answer: Any) -> Floats:
+        values, count = as_floats(answer), self.facts.head_outputs
+        if values.shape != (count,):
+            raise Misshapen(f"its head gives the shape {list(values.shape)}, and the reference's gives [{count}]")
+        if self.facts.head_normalizes and getattr(self.backend, "leaves_normalizing", False):
+            values = values / np.linalg.norm(values)
+        self.heads[item.name] = values
+        return np.resize(values, (1, max(count, SLICES)))  # repeated, so that no slice of the sketch is empty
 
     def _checked(self, rows: Floats, item: Input, mode: str) -> Floats:
         logits = item.kind == "logits"

@@ -39,6 +39,8 @@ class Probes:
             yield mode, partial(self._forced, random, mode)
         if hasattr(self._client.backend, "unoptimized"):
             yield "unoptimized", self._unoptimized
+        if hasattr(self._client.backend, "watching_overflow") and self._loaded.computed == "float16":
+            yield "overflow", self._overflow
         yield from self._own(production=production)
         yield "concurrent", self._concurrent
         # Where a prompt can be prefilled, feeding a long one token by token only takes time.
@@ -60,6 +62,14 @@ class Probes:
     def _unoptimized(self) -> ProbeRun:
         with self._client.backend.unoptimized():
             return self._forced(self._random, self._mode)
+
+    def _overflow(self) -> ProbeRun:
+        with self._client.backend.watching_overflow() as overflows:
+            run = self._forced(self._ordinary(), self._mode, alone=True)
+        return ProbeRun(wrong=overflows[0]) if overflows else run
+
+    def _ordinary(self) -> list[Entry]:
+        return [*self._text, *self._random]
 
     def _concurrent(self) -> ProbeRun:
         if not self._loaded.concurrent and self._ranks > 1:

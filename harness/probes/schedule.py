@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable
 
-from harness.probes.client import Misshapen
+from harness.probes.client import Inapplicable, Misshapen
 from harness.probes.common import Named
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
@@ -28,7 +28,7 @@ def _attempt(probe: Callable[[], ProbeRun], name: str, context: Context) -> Prob
     try:
         return probe()
     except Unsupported as error:
-        return ProbeRun(skipped=str(error))
+        return ProbeRun(skipped=str(error), applies=not isinstance(error, Inapplicable))
     except Misshapen as error:
         return ProbeRun(misshapen=str(error))
     except Exception as error:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness.probes.batches import batches
-from harness.probes.client import one_each
+from harness.probes.client import Inapplicable, one_each
 from harness.probes.common import Named, Probes, output_of
 from harness.protocol import Search
 from harness.trace.golden import Entry
@@ -25,6 +25,8 @@ class TextProbes(Probes):
 
     def _stopping(self) -> ProbeRun:
         """Tries each kind of stop on one request: the model's own, a short limit, and a token that will come."""
+        if why := getattr(self._client.backend, "has_no_loop", ""):
+            raise Inapplicable(why)
         shortest = min(self._text, key=lambda entry: len(entry.target))
         longest = max(self._text, key=lambda entry: len(entry.target))
         runs = [

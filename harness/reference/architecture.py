@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,9 @@ from harness.reference.seeded_tokens import ROBERTAS
 from harness.support import trust
 from harness.support.errors import HarnessError
 from harness.support.files import read_json, write_json
+from harness.trace.declared import values_in
 from harness.wire.failures import describe_error
 
-# Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
-NOT_OF_THE_MODEL = re.compile(
-    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
-    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden|"
-    "dtype|label|task_specific|model_type|_version|^mask_|spec_augment"
-)
 AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
     "encoder-decoder": "AutoModelForSeq2SeqLM",
@@ -101,15 +95,7 @@ def skeleton(config: Any) -> Any:
 
 def settings(config: Any, *keys: str) -> list[Any]:
     """The values of these keys anywhere in the config's text model, nested ones included."""
-
-    def walk(values: dict[str, Any]) -> Iterator[Any]:
-        for key, value in values.items():
-            if isinstance(value, dict):
-                yield from () if key in ("vision_config", "audio_config") else walk(value)
-            elif key in keys and value is not None:
-                yield value
-
-    return list(walk(config.to_dict()))
+    return list(values_in(config.to_dict(), keys))
 
 
 def length_limits(config: Any) -> list[LengthLimit]:

@@ -9,10 +9,12 @@ import transformers
 
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture
+from harness.reference.head import HeadModule, read_head
 from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
 from harness.support.errors import HarnessError
 from harness.trace.golden import Facts
+from harness.trace.head import HEAD_MODULE
 from harness.wire.messages import Context
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -27,7 +29,11 @@ def device_for(context: Context) -> str:
 def load_reference(path: str, facts: Facts, context: Context, dtype: str = "float32", **options: Any) -> "WholeModel":
     options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap
     load = Load(**facts.for_loading(), path=path, dtype=dtype, device=device_for(context), threads=context.threads)
-    return WholeModel(replace(load, options=options))
+    reference = WholeModel(replace(load, options=options))
+    if facts.head_outputs and (head := read_head(path, facts.head)):
+        module = HeadModule(head).to(load.device, getattr(torch, dtype)).requires_grad_(False)
+        reference.model.add_module(HEAD_MODULE, module)
+    return reference
 
 
 def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:

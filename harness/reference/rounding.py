@@ -89,6 +89,8 @@ class _RoundingAttention(torch.overrides.TorchFunctionMode):  # type: ignore[mis
             left, right = (each.cpu().numpy() for each in args[:2])
             rounded = self._kernels.round_attention(left, right, of_values=bool((left >= 0).all()))
             args = tuple(torch.from_numpy(each).to(args[0]) for each in rounded)
+        if self._kernels.gelu_by_tanh and getattr(function, "__name__", "") == "gelu":
+            kwargs = {"approximate": "tanh"}
         return function(*args, **kwargs or {})
 
 

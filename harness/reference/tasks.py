@@ -11,12 +11,14 @@ import transformers
 from transformers.generation import logits_process
 
 from harness.probes.batches import padded
+from harness.probes.client import NO_HEAD, Inapplicable
 from harness.protocol import Encoding, Generation, Load, Request, Search
 from harness.reference import architecture
 from harness.support.errors import HarnessError
 from harness.tokenizer.tokenizing import load_tokenizer, vocabulary_of
 from harness.trace import whisper_settings
 from harness.trace.golden import ANY_TOKEN
+from harness.trace.head import HEAD_MODULE
 from harness.trace.sketch import Floats
 
 
@@ -38,12 +40,21 @@ class ModelTask:
 
 
 class Encoder(ModelTask):
-    def encode(self, requests: Sequence[Request]) -> list[Encoding]:
+    def head(self, requests: Sequence[Request]) -> list[Floats]:
+        if not hasattr(self._model, HEAD_MODULE):
+            raise Inapplicable(NO_HEAD)
+        states, lengths = self._run(requests).last_hidden_state, [len(request.prompt) for request in requests]
+        return list(_array(getattr(self._model, HEAD_MODULE)(states, lengths)))
+
+    def _run(self, requests: Sequence[Request]) -> Any:
         inputs = self._padded([request.prompt for request in requests])
         if any(request.token_types for request in requests):
             types = self._padded([request.token_types or [0] * len(request.prompt) for request in requests])
             inputs["token_type_ids"] = types["input_ids"]
-        output = self._model(**inputs)
+        return self._model(**inputs)
+
+    def encode(self, requests: Sequence[Request]) -> list[Encoding]:
+        output = self._run(requests)
         pooled = getattr(output, "pooler_output", None)
         return [
             Encoding(_array(states[: len(request.prompt)]), None if pooled is None else _array(pooled[row]))

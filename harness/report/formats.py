@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from harness.compare.verdict import Verdict
 from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import failure_text, first_failures
+from harness.report.text import failure_text, first_failures, unexamined_lines
 from harness.support.spelling import printable
 
 
@@ -92,7 +92,8 @@ def as_markdown(report: Report) -> str:
         text = failure_text(cell)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         parts.append(f"{fence}\n{text}\n{fence}")
-    notes = [*report.notes, *(f"Incomplete: {reason}" for reason in report.incomplete)]
+    unexamined = [f"{cell.title}: {line}" for cell in report.cells for line in unexamined_lines(cell)]
+    notes = [*report.notes, *unexamined, *(f"Incomplete: {reason}" for reason in report.incomplete)]
     if any(cell.device == "cpu" for cell in report.cells):
         notes.append(CPU_ONLY)
     if any(cell.rehearsed for cell in report.cells):

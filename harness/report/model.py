@@ -33,6 +33,7 @@ class ProbeResult(Record):
     skip_cause: SkipCause | None = None
     required: bool = False
     link: Link = Link.CONVERSION
+    moves_numbers: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -48,6 +49,11 @@ class ProbeResult(Record):
 
     def finding(self) -> Finding:
         return Finding(**self.model_dump(exclude={"required"}))
+
+
+class Unexamined(Record):
+    item: str
+    reason: str
 
 
 class RankResult(Record):
@@ -158,6 +164,9 @@ class CellResult(Record):
     stored: list[str] = []
     computed: str = ""
     probes: list[ProbeResult] = []
+    checked: dict[str, list[str]] = {}  # the items of the artifact and the reference, by probe
+    harmless: dict[str, list[str]] = {}  # by reason
+    not_examined: list[Unexamined] = []
     kl: float | None = None
     changed_tokens: float | None = None
     hides_below: float | None = None
@@ -205,7 +214,7 @@ class CellResult(Record):
     @property
     def explain(self) -> str:
         """The command that looks for this cell's cause."""
-        explained, count = re.subn(r"^harness (run|check) ", "harness explain ", self.again)
+        explained, count = re.subn(r"^harness (run|check) ", "harness explain ", self.again.replace(" --static", ""))
         return explained if count and self.verdict.is_fault else ""
 
     @property
@@ -225,6 +234,11 @@ class CellResult(Record):
         """The probes that apply to this cell and did not run."""
         skips = [probe for probe in self.probes if probe.verdict is Verdict.SKIP]
         return [probe for probe in skips if probe.skip_cause is not SkipCause.NOT_APPLICABLE] if self.ran else []
+
+    @property
+    def in_part(self) -> bool:
+        """Whether a required probe did not run, or an item was not examined."""
+        return self.ran and (bool(self.not_examined) or any(probe.required for probe in self.left_out))
 
     @property
     def under_test(self) -> bool:
@@ -250,7 +264,7 @@ class Report(Record):
     def tally(self) -> str:
         counts = Counter("failed" if cell.failed else cell.verdict.value for cell in self.cells)
         known = f", {counted(counts['xfail'], 'known fault')}" if counts["xfail"] else ""
-        in_part = sum(x.verdict is Verdict.PASS and any(y.required for y in x.left_out) for x in self.cells)
+        in_part = sum(x.verdict is Verdict.PASS and x.in_part for x in self.cells)
         partly = f" ({in_part} only in part)" if in_part else ""
         return f"{counts['pass']} passed{partly}, {counts['failed']} failed{known}, {counts['skip']} skipped"
 
@@ -267,12 +281,12 @@ def keep_trace(trace: Path, folder: Path) -> str:
     return name
 
 
-def drop_other_traces(report: Report, folder: Path) -> None:
-    named = {folder / cell.trace for cell in report.cells}
+def drop_other_traces(reports: list[Report], folder: Path) -> None:
+    named = {folder / cell.trace for report in reports for cell in report.cells}
     for path in set(folder.glob("traces/*.trace")) - named:
         # A newer one belongs to a run that is still going on.
         with contextlib.suppress(FileNotFoundError):
-            if path.stat().st_mtime < report.created.timestamp():
+            if path.stat().st_mtime < min(report.created for report in reports).timestamp():
                 path.unlink()
 
 

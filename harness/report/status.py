@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from harness.compare.verdict import SkipCause
 from harness.report.model import CellResult, Report
 from harness.support.errors import FAILED, INCOMPLETE, PASSED, WRONG_CALL
+from harness.support.spelling import some_of
 
 
 def exit_status(cells: Sequence[CellResult], *, errors: Sequence[str] = (), incomplete: Sequence[str] = ()) -> int:
@@ -37,6 +38,8 @@ def shortfalls(cells: Sequence[CellResult]) -> Iterator[str]:
     sound = [cell for cell in strict if not cell.failed]
     if missing := dict.fromkeys(probe.probe for cell in sound for probe in cell.left_out if probe.required):
         yield f"--strict needs every required probe, and these did not run: {', '.join(missing)}."
+    if items := list(dict.fromkeys(each.item for cell in sound if cell.ran for each in cell.not_examined)):
+        yield f"--strict needs every item examined, and these were not: {some_of(items)}."
 
 
 def conclude(report: Report) -> Report:

@@ -21,6 +21,7 @@ from harness.report.text import (
     known_fault_text,
     left_out_text,
     probe_line,
+    unexamined_lines,
 )
 from harness.support.spelling import counted, one_line
 
@@ -145,6 +146,7 @@ def show_report(report: Report, *, verbose: bool = False, folder: Path | None = 
     for cell in (cell for cell in report.cells if verbose and cell.probes):
         say(f"\n{cell.title}")
         say_lines(f"  {probe_line(probe)}" for probe in cell.probes)
+        say_lines(f"  Harmless: {', '.join(names)} ({reason})." for reason, names in cell.harmless.items())
     known = [cell for cell in report.cells if cell.verdict is Verdict.XFAIL]
     for _, alike in itertools.groupby(known, key=lambda cell: (cell.subject, cell.variant, cell.reason)):
         head, _, body = known_fault_text(next(alike)).partition("\n")
@@ -194,7 +196,7 @@ def _show_grids(report: Report) -> None:
     skipped = [cell for cell in report.cells if not cell.ran]
     reasons = [f"{x.subject}, {x.libraries}: {x.reason}" if x.untestable else f"Skipped: {x.reason}" for x in skipped]
     for (subject, variant), grouped in itertools.groupby(report.cells, key=lambda x: (x.subject, x.variant)):
-        texts = {x.title: left_out_text(x) for x in grouped if x.ran}
+        texts = {x.title: " ".join([left_out_text(x), *unexamined_lines(x)]).strip() for x in grouped if x.ran}
         if len(set(texts.values())) == 1:
             texts = {f"{subject} · {variant}": next(iter(texts.values()))}
         reasons += [f"{title}: {text}" for title, text in texts.items() if text]
@@ -225,7 +227,7 @@ def _remarks(cell: CellResult) -> list[str]:
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
     stored = [f"Stored as {', '.join(rounded)}."] if rounded else []
     notes = [note for note in cell.notes if note not in known_fault_notes(cell)]
-    return [*sharded, *stored, *filter(None, [left_out_text(cell), *notes])]
+    return [*sharded, *stored, *filter(None, [left_out_text(cell), *unexamined_lines(cell), *notes])]
 
 
 def _row(cell: CellResult) -> Row:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harness.compare.faults import distinct_faults
 from harness.compare.verdict import Link, Verdict
 from harness.report.model import CellResult, ProbeResult
-from harness.support.spelling import one_line, quoted
+from harness.support.spelling import one_line, quoted, some_of
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
@@ -42,6 +42,14 @@ def left_out_text(cell: CellResult) -> str:
     for probe in cell.left_out:
         by_reason.setdefault(probe.reason, []).append(probe.probe)
     return " ".join(f"Not run: {', '.join(names)} ({reason})." for reason, names in by_reason.items())
+
+
+def unexamined_lines(cell: CellResult) -> list[str]:
+    """A line for each reason. A failed cell has none: what its fault kept from running would bury the fault."""
+    by_reason: dict[str, list[str]] = {}
+    for each in cell.not_examined if cell.ran and not cell.failed else ():
+        by_reason.setdefault(each.reason, []).append(each.item)
+    return [f"Not examined: {some_of(names, most=6)} ({reason})." for reason, names in by_reason.items()]
 
 
 def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, int]]:
@@ -102,7 +110,9 @@ def _without_tracebacks(log: str) -> str:
 
 
 def _sentence(text: str) -> str:
-    return text[0].upper() + text[1:].rstrip(".") + "."
+    """A key's or a tensor's name keeps its spelling."""
+    starts_with_a_name = re.match(r"\S*[._/]\w", text)
+    return (text if starts_with_a_name else text[0].upper() + text[1:]).rstrip(".") + "."
 
 
 def _block(head: str, lines: Sequence[str]) -> str:

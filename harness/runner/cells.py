@@ -11,24 +11,24 @@ from harness.artifact import Artifact
 from harness.cluster.task import Outcome, Task
 from harness.compare.audit import audit
 from harness.compare.expectation import Expectation, NoExpectation
-from harness.compare.judge import Judgement, OneRank, failed, judge
+from harness.compare.judge import Judgement, OneRank, failed, judge, judge_files
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
 from harness.runner import outputs
 from harness.runner.environments import WITHOUT_TORCH, Libraries, with_torch
 from harness.runner.expectations import LoadedCell, expectation_of
-from harness.runner.inspection import Inspection, inspect
+from harness.runner.files import Examined, examine
+from harness.runner.inspection import Inspection
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
 from harness.runner.remarks import apply_known_faults
 from harness.runner.results import ResultMaker, add_measurements, add_outputs
-from harness.runner.targets import ConversionFailed, Target
-from harness.runner.tokenizers import check_tokenizers
+from harness.runner.targets import Conversion, ConversionFailed, Target
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.support.files import digest, read_json, stamp
+from harness.support.files import digest, stamp
 from harness.trace import store
 from harness.trace.golden import Golden
 from harness.trace.trace import Trace, load_trace, trace_of
@@ -114,27 +114,45 @@ class CaseRun:
             result = await self._run(cell, target, artifact, golden)
             result.identity = identity
         result.versions, result.golden = target.versions(self.libraries) | result.versions, self.prepared.golden_digest
-        apply_known_faults(result, target.variant.xfail)
+        apply_known_faults(result, target.variant.xfail, await self._fresh_conversion(cell, target, result))
         return result
 
+    async def _fresh_conversion(self, cell: CellKey, target: Target, result: CellResult) -> list[Finding]:
+        """What a fresh conversion shows, where a declaration could excuse a fault of the user's own files."""
+        variant, exact = target.variant, CellKey(cell.variant, "float32", 1)
+        in_doubt = variant.xfail and target.is_users and any(finding.moves_numbers for finding in result.findings)
+        if not in_doubt or not (converter := variant.engine.converter):
+            return []
+        fresh = Conversion(variant.model_copy(update={"path": None, "xfail": []}), converter)
+        run = CaseRun(replace(self.prepared, targets={cell.variant: fresh}, plan=[]), self.settings, self.libraries)
+        try:
+            key = f"fresh {cell.variant} {self.libraries.asked}"
+            return (await self.prepared.reference.once(key, lambda: run._result(Planned(exact), {}))).findings
+        except HarnessError:
+            result.notes.append("Without the reference, it cannot be told whether this is the fault that is declared.")
+            return []
+
     async def _run(self, cell: CellKey, target: Target, artifact: Artifact, golden: Golden) -> CellResult:
-        reference, runtime = self.prepared.reference, self.libraries.for_running(target.variant)
-        converter = target.environment(self.libraries)
-        tokenized = await check_tokenizers(reference, golden, artifact, converter=converter, runtime=runtime)
+        runtime = self.libraries.for_running(target.variant)
         try:
             task = self.task(RunProbes(loading=self.loading(cell, artifact.path)), cell)
         except Unsupported as error:
             return self.results.skip(cell, SkipCause.MACHINE, str(error))
-        inspection = await inspect(self.prepared, artifact, runtime)
+        files = await examine(self.prepared, target, artifact, self.libraries)
+        if self.case.static:
+            findings = [*_audit_of_files(artifact, files.inspection, golden), *files.findings]
+            result = self.results.of(cell, judge_files(findings, files.items))
+            result.stored = list(contents.stored) if (contents := artifact.contents()) else []
+            return result
         # A cell that only writes to its log is not getting anywhere.
         async with self.pool.run(replace(task, counts_io=False)) as outcome:
             runtime.confirm(outcome.versions)
             if outcome.failure:
                 result = self.results.of_failure(cell, outcome.failure, "run")
                 result.by_rank = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
-                _audit_after_crash(result, artifact, inspection, golden)
+                _audit_after_crash(result, artifact, files.inspection, golden)
             else:
-                result = await self._judged(cell, artifact, outcome, inspection, tokenized)
+                result = await self._judged(cell, artifact, outcome, files)
         # A worker that died has not said what it imported, and an engine need not be a Python package.
         package = target.variant.engine.installation.package
         result.versions = {name: x for name, x in runtime.versions.items() if name == package} | outcome.versions
@@ -146,29 +164,26 @@ class CaseRun:
         cell: CellKey,
         artifact: Artifact,
         outcome: Outcome[Measured],
-        inspection: Inspection,
-        files: list[Finding],
+        files: Examined,
     ) -> CellResult:
-        prepared, reference, measured = self.prepared, self.prepared.reference, outcome.values[0]
+        prepared, inspection, measured = self.prepared, files.inspection, outcome.values[0]
         golden, loading = await prepared.recorded(), self.loading(cell, artifact.path)
         traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
         traces[0] = outputs.with_token_names(traces[0], prepared)
         traces[0].non_finite.update(inspection.non_finite)
         loaded = LoadedCell(prepared, golden, artifact, inspection, loading, traces[0].loaded, measured.precisions)
         expectation = self.expectations[cell] = await expectation_of(loaded)
-        judgement = await self._judge(cell, expectation, traces, [*files, *filter(None, [inspection.finding])])
+        judgement = await self._judge(cell, expectation, traces, files)
 
         result = self.results.of(cell, judgement, device=measured.device)
         result.trace = keep_trace(outcome.folder / "0" / "trace.safetensors", self.settings.report_dir)
-        if reference.path and not reference.seeded:
-            result.notes += artifact.notes(read_json(reference.path / "config.json"))
         _, pooled = store.load(outcome.folder / "0" / "pooled.safetensors", version=1)
         add_outputs(result, expectation, traces[0], await outputs.outputs_of(golden, traces[0], pooled, prepared))
         add_measurements(result, outcome, traces)
         return result
 
     async def _judge(
-        self, cell: CellKey, expectation: Expectation | NoExpectation, traces: list[Trace], files: list[Finding]
+        self, cell: CellKey, expectation: Expectation | NoExpectation, traces: list[Trace], files: Examined
     ) -> Judgement:
         async def other(key: CellKey) -> CellResult | None:
             return await self._tasks[key] if key != cell and key in self._tasks else None
@@ -176,12 +191,13 @@ class CaseRun:
         whole, one_rank = await other(replace(cell, ranks=1)), None
         if whole and whole.trace:
             one_rank = OneRank(load_trace(self.settings.report_dir / whole.trace), whole.findings)
-        exact = await other(CellKey(cell.variant, "float32", 1)) if any(x.may_be_a_layout for x in files) else None
+        exact = await other(CellKey(cell.variant, "float32", 1)) if files.has_doubts else None
         limits = self.case.variants[cell.variant].limits
         return judge(
             expectation,
             traces,
-            files=files,
+            files=files.findings,
+            items=files.items,
             one_rank=one_rank,
             exact_cell=exact.findings if exact else None,
             max_kl=limits.mean_kl,
@@ -211,11 +227,16 @@ class CaseRun:
         return digest([subject, inputs, code, prepared.device, libraries.asked])
 
 
+def _audit_of_files(artifact: Artifact, inspection: Inspection, golden: Golden) -> list[Finding]:
+    contents = artifact.contents()
+    return audit(trace_of(contents, {}, inspection.non_finite, golden), golden) if contents else []
+
+
 def _audit_after_crash(result: CellResult, artifact: Artifact, inspection: Inspection, golden: Golden) -> None:
     """An artifact that kills its engine can still be read, and what is wrong with it is the likelier cause."""
-    if result.verdict is not Verdict.CRASH or not (contents := artifact.contents()):
+    if result.verdict is not Verdict.CRASH:
         return
     died = Finding("worker", Verdict.CRASH, result.reason, kind=FaultKind.EXCEPTION)
-    findings = [*audit(trace_of(contents, {}, inspection.non_finite, golden), golden), died]
-    if findings[0].verdict.is_fault and (judgement := failed(findings)):
+    findings = [*_audit_of_files(artifact, inspection, golden), died]
+    if len(findings) > 1 and findings[0].verdict.is_fault and (judgement := failed(findings)):
         result.probes, result.reason, result.where = [*map(ProbeResult.of, findings)], judgement.reason, judgement.where

@@ -23,10 +23,11 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
     if swapped and not any(reference.glob("*.safetensors")) and (owner := registry.owner_of(reference)):
         raise HarnessError(f"{reference} is for {owner.title}. Name the original model first, and then its conversion.")
     engine = registry.for_check(asked.engine, asked.converted)
-    variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": len(pool.cluster.resources) > 1}
+    sharded = len(pool.cluster.resources) > 1 and not asked.static
+    variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": sharded}
     if asked.converted:
         dtypes = engine.open(asked.converted, EngineOptions()).dtypes(choose_device(settings, pool.cluster))
-        return variant | {"path": str(asked.converted), "dtypes": dtypes}
+        return variant | {"path": str(asked.converted), "dtypes": dtypes[-1:] if asked.static else dtypes}
     return variant | {"convert": engine.converter.serving(settings.dtypes) if engine.converter else {}}
 
 
@@ -45,4 +46,5 @@ def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
         source="check",
         command=("check", *asked.arguments()),
         has_file=False,
+        static=asked.static,
     )

@@ -16,11 +16,10 @@ from harness.trace.noise import BUILT_IN_NOISES, WITHOUT_OVERFLOW, is_stored_onl
 from harness.weights.by_checksum import Recipe, is_uniform
 from harness.wire.jobs import AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Loading
 
-_NO_CHECKSUMS = (
-    "This golden has no record of the weights. Recording it again would check each stored tensor, "
-    "and hold the graph to float32's limit."
-)
+_NO_CHECKSUMS = "This golden has no record of the weights. Recording it again would hold the graph to float32's limit."
 _NO_RECIPE = "This artifact's rounding cannot be redone on the reference, so its graph has a wide limit."
+_STAND_INS = "Some rounded tensors could not be read, so the graph has a wide limit: that of their rounding."
+_WITH_KERNELS = 2**0.5  # int8 activations add about as much as the finest weights do
 _NO_REFERENCE = "With the reference here, the graph would be held to float32's limit."
 
 Effects = Mapping[str, RoundingEffect | None]
@@ -68,7 +67,7 @@ async def _expectation(cell: LoadedCell) -> Expectation | NoExpectation:
         return await _by_recipe(cell, inspection.recipe)
 
     effects, notes = await _effects(cell), []
-    if inspection.finding and cell.rounded_types and cell.computes_exactly:
+    if inspection.finding and cell.rounded_types and cell.computes_exactly and not inspection.golden_lacks_checksums:
         effects = {name: effect and RoundingEffect(effect.noise) for name, effect in effects.items()}
         notes.append(_NO_RECIPE)
     if inspection.golden_lacks_checksums and cell.rounded_types:
@@ -107,6 +106,8 @@ async def _with_weights_read_back(
         # On weights that are wrong, the artifact would vouch for itself.
         return NoExpectation(golden, "the file's weights have to be right first")
     stored = [run.effect.noise] if any(tensor.error for tensor in run.tensors) else []
+    if cell.inspection.has_stand_ins:
+        return replace(expect(golden, [], run.effect.noise.scaled(_WITH_KERNELS)), notes=(_STAND_INS,))
     if cell.computes_exactly:
         return expect(golden, stored, same_weights=run.effect, rounding=rounding)
 

@@ -69,8 +69,10 @@ class GoldenFile:
         except Damaged as error:
             refuse_impostor(path)
             raise HarnessError(f"The golden {path} is damaged: {error}. {self._mend()}") from error
-        then = golden.provenance.fingerprint
-        if changed := [part for part, now in self._fingerprint().items() if then.get(part) != now]:
+        then, now = golden.provenance.fingerprint, self._fingerprint()
+        if not golden.declared:
+            now.pop("modules", None)  # formats 1 and 2 have nothing of the head
+        if changed := [part for part in now if then.get(part) != now[part]]:
             raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._mend()}")
         return golden
 
@@ -125,9 +127,15 @@ class GoldenFile:
         stays = self.destination.is_relative_to(cache.root()) and not self._settings.goldens
         every_noise = not stays or reference.seeded or host_memory is not None
         job = RecordGolden(
-            path=str(folder), inputs=inputs, provenance=provenance, every_noise=every_noise, host_memory=host_memory
+            path=str(folder),
+            inputs=inputs,
+            provenance=provenance,
+            every_noise=every_noise,
+            host_memory=host_memory,
+            static=case.static,
         )
-        task = replace(reference.task(job, "recording"), device=device, every_gpu=need > room, memory=min(need, free))
+        doing = "reading the reference" if case.static else "recording"
+        task = replace(reference.task(job, doing), device=device, every_gpu=need > room, memory=min(need, free))
         async with self._pool.run(task) as outcome:
             reference.raise_for(outcome.failure, "record")
             write_atomically(self.destination, (outcome.folder / "0" / "golden.safetensors").read_bytes())
@@ -141,11 +149,12 @@ class GoldenFile:
         fingerprint, revision = self._reference.fingerprint, self._reference.revision
         if revision and self._reference.assembled:
             return digest([revision, fingerprint["tokenizer"]])[:12]
-        return digest(revision or fingerprint)[:12]
+        return digest([revision, "modules"] if revision and "modules" in fingerprint else revision or fingerprint)[:12]
 
     def _name(self, identity: str) -> str:
         case = self._reference.case
         name = case.name if case.has_file else f"{case.name}-{digest(self._inputs)[:12]}-{identity}"
+        name = f"static-{name}" if case.static else name
         return f"{name}.miniature.safetensors" if self._reference.miniature else f"{name}.safetensors"
 
     def _mend(self) -> str:

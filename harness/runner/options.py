@@ -107,6 +107,7 @@ class CheckOptions(Options):
     tokenizer: str | None = option(None, str, "For a checkpoint that was saved without one.", "MODEL")
     long_cap: int | None = option(None, int, "The longest probe. Default: 1024.", "TOKENS")
     trust_remote_code: bool = option(False, bool, "Run code that comes with the model.")
+    static: bool = option(False, bool, "Give only what the files show, and run no model.")
 
     def arguments(self) -> Iterator[str]:
         """The command line that gives these again."""

@@ -21,6 +21,9 @@ from harness.wire.jobs import FindHead
 from harness.wire.messages import FailureKind
 
 _TIE = 1e-5  # between two cosines or scores: float32 alone can turn such a pair round
+_HEAD_APPLIED = (
+    "The engine gives hidden states and has no head, so the reference's head was applied to them, as your code must."
+)
 
 
 @dataclass(frozen=True)
@@ -72,35 +75,33 @@ def _generated(golden: Golden, trace: Trace, case: Case) -> Outputs:
 
 async def _through_the_head(golden: Golden, pooled: store.Arrays, prepared: Prepared) -> Outputs:
     entries, case = golden.group("text"), prepared.reference.case
-    if prepared.reference.seeded or len(pooled) < len(entries):
+    own = [pooled[name] for entry in entries if (name := f"{entry.name}, head") in pooled]
+    has_own_head = len(own) == len(entries)
+    if prepared.reference.seeded or not (has_own_head or all(entry.name in pooled for entry in entries)):
         return Outputs()
     head = await _head(golden, prepared)
     if not isinstance(head, Head):
         what = f"{golden.facts.head} head" if golden.facts.head else "pooling"
         note = f"Only hidden states were checked, and not the reference's {what}: {head}."
         return Outputs(notes=[note] if head else [])
-    actual, inputs = head.apply(np.array([pooled[entry.name] for entry in entries])), [entry.text for entry in entries]
+    inputs = [entry.text for entry in entries]
+    actual = np.array(own) if has_own_head else head.apply(np.array([pooled[entry.name] for entry in entries]))
     if not np.isfinite(actual).all():
         return Outputs()
     if not head.labels:
-        return _embeddings(inputs, head.expected, actual)
+        return _embeddings(inputs, head.expected, actual, has_own_head=has_own_head)
     if len(head.labels) == 1:
         outputs = _ranked(case, inputs, head.expected[:, 0], actual[:, 0])
     else:
         outputs = _labelled(case, inputs, head, actual)
     assert outputs.effect
-    note = (
-        "The engine gives hidden states and has no head, so the reference's head was applied to them, as your code "
-        f"must. {outputs.effect.changed} of {outputs.effect.of} {outputs.effect.what} changed."
-    )
-    return replace(outputs, notes=[note])
+    changed = f"{outputs.effect.changed} of {outputs.effect.of} {outputs.effect.what} changed."
+    return replace(outputs, notes=[changed if has_own_head else f"{_HEAD_APPLIED} {changed}"])
 
 
 async def _head(golden: Golden, prepared: Prepared) -> Head | str | None:
     """The head, why it cannot be had, or None where there is none."""
     reference = prepared.reference
-    if golden.facts.head not in ("", "SequenceClassification"):
-        return "the harness applies only heads for whole texts"
     if not golden.facts.head and not (reference.path and (reference.path / "modules.json").exists()):
         return None
     path = cache.result("heads", prepared.golden_digest, base_environment().identity)
@@ -109,10 +110,7 @@ async def _head(golden: Golden, prepared: Prepared) -> Head | str | None:
             source = await reference.folder()
         except HarnessError:
             return "its weights are not here"
-        hub_model = None if reference.case.local else reference.case.reference.model
-        job = FindHead(
-            path=str(source), golden=str(prepared.golden_file.path), hub_model=hub_model, revision=reference.revision
-        )
+        job = FindHead(path=str(source), golden=str(prepared.golden_file.path))
         failure = await reference.cached(path, reference.task(job, "reading its head"), "head.safetensors")
         if failure and failure.kind is FailureKind.UNSUPPORTED:
             return failure.reason
@@ -150,7 +148,7 @@ def _ranked(case: Case, inputs: list[str], expected: Floats, actual: Floats) -> 
     return Outputs(rows, Effect(what="rankings", changed=changed, of=len(groups)))
 
 
-def _embeddings(inputs: list[str], expected: Floats, actual: Floats) -> Outputs:
+def _embeddings(inputs: list[str], expected: Floats, actual: Floats, *, has_own_head: bool) -> Outputs:
     was, now = (x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12) for x in (expected, actual))
     cosine, rows = float((was * now).sum(axis=1).min()), []
     for index in range(len(inputs)) if len(inputs) > 1 else ():
@@ -159,8 +157,9 @@ def _embeddings(inputs: list[str], expected: Floats, actual: Floats) -> Outputs:
         nearest = after.argmax() if before.max() - before[after.argmax()] > _TIE else before.argmax()
         rows.append(OutputRow(input=inputs[index], reference_output=inputs[before.argmax()], output=inputs[nearest]))
     effect = Effect(what="nearest neighbours", changed=sum(row.changed for row in rows), of=len(rows))
+    pooler = "the artifact itself" if has_own_head else "sentence-transformers"
     note = (
-        f"Pooled as sentence-transformers does, the worst cosine to the reference's embedding is {cosine:.6f}, "
+        f"Pooled as {pooler} does, the worst cosine to the reference's embedding is {cosine:.6f}, "
         f"and {effect.changed} of {effect.of} nearest neighbours changed."
     )
     return Outputs(rows, effect, cosine, [note])

@@ -17,6 +17,7 @@ from harness.runner.options import Settings
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import digest, read_json, write_json
+from harness.trace.declared import Declared
 from harness.wire import jobs
 from harness.wire.messages import Failure, FailureKind, Job
 from harness.wire.shape import Shape
@@ -77,6 +78,14 @@ class Reference:
         trusted = self.case.reference.trust_remote_code
         code = str(self.path) if self.path and trusted and not self.seeded else None
         return Shape(**await self._described(jobs.Describe(config=config, path=code)))
+
+    async def declared(self, folder: Path) -> Declared:
+        """It is empty where transformers is not here to read the folder."""
+        task = self.task(jobs.ReadDeclared(path=str(folder)), "describing")
+        path = cache.result("declared", self.fingerprint, task.environment.identity)
+        if not task.environment.versions.get("transformers") or await self.cached(path, task):
+            return Declared()
+        return Declared(**read_json(path))
 
     async def folder(self) -> Path:
         """The model with its weights, downloaded or seeded if need be."""

@@ -7,7 +7,7 @@ from harness import registry
 from harness.case.schema import KnownFault
 from harness.compare.faults import Declaration, distinct_faults, unexcused
 from harness.compare.judge import SUBTLE_FAULT
-from harness.compare.verdict import Verdict
+from harness.compare.verdict import Finding, Verdict
 from harness.engine import RUNTIME
 from harness.report.model import CellResult, RankResult
 from harness.report.text import SEE, SEEN
@@ -21,7 +21,7 @@ _STAGING_VISIBLE = 64 << 20
 _STAGING_SHARE = 0.95
 
 
-def apply_known_faults(result: CellResult, faults: Sequence[KnownFault]) -> None:
+def apply_known_faults(result: CellResult, faults: Sequence[KnownFault], fresh: Sequence[Finding] = ()) -> None:
     """Only the very fault that is declared is excused. A pass means the declaration is out of date."""
     converting = {engine.installation.package for engine in registry.engines().values() if engine.converter}
     versions = result.versions | {f"{name}.{RUNTIME}": x for name, x in result.versions.items() if name in converting}
@@ -34,7 +34,8 @@ def apply_known_faults(result: CellResult, faults: Sequence[KnownFault]) -> None
         return
     fault = next((fault for fault in declared if Verdict(fault.verdict) is result.verdict), None)
     too_coarse = (result.hides_below or 0) > SUBTLE_FAULT and not any(fault.dtypes for fault in declared)
-    if fault and (other := unexcused(result.findings, [Declaration(Verdict(x.verdict), x.probes) for x in declared])):
+    declarations = [Declaration(Verdict(x.verdict), x.probes) for x in declared]
+    if fault and (other := unexcused(result.findings, declarations, fresh)):
         result.reason = f"{other[0].reason} [{other[0].probe}]; the case's known fault does not cover that"
         result.where = other[0].where
     elif fault:

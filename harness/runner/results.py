@@ -8,10 +8,11 @@ from harness import registry
 from harness.cluster.task import Outcome
 from harness.compare.coverage import required_probes
 from harness.compare.expectation import Expectation, NoExpectation
+from harness.compare.inventory import Item, Standing
 from harness.compare.judge import Judgement
 from harness.compare.verdict import SkipCause, Verdict
 from harness.report.evidence import evidence_of, texts_of
-from harness.report.model import CellResult, ProbeResult, RankResult
+from harness.report.model import CellResult, ProbeResult, RankResult, Unexamined
 from harness.runner.environments import Libraries, base_environment
 from harness.runner.options import Settings
 from harness.runner.outputs import Outputs
@@ -23,6 +24,7 @@ from harness.trace.trace import Trace
 from harness.wire.jobs import Measured
 from harness.wire.messages import Failure, FailureKind
 
+_MOST_NOTES = 8  # report.json has the rest
 _INTERFACE_ERRORS = ("AttributeError", "ImportError", "KeyError", "TypeError", "ValueError")
 
 
@@ -38,6 +40,10 @@ class ResultMaker:
         device = device or ("cpu" if prepared.planned(cell).rehearsed else prepared.device)
         sharded_on_cpu = cell.ranks > 1 and device == "cpu" and converted and judgement.verdict is not Verdict.SKIP
         is_altered = target.has_own_files or variant.load or variant.env
+        unexamined = _by_reason(judgement.items, Standing.NOT_EXAMINED)
+        noted = list(dict.fromkeys(f"{x.reason}." for x in judgement.items if x.standing is Standing.NOTED))[
+            :_MOST_NOTES
+        ]
         return CellResult(
             case=prepared.reference.case.name,
             variant=cell.variant,
@@ -63,7 +69,10 @@ class ResultMaker:
             kl=judgement.quality.kl if judgement.quality else None,
             changed_tokens=judgement.quality.changed_tokens if judgement.quality else None,
             hides_below=judgement.hides_below,
-            notes=[*judgement.notes, *([rehearsal.note] if rehearsal and sharded_on_cpu else [])],
+            checked=_by_reason(judgement.items, Standing.CHECKED),
+            harmless=_by_reason(judgement.items, Standing.HARMLESS, Standing.NOTED),
+            not_examined=[Unexamined(item=x, reason=why) for why, names in unexamined.items() for x in names],
+            notes=[*noted, *judgement.notes, *([rehearsal.note] if rehearsal and sharded_on_cpu else [])],
         )
 
     def skip(self, cell: CellKey, cause: SkipCause, reason: str) -> CellResult:
@@ -100,6 +109,14 @@ class ResultMaker:
         installed, converting = base_environment().versions, self._libraries.converter.versions
         older = any(Version(converting[name]) < Version(Version(version).public) for name, version in installed.items())
         return failure.kind is FailureKind.UNSUPPORTED or (older and failure.exception in _INTERFACE_ERRORS)
+
+
+def _by_reason(items: Sequence[Item], *standings: Standing) -> dict[str, list[str]]:
+    """A checked item's reason is its probe."""
+    names: dict[str, dict[str, None]] = {}
+    for item in (item for item in items if item.standing in standings):
+        names.setdefault(item.reason or item.probes[0], {})[item.name] = None
+    return {reason: list(own) for reason, own in names.items()}
 
 
 def add_measurements(result: CellResult, outcome: Outcome[Measured], traces: Sequence[Trace]) -> None:

@@ -1,23 +1,28 @@
 """Runs of the reference with a rounding that its golden does not have. Each is made on first need, and kept."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from harness.artifact import Artifact
 from harness.compare.verdict import SkipCause
 from harness.install.environment import Environment
 from harness.runner.environments import base_environment
 from harness.runner.prepare import Prepared
 from harness.support import cache
 from harness.support.errors import HarnessError
+from harness.support.files import read_json, stamp
 from harness.trace import store
 from harness.trace.golden import Beam, RoundingEffect
 from harness.trace.noise import fold, measure_noise
 from harness.trace.sketch import Floats
-from harness.weights.judge import TensorComparison
-from harness.wire.jobs import AsArtifact, BackendsPrecision, Rounding, RunRounded
-from harness.wire.messages import FailureKind
+from harness.weights.comparison import TensorComparison
+from harness.wire.jobs import AsArtifact, BackendsPrecision, CompareWeights, Rounding, RunRounded
+from harness.wire.messages import FailureKind, Job
 
 
 class NotMeasured(Exception):
@@ -51,7 +56,9 @@ async def rounded_run(prepared: Prepared, rounding: Rounding, environment: Envir
     if isinstance(rounding, BackendsPrecision):
         path = prepared.reference.pool.folder / path.name  # the backend's code may change between runs
     if not cache.has(path):
-        await _measure(prepared, rounding, environment, path)
+        doing = "reading weights" if isinstance(rounding, AsArtifact) and not rounding.computing else "measuring noise"
+        job = partial(RunRounded, rounding=rounding)
+        await _on_the_reference(prepared, job, doing, environment, path, "rounded.safetensors")
     description, arrays = store.load(path, version=1)
     differences = np.split(arrays["differences"], np.cumsum([len(entry.target) for entry in golden.entries])[:-1])
     with np.errstate(all="ignore"):
@@ -61,17 +68,26 @@ async def rounded_run(prepared: Prepared, rounding: Rounding, environment: Envir
     return RoundedRun(differences, effect, [TensorComparison(**tensor) for tensor in description["tensors"]])
 
 
-async def _measure(prepared: Prepared, rounding: Rounding, environment: Environment, path: Path) -> None:
+async def compared_weights(prepared: Prepared, artifact: Artifact, environment: Environment) -> list[TensorComparison]:
+    """The weights link alone, with no run. Raises `NotMeasured`."""
+    path = cache.result("compared", prepared.golden_digest, stamp(artifact.files()), environment.identity)
+    if not cache.has(path):
+        job = partial(CompareWeights, artifact=artifact.address)
+        await _on_the_reference(prepared, job, "reading weights", environment, path)
+    return [TensorComparison(**tensor) for tensor in read_json(path)]
+
+
+async def _on_the_reference(
+    prepared: Prepared, job: Callable[..., Job[Any]], doing: str, environment: Environment, path: Path, file: str = ""
+) -> None:
     reference = prepared.reference
     try:
         source, memory = await reference.folder(), (await reference.shape()).recording_bytes
     except HarnessError as error:
         raise NotMeasured("it takes the reference's weights, and they are not here", SkipCause.MACHINE) from error
-    job = RunRounded(path=str(source), golden=str(prepared.golden_file.path), rounding=rounding)
-    reads_back = isinstance(rounding, AsArtifact) and not rounding.computing
-    task = reference.task(job, "reading weights" if reads_back else "measuring noise")
+    task = reference.task(job(path=str(source), golden=str(prepared.golden_file.path)), doing)
     task = replace(task, memory=memory, import_paths=reference.case.import_paths, environment=environment)
-    failure = await reference.cached(path, task, "rounded.safetensors")
+    failure = await reference.cached(path, task, file)
     if failure and failure.kind is FailureKind.UNSUPPORTED:
         raise NotMeasured(failure.reason, SkipCause.ENGINE)
     reference.raise_for(failure, "round")

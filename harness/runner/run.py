@@ -9,10 +9,10 @@ from harness.case.case import Case
 from harness.cluster.pool import Pool
 from harness.compare.verdict import SkipCause
 from harness.report.blame import blame
-from harness.report.files import write_all
-from harness.report.model import CellResult, Report, drop_other_traces, save_report
+from harness.report.model import CellResult, Report
+from harness.report.sharing import ReportFolder
 from harness.report.status import conclude, exit_status
-from harness.report.superseding import UNFINISHED, drop_drawn
+from harness.report.superseding import UNFINISHED
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries
@@ -33,6 +33,7 @@ class Run:
         self.pool, self.settings, self._display = pool, settings, display
         self.report = Report(finished=False, incomplete=[UNFINISHED])
         self.resumable: dict[str, CellResult] = {}  # results to keep, by their identity
+        self._folder = ReportFolder(settings.report_dir)
         self._runs: list[tuple[CaseRun, slice]] = []
         if display:
             pool.on_change = display.running
@@ -48,7 +49,7 @@ class Run:
             tasks = [task for each in prepared for task in self.start(each).values()]
             self.save()
             self.pool.wait(all_of(tasks))
-        return self.finish(named=named)
+        return self.finish(named=named, ranks=self.settings.ranks or len(self.pool.cluster.resources))
 
     def start(
         self,
@@ -91,8 +92,10 @@ class Run:
         kept = {(cell.place, cell.libraries): cell for cell in waiting}
         cells = [kept.get((cell.place, cell.libraries), cell) if not cell.ran else cell for cell in self.report.cells]
         self.report.exit_status = exit_status(self.report.cells, incomplete=self.report.incomplete)
-        drop_drawn(self.settings.report_dir)
-        save_report(self.report.model_copy(update={"cells": cells}), self.settings.report_dir)
+        self._folder.save(self.report.model_copy(update={"cells": cells}), final=False)
+
+    def publish(self) -> None:
+        self._folder.save(conclude(self.report), final=True)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -103,22 +106,28 @@ class Run:
         except HarnessError as error:
             if self.report.cells:
                 self.report.errors, self.report.incomplete = [str(error)], []
-                write_all(conclude(self.report), self.settings.report_dir)
+                self.publish()
             raise
         finally:
             self.pool.cancel()
 
-    def finish(self, *, named: bool, incomplete: Sequence[str] = ()) -> Report:
-        """`named`: the cases were asked for by name, so a miniature is not what was asked for."""
+    def finish(self, *, named: bool, ranks: int = 1, incomplete: Sequence[str] = ()) -> Report:
+        """`named`: the cases were asked for by name, so a miniature is not what was asked for. So were `ranks`."""
         report, reasons = self.report, list(incomplete)
         report.finished = all(cell.skip_cause is not SkipCause.UNFINISHED for cell in report.cells)
         for run, rows in self._runs:
             if run.prepared.fell_back and (named or run.settings.strict):
                 reasons.append(f"only the miniature of {run.case.name} ran. Pass --miniature if that is enough.")
             reasons += self._unused_gpus(run, report.cells[rows])
+        if ranks > 1 and report.finished and not any(cell.ran and cell.ranks > 1 for cell in report.cells):
+            why = (
+                "See the skips."
+                if any(cell.ranks > 1 for cell in report.cells)
+                else "No variant has `tensor_parallel`."
+            )
+            reasons.append(f"{ranks} ranks were asked for, and no cell was sharded. {why}")
         report.incomplete = reasons
-        write_all(conclude(report), self.settings.report_dir)
-        drop_other_traces(report, self.settings.report_dir)
+        self.publish()
         return report
 
     def _unused_gpus(self, run: CaseRun, cells: Sequence[CellResult]) -> Iterable[str]:

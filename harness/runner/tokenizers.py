@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from harness.artifact import THROUGH_TRANSFORMERS, Artifact
+from harness.compare.inventory import Item, Standing
 from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict, skipped
 from harness.install.environment import Environment
 from harness.runner.environments import base_with_build
@@ -19,8 +20,8 @@ _NO_REFERENCE = "it takes transformers, and the reference's tokenizer"
 
 async def check_tokenizers(
     reference: Reference, golden: Golden, artifact: Artifact, *, converter: Environment, runtime: Environment
-) -> list[Finding]:
-    findings, case = list[Finding](), reference.case
+) -> tuple[list[Finding], list[Item]]:
+    findings, items, case = list[Finding](), list[Item](), reference.case
     for source in () if reference.seeded else artifact.tokenizers():  # a seeded model knows no words
         if source.opener != THROUGH_TRANSFORMERS:
             environment, original = base_with_build(runtime), reference.path
@@ -39,9 +40,12 @@ async def check_tokenizers(
             prompts=case.prompts,
             recorded=[entry.prompt for entry in golden.group("text")],
             languages=(case.source_language, case.target_language),
+            end_ids=golden.facts.end_ids,
         )
-        findings += await _compare(reference, job, environment, stamp(artifact.files()) if source.path else "")
-    return [replace(finding, link=Link.TOKENIZER) for finding in findings]
+        found, listed = await _compare(reference, job, environment, stamp(artifact.files()) if source.path else "")
+        findings += found
+        items += listed if source.path and reference.path else []
+    return [replace(finding, link=Link.TOKENIZER) for finding in findings], items
 
 
 def _tokenizes_otherwise(environment: Environment, golden: Golden) -> bool:
@@ -50,14 +54,18 @@ def _tokenizes_otherwise(environment: Environment, golden: Golden) -> bool:
     return not same_release or any("tokenizers" in Path(overlay).name for overlay in environment.overlays)
 
 
-async def _compare(reference: Reference, job: CompareTokenizers, environment: Environment, files: str) -> list[Finding]:
+async def _compare(
+    reference: Reference, job: CompareTokenizers, environment: Environment, files: str
+) -> tuple[list[Finding], list[Item]]:
     task = replace(reference.task(job, "tokenizing"), environment=environment)
     path = cache.result("tokens", asdict(task.job), files, reference.fingerprint.get("tokenizer"), environment.identity)
     failure = await reference.cached(path, task)
     if failure and failure.kind is FailureKind.UNSUPPORTED:
-        return [skipped("tokenizer", SkipCause.ENGINE, failure.reason)]
+        return [skipped("tokenizer", SkipCause.ENGINE, failure.reason)], []
     if failure:
         reason = f"with {job.title}: {failure.reason.rstrip('.')}"
-        return [Finding("tokenizer", Verdict.CRASH, reason, kind=FaultKind.FILES)]
-    wrong = [Finding("tokenizer", Verdict.MISMATCH, why, where, kind=FaultKind.FILES) for why, where in read_json(path)]
-    return wrong or [Finding("tokenizer", Verdict.PASS, f"{job.title} gives the reference's ids")]
+        return [Finding("tokenizer", Verdict.CRASH, reason, kind=FaultKind.FILES)], []
+    differences, listed = read_json(path)
+    items = [Item(**item | {"standing": Standing(item["standing"])}) for item in listed]
+    wrong = [Finding("tokenizer", Verdict.MISMATCH, why, where, kind=FaultKind.FILES) for why, where in differences]
+    return wrong or [Finding("tokenizer", Verdict.PASS, f"{job.title} gives the reference's ids")], items

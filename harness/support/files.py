@@ -48,6 +48,12 @@ def read_json(path: Path) -> Any:
         raise HarnessError(f"{path} is not valid JSON: {error}.") from error
 
 
+def read_table(path: Path) -> dict[str, Any]:
+    if not isinstance(table := read_json(path), dict):
+        raise HarnessError(f"{path} is not a JSON object. Copy it again.")
+    return table
+
+
 def refuse_impostor(path: Path) -> None:
     """Raises where a copy or a download has left something else under the file's name."""
     with path.open("rb") as file:

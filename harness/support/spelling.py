@@ -1,8 +1,11 @@
 """Words in messages: plurals, sizes, quoting, and what a mistyped one may have meant."""
 
 import difflib
+import itertools
 import json
+import operator
 import re
+from collections.abc import Sequence
 
 
 def nearest(word: str, known: list[str] | tuple[str, ...]) -> str:
@@ -16,6 +19,11 @@ def plural(count: int, noun: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {plural(count, noun)}"
+
+
+def some_of(texts: Sequence[str], separator: str = ", ", most: int = 3) -> str:
+    more = [f"and {len(texts) - most:,} more"] if len(texts) > most else []
+    return separator.join([*texts[:most], *more])
 
 
 def size(count: float) -> str:
@@ -37,6 +45,10 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """The text with its line breaks shown as text, so that a name or a reason cannot start a line of its own."""
     return re.sub("[\n\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), printable(text))
+
+
+def common_start(first: Sequence[object], second: Sequence[object]) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def quoted(text: str) -> str:

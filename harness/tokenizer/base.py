@@ -1,12 +1,14 @@
 """The tokenizers that can be held to the reference's. Each takes a path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import tokenizers
 
+from harness.compare.inventory import Item
 from harness.protocol import Unsupported
 from harness.support.files import read_json
+from harness.tokenizer.tables import Original, tokenizer_json_items
 from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 from harness.wire.jobs import Prompt
 
@@ -31,6 +33,14 @@ class Tokenizer:
         """The ids as a golden has them, with a template and language tokens. None where it cannot add those."""
         return None
 
+    def is_known_to_differ(self, text: str) -> bool:
+        """Whether the engine cuts such text otherwise with any artifact. `items` then lists that as not examined."""
+        return False
+
+    def items(self, reference: Original) -> Iterable[Item]:
+        """Its tables, each held to the reference's."""
+        return []
+
 
 class TransformersTokenizer(Tokenizer):
     """A folder's tokenizer, as this environment's transformers loads it."""
@@ -47,6 +57,10 @@ class TransformersTokenizer(Tokenizer):
 
     def encode_prompts(self, prompts: list[Prompt], source: str | None, target: str | None) -> list[list[int]]:
         return tokenize(self._tokenizer, prompts, source, target)
+
+    def items(self, reference: Original) -> Iterable[Item]:
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        return [] if backend is None else tokenizer_json_items(backend, reference)
 
 
 class TokenizerFiles(Tokenizer):
@@ -66,6 +80,9 @@ class TokenizerFiles(Tokenizer):
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def items(self, reference: Original) -> Iterable[Item]:
+        return tokenizer_json_items(self._tokenizer, reference)
 
 
 class CopiedTokenizer(TokenizerFiles):

@@ -1,6 +1,5 @@
 """Holds a tokenizer and its chat template to the reference's. The other probes are sent ids, and see neither."""
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -8,13 +7,15 @@ from typing import Any
 
 import tokenizers
 
+from harness.compare.inventory import Item, Standing, checked, wrong
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
-from harness.support.spelling import quoted
+from harness.support.spelling import common_start, quoted
 from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.tables import Original
+from harness.tokenizer.templates import template_item
 from harness.tokenizer.tokenizing import load_tokenizer
-from harness.wire.failures import describe_error
-from harness.wire.jobs import CompareTokenizers, Prompt
+from harness.wire.jobs import CompareTokenizers
 
 Difference = tuple[str, str]  # what is wrong, and an example
 Allowed = Sequence[Sequence[list[int]]]  # for each text, the ids that may be given for it
@@ -30,12 +31,6 @@ AWKWARD = (
     *("你好，世界。", "こんにちはカタカナ", "안녕하세요", "مرحبا بالعالم"),
     *("नमस्ते दुनिया", "สวัสดีครับ", "🙂 👍🏽 👨‍👩‍👧", "a\u00a0b ½ x² ٣٤٥"),
 )
-_USER, _ASSISTANT = {"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}
-CONVERSATIONS = (
-    [_USER],
-    [{"role": "system", "content": "Answer briefly."}, _USER],
-    [_USER, _ASSISTANT, {"role": "user", "content": " And 3 + 3?\n"}],
-)
 _MOST_SPECIAL = 8
 _SHOWN = 40  # characters
 _RESAVED = (
@@ -44,21 +39,39 @@ _RESAVED = (
 )
 
 
-def compare_tokenizers(own: Tokenizer, job: CompareTokenizers, progress: Callable[[str], None]) -> list[Difference]:
-    reference = load_tokenizer(job.reference)
+def compare_tokenizers(
+    own: Tokenizer, job: CompareTokenizers, progress: Callable[[str], None]
+) -> tuple[list[Difference], list[Item]]:
+    original = Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids)
+    encode = _as_trained(original.folder, original.loaded)
+    differences = _on_texts(own, original.loaded, encode, job, progress)
+    template = template_item(own, original.loaded, job.prompts)
+    if template and template.standing is Standing.WRONG:  # a fault of its own, whatever else is wrong
+        differences.append((f"{template.name} {template.reason}", ""))
+    progress("comparing tokens")
+    return differences, [*filter(None, [template]), *own.items(original), _added_tokens(own, original, encode)]
+
+
+def _on_texts(
+    own: Tokenizer,
+    reference: Any,
+    encode: Callable[..., list[int]],
+    job: CompareTokenizers,
+    progress: Callable[[str], None],
+) -> list[Difference]:
     if prompts := own.encode_prompts(job.prompts, *job.languages):
         names, recorded = [f"prompt {n}" for n, _ in enumerate(prompts, 1)], [[ids] for ids in job.recorded]
         if differences := [*_other_ids(job.title, names, recorded, prompts, reference)]:
             return differences  # the other texts would show the same fault again
 
-    encode = _as_trained(Path(job.reference), reference)
     # A token that only tokenizer_config.json makes special is cut either way, by whoever reads the files.
     special = [
         f"a{token}b {token} c"
         for token in reference.all_special_tokens[:_MOST_SPECIAL]
         if reference.convert_tokens_to_ids(token) in encode(f"a{token}b", add_special_tokens=False)[1:]
     ]
-    texts = [*AWKWARD, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
+    awkward = [text for text in AWKWARD if not own.is_known_to_differ(text)]
+    texts = [*awkward, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
     names, as_trained = [quoted(x[:_SHOWN]) for x in texts], [encode(x, add_special_tokens=False) for x in texts]
     either = list(zip(as_trained, reference(texts, add_special_tokens=False).input_ids, strict=True))
     cut = []
@@ -74,7 +87,7 @@ def compare_tokenizers(own: Tokenizer, job: CompareTokenizers, progress: Callabl
     # A dropped rule changes a few texts, and another model's tokenizer most.
     if 0 < sum(map(operator.ne, cut, as_trained)) < len(texts) / 4 and _was_resaved(Path(job.reference)):
         differences = [(reason, f"{where} {_RESAVED}") for reason, where in differences]
-    return [*differences, *_start_and_end(own, encode, reference), *_template(own, reference, job.prompts)]
+    return [*differences, *_start_and_end(own, encode, reference)]
 
 
 def _through_transformers(own: Tokenizer, texts: list[str]) -> list[list[int]]:
@@ -105,7 +118,7 @@ def _other_ids(
     rows = zip(names, right, cut, strict=True)
     if wrong := [(name, allowed[0], actual) for name, allowed, actual in rows if actual not in allowed]:
         name, expected, actual = min(wrong, key=lambda each: len(each[0]))
-        at = _common_start(expected, actual)
+        at = common_start(expected, actual)
         wanted, got = (", ".join(quoted(reference.decode([x])) for x in ids[at : at + 4]) for ids in (expected, actual))
         yield (
             f"{title} gives other ids than the reference's for {len(wrong)} of {len(names)} texts{hint}",
@@ -126,31 +139,12 @@ def _start_and_end(own: Tokenizer, encode: Callable[..., list[int]], reference: 
         yield "its tokenizer adds other start or end tokens to a text", f"{wanted} expected, {got} here."
 
 
-def _template(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Iterator[Difference]:
-    if own.chat_template is None or not getattr(reference, "chat_template", None):
-        return
-    if not own.chat_template:
-        yield "it has no chat template, and the reference has one", ""
-        return
-    tokens = {"bos_token": own.start_token, "eos_token": own.end_token}
-    theirs = {key: token for key, token in tokens.items() if token and getattr(reference, key)}
-    theirs["chat_template"] = own.chat_template
-    for messages in (*CONVERSATIONS, *(prompt for prompt in prompts if isinstance(prompt, list))):
-        for answering in (True, False):
-            expected, actual = (_rendered(reference, messages, answering, each) for each in ({}, theirs))
-            if expected != actual:
-                at = max(0, _common_start(expected, actual) - _SHOWN // 4)
-                where = f"{quoted(expected[at:][:_SHOWN])} expected, {quoted(actual[at:][:_SHOWN])} here."
-                yield "its chat template renders a conversation differently from the reference's", where
-                return
-
-
-def _rendered(reference: Any, messages: Any, answering: bool, options: dict[str, Any]) -> str:
-    try:
-        return str(reference.apply_chat_template(messages, add_generation_prompt=answering, tokenize=False, **options))
-    except Exception as error:  # a template may refuse a system message, and then its copy must too
-        return describe_error(error)
-
-
-def _common_start(first: Sequence[object], second: Sequence[object]) -> int:
-    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
+def _added_tokens(own: Tokenizer, reference: Original, encode: Callable[..., list[int]]) -> Item:
+    """Each must be found inside a text, as a chat template puts it there."""
+    for token, added in reference.loaded.added_tokens_decoder.items():
+        text = f"a{added.content}b"
+        if token in encode(text, add_special_tokens=False) and token not in own.encode(text, add_special_tokens=False):
+            return wrong(
+                f"the added token {quoted(added.content)}", "is cut up like an ordinary word", "tokenizer", "audit"
+            )
+    return checked("the added tokens", "tokenizer")

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from harness.trace import store
 from harness.trace.checksums import STORAGES, Weight
+from harness.trace.declared import Declared
 from harness.trace.noise import Noise, is_stored_only, stored_type
 from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
 
-FORMAT = 2
+FORMAT = 3
 FLOAT16_MAX = 65504.0
 ANY_TOKEN = "any"
 
@@ -21,8 +22,8 @@ ANY_TOKEN = "any"
 @dataclass(frozen=True, kw_only=True)
 class Input:
     name: str
-    group: str  # "text" (the target is the reference's greedy output), "random", "long" or "pooled"
-    kind: str = "logits"  # or an encoder's "states" or "pooled", whose target only names the positions
+    group: str  # "text" (the target is the reference's greedy output), "random", "long", "pooled" or "head"
+    kind: str = "logits"  # or an encoder's "states", "pooled" or "head", whose target only names the positions
     prompt: list[int]
     target: list[int] = field(default_factory=list)
     token_types: list[int] = field(default_factory=list)
@@ -100,6 +101,9 @@ class Facts:
     source_vocabulary: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     head: str = ""  # an encoder's, as its class names it, such as "SequenceClassification"
+    # How many values that head, or sentence-transformers' modules, give; and whether they end by normalizing.
+    head_outputs: int = 0
+    head_normalizes: bool = False
     largest_activation: float = 0
     largest_activation_at: str = ""
     # Lengths at which the model changes behaviour, and which no entry crosses.
@@ -144,6 +148,7 @@ class Golden:
     clips: dict[str, NDArray[np.int16]] = field(default_factory=dict)
     weights: list[Weight] = field(default_factory=list)
     rounded_beams: dict[str, list[Beam]] = field(default_factory=dict)  # with the weights of each of the `shifts`
+    declared: Declared | None = None  # from format 3 on
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -180,8 +185,8 @@ def save_golden(golden: Golden, path: Path) -> None:
         "ids": np.concatenate([entry.ids for entry in entries]).astype(id_type),
         "values": np.concatenate([entry.sketch.values for entry in entries]),
         "inside": np.concatenate([entry.inside for entry in entries]).astype(np.float32),
-        "noise_by_sequence": np.stack([noise.by_sequence for noise in golden.noise.values()]),
-        "noise_by_slice": np.stack([noise.by_slice for noise in golden.noise.values()]),
+        "noise_by_sequence": np.array([noise.by_sequence for noise in golden.noise.values()]),
+        "noise_by_slice": np.array([noise.by_slice for noise in golden.noise.values()]),
     }
     for dtype in entries[0].shifts:
         arrays[f"shift/{dtype}"] = np.concatenate([e.shifts[dtype] for e in entries]).astype(np.float32)
@@ -192,6 +197,7 @@ def save_golden(golden: Golden, path: Path) -> None:
     description = {
         "weights": [[x.name, x.rows, x.width, x.form, x.quantized, x.expected, x.lossless] for x in golden.weights],
         "rounded_beams": {name: [asdict(beam) for beam in beams] for name, beams in golden.rounded_beams.items()},
+        "declared": golden.declared and asdict(golden.declared),
         "facts": asdict(golden.facts),
         "provenance": asdict(golden.provenance),
         "entries": [[e.name, e.group, e.kind, len(e.prompt), len(e.target), e.text] for e in entries],
@@ -232,6 +238,7 @@ def load_golden(path: Path) -> Golden:
     return Golden(
         facts=Facts(**description["facts"]),
         provenance=Provenance(**description["provenance"]),
+        declared=Declared(**description["declared"]) if description.get("declared") else None,
         entries=entries,
         noise={
             name: Noise(arrays["noise_by_sequence"][index], arrays["noise_by_slice"][index])

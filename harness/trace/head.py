@@ -10,6 +10,7 @@ import numpy as np
 from harness.trace import store
 from harness.trace.sketch import Floats
 
+HEAD_MODULE = "task_head"  # its name in a loaded reference
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "lasttoken")  # in sentence-transformers' words and order
 ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "Identity": lambda x: x,
@@ -38,10 +39,14 @@ class Head:
     layers: Sequence[Layer]
     labels: Sequence[str]  # none for an embedding, and one for a reranker's score
     expected: Floats  # the reference's result for each prompt
+    normalizes: bool = False  # `apply` leaves that out, as cosines do not need it
+
+    def pooled(self, pooled: Floats) -> Floats:
+        """The input of its layers. Takes `pool` of each prompt's states, as `apply` does."""
+        return np.hstack([pooled[:, POOLINGS.index(name)] for name in self.poolings])
 
     def apply(self, pooled: Floats) -> Floats:
-        """Takes `pool` of each prompt's states."""
-        values: Floats = np.hstack([pooled[:, POOLINGS.index(name)] for name in self.poolings]).astype(np.float64)
+        values: Floats = self.pooled(pooled).astype(np.float64)
         for layer in self.layers:
             values = ACTIVATIONS[layer.activation](values @ layer.weight.T + layer.bias)
         return values

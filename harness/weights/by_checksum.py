@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.trace.checksums import PLUS_ONE, Weight, layer_of
-from harness.weights.judge import TensorComparison
+from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.matching import Match, match, same_place
 from harness.weights.source import ChecksummedSource
+from harness.weights.types import FLOAT32
+from harness.weights.unpaired import kind_of, sort_unpaired
 
 Recipe = dict[str, str]  # the storage of each of the reference's tensors
 
@@ -17,13 +19,24 @@ def compare_by_checksum(
     source: ChecksummedSource, weights: Sequence[Weight]
 ) -> tuple[list[TensorComparison], Recipe | None]:
     """There is no recipe where the artifact's rounding cannot be redone on the reference."""
-    matches = match(source, weights)
+    matches, extra = match(source, weights)
     misplaced = _misplaced(matches, weights)
     tensors = [replace(each.comparison, misplaced_as=each.tensor if each in misplaced else "") for each in matches]
     tensors += [replace(each.comparison, name=equal.name) for each in matches for equal in each.weights[1:]]
     found = {tensor.name for tensor in tensors}
-    missing = [x for x in weights if x.expected and x.name not in found]
-    return tensors + [TensorComparison(name=x.name, rows=x.rows, width=x.width) for x in missing], _recipe(matches)
+    lost = {
+        x.name: TensorComparison(name=x.name, rows=x.rows, width=x.width, unpaired=_if_lost(x))
+        for x in reversed(weights)
+        if x.name not in found and x.norm  # converters drop a bias of zeros
+    }
+    tensors += sort_unpaired(list(lost.values())[::-1], extra, list(found))
+    is_read = not any(x.unpaired == Unpaired.UNREAD and x.bound > FLOAT32.bound for x in tensors)
+    return tensors, _recipe(matches) if is_read else None
+
+
+def _if_lost(weight: Weight) -> Unpaired:
+    """Outside the layers, a golden does not say which tensors are buffers, which an engine may compute anew."""
+    return Unpaired.MISSING if weight.expected or "lm_head" in weight.name else Unpaired.UNREAD
 
 
 def is_uniform(recipe: Recipe, weights: Sequence[Weight], dtype: str) -> bool:
@@ -52,14 +65,10 @@ def _misplaced(matches: Sequence[Match], weights: Sequence[Weight]) -> set[Match
     for each in exact:
         if len({weight.name for weight in each.weights}) == 1 and layer_of(each.weights[0].name) is not None:
             slots[re.sub(r"layer_\d+", "", each.tensor), each.part].append(each)
-    order, taken = {_kind(weight.name): index for index, weight in reversed(list(enumerate(weights)))}, set[str]()
+    order, taken = {kind_of(weight.name): index for index, weight in reversed(list(enumerate(weights)))}, set[str]()
     for _, in_slot in sorted(slots.items()):
-        votes = Counter(_kind(each.weights[0].name) for each in in_slot)
+        votes = Counter(kind_of(each.weights[0].name) for each in in_slot)
         # Two layers cannot outvote each other. Converters keep the model's order, so that decides.
         taken.add(usual := min(votes, key=lambda kind: (-votes[kind], kind in taken, order[kind])))
-        wrong.update(each for each in in_slot if _kind(each.weights[0].name) != usual)
+        wrong.update(each for each in in_slot if kind_of(each.weights[0].name) != usual)
     return wrong
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".*.", name, count=1)

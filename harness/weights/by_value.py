@@ -1,8 +1,10 @@
-"""Pairs an artifact's tensors with the reference's by their values, and measures how near each pair is.
+"""Pairs an artifact's tensors with the reference's by their values.
 
-A tensor that the artifact holds in the wrong place is paired all the same. It passes here, and fails the graph link.
+A tensor in the wrong place of the right layer is paired all the same. It passes here, and fails the graph link.
 """
 
+import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -10,66 +12,68 @@ from typing import Any
 
 import numpy as np
 
-from harness.trace.checksums import is_expected
+from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats
-from harness.weights.judge import TensorComparison
-from harness.weights.source import EVERY_ROW, Tensor, WeightSource
-from harness.weights.types import TensorType
+from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.measures import compare_by_value
+from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
+from harness.weights.types import FLOAT32, TensorType
+from harness.weights.unpaired import sort_unpaired
 
 _SAMPLED_ROWS = 16
 _ALIKE = 0.6  # a cosine: one bit a weight keeps 0.8, and an unrelated matrix has 0
-_SMALLEST_ROW = 0.1  # of the median row's norm: a dead row may be rounded to nothing
 
 
 class PairedSource(WeightSource):
     """An artifact's tensors, under the reference's names and laid out as the reference's."""
 
     def __init__(self, reference: Mapping[str, Tensor], artifact: WeightSource, config: Any) -> None:
-        self._reference = reference
-        self._copies = {name: _copies(x, artifact.candidates(x, config)) for name, x in self._reference.items()}
+        self._reference, self._artifact, self._config = reference, artifact, config
+        self._copies = {name: _copies(x, artifact.candidates(x, config)) for name, x in reference.items()}
+        claimed = {(x.file, name) for own in self._copies.values() for x in own for name in (x.name, x.joined_with)}
+        unclaimed = {(x.file, x.name): x for x in artifact.tensors.values() if (x.file, x.name) not in claimed}
+        self._extra = list(unclaimed.values())
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        return {name: copies[0] for name, copies in self._copies.items() if copies}
+        """One that cannot be read stands in as the reference's own, with as much noise as its type allows."""
+        unread = [x for x in self._unpaired if x.unpaired == Unpaired.UNREAD and x.bound > FLOAT32.bound]
+        stand_ins = {x.name: _with_noise(self._reference[x.name], x.bound) for x in unread}
+        return stand_ins | {name: copies[0] for name, copies in self._copies.items() if copies}
 
     def comparisons(self) -> Iterator[TensorComparison]:
         for name, copies in self._copies.items():
-            wanted = self._reference[name]
-            expected = np.ascontiguousarray(wanted.read(EVERY_ROW))
-            yield from (compare_by_value(name, copy, expected) for copy in copies)
-            if not copies and is_expected(name, expected):
-                yield TensorComparison(name=name, rows=wanted.rows, width=wanted.width)
+            expected = np.ascontiguousarray(self._reference[name].read(EVERY_ROW))
+            yield from (compare_by_value(name, copy, expected, self._config) for copy in copies)
+        yield from self._unpaired
 
+    @cached_property
+    def _unpaired(self) -> list[TensorComparison]:
+        misplaced, lost = [], []
+        for name, wanted in self._reference.items():
+            if self._copies[name] or not wanted.read(EVERY_ROW).any():  # converters drop a bias of zeros
+                continue
+            tensor = TensorComparison(name=name, rows=wanted.rows, width=wanted.width)
+            if found := self._in_another_layer(wanted):
+                misplaced.append(replace(tensor, dtype=found.type.name, misplaced_as=found.name))
+            else:
+                lost.append(replace(tensor, unpaired=Unpaired.UNREAD if "vision" in name else Unpaired.MISSING))
+        extra = [x for x in self._extra if all(x.name != each.misplaced_as for each in misplaced)]
+        return [*misplaced, *sort_unpaired(lost, extra, [name for name, copies in self._copies.items() if copies])]
 
-def compare_by_value(name: str, tensor: Tensor, expected: Floats) -> TensorComparison:
-    values, kind = tensor.read(EVERY_ROW), tensor.type
-    paired = TensorComparison(name=name, rows=tensor.rows, width=tensor.width, dtype=kind.name)
-    if non_finite := values.size - int(np.count_nonzero(np.isfinite(values))):
-        return replace(paired, non_finite=non_finite)
-    wanted, difference = expected.reshape(len(expected), -1), (values - expected).reshape(len(expected), -1)
-    norms, errors, along = (
-        np.einsum("ij,ij->i", first, second).astype(np.float64)
-        for first, second in ((wanted, wanted), (difference, difference), (difference, wanted))
-    )
-    total = norms.sum() or 1.0
-    by_row = np.sqrt(errors / np.maximum(norms, _SMALLEST_ROW**2 * (np.median(norms) or total / len(norms))))
-    slope, changed = 1 + along.sum() / total, kind.changed_rows(expected, values)
-    return replace(
-        paired,
-        bound=kind.bound,
-        error=float(np.sqrt(errors.sum() / total)),
-        slope=float(slope),
-        residual=float(np.linalg.norm(values / np.float32(slope or 1) - expected) / np.sqrt(total)),
-        worst_row=int(by_row.argmax()),
-        worst_row_error=float(by_row.max()),
-        changed_rows=None if changed is None else len(changed),
-        first_changed_row=int(changed[0]) if changed else 0,
-        deterministic=kind.deterministic,
-    )
+    def _in_another_layer(self, wanted: Tensor) -> Tensor | None:
+        doubles = {x.name for x in self._extra if wanted.width and x.size == wanted.size}
+        for layer in sorted({layer for name in doubles if (layer := layer_of(name)) is not None}):
+            moved = replace(wanted, name=re.sub(r"\.\d+\.", f".{layer}.", wanted.name, count=1))
+            if found := _copies(
+                wanted, (x for x in self._artifact.candidates(moved, self._config) if x.name in doubles)
+            ):
+                return found[0]
+        return None
 
 
 def _copies(wanted: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:
-    """The nearest candidate in each of the artifact's files, the nearest of all first."""
+    """The nearest candidate in each of the artifact's files and those that tie with it, the nearest of all first."""
     rows = np.arange(wanted.rows)
     if wanted.width:
         rows = np.unique(np.linspace(0, wanted.rows - 1, _SAMPLED_ROWS).astype(int))
@@ -82,12 +86,23 @@ def _copies(wanted: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:
         if distance == 0 or values @ expected > _ALIKE * np.linalg.norm(values) * np.linalg.norm(expected):
             ranked.append(((candidate.is_lookup != wanted.is_lookup, distance), candidate))
     ranked.sort(key=lambda pair: pair[0])
-    nearest: dict[str, Tensor] = {}
-    for (_, distance), candidate in ranked:
+    nearest: dict[str, tuple[bool, float]] = {}
+    copies: dict[tuple[str, str], Tensor] = {}
+    for rank, candidate in ranked:
         # An encoder's file has norms that resemble the decoder's, and are no copies of them.
-        if not nearest or distance <= candidate.type.bound * np.linalg.norm(expected):
-            nearest.setdefault(candidate.file, candidate)
-    return list(nearest.values())
+        is_near = not nearest or rank[1] <= candidate.type.bound * np.linalg.norm(expected)
+        if is_near and nearest.setdefault(candidate.file, rank) == rank:
+            copies.setdefault((candidate.file, candidate.name), candidate)
+    return list(copies.values())
+
+
+def _with_noise(tensor: Tensor, share: float) -> Tensor:
+    def read(rows: Rows) -> Floats:
+        values = tensor.read(rows)
+        noise = np.random.default_rng(zlib.crc32(tensor.name.encode())).standard_normal(values.shape, np.float32)
+        return np.asarray(values + noise * np.float32(share) * np.sqrt(np.mean(values**2)))
+
+    return replace(tensor, read=read)
 
 
 def _less_one(stored: Tensor) -> Tensor:

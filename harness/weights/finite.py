@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.support.errors import HarnessError
+
 _BLOCK = 1 << 18  # values, so that a block stays in the CPU's cache
 # A type's word, and the bits of its exponent: numpy has no bfloat16.
 _EXPONENTS = {"float32": ("<u4", 0x7F800000), "float16": ("<u2", 0x7C00), "bfloat16": ("<u2", 0x7F80)}
@@ -25,13 +27,20 @@ def count_non_finite(content: NDArray[np.uint8], dtype: str) -> int:
 def non_finite_in_safetensors(path: Path) -> dict[str, int]:
     """The count of non-finite values by tensor, in a file or in all the files of a folder."""
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path] if path.suffix == ".safetensors" else []
-    return {name: count for file in files for name, count in _counts(file) if count}
+    stored = (tensor for file in files for tensor in stored_in(file))
+    counts = {name: count_non_finite(content, _SAFETENSORS_TYPES.get(dtype, "")) for name, dtype, content in stored}
+    return {name: count for name, count in counts.items() if count}
 
 
-def _counts(path: Path) -> Iterator[tuple[str, int]]:
+def stored_in(path: Path) -> Iterator[tuple[str, str, NDArray[np.uint8]]]:
+    """The name, type and mapped bytes of each tensor in a safetensors file."""
     content = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    for name, tensor in json.loads(content[8:start].tobytes()).items():
-        if dtype := _SAFETENSORS_TYPES.get(tensor.get("dtype")):
+    try:
+        header = json.loads(content[8:start].tobytes())
+    except ValueError as error:
+        raise HarnessError(f"{path} is not a safetensors file, or is cut short. Copy it again.") from error
+    for name, tensor in header.items():
+        if name != "__metadata__":
             first, last = tensor["data_offsets"]
-            yield name, count_non_finite(content[start + first : start + last], dtype)
+            yield name, tensor["dtype"], content[start + first : start + last]

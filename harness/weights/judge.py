@@ -1,93 +1,79 @@
 """The weights link: is each stored tensor what its type's rounding makes of the reference's?"""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 from harness.compare.verdict import FaultKind, Finding, Link, Verdict
-from harness.support.spelling import counted
+from harness.support.spelling import counted, some_of
+from harness.trace.checksums import layer_of
+from harness.weights.comparison import TensorComparison, Unpaired
 
 # docs/figures.md has what sound tensors reach.
 ROW_MULTIPLE = 3
 ZEROED_ROW = 0.9  # such a row's error is 1
+WRONG_BLOCK = 1.25  # an importance matrix can give up a block's one outlier, and with it most of its norm
 CLIPPING = 0.15  # a quantizer that clips, or fits its scales, moves the slope by this share of its error
+PART_MULTIPLE = 1.4  # one part may have more outliers than the whole has
+SMALLEST_PART_SLOPE = 0.01
+SPECTRUM = 1.25
+PATTERNED_SHARE = 0.1  # of the tensors: an adapter is in every layer, where a sound file has an odd tensor or two
 NEAR = 0.5  # an unrelated tensor is about 1.4 away, and a fine-tuned one well under this
 RESHAPED = 0.05  # a converter that moves a factor from one tensor into another changes both by more
-_MOST_NAMED = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class TensorComparison:
-    """One of the reference's tensors beside the artifact's. Errors are shares of the reference's norm."""
-
-    name: str  # in the reference
-    rows: int
-    width: int  # 0 for a vector, whose rows are its values
-    dtype: str = ""  # as the artifact stores it; empty where the artifact has nothing like it
-    non_finite: int = 0
-    bound: float = 0  # the most that its type's rounding makes of `error`
-    error: float = 0
-    slope: float = 1  # of the stored values against the reference's
-    residual: float = 0  # the error with that slope divided out
-    worst_row: int = 0
-    worst_row_error: float = 0
-    # How many rows are not what the type's quantizer makes of the reference's. None where that cannot be told.
-    changed_rows: int | None = None
-    first_changed_row: int = 0
-    deterministic: bool = False  # every tool rounds to its type alike, so any changed row is a fault
-    guessed: bool = False  # the stored tensor is only the nearest one, and the graph link will not use its values
-    misplaced_as: str = ""  # the artifact's name for the wrong place that it stands in
 
 
 def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
-    found = [tensor for tensor in tensors if tensor.dtype]
+    found = [tensor for tensor in tensors if not tensor.unpaired]
     # Another build or tool may round otherwise. One tensor that comes out the same shows that this one does not.
     same_quantizer = any(x.changed_rows == 0 and not x.deterministic for x in found)
+    patterned = sum(x.spectrum > SPECTRUM for x in found) > max(1, PATTERNED_SHARE * sum(x.spectrum > 0 for x in found))
 
     def is_redone(tensor: TensorComparison) -> bool:
         return tensor.changed_rows is not None and (tensor.deterministic or same_quantizer)
 
-    wrong = [x for x in found if (is_redone(x) and x.changed_rows) or _is_out_of_bounds(x)]
+    def is_wrong(tensor: TensorComparison) -> bool:
+        changed = is_redone(tensor) and bool(tensor.changed_rows)
+        return changed or _is_beyond_rounding(tensor) or (patterned and tensor.spectrum > SPECTRUM)
+
+    wrong, names = list(filter(is_wrong, found)), {x.name for x in found}
     problems = [
         *map(_how_it_differs, wrong),
         *_misplacements([x for x in found if x.misplaced_as]),
-        *(f"{x.name} is missing, or has other values" for x in tensors if not x.dtype),
+        *(f"{x.name} is missing, or has other values" for x in tensors if x.unpaired == Unpaired.MISSING),
     ]
-    names = {x.name for x in found}
     if not problems:
-        bounded = {x.name for x in found if not is_redone(x)}
+        bounded = {x.name for x in found if not is_redone(x) and not x.on_its_grid}
         reason = f"{counted(len(names - bounded), 'tensor')} as their types round the reference's"
         reason += f", and {len(bounded)} within their types' bounds" if bounded else ""
         return Finding("weights", Verdict.PASS, reason, link=Link.WEIGHTS)
 
     if retrained := _retrained(wrong):
         reason = (
-            f"this is another checkpoint of this model: {len(retrained)} of {len(names)} tensors differ a little from "
-            "the reference's. Look for a base model in place of its fine-tune, or an adapter left unmerged"
+            f"this is another checkpoint of this model: {len(retrained)} of {len(names)} tensors differ by more than "
+            f"rounding can explain. {_likely_cause(wrong)}"
         )
-        where = f"Such as: {', '.join(retrained[:_MOST_NAMED])}."
+        where = f"Such as: {some_of(retrained)}."
     else:
-        problems = list(dict.fromkeys(problems))
-        more = f"; and {len(problems) - _MOST_NAMED} more" if len(problems) > _MOST_NAMED else ""
-        reason, where = f"the weights are not the reference's: {'; '.join(problems[:_MOST_NAMED])}{more}", ""
+        reason, where = f"the weights are not the reference's: {some_of(list(dict.fromkeys(problems)), '; ')}", ""
     # A factor that was moved shows in two tensors at least, and in all of their rows.
     reshaped = len(wrong) != 1 and all(x.guessed and x.error >= RESHAPED and _wrong_row(x) is None for x in wrong)
     finding = Finding("weights", Verdict.DRIFT, reason, where, kind=FaultKind.FILES, link=Link.WEIGHTS)
-    return replace(finding, may_be_a_layout=reshaped)
+    return replace(finding, may_be_a_layout=reshaped, moves_numbers=True)
 
 
 def row_limit(bound: float) -> float:
     return min(ROW_MULTIPLE * bound, max(ZEROED_ROW, 1.3 * bound))
 
 
-def slope_limit(tensor: TensorComparison) -> float:
+def slope_limit(residual: Any, values: int, clipping: float = CLIPPING) -> Any:
     """Rounding moves the slope by chance too: less, the more values there are."""
-    share = 5 / math.sqrt(tensor.rows * (tensor.width or 1)) + (0 if tensor.deterministic else CLIPPING)
-    return 1.5 * tensor.residual**2 + share * tensor.residual + 1e-6
+    return 1.5 * residual**2 + (5 / values**0.5 + clipping) * residual + 1e-6
 
 
-def _is_out_of_bounds(tensor: TensorComparison) -> bool:
-    return tensor.error > tensor.bound or _has_a_wrong_row(tensor) or _is_scaled(tensor)
+def _is_beyond_rounding(tensor: TensorComparison) -> bool:
+    whole = tensor.error > tensor.bound or _is_scaled(tensor)
+    in_part = tensor.part_slope is not None and tensor.changed_rows != 0
+    return whole or in_part or _has_a_wrong_row(tensor) or bool(tensor.wrong_blocks or tensor.unrounded_rows)
 
 
 def _has_a_wrong_row(tensor: TensorComparison) -> bool:
@@ -97,29 +83,46 @@ def _has_a_wrong_row(tensor: TensorComparison) -> bool:
 def _is_scaled(tensor: TensorComparison) -> bool:
     # A tensor that its quantizer makes again is sound, even where clipping has moved its slope.
     suspect = bool(tensor.changed_rows) or (tensor.changed_rows is None and not tensor.deterministic)
-    return suspect and abs(tensor.slope - 1) > slope_limit(tensor) and tensor.residual <= tensor.bound
+    limit = slope_limit(tensor.residual, tensor.size, 0 if tensor.deterministic else CLIPPING)
+    return suspect and not tensor.on_its_grid and abs(tensor.slope - 1) > limit and tensor.residual <= tensor.bound
 
 
 def _wrong_row(tensor: TensorComparison) -> int | None:
     """The row to blame, where only one is wrong."""
     if tensor.changed_rows == 1:
         return tensor.first_changed_row
-    stands_out = not tensor.changed_rows and tensor.worst_row_error > ROW_MULTIPLE * tensor.error
+    stands_out = (
+        not tensor.changed_rows and tensor.part_rows < 2 and tensor.worst_row_error > ROW_MULTIPLE * tensor.error
+    )
     return tensor.worst_row if stands_out and _has_a_wrong_row(tensor) else None
 
 
 def _retrained(wrong: Sequence[TensorComparison]) -> list[str]:
     """The tensors that differ a little, if there are enough of them to suggest another checkpoint."""
-    near = list(dict.fromkeys(x.name for x in wrong if x.error < max(NEAR, x.bound) and _wrong_row(x) is None))
+    all_over = [x for x in wrong if _wrong_row(x) is None and not x.wrong_blocks and x.part_slope is None]
+    near = list(dict.fromkeys(x.name for x in all_over if x.error < max(NEAR, x.bound)))
     trained = len(near) > 2 or (len(near) == 2 and not any(map(_is_scaled, wrong)))
     return near if trained and 2 * len(near) >= len({x.name for x in wrong}) else []
+
+
+def _likely_cause(wrong: Sequence[TensorComparison]) -> str:
+    if all(x.width and layer_of(x.name) is not None for x in wrong):
+        return "All of them are attention or feed-forward matrices, as when an adapter was not merged"
+    return "Look for a base model in place of its fine-tune, or for another step of the training"
 
 
 def _how_it_differs(tensor: TensorComparison) -> str:
     if (row := _wrong_row(tensor)) is not None:
         return f"{tensor.name} has one wrong {'row' if tensor.width else 'value'}, number {row}"
+    if tensor.wrong_blocks:
+        where = f", in {tensor.part}" if tensor.part else ""
+        return f"{tensor.name} has {counted(tensor.wrong_blocks, 'block')} of zeros or of other values{where}"
+    if tensor.part_slope is not None and tensor.part:
+        return f"{tensor.name} is scaled by {tensor.part_slope:.3g} in {tensor.part}"
     if _is_scaled(tensor):
         return f"{tensor.name} is scaled by {tensor.slope:.4g}"
+    if tensor.part:
+        return f"{tensor.name} differs by more than rounding can explain, in {tensor.part}"
     if tensor.changed_rows and 2 * tensor.changed_rows < tensor.rows and tensor.width:
         return f"{tensor.name} has {tensor.changed_rows} wrong rows, from number {tensor.first_changed_row}"
     return f"{tensor.name} differs a little" if tensor.error < NEAR else f"{tensor.name} has other values"

@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.trace.checksums import MODULUS, PROJECTIONS, Checksums, Weight, layer_of, project_rows, summary_of, sums_of
 from harness.trace.sketch import Floats
-from harness.weights.judge import TensorComparison
+from harness.weights.comparison import TensorComparison
 from harness.weights.source import ChecksummedSource, Tensor
 from harness.weights.types import BUILT_IN
 
@@ -39,17 +39,16 @@ def same_place(stored: str, reference: str) -> bool:
     return not other_side and layer_of(stored) == layer_of(reference)
 
 
-def match(source: ChecksummedSource, weights: Sequence[Weight]) -> list[Match]:
-    """Reads one tensor at a time. What resembles none of the reference's is left out: converters add tables."""
+def match(source: ChecksummedSource, weights: Sequence[Weight]) -> tuple[list[Match], list[Tensor]]:
+    """The matches, and the stored tensors that they do not cover. It reads one tensor at a time."""
     matcher, inexact = _Matcher(weights), []
     for tensor in source.tensors.values():
         checksums = source.checksums(tensor)
         if not matcher.take(tensor, checksums, guess=False):
             inexact.append((tensor, checksums))
     # Last, so that a guess is only ever made among the tensors that nothing else has claimed.
-    for tensor, checksums in inexact:
-        matcher.take(tensor, checksums, guess=True)
-    return matcher.matches
+    extra = [tensor for tensor, checksums in inexact if not matcher.take(tensor, checksums, guess=True)]
+    return matcher.matches, extra
 
 
 class _Matcher:

@@ -23,6 +23,7 @@ class Tensor:
     read: Callable[[Rows], Floats]  # in float32
     is_lookup: bool = False  # an embedding, which tells it from a copy that serves as the output layer
     file: str = ""  # where an artifact has several files that each hold a copy
+    joined_with: str = ""  # another of the artifact's tensors that has a part in it
 
     @property
     def rows(self) -> int:
@@ -32,6 +33,10 @@ class Tensor:
     def width(self) -> int:
         """0 for a vector."""
         return self.shape[1] if len(self.shape) > 1 else 0
+
+    @property
+    def size(self) -> int:
+        return self.rows * (self.width or 1)
 
 
 class WeightSource:

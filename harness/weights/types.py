@@ -24,6 +24,8 @@ class TensorType:
     name: str
     bound: float  # the most that rounding moves a tensor, as a share of its norm
     deterministic = True  # every tool rounds to it alike, so any changed row is a fault
+    block = 0  # how many weights share their scales, where that is less than a row
+    has_white_error = False  # its quantizer's error has no pattern, once rows and columns are scaled
     # What the engine's kernels do to whatever is multiplied by a tensor of this type.
     round_inputs: Round | None = None
     integer_product: Callable[[Floats], IntegerProduct] | None = None
@@ -34,6 +36,14 @@ class TensorType:
     def changed_rows(self, expected: Floats, values: Floats) -> list[int] | None:
         """The rows of `values` that its quantizer would not make of `expected`. None where that cannot be told."""
         return rows_where(values != self.rounded(expected))
+
+    def rows_off_the_grid(self, expected: Floats, values: Floats) -> list[int] | None:
+        """The rows with a weight that is not the nearest that its own scales allow. None where that cannot be told."""
+        return None
+
+    def rows_out_of_order(self, expected: Floats, values: Floats) -> list[int]:
+        """The rows in which neighbours have changed places, for a type that keeps their order."""
+        return []
 
 
 class BuiltInType(TensorType):
@@ -98,8 +108,9 @@ BUILT_IN |= {"int8": Int8Type(FLOAT32), "float16+int8": Int8Type(FLOAT16), "bflo
 class Kernels:
     """What an engine rounds as it computes, beyond the inputs of each tensor's products."""
 
-    def __init__(self, *, in_float16: bool = False) -> None:
+    def __init__(self, *, in_float16: bool = False, gelu_by_tanh: bool = False) -> None:
         self.in_float16 = in_float16  # every activation is rounded
+        self.gelu_by_tanh = gelu_by_tanh  # also where the reference's is exact
 
     def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
         """Takes the queries and the transposed keys, or the attention weights and the values."""

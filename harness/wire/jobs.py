@@ -4,6 +4,7 @@ lie in its worker's folder."""
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.trace.declared import Declared
 from harness.trace.golden import Provenance
 from harness.wire.messages import Job
 from harness.wire.shape import Shape
@@ -97,11 +98,12 @@ class RecordGolden(Job[None]):
     provenance: Provenance  # the worker adds its versions and its device
     every_noise: bool  # or only float32's
     host_memory: int | None  # given where the weights may not fit, and have to be spread or offloaded
+    static: bool = False  # the model is not run, so the golden has only what its files say
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareTokenizers(Job[list[tuple[str, str]]]):
-    """Returns each way in which a tokenizer differs from the reference's, and an example."""
+class CompareTokenizers(Job[tuple[list[tuple[str, str]], list[dict[str, Any]]]]):
+    """Returns each way in which a tokenizer differs from the reference's, with an example; and its items."""
 
     module = "tokenizers"
     tokenizer: Address
@@ -110,6 +112,7 @@ class CompareTokenizers(Job[list[tuple[str, str]]]):
     prompts: list[Prompt]
     recorded: list[list[int]]  # the prompts' ids in the golden
     languages: tuple[str | None, str | None]  # of the source, and of the target
+    end_ids: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,8 +169,20 @@ class FindHead(Job[None]):
     module = "head"
     path: str
     golden: str
-    hub_model: str | None  # where sentence-transformers' files have yet to be downloaded
-    revision: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadDeclared(Job[Declared]):
+    module = "declared"
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareWeights(Job[list[dict[str, Any]]]):
+    module = "weights"
+    path: str
+    golden: str
+    artifact: Address
 
 
 @dataclass(frozen=True, kw_only=True)

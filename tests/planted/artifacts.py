@@ -92,20 +92,25 @@ async def planted_artifact(fault, variant, folder, pool, settings, *, seed=0):
 
 
 def edited_gguf(source, destination, *, metadata=None, tensors=None):
-    """`metadata` has values to set, and `tensors` changes the dict of tensors' bytes in place."""
+    """`metadata` has values to set, and None for a key to drop. `tensors` changes the dict of their bytes in place."""
     import gguf
 
-    reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(destination, reader.fields["general.architecture"].contents())
+    reader, metadata = gguf.GGUFReader(source), metadata or {}
+    name = metadata.get("general.architecture", reader.fields["general.architecture"].contents())
+    writer = gguf.GGUFWriter(destination, name)
     for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
-            value = (metadata or {}).get(key, field.contents())
+        value = metadata[key] if key in metadata else field.contents()
+        if not key.startswith("GGUF.") and key != "general.architecture" and value is not None:
             writer.add_key_value(key, value, field.types[0], field.types[-1] if len(field.types) > 1 else None)
+    for key in metadata.keys() - reader.fields.keys():
+        {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(metadata[key])](
+            key, metadata[key]
+        )
     contents = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
     (tensors or id)(contents)
-    for tensor in reader.tensors:
-        if tensor.name in contents:
-            writer.add_tensor(tensor.name, contents[tensor.name], raw_dtype=tensor.tensor_type)
+    types = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
+    for name, content in contents.items():
+        writer.add_tensor(name, content, raw_dtype=types[name] if content.dtype == np.uint8 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -133,3 +138,20 @@ def frozen_export(source, destination, name):
         model.graph.node.insert(0, node)
     onnx.save(model, file)
     return destination
+
+
+def edited_export(source, destination, change):
+    """`change` edits the model of a one-graph export in place."""
+    import onnx
+
+    file = shutil.copytree(source, destination) / "model.onnx"
+    change(model := onnx.load(file))
+    onnx.save(model, file)
+    return destination
+
+
+def add_output(model, name, nodes):
+    import onnx
+
+    model.graph.node.extend(nodes)
+    model.graph.output.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))

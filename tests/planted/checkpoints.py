@@ -6,8 +6,11 @@ import struct
 
 import numpy as np
 import safetensors.numpy
+from huggingface_hub import snapshot_download
 
 from harness.engines.ctranslate2.folder import read_folder
+from harness.trace import stream
+from tests.models import SMOLLM2
 
 
 def edited_checkpoint(source, destination, *, weights=None, config=None):
@@ -21,6 +24,45 @@ def edited_checkpoint(source, destination, *, weights=None, config=None):
     if config:
         edit_json(destination / "config.json", lambda values: values.update(config))
     return destination
+
+
+def with_a_real_tokenizer(seeded, destination):
+    """A seeded decoder of 49,152 tokens, as a chat model with SmolLM2's tokenizer and template."""
+    small = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+    published = snapshot_download(**SMOLLM2, allow_patterns=small)
+    config = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2, "max_position_embeddings": 8192}
+    model = edited_checkpoint(seeded, destination, config=config)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))
+    for name in small:
+        shutil.copyfile(f"{published}/{name}", model / name)
+    return model
+
+
+def as_embedder(encoder, destination):
+    """With sentence-transformers' modules: the mean of the tokens, normalized."""
+    model, modules = (
+        edited_checkpoint(encoder, destination),
+        {"": "Transformer", "1_Pooling": "Pooling", "2_N": "Normalize"},
+    )
+    listed = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules.items()]
+    (model / "modules.json").write_text(json.dumps(listed))
+    (model / "1_Pooling").mkdir()
+    (model / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": false, "pooling_mode_mean_tokens": true}')
+    return model
+
+
+def with_adapter(share, endings=("_proj.weight",)):
+    """Merges an adapter of rank 8 that moves each of these matrices by that share of its norm."""
+
+    def merge(tensors):
+        for name in (name for name in tensors if name.endswith(endings)):
+            rows, width = tensors[name].shape
+            change = stream.normal(f"{name}/b", (rows, 8)) @ stream.normal(f"{name}/a", (8, width))
+            tensors[name] += (change * share * np.linalg.norm(tensors[name]) / np.linalg.norm(change)).astype(
+                np.float32
+            )
+
+    return merge
 
 
 def edit_json(path, change):

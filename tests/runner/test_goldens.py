@@ -10,7 +10,7 @@ from harness.runner.run import Run
 from harness.support.errors import HarnessError
 from harness.trace.golden import load_golden
 from tests.conftest import ROOT
-from tests.helpers import write_case
+from tests.helpers import unexamined, write_case
 from tests.models import GPT2, LLAMA, T5
 from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint
 
@@ -179,12 +179,10 @@ def test_a_prompt_too_long_for_the_model_is_never_cut(run):
 def test_long_probes_cross_each_limit_or_name_it(run):
     model, inputs = LLAMA | {"model_type": "mistral", "sliding_window": 1100}, {"prompts": "a b", "max_new_tokens": 2}
     (capped,) = run(model, {"x": CT2}, inputs=inputs).cells
-    assert (capped.verdict, capped.notes) == (
-        "pass",
-        ["No probe reaches the sliding window of 1,100 tokens; set long_cap to 1140."],
-    )
+    assert (capped.verdict, capped.in_part) == ("pass", True)
+    assert unexamined(capped) == {"the sliding window of 1,100 tokens": "no probe reaches it; set long_cap to 1140"}
     (raised,) = run(model, {"x": CT2}, inputs=inputs | {"long_cap": 1140}).cells
-    assert (raised.failed, raised.notes) == (True, [])
+    assert (raised.failed, raised.not_examined) == (True, [])
 
 
 def test_falcons_alibi_is_not_held_to_transformers_rounding_of_it(run):

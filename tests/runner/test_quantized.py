@@ -147,8 +147,8 @@ def test_a_golden_of_format_1_judges_as_it_did_and_says_what_it_lacks(run, tmp_p
     reference = {"architecture": {key: value for key, value in LLAMA.items() if key != "attention_bias"}}
     case = write_case(tmp_path, "x", reference=reference, variants={"x": CT2 | {"convert": {"quantization": "int8"}}})
     (cell,) = run(load_case(case), frozen=True).cells
-    assert (cell.verdict, "weights" in probes(cell), "rounded" in cell.probes[1].ratios) == ("pass", False, False)
-    assert "Recording it again would check each stored tensor" in cell.notes[-1]
+    assert (cell.verdict, probes(cell)["weights"], "rounded" in cell.probes[1].ratios) == ("pass", "pass", False)
+    assert "Recording it again would hold the graph to float32's limit" in cell.notes[-1]
 
 
 def test_a_backend_brings_a_precision_of_its_own(run):

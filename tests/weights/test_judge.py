@@ -3,8 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.weights.by_value import compare_by_value
-from harness.weights.judge import TensorComparison, judge_weights
+from harness.weights.comparison import TensorComparison
+from harness.weights.judge import judge_weights
+from harness.weights.measures import compare_by_value
 from harness.weights.source import Tensor
 from harness.weights.types import BUILT_IN
 

@@ -1,7 +1,7 @@
 """A CTranslate2 folder as an artifact, and its weights."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from harness.artifact import Artifact, TokenizerSource, plain_difference
+from harness.compare.inventory import Item
 from harness.engines.ctranslate2 import whisper_folder
-from harness.engines.ctranslate2.folder import Folder, read_folder
+from harness.engines.ctranslate2.folder import ROPE_TABLES, Folder, read_folder
+from harness.engines.ctranslate2.inventory import folder_items
 from harness.protocol import Loaded, Unsupported
 from harness.support.errors import HarnessError
 from harness.trace.checksums import Checksums, row_checksums
+from harness.trace.declared import Declared
 from harness.trace.golden import Facts, Golden
 from harness.weights.finite import count_non_finite
 from harness.weights.source import EVERY_ROW, ChecksummedSource, Rows, Tensor
@@ -98,6 +101,9 @@ class ConvertedFolder(Artifact):
         matrices = {x.dtype for name, x in weights.items() if len(x.shape) == 2 and name.endswith("/weight")}
         return len(matrices) > 1 or len({x.dtype for x in weights.values() if "float" in x.dtype}) > 1
 
+    def items(self, reference: Declared, originals: Path | None) -> Iterable[Item]:
+        return folder_items(self.folder, reference, originals)
+
     def other_model(self, facts: Facts) -> str:
         folder = self.folder
         return plain_difference(facts, task=folder.task, width=folder.embedding_width, vocabulary=self._vocabulary)
@@ -124,7 +130,8 @@ class FolderWeights(ChecksummedSource):
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        return {name: self._tensor(name) for name in self._folder.weights if self._folder.tensors[name].size}
+        names = (name for name in self._folder.weights if not name.endswith(ROPE_TABLES))
+        return {name: self._tensor(name) for name in names if self._folder.tensors[name].size}
 
     def checksums(self, tensor: Tensor) -> Checksums:
         return row_checksums(*self._encoded(tensor.name, EVERY_ROW))

@@ -24,6 +24,7 @@ _TASKS = {
 }
 _BINARY_VERSIONS = range(2, 100)  # the first has no name for its kind of model, and a larger number is not one
 _DTYPES_BY_SIZE = {4: "float32", 2: "int16", 1: "int8"}  # before binary version 4
+ROPE_TABLES = ("rotary_scaling_long_factor", "rotary_scaling_short_factor")  # settings, as tensors
 _DEFAULT_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 

@@ -1,16 +1,19 @@
 """A GGUF file as an artifact."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from harness.artifact import Artifact, TokenizerSource, plain_difference
+from harness.compare.inventory import Item
 from harness.engines.llama_cpp.file import FLOAT_TYPES, read_gguf
+from harness.engines.llama_cpp.inventory import file_items
 from harness.engines.llama_cpp.settings import read_settings
 from harness.engines.llama_cpp.tensor_types import GgmlKernels
 from harness.engines.llama_cpp.weights import GgufWeights
 from harness.protocol import Loaded
 from harness.support.errors import HarnessError
+from harness.trace.declared import Declared
 from harness.trace.golden import Facts
 from harness.weights.finite import count_non_finite
 
@@ -22,10 +25,11 @@ class GgufModel(Artifact):
         self.path, self._file = path, (file := read_gguf(path))
         if (kind := file.metadata.get("general.type", "model")) != "model" or "token_embd.weight" not in file.tensors:
             what = "has no token embeddings" if kind == "model" else f"is of the kind {kind!r}"
-            raise HarnessError(f"{path} {what}, and only whole text generators can be checked. Give the model's file.")
-        causal = file.metadata.get(f"{file.architecture}.attention.causal", True)
-        if not causal or "enc.output_norm.weight" in file.tensors:
-            raise HarnessError(f"{path} is a {file.architecture} model, and llama.cpp is checked only on decoders.")
+            raise HarnessError(f"{path} {what}, and only whole text models can be checked. Give the model's file.")
+        if "enc.output_norm.weight" in file.tensors:
+            raise HarnessError(
+                f"{path} is a {file.architecture} model, and llama.cpp is not checked on encoder-decoders."
+            )
 
     def files(self) -> list[Path]:
         return self._file.parts
@@ -34,7 +38,7 @@ class GgufModel(Artifact):
         return ["float32", self._file.production_dtype]
 
     def contents(self) -> Loaded:
-        special = {} if (end := self._file.token("eos")) is None else {"end": end}
+        special = {} if (end := self._file.token("eos")) is None or self._file.task == "encoder" else {"end": end}
         return Loaded(computed="", stored=self._file.stored, vocabulary=self._file.vocabulary, special_ids=special)
 
     def tokenizers(self) -> list[TokenizerSource]:
@@ -44,7 +48,7 @@ class GgufModel(Artifact):
         return GgufWeights(self._file)
 
     def kernels(self, options: Mapping[str, Any]) -> GgmlKernels:
-        return GgmlKernels(read_settings(options))
+        return GgmlKernels(read_settings(options), gelu_by_tanh=self._file.task == "encoder")
 
     def non_finite(self) -> dict[str, int]:
         floats = [tensor for tensor in self._file.tensors.values() if tensor.type in FLOAT_TYPES]
@@ -52,11 +56,7 @@ class GgufModel(Artifact):
 
     def other_model(self, facts: Facts) -> str:
         width = self._file.tensors["token_embd.weight"].shape[-1]
-        return plain_difference(facts, task="decoder", width=width, vocabulary=self._file.vocabulary)
+        return plain_difference(facts, task=self._file.task, width=width, vocabulary=self._file.vocabulary)
 
-    def notes(self, config: Mapping[str, Any]) -> list[str]:
-        key = f"{self._file.architecture}.context_length"
-        longest = config.get("max_position_embeddings") or config.get("n_positions")
-        if not longest or (length := self._file.metadata.get(key, longest)) >= longest:
-            return []
-        return [f"{key} is {length:,}, and the reference takes {longest:,} tokens. llama.cpp's tools default to it."]
+    def items(self, reference: Declared, originals: Path | None) -> Iterable[Item]:
+        return file_items(self._file, reference)

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -14,14 +15,19 @@ from harness.engines.llama_cpp.binding import LlamaContext, LlamaModel
 from harness.engines.llama_cpp.file import read_gguf
 from harness.engines.llama_cpp.settings import EXACT, read_settings
 from harness.probes.batches import MOST_ROWS
-from harness.protocol import Generation, Load, Loaded, Request, Search, Unsupported
+from harness.probes.client import NO_HEAD, Inapplicable
+from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
 from harness.trace.sketch import Floats
 
 _ALL_LAYERS = 999
 _CONTEXT_STEP = 256
+_GELU = "In float32, GELU was computed exactly. llama.cpp approximates it, which the other cell allows for."
 
 
 class LlamaCpp:
+    has_no_loop = stepping.NO_LOOP
+    leaves_normalizing = True  # to its tools, which do it by default
+
     def __init__(self, load: Load) -> None:
         self._load, self._file, self._exact = load, read_gguf(Path(load.path)), load.dtype == "float32"
         if load.dtype not in ("float32", self._file.production_dtype):
@@ -40,7 +46,7 @@ class LlamaCpp:
         flash = -1 if settings.flash_attention is None else settings.flash_attention
         self._settings = [MOST_ROWS, settings.batch_size or 0, threads, *types, flash, self._exact]
         self._of_thread = threading.local()  # threads may share a model, and not a context
-        self._context(1)
+        self._context(1, binding.UNPOOLED if load.task == "encoder" else binding.GENERATING)
 
     @staticmethod
     def lacks_cuda() -> str:
@@ -51,18 +57,22 @@ class LlamaCpp:
         notes = []
         if self._exact and self._load.device == "cuda":
             notes.append("In float32, llama.cpp ran on the CPU: its GPU kernels are not exact.")
-        return Loaded(
+        loaded = Loaded(
             computed="int8_float32" if self._load.dtype == "int8" else self._load.dtype,
             stored=self._file.stored,
-            modes=("forward", "prefill"),
             concurrent=True,
             rank_bytes=size,
             whole_bytes=size,
             vocabulary=self._file.vocabulary,
-            # It also stops at tokens that it knows by their spelling, which does no harm.
+        )
+        if self._load.task == "encoder":
+            return replace(loaded, notes=[*notes, *([_GELU] if self._exact else [])])
+        return replace(
+            loaded,
+            modes=("forward", "prefill"),
             end_ids=list(dict.fromkeys([model.end_id, *filter(model.stops_at, self._load.end_ids)])),
             special_ids={"end": model.end_id},
-            notes=notes,
+            notes=[*notes, stepping.NOTE],
         )
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterable[Floats]:
@@ -79,6 +89,27 @@ class LlamaCpp:
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> Sequence[Generation]:
         return stepping.greedy(self._prefill, prompts, search, self._load.end_ids)
 
+    def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
+        ends = itertools.accumulate(len(request.prompt) for request in requests[:-1])
+        return [Encoding(states) for states in np.split(self._embed(requests, binding.UNPOOLED), list(ends))]
+
+    def head(self, requests: Sequence[Request]) -> Iterable[Floats]:
+        if not self._file.pooling:
+            raise Inapplicable(NO_HEAD)
+        if self._file.pooling == gguf.PoolingType.RANK:
+            raise Unsupported("llama.cpp's ranking is not run")
+        return list(self._embed(requests, binding.POOLED))
+
+    def _embed(self, requests: Sequence[Request], pooling: int) -> Floats:
+        if any(any(request.token_types) for request in requests):
+            raise Unsupported("llama.cpp takes no token types")
+        items = [
+            (token, position, row, pooling == binding.UNPOOLED or position == 0)
+            for row, request in enumerate(requests)
+            for position, token in enumerate(request.prompt)
+        ]
+        return self._context(len(items), pooling).decode(items)
+
     def _prefill(self, prompts: Sequence[Sequence[int]], steps: int) -> tuple[Floats, stepping.Step]:
         context, taken = self._context(sum(len(prompt) + steps for prompt in prompts)), itertools.count()
 
@@ -93,14 +124,15 @@ class LlamaCpp:
         ]
         return context.decode(items), step
 
-    def _context(self, tokens: int) -> LlamaContext:
+    def _context(self, tokens: int, pooling: int = binding.GENERATING) -> LlamaContext:
         """An empty context. It is used again while it is large enough, as a server's is."""
         context: LlamaContext | None = getattr(self._of_thread, "context", None)
-        if context and context.tokens >= tokens:
+        if context and context.tokens >= tokens and context.pooling == pooling:
             context.forget()
             return context
         if context:
             del self._of_thread.context
             context.close()
-        self._of_thread.context = context = LlamaContext(self._model, tokens + -tokens % _CONTEXT_STEP, self._settings)
+        room = tokens + -tokens % _CONTEXT_STEP
+        self._of_thread.context = context = LlamaContext(self._model, room, self._settings, pooling)
         return context

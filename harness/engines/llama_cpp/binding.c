@@ -32,9 +32,10 @@ struct llama_model *harness_load(const char *path, int vocabulary_only, int gpu_
     return llama_model_load_from_file(path, params);
 }
 
-/* ggml's GELU is a float16 table, which alone moves logits by 1e-3. In exact settings it is computed again. */
+/* ggml's GELU is a float16 table, which alone moves logits by 1e-3. In exact settings it is computed again:
+ * by tanh, as the table is, but by erf for an encoder, whose references have that where ggml has only the table. */
 struct gelu_state {
-    int steps, seen;
+    int steps, seen, by_erf;
     float *input;
 };
 
@@ -68,7 +69,9 @@ static bool exact_gelu(struct ggml_tensor *node, bool before, void *data) {
         const float *input = row_of(node->src[0], row), *gate = node->src[1] ? row_of(node->src[1], row) : NULL;
         for (int64_t i = 0; i < width; i++) {
             double x = input[i];
-            kept[i] = x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))) * (gate ? gate[i] : 1);
+            double share = state->by_erf ? (1 + erf(x * M_SQRT1_2)) / 2
+                                         : 1 / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)));
+            kept[i] = x * share * (gate ? gate[i] : 1);
         }
     }
     return true;
@@ -77,12 +80,14 @@ static bool exact_gelu(struct ggml_tensor *node, bool before, void *data) {
 struct session {
     struct llama_context *context;
     struct gelu_state gelu;
-    int vocabulary;
+    int width, pooling;
 };
+
+#define GENERATING -2 /* in place of a pooling type */
 
 /* A negative `flash_attention`, and a `batch` of 0, leave the build's default. */
 struct session *harness_open(struct llama_model *model, int tokens, int sequences, int batch, int threads,
-                             int key_type, int value_type, int flash_attention, int exact) {
+                             int key_type, int value_type, int flash_attention, int exact, int pooling) {
     struct session *session = calloc(1, sizeof *session);
     struct llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = tokens;
@@ -103,7 +108,14 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
         params.cb_eval = exact_gelu;
         params.cb_eval_user_data = &session->gelu;
     }
-    session->vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    session->pooling = pooling;
+    session->width = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    if (pooling != GENERATING) {
+        params.embeddings = session->gelu.by_erf = true;
+        params.pooling_type = pooling;
+        params.n_ubatch = tokens; /* an encoder sees a whole text at once */
+        session->width = llama_model_n_embd(model);
+    }
     if ((session->context = llama_init_from_model(model, params))) return session;
     free(session);
     return NULL;
@@ -115,10 +127,18 @@ void harness_close(struct session *session) {
     free(session);
 }
 
-void harness_forget(struct session *session) { llama_memory_clear(llama_get_memory(session->context), false); }
+void harness_forget(struct session *session) {
+    if (llama_get_memory(session->context)) llama_memory_clear(llama_get_memory(session->context), false);
+}
 
-/* Each row of `items` is a token, its position, its sequence, and whether its logits are wanted. */
-int harness_decode(struct session *session, int count, const int32_t (*items)[4], float *logits) {
+static const float *output_of(struct session *session, int item, int sequence) {
+    if (session->pooling == GENERATING) return llama_get_logits_ith(session->context, item);
+    if (session->pooling == LLAMA_POOLING_TYPE_NONE) return llama_get_embeddings_ith(session->context, item);
+    return llama_get_embeddings_seq(session->context, sequence);
+}
+
+/* Each row of `items` is a token, its position, its sequence, and whether its output is wanted. */
+int harness_decode(struct session *session, int count, const int32_t (*items)[4], float *outputs) {
     struct llama_batch batch = llama_batch_init(count, 0, 1);
     batch.n_tokens = count;
     for (int i = 0; i < count; i++) {
@@ -126,13 +146,13 @@ int harness_decode(struct session *session, int count, const int32_t (*items)[4]
         batch.pos[i] = items[i][1];
         batch.n_seq_id[i] = 1;
         batch.seq_id[i][0] = items[i][2];
-        batch.logits[i] = items[i][3];
+        batch.logits[i] = items[i][3] || session->pooling != GENERATING;
     }
     int status = llama_decode(session->context, batch);
     for (int i = 0; i < count && !status; i++) {
         if (!items[i][3]) continue;
-        memcpy(logits, llama_get_logits_ith(session->context, i), sizeof(float) * session->vocabulary);
-        logits += session->vocabulary;
+        memcpy(outputs, output_of(session, i, items[i][2]), sizeof(float) * session->width);
+        outputs += session->width;
     }
     session->gelu.steps++;
     llama_batch_free(batch);

@@ -17,17 +17,21 @@ from harness.trace.sketch import Floats
 # The coordinator finds the build, and tells its workers.
 BINDING, LIBRARIES, CONVERTER_SCRIPT = "HARNESS_LLAMA_BINDING", "HARNESS_LLAMA_LIBRARIES", "HARNESS_LLAMA_CONVERTER"
 
+# What a context gives: logits, an embedding as the file pools it, or each token's state.
+GENERATING, POOLED, UNPOOLED = -2, -1, 0
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_errors": (c_char_p,),
     "harness_start": (None, c_char_p),
     "harness_load": (c_void_p, c_char_p, c_int, c_int),
-    "harness_open": (c_void_p, c_void_p, *[c_int] * 8),
+    "harness_open": (c_void_p, c_void_p, *[c_int] * 9),
     "harness_close": (None, c_void_p),
     "harness_forget": (None, c_void_p),
     "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p),
     "harness_quantize": (c_int, c_char_p, c_char_p, c_int, c_int),
     "llama_supports_gpu_offload": (c_bool,),
     "llama_model_get_vocab": (c_void_p, c_void_p),
+    "llama_model_n_embd": (c_int, c_void_p),
     "llama_vocab_n_tokens": (c_int, c_void_p),
     "llama_vocab_bos": (c_int, c_void_p),
     "llama_vocab_eos": (c_int, c_void_p),
@@ -94,14 +98,15 @@ class LlamaModel:
 class LlamaContext:
     """A cache for `tokens` tokens, shared by the sequences of a batch. `settings` are `harness_open`'s others."""
 
-    def __init__(self, model: LlamaModel, tokens: int, settings: Sequence[int]) -> None:
-        self.tokens, self._width = tokens, model.width
-        self._pointer = library().harness_open(model.pointer, tokens, *settings)
+    def __init__(self, model: LlamaModel, tokens: int, settings: Sequence[int], pooling: int) -> None:
+        self.tokens, self.pooling = tokens, pooling
+        self._width = model.width if pooling == GENERATING else library().llama_model_n_embd(model.pointer)
+        self._pointer = library().harness_open(model.pointer, tokens, *settings, pooling)
         if not self._pointer:
             raise failure("make a context")
 
     def decode(self, items: Sequence[tuple[int, int, int, bool]]) -> Floats:
-        """Takes each token with its position, its sequence, and whether its logits are wanted. Gives those."""
+        """Takes each token with its position, its sequence, and whether its output is wanted. Gives those."""
         table = np.array(items, np.int32)
         logits = np.empty((int(table[:, 3].sum()), self._width), np.float32)
         if status := library().harness_decode(self._pointer, len(table), table.ctypes.data, logits.ctypes.data):

@@ -11,13 +11,13 @@ from typing import Any
 import safetensors.torch
 
 from harness.engines.llama_cpp import binding
+from harness.engines.llama_cpp.file import CONTROL, NORMAL
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.wire.failures import describe_error
 
 _WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16")
-_NORMAL, _CONTROL = 1, 3  # types of token
 
 
 def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
@@ -76,12 +76,14 @@ def _accept_a_seeded_model(model_class: Any, folder: Path) -> None:
     def write_vocabulary(writer: Any) -> None:
         writer.add_tokenizer_model("llama")
         writer.add_token_list(tokens)
-        writer.add_token_types([_CONTROL if token in roles.values() else _NORMAL for token in tokens])
+        writer.add_token_types([CONTROL if token in roles.values() else NORMAL for token in tokens])
         for role in ("bos", "eos", "unk", "pad"):
             getattr(writer, f"add_{role}_token_id")(ids[roles[f"{role}_token"]])
 
     def write_seeded(self: Any) -> None:
         self.set_vocab = lambda: write_vocabulary(self.gguf_writer)
+        if token_types := self.hparams.get("type_vocab_size"):
+            self.gguf_writer.add_token_type_count(token_types)
         self.hparams.setdefault("n_ctx", self.hparams.get("n_positions"))  # published GPT-2 configs have both
         write(self)
 

@@ -73,7 +73,7 @@ class LlamaCppConverter(Converter):
 
 class LlamaCppEngine(Engine):
     title = "llama.cpp"
-    tasks = ("decoder",)
+    tasks = ("decoder", "encoder")
     backend = "harness.engines.llama_cpp.backend:LlamaCpp"
     converter = LlamaCppConverter()
     sharding = OneProcess(title)

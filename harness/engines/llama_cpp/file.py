@@ -16,7 +16,9 @@ from harness.support.files import refuse_impostor
 
 MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")  # settings, as tensors
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of token
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
@@ -49,8 +51,25 @@ class Gguf:
     @property
     def vocabulary(self) -> list[str]:
         tokens: list[str] = self.metadata.get("tokenizer.ggml.tokens", [])
+        if self.metadata.get("tokenizer.ggml.model") == "bert":
+            # The converter marks the start of a word, where WordPiece marks its other pieces.
+            kinds = self.token_types
+            return [x if kinds[n] == CONTROL else x[1:] if x[:1] == "▁" else f"##{x}" for n, x in enumerate(tokens)]
         # In a SentencePiece vocabulary, the converter spells added tokens with real spaces.
         return [x.replace(" ", "▁") for x in tokens] if self.metadata.get("tokenizer.ggml.model") == "llama" else tokens
+
+    @property
+    def token_types(self) -> list[int]:
+        given = list(self.metadata.get("tokenizer.ggml.token_type", []))
+        return given + [NORMAL] * (len(self.metadata.get("tokenizer.ggml.tokens", [])) - len(given))
+
+    @property
+    def task(self) -> str:
+        return "decoder" if self.metadata.get(f"{self.architecture}.attention.causal", True) else "encoder"
+
+    @property
+    def pooling(self) -> int:
+        return int(self.metadata.get(f"{self.architecture}.pooling_type", 0))
 
     @property
     def stored(self) -> list[str]:

@@ -1,7 +1,8 @@
 """ggml's tensor types: how far each moves a weight, how it is made, and what its kernels do to activations."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 
 import gguf
 import numpy as np
@@ -10,6 +11,7 @@ from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.trace.sketch import Floats
+from harness.weights.rounding_tests import RUN, off_the_nearest_step, out_of_order
 from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, rows_where
 
 # As a share of a tensor's norm, by the start of the type's name. docs/figures.md has what sound tensors reach.
@@ -22,15 +24,23 @@ _SOURCES = ("F32", "F16", "BF16", "Q8_0")  # what the file that was quantized ma
 _NEVER_CALIBRATED = ("Q8_0", "MXFP4")  # their quantizers ignore an importance matrix
 _SEARCHED_ROWS = 32  # searching for scales is slow, so only these rows are quantized again
 _TIE = 0.1  # two quantizers may round a tie either way, which leaves equal errors
+# The types on which each test of rounding was measured to hold. For a grid: its steps, and their bytes in a block.
+_GRIDS = {"Q2_K": (3, 16, 80), "Q3_K": (7, 0, 96), "Q4_K": (15, 16, 144), "Q5_K": (31, 16, 176), "Q6_K": (63, 0, 192)}
+_ORDERED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS")
+_LATTICES = ("IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+_CACHED_VALUES = 1 << 17  # worked on at once, so that they stay in the CPU's cache
 
 
 class GgmlType(TensorType):
+    content: Callable[[slice], np.ndarray] | None = None  # gives the bytes of a stored tensor's rows
+
     def __init__(self, kind: str, *, calibrated: bool = False, mixed: bool = False) -> None:
         """`calibrated`: an importance matrix guided the quantizer. `mixed`: parts of the tensor have a finer type."""
         self._kind, self._mixed, self._calibrated = kind, mixed, calibrated and kind not in _NEVER_CALIBRATED
         self.name, self.deterministic = FLOAT_TYPES.get(kind, kind), kind in CASTS
         bounds = (bound for start, bound in _BOUNDS.items() if kind.startswith(start))
         self.bound = CASTS[kind].bound if kind in CASTS else next(bounds, _LOOSEST)
+        self.block, self.has_white_error = 0 if kind in CASTS or mixed else block_of(kind), kind in _LATTICES
 
     def rounded(self, rows: Floats) -> Floats:
         """Rounds with ggml's own quantizer, and no importance matrix."""
@@ -51,12 +61,14 @@ class GgmlType(TensorType):
         # A user's own backend names no build, so there is no quantizer to run again.
         if self._calibrated or not binding.has_build() or _needs_importance_matrix(self._kind):
             return None
+        if self._kind in _GRIDS:
+            return None  # its grid is the sharper test, and the quicker
         sample = np.unique(np.linspace(0, len(expected) - 1, _SEARCHED_ROWS).astype(int))
         shares = {x: float(np.mean(self._from(x, expected[sample]) == values[sample])) for x in _SOURCES}
         best = max(shares.values())
         if self._kind not in _SIMPLE:
             # Builds differ in the last place, which turns a search in a few blocks. Other weights turn most.
-            return [] if best > 0.5 else list(range(len(expected)))
+            return [] if best == 1 else None if best > 0.5 else list(range(len(expected)))
         # The sample need not tell two sources apart.
         changed = []
         for source in (x for x in _SOURCES if shares[x] == best):
@@ -69,12 +81,48 @@ class GgmlType(TensorType):
                 break
         return min(changed, key=len)
 
+    def rows_off_the_grid(self, expected: Floats, values: Floats) -> list[int] | None:
+        if self._kind not in _GRIDS or not self.content:
+            return None
+        step, wrong = max(1, _CACHED_VALUES // expected.shape[1]), list[int]()
+        sources: list[tuple[str, ...]] = [*((x,) for x in _SOURCES), ("F16", "Q8_0"), ("BF16", "Q8_0")]
+        for start in range(0, len(expected), step):
+            rows = slice(start, start + step)
+            ends, missed = self._ends(self.content(rows)), {}
+            for source in sources:
+                given = reduce(lambda each, kind: _stored_as(kind, each), source, expected[rows])
+                missed[source] = rows_where(off_the_nearest_step(given, values[rows], ends, _GRIDS[self._kind][0]))
+                if not missed[source]:
+                    break
+            # The source that fits these rows best is tried first on the next ones.
+            sources.insert(0, sources.pop(sources.index(min(missed, key=lambda each: len(missed[each])))))
+            wrong += [start + row for row in missed[sources[0]]]
+        return wrong
+
+    def rows_out_of_order(self, expected: Floats, values: Floats) -> list[int]:
+        return rows_where(out_of_order(expected, values)) if self._kind in _ORDERED else []
+
+    def _ends(self, content: np.ndarray) -> tuple[Floats, Floats]:
+        """The two ends of each run's grid: what it would read as with every bit of its steps cleared, and set."""
+        _, first, last = _GRIDS[self._kind]
+        blocks, ends = np.array(content).reshape(len(content), -1, _sizes(self._kind)[1]), []
+        for byte in (0, 255):
+            blocks[..., first:last] = byte
+            ends.append(dequantize(blocks.reshape(content.shape), self._kind)[:, ::RUN])
+        return ends[0], ends[1]
+
     def _from(self, source: str, rows: Floats) -> Floats:
         return self.rounded(GgmlType(source).rounded(rows))
 
 
 def block_of(kind: str) -> int:
-    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0])
+    return _sizes(kind)[0]
+
+
+def _sizes(kind: str) -> tuple[int, int]:
+    """The weights in a block, and its bytes."""
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return int(weights), int(size)
 
 
 def dequantize(content: np.ndarray, kind: str) -> Floats:
@@ -105,16 +153,16 @@ def _to_int8_blocks(values: Floats, block: int) -> Floats:
 class GgmlKernels(Kernels):
     """What ggml's attention rounds."""
 
-    def __init__(self, settings: LlamaSettings) -> None:
-        super().__init__()
+    def __init__(self, settings: LlamaSettings, *, gelu_by_tanh: bool) -> None:
+        super().__init__(gelu_by_tanh=gelu_by_tanh)
         self._settings, self._noise = settings, np.random.default_rng(0)
 
     def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
         kind = (self._settings.cache_type_v if of_values else self._settings.cache_type_k).upper()
         if not of_values:
-            keys = _cached(right.swapaxes(-1, -2), kind).swapaxes(-1, -2)
+            keys = _stored_as(kind, right.swapaxes(-1, -2)).swapaxes(-1, -2)
             return input_rounding(kind)(left), np.ascontiguousarray(keys)
-        values = _cached(right, kind)
+        values = _stored_as(kind, right)
         if kind == "F16" and self._settings.flash_attention is not False:
             # Flash attention adds the values up in float16, so its error grows with the root of the length.
             spread = 2.0**-12 * math.sqrt(right.shape[-2])
@@ -122,7 +170,7 @@ class GgmlKernels(Kernels):
         return FLOAT16.rounded(left), values
 
 
-def _cached(values: Floats, kind: str) -> Floats:
+def _stored_as(kind: str, values: Floats) -> Floats:
     if kind in CASTS:
         return CASTS[kind].rounded(values)
     blocks = np.ascontiguousarray(values).reshape(-1, block_of(kind))

@@ -1,16 +1,27 @@
 """A GGUF file's own tokenizer, as llama.cpp runs it."""
 
+import re
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
+from harness.compare.inventory import Item, harmless, not_examined, noted, wrong
 from harness.engines.llama_cpp.binding import LlamaModel
-from harness.engines.llama_cpp.file import read_gguf
+from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, UNKNOWN, read_gguf
+from harness.support.spelling import quoted
 from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.tables import Original, merges_of, table_item
+
+_MARKER = re.compile(r"\s*[<\[].*[>\]]|[\s▁]+", re.S)  # converters type such a token by its looks
+_LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<(unused.*|pad|mask|2mass)>|\[@BOS@\]")
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class GgufTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
-        file = read_gguf(path)
+        self._file = file = read_gguf(path)
         self._model, vocabulary = LlamaModel(file.parts[0], vocabulary_only=True), file.vocabulary
+        self._is_word_piece = file.metadata.get("tokenizer.ggml.model") == "bert"
         self.chat_template = file.metadata.get("tokenizer.chat_template", "")
         self.start_token, self.end_token = (
             vocabulary[token] if 0 <= token < len(vocabulary) else ""
@@ -22,3 +33,67 @@ class GgufTokenizer(Tokenizer):
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self._model.tokenize(text, add_special_tokens=add_special_tokens)
+
+    def is_known_to_differ(self, text: str) -> bool:
+        return self._is_word_piece and any(unicodedata.category(x) == "Mn" or "가" <= x <= "힣" for x in text)
+
+    def items(self, reference: Original) -> Iterator[Item]:
+        if self._is_word_piece:
+            why = "llama.cpp's WordPiece cuts it otherwise, with any file; give such prompts if you need them"
+            yield not_examined("text in Hangul, or with combining marks", why)
+        yield from self._types(reference)
+        metadata, forms = self._file.metadata, reference.forms
+        if merges := metadata.get("tokenizer.ggml.merges"):
+            yield table_item("tokenizer.ggml.merges", merges, merges_of(forms[0]) if forms else None)
+        if len(set(scores := metadata.get("tokenizer.ggml.scores", []))) > 1:
+            yield self._scores(scores, reference)
+        if (unknown := reference.loaded.unk_token_id) is not None and self._file.token("unknown") not in (
+            None,
+            unknown,
+        ):
+            yield not_examined("tokenizer.ggml.unknown_token_id", "it is not the reference's")
+        if self._file.task == "decoder":
+            yield from self._stops(reference)
+
+    def _types(self, reference: Original) -> Iterator[Item]:
+        kinds, has_bytes = self._file.token_types, self._file.metadata.get("tokenizer.ggml.model") == "llama"
+        for token, text in enumerate(self._file.vocabulary[: len(reference.loaded)]):
+            kind, special = kinds[token], reference.added.get(token)
+            if special is None and kind == (BYTE if has_bytes and _BYTE.fullmatch(text) else NORMAL):
+                continue
+            name = f"the token {quoted(text)}"
+            if special is None and _MARKER.fullmatch(text) and not _BYTE.fullmatch(text):
+                yield not_examined(
+                    name, "it is typed as a marker, and the reference's tokenizer does not list it as one"
+                )
+            elif special is None:
+                yield wrong(name, "is an ordinary word, and is not typed as one", "tokenizer", "audit")
+            elif special and kind == NORMAL:
+                yield wrong(name, "is a special token, and is typed as an ordinary word", "tokenizer", "audit")
+            elif not special and kind == CONTROL and not _LOOKS_SPECIAL.fullmatch(text):
+                yield wrong(
+                    name, "is typed as a control token, so it would vanish from the output", "tokenizer", "audit"
+                )
+            elif special and kind not in (CONTROL, UNKNOWN):
+                yield noted(name, f"llama.cpp prints {name}, which the reference's tokenizer can skip")
+
+    def _scores(self, scores: list[float], reference: Original) -> Item:
+        import sentencepiece
+
+        files = sorted(reference.folder.glob("*.model"))
+        if not files:
+            return table_item("tokenizer.ggml.scores", scores, None)
+        pieces, kinds = sentencepiece.SentencePieceProcessor(str(files[0])), self._file.token_types
+        words = [(text, scores[token]) for token, text in enumerate(self._file.vocabulary) if kinds[token] == NORMAL]
+        expected = [(text, pieces.get_score(pieces.piece_to_id(text))) for text, _ in words]
+        return table_item("tokenizer.ggml.scores", words, expected)
+
+    def _stops(self, reference: Original) -> Iterator[Item]:
+        vocabulary = self._file.vocabulary
+        for token in (
+            token for token in reference.end_ids if token < len(vocabulary) and not self._model.stops_at(token)
+        ):
+            yield wrong(f"the end token {quoted(vocabulary[token])}", "does not stop llama.cpp", "audit")
+        for token in set(filter(self._model.stops_at, range(len(vocabulary)))) - set(reference.end_ids):
+            name, why = f"the stop at {quoted(vocabulary[token])}", "llama.cpp knows it by its spelling, in any file"
+            yield harmless(name, why) if token in reference.added else noted(name, f"There is {name}: {why}")

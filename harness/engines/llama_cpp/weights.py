@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from harness.engines.llama_cpp.file import Gguf, GgufTensor
+from harness.engines.llama_cpp.file import ROPE_TABLES, Gguf, GgufTensor
 from harness.engines.llama_cpp.tensor_types import GgmlType, dequantize, input_rounding
 from harness.protocol import Unsupported
 from harness.trace.checksums import layer_of
@@ -27,7 +27,8 @@ class GgufWeights(WeightSource):
                 dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]), np.uint8), kind)
             except NotImplementedError as error:
                 raise Unsupported(f"the gguf package cannot read {kind} tensors") from error
-        return {name: self._joined([x], np.arange(x.shape[0])) for name, x in self._file.tensors.items()}
+        weights = (tensor for tensor in self._file.tensors.values() if tensor.name not in ROPE_TABLES)
+        return {tensor.name: self._joined([tensor], np.arange(tensor.shape[0])) for tensor in weights}
 
     def candidates(self, wanted: Tensor, config: Any) -> Iterator[Tensor]:
         layer, in_order = layer_of(wanted.name), np.arange(wanted.rows)
@@ -56,8 +57,10 @@ class GgufWeights(WeightSource):
         if len(first.shape) > 1:
             shape = (len(order), len(stored) * math.prod(first.shape[1:]))
             kind.round_inputs = input_rounding(first.type)
+            kind.content = lambda rows: np.hstack([_content(tensor, order[rows]) for tensor in stored])
         is_lookup = "_embd." in first.name and len(first.shape) == 2
-        return Tensor(name=first.name, shape=shape, type=kind, read=read, is_lookup=is_lookup)
+        other = stored[-1].name
+        return Tensor(name=first.name, shape=shape, type=kind, read=read, is_lookup=is_lookup, joined_with=other)
 
 
 def _other_orders(tensor: Tensor, config: Any) -> Iterator[Ids]:
@@ -77,4 +80,8 @@ def _other_orders(tensor: Tensor, config: Any) -> Iterator[Ids]:
 def _rows(tensor: GgufTensor, rows: Ids) -> Floats:
     if len(tensor.shape) == 1:
         return np.asarray(dequantize(tensor.content(), tensor.type)[0, rows])
-    return dequantize(tensor.content().reshape(tensor.shape[0], -1)[rows], tensor.type)
+    return dequantize(_content(tensor, rows), tensor.type)
+
+
+def _content(tensor: GgufTensor, rows: Ids) -> np.ndarray:
+    return np.asarray(tensor.content().reshape(tensor.shape[0], -1)[rows])

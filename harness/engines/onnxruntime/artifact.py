@@ -1,21 +1,36 @@
 """An ONNX export as an artifact: one to three graphs, and the files beside them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from harness.artifact import Artifact, TokenizerSource
-from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, FLOAT16, FLOAT32, Graph, initializers, read_graph
+from harness.compare.inventory import BY_OUTPUT, Item, checked, not_examined
+from harness.engines.onnxruntime.graphs import (
+    DYNAMIC_INT8,
+    FLOAT16,
+    FLOAT32,
+    Graph,
+    initializers,
+    read_graph,
+    subgraphs,
+    tables,
+)
 from harness.engines.onnxruntime.layout import layout_of
 from harness.engines.onnxruntime.weights import OnnxWeights
+from harness.inventory.side_files import KNOWN, side_files
 from harness.protocol import Loaded
 from harness.support.errors import HarnessError
-from harness.support.files import read_json
+from harness.support.files import read_json, read_table
+from harness.trace.declared import Declared
 from harness.trace.golden import Facts
 from harness.weights.types import Kernels
 
 STATES = ("last_hidden_state", "token_embeddings")
-_BESIDE = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+HEADS = ("sentence_embedding", "logits")  # of an encoder
 
 
 class Export(Artifact):
@@ -37,15 +52,47 @@ class Export(Artifact):
         return self._schemes <= {FLOAT32, DYNAMIC_INT8}
 
     def files(self) -> list[Path]:
-        beside = filter(None, map(self.layout.beside, _BESIDE))
-        return [*(file for graph in self.graphs for file in graph.files), *beside]
+        return [*(file for graph in self.graphs for file in graph.files), *filter(None, map(self.layout.beside, KNOWN))]
+
+    def items(self, reference: Declared, originals: Path | None) -> Iterator[Item]:
+        for graph in self.graphs:
+            yield checked(f"the graph of {graph.path.name}", *BY_OUTPUT)
+            yield from (self._output(graph, name) for name in graph.outputs)
+            yield from (_table(name, values) for name, values in tables(graph))
+            if graph.scheme == FLOAT16:
+                name, has_branches = f"the range of {graph.path.name}", len(list(subgraphs(graph.model.graph))) > 1
+                yield (
+                    not_examined(name, "overflow inside an If cannot be seen")
+                    if has_branches
+                    else checked(name, "overflow")
+                )
+        own = {file for graph in self.graphs for file in graph.files}
+        beside = [*self.files(), *(x for x in self.layout.main.parent.glob("*_Pooling"))]
+        # A file may lie among anything, where a folder is named as a whole.
+        if self.path.is_dir():
+            beside += [
+                x for folder in {self.path, self.layout.main.parent} for x in folder.iterdir() if x.name != "onnx"
+            ]
+        yield from side_files(sorted(set(beside) - own), reference, originals)
+
+    def _output(self, graph: Graph, output: str) -> Item:
+        name = f"the output {output}"
+        if output.startswith("present"):
+            return checked("the outputs of the cache", "prefill")
+        if self._task == "encoder" and output == next((x for x in HEADS if x in graph.outputs), None):
+            return checked(name, "head")
+        if output == "pooler_output":
+            return checked(name, "pooled")
+        is_run = output in STATES if self._task == "encoder" else output == "logits"
+        is_encoded = graph.path == self.layout.encoder and output == graph.outputs[0]
+        return checked(name, "batched") if is_run or is_encoded else not_examined(name)
 
     def dtypes(self, device: str) -> list[str]:
         production = "int8" if self._schemes - {FLOAT32, FLOAT16} else FLOAT16 if FLOAT16 in self._schemes else FLOAT32
         return list(dict.fromkeys([FLOAT32, production])) if self.runs_exactly else [production]
 
     def contents(self) -> Loaded:
-        declared = read_json(file) if (file := self.layout.beside("generation_config.json")) else {}
+        declared = read_table(file) if (file := self.layout.beside("generation_config.json")) else {}
         ends = declared.get("eos_token_id")
         special = {"end": ends[0] if isinstance(ends, list) and ends else ends}
         if self.layout.encoder:
@@ -72,7 +119,8 @@ class Export(Artifact):
     def other_model(self, facts: Facts) -> str:
         if (self._task, facts.task) == ("decoder", "encoder"):
             raise HarnessError(
-                f"{self.path} gives a head's logits, and an encoder is checked by its last_hidden_state."
+                f"{self.path} gives logits for each token, and an encoder is checked by its last_hidden_state, "
+                "or by a head for whole texts."
             )
         if self._task != facts.task:
             return f"it is of the kind {self._task}, and the reference is {facts.task}"
@@ -87,9 +135,14 @@ class Export(Artifact):
             raise HarnessError(f"{first} takes no input_ids, and ONNX Runtime is checked only on text models.")
         if "encoder_hidden_states" in main.inputs and not self.layout.encoder:
             raise HarnessError(f"{path} is the decoder of an encoder-decoder, and its encoder_model is not beside it.")
-        if "logits" in main.outputs:
+        ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in main.model.graph.output}
+        if (
+            "logits" in ranks
+            and ranks["logits"] != 2
+            and not (set(STATES) & set(ranks) and "token_type_ids" in main.inputs)
+        ):
             return "encoder-decoder" if self.layout.encoder else "decoder"
-        if not set(STATES) & set(main.outputs):
+        if not {*STATES, *HEADS} & set(main.outputs):
             raise HarnessError(f"{path} gives {', '.join(main.outputs)}, and neither logits nor last_hidden_state.")
         return "encoder"
 
@@ -104,3 +157,12 @@ class Export(Artifact):
         except (LookupError, TypeError) as error:
             raise HarnessError(f"{file} is not a tokenizer. Copy it again, or remove it.") from error
         return sorted(ids, key=ids.__getitem__)
+
+
+def _table(name: str, values: NDArray[Any]) -> Item:
+    """Tracing stores the positions, default token types and the causal mask. Inputs reach only their start."""
+    rows = values.squeeze()
+    is_mask = rows.ndim == 2 and np.array_equal(rows, np.tri(*rows.shape))
+    if is_mask or np.array_equal(rows, np.arange(rows.size)) or not rows.any():
+        return checked(f"the constant {name}", *BY_OUTPUT)
+    return not_examined(f"the constant {name}", "it pairs with none of the reference's tensors")

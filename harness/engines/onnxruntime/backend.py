@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime
 
 from harness.engines import stepping
-from harness.engines.onnxruntime.artifact import Export
+from harness.engines.onnxruntime.artifact import STATES, Export
 from harness.engines.onnxruntime.graphs import can_saturate
 from harness.engines.onnxruntime.session import CUDA
 from harness.engines.onnxruntime.tasks import TASKS
@@ -18,11 +18,14 @@ from harness.trace.sketch import Floats
 
 
 class OnnxRuntime:
+    has_no_loop = stepping.NO_LOOP
+
     def __init__(self, load: Load) -> None:
         self._load, self._export = load, Export(Path(load.path))
         if load.dtype not in (dtypes := self._export.dtypes(load.device)):
             raise Unsupported(f"ONNX Runtime computes this export in {dtypes[-1]}, and not {load.dtype}")
         self._task = TASKS[load.task](self._export.layout, load, load.options.get("optimization", "all"))
+        self.gives_states = not set(STATES).isdisjoint(self._task.main.outputs)
 
     @staticmethod
     def lacks_cuda() -> str:
@@ -35,6 +38,8 @@ class OnnxRuntime:
             notes.append(f"{first.name} takes no attention_mask, so it cannot tell padding from text.")
         if not self._export.runs_exactly:
             notes.append("This export's constants are rounded too, so its graph cannot be held to float32's limit.")
+        if self._load.task != "encoder":
+            notes.append(stepping.NOTE)
         if saturates := self._saturates():
             notes.append(
                 "This CPU has no VNNI, so these weights' products saturate, which the limit allows for. "
@@ -58,14 +63,26 @@ class OnnxRuntime:
     def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
         return self._task.encode(requests)
 
+    def head(self, requests: Sequence[Request]) -> Iterable[Floats]:
+        return self._task.head(requests)
+
     @contextlib.contextmanager
-    def unoptimized(self) -> Iterator[None]:
+    def unoptimized(self, *, watched: bool = False) -> Iterator[None]:
         optimized, layout = self._task, replace(self._export.layout, with_past=None)
-        self._task = TASKS[self._load.task](layout, self._load, "none")
+        self._task = TASKS[self._load.task](layout, self._load, "none", watched=watched)
         try:
             yield
         finally:
             self._task = optimized
+
+    @contextlib.contextmanager
+    def watching_overflow(self) -> Iterator[list[str]]:
+        found: list[str] = []
+        with self.unoptimized(watched=True):
+            yield found
+            found += [
+                x for each in (self._task.encoder, self._task.main) if each and each.watch for x in each.watch.found
+            ]
 
     def _saturates(self) -> bool:
         on_x86 = self._load.device == "cpu" and platform.machine() == "x86_64"

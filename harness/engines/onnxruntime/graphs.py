@@ -1,5 +1,6 @@
 """Reads an ONNX graph: its weights, and the scheme by which it was quantized."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,6 +16,7 @@ from harness.support.files import refuse_impostor, stamp
 
 FLOAT32, FLOAT16, DYNAMIC_INT8 = "float32", "float16", "dynamic int8"
 QUANTIZED = "_quantized"  # ONNX Runtime's quantizer names X's parts X_quantized, X_scale and X_zero_point
+_SMALLEST_TABLE = 128  # the long probe reads this far into any table
 _OTHER_SCHEMES = {
     "QuantizeLinear": "static quantization",
     "MatMulNBits": "block quantization (MatMulNBits)",
@@ -73,6 +75,14 @@ def nodes(model: Any) -> list[Any]:
 
 def initializers(model: Any) -> dict[str, Any]:
     return {tensor.name: tensor for graph in subgraphs(model.graph) for tensor in graph.initializer}
+
+
+def tables(graph: Graph) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The large constants that are no weights: those in nodes, and whole numbers."""
+    whole = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+    found = {name: tensor for name, tensor in initializers(graph.model).items() if tensor.data_type in whole}
+    found |= {x.output[0]: x.attribute[0].t for x in nodes(graph.model) if x.op_type == "Constant"}
+    return ((name, graph.array(tensor)) for name, tensor in found.items() if math.prod(tensor.dims) > _SMALLEST_TABLE)
 
 
 def read_graph(path: Path) -> Graph:

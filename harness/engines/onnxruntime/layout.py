@@ -43,7 +43,7 @@ def layout_of(path: Path) -> Layout:
     encoder = found.get("encoder_model")
     wants_merged = named[1] in ("encoder_model", "decoder_model_merged")
     if "decoder_model_merged" in found and (wants_merged or "decoder_model" not in found):
-        return Layout(found["decoder_model_merged"], encoder)
+        return Layout(found["decoder_model_merged"], encoder, path if named[1] == "decoder_with_past_model" else None)
     if "decoder_model" not in found:
         raise HarnessError(f"{path} is part of a model, and there is no decoder_model{named[2] or ''}.onnx beside it.")
     return Layout(found["decoder_model"], encoder, found.get("decoder_with_past_model"))

@@ -9,6 +9,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, read_graph, without_rounded_activations
+from harness.engines.onnxruntime.overflow import OverflowWatch
 from harness.protocol import Load, Unsupported
 from harness.support.errors import HarnessError
 
@@ -21,7 +22,7 @@ _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 
 
 class GraphSession:
-    def __init__(self, path: Path, load: Load, optimization: str) -> None:
+    def __init__(self, path: Path, load: Load, optimization: str, *, watched: bool = False) -> None:
         graph, options = read_graph(path), onnxruntime.SessionOptions()
         options.intra_op_num_threads = load.options.get("threads", load.threads)
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{_LEVELS[optimization]}")
@@ -31,8 +32,9 @@ class GraphSession:
             "session.record_ep_graph_assignment_info": "1",
         }
         model: str | bytes = str(path)
-        if load.dtype == "float32" and graph.scheme == DYNAMIC_INT8:
-            model = without_rounded_activations(graph)
+        self.watch = OverflowWatch(graph) if watched else None
+        if self.watch or (load.dtype == "float32" and graph.scheme == DYNAMIC_INT8):
+            model = self.watch.model if self.watch else without_rounded_activations(graph)
             entries["session.model_external_initializers_file_folder_path"] = str(graph.files[-1].resolve().parent)
         for key, value in (entries | load.options.get("session", {})).items():
             options.add_session_config_entry(key, str(value))
@@ -60,7 +62,10 @@ class GraphSession:
                 feed[name] = np.zeros((len(given["input_ids"]), shape[1], 0, shape[3]), dtype)
             else:
                 raise HarnessError(f"{self.name} takes {name} {shape}, which the harness does not know how to give.")
-        return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+        outputs = dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+        if self.watch:
+            self.watch.look_at(outputs)
+        return outputs
 
     def _confirm(self, provider: str) -> None:
         """ONNX Runtime falls back to the CPU with no more than a warning."""

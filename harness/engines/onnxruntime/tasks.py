@@ -1,30 +1,45 @@
 """How each kind of export is asked for its output. Batches are padded as its users pad them."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
-from harness.engines.onnxruntime.artifact import STATES
+from harness.engines.onnxruntime.artifact import HEADS, STATES
 from harness.engines.onnxruntime.layout import Layout
 from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, GraphSession
 from harness.engines.stepping import Step
 from harness.probes.batches import padded
+from harness.probes.client import NO_HEAD, Inapplicable, Misshapen
 from harness.protocol import Encoding, Load, Request
 from harness.trace.sketch import Floats
 
 
 class OnnxTask:
-    def __init__(self, layout: Layout, load: Load, optimization: str) -> None:
-        self._load, self.main = load, GraphSession(layout.main, load, optimization)
-        self.encoder = GraphSession(layout.encoder, load, optimization) if layout.encoder else None
-        self.later = GraphSession(layout.with_past, load, optimization) if layout.with_past else self.main
+    def __init__(self, layout: Layout, load: Load, optimization: str, *, watched: bool = False) -> None:
+        session = partial(GraphSession, load=load, optimization=optimization, watched=watched)
+        self._load, self.main = load, session(layout.main)
+        self.encoder = session(layout.encoder) if layout.encoder else None
+        self.later = session(layout.with_past) if layout.with_past else self.main
         self.modes = ("forward", "prefill") if self.later.has_past else ("forward",)
 
-    def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
+    def head(self, requests: Sequence[Request]) -> Iterable[Floats]:
+        if not (names := [name for name in HEADS if name in self.main.outputs]):
+            raise Inapplicable(NO_HEAD)
+        return list(_floats(self._encoded(requests)[names[0]]))
+
+    def _encoded(self, requests: Sequence[Request]) -> Arrays:
         ids, mask = padded([request.prompt for request in requests])
         types, _ = padded([request.token_types or [0] * len(request.prompt) for request in requests])
-        outputs = self.main.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": types, **_positions(mask)})
-        states, pooled = outputs[next(name for name in STATES if name in outputs)], outputs.get("pooler_output")
+        return self.main.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": types, **_positions(mask)})
+
+    def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
+        if not (names := [name for name in STATES if name in self.main.outputs]):
+            raise Inapplicable("the export gives only its head's output")
+        outputs = self._encoded(requests)
+        states, pooled = outputs[names[0]], outputs.get("pooler_output")
+        if not np.array_equal(states, outputs[names[-1]], equal_nan=True):
+            raise Misshapen(f"its outputs {' and '.join(names)} should be the same, and are not")
         return [
             Encoding(_floats(states[row, : len(request.prompt)]), None if pooled is None else _floats(pooled[row]))
             for row, request in enumerate(requests)

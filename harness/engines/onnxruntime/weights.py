@@ -27,7 +27,8 @@ class OnnxWeights(WeightSource):
         graphs = [read_graph(path) for path in self._layout.graphs]
         for graph in (graph for graph in graphs if not graph.can_be_simulated):
             raise Unsupported(f"{graph.path.name} uses {graph.scheme}, whose rounding the harness cannot simulate")
-        return {f"{tensor.file}/{tensor.name}": tensor for graph in graphs for tensor in _tensors(graph)}
+        tensors = (tensor for graph in graphs for tensor in _tensors(graph))
+        return {f"{tensor.file}/{tensor.name}/{number}": tensor for number, tensor in enumerate(tensors)}
 
 
 class _ExportedFloat16(TensorType):
@@ -64,7 +65,7 @@ def _tensors(graph: Graph) -> Iterator[Tensor]:
     looked_up = {node.input[0] for node in every if node.op_type == "Gather"}
     multiplied = {node.input[1] for node in every if node.op_type == "MatMulInteger"}
 
-    def tensor(name: str, label: str, content: NDArray[Any], *scale_and_zero: Floats) -> Tensor:
+    def tensor(name: str, content: NDArray[Any], *scale_and_zero: Floats) -> Tensor:
         def read(rows: Rows) -> Floats:
             values = content[rows].astype(np.float32)
             return (values - scale_and_zero[1][rows]) * scale_and_zero[0][rows] if scale_and_zero else values
@@ -73,20 +74,22 @@ def _tensors(graph: Graph) -> Iterator[Tensor]:
         if scale_and_zero:
             kind = _DynamicInt8(content, scale_and_zero[0], multiplied=name in multiplied)
         is_lookup = name in looked_up
-        return Tensor(name=label, shape=content.shape, type=kind, read=read, is_lookup=is_lookup, file=graph.path.name)
+        return Tensor(name=name, shape=content.shape, type=kind, read=read, is_lookup=is_lookup, file=graph.path.name)
 
     for name, initializer in stored.items():
-        if len(initializer.dims) not in (1, 2):
+        if not initializer.dims or 0 in initializer.dims or name.removesuffix("_scale") + QUANTIZED in stored:
             continue
         stem, parts = name.removesuffix(QUANTIZED), [graph.array(initializer)]
+        if parts[0].ndim > 2:
+            parts[0] = parts[0].reshape(next((size for size in parts[0].shape if size > 1), 1), -1).squeeze()
         if stem != name and f"{stem}_scale" in stored:
             zero = graph.array(stored[f"{stem}_zero_point"]) if f"{stem}_zero_point" in stored else np.zeros(())
             parts += [_along(each, parts[0].shape) for each in (graph.array(stored[f"{stem}_scale"]), zero)]
-        elif parts[0].dtype.kind != "f":
+        elif parts[0].dtype.kind != "f" or not parts[0].ndim:
             continue
-        yield tensor(name, name, *parts)
+        yield tensor(name, *parts)
         if parts[0].ndim == 2:
-            yield tensor(name, f"{name}, transposed", *(part.T for part in parts))
+            yield tensor(name, *(part.T for part in parts))
 
 
 def _along(values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from harness.artifact import Artifact, TokenizerSource
 from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualVariant
+from harness.engines.transformers.artifact import Checkpoint
 from harness.wire.shape import Shape, undivided
 
 _ALSO_SHOWS = "# It also shows what an upgrade of transformers changes."
@@ -15,11 +15,6 @@ _SET_BY_THE_HARNESS = {
     "load": {"dtype": "`dtypes`", "torch_dtype": "`dtypes`", "tp_plan": "the variant's `tp_plan`"},
     "decode": {"max_new_tokens": "`[inputs]`", "max_length": "`[inputs]`", "eos_token_id": "the model"},
 }
-
-
-class Checkpoint(Artifact):
-    def tokenizers(self) -> list[TokenizerSource]:
-        return [TokenizerSource(path=self.path)]
 
 
 class PlannedSharding(Sharding):

@@ -8,6 +8,7 @@ from harness.reference.recording.inputs import InputBuilder
 from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
 from harness.trace.golden import Beam, Choices, Entry, Input
+from harness.trace.head import Head
 from harness.wire.jobs import RecordingInputs
 
 
@@ -23,9 +24,11 @@ class Recording:
         if not self.takes_pairs and any(isinstance(prompt, dict) for prompt in given.prompts):
             raise HarnessError(f"Only encoders take pairs of texts, and this is a {config.model_type} model.")
         self._config, self._given, self.tokenizer = config, given, tokenizing.load_tokenizer(path)
+        self._path = path
         self._declared = tokenizing.declared_generation(path, config)
         self._source = InputBuilder(config, self.tokenizer)
         self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
+        self.prompts: list[Input] = []  # those that are text, as ids
         self.prefix: list[int] = []
         self.start_id: int | None = None
         self.clips: dict[str, audio.Samples] = {}
@@ -50,6 +53,10 @@ class Recording:
     def inputs(self, client: BackendClient) -> list[Input]:
         """The inputs to record, group by group."""
         raise NotImplementedError
+
+    def head(self) -> Head | None:
+        """What users put on top of the model, where the reference's files say that."""
+        return None
 
     def width(self, outputs: int, inputs: list[Input]) -> int:
         return outputs

@@ -1,12 +1,18 @@
-"""Encoders: hidden states for each token, and the pooled output where the checkpoint has a pooler."""
+"""Encoders: hidden states for each token, and the outputs of a pooler and a head where there are such."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from harness.probes.client import BackendClient
+from harness.protocol import Unsupported
+from harness.reference import architecture
+from harness.reference.head import read_head
 from harness.reference.recording.common import Recording
 from harness.reference.recording.inputs import RANDOM_PROMPTS
 from harness.tokenizer import tokenizing
+from harness.trace.declared import modules_in
 from harness.trace.golden import Input
+from harness.trace.head import Head
 from harness.wire.jobs import Prompt
 
 # An input has one pooled output, so its noise needs more inputs than the other probes have.
@@ -17,7 +23,7 @@ class EncoderRecording(Recording):
     takes_pairs = True
 
     def set_up(self) -> None:
-        self._prompts = list(map(self._with_token_types, self._text(new_tokens=0), self._given.prompts))
+        self.prompts = list(map(self._with_token_types, self._text(new_tokens=0), self._given.prompts))
 
     def _with_token_types(self, item: Input, prompt: Prompt) -> Input:
         if not isinstance(prompt, dict) or getattr(self._config, "type_vocab_size", 1) < 2:
@@ -29,18 +35,28 @@ class EncoderRecording(Recording):
     def inputs(self, client: BackendClient) -> list[Input]:
         random = [self._drawn(f"random {n}", "random", length) for n, length in enumerate(RANDOM_PROMPTS, 1)]
         long, self.unreached = self._source.long(self._given.long_cap)
-        items = [*self._prompts, *random, *(self._drawn(x.name, "long", len(x.prompt)) for x in long)]
+        items = [*self.prompts, *random, *(self._drawn(x.name, "long", len(x.prompt)) for x in long)]
         states = [replace(item, kind="states", target=item.prompt) for item in items]
-        if client.backend.encode([client.request(states[0])])[0].pooled is None:
-            return states
-        pooled = [*self._prompts, *(self._drawn(f"short {n}", "", 2 + n % 8) for n in range(1, POOLED_PROMPTS + 1))]
-        return states + [
-            replace(x, name=f"{x.name}, pooled", group="pooled", kind="pooled", target=x.prompt[:1]) for x in pooled
-        ]
+        short = [self._drawn(f"short {n}", "", 2 + n % 8) for n in range(1, POOLED_PROMPTS + 1)]
+        if client.backend.encode([client.request(states[0])])[0].pooled is not None:
+            states += _of_kind("pooled", [*self.prompts, *short])
+        return states + _of_kind("head", [*items, *short] if client.facts.head_outputs else [])
+
+    def head(self) -> Head | None:
+        try:
+            return read_head(self._path, architecture.head_of(self._config))
+        except Unsupported:
+            return None
 
     def _drawn(self, name: str, group: str, length: int) -> Input:
         """The second half is the second sentence of a pair, where the model knows of pairs."""
         prompt = self._source.draw(f"{name}/prompt", min(length, self._source.longest or length))
-        paired = getattr(self._config, "type_vocab_size", 1) > 1
+        # sentence-transformers embeds one text at a time, and its exports take no token types.
+        takes_pairs = not modules_in(Path(self._path)) or any(item.token_types for item in self.prompts)
+        paired = takes_pairs and getattr(self._config, "type_vocab_size", 1) > 1
         types = [int(2 * index >= len(prompt)) for index in range(len(prompt))] if paired else []
         return Input(name=name, group=group, prompt=prompt, token_types=types)
+
+
+def _of_kind(kind: str, items: list[Input]) -> list[Input]:
+    return [replace(x, name=f"{x.name}, {kind}", group=kind, kind=kind, target=x.prompt[:1]) for x in items]

@@ -35,11 +35,11 @@ class TextRecording(Recording):
             self.prefix = [tokenizing.language_id(self.tokenizer, target)]
             if tokenizing.starts_from_the_language(self.tokenizer):
                 self.start_id = self.prefix.pop()
-        self._prompts = self._text(new_tokens=given.max_new_tokens + len(self.prefix))
+        self.prompts = self._text(new_tokens=given.max_new_tokens + len(self.prefix))
 
     def inputs(self, client: BackendClient) -> list[Input]:
         text, search = [], Search(max_new_tokens=self._given.max_new_tokens)
-        for batch in client.batches(self._prompts):
+        for batch in client.batches(self.prompts):
             client.tick()
             generated = client.backend.generate([item.prompt for item in batch], search)
             text += [replace(item, target=list(each.tokens)) for item, each in zip(batch, generated, strict=True)]
@@ -48,11 +48,11 @@ class TextRecording(Recording):
 
     def width(self, outputs: int, inputs: list[Input]) -> int:
         """Rows past the tokenizer's last token are padding, which engines trim or extend as they like."""
-        return min(outputs, max(len(self.vocabulary), *(max(item.target) + 1 for item in inputs)))
+        return min(outputs, max([len(self.vocabulary), *(max(item.target) + 1 for item in inputs)]))
 
     def search(self, client: BackendClient, entries: list[Entry]) -> None:
         """Prefers prompts on which the beams beat the greedy path: elsewhere no search at all would pass."""
-        tried = entries[: min(BEAM_TRIES, len(self._prompts))]
+        tried = entries[: min(BEAM_TRIES, len(self.prompts))]
         searches = _search(client, tried, min(BEAM_STEPS, self._given.max_new_tokens))
         self.beams = [search.result() for search in sorted(searches, key=_BeamSearch.is_greedy)[:BEAM_ENTRIES]]
 

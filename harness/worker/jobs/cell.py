@@ -69,7 +69,7 @@ def run(context: Context, job: RunProbes) -> Measured:
     context.progress("auditing")
     non_finite = _non_finite(Path(load.path)) if job.loading.own_files and context.rank == 0 else {}
     save_trace(trace_of(loaded, results, non_finite, golden), context.folder / "trace.safetensors")
-    store.save(context.folder / "pooled.safetensors", version=1, description=None, arrays=client.pooled)
+    store.save(context.folder / "pooled.safetensors", version=1, description=None, arrays=client.pooled | client.heads)
     measured = Measured(
         device=load.device,
         lacks_cuda=backends.lacks_cuda(backend_class) if load.device != context.device else "",

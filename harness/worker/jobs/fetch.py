@@ -14,6 +14,7 @@ from harness.protocol import Unsupported
 from harness.support import trust
 from harness.support.errors import HarnessError
 from harness.support.files import digest, read_json, refuse_impostor, write_json
+from harness.trace.declared import modules_in
 from harness.wire.failures import describe_error, is_disk_full
 from harness.wire.jobs import Fetch, Fetched
 from harness.wire.messages import Context
@@ -23,7 +24,8 @@ _TOKENIZER = (
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja"),
 )
 _CONFIGS = ("config.json", "generation_config.json")
-_SMALL = (*_CONFIGS, "adapter_config.json", "preprocessor_config.json", "modules.json", *_TOKENIZER)
+_OF_EMBEDDERS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_SMALL = (*_CONFIGS, "adapter_config.json", "preprocessor_config.json", *_OF_EMBEDDERS, *_TOKENIZER)
 _ADAPTER = "adapter_config.json"
 _TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -52,6 +54,10 @@ def _model(context: Context, job: Fetch) -> Fetched:
         return _merged(folder, context, job)
     if not (folder / "config.json").is_file():
         raise HarnessError(f"{job.model} has no config.json, so it is not a Hugging Face model.")
+    modules = [path for path, kind in modules_in(folder).items() if kind in ("Pooling", "Dense")]
+    if not job.local and not all((folder / path).exists() for path in modules):
+        with contextlib.suppress(Unsupported):  # the head then says that a module is missing
+            _download(job.model, folder.name, tuple(f"{path}/*" for path in modules))
     for name in _WEIGHTS:
         if job.weights and not job.local and not _weight_files(folder):
             _download(job.model, folder.name, (name, f"{name}.index.json"))
@@ -75,6 +81,10 @@ def _model(context: Context, job: Fetch) -> Fetched:
     }
     if (folder / _TARGET_VOCABULARY).exists():
         fingerprint["target vocabulary"] = hashes([folder / _TARGET_VOCABULARY])
+    if modules:
+        fingerprint["modules"] = hashes(
+            [folder / "modules.json", *(x for y in modules for x in sorted(folder.glob(f"{y}/*.*")))]
+        )
     if trust.remote_code:
         fingerprint["code"] = hashes(sorted(folder.glob("*.py")))
     if files:
@@ -115,7 +125,9 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
 def _with_tokenizer(model: Fetched, source: Path, context: Context, job: Fetch) -> Fetched:
     if not (files := _tokenizer_files(source)):
         raise HarnessError(f"{job.tokenizer} has no tokenizer.")
-    others = sorted({x for x in Path(model.path).iterdir() if x.is_file()} - set(_tokenizer_files(Path(model.path))))
+    folder = Path(model.path)
+    kept = {x for x in folder.iterdir() if x.is_file() or x.name in modules_in(folder)}
+    others = sorted(kept - set(_tokenizer_files(folder)))
     hashes = [_file_digest(file, Path(job.digests), context) for file in files]
     fingerprint = model.fingerprint | {"tokenizer": digest(hashes)}
     path = _assembled([fingerprint, list(map(str, files + others))], partial(_link, files + others), context, job)
@@ -157,7 +169,8 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
 
     try:
         revision = commit_of(model, revision)
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        nested = [] if "/" in "".join(patterns) else ["*/*"]
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=nested))
     except Exception as error:  # the hub's errors have no common base across its releases
         if is_disk_full(error):
             raise

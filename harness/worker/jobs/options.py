@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from harness.inventory.settings import NOT_OF_THE_MODEL
 from harness.probes.client import client_for
 from harness.reference import architecture
 from harness.reference.model import load_reference
@@ -52,7 +53,7 @@ def run(context: Context, job: VaryOptions) -> None:
 def _alternatives(values: dict[str, Any], defaults: Any) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
     defaults = defaults if isinstance(defaults, dict) else {}
     for key, value in values.items():
-        if not isinstance(key, str) or architecture.NOT_OF_THE_MODEL.search(key) or isinstance(value, list):
+        if not isinstance(key, str) or NOT_OF_THE_MODEL.search(key) or isinstance(value, list):
             continue
         if isinstance(value, dict):
             yield from (((key, *keys), *rest) for keys, *rest in _alternatives(value, defaults.get(key)))  # type: ignore[misc]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from harness.probes.client import BackendClient
 from harness.reference import architecture, rounding
 from harness.reference.activations import float32_jitter, watching_activations
+from harness.reference.declared import declared_by
 from harness.reference.model import WholeModel, device_for, load_reference
 from harness.reference.recording import RECORDINGS
 from harness.reference.recording.text import search_again
@@ -18,6 +20,7 @@ from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
 from harness.trace.checksums import Weight
 from harness.trace.golden import Beam, Entry, Facts, Golden, Input, save_golden
+from harness.trace.head import pool
 from harness.trace.noise import (
     BUILT_IN_NOISES,
     WITHOUT_OVERFLOW,
@@ -27,7 +30,7 @@ from harness.trace.noise import (
     measure_noise,
     stored_type,
 )
-from harness.trace.sketch import TOP, Floats, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
+from harness.trace.sketch import TOP, Floats, Sketch, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
 from harness.wire.jobs import RecordGolden, RecordingInputs
 from harness.wire.messages import Context
 from harness.worker import memory
@@ -39,8 +42,11 @@ _STEPS_OF_THE_REFERENCE = 5  # generating, the sketches, the beams, the weights 
 def run(context: Context, job: RecordGolden) -> None:
     noises = BUILT_IN_NOISES if job.every_noise else ()
     recorder = Recorder(context, job.path, job.inputs, job.host_memory, steps=_STEPS_OF_THE_REFERENCE + len(noises))
-    recorder.record_reference()
-    recorder.record_noise(noises)
+    if job.static:
+        recorder.record_files()
+    else:
+        recorder.record_reference()
+        recorder.record_noise(noises)
     golden = Golden(
         facts=recorder.facts,
         provenance=replace(job.provenance, versions=imported_versions(), device=recorder.device),
@@ -51,6 +57,7 @@ def run(context: Context, job: RecordGolden) -> None:
         clips=recorder.recording.clips,
         weights=recorder.weights,
         rounded_beams=recorder.rounded_beams,
+        declared=declared_by(Path(job.path)),
     )
     save_golden(golden, context.folder / "golden.safetensors")
 
@@ -76,16 +83,29 @@ class Recorder:
             max_new_tokens=given.max_new_tokens,
             head=architecture.head_of(config),
         )
+        if head := self.recording.head():
+            outputs = head.apply(pool(np.ones((1, config.hidden_size), np.float32))[None]).shape[1]
+            self.facts = replace(self.facts, head_outputs=outputs, head_normalizes=head.normalizes)
         self.entries: list[Entry] = []
         self.noise: dict[str, Noise] = {}
         self.weights: list[Weight] = []
         self.rounded_beams: dict[str, list[Beam]] = {}
         self._client = BackendClient(None, self.facts, self.recording.clips, lambda: context.progress("recording"))
 
+    def record_files(self) -> None:
+        """The prompts, with no positions, and the facts that take no run."""
+        self._load_first()
+        self._learn(width=self.recording.width(self.facts.width, []))
+        nothing = Sketch(np.zeros((0, 1), np.float32), np.zeros(0, np.int64))
+        for item in self.recording.prompts or [Input(name="audio", group="none", prompt=[])]:
+            self.entries.append(
+                Entry(**vars(item), ids=np.zeros((0, TOP), np.int64), sketch=nothing, inside=np.zeros(0))
+            )
+        self._learn_vocabularies()
+
     def record_reference(self) -> None:
-        self._load("float32")
-        recording, backend = self.recording, self._client.backend
-        self._learn(width=backend.task.width, embedding_width=self._model.get_input_embeddings().weight.shape[1])
+        self._load_first()
+        recording = self.recording
         inputs = recording.inputs(self._client)
         self._step_done()
         self._learn(width=recording.width(self.facts.width, inputs))
@@ -96,19 +116,27 @@ class Recorder:
         self._step_done()
         self.weights = describe_weights(self._model, self._client.tick)
         self._step_done()
+        peak = max(largest, key=lambda name: largest[name])
+        self._learn(largest_activation=largest[peak], largest_activation_at=peak, unreached=recording.unreached)
+        self._learn_vocabularies()
+
+    def _load_first(self) -> None:
+        self._load("float32")
+        embedding_width = self._model.get_input_embeddings().weight.shape[1]
+        self._learn(width=self._client.backend.task.width, embedding_width=embedding_width)
+
+    def _learn_vocabularies(self) -> None:
+        recording = self.recording
         source = tokenizing.source_vocabulary_of(recording.tokenizer)
         if self._model.config.model_type == "marian":
             source = source[:-1]  # its padding, which converters drop
-        peak, tokens = max(largest, key=lambda name: largest[name]), min(self.facts.width, len(recording.vocabulary))
+        tokens = min(self.facts.width, len(recording.vocabulary))
         self._learn(
             vocabulary=vocabulary_digests(recording.vocabulary, tokens),
             tokens=tokens,
             source_tokens=len(source),
             source_vocabulary=vocabulary_digests(source, len(source)) if source else [],
-            largest_activation=largest[peak],
-            largest_activation_at=peak,
-            unreached=recording.unreached,
-            settings=backend.task.settings(),
+            settings=self._client.backend.task.settings(),
         )
 
     def record_noise(self, names: Sequence[str]) -> None:

@@ -1,13 +1,11 @@
 """GGUF files on a real llama.cpp, made by its own converter and quantizer."""
 
 import json
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
 
 from harness import registry
 from harness.engine import EngineOptions
@@ -18,10 +16,10 @@ from harness.support.errors import HarnessError
 from harness.trace import stream
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, make_case, probes, verdicts
-from tests.models import GPT2, LLAMA, SMOLLM2, T5
+from tests.models import GPT2, LLAMA, T5
 from tests.planted.artifacts import edited_gguf, planted_artifact
 from tests.planted.catalogue import FAULTS, Fault
-from tests.planted.checkpoints import edited_checkpoint, swap
+from tests.planted.checkpoints import edited_checkpoint, swap, with_a_real_tokenizer
 
 pytestmark = needs("llama.cpp")
 
@@ -121,14 +119,8 @@ def test_damaged_tensors_fail(run, made, tmp_path):
 
 @pytest.mark.slow
 def test_the_files_own_tokenizer_end_token_and_template_are_audited(run, made, tmp_path):
-    small = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-    published = snapshot_download(**SMOLLM2, allow_patterns=small)
     seeded, _ = made(LLAMA | {"vocab_size": 49152, "tie_word_embeddings": True}, "Q4_0")
-    config = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2, "max_position_embeddings": 2048}
-    model = edited_checkpoint(seeded, tmp_path / "chat", config=config)
-    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))
-    for name in small:
-        shutil.copyfile(f"{published}/{name}", model / name)
+    model = with_a_real_tokenizer(seeded, tmp_path / "chat")
     _, file = made(model, "Q4_0")
     template = json.loads((model / "tokenizer_config.json").read_text())["chat_template"]
     changes = {

@@ -1,0 +1,105 @@
+"""The settings in a folder's model.bin and config.json, and its other files."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
+from harness.engines.ctranslate2.folder import ROPE_TABLES, Folder
+from harness.engines.ctranslate2.whisper_folder import FEATURES
+from harness.inventory import settings
+from harness.inventory.side_files import side_files
+from harness.trace.declared import Declared
+
+_SETTINGS = {
+    "num_heads": settings.HEADS,
+    "num_heads_kv": settings.KEY_VALUE_HEADS,
+    "head_dim": settings.HEAD_WIDTH,
+    "rotary_base": settings.ROPE_BASE,
+    "rotary_low_freq_factor": ("low_freq_factor",),
+    "rotary_high_freq_factor": ("high_freq_factor",),
+    "rotary_scaling_long_factor": settings.LONG_FACTORS,
+    "rotary_scaling_short_factor": ("short_factor",),
+    "original_max_position_embeddings": settings.ORIGINAL_LENGTH,
+    "max_position_embeddings": settings.LONGEST,
+    "sliding_window": settings.WINDOW,
+    "relative_attention_max_distance": settings.FARTHEST_BUCKET,
+    "attn_logit_softcapping": ("attn_logit_softcapping",),
+    "final_logit_softcapping": ("final_logit_softcapping",),
+}
+_OF_EVERY_TOKEN = (
+    *("activation", "pre_norm", "alibi", "scale_embeddings", "scale_outputs", "queries_scale", "layer_scalar"),
+    *("rotary_dim", "rotary_interleave", "rotary_scaling_type", "rotary_scaling_factor", "start_from_zero_embedding"),
+    *("layer_norm_use_residual", "multiply_by_sqrt_depth", "alibi_use_positive_positions", "scale_alibi"),
+    "embeddings_merge",
+)
+_ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn", "activation")
+_ACTIVATIONS = {"relu": 0, "gelu_new": 1, "gelu_pytorch_tanh": 1, "gelu_fast": 1, "silu": 2, "swish": 2, "gelu": 3}
+_HARMLESS = {
+    **dict.fromkeys(("alignment_heads", "alignment_layer"), "it only chooses the attention that is returned"),
+    **dict.fromkeys(("ctranslate2_version", "loader"), "it only describes the model"),
+    "multi_query_attention": "only tensor parallel reads it, and a sharded cell tests that",
+}
+_AUDITED = re.compile(
+    "_token$|^add_source_|^with_(source|target)_|^user_decoder_start|^(lang|suppress)_ids|^alignment_heads$"
+)
+_OWN_FILES = re.compile(r"model\.bin|config\.json|(\w+_)?vocabulary\.(json|txt)")
+
+
+def folder_items(folder: Folder, reference: Declared, originals: Path | None) -> Iterator[Item]:
+    for name, tensor in folder.tensors.items():
+        if name.endswith(ROPE_TABLES):
+            yield _scalar(
+                folder, name, folder.content(name).view(tensor.dtype.replace("bfloat", "uint")).tolist(), reference
+            )
+        elif not tensor.shape or name.endswith("_token"):
+            yield _scalar(folder, name, folder.scalar(name).item(), reference)
+    for key, value in folder.config.items():
+        yield _config_key(key, value, reference)
+    yield checked("the vocabulary", "audit")
+    others = [file for file in sorted(folder.path.iterdir()) if not _OWN_FILES.fullmatch(file.name)]
+    if folder.task == "speech" and folder.path / FEATURES in others:
+        others.remove(folder.path / FEATURES)
+        yield checked(f"file {FEATURES}", "end-to-end", "audit")
+    yield from side_files(others, reference, originals)
+
+
+def _scalar(folder: Folder, name: str, value: Any, reference: Declared) -> Item:
+    key, label = name.rpartition("/")[2], f"model.bin: {name}"
+    if key == "sliding_window" and not value:
+        return checked(label, "long")  # a layer of full attention, among others that slide
+    if key in _SETTINGS and not (key == "num_heads_kv" and reference.config.get("multi_query")):
+        return settings.held_to(label, value, _SETTINGS[key], reference)
+    if key == "scale_outputs" and reference.written.get("model_type") in ("t5", "mt5"):
+        is_tied = reference.config.get("scale_decoder_outputs", reference.written.get("tie_word_embeddings", True))
+        return settings.compared(label, value, [reference.config["d_model"] ** -0.5 if is_tied else 1])
+    if key == "activation" and (names := [x for x in reference.values(*_ACTIVATION_KEYS) if x in _ACTIVATIONS]):
+        same = [name for name in (*names, *_ACTIVATIONS) if _ACTIVATIONS[name] == value]
+        return settings.compared(label, next(iter(same), value), names)
+    if why := _why_unread(folder, key) or _HARMLESS.get(key):
+        return harmless(label, why)
+    if key == "pooler_activation":
+        return checked(label, "pooled")
+    if key in _OF_EVERY_TOKEN or key in _SETTINGS:
+        return checked(label, *BY_OUTPUT)
+    return checked(label, "audit") if _AUDITED.search(key) else not_examined(label)
+
+
+def _why_unread(folder: Folder, key: str) -> str:
+    if "alibi" in key and key != "alibi" and not folder.flag("decoder/alibi"):
+        return "the model has no ALiBi"
+    if key == "embeddings_merge" and "encoder/embeddings_1/weight" not in folder.tensors:
+        return "the model has one embedding"
+    return ""
+
+
+def _config_key(key: str, value: Any, reference: Declared) -> Item:
+    name = f"config.json: {key}"
+    if key == "layer_norm_epsilon":
+        return (
+            checked(name, *BY_OUTPUT) if value is None else settings.held_to(name, value, settings.EPSILON, reference)
+        )
+    if _AUDITED.search(key):
+        return checked(name, "audit")
+    return harmless(name, _HARMLESS[key]) if key in _HARMLESS else not_examined(name)

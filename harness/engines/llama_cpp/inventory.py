@@ -1,0 +1,153 @@
+"""The keys of a GGUF file, each held to the reference."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, checked, harmless, not_examined, wrong
+from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, Gguf
+from harness.engines.llama_cpp.tensor_types import dequantize
+from harness.inventory import settings
+from harness.support.spelling import quoted
+from harness.trace.declared import Declared
+
+# By the rest of a key, after the architecture's name.
+_SETTINGS = {
+    "block_count": settings.LAYERS,
+    "embedding_length": settings.WIDTH,
+    "feed_forward_length": settings.FEED_FORWARD,
+    "vocab_size": settings.VOCABULARY,
+    "attention.head_count": settings.HEADS,
+    "attention.head_count_kv": settings.KEY_VALUE_HEADS,
+    "attention.key_length": settings.HEAD_WIDTH,
+    "attention.value_length": settings.HEAD_WIDTH,
+    "attention.layer_norm_epsilon": settings.EPSILON,
+    "attention.layer_norm_rms_epsilon": settings.EPSILON,
+    "attention.sliding_window": settings.WINDOW,
+    "attn_logit_softcapping": ("attn_logit_softcapping",),
+    "final_logit_softcapping": ("final_logit_softcapping",),
+    "rope.freq_base": settings.ROPE_BASE,
+    "rope.freq_base_swa": settings.ROPE_BASE,
+    "rope.scaling.factor": ("factor",),
+    "rope.scaling.original_context_length": (*settings.ORIGINAL_LENGTH, *settings.LONGEST),
+    "rope.scaling.yarn_beta_fast": ("beta_fast",),
+    "rope.scaling.yarn_beta_slow": ("beta_slow",),
+    "expert_count": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "expert_used_count": ("num_experts_per_tok",),
+    "expert_feed_forward_length": ("moe_intermediate_size",),
+    "use_parallel_residual": ("use_parallel_residual",),
+}
+_OF_EVERY_TOKEN = re.compile(
+    r"rope\.(dimension_count|scaling\.(type|attn_factor|yarn_(attn_factor|ext_factor|log_multiplier)))|"
+    r"attention\.(causal|scale|max_alibi_bias|clamp_kqv)|(logit|residual|embedding)_scale|"
+    r"expert_(shared_(count|feed_forward_length)|weights_(scale|norm)|gating_func)|leading_dense_block_count"
+)
+_DESCRIBES = re.compile(
+    r"general\.(type|name|author|version|organization|finetune|basename|description|quantized_by|size_label|url|doi|uuid|"
+    r"repo_url|tags|languages|datasets|file_type|quantization_version|license(\.\w+)?|(source|base_model|dataset)\..+)|"
+    r"quantize\.imatrix\.\w+"
+)
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_CUTS_TEXT = re.compile(
+    r"tokenizer\.(chat_template|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep)_token|add_space_prefix|"
+    r"remove_extra_whitespaces|precompiled_charsmap|(bos|unknown|seperator|cls)_token_id))"
+)
+_STOPS = re.compile(r"tokenizer\.ggml\.(eot|eom|fim_pad|fim_rep|fim_sep)_token_id")
+_UNUSED = re.compile(r"tokenizer\.ggml\.(padding|mask|fim_pre|fim_suf|fim_mid|prefix|suffix|middle)_token_id")
+_POOLINGS = {0: "unset", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}  # in sentence-transformers' words
+_DEFAULT_BASE = 10_000
+
+
+def file_items(file: Gguf, reference: Declared) -> Iterator[Item]:
+    own = f"{file.architecture}."
+    for key, value in file.metadata.items():
+        if key.startswith(own) and key != f"{own}pooling_type":
+            yield _of_the_model(key, key.removeprefix(own), value, reference)
+        elif not key.startswith(own):
+            yield _of_the_file(file, key, value, reference)
+    if f"{own}rope.freq_base" not in file.metadata and reference.values(*settings.ROPE_BASE):
+        yield settings.held_to(f"{own}rope.freq_base, by default,", _DEFAULT_BASE, settings.ROPE_BASE, reference)
+    yield from _rope_tables(file, reference)
+    yield from _pooling(file, reference)
+
+
+def _of_the_model(key: str, rest: str, value: Any, reference: Declared) -> Item:
+    if rest == "context_length":
+        return settings.context_length(key, value, reference)
+    if rest in _SETTINGS:
+        return settings.held_to(key, value, _SETTINGS[rest], reference)
+    return checked(key, *BY_OUTPUT) if _OF_EVERY_TOKEN.fullmatch(rest) else not_examined(key)
+
+
+def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Item:
+    if _DESCRIBES.fullmatch(key):
+        return harmless(key, "it only describes the model")
+    if key.startswith("general.sampling."):
+        name = key.rpartition(".")[2]
+        return settings.serving_default(key, value, reference.generation.get(_SAMPLING.get(name, name), "unset"))
+    if key == "general.architecture":
+        return checked(key, *BY_OUTPUT)
+    if key in (
+        "general.alignment",
+        "split.no",
+        "split.count",
+        "split.tensors.count",
+        "tokenizer.ggml.token_type_count",
+    ):
+        return checked(key, "weights")
+    if key in ("tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"):
+        return checked(key, "audit")
+    if _STOPS.fullmatch(key):
+        return _stop(file, key, value, reference)
+    if _UNUSED.fullmatch(key):
+        return harmless(key, "generating and embedding do not use it")
+    return checked(key, "tokenizer") if _CUTS_TEXT.fullmatch(key) else not_examined(key)
+
+
+def _stop(file: Gguf, key: str, token: Any, reference: Declared) -> Item:
+    """llama.cpp stops at each of these, beside the end token."""
+    if token in (*reference.end_ids, file.token("eos")):
+        return checked(key, SETTINGS)
+    if not isinstance(token, int) or not 0 <= token < len(file.token_types):
+        return not_examined(key, "it names no token")
+    text = quoted(file.vocabulary[token])
+    if file.token_types[token] in (NORMAL, BYTE):
+        return wrong(key, f"names {text}, an ordinary word, so llama.cpp would stop there", "audit")
+    return not_examined(
+        key, f"llama.cpp stops at {text} and the reference does not, which matters if the model says it"
+    )
+
+
+def _rope_tables(file: Gguf, reference: Declared) -> Iterator[Item]:
+    scaled, long, short = ROPE_TABLES
+    tables = {
+        x.name: dequantize(x.content(), x.type)[0].tolist() for x in file.tensors.values() if x.name in ROPE_TABLES
+    }
+    for name, setting in {long: settings.LONG_FACTORS, short: ("short_factor",)}.items():
+        if name in tables:
+            yield settings.held_to(f"tensor {name}", tables[name], setting, reference)
+    if "llama3" in reference.values("rope_type", "type"):
+        expected = _llama3_factors(reference, len(tables.get(scaled, [1])))
+        yield settings.compared(f"tensor {scaled}", tables.get(scaled), [expected])
+    elif scaled in tables:
+        yield not_examined(f"tensor {scaled}", "the reference's RoPE has no such table")
+
+
+def _llama3_factors(reference: Declared, count: int) -> list[float]:
+    """What each of RoPE's frequencies is divided by: 1 for the fast ones, the whole factor for the slow."""
+    keys = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", *settings.ORIGINAL_LENGTH)
+    base, factor, low, high, length = (reference.values(key)[0] for key in keys)
+    turns = length * base ** -(np.arange(count) / count) / (2 * np.pi)
+    return list((1 / np.interp(turns, [low, high], [1 / factor, 1])).tolist())
+
+
+def _pooling(file: Gguf, reference: Declared) -> Iterator[Item]:
+    key, pooling = f"{file.architecture}.pooling_type", _POOLINGS.get(file.pooling, str(file.pooling))
+    if reference.poolings == [pooling]:
+        yield checked(key, SETTINGS)
+    elif reference.poolings:
+        yield wrong(key, f"is {pooling}, and the reference pools by {' and '.join(reference.poolings)}", SETTINGS)
+    if file.pooling:
+        yield checked("its pooled output", "head")

@@ -1,0 +1,37 @@
+"""Finds where a float16 graph overflows. The CPU's provider hides that: it computes most operators in float32."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from harness.engines.onnxruntime.graphs import Graph
+from harness.trace.golden import FLOAT16_MAX
+
+# Infinity spoils what these give. Into a tanh or a softmax, it only saturates.
+_SPOILT = ("ReduceMean", "ReduceSum", "ReduceL2", "MatMul", "Gemm", "Sqrt", "LayerNormalization")
+
+
+class OverflowWatch:
+    """The graph with more outputs. A value that leaves the graph has to be rounded to its declared type."""
+
+    def __init__(self, graph: Graph) -> None:
+        nodes = graph.model.graph.node
+        feeding = {name for node in nodes if node.op_type.endswith(_SPOILT) for name in node.input}
+        self._watched = {name: node for node in nodes for name in node.output if name in feeding}
+        model = onnx.ModelProto()
+        model.CopyFrom(graph.model)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._watched if name not in graph.outputs)
+        self.model: bytes = model.SerializeToString()
+        self.found: list[str] = []
+
+    def look_at(self, outputs: dict[str, NDArray[Any]]) -> None:
+        for name, node in self._watched.items():
+            if outputs[name].dtype == np.float16 and np.isinf(outputs[name]).any():
+                module = ".".join(node.name.strip("/").split("/")[:-1]) or node.name or name
+                self.found.append(
+                    f"{module} overflows float16: its {node.op_type} goes past {FLOAT16_MAX:,.0f}. "
+                    "The CPU hides that, and a GPU would not. Keep that module in float32"
+                )
+                return

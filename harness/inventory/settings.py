@@ -1,0 +1,112 @@
+"""Holds an artifact's settings to the reference's config, as values. A window needs no long input to be seen so."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, noted, wrong
+from harness.trace.declared import Declared
+
+# Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
+NOT_OF_THE_MODEL = re.compile(
+    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
+    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden|"
+    "dtype|label|task_specific|model_type|_version|^mask_|spec_augment"
+)
+
+NO_CONFIG = "it takes the reference's config, or a golden that is recorded again"
+
+# A setting is the config keys that may hold it.
+Setting = tuple[str, ...]
+LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
+FEED_FORWARD = ("intermediate_size", "n_inner", "hidden_dim", "ffn_dim", "ffn_hidden_size", "d_ff")
+VOCABULARY = ("vocab_size",)
+HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads")
+KEY_VALUE_HEADS = ("num_key_value_heads",)
+HEAD_WIDTH = ("head_dim", "d_kv")
+EPSILON = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
+ROPE_BASE = ("rope_theta", "rotary_emb_base", "rope_local_base_freq")
+LONGEST = ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
+WINDOW = ("sliding_window", "window_size", "local_attention")
+ORIGINAL_LENGTH = ("original_max_position_embeddings",)
+FARTHEST_BUCKET = ("relative_attention_max_distance",)
+LONG_FACTORS = ("long_factor",)
+
+_SIZES = (LAYERS, WIDTH, FEED_FORWARD, VOCABULARY)  # the weights show these too
+# Only long inputs show these, so right output on short ones says nothing of them.
+_OF_LONG_INPUTS = {
+    *WINDOW,
+    *ORIGINAL_LENGTH,
+    *FARTHEST_BUCKET,
+    *LONG_FACTORS,
+    "attention_chunk_size",
+    "use_sliding_window",
+}
+_FLOAT32_ERROR = 1e-5
+
+
+def held_to(name: str, value: Any, setting: Setting, reference: Declared) -> Item:
+    expected = reference.values(*setting)
+    if not reference.config and setting != WINDOW:
+        return checked(name, "long", "head")
+    if setting == WINDOW:
+        return _window(name, value, [] if False in reference.values("use_sliding_window") else expected, reference)
+    if setting == HEAD_WIDTH and not expected:
+        expected = [width // heads for width in reference.values(*WIDTH) for heads in reference.values(*HEADS)]
+    if setting == FEED_FORWARD and not expected and value in [4 * width for width in reference.values(*WIDTH)]:
+        expected = [value]
+    return compared(name, value, expected, setting)
+
+
+def compared(name: str, value: Any, expected: Sequence[Any], setting: Setting = ()) -> Item:
+    """`expected` has each value that is right: layers may differ, and so may a config's spellings."""
+    is_sure = not _OF_LONG_INPUTS.isdisjoint(setting)
+    if not expected:
+        return not_examined(name, "the reference has no such setting") if is_sure else checked(name, *BY_OUTPUT)
+    if any(is_same(value, each) for each in expected):
+        return checked(name, SETTINGS)
+    reason = f"is {shown(value)}, and the reference's is {shown(expected[0])}"
+    probes = (SETTINGS, "weights") if setting in _SIZES else (SETTINGS,)
+    return Item(name, Standing.WRONG if is_sure else Standing.SUSPECT, reason, probes)
+
+
+def context_length(name: str, length: Any, reference: Declared) -> Item:
+    longest = next(iter(reference.values(*LONGEST)), length)
+    if length == longest:
+        return checked(name, SETTINGS)
+    return serving_default(name, length, longest)
+
+
+def serving_default(name: str, value: Any, expected: Any) -> Item:
+    why = "it is only a default of the serving side"
+    if expected is None or is_same(value, expected):
+        return harmless(name, why)
+    return noted(name, f"{name} is {shown(value)}, and the reference's is {shown(expected)}: {why}")
+
+
+def is_same(value: Any, expected: Any) -> bool:
+    try:
+        return bool(value == expected or np.allclose(value, expected, rtol=_FLOAT32_ERROR, atol=0))
+    except (TypeError, ValueError):
+        return False
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value[:4]))}{', …' if len(value) > 4 else ''}]"
+    return f"{value:,.7g}" if type(value) in (int, float) else "unset" if value is None else str(value)[:40]
+
+
+def _window(name: str, value: Any, expected: Sequence[Any], reference: Declared) -> Item:
+    if not reference.config:
+        return not_examined(name, NO_CONFIG)
+    if expected:
+        return compared(name, value, expected, WINDOW)
+    if not value or any(value >= longest for longest in reference.values(*LONGEST)):
+        return checked(name, SETTINGS)
+    if any(value == each and "window" in key for key, each in reference.config.items() if key not in WINDOW):
+        return not_examined(name, "the reference has it under a key that the harness does not know")
+    return wrong(name, f"is {shown(value)}, and the reference has no window", SETTINGS)

@@ -1,0 +1,109 @@
+"""Holds a chat template to the reference's, on conversations that are made to take each of their branches."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from harness.compare.inventory import Item, checked, not_examined, wrong
+from harness.support.spelling import common_start, quoted, some_of
+from harness.tokenizer.base import Tokenizer
+from harness.wire.jobs import Prompt
+
+Message = dict[str, Any]
+Conversation = tuple[list[Message], dict[str, Any]]  # with the template's options
+
+_NAME = "the chat template"
+_SYSTEM = {"role": "system", "content": "Answer briefly."}
+_USER, _ASSISTANT = {"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}
+_AGAIN = {"role": "user", "content": " And 3 + 3?\n"}
+_PLAIN: list[list[Message]] = [[_USER], [_SYSTEM, _USER], [_USER, _ASSISTANT, _AGAIN]]
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"x": {"type": "integer", "description": "A number."}},
+    "required": ["x"],
+}
+_TOOL = {"type": "function", "function": {"name": "double", "description": "Doubles.", "parameters": _PARAMETERS}}
+_CALLS = [{"id": "call00001", "type": "function", "function": {"name": "double", "arguments": {"x": 2}}}]
+_RESULT = {"role": "tool", "name": "double", "tool_call_id": "call00001", "content": "4"}
+_THOUGHT = {"role": "assistant", "content": "<think>\nAdd them.\n</think>\n\nIt is 4."}
+_RARER: list[list[Message]] = [
+    [_USER, _ASSISTANT],
+    [_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _AGAIN],
+    [_USER, _THOUGHT, _AGAIN, _THOUGHT],
+    [_USER, _ASSISTANT | {"tool_calls": _CALLS}, _RESULT],
+    [_SYSTEM, _USER, _ASSISTANT | {"content": "", "tool_calls": _CALLS * 2}, _RESULT, _RESULT, _ASSISTANT, _AGAIN],
+    [message | {"content": [{"type": "text", "text": message["content"]}]} for message in (_SYSTEM, _USER)],
+]
+_OPTIONS: list[dict[str, Any]] = [{}, {"tools": [_TOOL]}, {"documents": [{"title": "Sums", "text": "2 + 2 = 4"}]}]
+_GIVEN = {"messages", "tools", "documents", "add_generation_prompt", "tokenize", "raise_exception", "chat_template"}
+_BRANCH = re.compile(r"\{%[-+]?\s*(?:if|elif|else)\b.*?%\}", re.S)
+_REFUSAL = re.compile(r"\s*\{\{-?\s*raise_exception")
+_SHOWN = 40  # characters
+
+
+def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Item | None:
+    if not getattr(reference, "chat_template", None):
+        return not_examined(_NAME, "the reference has none") if own.chat_template else None
+    if own.chat_template is None:
+        return None
+    if not own.chat_template:
+        return wrong("it", "has no chat template, and the reference has one", "tokenizer")
+    tokens = {"bos_token": own.start_token, "eos_token": own.end_token}
+    theirs = {key: token for key, token in tokens.items() if token and getattr(reference, key)}
+    templates = reference.get_chat_template(), own.chat_template
+    plain = [*_PLAIN, *(prompt for prompt in prompts if isinstance(prompt, list))]
+    conversations: list[Conversation] = [(x, {"add_generation_prompt": y}) for x in plain for y in (True, False)]
+    rarer = list(_rarer(templates[0])) if templates[0] != templates[1] else []
+    # What the reference itself refuses, a mended template may serve.
+    conversations += [each for each in rarer if _rendered(reference, each, templates[0]) is not None]
+    for conversation in conversations:
+        expected = _rendered(reference, conversation, templates[0])
+        actual = _rendered(reference, (conversation[0], conversation[1] | theirs), templates[1])
+        if expected != actual:
+            expected, actual = expected or "a refusal", actual or "a refusal"
+            at = max(0, common_start(expected, actual) - _SHOWN // 4)
+            example = f"{quoted(expected[at:][:_SHOWN])} expected, {quoted(actual[at:][:_SHOWN])} here"
+            return wrong(
+                "its chat template", f"renders a conversation otherwise than the reference's: {example}", "tokenizer"
+            )
+    if rarer and (
+        missed := [x for template in templates for x in _not_taken(reference, template, conversations + rarer)]
+    ):
+        return not_examined(
+            _NAME, f"its text is not the reference's, and no conversation takes {some_of(missed, most=2)}"
+        )
+    return checked(_NAME, "tokenizer")
+
+
+def _rarer(template: str) -> Iterator[Conversation]:
+    """Tools, documents and thinking; and each word of a condition as a role, a text, a key and an option."""
+    for messages, options, answering in itertools.product(_PLAIN + _RARER, _OPTIONS, (True, False)):
+        yield messages, options | {"add_generation_prompt": answering}
+    conditions = " ".join(_BRANCH.findall(template))
+    for text in dict.fromkeys(text for _, text in re.findall(r"""(['"])(.+?)\1""", conditions)):
+        yield [_USER, {"role": text, "content": "4"}], {}
+        for index in range(3):
+            messages = [_SYSTEM, _USER, _ASSISTANT]
+            yield [x | {"content": f"{text} a {text}"} if at == index else x for at, x in enumerate(messages)], {}
+    for word in sorted(set(re.findall(r"[a-z]\w+", conditions)) - _GIVEN):
+        yield [_USER, _ASSISTANT | {word: "Add them."}], {}
+        for value in (True, False):
+            yield [_USER], {word: value, "add_generation_prompt": True}
+
+
+def _not_taken(reference: Any, template: str, conversations: list[Conversation]) -> list[str]:
+    """A branch that only refuses is left out, as it writes nothing."""
+    marked = _BRANCH.sub(lambda branch: f"{branch[0]}⟦{branch.start()}⟧", template)
+    written = "".join(_rendered(reference, conversation, marked) or "" for conversation in conversations)
+    branches = (x for x in _BRANCH.finditer(template) if not _REFUSAL.match(template, x.end()))
+    return [branch[0][: 2 * _SHOWN] for branch in branches if f"⟦{branch.start()}⟧" not in written]
+
+
+def _rendered(reference: Any, conversation: Conversation, template: str) -> str | None:
+    messages, options = conversation
+    try:
+        return str(reference.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+    except Exception:  # a template may refuse a system message, and then its copy must too
+        return None

@@ -1,0 +1,47 @@
+"""What is measured of one tensor, for the judge."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Unpaired(StrEnum):
+    MISSING = "missing"  # the artifact lacks it, or has other values in its place
+    UNREAD = "unread"  # the artifact may have it, in a layout that is not known
+    LEFT_OUT = "left out"  # a head, which an artifact may leave to its caller
+    EXTRA = "extra"  # the artifact's, and like none of the reference's
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorComparison:
+    """One of the reference's tensors beside the artifact's. Errors are shares of the reference's norm."""
+
+    name: str  # in the reference
+    rows: int
+    width: int  # 0 for a vector, whose rows are its values
+    unpaired: Unpaired | None = None
+    dtype: str = ""  # as the artifact stores it
+    non_finite: int = 0
+    bound: float = 0  # the most that its type's rounding makes of `error`
+    error: float = 0
+    slope: float = 1  # of the stored values against the reference's
+    residual: float = 0  # the error with that slope divided out
+    worst_row: int = 0
+    worst_row_error: float = 0
+    # How many rows are not what the type's quantizer makes of the reference's. None where that cannot be told.
+    changed_rows: int | None = None
+    first_changed_row: int = 0
+    deterministic: bool = False  # every tool rounds to its type alike, so any changed row is a fault
+    on_its_grid: bool = False  # each weight is the nearest that its scales allow, which leaves no room for a slope
+    unrounded_rows: int = 0  # that no quantizer can have made, whatever its scales
+    wrong_blocks: int = 0  # zeroed, or further from the reference than zeros would be
+    spectrum: float = 0
+    # Where only a part is wrong: its rows in words, and its slope if that is what is wrong with it.
+    part: str = ""
+    part_rows: int = 0
+    part_slope: float | None = None
+    guessed: bool = False  # the stored tensor is only the nearest one, and the graph link will not use its values
+    misplaced_as: str = ""  # the artifact's name for the wrong place that it stands in
+
+    @property
+    def size(self) -> int:
+        return self.rows * (self.width or 1)
