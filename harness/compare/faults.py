@@ -54,11 +54,10 @@ def unexcused(
     fault that only the user's files have is a second one.
     """
     named = {probe for declaration in declarations for probe in declaration.probes}
-    faults = left = distinct_faults(findings)
-    if any(fault.kind is FaultKind.NUMBERS and named & set(fault.probes) for fault in faults):
-        implied = {"settings", "head", "overflow"}  # they show the same fault again, and older cases cannot name them
-    else:
-        implied = set()
+    left = distinct_faults(findings)
+    # These show the same fault again, and cases from before them cannot name them.
+    drifting = {probe for fault in left if fault.kind is FaultKind.NUMBERS for probe in named & set(fault.probes)}
+    implied = {"settings", "head", "overflow"} if "batched" in drifting else {"settings"} if drifting else set()
     for declaration in (x for x in declarations if not x.probes):
         if cause := next((fault for fault in left if fault.worst.verdict is declaration.verdict), None):
             left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
@@ -79,7 +78,10 @@ def _follows(fault: Fault, cause: Fault, findings: Sequence[Finding]) -> bool:
         return fault.kind is not FaultKind.FILES and fault.worst.verdict is cause.worst.verdict
     if cause.kind is FaultKind.EXCEPTION:
         return fault.kind is FaultKind.NUMBERS and _has_the_same_cause(fault, cause, findings)
-    return cause.kind is FaultKind.NUMBERS and (fault.kind is FaultKind.QUALITY or fault.worst.moves_numbers)
+    is_the_start_token = (
+        fault.worst.moves_numbers and fault.probes == ["audit"] and cause.worst.verdict is Verdict.DRIFT
+    )
+    return cause.kind is FaultKind.NUMBERS and (fault.kind is FaultKind.QUALITY or is_the_start_token)
 
 
 def _has_the_same_cause(numbers: Fault, raised: Fault, findings: Sequence[Finding]) -> bool:

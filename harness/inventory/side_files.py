@@ -2,14 +2,14 @@
 
 import filecmp
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, checked, harmless, not_examined, wrong
 from harness.inventory import settings
 from harness.support.files import read_json, read_table
-from harness.trace.declared import Declared, end_ids_in, modules_in
+from harness.trace.declared import Declared, end_ids_in, poolings_of
 
 # What `generate` does unless its caller says otherwise.
 DECODING_DEFAULT = re.compile(
@@ -22,6 +22,7 @@ TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 _VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "spiece.model", "tokenizer.model")
 _READ_BY_THE_PROBE = ("tokenizer.json", "chat_template.jinja")
 _EMBEDDING_CONFIGS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_FIRST_TOKENS = ("decoder_start_token_id", "forced_bos_token_id")
 _CONFIGS = ("config.json", "generation_config.json")
 KNOWN = (*_CONFIGS, *TOKENIZER_CONFIGS, *_READ_BY_THE_PROBE, *_VOCABULARIES, *_EMBEDDING_CONFIGS)
 _RECORDS = re.compile(r"(?i)^(readme|licen[sc]e|notice|\.git|\.cache)|\.(md|png|jpg)$|^(ort|quantize)_config\.json$")
@@ -36,17 +37,17 @@ _CUTS_TEXT = re.compile(
 )
 
 
-def side_files(files: Iterable[Path], reference: Declared, originals: Path | None) -> Iterator[Item]:
+def side_files(files: Sequence[Path], reference: Declared, originals: Path | None) -> Iterator[Item]:
     """`originals` is the reference's folder, where it is at hand."""
-    by_name = {file.name: file for file in files}
-    for name, file in by_name.items():
+    names = [file.name for file in files]
+    for name, file in zip(names, files, strict=True):
         original = originals / name if originals and (originals / name).exists() else None
         if _RECORDS.search(name):
             yield harmless(f"file {name}", "it only describes the model")
         elif name in _CONFIGS and not reference.config:
             yield not_examined(f"file {name}", settings.NO_CONFIG)
         elif name == "config.json":
-            yield from _config(read_table(file), reference, decides_stops="generation_config.json" not in by_name)
+            yield from _config(read_table(file), reference, decides_stops="generation_config.json" not in names)
         elif name == "generation_config.json":
             yield from _generation(read_table(file), reference)
         elif original and _same_content(file, original):
@@ -57,8 +58,8 @@ def side_files(files: Iterable[Path], reference: Declared, originals: Path | Non
             yield from _tokenizer_config(file, originals)
         elif name in (*TOKENIZER_CONFIGS, *_VOCABULARIES) and not original:
             yield checked(f"file {name}", "tokenizer")
-        elif original and originals and modules_in(originals).get(name) == "Pooling":
-            yield wrong(f"{name}/config.json", "pools otherwise than the reference's", "audit")
+        elif name.endswith("_Pooling") and (file / "config.json").exists() and reference.poolings:
+            yield _pooling(file, reference)
         else:
             yield (
                 not_examined(f"file {name}", "it differs from the reference's")
@@ -77,6 +78,15 @@ def _same_content(file: Path, original: Path) -> bool:
     return original.is_file() and filecmp.cmp(file, original, shallow=False)
 
 
+def _pooling(module: Path, reference: Declared) -> Item:
+    name, config = f"{module.name}/config.json", read_table(module / "config.json")
+    if (own := poolings_of(config)) != reference.poolings:
+        return wrong(name, f"pools by {own}, and the reference by {reference.poolings}", "audit")
+    return (
+        checked(name, SETTINGS) if config.get("include_prompt", True) else not_examined(name, "it leaves prompts out")
+    )
+
+
 def _lines(file: Path) -> list[bytes]:
     return [line for line in file.read_bytes().splitlines() if not line.startswith(b"#version")]
 
@@ -86,6 +96,14 @@ def _config(own: Mapping[str, Any], reference: Declared, *, decides_stops: bool)
         name, expected = f"config.json: {key}", reference.values(key)
         if key == "eos_token_id" and decides_stops:
             yield _stops(name, end_ids_in(dict(own)), reference)
+        elif key in _FIRST_TOKENS and decides_stops:
+            yield _first_token(name, key, value, reference)
+        elif (
+            key in settings.WINDOW
+            and own.get("use_sliding_window") is False
+            and False in reference.values("use_sliding_window")
+        ):
+            yield harmless(name, "use_sliding_window is off")
         elif key == "id2label" and reference.written.get(key, value) != value:
             yield wrong(name, "has other labels than the reference's", "audit")
         elif key in settings.LONGEST:
@@ -119,24 +137,32 @@ def _generation(own: dict[str, Any], reference: Declared) -> Iterator[Item]:
     yield _stops("generation_config.json: eos_token_id", end_ids_in(own), reference)
     for key in (key for key in own | reference.generation if key != "eos_token_id"):
         name, value = f"generation_config.json: {key}", own.get(key)
-        expected = reference.generation.get(key, reference.config.get(key))
+        expected = _generation_value(key, reference)
         if value == expected:
             yield checked(name, SETTINGS)
         elif INCIDENTAL.search(key) or key == "pad_token_id":
             yield harmless(name, "the model's output does not depend on it")
         elif DECODING_DEFAULT.search(key):
             yield settings.serving_default(name, value, expected)
-        elif key in ("decoder_start_token_id", "forced_bos_token_id"):
-            yield wrong(name, f"is {settings.shown(value)}, and the reference's is {settings.shown(expected)}", "audit")
+        elif key in _FIRST_TOKENS:
+            yield _first_token(name, key, value, reference)
         else:
             yield not_examined(name) if expected is None else not_examined(name, "it differs from the reference's")
 
 
-def _stops(name: str, ends: set[int], reference: Declared) -> Item:
-    if ends == reference.end_ids:
+def _generation_value(key: str, reference: Declared) -> Any:
+    return (reference.config | reference.written | reference.generation).get(key)
+
+
+def _first_token(name: str, key: str, value: Any, reference: Declared) -> Item:
+    if value == (expected := _generation_value(key, reference)):
         return checked(name, SETTINGS)
-    if ends > reference.end_ids:
-        return checked(name, "audit")  # the tokenizer may name one more
+    return wrong(name, f"is {settings.shown(value)}, and the reference's is {settings.shown(expected)}", "audit")
+
+
+def _stops(name: str, ends: set[int], reference: Declared) -> Item:
+    if ends - set(reference.tokenizer_ends) == reference.end_ids:
+        return checked(name, SETTINGS)
     return wrong(name, f"stops at {sorted(ends)}, and the reference at {sorted(reference.end_ids)}", "audit")
 
 
@@ -148,6 +174,8 @@ def _tokenizer_config(file: Path, originals: Path) -> Iterator[Item]:
             yield checked(name, SETTINGS)
         elif _CALLERS_CHOICE.search(key):
             yield settings.serving_default(name, value, next(iter(expected), None))
+        elif key == "chat_template" and not isinstance(value, str):
+            yield not_examined(name, "its named templates are not the reference's, and only the default is rendered")
         elif _CUTS_TEXT.search(key) or (key.endswith("_token") and not any(expected)):
             yield checked(name, "tokenizer")
         elif key.endswith("_token") and key != "pad_token":

@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 
 from harness.reference import architecture
-from harness.reference.head import poolings_in
 from harness.support.files import read_table
-from harness.trace.declared import Declared, modules_in
+from harness.trace.declared import Declared, modules_in, poolings_in
 
 
 def declared_by(folder: Path) -> Declared:

@@ -12,7 +12,7 @@ from harness.reference.weights import read_tensors
 from harness.support import trust
 from harness.support.files import read_table
 from harness.trace.checksums import layer_of
-from harness.trace.declared import modules_in
+from harness.trace.declared import modules_in, poolings_in
 from harness.trace.head import ACTIVATIONS, POOLINGS, Head, Layer, pool
 
 
@@ -40,11 +40,6 @@ def read_head(path: str, kind: str) -> Head | None:
     if kind not in ("", "SequenceClassification"):
         raise Unsupported("the harness applies only heads for whole texts")
     return _classifier(path) if kind else _embedding(Path(path))
-
-
-def poolings_in(folder: Path) -> list[str]:
-    files = [folder / path / "config.json" for path, kind in modules_in(folder).items() if kind == "Pooling"]
-    return _poolings(read_table(files[0])) if files and files[0].exists() else []
 
 
 def _classifier(path: str) -> Head:
@@ -90,14 +85,6 @@ def _embedding(folder: Path) -> Head | None:
         raise Unsupported("it pools in a way that the harness does not know")
     normalizes = list(modules.values())[-1] == "Normalize"
     return Head(poolings=poolings, layers=layers, labels=[], expected=np.zeros(0), normalizes=normalizes)
-
-
-def _poolings(config: dict[str, Any]) -> list[str]:
-    if named := config.get("pooling_mode"):
-        return [named] if isinstance(named, str) else list(named)
-    names = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
-    chosen = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
-    return sorted((names.get(name, name) for name in chosen), key=lambda name: (*POOLINGS, name).index(name))
 
 
 def _layer(weight: Any, bias: Any, activation: str) -> Layer:

@@ -119,15 +119,15 @@ class CaseRun:
 
     async def _fresh_conversion(self, cell: CellKey, target: Target, result: CellResult) -> list[Finding]:
         """What a fresh conversion shows, where a declaration could excuse a fault of the user's own files."""
-        variant, exact = target.variant, CellKey(cell.variant, "float32", 1)
+        variant = target.variant
         in_doubt = variant.xfail and target.is_users and any(finding.moves_numbers for finding in result.findings)
         if not in_doubt or not (converter := variant.engine.converter):
             return []
-        fresh = Conversion(variant.model_copy(update={"path": None, "xfail": []}), converter)
-        run = CaseRun(replace(self.prepared, targets={cell.variant: fresh}, plan=[]), self.settings, self.libraries)
+        options = converter.serving(variant.dtypes)
+        fresh = Conversion(variant.model_copy(update={"path": None, "xfail": [], "convert": options}), converter)
+        run = CaseRun(replace(self.prepared, targets={cell.variant: fresh}), self.settings, self.libraries)
         try:
-            key = f"fresh {cell.variant} {self.libraries.asked}"
-            return (await self.prepared.reference.once(key, lambda: run._result(Planned(exact), {}))).findings
+            return (await run._result(self.prepared.planned(cell), {})).findings
         except HarnessError:
             result.notes.append("Without the reference, it cannot be told whether this is the fault that is declared.")
             return []

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.artifact import Artifact
@@ -41,6 +41,7 @@ async def examine(prepared: Prepared, target: Target, artifact: Artifact, librar
     )
     originals = await _folder_at_hand(reference) if target.has_own_files else None
     declared = golden.declared or (await reference.declared(originals) if originals else Declared())
+    declared = replace(declared, tokenizer_ends=sorted(set(golden.facts.end_ids) - declared.end_ids))
     items = await asyncio.to_thread(lambda: list(artifact.items(declared, originals)))
     if reference.seeded:
         items = [

@@ -41,6 +41,7 @@ async def check_tokenizers(
             recorded=[entry.prompt for entry in golden.group("text")],
             languages=(case.source_language, case.target_language),
             end_ids=golden.facts.end_ids,
+            tokens=golden.facts.tokens,
         )
         found, listed = await _compare(reference, job, environment, stamp(artifact.files()) if source.path else "")
         findings += found

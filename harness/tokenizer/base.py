@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tokenizers
 
-from harness.compare.inventory import Item
+from harness.compare.inventory import Item, not_examined
 from harness.protocol import Unsupported
 from harness.support.files import read_json
 from harness.tokenizer.tables import Original, tokenizer_json_items
@@ -60,7 +60,9 @@ class TransformersTokenizer(Tokenizer):
 
     def items(self, reference: Original) -> Iterable[Item]:
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        return [] if backend is None else tokenizer_json_items(backend, reference)
+        if self._tokenizer.chat_template != reference.loaded.chat_template and not self.chat_template:
+            yield not_examined("the chat template", "it is missing, or is several that are not the reference's")
+        yield from () if backend is None else tokenizer_json_items(backend, reference)
 
 
 class TokenizerFiles(Tokenizer):
@@ -74,7 +76,8 @@ class TokenizerFiles(Tokenizer):
         self._tokenizer.no_padding()
         if config := find("tokenizer_config.json"):
             self.folder, template = config.parent, read_json(config).get("chat_template", "")
-            self.chat_template = template if isinstance(template, str) else None
+            named = {x.get("name"): x.get("template") for x in template} if isinstance(template, list) else {}
+            self.chat_template = template if isinstance(template, str) else named.get("default")
         if file := find("chat_template.jinja"):
             self.chat_template = file.read_text(encoding="utf-8")
 

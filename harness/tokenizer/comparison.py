@@ -49,7 +49,11 @@ def compare_tokenizers(
     if template and template.standing is Standing.WRONG:  # a fault of its own, whatever else is wrong
         differences.append((f"{template.name} {template.reason}", ""))
     progress("comparing tokens")
-    return differences, [*filter(None, [template]), *own.items(original), _added_tokens(own, original, encode)]
+    return differences, [
+        *filter(None, [template]),
+        *own.items(original),
+        _added_tokens(own, original, encode, job.tokens),
+    ]
 
 
 def _on_texts(
@@ -69,6 +73,7 @@ def _on_texts(
         f"a{token}b {token} c"
         for token in reference.all_special_tokens[:_MOST_SPECIAL]
         if reference.convert_tokens_to_ids(token) in encode(f"a{token}b", add_special_tokens=False)[1:]
+        and reference.convert_tokens_to_ids(token) < job.tokens
     ]
     awkward = [text for text in AWKWARD if not own.is_known_to_differ(text)]
     texts = [*awkward, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
@@ -139,9 +144,11 @@ def _start_and_end(own: Tokenizer, encode: Callable[..., list[int]], reference: 
         yield "its tokenizer adds other start or end tokens to a text", f"{wanted} expected, {got} here."
 
 
-def _added_tokens(own: Tokenizer, reference: Original, encode: Callable[..., list[int]]) -> Item:
+def _added_tokens(own: Tokenizer, reference: Original, encode: Callable[..., list[int]], tokens: int) -> Item:
     """Each must be found inside a text, as a chat template puts it there."""
     for token, added in reference.loaded.added_tokens_decoder.items():
+        if token >= tokens:
+            continue
         text = f"a{added.content}b"
         if token in encode(text, add_special_tokens=False) and token not in own.encode(text, add_special_tokens=False):
             return wrong(

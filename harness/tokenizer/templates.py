@@ -38,6 +38,7 @@ _RARER: list[list[Message]] = [
 ]
 _OPTIONS: list[dict[str, Any]] = [{}, {"tools": [_TOOL]}, {"documents": [{"title": "Sums", "text": "2 + 2 = 4"}]}]
 _GIVEN = {"messages", "tools", "documents", "add_generation_prompt", "tokenize", "raise_exception", "chat_template"}
+_GIVEN |= {"bos_token", "eos_token"}
 _BRANCH = re.compile(r"\{%[-+]?\s*(?:if|elif|else)\b.*?%\}", re.S)
 _REFUSAL = re.compile(r"\s*\{\{-?\s*raise_exception")
 _SHOWN = 40  # characters

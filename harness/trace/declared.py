@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.support.errors import HarnessError
-from harness.support.files import read_json
+from harness.support.files import read_json, read_table
+from harness.trace.head import POOLINGS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +19,14 @@ class Declared:
     generation: dict[str, Any] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # sentence-transformers', by their kinds
     poolings: list[str] = field(default_factory=list)
+    tokenizer_ends: list[int] = field(default_factory=list)  # end tokens that only its tokenizer names
 
     def values(self, *keys: str) -> list[Any]:
         return [*values_in(self.config, keys), *values_in(self.written, keys)]
 
     @property
     def end_ids(self) -> set[int]:
-        return end_ids_in(self.generation or self.config)
+        return end_ids_in(self.generation or self.config | self.written)
 
 
 def values_in(config: dict[str, Any], keys: tuple[str, ...]) -> Iterator[Any]:
@@ -49,3 +51,16 @@ def modules_in(folder: Path) -> dict[str, str]:
         return {module["path"]: module["type"].rpartition(".")[2] for module in read_json(file)}
     except (LookupError, TypeError, AttributeError) as error:
         raise HarnessError(f"{file} is not a list of modules, each with a `path` and a `type`.") from error
+
+
+def poolings_in(folder: Path) -> list[str]:
+    files = [folder / path / "config.json" for path, kind in modules_in(folder).items() if kind == "Pooling"]
+    return poolings_of(read_table(files[0])) if files and files[0].exists() else []
+
+
+def poolings_of(config: dict[str, Any]) -> list[str]:
+    if named := config.get("pooling_mode"):
+        return [named] if isinstance(named, str) else list(named)
+    names = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
+    chosen = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    return sorted((names.get(name, name) for name in chosen), key=lambda name: (*POOLINGS, name).index(name))

@@ -113,6 +113,7 @@ class CompareTokenizers(Job[tuple[list[tuple[str, str]], list[dict[str, Any]]]])
     recorded: list[list[int]]  # the prompts' ids in the golden
     languages: tuple[str | None, str | None]  # of the source, and of the target
     end_ids: list[int]
+    tokens: int  # how many the model has: converters drop those past it
 
 
 @dataclass(frozen=True, kw_only=True)

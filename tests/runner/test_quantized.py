@@ -209,3 +209,14 @@ def test_a_known_fault_that_rounding_hides_is_not_taken_for_mended(run, folders)
     }
     found = [(cell.verdict, cell.failed) for cell in run(GPT2, variants).cells]
     assert found == [("xfail", False), ("pass", False), ("xfail", False), ("pass", True)]
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16"])
+def test_ropes_tables_may_be_rounded_with_the_weights(run, stored):
+    factors = {"type": "longrope", "long_factor": [1.03 * n for n in range(1, 9)], "short_factor": [1.07] * 8}
+    model = {key: x for key, x in LLAMA.items() if "bias" not in key} | {"model_type": "phi3", "rope_scaling": factors}
+    model |= {"original_max_position_embeddings": 4096, "max_position_embeddings": 8192}
+    (cell,) = run(model, {"x": CT2 | {"convert": {"quantization": stored}}}, static=True).cells
+    assert (cell.verdict, any("long_factor" in name for name in cell.checked["settings"])) == ("pass", True), (
+        cell.reason
+    )

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
 from harness.engines.ctranslate2.folder import ROPE_TABLES, Folder
 from harness.engines.ctranslate2.whisper_folder import FEATURES
 from harness.inventory import settings
 from harness.inventory.side_files import side_files
 from harness.trace.declared import Declared
+from harness.weights.types import BUILT_IN
 
 _SETTINGS = {
     "num_heads": settings.HEADS,
@@ -50,9 +53,7 @@ _OWN_FILES = re.compile(r"model\.bin|config\.json|(\w+_)?vocabulary\.(json|txt)"
 def folder_items(folder: Folder, reference: Declared, originals: Path | None) -> Iterator[Item]:
     for name, tensor in folder.tensors.items():
         if name.endswith(ROPE_TABLES):
-            yield _scalar(
-                folder, name, folder.content(name).view(tensor.dtype.replace("bfloat", "uint")).tolist(), reference
-            )
+            yield _rope_table(folder, name, reference)
         elif not tensor.shape or name.endswith("_token"):
             yield _scalar(folder, name, folder.scalar(name).item(), reference)
     for key, value in folder.config.items():
@@ -63,6 +64,14 @@ def folder_items(folder: Folder, reference: Declared, originals: Path | None) ->
         others.remove(folder.path / FEATURES)
         yield checked(f"file {FEATURES}", "end-to-end", "audit")
     yield from side_files(others, reference, originals)
+
+
+def _rope_table(folder: Folder, name: str, reference: Declared) -> Item:
+    """The converter rounds it as it does the weights."""
+    setting, kind = _SETTINGS[name.rpartition("/")[2]], BUILT_IN[folder.tensors[name].dtype]
+    values = kind.decoded(folder.content(name).view(kind.name.replace("bfloat", "uint")), None).tolist()
+    expected = [kind.rounded(np.array(each, np.float32)).tolist() for each in reference.values(*setting)]
+    return settings.compared(f"model.bin: {name}", values, expected, setting)
 
 
 def _scalar(folder: Folder, name: str, value: Any, reference: Declared) -> Item:

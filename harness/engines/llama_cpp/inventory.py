@@ -76,6 +76,12 @@ def file_items(file: Gguf, reference: Declared) -> Iterator[Item]:
 def _of_the_model(key: str, rest: str, value: Any, reference: Declared) -> Item:
     if rest == "context_length":
         return settings.context_length(key, value, reference)
+    if rest.startswith(("attention.head_count_kv", "attention.key_", "attention.value_")) and reference.values(
+        "kv_lora_rank"
+    ):
+        return checked(key, *BY_OUTPUT)  # latent attention is stored as one wide head
+    if isinstance(value, list) and rest in _SETTINGS:
+        return checked(key, *BY_OUTPUT) if "window" not in rest else not_examined(key)  # by layer
     if rest in _SETTINGS:
         return settings.held_to(key, value, _SETTINGS[rest], reference)
     return checked(key, *BY_OUTPUT) if _OF_EVERY_TOKEN.fullmatch(rest) else not_examined(key)

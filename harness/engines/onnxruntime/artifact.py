@@ -67,7 +67,7 @@ class Export(Artifact):
                     else checked(name, "overflow")
                 )
         own = {file for graph in self.graphs for file in graph.files}
-        beside = [*self.files(), *(x for x in self.layout.main.parent.glob("*_Pooling"))]
+        beside = [*self.files(), *filter(None, [self.layout.beside("1_Pooling")])]
         # A file may lie among anything, where a folder is named as a whole.
         if self.path.is_dir():
             beside += [

@@ -25,7 +25,7 @@ class Layout:
         """A file of the Hugging Face folder that the export is, or lies in."""
         folder = self.main.parent
         places = [folder, folder.parent] if folder.name == "onnx" else [folder]
-        return next((place / name for place in places if (place / name).is_file()), None)
+        return next((place / name for place in places if (place / name).exists()), None)
 
 
 def graphs_in(folder: Path) -> list[Path]:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from harness.engines.onnxruntime.graphs import Graph
 from harness.trace.golden import FLOAT16_MAX
 
-# Infinity spoils what these give. Into a tanh or a softmax, it only saturates.
-_SPOILT = ("ReduceMean", "ReduceSum", "ReduceL2", "MatMul", "Gemm", "Sqrt", "LayerNormalization")
+# Infinity spoils what these give. A tanh only saturates, and a softmax takes minus infinity for a mask.
+_SPOILT = ("ReduceMean", "ReduceSum", "ReduceL2", "MatMul", "Gemm", "Sqrt", "LayerNormalization", "Softmax")
 
 
 class OverflowWatch:
@@ -20,6 +20,7 @@ class OverflowWatch:
         nodes = graph.model.graph.node
         feeding = {name for node in nodes if node.op_type.endswith(_SPOILT) for name in node.input}
         self._watched = {name: node for node in nodes for name in node.output if name in feeding}
+        self._masked = {node.input[0] for node in nodes if node.op_type == "Softmax"}
         model = onnx.ModelProto()
         model.CopyFrom(graph.model)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._watched if name not in graph.outputs)
@@ -28,7 +29,8 @@ class OverflowWatch:
 
     def look_at(self, outputs: dict[str, NDArray[Any]]) -> None:
         for name, node in self._watched.items():
-            if outputs[name].dtype == np.float16 and np.isinf(outputs[name]).any():
+            is_infinite = np.isposinf if name in self._masked else np.isinf
+            if outputs[name].dtype == np.float16 and is_infinite(outputs[name]).any():
                 module = ".".join(node.name.strip("/").split("/")[:-1]) or node.name or name
                 self.found.append(
                     f"{module} overflows float16: its {node.op_type} goes past {FLOAT16_MAX:,.0f}. "

@@ -19,7 +19,7 @@ class Checkpoint(Artifact):
         return [TokenizerSource(path=self.path)]
 
     def items(self, reference: Declared, originals: Path | None) -> Iterator[Item]:
-        yield from side_files((x for x in self.files() if not x.name.endswith(_WEIGHTS)), reference, originals)
+        yield from side_files([x for x in self.files() if not x.name.endswith(_WEIGHTS)], reference, originals)
         own, expected = _tensors(self.path), _tensors(originals) if originals else {}
         if not own or not expected:
             yield not_examined("the weights", "they are compared only as safetensors files, beside the reference's")
