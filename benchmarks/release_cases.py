@@ -39,6 +39,7 @@ STORED = ("float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_b
 # By case and release: why today's result is the right one.
 _REHEARSED = "CTranslate2's tensor parallel was skipped without GPUs, and is now rehearsed"
 _ONE_TOKEN = "a prompt of one token gave no logits when the output was forced back, which was a false alarm"
+_AS_A_VALUE = "the wrong activation is seen as a setting, where int8's noise had hidden it"
 _ROUNDED_TWICE = "weights that went through float16 into another float type were taken for other weights"
 CORRECTED: dict[tuple[str, str], str] = {
     **{(f"ct2-{name}", FIRST): _REHEARSED for name in ("t5-sharded", "llama-sharded", "t5-declared")},
@@ -46,6 +47,18 @@ CORRECTED: dict[tuple[str, str], str] = {
     **{(f"{name}-{inputs}", SECOND): _ONE_TOKEN for name in ("llama", "gpt2") for inputs in ("short", "one-token")},
     **{(name, SECOND): _ONE_TOKEN for name in ("gelu-declared", "gelu-declared-one-token")},
     **{(f"loaded-as-float16-{x}", SECOND): _ROUNDED_TWICE for x in ("bfloat16", "int8_float32", "int8_bfloat16")},
+    (
+        "loaded-as-float16-bfloat16",
+        FIRST,
+    ): "weights that went through float16 were expected to round as if they had not",
+    **{(name, SECOND): _ONE_TOKEN for name in ("ct2-llama-sharded", "window-declared")},
+    **{
+        ("hf-gpt2-sharded", x): "two ranks were asked for and nothing was sharded, which is incomplete"
+        for x in RELEASES
+    },
+    **{("gelu-undeclared", x): _AS_A_VALUE for x in RELEASES},
+    ("gelu-declared-one-token", FIRST): _AS_A_VALUE,
+    ("the-wrong-start-token", SECOND): "the start token is the declared drift's cause, as the first release had it",
 }
 
 

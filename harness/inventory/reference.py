@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined
+from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, noted
 from harness.inventory.side_files import DECODING_DEFAULT, INCIDENTAL
 from harness.trace.declared import Declared
 from harness.trace.golden import Facts
@@ -11,9 +11,13 @@ _OF_WHISPER = ("lang_to_id", "task_to_id", "is_multilingual", "alignment_heads")
 _SAME_AT_EVERY_LENGTH = {"llama3", "yarn", "linear"}  # kinds of RoPE
 
 
-def reference_items(facts: Facts, reference: Declared, artifact: Sequence[Item]) -> Iterator[Item]:
+def reference_items(facts: Facts, reference: Declared, artifact: Sequence[Item], *, same_code: bool) -> Iterator[Item]:
+    """`same_code`: the variant runs on the library that the reference does."""
     yield checked("the reference's config", *BY_OUTPUT)
-    yield from _length_limits(facts, reference, artifact)
+    if same_code:
+        yield from (noted(limit, f"No probe reaches {limit}") for limit in facts.unreached)
+    else:
+        yield from _length_limits(facts, reference, artifact)
     if facts.head_outputs:
         yield checked("the reference's head", "head")
     elif facts.head or reference.modules:

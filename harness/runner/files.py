@@ -5,6 +5,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness import registry
 from harness.artifact import Artifact
 from harness.compare.inventory import Item, Standing, harmless
 from harness.compare.verdict import Finding, Link
@@ -49,7 +50,8 @@ async def examine(prepared: Prepared, target: Target, artifact: Artifact, librar
         ]
     if inspection.finding:
         items += items_of(inspection.tensors)
-    items += [*of_tokenizers, *reference_items(golden.facts, declared, items)]
+    same_code = target.variant.backend == registry.REFERENCE
+    items += [*of_tokenizers, *reference_items(golden.facts, declared, items, same_code=same_code)]
     return Examined(inspection, [*findings, *filter(None, [inspection.finding])], items)
 
 
