@@ -11,14 +11,16 @@ from harness.trace.sketch import FORCED
 
 def what_moved(old: Golden, new: Golden) -> list[str]:
     then, now = old.provenance, new.provenance
-    lines = [f"The {part} changed." for part, value in now.fingerprint.items() if then.fingerprint.get(part) != value]
+    lines = [
+        f"The {part} changed." for part, value in now.fingerprint.items() if then.fingerprint.get(part, value) != value
+    ]
     lines += [
         f"{package} went from {then.versions[package]} to {version}."
         for package, version in now.versions.items()
         if then.versions.get(package, version) != version
     ]
-    before = {tuple(entry.prompt): entry for entry in old.entries}
-    pairs = [(before[key], entry) for entry in new.entries if (key := tuple(entry.prompt)) in before]
+    before = {(entry.kind, *entry.prompt): entry for entry in old.entries}
+    pairs = [(before[key], entry) for entry in new.entries if (key := (entry.kind, *entry.prompt)) in before]
     if changed := [now.name for then, now in pairs if now.group == "text" and then.target != now.target]:
         lines.append(f"The output changed for {', '.join(changed)}.")
     if not (same := [(then, now) for then, now in pairs if then.target == now.target]):

@@ -1,12 +1,14 @@
 """Pairs an artifact's tensors with the reference's by their values.
 
-A tensor in the wrong place of the right layer is paired all the same. It passes here, and fails the graph link.
+A tensor that is in the wrong place in every layer is paired all the same. It passes here, and fails the graph link.
 """
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +20,7 @@ from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.measures import compare_by_value
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
 from harness.weights.types import FLOAT32, TensorType
-from harness.weights.unpaired import sort_unpaired
+from harness.weights.unpaired import kind_of, sort_unpaired
 
 _SAMPLED_ROWS = 16
 _ALIKE = 0.6  # a cosine: one bit a weight keeps 0.8, and an unrelated matrix has 0
@@ -42,10 +44,26 @@ class PairedSource(WeightSource):
         return stand_ins | {name: copies[0] for name, copies in self._copies.items() if copies}
 
     def comparisons(self) -> Iterator[TensorComparison]:
+        misplaced = self._unlike_other_layers()
         for name, copies in self._copies.items():
             expected = np.ascontiguousarray(self._reference[name].read(EVERY_ROW))
-            yield from (compare_by_value(name, copy, expected, self._config) for copy in copies)
+            for copy in copies:
+                compared = compare_by_value(name, copy, expected, self._config)
+                yield replace(compared, misplaced_as=misplaced.get(name, ""))
         yield from self._unpaired
+
+    def _unlike_other_layers(self) -> dict[str, str]:
+        """The matrices whose place the other layers give to another kind, each with the name of that place."""
+        slots: dict[tuple[str, str], dict[str, str]] = {}
+        for name, copies in self._copies.items():
+            if len(copies) == 1 and copies[0].width and layer_of(copies[0].name) is not None:
+                slots.setdefault((copies[0].file, kind_of(copies[0].name)), {})[name] = copies[0].name
+        misplaced = {}
+        for (_, slot), places in slots.items():
+            votes = Counter(map(kind_of, places))
+            usual = max(votes, key=lambda kind: (votes[kind], SequenceMatcher(None, kind, slot).ratio()))
+            misplaced |= {name: place for name, place in places.items() if kind_of(name) != usual}
+        return misplaced
 
     @cached_property
     def _unpaired(self) -> list[TensorComparison]:

@@ -59,6 +59,14 @@ def library() -> Any:
     return loaded
 
 
+@cache
+def dequantizer(kind: str) -> Any:
+    """ggml's function for a quantized type, or None."""
+    if function := getattr(library(), f"dequantize_row_{kind.lower().replace('_k', '_K')}", None):
+        function.restype, function.argtypes = None, (c_void_p, c_void_p, c_int64)
+    return function
+
+
 def failure(what: str) -> Exception:
     said = " ".join(library().harness_errors().decode(errors="replace").split())
     if "unknown model architecture" in said:

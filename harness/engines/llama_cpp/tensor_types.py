@@ -126,8 +126,14 @@ def _sizes(kind: str) -> tuple[int, int]:
 
 
 def dequantize(content: np.ndarray, kind: str) -> Floats:
+    """By the build's own function where there is one: it is several times as fast as the gguf package's."""
+    code, content = gguf.GGMLQuantizationType[kind], np.ascontiguousarray(content)
+    if binding.has_build() and (function := binding.dequantizer(kind)):
+        values = np.empty(gguf.quant_shape_from_byte_shape(content.shape, code), np.float32)
+        function(content.ctypes.data, values.ctypes.data, values.size)
+        return values
     with np.errstate(all="ignore"):
-        return np.asarray(gguf.quants.dequantize(np.ascontiguousarray(content), gguf.GGMLQuantizationType[kind]))
+        return np.asarray(gguf.quants.dequantize(content, code))
 
 
 def _needs_importance_matrix(kind: str) -> bool:

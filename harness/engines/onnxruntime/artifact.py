@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.artifact import Artifact, TokenizerSource
-from harness.compare.inventory import BY_OUTPUT, Item, checked, not_examined
+from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
 from harness.engines.onnxruntime.graphs import (
     DYNAMIC_INT8,
     FLOAT16,
@@ -30,6 +30,7 @@ from harness.trace.golden import Facts
 from harness.weights.types import Kernels
 
 STATES = ("last_hidden_state", "token_embeddings")
+_OF_TOOLS = ("onnx.", "pkg.")  # the keys with which the quantizer and the exporter sign their work
 HEADS = ("sentence_embedding", "logits")  # of an encoder
 
 
@@ -59,6 +60,9 @@ class Export(Artifact):
             yield checked(f"the graph of {graph.path.name}", *BY_OUTPUT)
             yield from (self._output(graph, name) for name in graph.outputs)
             yield from (_table(name, values) for name, values in tables(graph))
+            for key in (entry.key for entry in graph.model.metadata_props):
+                name = f"{graph.path.name}: {key}"
+                yield harmless(name, "it only describes the model") if key.startswith(_OF_TOOLS) else not_examined(name)
             if graph.scheme == FLOAT16:
                 name, has_branches = f"the range of {graph.path.name}", len(list(subgraphs(graph.model.graph))) > 1
                 yield (

@@ -29,7 +29,8 @@ def run(context: Context, job: TimeRequests) -> Timing:
         request = client.request(replace(entry, target=[]))
         started = time.perf_counter()
         if load.task == "encoder":
-            tokens = len(next(iter(backend.encode([request]))).states)
+            encode = backend.encode if getattr(backend, "gives_states", True) else backend.head
+            tokens = len(list(encode([request]))) * len(entry.prompt)
         elif load.task == "speech":
             tokens = len(backend.transcribe([request], search)[0].tokens)
         else:

@@ -113,7 +113,8 @@ def test_damaged_tensors_fail(run, made, tmp_path):
     variants = {name: served(edited_gguf(file, tmp_path / f"{name}.gguf", tensors=x)) for name, x in edits.items()}
     nan, swapped, bias = run(LLAMA, variants).cells
     assert nan.failed and "not finite: 64 in blk.0.ffn_norm.weight" in nan.reason
-    assert (swapped.verdict, swapped.link) == ("drift", "graph")
+    assert (swapped.verdict, swapped.link) == ("drift", "weights")
+    assert "layers.0.mlp.gate_proj.weight and model.layers.0.mlp.up_proj.weight are swapped" in swapped.reason
     assert "model.layers.1.self_attn.v_proj.bias is missing" in bias.reason
 
 

@@ -215,3 +215,13 @@ def test_static_says_that_it_ran_no_model_and_is_never_a_whole_pass(made, call, 
         1,
         True,
     )
+
+
+def test_a_declared_drift_does_not_excuse_a_files_shuffled_tensors(made, run, tmp_path):
+    _, file = made(model := WIDE | {"hidden_act": "gelu"}, "Q8_0")
+    shuffled = edited_gguf(
+        file, tmp_path / "s.gguf", tensors=lambda x: swap(x, "blk.0.ffn_up.weight", "blk.0.ffn_gate.weight")
+    )
+    declared = {"backend": "llama.cpp", "xfail": {"verdict": "drift", "reason": "It ignores the activation."}}
+    known, second = run(model, {x.stem: declared | {"path": str(x)} for x in (file, shuffled)}, inputs=SHORT).cells
+    assert (known.verdict, second.failed, "are swapped" in second.reason) == ("xfail", True, True)

@@ -11,7 +11,7 @@ import pytest
 from harness.engines.onnxruntime.layout import layout_of
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, unexamined
-from tests.models import BERT, GPT2, LLAMA
+from tests.models import BERT, GPT2, LLAMA, T5
 from tests.planted.artifacts import add_output, edited_export
 from tests.planted.checkpoints import as_embedder, edit_json, edited_checkpoint
 
@@ -135,6 +135,19 @@ def test_the_file_that_is_named_is_among_those_that_run(tmp_path):
         for file in files:
             file.touch()
         assert [file for file in files if file not in layout_of(file).graphs] == []
+
+
+def test_a_named_decoder_runs_beside_a_merged_one(made, checked, tmp_path):
+    import onnx
+
+    folder = shutil.copytree(made(T5)[1], tmp_path / "export")
+    (folder / "decoder_model.onnx").rename(folder / "decoder_model_merged.onnx")
+    (sound,) = checked(T5, file := folder / "decoder_with_past_model.onnx")
+    model = onnx.load(file)
+    next(each for each in model.graph.node if each.op_type == "Softmax").op_type = "Hardmax"
+    onnx.save(model, file)
+    (wrong,) = checked(T5, file)
+    assert (sound.verdict, wrong.verdict, probes(wrong)["prefill"]) == ("pass", "drift", "drift")
 
 
 @pytest.mark.slow
