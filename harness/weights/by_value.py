@@ -58,7 +58,7 @@ class PairedSource(WeightSource):
         for name, copies in self._copies.items():
             if len(copies) == 1 and copies[0].width and layer_of(copies[0].name) is not None:
                 slots.setdefault((copies[0].file, kind_of(copies[0].name)), {})[name] = copies[0].name
-        misplaced = {}
+        misplaced: dict[str, str] = {}
         for (_, slot), places in slots.items():
             votes = Counter(map(kind_of, places))
             usual = max(votes, key=lambda kind: (votes[kind], SequenceMatcher(None, kind, slot).ratio()))
