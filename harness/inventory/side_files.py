@@ -176,6 +176,12 @@ def _tokenizer_config(file: Path, originals: Path) -> Iterator[Item]:
             yield settings.serving_default(name, value, next(iter(expected), None))
         elif key == "chat_template" and not isinstance(value, str):
             yield not_examined(name, "its named templates are not the reference's, and only the default is rendered")
+        elif (
+            key == "tokenizer_class"
+            and expected
+            and str(value).removesuffix("Fast") != str(expected[0]).removesuffix("Fast")
+        ):
+            yield not_examined(name, "it differs from the reference's")
         elif _CUTS_TEXT.search(key) or (key.endswith("_token") and not any(expected)):
             yield checked(name, "tokenizer")
         elif key.endswith("_token") and key != "pad_token":

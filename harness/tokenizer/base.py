@@ -7,8 +7,9 @@ import tokenizers
 
 from harness.compare.inventory import Item, not_examined
 from harness.protocol import Unsupported
+from harness.support.errors import HarnessError
 from harness.support.files import read_json
-from harness.tokenizer.tables import Original, tokenizer_json_items
+from harness.tokenizer.tables import Original, configured_tokens, tokenizer_json_items
 from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 from harness.wire.jobs import Prompt
 
@@ -62,6 +63,7 @@ class TransformersTokenizer(Tokenizer):
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if self._tokenizer.chat_template != reference.loaded.chat_template and not self.chat_template:
             yield not_examined("the chat template", "it is missing, or is several that are not the reference's")
+        yield configured_tokens(self._tokenizer, reference)
         yield from () if backend is None else tokenizer_json_items(backend, reference)
 
 
@@ -85,7 +87,12 @@ class TokenizerFiles(Tokenizer):
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def items(self, reference: Original) -> Iterable[Item]:
-        return tokenizer_json_items(self._tokenizer, reference)
+        yield from tokenizer_json_items(self._tokenizer, reference)
+        if self.folder:
+            try:
+                yield configured_tokens(load_tokenizer(str(self.folder)), reference)
+            except HarnessError as error:
+                yield not_examined("tokenizer_config.json", str(error).rstrip("."))
 
 
 class CopiedTokenizer(TokenizerFiles):

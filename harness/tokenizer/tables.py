@@ -66,6 +66,19 @@ def tokenizer_json_items(tokenizer: Any, reference: Original) -> Iterator[Item]:
             yield not_examined(name, _DIFFERS)
 
 
+def configured_tokens(loaded: Any, reference: Original) -> Item:
+    """The added tokens as transformers has them, once tokenizer_config.json has had its say."""
+    name = "tokenizer_config.json: added_tokens_decoder"
+    own, expected = (
+        {
+            token: (x.content, x.special, x.lstrip, x.rstrip, x.single_word)
+            for token, x in each.added_tokens_decoder.items()
+        }
+        for each in (loaded, reference.loaded)
+    )
+    return checked(name, "tokenizer") if own == expected else not_examined(name, _DIFFERS)
+
+
 def _sections(form: dict[str, Any]) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value in form["model"].items() if key != "merges"}
     return {key: value for key, value in form.items() if key != "model"} | model

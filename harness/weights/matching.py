@@ -147,7 +147,8 @@ def _one_wrong_row(actual: tuple[int, int], expected: tuple[int, int], rows: int
 def _projected(tensor: Tensor) -> Floats:
     step = max(1, _BLOCK // (tensor.width or 1))
     blocks = (tensor.read(slice(start, start + step)) for start in range(0, tensor.rows, step))
-    return np.concatenate([project_rows(block) for block in blocks])
+    with np.errstate(all="ignore"):  # a damaged scale may be 0
+        return np.concatenate([project_rows(block) for block in blocks])
 
 
 def _zeros_at(tensor: Tensor, start: int) -> int:

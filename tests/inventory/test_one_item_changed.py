@@ -11,7 +11,7 @@ import pytest
 
 from harness.support.errors import HarnessError
 from tests.engines.extras import needs
-from tests.helpers import artifact_of
+from tests.helpers import artifact_of, unexamined
 from tests.models import GPT2, LLAMA, T5
 from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer
 from tests.planted.one_item import CHANGES
@@ -55,6 +55,7 @@ def test_it_fails_or_is_harmless_or_is_not_examined(run, pool, settings, tmp_pat
         finally:
             shutil.rmtree(folder)
         listed = [*(x.item for x in cell.not_examined), *(x for names in cell.harmless.values() for x in names)]
-        if cell.verdict == "pass" and not any(item in each for each in listed):
+        whole_file = item.partition(":")[0] in unexamined(cell)
+        if cell.verdict == "pass" and not whole_file and not any(item in each for each in listed):
             plain_passes.append((seed, item))
     assert plain_passes == []

@@ -57,7 +57,7 @@ def folder_items(folder: Folder, reference: Declared, originals: Path | None) ->
         elif not tensor.shape or name.endswith("_token"):
             yield _scalar(folder, name, folder.scalar(name).item(), reference)
     for key, value in folder.config.items():
-        yield _config_key(key, value, reference)
+        yield _config_key(folder, key, value, reference)
     yield checked("the vocabulary", "audit")
     others = [file for file in sorted(folder.path.iterdir()) if not _OWN_FILES.fullmatch(file.name)]
     if folder.task == "speech" and folder.path / FEATURES in others:
@@ -103,12 +103,14 @@ def _why_unread(folder: Folder, key: str) -> str:
     return ""
 
 
-def _config_key(key: str, value: Any, reference: Declared) -> Item:
+def _config_key(folder: Folder, key: str, value: Any, reference: Declared) -> Item:
     name = f"config.json: {key}"
     if key == "layer_norm_epsilon":
         return (
             checked(name, *BY_OUTPUT) if value is None else settings.held_to(name, value, settings.EPSILON, reference)
         )
+    if (key == "bos_token" and not folder.adds_to_source("bos")) or (key == "eos_token" and folder.task == "encoder"):
+        return harmless(name, "the engine does not put it into any text")
     if _AUDITED.search(key):
         return checked(name, "audit")
     return harmless(name, _HARMLESS[key]) if key in _HARMLESS else not_examined(name)

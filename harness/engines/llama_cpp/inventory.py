@@ -105,6 +105,8 @@ def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Item:
         return checked(key, "weights")
     if key in ("tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"):
         return checked(key, "audit")
+    if key == "tokenizer.ggml.add_space_prefix" and file.metadata.get("tokenizer.ggml.model") == "gpt2":
+        return harmless(key, "a byte-level tokenizer does not read it")
     if _STOPS.fullmatch(key):
         return _stop(file, key, value, reference)
     if _UNUSED.fullmatch(key):
