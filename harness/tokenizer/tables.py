@@ -71,7 +71,7 @@ def configured_tokens(loaded: Any, reference: Original) -> Item:
     name = "tokenizer_config.json: added_tokens_decoder"
     own, expected = (
         {
-            token: (x.content, x.special, x.lstrip, x.rstrip, x.single_word)
+            token: (x.content, x.special, x.lstrip, x.rstrip, x.single_word, x.normalized)
             for token, x in each.added_tokens_decoder.items()
         }
         for each in (loaded, reference.loaded)
