@@ -56,7 +56,7 @@ CORRECTED: dict[tuple[str, str], str] = {
         ("hf-gpt2-sharded", x): "two ranks were asked for and nothing was sharded, which is incomplete"
         for x in RELEASES
     },
-    **{("gelu-undeclared", x): _AS_A_VALUE for x in RELEASES},
+    **{(name, x): _AS_A_VALUE for name in ("gelu-undeclared", "gelu-declared-in-float32") for x in RELEASES},
     ("gelu-declared-one-token", FIRST): _AS_A_VALUE,
     ("the-wrong-start-token", SECOND): "the start token is the declared drift's cause, as the first release had it",
 }
@@ -136,6 +136,7 @@ def _declared_faults() -> Iterator[ReleaseCase]:
     yield ReleaseCase("gelu-declared", GELU, {"x": variant | known("drift")}, SHORT, seed=7)
     yield ReleaseCase("gelu-declared-one-token", GELU, {"x": CT2 | BOTH | known("drift")}, ONE_TOKEN)
     yield ReleaseCase("gelu-declared-steered", GELU, numbered(CT2 | known("drift"), "decode", STEERING))
+    yield ReleaseCase("gelu-declared-in-float32", GELU, {"x": CT2 | BOTH | known("drift", dtypes="float32")})
     yield ReleaseCase("gelu-undeclared", GELU, {"x": CT2 | BOTH})
     yield ReleaseCase("gelu-misdeclared", GELU, {"x": CT2 | known("mismatch")})
     yield ReleaseCase("mended", LLAMA, {"x": CT2 | known("drift")})

@@ -56,7 +56,7 @@ def unexcused(
     named = {probe for declaration in declarations for probe in declaration.probes}
     left = distinct_faults(findings)
     # These show the same fault again, and cases from before them cannot name them.
-    drifting = {probe for fault in left if fault.kind is FaultKind.NUMBERS for probe in named & set(fault.probes)}
+    drifting = {probe for x in declarations if x.verdict is Verdict.DRIFT for probe in x.probes} - {"weights", "audit"}
     implied = {"settings", "head", "overflow"} if "batched" in drifting else {"settings"} if drifting else set()
     for declaration in (x for x in declarations if not x.probes):
         if cause := next((fault for fault in left if fault.worst.verdict is declaration.verdict), None):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from harness import registry
 from harness.case.schema import KnownFault
 from harness.compare.faults import Declaration, distinct_faults, unexcused
+from harness.compare.inventory import SETTINGS
 from harness.compare.judge import SUBTLE_FAULT
 from harness.compare.verdict import Finding, Verdict
 from harness.engine import RUNTIME
@@ -27,6 +28,10 @@ def apply_known_faults(result: CellResult, faults: Sequence[KnownFault], fresh: 
     versions = result.versions | {f"{name}.{RUNTIME}": x for name, x in result.versions.items() if name in converting}
     dtype, ranks, device = result.dtype, result.ranks, result.device
     declared = [x for x in faults if x.holds_for(dtype=dtype, ranks=ranks, device=device, versions=versions)]
+    if not declared and {x.probe for x in result.findings if x.verdict.is_fault} == {SETTINGS}:
+        # A wrong setting is in every dtype, and a case may have declared it only where its output showed it.
+        in_any_dtype = (x.model_copy(update={"dtypes": []}) for x in faults if x.verdict == "drift")
+        declared = [x for x in in_any_dtype if x.holds_for(dtype=dtype, ranks=ranks, device=device, versions=versions)]
     if result.failed and not declared and (absent := sorted({x for f in faults for x in f.versions} - versions.keys())):
         hint = f"The known fault is declared for {', '.join(absent)}, which this variant does not use."
         result.where = f"{result.where} {hint}".lstrip()

@@ -107,17 +107,18 @@ def test_the_graph_and_the_kernels_are_told_apart(run, folder_of, folders):
     cells = run(GPT2, variants).cells
     assert [(cell.verdict, cell.link) for cell in cells] == [
         ("drift", "graph"),
-        ("pass", ""),
+        ("drift", "graph"),
         ("pass", ""),
         ("drift", "kernels"),
     ]
+    assert (probes(cells[1])["batched"], probes(cells[1])["settings"]) == ("pass", "drift")
     links = [{x.link for x in cell.probes if x.probe in ("batched", "greedy")} for cell in cells]
     assert links == [{"graph"}, {"kernels"}, {"graph"}, {"kernels"}]
     assert [any("can hide a fault" in note for note in cell.notes) for cell in cells] == [False, True, False, True]
     # What is shown leaves out the weights' own rounding, as the verdict does.
     wrong, _, sound, _ = (cell.evidence for cell in cells)
     assert (max(wrong.errors) > wrong.limit, max(sound.errors) > sound.limit) == (True, False)
-    got, due = map(float, re.findall(r"-\d+\.\d+", cells[0].where))
+    got, due = map(float, re.findall(r"-\d+\.\d+", next(x for x in cells[0].probes if x.used == cells[0].used).where))
     assert abs(got - due) == pytest.approx(max(wrong.errors), rel=0.05)
 
 
@@ -201,13 +202,13 @@ def test_the_real_flan_t5_as_int8(pool, settings, folders, explained, tmp_path):
 
 def test_a_known_fault_that_rounding_hides_is_not_taken_for_mended(run, folders):
     served = {"backend": "ctranslate2", "dtypes": ["float32", "int8"]}
-    served["path"] = str(folders(GPT2 | {"activation_function": "gelu"})[1])
-    declared = {"verdict": "drift", "reason": "the exact GELU"}
+    served["path"] = str(folders(model := T5 | {"layer_norm_epsilon": 1e-5})[1])
+    declared = {"verdict": "drift", "reason": "the converter ignores the epsilon"}
     variants = {
         "any": served | {"xfail": declared},
         "named": served | {"xfail": declared | {"dtypes": served["dtypes"]}},
     }
-    found = [(cell.verdict, cell.failed) for cell in run(GPT2, variants).cells]
+    found = [(cell.verdict, cell.failed) for cell in run(model, variants).cells]
     assert found == [("xfail", False), ("pass", False), ("xfail", False), ("pass", True)]
 
 
