@@ -50,9 +50,10 @@ def test_a_miniature_of_each_family_passes(run, family, own):
     variants = {"ct2": CT2 | {"dtypes": ["float32", "int8"]}, "whole": HF}
     report = run({"model_type": family}, variants, inputs=inputs | {"max_new_tokens": 8}, miniature=True)
     assert set(verdicts(report).values()) == {"pass"}
+    assert report.cells[0].not_examined == []
     passed = {name for name, verdict in probes(report.cells[0]).items() if verdict == "pass"}
     assert passed - {"forward", "long-forward"} == own | {
-        *["audit", "weights", "batched", "random", "single", "concurrent", "long", "repeated"]
+        *["audit", "weights", "settings", "batched", "random", "single", "concurrent", "long", "repeated"]
     }
 
 

@@ -109,6 +109,8 @@ def _config_key(folder: Folder, key: str, value: Any, reference: Declared) -> It
         return (
             checked(name, *BY_OUTPUT) if value is None else settings.held_to(name, value, settings.EPSILON, reference)
         )
+    if key.startswith("quantization_") and not value:  # some releases write AWQ's keys for every model
+        return checked(name, "weights")
     if (key == "bos_token" and not folder.adds_to_source("bos")) or (key == "eos_token" and folder.task == "encoder"):
         return harmless(name, "the engine does not put it into any text")
     if _AUDITED.search(key):

@@ -44,7 +44,10 @@ class _Rules:
 
     def __init__(self, backend: Any, golden: Golden) -> None:
         self._backend, self._task, self._client = backend, golden.facts.task, client_for(backend, golden)
-        self._loaded, self._entries, self._ends = backend.describe(), golden.group("random"), golden.facts.end_ids
+        self._loaded, self._ends = backend.describe(), golden.facts.end_ids
+        self._entries = [
+            replace(entry, token_types=[]) for entry in golden.group("random")
+        ]  # not all engines take them
 
     def in_order(self) -> Iterator[tuple[str, Callable[[], str]]]:
         for mode in self._loaded.modes:

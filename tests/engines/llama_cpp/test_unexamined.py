@@ -18,7 +18,7 @@ from tests.models import BERT, LLAMA, MINILM
 from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import as_embedder, edited_checkpoint, swap, with_a_real_tokenizer, with_adapter
 
-pytestmark = needs("llama.cpp")
+pytestmark = [needs("llama.cpp"), pytest.mark.slow]
 
 WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False}
 PHI3 = {key: x for key, x in WIDE.items() if key != "attention_bias"} | {"model_type": "phi3", "sliding_window": 4096}
@@ -57,7 +57,6 @@ def tool(name, *arguments):
     subprocess.run([TOOLS / name, *map(str, arguments)], check=True, capture_output=True)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not (TOOLS / "llama-imatrix").exists(), reason="it takes a build with llama.cpp's tools")
 def test_a_base_with_an_importance_matrix_is_not_its_fine_tune(made, checked, chat, tmp_path):
     _, whole = made(chat, "F16")
@@ -105,7 +104,6 @@ def test_a_part_of_a_fused_tensor_and_zeroed_blocks_are_named(made, checked, tmp
     assert "gate_up_proj.weight has 20 blocks of zeros or of other values, in the up projection" in blocks.reason
 
 
-@pytest.mark.slow
 def test_every_tokens_type_each_stop_and_each_merge_count(made, checked, chat, tmp_path):
     _, file = made(chat, "Q8_0")
     metadata = read_gguf(file).metadata

@@ -15,7 +15,7 @@ from tests.models import BERT, GPT2, LLAMA, T5
 from tests.planted.artifacts import add_output, edited_export
 from tests.planted.checkpoints import as_embedder, edit_json, edited_checkpoint
 
-pytestmark = needs("onnxruntime")
+pytestmark = [needs("onnxruntime"), pytest.mark.slow]
 
 INPUTS = {"prompts": ["▁5 ▁6 ▁7 ▁8", "▁9 ▁10"], "max_new_tokens": 4, "long_cap": 128}
 RERANKER = """
@@ -78,7 +78,6 @@ def test_a_sentence_embedding_is_the_exports_own(made, checked, tmp_path):
     assert (unknown.verdict, list(unexamined(unknown))) == ("pass", ["the output embedding"])
 
 
-@pytest.mark.slow
 def test_a_reranker_that_gives_only_logits_is_judged_by_them(made, checked, tmp_path):
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -150,7 +149,6 @@ def test_a_named_decoder_runs_beside_a_merged_one(made, checked, tmp_path):
     assert (sound.verdict, wrong.verdict, probes(wrong)["prefill"]) == ("pass", "drift", "drift")
 
 
-@pytest.mark.slow
 def test_a_norm_that_overflows_float16_fails_although_the_cpu_hides_it(made, checked, tmp_path):
     def outlier(tensors):
         tensors["model.layers.0.mlp.down_proj.weight"][3] *= np.float32(1000)
