@@ -15,10 +15,9 @@ from harness.support import cache
 from harness.support.files import read_json, stamp, write_json
 from harness.trace.golden import Golden
 from harness.weights.by_checksum import Recipe, compare_by_checksum
-from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.comparison import TensorComparison
 from harness.weights.judge import judge_weights
 from harness.weights.source import ChecksummedSource
-from harness.weights.types import FLOAT32
 from harness.wire.jobs import AsArtifact
 
 
@@ -39,7 +38,7 @@ class Inspection:
     @property
     def has_stand_ins(self) -> bool:
         """Whether some rounded tensors could not be read, so that the reference has noise in their place."""
-        return any(x.unpaired == Unpaired.UNREAD and x.bound > FLOAT32.bound for x in self.tensors)
+        return any(x.is_unread_and_rounded for x in self.tensors)
 
 
 async def inspect(prepared: Prepared, artifact: Artifact, runtime: Environment) -> Inspection:

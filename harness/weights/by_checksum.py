@@ -9,7 +9,6 @@ from harness.trace.checksums import PLUS_ONE, Weight, layer_of
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.matching import Match, match, same_place
 from harness.weights.source import ChecksummedSource
-from harness.weights.types import FLOAT32
 from harness.weights.unpaired import kind_of, sort_unpaired
 
 Recipe = dict[str, str]  # the storage of each of the reference's tensors
@@ -30,7 +29,7 @@ def compare_by_checksum(
         if x.name not in found and x.norm  # converters drop a bias of zeros
     }
     tensors += sort_unpaired(list(lost.values())[::-1], extra, list(found))
-    is_read = not any(x.unpaired == Unpaired.UNREAD and x.bound > FLOAT32.bound for x in tensors)
+    is_read = not any(x.is_unread_and_rounded for x in tensors)
     return tensors, _recipe(matches) if is_read else None
 
 

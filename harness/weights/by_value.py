@@ -19,7 +19,7 @@ from harness.trace.sketch import Floats
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.measures import compare_by_value
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
-from harness.weights.types import FLOAT32, TensorType
+from harness.weights.types import TensorType
 from harness.weights.unpaired import kind_of, sort_unpaired
 
 _SAMPLED_ROWS = 16
@@ -39,7 +39,7 @@ class PairedSource(WeightSource):
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         """One that cannot be read stands in as the reference's own, with as much noise as its type allows."""
-        unread = [x for x in self._unpaired if x.unpaired == Unpaired.UNREAD and x.bound > FLOAT32.bound]
+        unread = [x for x in self._unpaired if x.is_unread_and_rounded]
         stand_ins = {x.name: _with_noise(self._reference[x.name], x.bound) for x in unread}
         return stand_ins | {name: copies[0] for name, copies in self._copies.items() if copies}
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from harness.weights.types import FLOAT32
+
 
 class Unpaired(StrEnum):
     MISSING = "missing"  # the artifact lacks it, or has other values in its place
@@ -45,3 +47,8 @@ class TensorComparison:
     @property
     def size(self) -> int:
         return self.rows * (self.width or 1)
+
+    @property
+    def is_unread_and_rounded(self) -> bool:
+        """Its stored values are not known, and its type is too coarse for the reference's own to serve."""
+        return self.unpaired == Unpaired.UNREAD and self.bound > FLOAT32.bound
