@@ -28,7 +28,7 @@ from harness.runner.options import Settings
 from harness.weights.judge import judge_weights
 from harness.weights.measures import compare_by_value
 from harness.weights.source import EVERY_ROW, Tensor
-from tests.helpers import artifact_of, make_case
+from tests.helpers import artifact_of, make_case, tensor_of
 from tests.planted.checkpoints import edited_checkpoint, with_adapter
 
 MODEL = "openai-community/gpt2"
@@ -88,7 +88,7 @@ def smallest_adapter(file: Path, matrices: dict[str, np.ndarray]) -> str:
     def shows(share: float) -> bool:
         tuned = {name: values.copy() for name, values in matrices.items()}
         with_adapter(share, ".weight")(tuned)
-        return judge_weights([compare_by_value(x, stored[x], tuned[x]) for x in tuned]).verdict.is_fault
+        return judge_weights([compare_by_value(x, stored[x], tensor_of(tuned[x])) for x in tuned]).verdict.is_fault
 
     index = bisect.bisect_left(SHARES, True, key=shows)
     return f"{100 * SHARES[index]:g}%" if index < len(SHARES) else "none"
@@ -113,7 +113,9 @@ def by_source(matrices: dict[str, np.ndarray], folder: Path) -> str:
             if calibrated or not binding.library().ggml_quantize_requires_imatrix(gguf.GGMLQuantizationType[kind]):
                 importance = dequantize(sums[f"{name}.in_sum2"].content(), "F32").ravel() if calibrated else None
                 rows = np.ascontiguousarray(matrices[name][:: len(matrices[name]) // ROWS, :768])
-                found.append(compare_by_value(name, quantized(GgmlType(source).rounded(rows), kind, importance), rows))
+                found.append(
+                    compare_by_value(name, quantized(GgmlType(source).rounded(rows), kind, importance), tensor_of(rows))
+                )
         test = "half a step" if found[0].on_its_grid else "spectrum" if found[0].spectrum else "order"
         worst = (
             f"at most {max(x.spectrum for x in found):.2f}"

@@ -17,6 +17,7 @@ from harness.weights.comparison import TensorComparison
 from harness.weights.judge import row_limit, slope_limit
 from harness.weights.measures import compare_by_value
 from harness.weights.source import Tensor
+from tests.helpers import tensor_of
 from tests.models import SMOLLM2
 
 MODELS = {SMOLLM2["repo_id"]: SMOLLM2["revision"], "distilbert/distilgpt2": "main", "openai-community/gpt2": "main"}
@@ -36,7 +37,7 @@ def measured(rows: np.ndarray, kind: str) -> TensorComparison:
     values = tensor_types.GgmlType(kind).rounded(rows)
     # As a mixed tensor, it is held to its bounds alone, and not quantized again.
     stored = Tensor(name="", shape=rows.shape, type=tensor_types.GgmlType(kind, mixed=True), read=values.__getitem__)
-    return compare_by_value("", stored, rows)
+    return compare_by_value("", stored, tensor_of(rows))
 
 
 def main() -> None:

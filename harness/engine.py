@@ -4,7 +4,7 @@ It imports no model library. Its backend and its converter do, so it only names 
 The defaults are those of a user's backend, of which nothing is known.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -164,6 +164,8 @@ class Engine:
     backend = ""  # module:Class
     explainer = "harness.explain.explainer:Explainer"
     converter: Converter | None = None  # none where it runs a checkpoint as it is
+    # Takes an artifact, a number of layers and a destination. For an engine whose float32 takes 4 bytes a parameter.
+    cutter: Callable[[Path, int, Path], None] | None = None
     sharding = Sharding()
     installation = Installation(imports=REFERENCE_LIBRARIES)
     usual = UsualVariant()
@@ -188,6 +190,10 @@ class Engine:
         if device == "cuda":
             return Needs(TORCH_PROCESS + CUDA_CONTEXT + 4 * shape.largest_tensor, CUDA_CONTEXT + weights)
         return Needs(TORCH_PROCESS + weights)
+
+    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+        """The `load` options with which a cell takes less memory, for one that would not fit."""
+        return {}
 
     def first_variant(self, shape: Shape) -> str:
         """The variant's table in the case file that `init` writes."""

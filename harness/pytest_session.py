@@ -98,7 +98,9 @@ class Session:
     def _result(self, case: Case, cell: CellKey, selected: list[tuple[Case, CellKey]]) -> CellResult:
         if not self._run:
             ranks = self._settings.ranks or 1
-            self._run = Run(self._stack.enter_context(Pool(ranks)), self._settings)
+            self._run = Run(
+                self._stack.enter_context(Pool(ranks, max_memory=self._settings.max_memory)), self._settings
+            )
         pool = self._run.pool
         waiting = [(x, y) for x, y in selected if (x.folder, x.name, y) not in self._started]
         for each in {(x.folder, x.name): x for x, _ in waiting}.values():

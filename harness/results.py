@@ -71,7 +71,7 @@ def run_cases(*cases: Location, **options: Any) -> Results:
     with superseding(_report_dir(options)):
         refuse_unknown(options, Settings)
         settings, found = Settings.read(options), find_cases([fspath(case) for case in cases])
-        with Pool(settings.ranks) as pool:
+        with Pool(settings.ranks, max_memory=settings.max_memory) as pool:
             return _results(Run(pool, settings).run_cases(found, named=bool(cases)))
 
 
@@ -83,7 +83,7 @@ def check(reference: Location, converted: Location | None = None, **options: Any
             raise HarnessError("`prompts` is the path of a file. For a list of prompts, write a case.")
         artifact, settings = None if converted is None else Path(converted), Settings.read(options)
         asked = CheckOptions.read(options, reference=fspath(reference), converted=artifact)
-        with Pool(settings.ranks) as pool:
+        with Pool(settings.ranks, max_memory=settings.max_memory) as pool:
             return _results(Run(pool, settings).run_cases([case_for_check(asked, pool, settings)]))
 
 

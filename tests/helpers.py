@@ -8,6 +8,8 @@ from harness.case.case import build_case
 from harness.runner.environments import Libraries
 from harness.runner.reference import Reference
 from harness.runner.targets import target_of
+from harness.weights.source import Tensor
+from harness.weights.types import FLOAT32
 
 
 def make_case(name, values):
@@ -26,6 +28,10 @@ async def artifact_of(reference, variant, pool, settings, libraries=None):
     source = Reference(case, pool, settings, miniature=False)
     artifact = await target_of(case.variants["x"]).open(source, libraries or Libraries())
     return await source.folder(), artifact.path
+
+
+def tensor_of(rows, kind=FLOAT32):
+    return Tensor(name="w", shape=rows.shape, type=kind, read=rows.__getitem__)
 
 
 def verdicts(report):

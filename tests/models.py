@@ -10,6 +10,8 @@ LLAMA = {
     "num_key_value_heads": 2,
     "attention_bias": True,
 }
+MIXTURE = LLAMA | {"model_type": "qwen3_moe", "attention_bias": False, "head_dim": 16}
+MIXTURE |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
 T5 = {
     "model_type": "t5",
     "vocab_size": 512,

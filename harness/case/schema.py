@@ -64,6 +64,7 @@ class ReferenceTable(Section):
     tokenizer: Text | None = None  # for a checkpoint that was saved without one
     architecture: Table | None = None
     seed: StrictInt = 0
+    recipe: Annotated[StrictInt, Field(ge=1, le=2)] = 1  # of a seeded model's weights: in float32, or in bfloat16
     trust_remote_code: StrictBool = False
     large: StrictBool = False  # pytest runs its miniature, unless given --full-size
 

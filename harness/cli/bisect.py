@@ -45,7 +45,7 @@ def bisect(
         raise HarnessError(f"--probe: {probe!r} is not a probe. {nearest(probe, PROBES)}")
     # What changed is the question, whether or not the case knows of it.
     case = replace(case, variants={key: v.model_copy(update={"xfail": []}) for key, v in case.variants.items()})
-    with Pool(settings.ranks, world) as pool, Display() as display:
+    with Pool(settings.ranks, world, settings.max_memory) as pool, Display() as display:
         index, run = Index(wheels, display.note), Run(pool, settings)
         releases = _releases(axis, ends, index)
         fixed, *more = matrix.combinations(parse_vary(held), index)

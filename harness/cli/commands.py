@@ -86,7 +86,7 @@ def init(model: Annotated[str, Argument(help="A hub id or a Hugging Face folder.
 
 
 @app.command()
-@takes(Settings, only=["device", "timeout", "miniature", "goldens"])
+@takes(Settings, only=["device", "timeout", "miniature", "max_memory", "goldens"])
 def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE...")], **given: Any) -> None:
     """Write goldens anew, and say what moved."""
     from harness.cli.record import record
@@ -95,16 +95,22 @@ def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE.
 
 
 @app.command()
-@takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature"])
-def plan(context: Context, case: Annotated[str, Argument(metavar="CASE|MODEL")], **given: Any) -> None:
-    """Say what would run, what cannot and why, and the memory needed. Loads no weights."""
+@takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature", "max_memory"])
+@takes(CheckOptions, without=["static"])
+def plan(
+    context: Context,
+    reference: Annotated[str, Argument(metavar="CASE|REFERENCE")],
+    converted: Annotated[Path | None, Argument(help="What a converter wrote.")] = None,
+    **given: Any,
+) -> None:
+    """Say what would run, what cannot and why, and its memory, disk and time. Downloads no weights."""
     from harness.cli.plan import plan
 
-    plan(case, Settings.read(given), context.obj)
+    plan(CheckOptions.read(given, reference=reference, converted=converted), Settings.read(given), context.obj)
 
 
 @app.command()
-@takes(Settings, only=["dtypes", "variants", "device", "timeout", "miniature", "frozen", "goldens"])
+@takes(Settings, only=["dtypes", "variants", "device", "timeout", "miniature", "frozen", "max_memory", "goldens"])
 def conform(context: Context, case: Annotated[str, Argument(metavar="CASE")], **given: Any) -> None:
     """Check that a case's backends keep to harness.protocol."""
     from harness.cli.conform import conform

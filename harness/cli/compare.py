@@ -30,9 +30,9 @@ def compare(
     is_case = not artifacts and not names_a_model(asked.reference)
     if is_case and asked != CheckOptions(reference=asked.reference):
         raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
-    with Pool(settings.ranks, world) as pool, Display() as display:
+    with Pool(settings.ranks, world, settings.max_memory) as pool, Display() as display:
         case = find_case(asked.reference) if is_case else _case(asked, artifacts, pool, settings)
-        running = Run(pool, settings, display)
+        running = Run(pool, replace(settings, saves_time=False), display)
         report = running.run_cases([case])
         if report.finished:
             for cell in report.cells:
@@ -70,6 +70,8 @@ async def _cost_of(cell: CellResult, run: CaseRun) -> Cost:
     if not cell.trace:
         return Cost()
     key, golden = CellKey(cell.variant, cell.dtype, cell.ranks), await run.prepared.recorded()
+    if run.prepared.planned(key).layers:
+        return Cost()
     artifact = await run.artifact(run.prepared.targets[cell.variant])
     disk = sum(file.stat().st_size for file in artifact.files() if file.is_file())
     cost = Cost(disk_bytes=disk, scores=scores_of(cell, golden.facts.task))

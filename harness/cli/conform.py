@@ -27,7 +27,7 @@ class Conformance:
 def conform(name: str, settings: Settings, world: World | None) -> int:
     case = find_case(name)
     check_selection([case], settings)
-    with Pool(world=world) as pool:
+    with Pool(world=world, max_memory=settings.max_memory) as pool:
         results = pool.wait(conformance(case, pool, settings))
     for result in results:
         say(f"\n{case.name}[{result.cell.id}]", "bold")

@@ -3,6 +3,7 @@
 import math
 import shlex
 import sys
+from dataclasses import replace
 
 from harness.case.case import find_case, names_a_model
 from harness.cluster.pool import Pool
@@ -23,8 +24,8 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
     if is_case and asked != CheckOptions(reference=asked.reference):
         raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
     cases = [find_case(asked.reference)] if is_case else []
-    with Pool(settings.ranks, world) as pool, Display() as display:
-        running = Run(pool, settings, display)
+    with Pool(settings.ranks, world, settings.max_memory) as pool, Display() as display:
+        running = Run(pool, replace(settings, saves_time=False), display)
         report = running.run_cases(cases or [case_for_check(asked, pool, settings)])
         cells = to_explain(report) if report.finished else []
         explanations = [pool.wait(explain(cell, running.case_runs[0])) for cell in cells]

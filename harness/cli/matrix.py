@@ -42,7 +42,7 @@ def run_matrix(
     ranks = max(job.settings.ranks or 0 for job in jobs) or None
     if not world:
         jobs = [replace(job, settings=replace(job.settings, ranks=job.settings.ranks or 1)) for job in jobs]
-    with Pool(ranks, world) as pool, Display() as display:
+    with Pool(ranks, world, settings.max_memory) as pool, Display() as display:
         run = Run(pool, settings, display)
         report = matrix.run_matrix(jobs, run, Index(wheels, display.note), against=against, chosen=chosen)
     show_report(report)

@@ -1,32 +1,38 @@
 """`harness plan`."""
 
+import json
 from dataclasses import replace
-from pathlib import Path
 
 from harness import registry
-from harness.case.case import Case, build_case, find_case, names_a_model
+from harness.case.case import Case, find_case, names_a_model
 from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.engine import EngineOptions
 from harness.report.terminal import Row, say, show_table
-from harness.runner.options import Settings
+from harness.runner.check import case_for_check, case_with
+from harness.runner.estimate import estimate
+from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
+from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import Planned, cells_of, check_selection, plan_cell
-from harness.runner.prepare import too_large
+from harness.runner.prepare import may_fall_back
 from harness.runner.reference import Reference
 from harness.runner.targets import target_of
-from harness.support.spelling import size
+from harness.support.errors import HarnessError
+from harness.support.spelling import duration, size
 from harness.wire.shape import Shape
 
 
-def plan(name: str, settings: Settings, world: World | None) -> None:
-    case = _case_or_model(name)
-    check_selection([case], settings)
-    with Pool(world=world) as pool:
+def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
+    with Pool(world=world, max_memory=settings.max_memory) as pool:
+        case = _case(asked, pool, settings)
+        check_selection([case], settings)
         reference = Reference(case, pool, settings, miniature=settings.miniature)
         shape, resources = pool.wait(reference.shape()), list(pool.cluster.resources)
+        if reference.seeded:
+            pool.wait(reference.locate())
     ranks = settings.ranks or len(resources)
-    cluster = Cluster(resources if world else resources * ranks)
+    cluster = Cluster(resources if world else resources * ranks, settings.max_memory)
     # Planning for GPUs is done on machines that have none.
     device = "cuda" if settings.device == "cuda" or (settings.device == "auto" and cluster.gpus) else "cpu"
     targets = {name: target_of(variant) for name, variant in case.variants.items()}
@@ -36,7 +42,9 @@ def plan(name: str, settings: Settings, world: World | None) -> None:
     ]
 
     say(f"{reference.label}: {_sizes(shape)}", "bold")
-    say(f"Checkpoint: {size(shape.checkpoint_bytes)}. Recording: {size(shape.recording_bytes)}, or offloaded.")
+    recording = size(shape.reference_bytes(cluster.least_memory))
+    how = "streamed" if shape.streams(cluster.least_memory) else "kept in memory"
+    say(f"Checkpoint: {size(shape.checkpoint_bytes)}. Recording: {recording}, {how}.")
     for variant in dict.fromkeys(planned.cell.variant for planned in cells):
         say(f"\n{variant} ({case.variants[variant].backend}, {device})", "bold")
         own = [planned for planned in cells if planned.cell.variant == variant]
@@ -44,21 +52,35 @@ def plan(name: str, settings: Settings, world: World | None) -> None:
         show_table(header, [_row(planned) for planned in own if not planned.never])
         if never := sorted({planned.cell.ranks for planned in own if planned.never}):
             _show_obstacles(shape, case, variant, never)
-    if not settings.miniature and (why := too_large(cells, shape, downloads=not case.local)):
-        say(f"\nOn this machine `harness run` would check the miniature. {why}")
+    total = estimate(case, shape, cells, targets, cluster)
+    lacking = 0 if case.local or reference.is_here else shape.checkpoint_bytes
+    say(f"\nMemory: {size(total.memory)}, beside mapped files.")
+    say(
+        f"Disk: {size(total.disk + lacking)}" + (f", of which the reference takes {size(lacking)}." if lacking else ".")
+    )
+    say(f"Time: about {duration(total.seconds)} for a first run on this machine's CPU.")
+    why = too_large(cells, shape, targets, cluster) or memory_shortfall(shape.reference_bytes(0), cluster)
+    if why := why or too_little_disk(cells, shape, targets, reference, fetches=not case.local):
+        ending = (
+            "`harness run` would check the miniature" if may_fall_back(targets, settings) else "it would be refused"
+        )
+        say(f"\nOn this machine {ending}. {why}")
 
 
-def _case_or_model(name: str) -> Case:
+def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
+    name = asked.reference
+    if asked.converted or asked.engine:
+        return case_for_check(asked, pool, settings)
     if not names_a_model(name):
+        if asked != CheckOptions(reference=name):
+            raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
         return find_case(name)
     variants = {
         engine.usual.name or backend: {"backend": backend, "dtypes": engine.usual.dtypes, "tensor_parallel": True}
         for backend, engine in registry.engines().items()
         if not engine.installation.lacks(EngineOptions())
     }
-    values = {"reference": {"model": name}, "variants": variants}
-    case = build_case(values, name=name, folder=Path.cwd(), source="plan", command=("plan", name))
-    return replace(case, has_file=False)
+    return replace(case_with(asked, variants), name=name)
 
 
 def _sizes(shape: Shape) -> str:
@@ -71,8 +93,10 @@ def _sizes(shape: Shape) -> str:
 def _row(planned: Planned) -> Row:
     cell, need = planned.cell, planned.needs
     sizes = (need.host, need.host * cell.ranks, need.device, need.disk)
-    here = planned.skip or ("rehearsed on the CPU" if planned.rehearsed else "runs")
-    return (cell.dtype, str(cell.ranks), *(size(x) if x else "" for x in sizes), here)
+    here = "rehearsed on the CPU" if planned.rehearsed else "runs"
+    here += f", on its first {planned.layers} layers" if planned.layers else ""
+    here += "".join(f", with {key} = {json.dumps(value)}" for key, value in planned.load.items())
+    return (cell.dtype, str(cell.ranks), *(size(x) if x else "" for x in sizes), planned.skip or here)
 
 
 def _show_obstacles(shape: Shape, case: Case, name: str, degrees: list[int]) -> None:

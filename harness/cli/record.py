@@ -7,9 +7,10 @@ from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.movement import what_moved
 from harness.report.terminal import Display, say_lines
+from harness.runner.fitting import memory_shortfall, too_little_disk
 from harness.runner.goldens import GoldenFile
 from harness.runner.options import Settings
-from harness.runner.plan import choose_device, disk_shortfall
+from harness.runner.plan import choose_device
 from harness.runner.reference import Reference
 from harness.support.errors import HarnessError
 from harness.trace.golden import load_golden
@@ -18,7 +19,7 @@ from harness.trace.store import Damaged
 
 def record(names: list[str], settings: Settings, world: World | None) -> None:
     cases = find_cases(names)
-    with Pool(world=world) as pool:
+    with Pool(world=world, max_memory=settings.max_memory) as pool:
         for case in cases:
             with Display() as display:
                 pool.on_change = display.running
@@ -30,9 +31,10 @@ async def _record(case: Case, pool: Pool, settings: Settings) -> list[str]:
     reference = Reference(case, pool, settings, miniature=settings.miniature)
     file, old = GoldenFile(reference, pool, settings), None
     await reference.locate()
-    downloads = not reference.seeded and "weights" not in reference.fingerprint
-    if downloads and (why := disk_shortfall(download=(await reference.shape()).checkpoint_bytes)):
-        raise HarnessError(f"{case.name} cannot be downloaded. {why}")
+    shape = await reference.shape()
+    why = memory_shortfall(shape.reference_bytes(0), pool.cluster)
+    if why := why or too_little_disk([], shape, {}, reference, fetches=True):
+        raise HarnessError(f"{case.name} cannot be recorded here. {why}")
     with contextlib.suppress(Damaged):
         old = load_golden(file.path)
     new = await file.record(choose_device(settings, pool.cluster))

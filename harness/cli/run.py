@@ -11,12 +11,12 @@ from harness.runner.run import Run
 
 def run(names: list[str], settings: Settings, world: World | None, *, verbose: bool) -> int:
     cases = find_cases(names)
-    with Pool(settings.ranks, world) as pool:
+    with Pool(settings.ranks, world, settings.max_memory) as pool:
         return _run_and_show(cases, pool, settings, named=bool(names), verbose=verbose)
 
 
 def check(asked: CheckOptions, settings: Settings, world: World | None, *, verbose: bool) -> int:
-    with Pool(settings.ranks, world) as pool:
+    with Pool(settings.ranks, world, settings.max_memory) as pool:
         return _run_and_show([case_for_check(asked, pool, settings)], pool, settings, named=True, verbose=verbose)
 
 

@@ -56,4 +56,5 @@ class Activity:
     label: str
     stage: str
     seconds: float
+    share: float  # that is done
     left: float | None  # seconds, at the pace so far

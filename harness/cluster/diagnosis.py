@@ -16,7 +16,7 @@ def succeeded(ending: Ending) -> bool:
     return ending.result is not None and not ending.result.failure
 
 
-def diagnose(task: Task[Any], endings: Sequence[Ending], *, hung: bool) -> Failure | None:
+def diagnose(task: Task[Any], endings: Sequence[Ending], *, hung: bool, outgrown: int = 0) -> Failure | None:
     if all(map(succeeded, endings)):
         return None
 
@@ -24,6 +24,9 @@ def diagnose(task: Task[Any], endings: Sequence[Ending], *, hung: bool) -> Failu
         return f"rank {rank}" if task.ranks > 1 else "the worker"
 
     failed = [(rank, end) for rank, end in enumerate(endings) if not succeeded(end) and not end.stopped]
+    if outgrown and not failed:
+        reason = f"the run went over --max-memory of {size(outgrown)} {_during(endings[0])}"
+        return Failure(FailureKind.OOM, reason, _curve(endings[0]))
     if hung and not failed:
         waiting = [(rank, end) for rank, end in enumerate(endings) if end.stopped]
         states = "; ".join(f"{who(rank)} was {end.state} {_during(end)}" for rank, end in waiting)

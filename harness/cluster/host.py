@@ -48,6 +48,18 @@ def available_memory() -> int:
     return max(0, min(room))
 
 
+def tree_memory(root: psutil.Process, above: int = 0) -> int:
+    """The memory of a process and its descendants that no file backs. It is 0 where that is surely not `above` this.
+
+    Forked processes share pages, and counting those once is slow.
+    """
+    with contextlib.suppress(psutil.Error, OSError):  # one of them has just ended
+        tree = [root, *root.children(recursive=True)]
+        if sum(x.rss - x.shared for x in map(psutil.Process.memory_info, tree)) > above:
+            return 1024 * sum(_counter(Path(f"/proc/{x.pid}/smaps_rollup"), "Pss_Anon:") for x in tree)
+    return 0
+
+
 def cpu_quota() -> int:
     """Whole cores that the cgroup allows; 0 where it sets no limit."""
     quotas = []

@@ -7,6 +7,9 @@ from typing import Any
 from harness.cluster.host import Gpu, RankResources
 from harness.cluster.task import Task
 
+_COORDINATOR = 100 << 20
+_A_RANK = 330 << 20  # its fork servers, one of which has imported torch
+
 
 @dataclass
 class Host:
@@ -33,7 +36,7 @@ class Place:
 
 
 class Cluster:
-    def __init__(self, resources: Sequence[RankResources]) -> None:
+    def __init__(self, resources: Sequence[RankResources], max_memory: int | None = None) -> None:
         hosts: dict[str, Host] = {}
         for rank, own in enumerate(resources):
             host = hosts.setdefault(own.host, Host(own.host, own.memory))
@@ -41,7 +44,15 @@ class Cluster:
             host.cpus.update(own.cpus)
             host.gpus += [gpu for gpu in own.gpus if gpu.card not in [known.card for known in host.gpus]]
             host.visible[rank] = own.gpus
-        self.resources, self.hosts = resources, list(hosts.values())
+        self.resources, self.hosts, self.max_memory = resources, list(hosts.values()), max_memory
+        # The harness's own processes on one host. What is left is for the workers.
+        self.overhead = _COORDINATOR + _A_RANK * max(len(host.ranks) for host in self.hosts)
+        for host in self.hosts:
+            host.memory = max(0, min(host.memory, max_memory or host.memory) - self.overhead)
+
+    @property
+    def least_memory(self) -> int:
+        return min(host.memory for host in self.hosts)
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -81,7 +92,7 @@ class Cluster:
                 if not task.own_mpi:
                     places += _on_own_gpus(host, ranks, busy, shared=shared)[:count]
                 continue
-            if cuda and (not gpus or (task.every_gpu and gpus != host.gpus)):
+            if cuda and not gpus:
                 continue
             if cuda and not shared:
                 count = min(count, len(gpus))
@@ -91,7 +102,7 @@ class Cluster:
                 elif shared:
                     places.append(Place(rank, host, (gpus[index % len(gpus)],), shared_gpu=True))
                 else:
-                    places.append(Place(rank, host, tuple(gpus if task.every_gpu else gpus[:count]), index))
+                    places.append(Place(rank, host, tuple(gpus[:count]), index))
         return places if len(places) == task.ranks else None
 
 

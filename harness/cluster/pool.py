@@ -11,8 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import psutil
+
 from harness.cluster.commands import Activity, Ended, Event, Preload, Progressed, Start, Stop
 from harness.cluster.diagnosis import diagnose, succeeded
+from harness.cluster.host import tree_memory
 from harness.cluster.job_variables import launched_size
 from harness.cluster.placement import Cluster, Place
 from harness.cluster.task import Ending, Outcome, Task
@@ -26,6 +29,7 @@ from harness.wire.messages import Assignment, Context, FailureKind
 T = TypeVar("T")
 
 _IMPORT_SECONDS = 180  # importing is not the model's time, and is slow on a cold or crowded disk
+_WEIGHING_SECONDS = 0.1
 _FULL_DISK = 1 << 20  # bytes free
 _GRACE_SECONDS = 1  # for the other ranks to fail by themselves, so that the first can be told
 
@@ -46,16 +50,17 @@ class _Scheduled:
     failed: float | None = None
     stopping: bool = False
     hung: bool = False
+    outgrown: int = 0  # the run's limit on memory, if that is why it was stopped
 
     def activity(self, now: float) -> Activity:
         left = self.ends and max(self.ends - now, 0)
-        return Activity(self.task.label, self.stages.get(0, "importing"), now - self.started, left)
+        return Activity(self.task.label, self.stages.get(0, "importing"), now - self.started, self.share, left)
 
 
 class Pool:
     """Coroutines `await pool.run(task)`, and `pool.wait` drives them from ordinary code."""
 
-    def __init__(self, ranks: int | None = None, world: World | None = None) -> None:
+    def __init__(self, ranks: int | None = None, world: World | None = None, max_memory: int | None = None) -> None:
         if world and ranks and ranks > len(world.resources):
             raise HarnessError(f"--ranks is {ranks}, but the MPI job has {len(world.resources)}. Drop --ranks.")
         if not world and launched_size() > 1:
@@ -68,7 +73,9 @@ class Pool:
             )
             stack.callback(self._transport.close)
             self._cleanup = stack.pop_all()
-        self.cluster = Cluster(self._transport.resources)
+        self.cluster = Cluster(self._transport.resources, max_memory)
+        # In the user's MPI job, this host's other ranks are children of the launcher.
+        self._root, self._weighed = psutil.Process(os.getppid() if world else None), 0.0
         self.loop = asyncio.new_event_loop()
         self.on_change: Callable[[list[Activity]], None] = lambda _: None
         self._shown = 0.0
@@ -126,6 +133,7 @@ class Pool:
         for event in events:
             self._note(event)
         now = time.monotonic()
+        self._hold_memory(now)
         for job in list(self._running):
             started = len(job.stages) == job.task.ranks
             if len(job.endings) == job.task.ranks:
@@ -142,6 +150,16 @@ class Pool:
         if events or now > self._shown + 1:
             self._shown = now
             self.on_change([job.activity(now) for job in self._running])
+
+    def _hold_memory(self, now: float) -> None:
+        limit = self.cluster.max_memory
+        if not limit or not self._running or now < self._weighed + _WEIGHING_SECONDS:
+            return
+        self._weighed = now
+        if not any(job.stopping for job in self._running) and tree_memory(self._root, above=limit) > limit:
+            job = max(self._running, key=lambda each: each.task.memory * each.task.ranks)
+            job.outgrown = limit
+            self._stop(job)
 
     def _note(self, event: Event) -> None:
         folder = event.folder
@@ -162,7 +180,7 @@ class Pool:
         self._running.remove(job)
         if not job.done.cancelled():
             endings = [job.endings[rank] for rank in range(job.task.ranks)]
-            failure = diagnose(job.task, endings, hung=job.hung)
+            failure = diagnose(job.task, endings, hung=job.hung, outgrown=job.outgrown)
             # On a full disk, a worker may not even be able to say why it failed.
             if failure and (failure.kind is FailureKind.DISK or shutil.disk_usage(job.folder).free < _FULL_DISK):
                 job.done.set_exception(HarnessError(f"{job.task.label}: {cache.full_disk_advice()}"))

@@ -22,7 +22,6 @@ class Task(Generic[R]):
     timeout: float
     ranks: int = 1
     device: str = "cpu"
-    every_gpu: bool = False
     own_mpi: Launcher | None = None  # starts the workers, where they call MPI_Init themselves
     counts_io: bool = True  # whether reading and writing count as progress
     memory: int = 0  # expected, a rank

@@ -20,7 +20,6 @@ from harness.trace.trace import ProbeRun, Trace
 # The subtlest real faults known to us (a wrong GELU, an ignored epsilon) move log-probabilities
 # by about this much, in nats RMS.
 SUBTLE_FAULT = 1e-3
-_NO_MODEL_RAN = "--static runs no model"
 _ANOTHER_LAYOUT = "some tensors are laid out otherwise than the reference's, and give its output"
 
 
@@ -91,13 +90,13 @@ def judge(
     return _with_items(replace(concluded, quality=measured, hides_below=hides_below, notes=notes), items)
 
 
-def judge_files(files: Sequence[Finding], items: Sequence[Item]) -> Judgement:
-    """A verdict on an artifact that was not run."""
+def judge_files(files: Sequence[Finding], items: Sequence[Item], why: str) -> Judgement:
+    """A verdict on an artifact that was not run, for that reason."""
     findings, items = _with_files([], files, items, Link.CONVERSION, same_model=False)
     sound = Judgement(verdict=Verdict.PASS, reason="its files show no fault", findings=findings)
-    judgement = replace(failed(findings) or sound, notes=["No model was run: --static examines only the files."])
+    judgement = replace(failed(findings) or sound, notes=[f"No model was run: {why}."])
     ran = {finding.probe for finding in findings}
-    unrun = [skipped(x, SkipCause.EARLIER_STEP, _NO_MODEL_RAN) for item in items for x in item.probes if x not in ran]
+    unrun = [skipped(x, SkipCause.EARLIER_STEP, why) for item in items for x in item.probes if x not in ran]
     return _with_items(judgement, items, unrun)
 
 

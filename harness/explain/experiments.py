@@ -35,7 +35,7 @@ async def ignored_option(subject: Subject) -> Cause | None:
     matches: list[tuple[Any, ...]] = []
     path, golden = await _reference_files(subject)
     job = VaryOptions(path=path, golden=golden, entries=list(sketches), rounding=subject.rounding)
-    async with subject.run.pool.run(_on_reference(subject, job)) as outcome:
+    async with subject.run.pool.run(await _on_reference(subject, job)) as outcome:
         values_of(outcome)
         changes, arrays = store.load(outcome.folder / "0" / "options.safetensors", version=1)
     for number, change in enumerate(changes):
@@ -60,7 +60,9 @@ async def overflow(subject: Subject) -> Cause | None:
     if not subject.golden.facts.overflows_float16:
         return None
     path, golden = await _reference_files(subject)
-    async with subject.run.pool.run(_on_reference(subject, WatchActivations(path=path, golden=golden))) as outcome:
+    async with subject.run.pool.run(
+        await _on_reference(subject, WatchActivations(path=path, golden=golden))
+    ) as outcome:
         (largest,) = values_of(outcome)
     name, peak = next((name, peak) for name, peak in largest if peak > FLOAT16_MAX)
     (trace,) = await subject.rerun(dtype="float32")
@@ -97,9 +99,9 @@ async def _reference_files(subject: Subject) -> tuple[str, str]:
     return str(await prepared.reference.folder()), str(prepared.golden_file.path)
 
 
-def _on_reference(subject: Subject, job: Job[T]) -> Task[T]:
+async def _on_reference(subject: Subject, job: Job[T]) -> Task[T]:
     prepared = subject.run.prepared
-    return replace(prepared.reference.task(job, "explaining"), device=prepared.device)
+    return await prepared.reference.task_on_weights(job, "explaining", prepared.device)
 
 
 async def _outputs(subject: Subject, ranks: int, entry: str) -> list[tuple[list[str], store.Arrays]]:

@@ -1,5 +1,7 @@
 """The smallest input that still fails, and whether the fault starts at a length."""
 
+from dataclasses import replace
+
 from harness.explain.subject import Cause, Subject, Untested, values_of
 from harness.wire.jobs import Shrink, Shrunk
 
@@ -27,6 +29,7 @@ async def shrink(subject: Subject) -> Shrunk:
     job = Shrink(
         loading=subject.loading, reference=path, rounding=subject.rounding, entries=names, mode=mode, limit=limit
     )
+    job = replace(job, streamed=await subject.run.prepared.reference.streams(subject.run.prepared.device))
     async with subject.run.pool.run(subject.task(job, ranks=subject.cell.ranks)) as outcome:
         found = values_of(outcome)[0]
     if not found:

@@ -127,7 +127,8 @@ class Subject:
 
 
 async def subject_of(cell: CellResult, run: CaseRun) -> Subject:
-    expectation = run.expectations[CellKey(cell.variant, cell.dtype, cell.ranks)]
+    run = await run.run_of(key := CellKey(cell.variant, cell.dtype, cell.ranks))
+    expectation = run.expectations[key]
     if isinstance(expectation, NoExpectation):
         raise Untested(expectation.reason)
     baseline, same_weights = expectation, expectation.same_weights

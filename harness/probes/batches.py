@@ -6,10 +6,10 @@ from typing import TypeVar
 import numpy as np
 
 from harness.trace.golden import Input
+from harness.wire.shape import MOST_LOGITS
 
 MOST_ROWS = 16
 MOST_CLIPS = 3  # each is 1,500 positions to the encoder
-MOST_LOGITS = 1 << 25  # 128 MiB in float32
 
 
 S = TypeVar("S", bound=Input)

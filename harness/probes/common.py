@@ -23,8 +23,10 @@ Named = Iterator[tuple[str, Callable[[], ProbeRun]]]
 class Probes:
     needs: tuple[str, ...]  # of a backend, beside `describe`
 
-    def __init__(self, client: BackendClient, loaded: Loaded, golden: Golden, ranks: int) -> None:
-        self._ranks = ranks
+    def __init__(
+        self, client: BackendClient, loaded: Loaded, golden: Golden, ranks: int, *, saves_time: bool = False
+    ) -> None:
+        self._ranks, self._saves_time = ranks, saves_time
         self._client, self._loaded, self._golden = client, loaded, golden
         self._text, self._random = golden.group("text"), golden.group("random")
         self._mode, self._limit = loaded.modes[0], golden.facts.max_new_tokens

@@ -10,18 +10,28 @@ from harness.trace.golden import Entry
 from harness.trace.trace import Output, ProbeRun
 
 SHORT_LIMIT = 3
+FEW_PROMPTS = 2
 
 
 class TextProbes(Probes):
     needs = ("logits", "generate")
 
     def _own(self, *, production: bool) -> Named:
-        yield "greedy", lambda: self._greedy(self._text, Search(max_new_tokens=self._limit))
+        yield "greedy", self._greedy_on_the_prompts
         yield "stopping", self._stopping
         yield "beam", self._beam
         if production:
             search = Search(max_new_tokens=self._limit, production=True)
             yield "production", lambda: ProbeRun(outputs=self._generate(self._text, search))
+
+    def _greedy_on_the_prompts(self) -> ProbeRun:
+        search, text = Search(max_new_tokens=self._limit), self._text
+        if not (self._saves_time and hasattr(self._client.backend, "has_no_loop")):
+            return self._greedy(text, search)
+        # The loop is ours, and `prefill` has judged the logits that it chooses from.
+        remark = f"Text was generated for {FEW_PROMPTS} of {len(text)} prompts. The logits of all were judged."
+        outputs = self._generate(text[:FEW_PROMPTS], search)
+        return ProbeRun(outputs=outputs, remarks=[remark] if len(text) > FEW_PROMPTS else [])
 
     def _stopping(self) -> ProbeRun:
         """Tries each kind of stop on one request: the model's own, a short limit, and a token that will come."""

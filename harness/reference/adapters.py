@@ -6,7 +6,7 @@ import peft
 import transformers
 
 from harness.reference import architecture
-from harness.reference.weights import read_tensors
+from harness.reference.checkpoint import read_tensors
 from harness.support.errors import HarnessError
 from harness.wire.failures import describe_error
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from harness.protocol import Unsupported
-from harness.reference.weights import read_tensors
+from harness.reference.checkpoint import read_tensors
 from harness.support import trust
 from harness.support.files import read_table
 from harness.trace.checksums import layer_of

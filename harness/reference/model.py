@@ -1,5 +1,6 @@
 """A whole transformers model behind the backends' methods."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import transformers
 
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture
+from harness.reference.checkpoint import streamed_tensors
 from harness.reference.head import HeadModule, read_head
 from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
@@ -19,17 +21,21 @@ from harness.wire.messages import Context
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 _DTYPES = ("float32", "float16", "bfloat16")
-_USABLE_GPU_SHARE = 0.8  # the rest is for activations
 
 
 def device_for(context: Context) -> str:
     return "cuda" if context.device == "cuda" and torch.cuda.is_available() else "cpu"
 
 
-def load_reference(path: str, facts: Facts, context: Context, dtype: str = "float32", **options: Any) -> "WholeModel":
+def load_reference(
+    path: str, facts: Facts, context: Context, dtype: str = "float32", *, streamed: bool, **options: Any
+) -> "WholeModel":
     options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap
     load = Load(**facts.for_loading(), path=path, dtype=dtype, device=device_for(context), threads=context.threads)
-    reference = WholeModel(replace(load, options=options))
+    reference = (StreamedModel if streamed else WholeModel)(replace(load, options=options))
+    for stack in reference.model.modules() if streamed else ():
+        for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
+            layer.register_forward_pre_hook(lambda *_: context.progress(""))  # one pass can outlast the timeout
     if facts.head_outputs and (head := read_head(path, facts.head)):
         module = HeadModule(head).to(load.device, getattr(torch, dtype)).requires_grad_(False)
         reference.model.add_module(HEAD_MODULE, module)
@@ -38,12 +44,16 @@ def load_reference(path: str, facts: Facts, context: Context, dtype: str = "floa
 
 def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
     """Loads alike under each version of transformers, and refuses a checkpoint that lacks a tensor."""
+    model_class = architecture.auto_class(config)
+    source: str | None = path
+    if "state_dict" in options:
+        model_class, source = type(architecture.skeleton(config)), None
     options["dtype" if VERSION >= (4, 56) else "torch_dtype"] = dtype
     if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
         options.setdefault("quantization_config", transformers.Mxfp4Config(dequantize=True))
     try:
-        model, report = architecture.auto_class(config).from_pretrained(
-            path, output_loading_info=True, **{"trust_remote_code": trust.remote_code} | options
+        model, report = model_class.from_pretrained(
+            source, output_loading_info=True, **{"trust_remote_code": trust.remote_code} | options
         )
     except TypeError as error:
         if any(repr(name) in str(error) for name in options):
@@ -78,16 +88,26 @@ class WholeModel:
             options.setdefault("device_map", {"": self._device.index})
         return from_pretrained(load.path, self.config, getattr(torch, load.dtype), **options)
 
-    @staticmethod
-    def spreading(device: str, host_memory: int, folder: Path) -> dict[str, Any]:
-        """Load options that fill the GPUs, then the host's memory, and leave the rest on disk."""
-        gpus = range(torch.cuda.device_count() if device == "cuda" else 0)
-        room: dict[Any, int] = {gpu: int(torch.cuda.mem_get_info(gpu)[0] * _USABLE_GPU_SHARE) for gpu in gpus}
-        return {"device_map": "auto", "max_memory": room | {"cpu": host_memory}, "offload_folder": str(folder)}
-
     def __getattr__(self, name: str) -> Any:
         """The methods that probes call are the task's."""
         return getattr(self.task, name)
+
+
+class StreamedModel(WholeModel):
+    """The same model, whose matrices stay in their files."""
+
+    def load_model(self, load: Load) -> Any:
+        config = copy.deepcopy(load.options.get("config", self.config))
+        vars(config).pop("quantization_config", None)  # the tensors come dequantized
+        options = dict(load.options) | {"config": config, "state_dict": streamed_tensors(Path(load.path))}
+        if VERSION >= (5, 0):
+            options["experts_implementation"] = "eager"  # it takes one expert at a time
+        if load.device == "cuda":
+            options["device_map"] = {"": self._device.index}
+        model = from_pretrained(load.path, config, getattr(torch, load.dtype), **options)
+        if Path(load.path, "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(load.path)
+        return model
 
 
 def _mend_alibi(config: Any) -> list[str]:

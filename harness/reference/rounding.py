@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from harness.protocol import Precision
-from harness.reference.weights import ModelWeights, as_rows, is_linear, reading_from, wrapping
+from harness.reference.weights import ModelWeights, is_linear, reading_from, rows_of, shape_as_rows, wrapping
+from harness.support.blocks import map_blocks
 from harness.trace.noise import SATURATED, is_stored_only, stored_type
 from harness.trace.sketch import Floats
 from harness.weights.source import RoundedSource, Tensor, WeightSource
 from harness.weights.types import BUILT_IN, IntegerProduct, Kernels, Round, TensorType
 
 _INT16_MAX = 32767
-_SATURATION_BLOCK = 1 << 22  # products held at once
+_SATURATION_BLOCK = 1 << 21  # weights, or products, held at once
 
 
 def loaded_dtype(noise: str) -> str:
@@ -107,7 +108,7 @@ def _saturating(module: Any, integer_product: Callable[[Floats], IntegerProduct]
     def hook(_: Any, inputs: tuple[Any, ...], output: Any) -> Any:
         product = integer_product(inputs[0].cpu().numpy())
         rows, steps, scales = (torch.from_numpy(np.ascontiguousarray(each, np.float32)) for each in product)
-        return output + (_lost_to_saturation(rows, steps).T * scales).to(output).reshape(output.shape)
+        return output + (_lost_to_saturation(rows.T.contiguous(), steps).T * scales).to(output).reshape(output.shape)
 
     return module.register_forward_hook(hook)
 
@@ -120,8 +121,14 @@ def _int8_product(module: Any, *, saturating: bool) -> contextlib.AbstractContex
         output = forward((rows / row_scale).to(inputs.dtype).view(inputs.shape))
         if not saturating:
             return output
-        steps, step_scale = _to_int8(as_rows(module, module.weight))
-        return output + ((_lost_to_saturation(rows + 128, steps) / step_scale).T / row_scale).reshape(output.shape)
+        unsigned = (rows + 128).T.contiguous()
+
+        def lost(outputs: slice) -> Any:
+            steps, step_scale = _to_int8(torch.from_numpy(rows_of(module, module.weight, outputs)).to(rows.device))
+            return _lost_to_saturation(unsigned, steps) / step_scale
+
+        loss = torch.cat(map_blocks(lost, shape_as_rows(module, module.weight)[0], rows.shape[1], _SATURATION_BLOCK))
+        return output + (loss.T / row_scale).reshape(output.shape)
 
     return wrapping(module, quantizing_forward)
 
@@ -134,7 +141,8 @@ def _wide_products(model: Any) -> Iterator[None]:
         def wide_forward(forward: Callable[..., Any], inputs: Any) -> Any:
             if inputs.device.type != "cpu":
                 return forward(inputs)
-            weight, bias = as_rows(module, module.weight.float()), module.bias
+            weight, bias = module.weight.float(), module.bias
+            weight = weight if isinstance(module, torch.nn.Linear) else weight.T
             return F.linear(inputs.float(), weight, None if bias is None else bias.float()).to(inputs.dtype)
 
         return wrapping(module, wide_forward)
@@ -154,17 +162,16 @@ def _to_int8(rows: Any) -> tuple[Any, Any]:
     return (rows * scale).round_(), scale
 
 
-def _lost_to_saturation(rows: Any, steps: Any) -> Any:
-    """Without VNNI, each pair of products is summed in 16 bits. Takes inputs of 0..255, and gives [outputs, rows]."""
+def _lost_to_saturation(inputs: Any, steps: Any) -> Any:
+    """Without VNNI, each pair of products is summed in 16 bits. Inputs are 0..255, and a position is a column."""
     even = steps.shape[1] // 2 * 2
     first, second = steps[:, 0:even:2], steps[:, 1:even:2]
-    shifted = rows.T
-    left, right = shifted[0:even:2].contiguous(), shifted[1:even:2].contiguous()
+    left, right = inputs[0:even:2], inputs[1:even:2]
     # Only a pair of large weights of one sign can overflow, which leaves a few in a hundred.
     reach = torch.maximum(left.amax(1), right.amax(1))
     at_risk = ((first + second).abs_().mul_(reach) > _INT16_MAX).nonzero()
-    loss = rows.new_zeros(len(steps), len(rows))
-    for block in at_risk.split(max(1, _SATURATION_BLOCK // len(rows))):
+    loss = inputs.new_zeros(len(steps), inputs.shape[1])
+    for block in at_risk.split(max(1, _SATURATION_BLOCK // inputs.shape[1])):
         output, pair = block.unbind(1)
         sums = left[pair].mul_(first[output, pair, None]).addcmul_(right[pair], second[output, pair, None])
         loss.index_add_(0, output, sums.clamp(-_INT16_MAX - 1, _INT16_MAX).sub_(sums))

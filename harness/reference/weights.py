@@ -1,17 +1,15 @@
 """A loaded reference's tensors as a `WeightSource`, and the reference run on another source's."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import align_module_device
-from safetensors.torch import load_file
 
+from harness.reference.streamed import Streamed
 from harness.trace.sketch import Floats
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
 from harness.weights.types import FLOAT32
@@ -43,15 +41,26 @@ class Slot:
             return not any(word in self.name for word in ("position", "wpe", "relative_attention_bias"))
         return self.name.endswith(".weight") and (is_linear(self.module) or isinstance(self.module, torch.nn.Conv1d))
 
-    def read(self, rows: Rows) -> Floats:
-        with align_module_device(self.module) if self.weight.is_meta else contextlib.nullcontext():
-            return np.asarray(as_rows(self.module, self.weight.data)[rows].float().cpu().numpy())
+    def reader(self) -> Callable[[Rows], Floats]:
+        """A kept weight is looked up at each read, so that the reader does not hold it once another is put here."""
+        if isinstance(self.weight, Streamed):
+            return partial(rows_of, self.module, self.weight)
+        return lambda rows: rows_of(self.module, self.weight, rows)
 
-    def shaped(self, rows: Floats) -> Any:
-        """The rows as a tensor that can stand here."""
-        values, old = torch.from_numpy(np.require(rows, requirements="W")), self.weight
-        values = (values.T if _is_transposed(self.module, old) else values).reshape(old.shape).to(old).contiguous()
-        return torch.nn.Parameter(values, requires_grad=False) if self.is_parameter else values
+    def taking(self, tensor: Tensor) -> Any:
+        """The tensor as a weight that can stand here. It is streamed if this one is."""
+        shape, dtype, device = self.weight.shape, self.weight.dtype, self.weight.device
+        is_transposed = _is_transposed(self.module, self.weight)
+
+        def read(rows: Rows) -> Any:
+            values = torch.from_numpy(np.require(tensor.read(EVERY_ROW if is_transposed else rows), requirements="W"))
+            return values.T[rows] if is_transposed else values.reshape(-1, *shape[1:])
+
+        if isinstance(self.weight, Streamed):
+            weight = Streamed(shape, dtype, device, read)
+        else:
+            weight = read(EVERY_ROW).reshape(shape).to(device, dtype).contiguous()
+        return torch.nn.Parameter(weight, requires_grad=False) if self.is_parameter else weight
 
     def put(self, weight: Any) -> None:
         setattr(self.module, self.name.rpartition(".")[2], weight)
@@ -75,17 +84,16 @@ class ModelWeights(WeightSource):
 
 @contextlib.contextmanager
 def reading_from(source: WeightSource, model: Any) -> Iterator[None]:
-    """The model takes each tensor that the source has, and lets its own go: there is room for one copy only."""
+    """The model takes each tensor that the source has. A kept one is gone for good: there is room for one copy."""
     taken: dict[Tensor, Any] = {}
     with contextlib.ExitStack() as stack:
         for slot in _slots(model):
             if not (tensor := source.tensors.get(slot.name)):
                 continue
-            if slot.weight.is_meta:
-                stack.enter_context(_reading_at_each_call(tensor, slot))
-                continue
+            if isinstance(slot.weight, Streamed):
+                stack.callback(slot.put, slot.weight)
             if tensor not in taken:
-                taken[tensor] = slot.shaped(tensor.read(EVERY_ROW))
+                taken[tensor] = slot.taking(tensor)
             slot.put(taken[tensor])
         taken.clear()
         yield
@@ -94,23 +102,26 @@ def reading_from(source: WeightSource, model: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def wrapping(module: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     """The module calls `wrapper` with its own `forward`, and then that call's arguments."""
-    # accelerate calls `_old_forward` once it has brought an offloaded module's weights in.
-    attribute = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-    forward, was_its_own = getattr(module, attribute), attribute in vars(module)
-    setattr(module, attribute, lambda *args, **kwargs: wrapper(forward, *args, **kwargs))
+    forward, was_its_own = module.forward, "forward" in vars(module)
+    module.forward = lambda *args, **kwargs: wrapper(forward, *args, **kwargs)
     try:
         yield
     finally:
         if was_its_own:
-            setattr(module, attribute, forward)
+            module.forward = forward
         else:
-            delattr(module, attribute)
+            del module.forward
 
 
-def read_tensors(files: Iterable[Path]) -> dict[str, Any]:
-    """Reads the safetensors file among these, or else the first PyTorch one."""
-    file = min(files, key=lambda path: path.suffix != ".safetensors")
-    return dict(load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True))
+def rows_of(module: Any, weight: Any, rows: Rows) -> Floats:
+    """These rows of `as_rows`, in float32."""
+    if isinstance(weight, Streamed) and not _is_transposed(module, weight):
+        return np.asarray(weight.rows(rows).flatten(1).float().numpy())
+    return np.asarray(as_rows(module, weight.detach())[rows].float().cpu().numpy())
+
+
+def shape_as_rows(module: Any, weight: Any) -> tuple[int, ...]:
+    return tuple(as_rows(module, torch.empty(weight.shape, device="meta")).shape)
 
 
 def as_rows(module: Any, weight: Any) -> Any:
@@ -140,16 +151,5 @@ def _slots(model: Any) -> list[Slot]:
 
 
 def _tensor(slot: Slot) -> Tensor:
-    shape = tuple(as_rows(slot.module, slot.weight).shape)
-    lookup = isinstance(slot.module, torch.nn.Embedding)
-    return Tensor(name=slot.name, shape=shape, type=FLOAT32, read=slot.read, is_lookup=lookup)
-
-
-def _reading_at_each_call(tensor: Tensor, slot: Slot) -> contextlib.AbstractContextManager[None]:
-    """An offloaded weight exists only while its module runs."""
-
-    def reading_forward(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        slot.weight.data = slot.shaped(tensor.read(EVERY_ROW)).data
-        return forward(*args, **kwargs)
-
-    return wrapping(slot.module, reading_forward)
+    shape, lookup = shape_as_rows(slot.module, slot.weight), isinstance(slot.module, torch.nn.Embedding)
+    return Tensor(name=slot.name, shape=shape, type=FLOAT32, read=slot.reader(), is_lookup=lookup)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from harness.compare.logits import share_of_limit
@@ -23,7 +23,7 @@ from harness.report.text import (
     probe_line,
     unexamined_lines,
 )
-from harness.support.spelling import counted, one_line
+from harness.support.spelling import counted, duration, one_line
 
 if TYPE_CHECKING:
     from harness.cluster.commands import Activity
@@ -82,7 +82,7 @@ class Display:
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
-        columns = (SpinnerColumn(), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn())
+        columns = (SpinnerColumn(), BarColumn(20), TaskProgressColumn(), TimeElapsedColumn())
         self._bar = Progress(
             *columns,
             TextColumn("{task.description}", markup=False),
@@ -91,7 +91,8 @@ class Display:
             disable=not self._console.is_terminal,
             refresh_per_second=4,
         )
-        self._row = self._bar.add_task("", total=None)
+        self._row, self._cells, self._judged = self._bar.add_task("", total=None), 0, 0
+        self._steps: dict[str, TaskID] = {}  # a bar for each task that runs
         self._next_line: dict[str, float] = {}  # by task: after how many seconds the log hears of it again
 
     def __enter__(self) -> Self:
@@ -103,32 +104,50 @@ class Display:
             self._bar.stop()
 
     def expect(self, cells: int) -> None:
-        self._bar.update(self._row, total=cells)
+        self._cells = cells
+        self._count(0)
 
     def running(self, activities: Sequence["Activity"]) -> None:
-        self._bar.update(self._row, description=one_line(", ".join(map(_doing, activities))))
+        for label in self._steps.keys() - {activity.label for activity in activities}:
+            self._bar.remove_task(self._steps.pop(label))
+        for activity in activities:
+            if activity.label not in self._steps:
+                self._steps[activity.label] = self._bar.add_task("", total=1)
+            self._bar.update(
+                self._steps[activity.label], completed=activity.share, description=one_line(_doing(activity))
+            )
         for activity in activities if self._bar.disable else ():
             known_to_be_slow = activity.label.endswith(("recording", "converting"))
             if activity.seconds >= self._next_line.get(activity.label, 0 if known_to_be_slow else _QUIET_SECONDS):
-                self._next_line[activity.label] = activity.seconds + max(_QUIET_SECONDS, activity.seconds / 2)
-                self.note(_doing(activity))
+                self._next_line[activity.label] = activity.seconds + min(max(_QUIET_SECONDS, activity.seconds / 2), 60)
+                self.note(_doing(activity, in_a_log=True))
 
     def note(self, text: str) -> None:
         self._console.print(Text(one_line(text)), soft_wrap=True)
 
     def result(self, cell: CellResult) -> None:
-        self._bar.advance(self._row)
+        self._count(1)
         if self._bar.disable and cell.ran:
             self.note(f"{cell.title}: {cell.verdict}")
 
+    def _count(self, more: int) -> None:
+        self._judged += more
+        text = f"{self._judged} of {counted(self._cells, 'cell')} judged"
+        self._bar.update(self._row, total=self._cells, completed=self._judged, description=text)
 
-def _doing(activity: "Activity") -> str:
-    text = activity.label if ": " in activity.label else f"{activity.label}: {activity.stage}"
-    if activity.seconds < _QUIET_SECONDS:
-        return text
+
+def _doing(activity: "Activity", *, in_a_log: bool = False) -> str:
+    text, stage = activity.label, activity.stage
+    if ": " not in text:
+        text += f": {stage or 'starting'}"
+    elif stage not in ("", "starting", "importing") and not text.endswith(stage):
+        text += f", {stage}"
+    is_long = activity.seconds >= _QUIET_SECONDS
+    parts = [f"{duration(activity.seconds)} so far"] if in_a_log and is_long else []
+    parts += [f"{activity.share:.0%} done"] if in_a_log and is_long and activity.share else []
     # A step that has outlasted its estimate has none.
-    left = f", about {activity.left:.0f} s left" if activity.left and activity.left >= 1 else ""
-    return f"{text} ({activity.seconds:.0f} s so far{left})"
+    parts += [f"about {duration(activity.left)} left"] if is_long and activity.left and activity.left >= 1 else []
+    return f"{text} ({', '.join(parts)})" if parts else text
 
 
 def show_report(report: Report, *, verbose: bool = False, folder: Path | None = None) -> None:

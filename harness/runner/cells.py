@@ -1,25 +1,26 @@
 """Runs a prepared case's cells: opens each one's target, runs its probes, and judges it once."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from harness import registry
 from harness.artifact import Artifact
+from harness.case.schema import Limits
 from harness.cluster.task import Outcome, Task
-from harness.compare.audit import audit
 from harness.compare.expectation import Expectation, NoExpectation
-from harness.compare.judge import Judgement, OneRank, failed, judge, judge_files
+from harness.compare.inventory import BY_OUTPUT
+from harness.compare.judge import Judgement, OneRank, failed, judge
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
 from harness.runner import outputs
+from harness.runner.cut_down import cut_down, of_the_first_layers
 from harness.runner.environments import WITHOUT_TORCH, Libraries, with_torch
 from harness.runner.expectations import LoadedCell, expectation_of
 from harness.runner.files import Examined, examine
-from harness.runner.inspection import Inspection
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
@@ -31,15 +32,29 @@ from harness.support.errors import HarnessError
 from harness.support.files import digest, stamp
 from harness.trace import store
 from harness.trace.golden import Golden
-from harness.trace.trace import Trace, load_trace, trace_of
+from harness.trace.trace import ProbeRun, Trace, load_trace
 from harness.wire.jobs import Loading, Measured, RunProbes
 from harness.wire.messages import Job
 
 T = TypeVar("T")
 
+_STATIC = "--static examines only the files"
+_NOT_RUN = "its files are wrong, and it is large"
+_SHORTEST_CAP = 128
+
 
 class CaseRun:
-    def __init__(self, prepared: Prepared, settings: Settings, libraries: Libraries) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        settings: Settings,
+        libraries: Libraries,
+        *,
+        only: tuple[str, ...] = (),
+        whole: Examined | None = None,
+    ) -> None:
+        """`only` names the probes to run. `whole` has the files of the model that this one is cut down from."""
+        self._only, self._whole = only, whole
         self.prepared, self.case, self.settings, self.libraries = prepared, prepared.reference.case, settings, libraries
         self.pool, self.results = prepared.reference.pool, ResultMaker(prepared, settings, libraries)
         self.expectations: dict[CellKey, Expectation | NoExpectation] = {}  # of the cells that have been judged
@@ -68,7 +83,7 @@ class CaseRun:
             path=str(path),
             dtype=cell.dtype,
             tp_plan=target.variant.tp_plan,
-            options=target.variant.load,
+            options=target.variant.load | dict(self.prepared.planned(cell).load),
             decode=target.variant.decode,
             own_files=target.has_own_files,
             cpu_will_do=self.settings.device == "auto",
@@ -103,6 +118,10 @@ class CaseRun:
         if why := self.libraries.uninstallable:
             return self.results.untestable(cell, "install", why)
         try:
+            if stopped := await self._stopped_at_files(cell, target):
+                return stopped
+            if planned.layers:
+                return await self._cut_down_result(cell)
             golden, artifact = await asyncio.gather(self.prepared.recorded(), self.artifact(target))
         except ConversionFailed as error:
             await self.prepared.recorded()
@@ -115,6 +134,80 @@ class CaseRun:
             result.identity = identity
         result.versions, result.golden = target.versions(self.libraries) | result.versions, self.prepared.golden_digest
         apply_known_faults(result, target.variant.xfail, await self._fresh_conversion(cell, target, result))
+        return result
+
+    async def _files(self, target: Target) -> Examined:
+        """What the target's files show. It does not wait for a golden to be recorded."""
+
+        async def files() -> Examined:
+            prepared, artifact = self.prepared, await self.artifact(target)
+            if not prepared.golden:
+                await prepared.reference.folder()
+                prepared = prepared.with_case(static=True)
+            self._check_call(target, artifact, await prepared.recorded())
+            return await examine(prepared, target, artifact, self.libraries)
+
+        return await self._once("files", target, files)
+
+    async def _stopped_at_files(self, cell: CellKey, target: Target) -> CellResult | None:
+        """The verdict on a large model whose files are wrong. Running it would take long, and change nothing."""
+        if not (self._saves_time and target.has_own_files) or self.case.static or target.variant.xfail:
+            return None
+        files = await self._files(target)
+        if not files.judged(_NOT_RUN).verdict.is_fault:
+            return None
+        is_sure = files.without_doubts().judged(_NOT_RUN).verdict.is_fault
+        if not is_sure and not await self._once("doubt", target, lambda: self._output_is_wrong(cell.variant)):
+            return None
+        result = self._result_of_files(cell, files, _NOT_RUN)
+        result.versions = target.versions(self.libraries)
+        return result
+
+    async def _output_is_wrong(self, variant: str) -> bool:
+        """A short run in float32, for a setting or a layout that may only be spelled otherwise."""
+        cell = CellKey(variant, "float32", 1)
+        if (planned := self.prepared.planned(cell)).skip or planned.layers or planned not in self.prepared.plan:
+            return False
+        short = self.prepared.with_case(prompts=self.case.prompts[:1], max_new_tokens=1, long_cap=_SHORTEST_CAP)
+        result = await CaseRun(short, self._for_a_part, self.libraries, only=BY_OUTPUT)._result(planned, {})
+        return any(x.probe in BY_OUTPUT and x.verdict is Verdict.DRIFT for x in result.findings)
+
+    async def run_of(self, cell: CellKey) -> "CaseRun":
+        """The run that judges the cell: this one, or that of the model's first layers."""
+        if not (layers := self.prepared.planned(cell).layers):
+            return self
+        target = self.prepared.targets[cell.variant]
+
+        async def start() -> CaseRun:
+            files = await self._files(target)
+            prepared = await cut_down(self.prepared, cell.variant, await self.artifact(target), layers)
+            run = CaseRun(prepared, self._for_a_part, self.libraries, whole=files)
+            run.start(prepared.plan, lambda _: None, {})
+            return run
+
+        return await self._once("cut", target, start)
+
+    async def _cut_down_result(self, cell: CellKey) -> CellResult:
+        result, shape = await (await self.run_of(cell))._tasks[cell], self.prepared.shape
+        assert shape
+        layers, target = self.prepared.planned(cell).layers, self.prepared.targets[cell.variant]
+        result.versions, result.again = target.versions(self.libraries) | result.versions, self.results.again(cell)
+        return of_the_first_layers(result, layers, shape.layers)
+
+    @property
+    def _saves_time(self) -> bool:
+        return bool(self.settings.saves_time and self.prepared.shape and self.prepared.shape.is_large)
+
+    @property
+    def _for_a_part(self) -> Settings:
+        return replace(self.settings, saves_time=False)
+
+    async def _once(self, what: str, target: Target, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return await self.prepared.reference.once(f"{what} {id(self)} {id(target)}", start)
+
+    def _result_of_files(self, cell: CellKey, files: Examined, why_not_run: str) -> CellResult:
+        result = self.results.of(cell, files.judged(why_not_run))
+        result.stored = list(files.stored)
         return result
 
     async def _fresh_conversion(self, cell: CellKey, target: Target, result: CellResult) -> list[Finding]:
@@ -135,22 +228,25 @@ class CaseRun:
     async def _run(self, cell: CellKey, target: Target, artifact: Artifact, golden: Golden) -> CellResult:
         runtime = self.libraries.for_running(target.variant)
         try:
-            task = self.task(RunProbes(loading=self.loading(cell, artifact.path)), cell)
+            task = self.task(
+                RunProbes(loading=self.loading(cell, artifact.path), only=self._only, saves_time=self._saves_time), cell
+            )
         except Unsupported as error:
             return self.results.skip(cell, SkipCause.MACHINE, str(error))
         files = await examine(self.prepared, target, artifact, self.libraries)
         if self.case.static:
-            findings = [*_audit_of_files(artifact, files.inspection, golden), *files.findings]
-            result = self.results.of(cell, judge_files(findings, files.items))
-            result.stored = list(contents.stored) if (contents := artifact.contents()) else []
-            return result
+            return self._result_of_files(cell, files, _STATIC)
+        if self._whole:
+            files = replace(
+                self._whole, inspection=replace(files.inspection, non_finite=self._whole.inspection.non_finite)
+            )
         # A cell that only writes to its log is not getting anywhere.
         async with self.pool.run(replace(task, counts_io=False)) as outcome:
             runtime.confirm(outcome.versions)
             if outcome.failure:
                 result = self.results.of_failure(cell, outcome.failure, "run")
                 result.by_rank = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
-                _audit_after_crash(result, artifact, files.inspection, golden)
+                _audit_after_crash(result, files)
             else:
                 result = await self._judged(cell, artifact, outcome, files)
         # A worker that died has not said what it imported, and an engine need not be a Python package.
@@ -171,7 +267,10 @@ class CaseRun:
         traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
         traces[0] = outputs.with_token_names(traces[0], prepared)
         traces[0].non_finite.update(inspection.non_finite)
-        loaded = LoadedCell(prepared, golden, artifact, inspection, loading, traces[0].loaded, measured.precisions)
+        has_beams = bool(traces[0].probes.get("beam", ProbeRun()).outputs)
+        loaded = LoadedCell(
+            prepared, golden, artifact, inspection, loading, traces[0].loaded, measured.precisions, has_beams
+        )
         expectation = self.expectations[cell] = await expectation_of(loaded)
         judgement = await self._judge(cell, expectation, traces, files)
 
@@ -186,20 +285,22 @@ class CaseRun:
         self, cell: CellKey, expectation: Expectation | NoExpectation, traces: list[Trace], files: Examined
     ) -> Judgement:
         async def other(key: CellKey) -> CellResult | None:
-            return await self._tasks[key] if key != cell and key in self._tasks else None
+            is_whole = key in self._tasks and not self.prepared.planned(key).layers
+            return await self._tasks[key] if key != cell and is_whole else None
 
         whole, one_rank = await other(replace(cell, ranks=1)), None
         if whole and whole.trace:
             one_rank = OneRank(load_trace(self.settings.report_dir / whole.trace), whole.findings)
         exact = await other(CellKey(cell.variant, "float32", 1)) if files.has_doubts else None
-        limits = self.case.variants[cell.variant].limits
+        limits = Limits() if self._whole else self.case.variants[cell.variant].limits
         return judge(
             expectation,
             traces,
             files=files.findings,
             items=files.items,
             one_rank=one_rank,
-            exact_cell=exact.findings if exact else None,
+            # The first layers' output cannot clear the others of a doubt.
+            exact_cell=[] if self._whole else exact.findings if exact else None,
             max_kl=limits.mean_kl,
             max_changed_tokens=limits.changed_tokens,
         )
@@ -227,16 +328,11 @@ class CaseRun:
         return digest([subject, inputs, code, prepared.device, libraries.asked])
 
 
-def _audit_of_files(artifact: Artifact, inspection: Inspection, golden: Golden) -> list[Finding]:
-    contents = artifact.contents()
-    return audit(trace_of(contents, {}, inspection.non_finite, golden), golden) if contents else []
-
-
-def _audit_after_crash(result: CellResult, artifact: Artifact, inspection: Inspection, golden: Golden) -> None:
+def _audit_after_crash(result: CellResult, files: Examined) -> None:
     """An artifact that kills its engine can still be read, and what is wrong with it is the likelier cause."""
     if result.verdict is not Verdict.CRASH:
         return
     died = Finding("worker", Verdict.CRASH, result.reason, kind=FaultKind.EXCEPTION)
-    findings = [*_audit_of_files(artifact, inspection, golden), died]
+    findings = [*files.audit, died]
     if len(findings) > 1 and findings[0].verdict.is_fault and (judgement := failed(findings)):
         result.probes, result.reason, result.where = [*map(ProbeResult.of, findings)], judgement.reason, judgement.where

@@ -23,7 +23,7 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
     if swapped and not any(reference.glob("*.safetensors")) and (owner := registry.owner_of(reference)):
         raise HarnessError(f"{reference} is for {owner.title}. Name the original model first, and then its conversion.")
     engine = registry.for_check(asked.engine, asked.converted)
-    if (sharded := len(pool.cluster.resources) > 1) and asked.static:
+    if (sharded := (settings.ranks or len(pool.cluster.resources)) > 1) and asked.static:
         raise HarnessError("--static runs no model, so it has nothing to shard. Leave out --ranks, or --static.")
     variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": sharded}
     if asked.converted:

@@ -7,10 +7,11 @@ from typing import Any
 from harness.artifact import Artifact
 from harness.compare.expectation import Expectation, NoExpectation, expect, expect_by_types, noises_of
 from harness.compare.verdict import Link
+from harness.install.environment import Environment
 from harness.protocol import Loaded
 from harness.runner.inspection import Inspection
 from harness.runner.prepare import Prepared
-from harness.runner.rounded import NotMeasured, RoundedRun, finite_run, rounded_run
+from harness.runner.rounded import NotMeasured, finite_run, rounded_run
 from harness.trace.golden import Golden, RoundingEffect
 from harness.trace.noise import BUILT_IN_NOISES, WITHOUT_OVERFLOW, is_stored_only, measure_noise, stored_only
 from harness.weights.by_checksum import Recipe, is_uniform
@@ -36,6 +37,7 @@ class LoadedCell:
     loading: Loading
     loaded: Loaded
     precisions: tuple[str, ...]  # the names of those that the backend brings itself
+    has_beams: bool
 
     @property
     def rounded_types(self) -> list[str]:
@@ -67,10 +69,10 @@ async def _expectation(cell: LoadedCell) -> Expectation | NoExpectation:
         return await _by_recipe(cell, inspection.recipe)
 
     effects, notes = await _effects(cell), []
-    if inspection.finding and cell.rounded_types and cell.computes_exactly and not inspection.golden_lacks_checksums:
+    if inspection.finding and cell.rounded_types and cell.computes_exactly and not inspection.lacks_checksums:
         effects = {name: effect and RoundingEffect(effect.noise) for name, effect in effects.items()}
         notes.append(_NO_RECIPE)
-    if inspection.golden_lacks_checksums and cell.rounded_types:
+    if inspection.lacks_checksums and cell.rounded_types:
         notes.append(_NO_CHECKSUMS)
     return _by_types(cell, effects, notes, if_mixed="only some weights are rounded, and this golden cannot tell which")
 
@@ -99,13 +101,18 @@ async def _by_recipe(cell: LoadedCell, recipe: Recipe) -> Expectation | NoExpect
 
 
 async def _with_weights_read_back(
-    cell: LoadedCell, rounding: AsArtifact, run: RoundedRun
+    cell: LoadedCell, rounding: AsArtifact, environment: Environment
 ) -> Expectation | NoExpectation:
     golden, finding = cell.golden, cell.inspection.finding
-    if not finding or (finding.verdict.is_fault and not finding.may_be_a_layout) or not run.is_finite:
-        # On weights that are wrong, the artifact would vouch for itself.
+    # On weights that are wrong, the artifact would vouch for itself.
+    is_sound = finding and (finding.may_be_a_layout or not finding.verdict.is_fault)
+    try:
+        run = await rounded_run(cell.prepared, rounding, environment, searches=cell.has_beams) if is_sound else None
+    except NotMeasured as error:
+        return NoExpectation(golden, error.reason)
+    if not run or not run.is_finite:
         return NoExpectation(golden, "the file's weights have to be right first")
-    stored = [run.effect.noise] if any(tensor.error for tensor in run.tensors) else []
+    stored = [run.effect.noise] if any(tensor.error for tensor in cell.inspection.tensors) else []
     if cell.inspection.has_stand_ins:
         return replace(expect(golden, [], run.effect.noise.scaled(_WITH_KERNELS)), notes=(_STAND_INS,))
     if cell.computes_exactly:
@@ -114,7 +121,7 @@ async def _with_weights_read_back(
     options: dict[str, Any] = cell.loading.options if cell.artifact.has_own_rounding else {}
     computing = replace(rounding, computing=True, options=options, saturates=cell.loaded.saturates)
     try:
-        both = await rounded_run(cell.prepared, computing)
+        both = await rounded_run(cell.prepared, computing, environment)
     except NotMeasured as error:
         return NoExpectation(golden, f"the kernels' noise is not known: {error.reason}")
     if not both.is_finite:

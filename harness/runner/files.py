@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import registry
 from harness.artifact import Artifact
+from harness.compare.audit import audit
 from harness.compare.inventory import Item, Standing, harmless
+from harness.compare.judge import Judgement, judge_files
 from harness.compare.verdict import Finding, Link
 from harness.inventory.reference import reference_items
 from harness.runner.environments import Libraries, base_environment
@@ -18,6 +21,7 @@ from harness.runner.targets import Target
 from harness.runner.tokenizers import check_tokenizers
 from harness.support.errors import HarnessError
 from harness.trace.declared import Declared
+from harness.trace.trace import trace_of
 from harness.weights.unpaired import items_of
 
 
@@ -26,6 +30,15 @@ class Examined:
     inspection: Inspection
     findings: list[Finding]
     items: list[Item]
+    audit: list[Finding]  # as far as the files allow it. A run audits what the engine has loaded.
+    stored: Sequence[str]
+
+    def judged(self, why_not_run: str) -> Judgement:
+        return judge_files([*self.audit, *self.findings], self.items, why_not_run)
+
+    def without_doubts(self) -> "Examined":
+        findings = [x for x in self.findings if not x.may_be_a_layout]
+        return replace(self, findings=findings, items=[x for x in self.items if x.standing is not Standing.SUSPECT])
 
     @property
     def has_doubts(self) -> bool:
@@ -52,7 +65,10 @@ async def examine(prepared: Prepared, target: Target, artifact: Artifact, librar
         items += items_of(inspection.tensors)
     same_code = target.variant.backend == registry.REFERENCE
     items += [*of_tokenizers, *reference_items(golden.facts, declared, items, same_code=same_code)]
-    return Examined(inspection, [*findings, *filter(None, [inspection.finding])], items)
+    contents = artifact.contents()
+    audited = audit(trace_of(contents, {}, inspection.non_finite, golden), golden) if contents else []
+    findings += filter(None, [inspection.finding])
+    return Examined(inspection, findings, items, audited, contents.stored if contents else ())
 
 
 async def _folder_at_hand(reference: Reference) -> Path | None:

@@ -1,7 +1,6 @@
 """Finds a case's golden, tells whether it is stale, and records it."""
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 from harness.case.case import Case
@@ -16,7 +15,6 @@ from harness.trace.store import Damaged
 from harness.wire.jobs import RecordGolden, RecordingInputs
 
 _SHORTEST_COMMIT = 7
-_OFFLOAD_SHARE = 0.6  # of the host's free memory for weights; the rest is for rounding and activations
 
 
 class GoldenFile:
@@ -103,10 +101,7 @@ class GoldenFile:
     async def record(self, device: str) -> Golden:
         """Records in the base environment, and never under an upgrade that is being tested."""
         reference, case = self._reference, self._reference.case
-        folder, need = await reference.folder(), (await reference.shape()).recording_bytes
-        cluster = self._pool.cluster
-        free = min(host.memory for host in cluster.hosts)
-        room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else free
+        folder, shape = await reference.folder(), await reference.shape()
         model = Path(case.reference.model or "").name if case.local else case.reference.model or "seeded"
         inputs = RecordingInputs(
             prompts=case.prompts,
@@ -122,20 +117,18 @@ class GoldenFile:
         provenance = Provenance(
             model=model, revision=revision, fingerprint=fingerprint, named=case.named, versions={}, device=device
         )
-        host_memory = int(free * _OFFLOAD_SHARE) if need > room else None
-        # A golden that stays in the cache has its reference near, so a noise can wait until a cell needs it.
+        # Where the reference stays near, what only some cells need can wait for them. For a small seeded model
+        # it is quicker to take all at once.
         stays = self.destination.is_relative_to(cache.root()) and not self._settings.goldens
-        every_noise = not stays or reference.seeded or host_memory is not None
         job = RecordGolden(
             path=str(folder),
             inputs=inputs,
             provenance=provenance,
-            every_noise=every_noise,
-            host_memory=host_memory,
+            every_noise=not shape.is_large if reference.seeded else not stays,
+            checksums=not (stays and shape.is_large),
             static=case.static,
         )
-        doing = "reading the reference" if case.static else "recording"
-        task = replace(reference.task(job, doing), device=device, every_gpu=need > room, memory=min(need, free))
+        task = await reference.task_on_weights(job, "reading the reference" if case.static else "recording", device)
         async with self._pool.run(task) as outcome:
             reference.raise_for(outcome.failure, "record")
             write_atomically(self.destination, (outcome.folder / "0" / "golden.safetensors").read_bytes())

@@ -1,5 +1,6 @@
 """The options of a run, each declared once for the commands, pytest and Python."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from os import PathLike, fspath
@@ -70,12 +71,23 @@ class Settings(Options):
     )
     frozen: bool = option(False, bool, "Never record a missing golden.", pytest_flag="--frozen")
     strict: bool = option(False, bool, "Allow no skipped cell or required probe.", pytest_flag="--harness-strict")
+    max_memory: int | None = option(
+        None,
+        str,
+        "For all of the run's processes, such as 8GiB. Default: what is free.",
+        "SIZE",
+        pytest_flag="--harness-max-memory",
+    )
     goldens: Path | None = option(None, Path, "Where goldens lie.", "DIR", pytest_flag="--harness-goldens")
     report_dir: Path = option(
         DEFAULT_REPORT_DIR, Path, "Where the report goes.", "DIR", pytest_flag="--harness-report-dir"
     )
 
+    saves_time: bool = True  # a large model is not run if its files are wrong, and otherwise generates less
+
     def __post_init__(self) -> None:
+        if self.max_memory is not None:
+            object.__setattr__(self, "max_memory", _bytes_in(self.max_memory))
         if self.ranks is not None and self.ranks < 1:
             raise HarnessError(f"--ranks is {self.ranks}. Give 1 or more.")
         if not self.timeout > 0:
@@ -119,6 +131,15 @@ class CheckOptions(Options):
                 yield flag_of(name)
                 if how.parse is not bool:
                     yield str(value)
+
+
+def _bytes_in(given: str | int) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError  # late, so that --help is quick
+
+    with contextlib.suppress(ValidationError, OverflowError):
+        if (count := int(TypeAdapter(ByteSize).validate_python(given))) >= 1_000_000:
+            return count
+    raise HarnessError(f"--max-memory is {given!r}. Give a size with its unit, such as 8GiB.")
 
 
 def flag_of(name: str) -> str:

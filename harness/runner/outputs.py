@@ -111,7 +111,9 @@ async def _head(golden: Golden, prepared: Prepared) -> Head | str | None:
         except HarnessError:
             return "its weights are not here"
         job = FindHead(path=str(source), golden=str(prepared.golden_file.path))
-        failure = await reference.cached(path, reference.task(job, "reading its head"), "head.safetensors")
+        failure = await reference.cached(
+            path, await reference.task_on_weights(job, "reading its head"), "head.safetensors"
+        )
         if failure and failure.kind is FailureKind.UNSUPPORTED:
             return failure.reason
         reference.raise_for(failure, "read the head of")

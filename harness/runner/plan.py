@@ -1,8 +1,10 @@
 """Which cells a case has, which of them cannot run here and why, and what the rest need."""
 
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from harness.case.case import Case
 from harness.cluster.placement import Cluster
@@ -35,6 +37,8 @@ class Planned:
     skip_cause: SkipCause = SkipCause.MACHINE
     too_large: bool = False
     rehearsed: bool = False  # on the CPU, for lack of GPUs
+    load: Mapping[str, Any] = field(default_factory=dict)  # options that it needs to fit
+    layers: int = 0  # where only the first ones fit
 
     @property
     def never(self) -> bool:
@@ -90,14 +94,41 @@ def plan_cell(
         return replace(planned, skip=why)
     if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < cell.ranks:
         return replace(planned, skip=f"fewer than {cell.ranks} ranks are on hosts with a GPU")
-    if shape and (shortfall := _shortfall(planned, target.needs(shape).host, cluster)):
-        return replace(planned, skip=shortfall, too_large=True)
-    return replace(planned, rehearsed=rehearsal is not None)
+    planned = _fitted(planned, target, shape, cluster, device) if shape else planned
+    return planned if planned.skip else replace(planned, rehearsed=rehearsal is not None)
+
+
+def _fitted(whole: Planned, target: Target, shape: Shape, cluster: Cluster, device: str) -> Planned:
+    """The cell as it is, or else in a way that takes less memory."""
+    cell, variant, ways = whole.cell, target.variant, [whole]
+    if load := variant.engine.leaner(variant):
+        leaner = variant.model_copy(update={"load": variant.load | load})
+        needs = variant.engine.needs(shape, leaner, cell.dtype, cell.ranks, device)
+        ways.append(replace(whole, needs=replace(needs, disk=whole.needs.disk), load=load))
+    if (
+        variant.engine.cutter
+        and cell.dtype == "float32"
+        and shape.task != "speech"
+        and shape.first_layers < shape.layers
+    ):
+        cut = shape.cut_down(shape.first_layers)
+        disk = whole.needs.disk + target.size(shape) * cut.parameters // shape.parameters
+        ways.append(replace(whole, needs=replace(needs_of(cell, target, cut, device), disk=disk), layers=cut.layers))
+    for way in ways:
+        if not (shortfall := _shortfall(way, target.needs(shape).host, cluster)):
+            return way
+    return replace(ways[-1], skip=shortfall, too_large=True)
 
 
 def needs_of(cell: CellKey, target: Target, shape: Shape, device: str) -> Needs:
     needs = target.variant.engine.needs(shape, target.variant, cell.dtype, cell.ranks, device)
     return replace(needs, disk=target.needs(shape).disk or needs.disk)
+
+
+def disk_of(plan: Sequence[Planned]) -> int:
+    """A variant's cells share their files."""
+    variants = {planned.cell.variant for planned in plan}
+    return sum(max(x.needs.disk for x in plan if x.cell.variant == name) for name in variants)
 
 
 def free_disk(folder: Path | None = None) -> int:

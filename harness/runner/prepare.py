@@ -2,20 +2,24 @@
 
 import contextlib
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from harness.case.case import Case
 from harness.cluster.pool import Pool
 from harness.runner.environments import base_environment, with_torch
+from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
 from harness.runner.goldens import GoldenFile
 from harness.runner.options import Settings
-from harness.runner.plan import CellKey, Planned, choose_device, disk_shortfall, plan_cell
+from harness.runner.plan import CellKey, Planned, choose_device, plan_cell
 from harness.runner.reference import Reference, Unavailable
-from harness.runner.targets import Target, target_of
+from harness.runner.targets import Target, UsersArtifact, target_of
 from harness.support.errors import HarnessError
 from harness.trace.golden import Golden
 from harness.wire.shape import Shape
+
+_SMALL_FILES = 512 << 20
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Prepared:
     device: str
     notes: list[str] = field(default_factory=list)
     fell_back: bool = False  # to the miniature, unasked
+    shape: Shape | None = None  # none where a golden and small files are all that the run takes
 
     @cached_property
     def golden_digest(self) -> str:
@@ -38,8 +43,17 @@ class Prepared:
 
     async def recorded(self) -> Golden:
         """The golden, recorded once for all the cells that wait for it."""
-        self.golden = self.golden or await self.reference.once("record", lambda: self.golden_file.record(self.device))
+        key = f"record {self.golden_file.destination}"
+        self.golden = self.golden or await self.reference.once(key, lambda: self.golden_file.record(self.device))
         return self.golden
+
+    def with_case(self, **changes: Any) -> "Prepared":
+        return self.with_reference(self.reference.for_case(replace(self.reference.case, has_file=False, **changes)))
+
+    def with_reference(self, reference: Reference) -> "Prepared":
+        """The same run for another form of its case, whose golden lies in the cache."""
+        golden_file = GoldenFile(reference, reference.pool, replace(reference.settings, frozen=False, goldens=None))
+        return replace(self, reference=reference, golden_file=golden_file, golden=golden_file.load())
 
 
 class _NotHere(Exception):
@@ -56,22 +70,17 @@ async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settin
     try:
         return await _prepare(Reference(case, pool, settings, miniature=settings.miniature), targets, cells, settings)
     except _NotHere as reason:
+        if not may_fall_back(targets, settings):
+            raise HarnessError(f"{case.name} cannot run here. {reason}") from reason
         prepared = await _prepare(Reference(case, pool, settings, miniature=True), targets, cells, settings)
         prepared.notes.append(f"{case.name} cannot run at full size here, so its miniature runs. {reason}")
         prepared.fell_back = True
         return prepared
 
 
-def too_large(plan: list[Planned], shape: Shape, *, downloads: bool) -> str:
-    """Why the full-size model cannot run: a variant with no cell that fits, or too little disk."""
-    for name in dict.fromkeys(planned.cell.variant for planned in plan):
-        own = [planned for planned in plan if planned.cell.variant == name]
-        if all(planned.skip for planned in own) and (large := [planned for planned in own if planned.too_large]):
-            least = min(large, key=lambda planned: planned.needs.host * planned.cell.ranks + planned.needs.device)
-            return f"It has {shape.parameters / 1e9:.1f} billion parameters. For {least.cell.id}, {least.skip}."
-    if not downloads:
-        return ""
-    return disk_shortfall(download=shape.checkpoint_bytes, cached=max(planned.needs.disk for planned in plan))
+def may_fall_back(targets: dict[str, Target], settings: Settings) -> bool:
+    """A miniature says nothing of the user's own files, and is no answer to a limit that was given for the model."""
+    return not (settings.miniature or settings.max_memory or all(target.is_users for target in targets.values()))
 
 
 async def _prepare(
@@ -88,14 +97,19 @@ async def _prepare(
             plan_cell(cell, targets[cell.variant], shape, pool.cluster, device, may_rehearse=settings.device != "cuda")
             for cell in cells
         ]
-        downloads = not self_sufficient and not case.local and "weights" not in reference.fingerprint
-        if shape and not reference.miniature and (why := too_large(plan, shape, downloads=downloads and located)):
+        if not shape or (reference.miniature and not settings.max_memory):
+            return plan
+        fetches = not (all_made and golden_file.path.exists())
+        why = too_large(plan, shape, targets, pool.cluster)
+        why = why or (memory_shortfall(shape.reference_bytes(0), pool.cluster) if fetches else "")
+        if why := why or (too_little_disk(plan, shape, targets, reference, fetches=fetches) if located else ""):
             raise _NotHere(why)
         return plan
 
     if golden_file.is_unrecorded and not settings.frozen:
         pool.preload(base_environment(), with_torch())  # it takes longer than fetching and hashing do
     located = False
+    shape: Shape | None
     if not (self_sufficient and golden_file.destination.exists()):
         notes += await reference.architecture_notes()
     if case.reference.architecture and not reference.seeded and not self_sufficient:
@@ -104,13 +118,13 @@ async def _prepare(
         await reference.locate()
         located = True
         sufficient = self_sufficient and golden_file.path.exists()
-        plan = planned(None if sufficient else await reference.shape())
+        plan = planned(shape := await _shape_if_large(reference, targets) if sufficient else await reference.shape())
         if not reference.seeded and not (all_made and golden_file.path.exists()):
             golden_file.load()  # a stale golden should not cost a download
             await reference.folder()
     except Unavailable as error:
         if all_made and golden_file.path.exists():
-            plan = planned(None)
+            plan = planned(shape := None)
         elif case.reference.architecture and not reference.miniature:
             raise _NotHere(str(error)) from error
         else:
@@ -128,4 +142,12 @@ async def _prepare(
     if reference.miniature:
         skip = "its folder holds the full-size model, and this is the miniature"
         plan = [Planned(x.cell, skip=skip) if targets[x.cell.variant].is_users else x for x in plan]
-    return Prepared(reference, golden_file, golden, targets, plan, device, notes)
+    return Prepared(reference, golden_file, golden, targets, plan, device, notes, shape=shape)
+
+
+async def _shape_if_large(reference: Reference, targets: dict[str, Target]) -> Shape | None:
+    """Small files fit anywhere, and finding the shape takes transformers."""
+    is_large = any(target.bytes > _SMALL_FILES for target in targets.values() if isinstance(target, UsersArtifact))
+    if (is_large or reference.settings.max_memory) and base_environment().versions.get("transformers"):
+        return await reference.shape()
+    return None

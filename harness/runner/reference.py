@@ -1,6 +1,8 @@
 """A case's reference model: where it is, what it is like, and the jobs that run on it."""
 
 import asyncio
+import copy
+import os
 import re
 from collections.abc import Callable, Coroutine
 from dataclasses import asdict, is_dataclass, replace
@@ -24,9 +26,7 @@ from harness.wire.shape import Shape
 
 T = TypeVar("T")
 
-# Part of every seeded model's fingerprint. Stored goldens hold for as long as the weights of
-# this recipe stay as they are, so a change to them needs a new recipe beside it.
-SEED_RECIPE = 1
+ALWAYS_STREAM = "HARNESS_STREAM"  # a variable that has even a small model streamed
 _TOKEN_KEY = re.compile("_token_id$|_ids$|suppress_tokens$")
 
 
@@ -40,7 +40,7 @@ class Reference:
         self.seeded = miniature or not case.reference.model
         self.revision: str | None = None
         self.fingerprint: dict[str, str] = {}  # lacks what could not be seen from here
-        self.pool, self._settings = pool, settings
+        self.pool, self.settings = pool, settings
         self.path: Path | None = None  # once its config and tokenizer are here
         self.assembled = False  # from several sources, so that `path` is all that names it
         self._begun: dict[str, asyncio.Future[Any]] = {}
@@ -55,10 +55,23 @@ class Reference:
         typed = self.case.reference.architecture
         return seeded_tokens.own_start(typed) if typed and not self.miniature else None
 
+    @property
+    def is_here(self) -> bool:
+        """Whether its weights need no download, and no seeding. Locate it first."""
+        return self._seeded_path.exists() if self.seeded else "weights" in self.fingerprint
+
+    @property
+    def _seeded_path(self) -> Path:
+        return cache.result("seeded", self.fingerprint, base_environment().identity)
+
+    @property
+    def _recipe(self) -> int:
+        return 1 if self.miniature else self.case.reference.recipe
+
     async def locate(self) -> None:
         """Takes as much of the fingerprint as can be had without downloading weights."""
         if self.seeded:
-            recipe = [await self.config(), self.miniature, self.case.reference.seed, SEED_RECIPE]
+            recipe = [await self.config(), self.miniature, self.case.reference.seed, self._recipe]
             if self._own_start is not None:
                 recipe.append(self._own_start)
             self.fingerprint = {"architecture": digest(recipe)}
@@ -69,14 +82,22 @@ class Reference:
         """The full-size model's."""
         if self.case.reference.architecture and (self.seeded or not self.path):
             return self.case.reference.architecture
+        if (
+            self.case.local
+            and (file := Path(self.case.reference.model or "", "config.json")).is_file()
+            and not self.path
+        ):
+            return dict(read_json(file))  # fetching would hash its weights
         await self._fetch(weights=False)
         assert self.path
         return dict(read_json(self.path / "config.json"))
 
     async def shape(self) -> Shape:
         config = read_json(await self.folder() / "config.json") if self.miniature else await self.config()
-        trusted = self.case.reference.trust_remote_code
-        code = str(self.path) if self.path and trusted and not self.seeded else None
+        if self.seeded and not self.miniature:
+            config = config | {"dtype": "bfloat16" if self._recipe == 2 else "float32", "quantization_config": None}
+        folder = self.path or (self.case.reference.model if self.case.local else None)
+        code = str(folder) if folder and self.case.reference.trust_remote_code and not self.seeded else None
         return Shape(**await self._described(jobs.Describe(config=config, path=code)))
 
     async def declared(self, folder: Path) -> Declared:
@@ -118,8 +139,25 @@ class Reference:
             label=f"{self.label}: {doing}",
             environment=base_environment(),
             preload=with_torch(),
-            timeout=self._settings.timeout,
+            timeout=self.settings.timeout,
         )
+
+    async def streams(self, device: str) -> bool:
+        shape, cluster = await self.shape(), self.pool.cluster
+        room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else cluster.least_memory
+        return shape.streams(room) or (shape.streamable and bool(os.environ.get(ALWAYS_STREAM)))
+
+    async def task_on_weights(self, job: Job[T], doing: str, device: str = "cpu") -> Task[T]:
+        """The task for a job that loads the model."""
+        shape, streamed = await self.shape(), await self.streams(device)
+        memory = shape.streaming_bytes if streamed or device == "cuda" else shape.kept_bytes
+        return replace(self.task(replace(job, streamed=streamed), doing), device=device, memory=memory)
+
+    def for_case(self, case: Case) -> "Reference":
+        """The same model under other inputs. The two share all that either has begun."""
+        other = copy.copy(self)
+        other.case = case
+        return other
 
     async def cached(self, path: Path, task: Task[Any], file: str = "") -> Failure | None:
         """Runs the task unless `path` exists, and keeps there a file that it wrote, or else its value as JSON."""
@@ -190,11 +228,10 @@ class Reference:
     async def _seed(self) -> Path:
         await self.locate()
         config, seed = await self.config(), self.case.reference.seed
-        job = jobs.Seed(config=config, miniature=self.miniature, seed=seed, start=self._own_start)
+        job = jobs.Seed(config=config, miniature=self.miniature, seed=seed, recipe=self._recipe, start=self._own_start)
         task = self.task(job, "seeding")
-        path = cache.result("seeded", self.fingerprint, task.environment.identity)
-        self.raise_for(await self.cached(path, task, "model"), "seed")
-        return path
+        self.raise_for(await self.cached(self._seeded_path, task, "model"), "seed")
+        return self._seeded_path
 
     async def once(self, key: str, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs `start` for the first caller with this key. Later callers get the same result."""

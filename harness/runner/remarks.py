@@ -68,6 +68,8 @@ def again(prepared: Prepared, cell: CellKey, settings: Settings, matrix_options:
         words += ["--device", settings.device]
     if settings.timeout != DEFAULT_TIMEOUT:
         words += ["--timeout", f"{settings.timeout:g}"]
+    if settings.max_memory:
+        words += ["--max-memory", f"{settings.max_memory / (1 << 30):.6g}GiB"]
     if settings.goldens:
         words += ["--goldens", str(settings.goldens)]
     return shlex.join(words)

@@ -58,7 +58,7 @@ class ResultMaker:
             strict=self._settings.strict,
             versions={},
             asked=self._libraries.asked,
-            again=again(prepared, cell, self._settings, self._libraries.options),
+            again=self.again(cell),
             verdict=judgement.verdict,
             failed=judgement.verdict.is_fault,
             reason=judgement.reason,
@@ -74,6 +74,9 @@ class ResultMaker:
             not_examined=[Unexamined(item=x, reason=why) for why, names in unexamined.items() for x in names],
             notes=[*noted, *judgement.notes, *([rehearsal.note] if rehearsal and sharded_on_cpu else [])],
         )
+
+    def again(self, cell: CellKey) -> str:
+        return again(self._prepared, cell, self._settings, self._libraries.options)
 
     def skip(self, cell: CellKey, cause: SkipCause, reason: str) -> CellResult:
         return self.of(cell, Judgement(verdict=Verdict.SKIP, reason=reason, skip_cause=cause))

@@ -8,20 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import Artifact
 from harness.compare.verdict import SkipCause
 from harness.install.environment import Environment
 from harness.runner.environments import base_environment
 from harness.runner.prepare import Prepared
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.support.files import read_json, stamp
 from harness.trace import store
 from harness.trace.golden import Beam, RoundingEffect
 from harness.trace.noise import fold, measure_noise
 from harness.trace.sketch import Floats
-from harness.weights.comparison import TensorComparison
-from harness.wire.jobs import AsArtifact, BackendsPrecision, CompareWeights, Rounding, RunRounded
+from harness.wire.jobs import BackendsPrecision, Rounding, RunRounded
 from harness.wire.messages import FailureKind, Job
 
 
@@ -34,7 +31,6 @@ class NotMeasured(Exception):
 class RoundedRun:
     differences: list[Floats]  # from the golden's sketches, by entry
     effect: RoundingEffect
-    tensors: list[TensorComparison]  # where the weights are an artifact's
 
     @property
     def is_finite(self) -> bool:
@@ -49,45 +45,41 @@ async def finite_run(prepared: Prepared, rounding: Rounding) -> RoundedRun | Non
     return run if run.is_finite else None
 
 
-async def rounded_run(prepared: Prepared, rounding: Rounding, environment: Environment | None = None) -> RoundedRun:
-    """Raises `NotMeasured`."""
+async def rounded_run(
+    prepared: Prepared, rounding: Rounding, environment: Environment | None = None, *, searches: bool | None = None
+) -> RoundedRun:
+    """By default the beams are searched again where only weights are rounded. Raises `NotMeasured`."""
     golden, environment = await prepared.recorded(), environment or base_environment()
-    path = cache.result("rounded", prepared.golden_digest, asdict(rounding), environment.identity)
+    searches = not rounding.computing if searches is None else searches
+    path = cache.result("rounded", prepared.golden_digest, asdict(rounding), environment.identity, searches)
     if isinstance(rounding, BackendsPrecision):
         path = prepared.reference.pool.folder / path.name  # the backend's code may change between runs
-    if not cache.has(path):
-        doing = "reading weights" if isinstance(rounding, AsArtifact) and not rounding.computing else "measuring noise"
-        job = partial(RunRounded, rounding=rounding)
-        await _on_the_reference(prepared, job, doing, environment, path, "rounded.safetensors")
+    doing = "measuring the kernels' noise" if rounding.computing else "running on rounded weights"
+    job = partial(RunRounded, rounding=rounding, searches=searches)
+    await on_the_reference(prepared, job, doing, environment, path, "rounded.safetensors")
     description, arrays = store.load(path, version=1)
     differences = np.split(arrays["differences"], np.cumsum([len(entry.target) for entry in golden.entries])[:-1])
     with np.errstate(all="ignore"):
         noise = measure_noise(differences, [entry.group for entry in golden.entries], arrays["overturned"].tolist())
         shifts = {entry.name: fold(moved) for entry, moved in zip(golden.entries, differences, strict=True)}
     effect = RoundingEffect(noise, shifts, [Beam(**beam) for beam in description["beams"]])
-    return RoundedRun(differences, effect, [TensorComparison(**tensor) for tensor in description["tensors"]])
+    return RoundedRun(differences, effect)
 
 
-async def compared_weights(prepared: Prepared, artifact: Artifact, environment: Environment) -> list[TensorComparison]:
-    """The weights link alone, with no run. Raises `NotMeasured`."""
-    path = cache.result("compared", prepared.golden_digest, stamp(artifact.files()), environment.identity)
-    if not cache.has(path):
-        job = partial(CompareWeights, artifact=artifact.address)
-        await _on_the_reference(prepared, job, "reading weights", environment, path)
-    return [TensorComparison(**tensor) for tensor in read_json(path)]
-
-
-async def _on_the_reference(
+async def on_the_reference(
     prepared: Prepared, job: Callable[..., Job[Any]], doing: str, environment: Environment, path: Path, file: str = ""
 ) -> None:
+    """Runs a job that takes the reference and its golden, unless `path` has its result. Raises `NotMeasured`."""
+    if cache.has(path):
+        return
     reference = prepared.reference
     try:
-        source, memory = await reference.folder(), (await reference.shape()).recording_bytes
+        made = job(path=str(await reference.folder()), golden=str(prepared.golden_file.path))
+        task = await reference.task_on_weights(made, doing)
     except HarnessError as error:
         raise NotMeasured("it takes the reference's weights, and they are not here", SkipCause.MACHINE) from error
-    task = reference.task(job(path=str(source), golden=str(prepared.golden_file.path)), doing)
-    task = replace(task, memory=memory, import_paths=reference.case.import_paths, environment=environment)
+    task = replace(task, import_paths=reference.case.import_paths, environment=environment)
     failure = await reference.cached(path, task, file)
     if failure and failure.kind is FailureKind.UNSUPPORTED:
         raise NotMeasured(failure.reason, SkipCause.ENGINE)
-    reference.raise_for(failure, "round")
+    reference.raise_for(failure, "run")

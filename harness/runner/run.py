@@ -16,10 +16,12 @@ from harness.report.superseding import UNFINISHED
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries
+from harness.runner.estimate import estimate
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, cells_of, check_selection
 from harness.runner.prepare import Prepared, prepare
 from harness.support.errors import HarnessError
+from harness.support.spelling import duration, size
 
 T = TypeVar("T")
 
@@ -68,6 +70,10 @@ class Run:
             self.note(note)
         if self._display:
             self._display.expect(len(cells))
+        if self._display and prepared.shape and prepared.shape.is_large and not (prepared.golden or run.case.static):
+            total = estimate(run.case, prepared.shape, plan, prepared.targets, self.pool.cluster)
+            expected = f"about {duration(total.seconds)} on this CPU, and {size(total.memory)} of memory"
+            self._display.note(f"{prepared.reference.label}: a first run takes {expected}.")
 
         def keep(result: CellResult) -> None:
             cells[rows[CellKey(result.variant, result.dtype, result.ranks)]] = result

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from harness.artifact import Artifact
 from harness.case.schema import Variant
@@ -37,6 +38,13 @@ class Target:
         """The memory and disk that making it takes."""
         return Needs()
 
+    def size(self, shape: Shape) -> int:
+        """The bytes of its own files."""
+        return self.needs(shape).disk
+
+    def is_made(self, reference: Reference, libraries: Libraries) -> bool:
+        return True
+
     def environment(self, libraries: Libraries) -> Environment:
         """The environment that makes the target, and whose transformers tokenizes for it."""
         return libraries.for_converting(self.variant)
@@ -64,6 +72,13 @@ class UsersArtifact(Target):
     def _artifact(self) -> Artifact:
         return self.variant.engine.open(Path(self.variant.path or ""), self.variant)
 
+    @property
+    def bytes(self) -> int:
+        return sum(file.stat().st_size for file in self._artifact.files() if file.is_file())
+
+    def size(self, shape: Shape) -> int:
+        return self.bytes
+
     def check(self, case: str, name: str) -> None:
         if not self._artifact.path.exists():
             raise HarnessError(f"{case}: there is no {self.variant.path}, which the variant {name!r} names.")
@@ -89,11 +104,9 @@ class Conversion(Target):
         return {f"{package}.{CONVERTER}": version, package: version, "transformers": held.get("transformers", "")}
 
     async def open(self, reference: Reference, libraries: Libraries) -> Artifact:
-        source, environment, files = await reference.folder(), self.environment(libraries), self._files(reference)
-        options = self.variant.convert | {key: str(file) for key, file in files.items()}
-        job = Convert(converter=self._converter.function, path=str(source), options=options)
-        how = [job.converter, options, stamp(files.values()), environment.identity]
-        path = cache.result("conversions", reference.fingerprint, how)
+        source, environment = await reference.folder(), self.environment(libraries)
+        job = Convert(converter=self._converter.function, path=str(source), options=self._options(reference))
+        path = self._path(reference, libraries)
         memory = self.needs(await reference.shape()).host
         task = replace(reference.task(job, "converting"), environment=environment, memory=memory)
         if failure := await reference.cached(path, task, "model"):
@@ -101,6 +114,17 @@ class Conversion(Target):
         if path not in self._opened:
             self._opened[path] = self.variant.engine.open(path, self.variant)
         return self._opened[path]
+
+    def is_made(self, reference: Reference, libraries: Libraries) -> bool:
+        return self._path(reference, libraries).exists()
+
+    def _path(self, reference: Reference, libraries: Libraries) -> Path:
+        files, identity = stamp(self._files(reference).values()), self.environment(libraries).identity
+        how = [self._converter.function, self._options(reference), files, identity]
+        return cache.result("conversions", reference.fingerprint, how)
+
+    def _options(self, reference: Reference) -> dict[str, Any]:
+        return self.variant.convert | {key: str(file) for key, file in self._files(reference).items()}
 
     def _files(self, reference: Reference) -> dict[str, Path]:
         """The files that the `convert` table names."""

@@ -21,6 +21,7 @@ STORAGES = ("float32", "float16", "bfloat16", "int8", "float16+int8", "bfloat16+
 PLUS_ONE = "plus one"  # a form: the norm's weight is centred on 1, and no longer on 0
 PROJECTIONS = 8
 MODULUS = 1 << 32
+_MOST_SIGNS = 1 << 18  # a row that is a whole expert takes the same ones again
 
 Checksums = NDArray[np.uint64]
 
@@ -70,7 +71,8 @@ def project_rows(values: Floats) -> Floats:
     """For each row, its signed sums and, last, its sum of squares."""
     rows = values.reshape(len(values), -1)
     squares = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
-    return np.column_stack([rows @ _signs("columns", rows.shape[1]), squares])
+    pieces = np.split(rows, range(_MOST_SIGNS, rows.shape[1], _MOST_SIGNS), axis=1)
+    return np.column_stack([sum(piece @ _signs("columns", piece.shape[1]) for piece in pieces), squares])
 
 
 def summary_of(projected: Floats) -> tuple[float, Floats]:

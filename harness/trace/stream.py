@@ -1,4 +1,4 @@
-"""Seeded numbers that never change: SHAKE-256 of a name, and integer arithmetic.
+"""Seeded numbers that never change: SHAKE of a name, and integer arithmetic.
 
 numpy and torch promise no stable stream across releases, and goldens depend on these values.
 """
@@ -15,6 +15,10 @@ _BLOCK = 1 << 20
 def integers(name: str, count: int, below: int) -> NDArray[np.int64]:
     words = np.frombuffer(hashlib.shake_256(name.encode()).digest(4 * count), "<u4")
     return words.astype(np.int64) % below
+
+
+def words(name: str, count: int) -> NDArray[np.uint16]:
+    return np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * count), "<u2")
 
 
 def signs(name: str, count: int) -> NDArray[np.float64]:

@@ -6,7 +6,7 @@ A tensor that is in the wrong place in every layer is paired all the same. It pa
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -14,15 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from harness.support.blocks import row_blocks
 from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.measures import compare_by_value
-from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
+from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource, by_share_done, spread_rows
 from harness.weights.types import TensorType
 from harness.weights.unpaired import kind_of, sort_unpaired
 
-_SAMPLED_ROWS = 16
+_SAMPLED_ROWS, _SAMPLED_WIDTH = 16, 1 << 16
 _ALIKE = 0.6  # a cosine: one bit a weight keeps 0.8, and an unrelated matrix has 0
 
 
@@ -43,11 +44,10 @@ class PairedSource(WeightSource):
         stand_ins = {x.name: _with_noise(self._reference[x.name], x.bound) for x in unread}
         return stand_ins | {name: copies[0] for name, copies in self._copies.items() if copies}
 
-    def comparisons(self) -> Iterator[TensorComparison]:
+    def comparisons(self, share_done: Callable[[float], None] = lambda _: None) -> Iterator[TensorComparison]:
         misplaced = self._unlike_other_layers()
-        for name, copies in self._copies.items():
-            expected = np.ascontiguousarray(self._reference[name].read(EVERY_ROW))
-            for copy in copies:
+        for expected in by_share_done(self._reference.values(), share_done):
+            for copy in self._copies[name := expected.name]:
                 compared = compare_by_value(name, copy, expected, self._config)
                 yield replace(compared, misplaced_as=misplaced.get(name, ""))
         yield from self._unpaired
@@ -69,7 +69,7 @@ class PairedSource(WeightSource):
     def _unpaired(self) -> list[TensorComparison]:
         misplaced, lost = [], []
         for name, wanted in self._reference.items():
-            if self._copies[name] or not wanted.read(EVERY_ROW).any():  # converters drop a bias of zeros
+            if self._copies[name] or _is_zero(wanted):  # converters drop a bias of zeros
                 continue
             tensor = TensorComparison(name=name, rows=wanted.rows, width=wanted.width)
             if found := self._in_another_layer(wanted):
@@ -92,14 +92,11 @@ class PairedSource(WeightSource):
 
 def _copies(wanted: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:
     """The nearest candidate in each of the artifact's files and those that tie with it, the nearest of all first."""
-    rows = np.arange(wanted.rows)
-    if wanted.width:
-        rows = np.unique(np.linspace(0, wanted.rows - 1, _SAMPLED_ROWS).astype(int))
-    else:
+    if not wanted.width:
         candidates = [each for candidate in candidates for each in (candidate, _less_one(candidate))]
-    expected, ranked = wanted.read(rows).ravel().astype(np.float64), []
+    expected, ranked = _sample(wanted), []
     for candidate in candidates:
-        values = np.nan_to_num(candidate.read(rows).ravel().astype(np.float64), posinf=0, neginf=0)
+        values = np.nan_to_num(_sample(candidate), posinf=0, neginf=0)
         distance = float(np.linalg.norm(values - expected))
         if distance == 0 or values @ expected > _ALIKE * np.linalg.norm(values) * np.linalg.norm(expected):
             ranked.append(((candidate.is_lookup != wanted.is_lookup, distance), candidate))
@@ -114,10 +111,22 @@ def _copies(wanted: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:
     return list(copies.values())
 
 
+def _sample(tensor: Tensor) -> Floats:
+    rows = spread_rows(tensor.rows, _SAMPLED_ROWS if tensor.width else tensor.rows)
+    if tensor.width <= _SAMPLED_WIDTH:
+        return tensor.read(rows).ravel().astype(np.float64)
+    step = tensor.width // _SAMPLED_WIDTH | 1  # a row is a whole expert
+    return np.concatenate([tensor.read(row)[0, ::step].astype(np.float64) for row in rows[:, None]])
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return not any(tensor.read(rows).any() for rows in row_blocks(tensor.rows, tensor.width, _SAMPLED_WIDTH))
+
+
 def _with_noise(tensor: Tensor, share: float) -> Tensor:
     def read(rows: Rows) -> Floats:
         values = tensor.read(rows)
-        noise = np.random.default_rng(zlib.crc32(tensor.name.encode())).standard_normal(values.shape, np.float32)
+        noise = np.random.default_rng(zlib.crc32(values.tobytes())).standard_normal(values.shape, np.float32)
         return np.asarray(values + noise * np.float32(share) * np.sqrt(np.mean(values**2)))
 
     return replace(tensor, read=read)

@@ -1,9 +1,12 @@
 """Named tensors, read a block of rows at a time: a checkpoint's, a rounding of those, or an artifact's."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from harness.trace.checksums import Checksums
 from harness.trace.sketch import Floats, Ids
@@ -39,6 +42,19 @@ class Tensor:
         return self.rows * (self.width or 1)
 
 
+def spread_rows(rows: int, count: int) -> Ids:
+    """Up to `count` of that many rows, evenly spread, and at least one."""
+    return np.unique(np.linspace(0, rows - 1, min(max(count, 1), rows)).astype(int))
+
+
+def by_share_done(tensors: Collection[Tensor], share_done: Callable[[float], None]) -> Iterator[Tensor]:
+    """Yields the tensors, and after each tells the share of all their values that is done."""
+    total = sum(tensor.size for tensor in tensors) or 1
+    for tensor, done in zip(tensors, accumulate(tensor.size for tensor in tensors), strict=True):
+        yield tensor
+        share_done(done / total)
+
+
 class WeightSource:
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -72,4 +88,11 @@ class RoundedSource(WeightSource):
 
 
 def _rounded(tensor: Tensor, kind: TensorType) -> Tensor:
-    return replace(tensor, type=kind, read=lambda rows: kind.rounded(tensor.read(rows)))
+    if kind.by_rows:
+        return replace(tensor, type=kind, read=lambda rows: kind.rounded(tensor.read(rows)))
+    return replace(tensor, type=kind, read=lambda rows: _rounded_whole(tensor, kind)[rows])
+
+
+@lru_cache(1)
+def _rounded_whole(tensor: Tensor, kind: TensorType) -> Floats:
+    return kind.rounded(tensor.read(EVERY_ROW))

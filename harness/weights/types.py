@@ -24,6 +24,7 @@ class TensorType:
     name: str
     bound: float  # the most that rounding moves a tensor, as a share of its norm
     deterministic = True  # every tool rounds to it alike, so any changed row is a fault
+    by_rows = False  # any block of rows can be rounded and tested by itself
     block = 0  # how many weights share their scales, where that is less than a row
     has_white_error = False  # its quantizer's error has no pattern, once rows and columns are scaled
     # What the engine's kernels do to whatever is multiplied by a tensor of this type.
@@ -37,8 +38,11 @@ class TensorType:
         """The rows of `values` that its quantizer would not make of `expected`. None where that cannot be told."""
         return rows_where(values != self.rounded(expected))
 
-    def rows_off_the_grid(self, expected: Floats, values: Floats) -> list[int] | None:
-        """The rows with a weight that is not the nearest that its own scales allow. None where that cannot be told."""
+    def rows_off_the_grid(self, expected: Floats, values: Floats, first_row: int) -> list[int] | None:
+        """The rows with a weight that is not the nearest that its own scales allow. None where that cannot be told.
+
+        The arrays hold the tensor's rows from `first_row` on.
+        """
         return None
 
     def rows_out_of_order(self, expected: Floats, values: Floats) -> list[int]:
@@ -48,6 +52,8 @@ class TensorType:
 
 class BuiltInType(TensorType):
     """A type that goldens have checksums for."""
+
+    by_rows = True
 
     def encoded(self, rows: Floats) -> Encoded:
         raise NotImplementedError

@@ -75,6 +75,7 @@ class Seed(Job[None]):
     config: Config
     miniature: bool
     seed: int
+    recipe: int = 1
     start: int | None = None
 
 
@@ -97,7 +98,7 @@ class RecordGolden(Job[None]):
     inputs: RecordingInputs
     provenance: Provenance  # the worker adds its versions and its device
     every_noise: bool  # or only float32's
-    host_memory: int | None  # given where the weights may not fit, and have to be spread or offloaded
+    checksums: bool = True  # of the weights
     static: bool = False  # the model is not run, so the golden has only what its files say
 
 
@@ -163,6 +164,7 @@ class RunRounded(Job[None]):
     path: str
     golden: str
     rounding: Rounding
+    searches: bool  # whether the beams are searched again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +178,15 @@ class FindHead(Job[None]):
 class ReadDeclared(Job[Declared]):
     module = "declared"
     path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddChecksums(Job[None]):
+    """Writes the golden again, with its record of the weights."""
+
+    module = "checksums"
+    path: str
+    golden: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,6 +229,8 @@ class Measured:
 class RunProbes(Job[Measured]):
     module = "cell"
     loading: Loading
+    only: tuple[str, ...] = ()  # by default, every probe
+    saves_time: bool = False  # it leaves out the requests that cost most and show least
 
 
 @dataclass(frozen=True, kw_only=True)

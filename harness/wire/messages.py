@@ -23,6 +23,7 @@ class Job(Generic[R_co]):
     module: ClassVar[str]  # of harness.worker.jobs; its `run` does the work
     keeps_threads: ClassVar[bool] = False  # it takes its planned threads, however busy the machine is
     remote_code: bool = False  # whether a model's own code may run
+    streamed: bool = False  # whether the reference's matrices stay in their files
 
 
 @dataclass(frozen=True, kw_only=True)

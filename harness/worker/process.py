@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from harness.support import trust
+from harness.support import blocks, trust
 from harness.wire import messages
 from harness.wire.failures import describe_error, kind_of
 from harness.wire.messages import Failure, Result
@@ -36,7 +36,7 @@ def main(folder: Path) -> NoReturn:
     if not job.keeps_threads:
         context = replace(context, threads=threads.usable(context.threads))
     os.environ.update(context.env)
-    trust.remote_code = job.remote_code
+    trust.remote_code, blocks.threads = job.remote_code, context.threads
     sys.path.extend(assignment.import_paths)
     context.progress("starting")
     value = failure = None

@@ -26,6 +26,23 @@ def edited_checkpoint(source, destination, *, weights=None, config=None):
     return destination
 
 
+def with_experts_apart(seeded, destination):
+    """A seeded mixture with a tensor for each expert's matrix, as checkpoints are published."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(seeded, destination, ignore=shutil.ignore_patterns("model*"))
+    tensors = {}
+    for name, tensor in (pair for file in seeded.glob("*.safetensors") for pair in load_file(file).items()):
+        stem, _, kind = name.partition(".experts.")
+        parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(kind)
+        for number, expert in enumerate(tensor) if parts else ():
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                tensors[f"{stem}.experts.{number}.{part}.weight"] = matrix.clone()
+        tensors |= {} if parts else {name: tensor}
+    save_file(tensors, destination / "model.safetensors", metadata={"format": "pt"})
+    return destination
+
+
 def with_a_real_tokenizer(seeded, destination):
     """A seeded decoder of 49,152 tokens, as a chat model with SmolLM2's tokenizer and template."""
     small = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")

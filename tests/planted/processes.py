@@ -31,6 +31,12 @@ class Accident(Transformers):
         return self.task.logits(requests, mode)
 
 
+class TakesTwoGiB(Transformers):
+    def __init__(self, load):
+        self.held = [time.sleep(0.05) or torch.ones(1 << 24) for _ in range(32)]
+        super().__init__(load)
+
+
 class Killed(Accident):
     def happen(self):
         os.kill(os.getpid(), signal.SIGKILL)

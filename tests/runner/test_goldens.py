@@ -226,22 +226,3 @@ def test_a_generation_config_that_samples_raises_no_alarm(run, folders, tmp_path
     )
     assert report.exit_status == 0
     assert "several end tokens" in report.cells[0].notes[0]
-
-
-def test_a_reference_too_large_for_memory_is_recorded_offloaded(run, pool, monkeypatch, tmp_path, golden):
-    from harness.runner import goldens
-    from harness.wire.shape import Shape
-
-    monkeypatch.setattr(Shape, "recording_bytes", 1 << 50)
-    monkeypatch.setattr(goldens, "_OFFLOAD_SHARE", 300_000 / pool.cluster.hosts[0].memory)
-    assert (
-        run(
-            LLAMA | {"attention_bias": False},
-            {"x": CT2 | {"dtypes": ["float32", "int8"]}},
-            goldens=tmp_path / "goldens",
-        ).exit_status
-        == 0
-    )
-    offloaded = load_golden(next((tmp_path / "goldens").iterdir()))
-    for name, noise in golden.noise.items():
-        assert offloaded.noise[name].by_sequence[:, 0].mean() == pytest.approx(noise.by_sequence[:, 0].mean(), rel=0.2)

@@ -8,6 +8,7 @@ from harness.weights.judge import judge_weights
 from harness.weights.measures import compare_by_value
 from harness.weights.source import Tensor
 from harness.weights.types import BUILT_IN
+from tests.helpers import tensor_of
 
 # As MXFP4 leaves a matrix with outliers.
 CLIPPED = TensorComparison(
@@ -27,9 +28,19 @@ def test_a_slope_counts_unless_the_quantizer_makes_the_same_tensor_again(changed
 def test_each_built_in_type_passes_its_own_rounding_and_no_changed_row(kind):
     def judged(rows):
         stored = Tensor(name="w", shape=rows.shape, type=kind, read=kind.rounded(rows).__getitem__)
-        return judge_weights([compare_by_value("w", stored, ROWS)])
+        return judge_weights([compare_by_value("w", stored, tensor_of(ROWS))])
 
     nudged = ROWS.copy()
     nudged[5, 9] += 0.002
     assert judged(ROWS).verdict == "pass"
     assert judged(nudged).reason.endswith("w has one wrong row, number 5")
+
+
+@pytest.mark.parametrize("stretch", [96, 1000, 1 << 21])
+def test_a_tensor_is_judged_alike_in_stretches_of_any_size(monkeypatch, stretch):
+    monkeypatch.setattr("harness.weights.measures._STRETCH", stretch)
+    kind, nudged = BUILT_IN["int8"], ROWS.copy()
+    nudged[41, 9] += 0.002
+    compared = compare_by_value("w", tensor_of(kind.rounded(nudged), kind), tensor_of(ROWS))
+    assert (compared.changed_rows, compared.first_changed_row) == (1, 41)
+    assert compared.error == pytest.approx(np.linalg.norm(kind.rounded(nudged) - ROWS) / np.linalg.norm(ROWS), 1e-5)

@@ -23,7 +23,7 @@ inputs = RecordingInputs(prompts=["a b"], max_new_tokens=2, long_cap=128, seeded
 provenance = Provenance(model="", revision=None, fingerprint={}, versions={}, device="cpu")
 for path in sys.argv[1:]:  # the first pays for the imports
     with memory.anonymous_growth() as peak:
-        job = RecordGolden(path=path, inputs=inputs, provenance=provenance, every_noise=True, host_memory=None)
+        job = RecordGolden(path=path, inputs=inputs, provenance=provenance, every_noise=True)
         record.run(context, job)
 print(peak.bytes)
 """

@@ -12,6 +12,7 @@ from packaging.version import Version
 
 from harness.engine import Converter, Engine, EngineOptions, Installation, UsualVariant
 from harness.engines.ctranslate2.artifact import ConvertedFolder
+from harness.engines.ctranslate2.cutting import cut_down
 from harness.engines.ctranslate2.sharding import TensorParallel
 from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 
@@ -63,6 +64,7 @@ class CTranslate2Engine(Engine):
     backend = "harness.engines.ctranslate2.backend:CTranslate2"
     explainer = "harness.engines.ctranslate2.explainer:CTranslate2Explainer"
     converter = CTranslate2Converter()
+    cutter = staticmethod(cut_down)
     sharding = TensorParallel()
     installation = CTranslate2Installation("ctranslate2")
     usual = UsualVariant("ct2", ("float32", "float16", "int8"))

@@ -43,6 +43,7 @@ class Folder:
     tensors: dict[str, FolderTensor]
     config: dict[str, Any]
     binary_version: int
+    aliases: dict[str, str]  # other names of its tensors
 
     @property
     def task(self) -> str:
@@ -119,13 +120,13 @@ def read_folder(path: Path) -> Folder:
     refuse_impostor(weights)
     try:
         with weights.open("rb") as file:
-            version, spec, tensors = _read_index(file)
+            version, spec, tensors, aliases = _read_index(file)
     except (struct.error, ValueError, LookupError) as error:
         raise HarnessError(f"{weights} is cut short or damaged. Copy it again, or convert the model again.") from error
     config = read_json(path / "config.json") if (path / "config.json").exists() else {}
     if not isinstance(config, dict):
         raise HarnessError(f"{path / 'config.json'} is not a JSON object. Copy it again, or convert the model again.")
-    return Folder(path, spec, tensors, config, version)
+    return Folder(path, spec, tensors, config, version, aliases)
 
 
 def with_config(folder: Folder, changes: Mapping[str, Any], destination: Path) -> Path:
@@ -154,7 +155,7 @@ def without_added_tokens(folder: Folder) -> Iterator[Path]:
         yield path
 
 
-def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, FolderTensor]]:
+def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, FolderTensor], dict[str, str]]:
     def number(code: str) -> int:
         return int(struct.unpack(code, file.read(struct.calcsize(code)))[0])
 
@@ -172,6 +173,4 @@ def _read_index(file: BinaryIO) -> tuple[int, str, dict[str, FolderTensor]]:
         dtype, size = (_DTYPES[code], count) if version >= 4 else (_DTYPES_BY_SIZE[code], code * count)
         tensors[name] = FolderTensor(shape, dtype, file.tell(), size)
         file.seek(size, 1)
-    if version >= 3:
-        number("<I")  # the count of aliases follows the last tensor, unless the file was cut
-    return version, spec, tensors
+    return version, spec, tensors, {text(): text() for _ in range(number("<I") if version >= 3 else 0)}

@@ -33,15 +33,9 @@ class LlamaCpp:
         if load.dtype not in ("float32", self._file.production_dtype):
             raise Unsupported(f"llama.cpp computes this file in {self._file.production_dtype}, and not {load.dtype}")
         settings = read_settings(dict(load.options) | (EXACT if self._exact else {}))
-        threads, path = settings.threads or load.threads, self._file.parts[0]
-        if widened := self._exact and self._file.stored != ["float32"]:
-            # Against any other type of weight, ggml rounds the activations.
-            path = Path(f"{load.rendezvous or 'model'}.float32.gguf")
-            binding.quantize(self._file.parts[0], path, gguf.LlamaFileType.ALL_F32, threads)
+        threads, self._repacks = settings.threads or load.threads, settings.repack
         on_gpu = load.device == "cuda" and not self._exact  # its CUDA kernels use TF32 and half precision
-        self._model = LlamaModel(path, gpu_layers=_ALL_LAYERS if on_gpu else 0)
-        if widened:
-            path.unlink()
+        self._model = LlamaModel(self._file.parts[0], gpu_layers=_ALL_LAYERS if on_gpu else 0, repack=settings.repack)
         types = [gguf.GGMLQuantizationType[x.upper()] for x in (settings.cache_type_k, settings.cache_type_v)]
         flash = -1 if settings.flash_attention is None else settings.flash_attention
         self._settings = [MOST_ROWS, settings.batch_size or 0, threads, *types, flash, self._exact]
@@ -57,6 +51,8 @@ class LlamaCpp:
         notes = []
         if self._exact and self._load.device == "cuda":
             notes.append("In float32, llama.cpp ran on the CPU: its GPU kernels are not exact.")
+        if not self._exact and not self._repacks:
+            notes.append("The weights were not repacked, as with --no-repack, so the kernels for that were not run.")
         loaded = Loaded(
             computed="int8_float32" if self._load.dtype == "int8" else self._load.dtype,
             stored=self._file.stored,

@@ -1,10 +1,10 @@
 /* The calls of llama.h that take its parameter structs, whose layout changes from build to build.
  * This file is compiled against each build's own header, and Python calls the rest directly. */
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "exact.c"
 #include "llama.h"
 
 static char errors[1024];
@@ -23,63 +23,25 @@ void harness_start(const char *libraries) {
     llama_backend_init();
 }
 
-struct llama_model *harness_load(const char *path, int vocabulary_only, int gpu_layers) {
+struct llama_model *harness_load(const char *path, int vocabulary_only, int gpu_layers, int repack) {
     static ggml_backend_dev_t no_devices[] = {NULL};
     struct llama_model_params params = llama_model_default_params();
     params.vocab_only = vocabulary_only;
     params.n_gpu_layers = gpu_layers;
     if (!gpu_layers) params.devices = no_devices;
-    return llama_model_load_from_file(path, params);
-}
-
-/* ggml's GELU is a float16 table, which alone moves logits by 1e-3. In exact settings it is computed again:
- * by tanh, as the table is, but by erf for an encoder, whose references have that where ggml has only the table. */
-struct gelu_state {
-    int steps, seen, by_erf;
-    float *input;
-};
-
-static int is_gelu(const struct ggml_tensor *node) {
-#ifdef HAS_GLU
-    if (node->op == GGML_OP_GLU) return ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU && node->src[1];
+#ifdef HAS_EXTRA_BUFTS
+    params.use_extra_bufts = repack;
+#else
+    static struct llama_model_tensor_buft_override as_in_the_file[2] = {{".*"}};
+    as_in_the_file[0].buft = ggml_backend_cpu_buffer_type();
+    if (!repack && !gpu_layers) params.tensor_buft_overrides = as_in_the_file;
 #endif
-    return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU;
-}
-
-static float *row_of(const struct ggml_tensor *tensor, int64_t row) {
-    int64_t second = row % tensor->ne[1], third = row / tensor->ne[1];
-    return (float *)((char *)tensor->data + second * tensor->nb[1] + third * tensor->nb[2]);
-}
-
-static bool exact_gelu(struct ggml_tensor *node, bool before, void *data) {
-    struct gelu_state *state = data;
-    /* Asking to see every node makes each question come just before its node, which may overwrite its input. */
-    if (!is_gelu(node) || node->type != GGML_TYPE_F32) return !before || state->seen || !state->steps;
-    int64_t width = node->ne[0], rows = ggml_nrows(node);
-    if (before) {
-        state->seen = 1;
-        state->input = realloc(state->input, sizeof(float) * (width * rows + 1));
-    }
-    for (int64_t row = 0; row < rows; row++) {
-        float *kept = state->input + row * width;
-        if (!before) {
-            memcpy(row_of(node, row), kept, sizeof(float) * width);
-            continue;
-        }
-        const float *input = row_of(node->src[0], row), *gate = node->src[1] ? row_of(node->src[1], row) : NULL;
-        for (int64_t i = 0; i < width; i++) {
-            double x = input[i];
-            double share = state->by_erf ? (1 + erf(x * M_SQRT1_2)) / 2
-                                         : 1 / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)));
-            kept[i] = x * share * (gate ? gate[i] : 1);
-        }
-    }
-    return true;
+    return llama_model_load_from_file(path, params);
 }
 
 struct session {
     struct llama_context *context;
-    struct gelu_state gelu;
+    struct exact exact;
     int width, pooling;
 };
 
@@ -105,13 +67,14 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
     if (flash_attention >= 0) params.flash_attn = flash_attention;
 #endif
     if (exact) {
-        params.cb_eval = exact_gelu;
-        params.cb_eval_user_data = &session->gelu;
+        session->exact.threads = threads;
+        params.cb_eval = compute_exactly;
+        params.cb_eval_user_data = &session->exact;
     }
     session->pooling = pooling;
     session->width = llama_vocab_n_tokens(llama_model_get_vocab(model));
     if (pooling != GENERATING) {
-        params.embeddings = session->gelu.by_erf = true;
+        params.embeddings = session->exact.by_erf = true;
         params.pooling_type = pooling;
         params.n_ubatch = tokens; /* an encoder sees a whole text at once */
         session->width = llama_model_n_embd(model);
@@ -123,7 +86,7 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
 
 void harness_close(struct session *session) {
     llama_free(session->context);
-    free(session->gelu.input);
+    free(session->exact.gelu);
     free(session);
 }
 
@@ -154,7 +117,7 @@ int harness_decode(struct session *session, int count, const int32_t (*items)[4]
         memcpy(outputs, output_of(session, i, items[i][2]), sizeof(float) * session->width);
         outputs += session->width;
     }
-    session->gelu.steps++;
+    session->exact.steps++;
     llama_batch_free(batch);
     return status;
 }
@@ -163,6 +126,5 @@ int harness_quantize(const char *source, const char *destination, int file_type,
     struct llama_model_quantize_params params = llama_model_quantize_default_params();
     params.ftype = file_type;
     params.nthread = threads;
-    params.allow_requantize = true;
     return llama_model_quantize(source, destination, &params);
 }

@@ -23,7 +23,7 @@ GENERATING, POOLED, UNPOOLED = -2, -1, 0
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_errors": (c_char_p,),
     "harness_start": (None, c_char_p),
-    "harness_load": (c_void_p, c_char_p, c_int, c_int),
+    "harness_load": (c_void_p, c_char_p, c_int, c_int, c_int),
     "harness_open": (c_void_p, c_void_p, *[c_int] * 9),
     "harness_close": (None, c_void_p),
     "harness_forget": (None, c_void_p),
@@ -82,8 +82,8 @@ def quantize(source: Path, destination: Path, file_type: int, threads: int) -> N
 
 
 class LlamaModel:
-    def __init__(self, path: Path, *, vocabulary_only: bool = False, gpu_layers: int = 0) -> None:
-        self.pointer = library().harness_load(os.fsencode(path), vocabulary_only, gpu_layers)
+    def __init__(self, path: Path, *, vocabulary_only: bool = False, gpu_layers: int = 0, repack: bool = True) -> None:
+        self.pointer = library().harness_load(os.fsencode(path), vocabulary_only, gpu_layers, repack)
         if not self.pointer:
             raise failure("load the model")
         self._vocabulary = library().llama_model_get_vocab(self.pointer)

@@ -1,11 +1,14 @@
 """Finds a build of llama.cpp, and compiles the binding against it."""
 
+import functools
 import importlib.metadata
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +25,7 @@ _SCRIPT = "convert_hf_to_gguf.py"
 _LIBRARIES = ("lib", "lib64", "build/bin", "bin", "llama_cpp/lib")
 _HEADERS = ("include", "ggml/include", "../include", "../ggml/include")
 _FEATURES = {"HAS_GLU": "GGML_GLU_OP_GEGLU", "HAS_KV_UNIFIED": "kv_unified", "HAS_FLASH_ATTN_TYPE": "flash_attn_type"}
+_FEATURES |= {"HAS_EXTRA_BUFTS": "use_extra_bufts"}
 
 
 @dataclass(frozen=True)
@@ -54,15 +58,25 @@ def find_build(named: str | None) -> Build:
     return Build(root, libraries, headers, version or _number(root))
 
 
+@functools.cache
+def repacks(libraries: Path) -> bool:
+    """On x86 that takes AVX2, which some builds lack. Another process asks, as the library brings its own OpenMP."""
+    if platform.machine() != "x86_64" or not (library := libraries / "libggml-cpu.so").exists():
+        return True
+    script = "import ctypes, sys; sys.exit(not ctypes.CDLL(sys.argv[1]).ggml_cpu_has_avx2())"
+    return not subprocess.run([sys.executable, "-ISc", script, library], capture_output=True).returncode
+
+
 def compile_binding(build: Build) -> Path:
     headers = [file for folder in build.headers for name in ("llama.h", "ggml.h") if (file := folder / name).exists()]
     text = "".join(header.read_text(errors="replace") for header in headers)
-    flags = ["-O2", "-shared", "-fPIC", "-fexceptions", *(f"-I{folder}" for folder in build.headers)]
+    flags = ["-O3", "-pthread", "-shared", "-fPIC", "-fexceptions", *(f"-I{folder}" for folder in build.headers)]
     flags += [f"-D{name}" for name, sign in _FEATURES.items() if sign in text]
     flags += [f"-L{build.libraries}", "-Xlinker", f"-rpath={build.libraries}"]
     flags += ["-lllama", "-lggml", "-lggml-base", "-lm"]
+    source = Path(__file__).with_name("binding.c")
     try:
-        return compiler.library(Path(__file__).with_name("binding.c"), flags, stamp(headers) + build.stamp)
+        return compiler.library(source, flags, stamp([*headers, source.with_name("exact.c")]) + build.stamp)
     except compiler.CannotCompile as error:
         raise HarnessError(
             f"The binding to llama.cpp in {build.root} cannot be compiled ({error}). It takes gcc or CC, "

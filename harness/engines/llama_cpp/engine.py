@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from harness.artifact import Artifact
 from harness.engine import Converter, Engine, EngineOptions, Installation, OneProcess, UsualVariant
 from harness.engines.llama_cpp import binding, builds
-from harness.engines.llama_cpp.file import MAGIC
+from harness.engines.llama_cpp.file import MAGIC, GgufTensor, read_gguf
 from harness.engines.llama_cpp.settings import read_settings
 from harness.install.environment import Environment
 from harness.install.index import Index
@@ -21,6 +22,9 @@ from harness.support.spelling import extra_command
 from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 
 _STORED_FOR = {"int8": "Q8_0", "bfloat16": "BF16", "float16": "F16"}
+_REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")  # with AVX2
+_COPIES_OF_LOGITS = 3  # the graph's, the context's and ours
+_CACHED_TOKENS = 1024  # over the contexts of the concurrent probe
 _FIRST_VARIANT = """\
 # A GGUF file on llama.cpp. float32 checks the graph exactly, and int8 the kernels that you run.
 # [variants.gguf]
@@ -101,13 +105,30 @@ class LlamaCppEngine(Engine):
             raise ValueError(f"llama.cpp's `convert` takes only `quantization`, and not {min(unknown)!r}")
 
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
-        weights = shape.parameters * bytes_of(dtype)
-        if device == "cuda" and dtype != "float32":
-            return Needs(LIGHT_PROCESS + CUDA_CONTEXT, CUDA_CONTEXT + weights)
-        return Needs(LIGHT_PROCESS + weights, disk=weights if dtype == "float32" else 0)
+        """The file is mapped, and takes no memory but for what is repacked."""
+        working = LIGHT_PROCESS + _COPIES_OF_LOGITS * shape.logits_bytes + _CACHED_TOKENS * shape.cache_bytes_a_token
+        if dtype == "float32":
+            return Needs(working)
+        weights = repacked = shape.parameters * bytes_of(dtype)
+        if options.path and Path(options.path).exists():
+            tensors = read_gguf(Path(options.path)).tensors.values()
+            weights, repacked = sum(x.size for x in tensors), sum(x.size for x in tensors if _is_repacked(x))
+        if device == "cuda":
+            return Needs(working + CUDA_CONTEXT, CUDA_CONTEXT + weights)
+        repacks = dtype == "int8" and read_settings(options.load).repack and not self.installation.lacks(options)
+        repacks = repacks and builds.repacks(_build_for(options, Environment()).libraries)
+        return Needs(working + (repacked if repacks else 0))
+
+    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+        return {} if "repack" in options.load else {"repack": False}
 
     def first_variant(self, shape: Shape) -> str:
         return _FIRST_VARIANT if shape.task in self.tasks else ""
+
+
+def _is_repacked(tensor: GgufTensor) -> bool:
+    kinds = _REPACKED if platform.machine() == "x86_64" else (tensor.type,)
+    return tensor.type in kinds and tensor.name != "token_embd.weight"
 
 
 def _build_for(options: EngineOptions, base: Environment) -> builds.Build:

@@ -23,19 +23,20 @@ _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GgufTensor:
     name: str
     type: str  # as ggml names it
     shape: tuple[int, ...]  # in numpy's order
-    path: Path
-    offset: int
-    size: int
+    mapped: NDArray[np.uint8]
+
+    @property
+    def size(self) -> int:
+        return self.mapped.size
 
     def content(self) -> NDArray[np.uint8]:
         """The bytes of each row."""
-        rows = math.prod(self.shape[:-1])
-        return np.memmap(self.path, np.uint8, "r", self.offset, (rows, self.size // rows))
+        return self.mapped.reshape(math.prod(self.shape[:-1]), -1)
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,8 @@ def _header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:
             size = math.prod(axes) // block * block_bytes
             if not 0 < size <= len(cursor.content) - start - offset:
                 raise ValueError("a tensor ends past the file's end")
-            tensors.append(GgufTensor(name, kind, tuple(reversed(axes)), path, start + offset, size))
+            mapped = np.frombuffer(cursor.content, np.uint8, size, start + offset)
+            tensors.append(GgufTensor(name, kind, tuple(reversed(axes)), mapped))
     except (struct.error, ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise HarnessError(f"{path} is cut short or damaged. Copy it again, or convert the model again.") from error
     return metadata, tensors

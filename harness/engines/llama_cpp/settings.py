@@ -18,9 +18,10 @@ class LlamaSettings:
     flash_attention: bool | None = None
     batch_size: int | None = None  # llama.cpp's --ubatch-size
     threads: int | None = None
+    repack: bool = True  # a copy of the weights, in the order that the CPU's kernels like
 
 
-EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attention": False}
+EXACT = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attention": False, "repack": False}
 
 
 def read_settings(table: Mapping[str, Any]) -> LlamaSettings:
@@ -31,8 +32,8 @@ def read_settings(table: Mapping[str, Any]) -> LlamaSettings:
             raise ValueError(f"llama.cpp has no load option {key!r}. {nearest(key, known)}")
         if key.startswith("cache_type") and value not in CACHE_TYPES:
             raise ValueError(f"`{key}` is {value!r}. Choose from: {', '.join(CACHE_TYPES)}")
-        if key == "flash_attention" and not isinstance(value, bool):
-            raise ValueError("`flash_attention` is true or false")
+        if key in ("flash_attention", "repack") and not isinstance(value, bool):
+            raise ValueError(f"`{key}` is true or false")
         if key in ("batch_size", "threads") and (type(value) is not int or value < 1):
             raise ValueError(f"`{key}` is a whole number, 1 or more")
     settings = LlamaSettings(**table)

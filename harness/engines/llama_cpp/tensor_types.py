@@ -12,6 +12,7 @@ from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.trace.sketch import Floats
 from harness.weights.rounding_tests import RUN, off_the_nearest_step, out_of_order
+from harness.weights.source import spread_rows
 from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, rows_where
 
 # As a share of a tensor's norm, by the start of the type's name. docs/figures.md has what sound tensors reach.
@@ -32,6 +33,7 @@ _CACHED_VALUES = 1 << 17  # worked on at once, so that they stay in the CPU's ca
 
 
 class GgmlType(TensorType):
+    by_rows = True
     content: Callable[[slice], np.ndarray] | None = None  # gives the bytes of a stored tensor's rows
 
     def __init__(self, kind: str, *, calibrated: bool = False, mixed: bool = False) -> None:
@@ -63,7 +65,7 @@ class GgmlType(TensorType):
             return None
         if self._kind in _GRIDS:
             return None  # its grid is the sharper test, and the quicker
-        sample = np.unique(np.linspace(0, len(expected) - 1, _SEARCHED_ROWS).astype(int))
+        sample = spread_rows(len(expected), _SEARCHED_ROWS)
         shares = {x: float(np.mean(self._from(x, expected[sample]) == values[sample])) for x in _SOURCES}
         best = max(shares.values())
         if self._kind not in _SIMPLE:
@@ -81,14 +83,14 @@ class GgmlType(TensorType):
                 break
         return min(changed, key=len)
 
-    def rows_off_the_grid(self, expected: Floats, values: Floats) -> list[int] | None:
+    def rows_off_the_grid(self, expected: Floats, values: Floats, first_row: int) -> list[int] | None:
         if self._kind not in _GRIDS or not self.content:
             return None
         step, wrong = max(1, _CACHED_VALUES // expected.shape[1]), list[int]()
         sources: list[tuple[str, ...]] = [*((x,) for x in _SOURCES), ("F16", "Q8_0"), ("BF16", "Q8_0")]
         for start in range(0, len(expected), step):
-            rows = slice(start, start + step)
-            ends, missed = self._ends(self.content(rows)), {}
+            rows = slice(start, min(start + step, len(expected)))
+            ends, missed = self._ends(self.content(slice(first_row + rows.start, first_row + rows.stop))), {}
             for source in sources:
                 given = reduce(lambda each, kind: _stored_as(kind, each), source, expected[rows])
                 missed[source] = rows_where(off_the_nearest_step(given, values[rows], ends, _GRIDS[self._kind][0]))

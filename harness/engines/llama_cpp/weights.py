@@ -49,7 +49,8 @@ class GgufWeights(WeightSource):
         """These rows of the tensors, side by side."""
 
         def read(rows: Rows) -> Floats:
-            return np.concatenate([_rows(tensor, order[rows]) for tensor in stored], axis=-1)
+            parts = [_rows(tensor, order[rows]) for tensor in stored]
+            return np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
 
         first, loosest = stored[0], max((tensor.type for tensor in stored), key=lambda kind: GgmlType(kind).bound)
         kind = GgmlType(loosest, calibrated=self._calibrated, mixed=any(x.type != loosest for x in stored))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness.probes.batches import batches
 from harness.probes.client import BackendClient
 from harness.protocol import Search
 from harness.reference import architecture
@@ -12,7 +13,7 @@ from harness.reference.recording.common import Recording
 from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
 from harness.trace.golden import Beam, Entry, Input
-from harness.trace.sketch import Floats, log_sum_exp, top_ids
+from harness.trace.sketch import TOP_COLUMNS, Floats, log_sum_exp, top_ids
 
 BEAMS = 3
 BEAM_STEPS = 4
@@ -39,7 +40,7 @@ class TextRecording(Recording):
 
     def inputs(self, client: BackendClient) -> list[Input]:
         text, search = [], Search(max_new_tokens=self._given.max_new_tokens)
-        for batch in client.batches(self.prompts):
+        for batch in batches(self.prompts, 1):  # generating keeps one position's logits at a time
             client.tick()
             generated = client.backend.generate([item.prompt for item in batch], search)
             text += [replace(item, target=list(each.tokens)) for item, each in zip(batch, generated, strict=True)]
@@ -52,8 +53,14 @@ class TextRecording(Recording):
 
     def search(self, client: BackendClient, entries: list[Entry]) -> None:
         """Prefers prompts on which the beams beat the greedy path: elsewhere no search at all would pass."""
-        tried = entries[: min(BEAM_TRIES, len(self.prompts))]
-        searches = _search(client, tried, min(BEAM_STEPS, self._given.max_new_tokens))
+        tried, searches = entries[: min(BEAM_TRIES, len(self.prompts))], list[_BeamSearch]()
+        steps = min(BEAM_STEPS, self._given.max_new_tokens)
+        waiting = sorted(tried, key=lambda entry: (_is_unbeatable(entry, steps), len(entry.prompt)))
+        while (lacking := BEAM_ENTRIES - sum(not x.is_greedy() for x in searches)) and waiting:
+            if len(searches) >= BEAM_ENTRIES and _is_unbeatable(waiting[0], steps):
+                break
+            searches += _search(client, waiting[:lacking], steps)
+            del waiting[:lacking]
         self.beams = [search.result() for search in sorted(searches, key=_BeamSearch.is_greedy)[:BEAM_ENTRIES]]
 
 
@@ -62,6 +69,13 @@ def search_again(client: BackendClient, beams: Sequence[Beam], entries: Sequence
     by_name = {entry.name: entry for entry in entries}
     searches = _search(client, [by_name[beam.entry] for beam in beams], len(beams[0].tokens)) if beams else []
     return [replace(search.result(), end_id=beam.end_id) for search, beam in zip(searches, beams, strict=True)]
+
+
+def _is_unbeatable(entry: Entry, steps: int) -> bool:
+    """Whether each path that leaves the greedy one is at once behind that one's whole score."""
+    values = entry.sketch.values[:steps]
+    best, second = values[:, TOP_COLUMNS][:, :2].T
+    return len(values) == steps and bool((np.cumsum(best) - best + second < best.sum()).all())
 
 
 def _search(client: BackendClient, entries: Sequence[Entry], steps: int) -> list["_BeamSearch"]:

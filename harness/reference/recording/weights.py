@@ -1,30 +1,43 @@
 """Describes each of the reference's tensors, for the weights link."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness.reference.weights import ModelWeights, Slot
-from harness.trace.checksums import PLUS_ONE, Weight, is_expected, project_rows, row_checksums, summary_of, sums_of
+from harness.support.blocks import map_blocks
+from harness.trace.checksums import (
+    PLUS_ONE,
+    Checksums,
+    Weight,
+    is_expected,
+    project_rows,
+    row_checksums,
+    summary_of,
+    sums_of,
+)
 from harness.trace.sketch import Floats
-from harness.weights.source import EVERY_ROW
+from harness.weights.source import EVERY_ROW, Tensor, by_share_done
 from harness.weights.types import BUILT_IN, FLOAT16
 
-_BLOCK = 1 << 16  # values rounded at once, so that they stay in the CPU's cache
+_HALVES = ("float16", "bfloat16")
+_BLOCK = 1 << 18  # values rounded at once, so that they stay in the CPU's cache
 _POSITION_OFFSET = 2  # BART, OPT and RoBERTa count positions from here
 
 
-def describe_weights(model: Any, tick: Callable[[], None]) -> list[Weight]:
+def describe_weights(model: Any, share_done: Callable[[float], None]) -> list[Weight]:
     weights, described = ModelWeights(model), list[Weight]()
-    for tensor in dict.fromkeys(weights.tensors.values()):
-        tick()
-        slot, rows = weights.slots[tensor.name], tensor.read(EVERY_ROW)
-        expected = slot.is_parameter and is_expected(tensor.name, rows)  # engines compute buffers anew
-        described += _describe(slot, rows, _forms(tensor.name, len(rows), model.config), expected=expected)
-        if rows.ndim == 1 and model.config.model_type.startswith("t5gemma"):
-            for loaded in (rows, FLOAT16.rounded(rows)):
-                described += _describe(slot, loaded + 1, {PLUS_ONE: EVERY_ROW}, expected=expected)
+    tensors = list(dict.fromkeys(weights.tensors.values()))
+    for tensor in by_share_done(tensors, share_done):
+        slot = weights.slots[tensor.name]
+        described += _describe(slot, tensor, _forms(tensor.name, tensor.rows, model.config))
+        if not tensor.width and model.config.model_type.startswith("t5gemma"):
+            for loaded in (rows := tensor.read(EVERY_ROW), FLOAT16.rounded(rows)):
+                shifted = replace(tensor, read=(loaded + 1).__getitem__)
+                own = _describe(slot, shifted, {PLUS_ONE: EVERY_ROW})
+                described += [replace(x, expected=described[-1].expected) for x in own]
     return described
 
 
@@ -40,26 +53,41 @@ def _forms(name: str, rows: int, config: Any) -> dict[str, slice]:
     return forms
 
 
-def _describe(slot: Slot, rows: Floats, forms: dict[str, slice], *, expected: bool) -> Iterator[Weight]:
-    step = max(1, _BLOCK // rows[0].size)
-    blocks = [rows[start : start + step] for start in range(0, len(rows), step)]
-    halves = [x for x in ("float16", "bfloat16") if all(np.array_equal(BUILT_IN[x].rounded(y), y) for y in blocks)]
-    checksums = {}
+class _BlockRecord(NamedTuple):
+    halves: list[str]  # the half precisions that keep it exactly
+    checksums: dict[str, Checksums]
+    projected: Floats
+
+
+def _record(rows: Floats) -> _BlockRecord:
+    halves = [x for x in _HALVES if np.array_equal(BUILT_IN[x].rounded(rows), rows)]
+    checksums: dict[str, Checksums] = {}
     for storage, kind in BUILT_IN.items():
-        if storage.partition("+")[0] in halves and "+" in storage:
-            continue  # the same as without the half precision
         if rows.ndim > 1 or kind.name != "int8":
-            checksums[storage] = np.concatenate([row_checksums(*kind.encoded(block)) for block in blocks])
-    projected = np.concatenate([project_rows(block) for block in blocks])
+            is_known = _is_plain_int8(storage, halves)
+            checksums[storage] = checksums["int8"] if is_known else row_checksums(*kind.encoded(rows))
+    return _BlockRecord(halves, checksums, project_rows(rows))
+
+
+def _is_plain_int8(storage: str, halves: list[str]) -> bool:
+    return "+" in storage and storage.partition("+")[0] in halves
+
+
+def _describe(slot: Slot, tensor: Tensor, forms: dict[str, slice]) -> Iterator[Weight]:
+    blocks = map_blocks(lambda rows: _record(tensor.read(rows)), tensor.rows, tensor.width, _BLOCK)
+    halves = [x for x in _HALVES if all(x in block.halves for block in blocks)]
+    storages = [x for x in blocks[0].checksums if not _is_plain_int8(x, halves)]
+    checksums = {x: np.concatenate([block.checksums[x] for block in blocks]) for x in storages}
+    projected = np.concatenate([block.projected for block in blocks])
     for form, stretch in forms.items():
         norm, projections = summary_of(projected[stretch])
         yield Weight(
             name=slot.name,
             rows=len(projected[stretch]),
-            width=rows.shape[1] if rows.ndim > 1 else 0,
+            width=tensor.width,
             form=form,
             quantized=slot.is_quantized,
-            expected=expected,
+            expected=slot.is_parameter and is_expected(tensor.name, projected),  # engines compute buffers anew
             lossless=tuple(halves),
             sums={storage: sums_of(each[stretch]) for storage, each in checksums.items()},
             norm=norm,

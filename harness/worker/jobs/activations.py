@@ -12,7 +12,7 @@ from harness.wire.messages import Context
 
 def run(context: Context, job: WatchActivations) -> list[tuple[str, float]]:
     recorded = load_golden(Path(job.golden))
-    reference = load_reference(job.path, recorded.facts, context)
+    reference = load_reference(job.path, recorded.facts, context, streamed=job.streamed)
     with watching_activations(reference.model) as largest:
         for _ in client_for(reference, recorded).by_group(recorded.entries):
             context.progress("explaining")

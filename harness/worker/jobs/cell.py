@@ -60,7 +60,10 @@ def run(context: Context, job: RunProbes) -> Measured:
     load_seconds = time.perf_counter() - started
 
     client = client_for(backend, golden, lambda: context.progress(""))
-    probes = PROBES[load.task](client, loaded, golden, context.ranks).in_order(production=bool(load.decode))
+    probes = PROBES[load.task](client, loaded, golden, context.ranks, saves_time=job.saves_time).in_order(
+        production=bool(load.decode)
+    )
+    probes = (probe for probe in probes if not job.only or probe[0] in job.only)
     resident = cache(memory.proportional)  # after the first probe
     results = run_probes(probes, context, resident)
     _check_decode(results, golden.facts.max_new_tokens)

@@ -3,8 +3,12 @@
 import re
 from typing import Any
 
+import torch
+
 from harness.reference import architecture, plans
 from harness.reference.miniature import FEED_FORWARD, head_counts
+from harness.trace.checksums import layer_of
+from harness.weights.unpaired import kind_of
 from harness.wire.jobs import Describe
 from harness.wire.messages import Context
 from harness.wire.shape import Shape
@@ -36,22 +40,48 @@ def run(context: Context, job: Describe) -> Shape:
     quantization = job.config.get("quantization_config") or {}
     # What a quantized checkpoint leaves unrounded is in half precision, also where its config names no dtype.
     dtype = job.config.get("dtype") or job.config.get("torch_dtype") or ("bfloat16" if quantization else "float32")
+    experts = max(architecture.settings(parsed, "num_local_experts", "num_experts", "n_routed_experts"), default=0)
+    routed = max(architecture.settings(parsed, "num_experts_per_tok"), default=1) / (experts or 1)
+    vocabulary, kinds = model.get_input_embeddings().weight.shape[0], _kinds_of_layers(model, parsed)
+    # A position goes through one side of an encoder-decoder, some of the experts, and the output layer.
+    inside = sum(count * (routed if ".experts." in name else 1) for name, count in tensors.items() if ".*." in name)
     return Shape(
         model_type=parsed.model_type,
         task=architecture.task_of(parsed),
         heads=heads,
         kv_heads=kv_heads,
-        experts=max(architecture.settings(parsed, "num_local_experts", "num_experts"), default=0),
+        experts=experts,
         width=width,
         ffn=max((size for size in ffn if isinstance(size, int)), default=4 * width),
-        vocabulary=model.get_input_embeddings().weight.shape[0],
+        vocabulary=vocabulary,
         checkpoint_dtype=dtype,
         checkpoint_bytes=_checkpoint_bytes(tensors, dtype, quantization),
         tensors=tensors,
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
+        largest_piece=max(map(_largest_piece, model.modules())),
+        streamable=quantization.get("quant_method", "") == "mxfp4" or not quantization,
+        layers=len(kinds),
+        first_layers=min(len(kinds), max([2, *(kinds.index(kind) + 1 for kind in kinds)])),
+        products_a_position=int(inside / (2 if parsed.is_encoder_decoder else 1)) + vocabulary * width,
         tp_plan=plan,
         ep_plan=plans.expert_plan(model),
     )
+
+
+def _kinds_of_layers(model: Any, config: Any) -> list[Any]:
+    """Each layer's tensors, and the config's word for its attention."""
+    shapes: dict[int, list[Any]] = {}
+    for name, parameter in model.named_parameters():
+        if (layer := layer_of(name)) is not None:
+            shapes.setdefault(layer, []).append((kind_of(name), parameter.shape))
+    words = getattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "layer_types", None)
+    return [(own, (words or [])[layer : layer + 1]) for layer, own in sorted(shapes.items())]
+
+
+def _largest_piece(module: Any) -> int:
+    if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+        return 0
+    return max((x[0].numel() if x.ndim > 2 else x.numel() for x in module.parameters(recurse=False)), default=0)
 
 
 def _checkpoint_bytes(tensors: dict[str, int], dtype: str, quantization: dict[str, Any]) -> int:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.protocol import Unsupported
+from harness.reference.checkpoint_files import WEIGHTS, shards_of, weight_files
 from harness.support import trust
 from harness.support.errors import HarnessError
 from harness.support.files import digest, read_json, refuse_impostor, write_json
@@ -28,7 +29,6 @@ _OF_EMBEDDERS = ("modules.json", "sentence_bert_config.json", "config_sentence_t
 _SMALL = (*_CONFIGS, "adapter_config.json", "preprocessor_config.json", *_OF_EMBEDDERS, *_TOKENIZER)
 _ADAPTER = "adapter_config.json"
 _TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _POINTER_BYTES = 1024
 # These say where and with what a config was saved, not what the model is.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "_commit_hash", "_from_model_config")
@@ -58,12 +58,12 @@ def _model(context: Context, job: Fetch) -> Fetched:
     if not job.local and not all((folder / path).exists() for path in modules):
         with contextlib.suppress(Unsupported):  # the head then says that a module is missing
             _download(job.model, folder.name, tuple(f"{path}/*" for path in modules))
-    for name in _WEIGHTS:
-        if job.weights and not job.local and not _weight_files(folder):
+    for name in WEIGHTS:
+        if job.weights and not job.local and not weight_files(folder):
             _download(job.model, folder.name, (name, f"{name}.index.json"))
-            if not (folder / name).is_file() and (shards := _shards(folder, name)):
+            if not (folder / name).is_file() and (shards := shards_of(folder, name)):
                 _download(job.model, folder.name, tuple(map(glob.escape, shards)))
-    files = _weight_files(folder)
+    files = weight_files(folder)
     if job.weights and not files:
         raise HarnessError(f"{job.model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard.")
 
@@ -175,22 +175,6 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
         if is_disk_full(error):
             raise
         raise Unsupported(describe_error(error)) from error
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for name in _WEIGHTS:
-        if (folder / name).is_file():
-            return [folder / name]
-        shards = [folder / shard for shard in _shards(folder, name)]
-        if shards and all(shard.is_file() for shard in shards):
-            return shards
-    return []
-
-
-def _shards(folder: Path, name: str) -> list[str]:
-    """The files that a sharded checkpoint's index lists. They may have any names."""
-    index = folder / f"{name}.index.json"
-    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else []
 
 
 def _file_digest(path: Path, known: Path, context: Context) -> str:

@@ -17,7 +17,7 @@ from harness.wire.messages import Context
 def run(context: Context, job: FindHead) -> None:
     golden = load_golden(Path(job.golden))
     if head := read_head(job.path, golden.facts.head):
-        reference = load_reference(job.path, replace(golden.facts, head_outputs=0), context)
+        reference = load_reference(job.path, replace(golden.facts, head_outputs=0), context, streamed=job.streamed)
         answers = client_for(reference, golden, lambda: context.progress("pooling")).by_group(golden.group("text"))
         head = replace(head, expected=head.apply(np.array([pool(states) for _, states in answers])))
     save_head(head, context.folder / "head.safetensors")

@@ -41,12 +41,13 @@ def run(context: Context, job: VaryOptions) -> None:
         # A value that the model refuses, or that does not fit its weights, is not what the engine uses.
         with contextlib.suppress(Exception):
             if _shapes(candidate := type(config).from_dict(changed)).items() <= shapes.items():
-                client = client_for(load_reference(job.path, recorded.facts, context, config=candidate), recorded)
+                reference = load_reference(job.path, recorded.facts, context, streamed=job.streamed, config=candidate)
+                client = client_for(reference, recorded)
                 with rounded.applied(job.rounding, client.backend.model):
                     for entry, rows in client.by_group([recorded[name] for name in job.entries]):
                         arrays[f"{len(changes)}/{entry.name}"] = client.sketch(entry, rows).values
                 changes.append((".".join(keys), given, other))
-                del client
+                del client, reference
     store.save(context.folder / "options.safetensors", version=1, description=changes, arrays=arrays)
 
 

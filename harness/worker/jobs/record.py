@@ -1,18 +1,19 @@
 """Records a golden: the float32 reference, and how far each precision's rounding moves it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from harness.probes.batches import batches
 from harness.probes.client import BackendClient
 from harness.reference import architecture, rounding
 from harness.reference.activations import float32_jitter, watching_activations
 from harness.reference.declared import declared_by
-from harness.reference.model import WholeModel, device_for, load_reference
+from harness.reference.model import device_for, load_reference
 from harness.reference.recording import RECORDINGS
 from harness.reference.recording.text import search_again
 from harness.reference.recording.weights import describe_weights
@@ -31,17 +32,19 @@ from harness.trace.noise import (
     stored_type,
 )
 from harness.trace.sketch import TOP, Floats, Sketch, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
-from harness.wire.jobs import RecordGolden, RecordingInputs
+from harness.wire.jobs import RecordGolden
 from harness.wire.messages import Context
 from harness.worker import memory
 from harness.worker.process import imported_versions
 
-_STEPS_OF_THE_REFERENCE = 5  # generating, the sketches, the beams, the weights and float32's noise
+# Each stage's share of the time, against a pass over all the inputs.
+_COSTS = {"generating": 1.3, "scoring": 1, "searching": 0.6, "taking checksums": 1.5}
 
 
 def run(context: Context, job: RecordGolden) -> None:
     noises = BUILT_IN_NOISES if job.every_noise else ()
-    recorder = Recorder(context, job.path, job.inputs, job.host_memory, steps=_STEPS_OF_THE_REFERENCE + len(noises))
+    costs = {stage: cost for stage, cost in _COSTS.items() if job.checksums or stage != "taking checksums"}
+    recorder = Recorder(context, job, costs | {f"measuring noise in {name}": 1 for name in ("float32", *noises)})
     if job.static:
         recorder.record_files()
     else:
@@ -65,11 +68,9 @@ def run(context: Context, job: RecordGolden) -> None:
 class Recorder:
     """Holds one copy of the weights at a time: each rounding spoils it, and it is loaded again."""
 
-    def __init__(
-        self, context: Context, path: str, given: RecordingInputs, host_memory: int | None, steps: int
-    ) -> None:
-        self._shares = (done / steps for done in itertools.count(1))
-        self._context, self._path, self._host_memory = context, path, host_memory
+    def __init__(self, context: Context, job: RecordGolden, costs: dict[str, float]) -> None:
+        self._context, self._job, self._costs = context, job, costs
+        path, given = job.path, job.inputs
         config = architecture.config_in(path)
         task = architecture.task_of(config)
         self.recording = RECORDINGS[task](path, config, given)
@@ -90,7 +91,7 @@ class Recorder:
         self.noise: dict[str, Noise] = {}
         self.weights: list[Weight] = []
         self.rounded_beams: dict[str, list[Beam]] = {}
-        self._client = BackendClient(None, self.facts, self.recording.clips, lambda: context.progress("recording"))
+        self._client = BackendClient(None, self.facts, self.recording.clips, lambda: context.progress(""))
 
     def record_files(self) -> None:
         """The prompts, with no positions, and the facts that take no run."""
@@ -106,16 +107,20 @@ class Recorder:
     def record_reference(self) -> None:
         self._load_first()
         recording = self.recording
-        inputs = recording.inputs(self._client)
-        self._step_done()
+        share_done, passes = self._stage("generating"), itertools.count(1)
+        most = self.facts.max_new_tokens * max(1, len(list(batches(recording.prompts, 1))))
+        with self._model.register_forward_hook(lambda *_: share_done(next(passes) / most)):
+            inputs = recording.inputs(self._client)
         self._learn(width=recording.width(self.facts.width, inputs))
+        share_done = self._stage("scoring")
         with watching_activations(self._model) as largest:
-            self.entries = [_entry(item, rows, self.facts.width) for item, rows in self._client.by_group(inputs)]
-        self._step_done()
+            for item, rows in self._client.by_group(inputs):
+                self.entries.append(_entry(item, rows, self.facts.width))
+                share_done(len(self.entries) / len(inputs))
+        self._stage("searching")
         recording.search(self._client, self.entries)
-        self._step_done()
-        self.weights = describe_weights(self._model, self._client.tick)
-        self._step_done()
+        if self._job.checksums:
+            self.weights = describe_weights(self._model, self._stage("taking checksums"))
         peak = max(largest, key=lambda name: largest[name])
         self._learn(largest_activation=largest[peak], largest_activation_at=peak, unreached=recording.unreached)
         self._learn_vocabularies()
@@ -165,8 +170,16 @@ class Recorder:
     def _model(self) -> Any:
         return self._client.backend.model
 
-    def _step_done(self) -> None:
-        self._context.share_done(next(self._shares))
+    def _stage(self, name: str) -> Callable[[float], None]:
+        """Begins a stage, and returns what takes the share of it that is done."""
+        before = sum(self._costs[stage] for stage in itertools.takewhile(name.__ne__, self._costs))
+
+        def share_done(share: float) -> None:
+            self._context.share_done((before + min(share, 1) * self._costs[name]) / sum(self._costs.values()))
+
+        self._context.progress(name)
+        share_done(0)
+        return share_done
 
     def _learn(self, **facts: Any) -> None:
         self.facts = self._client.facts = replace(self.facts, **facts)
@@ -175,16 +188,13 @@ class Recorder:
         self._context.progress(f"loading in {dtype}")
         self._client.backend = None
         memory.release()
-        context, options = self._context, {}
-        if self._host_memory is not None:
-            options = WholeModel.spreading(self.device, self._host_memory, context.folder / "offload")
-        self._client.backend = load_reference(self._path, self.facts, context, dtype, **options)
+        job = self._job
+        self._client.backend = load_reference(job.path, self.facts, self._context, dtype, streamed=job.streamed)
 
     def _measure(self, name: str) -> list[Floats]:
-        differences, overturned = self._client.differences(self.entries)
+        differences, overturned = self._client.differences(self.entries, self._stage(f"measuring noise in {name}"))
         if all(np.isfinite(difference).all() for difference in differences):
             self.noise[name] = measure_noise(differences, [entry.group for entry in self.entries], overturned)
-        self._step_done()
         return differences
 
 

@@ -18,7 +18,7 @@ from harness.reference.weights import ModelWeights, reading_from
 from harness.trace import store
 from harness.trace.golden import load_golden
 from harness.weights.by_value import PairedSource
-from harness.wire.jobs import AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding, RunRounded
+from harness.wire.jobs import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding, RunRounded
 from harness.wire.messages import Context
 from harness.worker import backends
 
@@ -26,27 +26,14 @@ from harness.worker import backends
 def run(context: Context, job: RunRounded) -> None:
     golden, asked = load_golden(Path(job.golden)), job.rounding
     dtype = rounding.loaded_dtype(asked.name) if isinstance(asked, BuiltInNoise) else "float32"
-    reference = load_reference(job.path, golden.facts, context, dtype)
-    client, tensors = client_for(reference, golden, lambda: context.progress("measuring")), []
-
-    if isinstance(asked, AsArtifact) and not asked.computing:
-        paired = _paired(asked, reference.model)
-        for tensor in paired.comparisons():
-            tensors.append(asdict(tensor))
-            context.progress("reading weights")
-            context.share_done(min(len(tensors) / max(len(paired.tensors), 1), 1) / 2)
-        applying = reading_from(paired, reference.model)
-    else:
-        applying = applied(asked, reference.model)
-
-    with applying:
-        start = 0.5 if tensors else 0
-        differences, overturned = client.differences(
-            golden.entries, lambda share: context.share_done(start + (0.9 - start) * share)
-        )
-        searches = not asked.computing and all(np.isfinite(each).all() for each in differences)
+    reference = load_reference(job.path, golden.facts, context, dtype, streamed=job.streamed)
+    client = client_for(reference, golden, lambda: context.progress(""))
+    with applied(asked, reference.model):
+        part = 0.7 if job.searches else 1
+        differences, overturned = client.differences(golden.entries, lambda share: context.share_done(part * share))
+        searches = job.searches and all(np.isfinite(each).all() for each in differences)
         beams = search_again(client, golden.beams, golden.entries) if searches else []
-    description = {"beams": list(map(asdict, beams)), "tensors": tensors}
+    description = {"beams": list(map(asdict, beams))}
     arrays = {"differences": np.concatenate(differences), "overturned": np.array(overturned, float)}
     store.save(context.folder / "rounded.safetensors", version=1, description=description, arrays=arrays)
 
@@ -63,14 +50,14 @@ def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
                 precision = backends.precisions(backends.find(asked.backend))[asked.name]
                 stack.enter_context(rounding.in_backends_precision(model, precision, computing=asked.computing))
             case AsArtifact():
-                stack.enter_context(reading_from(paired := _paired(asked, model), model))
+                stack.enter_context(reading_from(source := paired(asked.artifact, model), model))
                 if asked.computing:
                     kernels = open_address(asked.artifact).kernels(asked.options)
-                    stack.enter_context(rounding.with_kernels(model, paired, kernels, saturating=asked.saturates))
+                    stack.enter_context(rounding.with_kernels(model, source, kernels, saturating=asked.saturates))
         yield
 
 
-def _paired(asked: AsArtifact, model: Any) -> PairedSource:
-    if not (weights := open_address(asked.artifact).weights()):
+def paired(artifact: Address, model: Any) -> PairedSource:
+    if not (weights := open_address(artifact).weights()):
         raise Unsupported("the artifact gives no weights")
     return PairedSource(ModelWeights(model).untied_parameters(), weights, model.config)

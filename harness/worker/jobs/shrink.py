@@ -25,7 +25,7 @@ _PLAIN = 0.1  # a shrunk input keeps at least this fraction of the error
 def run(context: Context, job: Shrink) -> Shrunk | None:
     golden, backend_class, load = cell.prepare(context, job.loading)
     # The reference first: once ranks have met, transformers would shard it too.
-    reference = load_reference(job.reference, golden.facts, context)
+    reference = load_reference(job.reference, golden.facts, context, streamed=job.streamed)
     trial = _Trial(context, golden, reference, backend_class(load), job.mode)
     with rounded.applied(job.rounding, reference.model):
         found = _search(trial, [golden[name] for name in job.entries[:MOST_ROWS]], golden, job.limit)

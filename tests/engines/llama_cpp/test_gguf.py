@@ -16,7 +16,7 @@ from harness.support.errors import HarnessError
 from harness.trace import stream
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, make_case, probes, verdicts
-from tests.models import GPT2, LLAMA, T5
+from tests.models import GPT2, LLAMA, MIXTURE, T5
 from tests.planted.artifacts import edited_gguf, planted_artifact
 from tests.planted.catalogue import FAULTS, Fault
 from tests.planted.checkpoints import edited_checkpoint, swap, with_a_real_tokenizer
@@ -67,6 +67,20 @@ def test_sound_files_pass_all_three_links_in_every_kind_of_type_and_setting(run)
 def test_the_graph_link_is_exact_in_spite_of_the_gelu_table(run, model):
     (cell,) = run(model, {"x": gguf("Q8_0", ["float32"])}).cells
     assert (cell.verdict, cell.hides_below < 2e-4) == ("pass", True), cell.reason
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        (WIDE | {"intermediate_size": 2304, "vocab_size": 515}, "Q4_K_M"),  # several tiles, and a part of one
+        (LLAMA | {"intermediate_size": 100}, "BF16"),
+        (MIXTURE | {"num_experts_per_tok": 4}, "Q4_0"),  # with every expert routed, no route can flip
+    ],
+    ids=["tiles", "odd width", "experts"],
+)
+def test_the_graph_link_computes_on_the_file_itself_at_float32s_limit(run, model, kind):
+    (cell,) = run(model, {"x": gguf(kind, ["float32"])}).cells
+    assert (cell.verdict, cell.hides_below < 3e-4, cell.used < 0.3) == ("pass", True, True), cell.reason
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,65 @@
+"""The memory, disk and time of a whole run, from its plan. docs/figures.md sets them beside measured runs."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from harness.case.case import Case
+from harness.cluster.placement import Cluster
+from harness.probes.batches import MOST_ROWS
+from harness.runner.plan import Planned, disk_of
+from harness.runner.targets import Target
+from harness.wire.shape import Shape
+
+_CHARACTERS_A_TOKEN = 4
+_OTHER_POSITIONS = 420  # of the random and long inputs, with their padding
+_PROBE_POSITIONS, _PROBE_PASSES = 1300, 110  # of a cell's probes, beside those that take the prompts
+# Other work, as the number of positions whose products take as long.
+_A_PASS = 20  # reading every weight
+_JUDGING_WEIGHTS = 900
+_CONVERTING = 1500
+_START_SECONDS = 12
+_RESULTS = 10 << 20  # goldens, traces and the report
+
+
+@dataclass(frozen=True)
+class Estimate:
+    memory: int
+    disk: int  # without the download
+    seconds: float  # on this machine's CPU, with nothing cached
+
+
+def estimate(
+    case: Case, shape: Shape, plan: Sequence[Planned], targets: Mapping[str, Target], cluster: Cluster
+) -> Estimate:
+    """Cells that are skipped count too, so that a refusal can say what the run needs."""
+    cells = [planned for planned in plan if not planned.skip or planned.too_large]
+    used = {name: targets[name] for name in dict.fromkeys(planned.cell.variant for planned in cells)}
+    workers = [planned.needs.host * planned.cell.ranks for planned in cells]
+    workers += [shape.reference_bytes(cluster.least_memory), *(x.needs(shape).host for x in used.values())]
+
+    text = sum(len(str(prompt)) // _CHARACTERS_A_TOKEN + case.max_new_tokens for prompt in case.prompts)
+    generating = text + _A_PASS * case.max_new_tokens * -(-len(case.prompts) // MOST_ROWS)
+    forced = text + _OTHER_POSITIONS + 4 * _A_PASS
+    recording, probing = generating + 3 * forced, 2 * generating + _PROBE_POSITIONS + _A_PASS * _PROBE_PASSES / 2
+    positions: float = recording + sum(_JUDGING_WEIGHTS + _CONVERTING * (not x.is_users) for x in used.values())
+    for planned in cells:
+        share = shape.cut_down(planned.layers).parameters / shape.parameters if planned.layers else 1
+        positions += share * (probing + forced + (recording if planned.layers else 0))
+    cores = len(cluster.hosts[0].cpus)
+    seconds = _START_SECONDS + positions * shape.products_a_position / (cores * _products_a_second())
+    return Estimate(cluster.overhead + max(workers), _RESULTS + disk_of(cells), seconds)
+
+
+@cache
+def _products_a_second() -> float:
+    """On one core: the process's time adds up that of its threads."""
+    square, times = np.ones((768, 768), np.float32), []
+    for _ in range(5):
+        started = time.process_time()
+        square @ square.T.copy()
+        times.append(time.process_time() - started)
+    return len(square) ** 3 / min(times)
