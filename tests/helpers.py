@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -75,3 +77,29 @@ def alive(pids):
         except psutil.NoSuchProcess:
             pass
     return found
+
+
+_RECORD = """
+import sys
+from pathlib import Path
+from harness.wire.jobs import RecordGolden, RecordingInputs
+from harness.trace.golden import Provenance
+from harness.worker import memory
+from harness.wire.messages import Context
+from harness.worker.jobs import record
+
+context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
+inputs = RecordingInputs(prompts=["a b"], max_new_tokens=2, long_cap=128, seeded=True, own_prompts=True)
+provenance = Provenance(model="", revision=None, fingerprint={}, versions={}, device="cpu")
+for path in sys.argv[1:]:  # the first pays for the imports
+    with memory.anonymous_growth() as peak:
+        job = RecordGolden(path=path, inputs=inputs, provenance=provenance, **{options})
+        record.run(context, job)
+print(peak.bytes)
+"""
+
+
+def peak_of_recording(models, folder, **options):
+    """The memory that recording the last model adds, in a process of its own."""
+    line = [sys.executable, "-c", _RECORD.replace("{options}", repr(options)), *models]
+    return int(subprocess.run(line, cwd=folder, capture_output=True, text=True, check=True).stdout)

@@ -10,7 +10,7 @@ from harness.trace.golden import Entry
 from harness.trace.trace import Output, ProbeRun
 
 SHORT_LIMIT = 3
-FEW_PROMPTS = 2
+FEW_PROMPTS = 1
 
 
 class TextProbes(Probes):

@@ -168,7 +168,10 @@ class CaseRun:
         cell = CellKey(variant, "float32", 1)
         if (planned := self.prepared.planned(cell)).skip or planned.layers or planned not in self.prepared.plan:
             return False
-        short = self.prepared.with_case(prompts=self.case.prompts[:1], max_new_tokens=1, long_cap=_SHORTEST_CAP)
+        prompts = (
+            self.case.prompts if self.prepared.shape and self.prepared.shape.task == "speech" else self.case.prompts[:1]
+        )
+        short = self.prepared.with_case(prompts=prompts, max_new_tokens=1, long_cap=_SHORTEST_CAP)
         result = await CaseRun(short, self._for_a_part, self.libraries, only=BY_OUTPUT)._result(planned, {})
         return any(x.probe in BY_OUTPUT and x.verdict is Verdict.DRIFT for x in result.findings)
 

@@ -57,7 +57,11 @@ class Prepared:
 
 
 class _NotHere(Exception):
-    """The full-size model does not fit, or cannot be had."""
+    """The full-size model cannot be had."""
+
+
+class _DoesNotFit(_NotHere):
+    pass
 
 
 async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
@@ -70,7 +74,7 @@ async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settin
     try:
         return await _prepare(Reference(case, pool, settings, miniature=settings.miniature), targets, cells, settings)
     except _NotHere as reason:
-        if not may_fall_back(targets, settings):
+        if isinstance(reason, _DoesNotFit) and not may_fall_back(targets, settings):
             raise HarnessError(f"{case.name} cannot run here. {reason}") from reason
         prepared = await _prepare(Reference(case, pool, settings, miniature=True), targets, cells, settings)
         prepared.notes.append(f"{case.name} cannot run at full size here, so its miniature runs. {reason}")
@@ -103,7 +107,7 @@ async def _prepare(
         why = too_large(plan, shape, targets, pool.cluster)
         why = why or (memory_shortfall(shape.reference_bytes(0), pool.cluster) if fetches else "")
         if why := why or (too_little_disk(plan, shape, targets, reference, fetches=fetches) if located else ""):
-            raise _NotHere(why)
+            raise _DoesNotFit(why)
         return plan
 
     if golden_file.is_unrecorded and not settings.frozen:

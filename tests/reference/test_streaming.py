@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +12,7 @@ from harness.runner.goldens import GoldenFile
 from harness.runner.reference import ALWAYS_STREAM, Reference
 from harness.trace.noise import RMS, position_errors, rms
 from harness.weights.finite import stored_in
-from tests.helpers import make_case, verdicts
+from tests.helpers import make_case, peak_of_recording, verdicts
 from tests.models import BERT, GPT2, LLAMA, MIXTURE, T5, WHISPER
 from tests.planted.checkpoints import edit_json, edited_checkpoint, with_experts_apart
 
@@ -104,32 +102,12 @@ def test_a_streamed_reference_takes_an_artifacts_rounding(run, monkeypatch):
     assert report.cells[0].hides_below < 1e-3 < report.cells[0].kl ** 0.5
 
 
-MEASURE = """
-import sys
-from pathlib import Path
-from harness.trace.golden import Provenance
-from harness.wire.jobs import RecordGolden, RecordingInputs
-from harness.wire.messages import Context
-from harness.worker import memory
-from harness.worker.jobs import record
-
-context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
-inputs = RecordingInputs(prompts=["a b"], max_new_tokens=2, long_cap=128, seeded=True, own_prompts=True)
-provenance = Provenance(model="", revision=None, fingerprint={}, versions={}, device="cpu")
-for path in sys.argv[1:]:  # the first pays for the imports
-    with memory.anonymous_growth() as peak:
-        job = RecordGolden(path=path, inputs=inputs, provenance=provenance, every_noise=False, streamed=True)
-        record.run(context, job)
-print(peak.bytes)
-"""
-
-
 @pytest.mark.slow
 def test_streaming_never_holds_one_layers_experts(pool, reference, tmp_path):
     wide = MIXTURE | {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 128, "num_hidden_layers": 1}
     seeded = [pool.wait(reference({"architecture": x, "recipe": 2}).folder()) for x in (MIXTURE, wide)]
-    line = [sys.executable, "-c", MEASURE, seeded[0], with_experts_apart(seeded[1], tmp_path / "model")]
-    peak = int(subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stdout)
+    models = seeded[0], with_experts_apart(seeded[1], tmp_path / "model")
+    peak = peak_of_recording(models, tmp_path, every_noise=False, streamed=True)
     assert peak < 4 * 128 * 512 * 512  # the smaller of the two stacked tensors
 
 

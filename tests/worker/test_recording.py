@@ -1,32 +1,12 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 from harness.case.case import find_case
 from harness.runner.options import Settings
 from harness.runner.reference import Reference
+from tests.helpers import peak_of_recording
 from tests.models import LLAMA
-
-MEASURE = """
-import sys
-from pathlib import Path
-from harness.wire.jobs import RecordGolden, RecordingInputs
-from harness.trace.golden import Provenance
-from harness.worker import memory
-from harness.wire.messages import Context
-from harness.worker.jobs import record
-
-context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
-inputs = RecordingInputs(prompts=["a b"], max_new_tokens=2, long_cap=128, seeded=True, own_prompts=True)
-provenance = Provenance(model="", revision=None, fingerprint={}, versions={}, device="cpu")
-for path in sys.argv[1:]:  # the first pays for the imports
-    with memory.anonymous_growth() as peak:
-        job = RecordGolden(path=path, inputs=inputs, provenance=provenance, every_noise=True)
-        record.run(context, job)
-print(peak.bytes)
-"""
 
 
 def seeded(pool, model):
@@ -39,8 +19,7 @@ def seeded(pool, model):
 @pytest.mark.slow
 def test_recording_never_holds_two_copies_of_the_weights(pool, tmp_path):
     large = seeded(pool, LLAMA | {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16})
-    line = [sys.executable, "-c", MEASURE, seeded(pool, LLAMA), large]
-    peak = int(subprocess.run(line, cwd=tmp_path, capture_output=True, check=True).stdout)
+    peak = peak_of_recording([seeded(pool, LLAMA), large], tmp_path, every_noise=True)
     assert 0.9 < peak / (large / "model.safetensors").stat().st_size < 1.7
 
 

@@ -15,6 +15,7 @@ from harness.engines.llama_cpp.file import CONTROL, NORMAL
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
+from harness.weights.finite import stored_in
 from harness.wire.failures import describe_error
 
 _WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16")
@@ -34,9 +35,14 @@ def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
     if kind in _WRITTEN_BY_THE_SCRIPT:
         _write(script, source, result, kind)
     else:
-        _write(script, source, whole := destination / "whole", "F32")
+        _write(script, source, whole := destination / "whole", _narrowest_exact_type(source))
         binding.quantize(whole, result, types[kind], len(os.sched_getaffinity(0)))
         whole.unlink()
+
+
+def _narrowest_exact_type(source: Path) -> str:
+    kinds = {kind for file in source.glob("*.safetensors") for _, kind, _ in stored_in(file)}
+    return kinds.pop() if kinds in ({"F16"}, {"BF16"}) else "F32"
 
 
 def _without_stale_buffers(source: Path, copy: Path) -> Path:

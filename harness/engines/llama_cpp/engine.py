@@ -64,8 +64,10 @@ class LlamaCppConverter(Converter):
         return {"quantization": _STORED_FOR[dtype]} if dtype in _STORED_FOR else {}
 
     def needs(self, shape: Shape, options: EngineOptions) -> Needs:
-        """The script streams the tensors into a float32 file."""
-        return Needs(2 * TORCH_PROCESS + 12 * shape.largest_tensor, disk=5 * shape.parameters)
+        """The script streams the tensors into a file. One that is to be quantized keeps the checkpoint's type."""
+        kind = str(options.convert.get("quantization", "F32")).upper()
+        each = {"F32": 4, "F16": 2, "BF16": 2}.get(kind, bytes_of(shape.checkpoint_dtype) + 1)
+        return Needs(TORCH_PROCESS + 8 * shape.largest_tensor, disk=each * shape.parameters)
 
     def environment(self, options: EngineOptions, base: Environment, index: Index) -> Environment:
         script = builds.converter_of(_build_for(options, base), index)

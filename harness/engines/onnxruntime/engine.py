@@ -24,6 +24,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "provider_options": dict,
         "session": dict,
         "threads": int,
+        "fold_constants": bool,
         "optimization": ("none", "basic", "extended", "all"),
     },
     "convert": {"quantization": ("int8", "float16"), "cache": bool, "opset": int},
@@ -97,9 +98,19 @@ class OnnxRuntimeEngine(Engine):
 
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
         weights = 2 * shape.parameters * bytes_of(dtype)  # the optimized graph, and the unoptimized beside it
+        if not options.load.get("fold_constants", True):
+            weights = min(weights, 2 * self._stored_bytes(shape, options) + 8 * shape.largest_tensor)
         if device == "cuda":
             return Needs(LIGHT_PROCESS + CUDA_CONTEXT + weights // 2, CUDA_CONTEXT + weights)
         return Needs(LIGHT_PROCESS + weights)
+
+    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+        return {} if "fold_constants" in options.load else {"fold_constants": False}
+
+    def _stored_bytes(self, shape: Shape, options: EngineOptions) -> int:
+        if options.path:
+            return sum(file.stat().st_size for file in self.open(Path(options.path), options).files())
+        return shape.parameters * bytes_of(str(options.convert.get("quantization", "float32")))
 
     def first_variant(self, shape: Shape) -> str:
         return _FIRST_VARIANT if shape.task in self.tasks else ""

@@ -33,7 +33,11 @@ class GraphSession:
         }
         model: str | bytes = str(path)
         self.watch = OverflowWatch(graph) if watched else None
-        if self.watch or (load.dtype == "float32" and graph.scheme == DYNAMIC_INT8):
+        is_widened, disabled = load.dtype == "float32" and graph.scheme == DYNAMIC_INT8, []
+        if is_widened and not load.options.get("fold_constants", True):
+            # In the file's order, each weight is widened just before its product, and let go after it.
+            options.execution_order, disabled = onnxruntime.ExecutionOrder.PRIORITY_BASED, ["ConstantFolding"]
+        if self.watch or is_widened:
             model = self.watch.model if self.watch else without_rounded_activations(graph)
             entries["session.model_external_initializers_file_folder_path"] = str(graph.files[-1].resolve().parent)
         for key, value in (entries | load.options.get("session", {})).items():
@@ -43,7 +47,9 @@ class GraphSession:
             raise Unsupported(f"this ONNX Runtime has no {provider}. It has: {', '.join(available)}")
         # TF32 would give float32 the noise of float16.
         provider_options = ({"use_tf32": 0} if provider == CUDA else {}) | load.options.get("provider_options", {})
-        self._session = onnxruntime.InferenceSession(model, options, [(provider, provider_options)], enable_fallback=0)
+        self._session = onnxruntime.InferenceSession(
+            model, options, [(provider, provider_options)], enable_fallback=0, disabled_optimizers=disabled
+        )
         self._session.disable_fallback()
         self._confirm(provider)
         self.name, self.inputs = path.name, {each.name: each for each in self._session.get_inputs()}

@@ -71,8 +71,12 @@ def _model(context: Context, job: Fetch) -> Fetched:
         if file.suffix == ".safetensors" or file.stat().st_size < _POINTER_BYTES:  # a pytorch_model.bin is a zip
             refuse_impostor(file)
 
-    def hashes(paths: list[Path]) -> str:
-        return digest([_file_digest(path, Path(job.digests), context) for path in paths])
+    def hashes(paths: list[Path], share_done: Callable[[float], None] = lambda _: None) -> str:
+        digests = []
+        for path in paths:
+            digests.append(_file_digest(path, Path(job.digests), context))
+            share_done(len(digests) / len(paths))
+        return digest(digests)
 
     configs = [read_json(path) for name in _CONFIGS if (path := folder / name).exists()]
     fingerprint = {
@@ -88,7 +92,7 @@ def _model(context: Context, job: Fetch) -> Fetched:
     if trust.remote_code:
         fingerprint["code"] = hashes(sorted(folder.glob("*.py")))
     if files:
-        fingerprint["weights"] = hashes(files)
+        fingerprint["weights"] = hashes(files, context.share_done)
     return Fetched(str(folder), None if job.local else folder.name, fingerprint)
 
 

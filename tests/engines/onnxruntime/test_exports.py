@@ -61,6 +61,9 @@ def test_another_checkpoint_and_a_wrong_graph_fail_in_int8(run, made, tmp_path):
     other, wrong = run(BERT, {x.name: served(made(x, quantization="int8")[1]) for x in (base, tanh)}).cells
     assert "another checkpoint" in other.reason
     assert (wrong.verdict, wrong.link) == ("drift", "graph")
+    files = {"sound": made(BERT, quantization="int8")[1], "wrong": made(tanh, quantization="int8")[1]}
+    in_place = run(BERT, {name: served(path, load={"fold_constants": False}) for name, path in files.items()})
+    assert [cell.verdict for cell in in_place.cells] == ["pass", "drift"]
 
 
 def test_transformers_js_layout_with_external_data(run, made, tmp_path):
