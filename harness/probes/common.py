@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from harness.trace.trace import Output, ProbeRun
 
 POOLED_POSITIONS = 64
 THREADS = 4
+LAST_STEPS = 16  # where a long input is to fill a window while decoding, these are the steps that pass it
 
 Named = Iterator[tuple[str, Callable[[], ProbeRun]]]
 
@@ -36,7 +37,8 @@ class Probes:
         enough = sum(len(entry.target) for entry in text) >= POOLED_POSITIONS
         yield "batched", partial(self._forced, text if enough else text + random, self._mode)
         yield "random", partial(self._forced, random, self._mode)
-        yield "single", partial(self._forced, text[:1] + random, self._mode, alone=True)
+        alone = random[:1] + random[-2:] if self._saves_time else text[:1] + random
+        yield "single", partial(self._forced, alone, self._mode, alone=True)
         for mode in modes[1:]:
             yield mode, partial(self._forced, random, mode)
         if hasattr(self._client.backend, "unoptimized"):
@@ -47,9 +49,13 @@ class Probes:
         yield "concurrent", self._concurrent
         # Where a prompt can be prefilled, feeding a long one token by token only takes time.
         long_modes = [mode for mode in modes if mode != "cached" or "prefill" not in modes]
-        for mode in long_modes:
-            name = "long" if mode == long_modes[0] else f"long-{mode}"
-            yield name, partial(self._forced, self._golden.group("long"), mode, alone=True)
+        long = cache(partial(self._forced, self._golden.group("long"), long_modes[0], alone=True))
+        yield "long", long
+        for mode in long_modes[1:]:
+            if self._saves_time and (long_modes[0], mode) == ("forward", "prefill"):
+                yield f"long-{mode}", partial(self._decoding_the_ends, long)
+            else:
+                yield f"long-{mode}", partial(self._forced, self._golden.group("long"), mode, alone=True)
         yield "repeated", partial(self._forced, random, self._mode)
 
     def _own(self, *, production: bool) -> Named:
@@ -59,6 +65,18 @@ class Probes:
         sketches: dict[str, Sketch] = {}
         for batch in [[entry] for entry in entries] if alone else self._client.batches(entries):
             sketches |= self._client.sketches(batch, mode)
+        return ProbeRun(sketches=sketches)
+
+    def _decoding_the_ends(self, in_one_pass: Callable[[], ProbeRun]) -> ProbeRun:
+        """Prefills all but the last steps of each long input. The positions before those are the one pass's."""
+        sketches, cut = {}, -LAST_STEPS
+        for entry in self._golden.group("long"):
+            prompt, before = entry.prompt + entry.target[:cut], in_one_pass().sketches[entry.name]
+            end = replace(entry, prompt=prompt, target=entry.target[cut:], ids=entry.ids[cut:])
+            (last,) = self._client.sketches([end], "prefill").values()
+            sketches[entry.name] = Sketch(
+                np.vstack([before.values[:cut], last.values]), np.r_[before.top[:cut], last.top]
+            )
         return ProbeRun(sketches=sketches)
 
     def _unoptimized(self) -> ProbeRun:
@@ -79,7 +97,8 @@ class Probes:
         if not self._loaded.concurrent:
             raise Unsupported("the backend takes one request at a time")
         with ThreadPoolExecutor(THREADS) as pool:
-            parts = pool.map(lambda entry: self._client.sketches([entry], self._mode), self._random)
+            entries = self._random[-2:] if self._saves_time else self._random
+            parts = pool.map(lambda entry: self._client.sketches([entry], self._mode), entries)
             return ProbeRun(sketches={name: taken for part in parts for name, taken in part.items()})
 
     def _with_own_logits(self, entries: Sequence[Entry], outputs: Sequence[Output]) -> ProbeRun:

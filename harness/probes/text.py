@@ -10,7 +10,8 @@ from harness.trace.golden import Entry
 from harness.trace.trace import Output, ProbeRun
 
 SHORT_LIMIT = 3
-FEW_PROMPTS = 1
+FEW_TOKENS = 8
+_LITTLE_TEXT = "Only the start of the first prompt's answer was generated. The logits of every prompt were judged."
 
 
 class TextProbes(Probes):
@@ -29,9 +30,8 @@ class TextProbes(Probes):
         if not (self._saves_time and hasattr(self._client.backend, "has_no_loop")):
             return self._greedy(text, search)
         # The loop is ours, and `prefill` has judged the logits that it chooses from.
-        remark = f"Text was generated for {FEW_PROMPTS} of {len(text)} prompts. The logits of all were judged."
-        outputs = self._generate(text[:FEW_PROMPTS], search)
-        return ProbeRun(outputs=outputs, remarks=[remark] if len(text) > FEW_PROMPTS else [])
+        outputs = self._generate(text[:1], Search(max_new_tokens=min(FEW_TOKENS, self._limit)))
+        return ProbeRun(outputs=outputs, remarks=[_LITTLE_TEXT])
 
     def _stopping(self) -> ProbeRun:
         """Tries each kind of stop on one request: the model's own, a short limit, and a token that will come."""

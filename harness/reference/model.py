@@ -12,6 +12,7 @@ from harness.protocol import Load, Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import streamed_tensors
 from harness.reference.head import HeadModule, read_head
+from harness.reference.streamed import skip_padding
 from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
 from harness.support.errors import HarnessError
@@ -105,6 +106,8 @@ class StreamedModel(WholeModel):
         if load.device == "cuda":
             options["device_map"] = {"": self._device.index}
         model = from_pretrained(load.path, config, getattr(torch, load.dtype), **options)
+        if load.task == "decoder":
+            skip_padding(model)
         if Path(load.path, "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(load.path)
         return model

@@ -62,6 +62,21 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
         return function(*args, **options)
 
 
+class _Padding:
+    text: Any = None  # which positions of the running batch are not padding
+
+
+def skip_padding(decoder: Any) -> None:
+    """Has the decoder's products leave out a batch's padding, which is a quarter of its positions."""
+
+    def begin(_: Any, __: Any, inputs: dict[str, Any]) -> None:
+        mask = inputs.get("attention_mask")
+        _Padding.text = mask.bool() if torch.is_tensor(mask) and mask.ndim == 2 else None
+
+    decoder.register_forward_pre_hook(begin, with_kwargs=True)
+    decoder.register_forward_hook(lambda *_: setattr(_Padding, "text", None), always_call=True)
+
+
 # Each of these returns None where it does not apply.
 
 
@@ -69,6 +84,10 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     """It adds up in float32, as half-precision products do."""
     if not isinstance(weight, Streamed) or weight.ndim != 2:
         return None
+    if _Padding.text is not None and _Padding.text.shape == input.shape[:-1]:
+        result = input.new_zeros(*input.shape[:-1], len(weight))
+        result[_Padding.text] = _linear(input[_Padding.text], weight, bias)
+        return result
     (outputs, width), positions = weight.shape, input.reshape(-1, input.shape[-1]).float().contiguous()
     result = positions.new_empty(len(positions), outputs)
     if positions.is_cuda:

@@ -63,8 +63,9 @@ def texts_of(golden: Golden, trace: Trace) -> list[Texts]:
     texts = []
     for output in sorted(outputs, key=lambda x: x.tokens == golden[x.entry].target)[:_MOST_TEXTS]:
         entry, step = golden[output.entry], first_difference(output, golden)
-        if step is None and output.tokens != entry.target:
-            step = min(len(output.tokens), len(entry.target))
+        target = entry.target[: output.limit]
+        if step is None and output.tokens != target:
+            step = min(len(output.tokens), len(target))
         prompt = entry.text if len(entry.text) <= _MOST_PROMPT else entry.text[:_MOST_PROMPT] + "…"
-        texts.append(Texts(prompt=prompt, expected=pieces(entry.target), actual=pieces(output.tokens), parts_at=step))
+        texts.append(Texts(prompt=prompt, expected=pieces(target), actual=pieces(output.tokens), parts_at=step))
     return texts

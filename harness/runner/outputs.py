@@ -60,7 +60,7 @@ def _generated(golden: Golden, trace: Trace, case: Case) -> Outputs:
     rows = [
         OutputRow(
             input=golden[output.entry].text,
-            reference_output=text(golden[output.entry].target),
+            reference_output=text(golden[output.entry].target[: output.limit]),
             output=text(output.tokens),
             expected=expected.get(output.entry),
         )

@@ -129,7 +129,7 @@ def test_a_large_models_doubtful_setting_is_settled_by_a_short_run(run, made, la
     unread = edited_gguf(sound, tmp_path / "unread.gguf", metadata={"llama.vocab_size": 500})
     cells = run(DEEP, served(GGUF, unread), inputs=SHORT).cells
     assert [(cell.verdict, "llama.vocab_size" in str(unexamined(cell))) for cell in cells] == [("pass", True)] * 2
-    assert "Text was generated for 1 of 3 prompts. The logits of all were judged." in cells[0].notes
+    assert any(note.startswith("Only the start of the first prompt's answer") for note in cells[0].notes)
 
 
 @pytest.mark.parametrize(
