@@ -17,7 +17,9 @@ from harness.trace.noise import BUILT_IN_NOISES, WITHOUT_OVERFLOW, is_stored_onl
 from harness.weights.by_checksum import Recipe, is_uniform
 from harness.wire.jobs import AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Loading
 
-_NO_CHECKSUMS = "This golden has no record of the weights. Recording it again would hold the graph to float32's limit."
+_NO_CHECKSUMS = (
+    "This golden has no record of the weights. With the reference here, the graph would be held to float32's limit."
+)
 _NO_RECIPE = "This artifact's rounding cannot be redone on the reference, so its graph has a wide limit."
 _STAND_INS = "Some rounded tensors could not be read, so the graph has a wide limit: that of their rounding."
 _WITH_KERNELS = 2**0.5  # int8 activations add about as much as the finest weights do

@@ -133,7 +133,9 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
     small = cluster((2, 2))
     small.hosts[0].gpus = [Gpu(str(index), "card", 24 * GIB) for index in range(2)]
     assert skip(2, cluster((2, 2))) == skip(2, small) == ""
-    assert "on a GPU, and 24.0 GiB are free" in skip(1, small)
+    assert (skip(1, small), planned(1, small).layers, planned(2, small).layers) == ("", 2, 0)
+    small.hosts[0].gpus = [Gpu("0", "card", 2 * GIB)]
+    assert "on a GPU, and 2.0 GiB are free" in skip(1, small)
     assert "needs 2 GPUs, and there are 1" in skip(2, cluster((2, 1)))
     assert skip(3, cluster((3, 3))) == "64 heads do not divide over 3 ranks"
     assert [planned(2, cluster((2, gpus))).rehearsed for gpus in (1, 2)] == [True, False]

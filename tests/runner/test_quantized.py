@@ -142,14 +142,13 @@ def test_both_links_work_offline_from_the_golden(run, folders, folder_of, tmp_pa
     assert [cell.link for cell in run(load_case(case), frozen=True).cells] == ["", "graph", "weights"]
 
 
-def test_a_golden_of_format_1_judges_as_it_did_and_says_what_it_lacks(run, tmp_path):
+def test_a_golden_of_format_1_gets_its_checksums_from_the_reference(run, tmp_path):
     (tmp_path / "goldens").mkdir()
     shutil.copy(ROOT / "tests/formats/golden-1.safetensors", tmp_path / "goldens/x.safetensors")
     reference = {"architecture": {key: value for key, value in LLAMA.items() if key != "attention_bias"}}
     case = write_case(tmp_path, "x", reference=reference, variants={"x": CT2 | {"convert": {"quantization": "int8"}}})
     (cell,) = run(load_case(case), frozen=True).cells
-    assert (cell.verdict, probes(cell)["weights"], "rounded" in cell.probes[1].ratios) == ("pass", "pass", False)
-    assert "Recording it again would hold the graph to float32's limit" in cell.notes[-1]
+    assert (cell.verdict, probes(cell)["weights"], "rounded" in cell.probes[1].ratios) == ("pass", "pass", True)
 
 
 def test_a_backend_brings_a_precision_of_its_own(run):
