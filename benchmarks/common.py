@@ -12,6 +12,7 @@ from harness.cluster.pool import Pool
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries, base_environment
+from harness.runner.large import case_run
 from harness.runner.options import Settings
 from harness.runner.plan import cells_of
 from harness.runner.prepare import Prepared, prepare
@@ -29,7 +30,7 @@ class Ran:
 
 async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:
     prepared = await prepare(case, cells_of(case, settings, settings.ranks or 1), pool, settings)
-    run = CaseRun(prepared, settings, Libraries())
+    run = case_run(prepared, settings, Libraries())
     return Ran(prepared, await all_of(run.start(prepared.plan, lambda _: None, {}).values()), run)
 
 

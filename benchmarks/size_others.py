@@ -40,7 +40,7 @@ def mixture(root: Path) -> list[str]:
         "A mixture in Q4_K_M, whose one layer of experts takes 3 GiB in float32",
         "2GiB",
         _said([cell]),
-        *figures(usage),
+        *figures(usage)[:2],
     ]
 
 
@@ -54,7 +54,7 @@ def ctranslate2(root: Path) -> list[str]:
         "3 billion parameters in a CTranslate2 folder, int8",
         "8GiB",
         _said(_cells(folder / "ct2")),
-        *figures(usage),
+        *figures(usage)[:2],
     ]
 
 
@@ -68,14 +68,19 @@ def flan_whole(root: Path) -> list[str]:
     _flan(folder := root / "flan/whole")
     usage = once("record", harness("record", "seeded", "--max-memory", "6GiB"), folder)
     shutil.rmtree(folder / "cache", ignore_errors=True)
-    return ["flan-t5-xxl: seeding and recording", "6GiB", "", *figures(usage)]
+    return ["flan-t5-xxl: seeding and recording", "6GiB", "", *figures(usage)[:2]]
 
 
 def flan_sharded(root: Path) -> list[str]:
     _flan(folder := root / "flan/sharded", num_layers=4, num_decoder_layers=4)
     usage = once("run", harness("run", "seeded", "--ranks", 2, "--dtypes", "float32"), folder)
     shutil.rmtree(folder / "cache", ignore_errors=True)
-    return ["flan-t5-xxl with 4 + 4 layers, converted, on 1 and 2 ranks", "", _said(_cells(folder)), *figures(usage)]
+    return [
+        "flan-t5-xxl with 4 + 4 layers, converted, on 1 and 2 ranks",
+        "",
+        _said(_cells(folder)),
+        *figures(usage)[:2],
+    ]
 
 
 def _cells(folder: Path) -> list[dict]:
@@ -88,5 +93,5 @@ def _said(cells: list[dict]) -> str:
 
 if __name__ == "__main__":
     rows = [run(Path(sys.argv[1]).resolve()) for run in (mixture, ctranslate2, flan_whole, flan_sharded)]
-    print(text := f"{hardware()}\n\n{table(['Model', '--max-memory', 'Verdicts', 'Memory', 'Disk', 'Time'], rows)}")
+    print(text := f"{hardware()}\n\n{table(['Model', '--max-memory', 'Verdicts', 'Memory', 'Disk'], rows)}")
     publish("figures.md", "others", text)

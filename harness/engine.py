@@ -162,6 +162,7 @@ class Engine:
     title = "The backend"
     tasks: tuple[str, ...] = ("decoder", "encoder-decoder", "encoder", "speech")
     backend = ""  # module:Class
+    searches_beams = True
     explainer = "harness.explain.explainer:Explainer"
     converter: Converter | None = None  # none where it runs a checkpoint as it is
     # Takes an artifact, a number of layers and a destination. For an engine whose float32 takes 4 bytes a parameter.

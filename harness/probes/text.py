@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness.probes.batches import batches
 from harness.probes.client import Inapplicable, one_each
 from harness.probes.common import Named, Probes, output_of
-from harness.protocol import Search
+from harness.protocol import Search, Unsupported
 from harness.trace.golden import Entry
 from harness.trace.trace import Output, ProbeRun
 
@@ -54,6 +54,8 @@ class TextProbes(Probes):
         return self._with_own_logits(entries, self._generate(entries, search))
 
     def _beam(self) -> ProbeRun:
+        if not self._golden.beams:
+            raise Unsupported("the golden was recorded for an engine that has no beam search")
         outputs = []
         for beam in self._golden.beams:
             search = Search(max_new_tokens=len(beam.tokens), beams=beam.beams, end_id=beam.end_id)

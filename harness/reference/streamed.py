@@ -71,7 +71,7 @@ def skip_padding(decoder: Any) -> None:
 
     def begin(_: Any, __: Any, inputs: dict[str, Any]) -> None:
         mask = inputs.get("attention_mask")
-        _Padding.text = mask.bool() if torch.is_tensor(mask) and mask.ndim == 2 else None
+        _Padding.text = mask.bool() if mask is not None and getattr(mask, "ndim", 0) == 2 else None
 
     decoder.register_forward_pre_hook(begin, with_kwargs=True)
     decoder.register_forward_hook(lambda *_: setattr(_Padding, "text", None), always_call=True)

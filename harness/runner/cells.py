@@ -1,23 +1,21 @@
 """Runs a prepared case's cells: opens each one's target, runs its probes, and judges it once."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from harness import registry
 from harness.artifact import Artifact
 from harness.case.schema import Limits
 from harness.cluster.task import Outcome, Task
 from harness.compare.expectation import Expectation, NoExpectation
-from harness.compare.inventory import BY_OUTPUT
 from harness.compare.judge import Judgement, OneRank, failed, judge
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
 from harness.runner import outputs
-from harness.runner.cut_down import cut_down, of_the_first_layers
 from harness.runner.environments import WITHOUT_TORCH, Libraries, with_torch
 from harness.runner.expectations import LoadedCell, expectation_of
 from harness.runner.files import Examined, examine
@@ -39,8 +37,6 @@ from harness.wire.messages import Job
 T = TypeVar("T")
 
 _STATIC = "--static examines only the files"
-_NOT_RUN = "its files are wrong, and it is large"
-_SHORTEST_CAP = 128
 
 
 class CaseRun:
@@ -51,10 +47,11 @@ class CaseRun:
         libraries: Libraries,
         *,
         only: tuple[str, ...] = (),
+        saves_time: bool = False,
         whole: Examined | None = None,
     ) -> None:
-        """`only` names the probes to run. `whole` has the files of the model that this one is cut down from."""
-        self._only, self._whole = only, whole
+        """`only` and `saves_time` are those of `RunProbes`. `whole` has the files that this model is cut down from."""
+        self._only, self._saves_time, self._whole = only, saves_time, whole
         self.prepared, self.case, self.settings, self.libraries = prepared, prepared.reference.case, settings, libraries
         self.pool, self.results = prepared.reference.pool, ResultMaker(prepared, settings, libraries)
         self.expectations: dict[CellKey, Expectation | NoExpectation] = {}  # of the cells that have been judged
@@ -70,6 +67,10 @@ class CaseRun:
 
         self._tasks = {planned.cell: self.pool.loop.create_task(run(planned)) for planned in plan}
         return self._tasks
+
+    async def run_of(self, cell: CellKey) -> "CaseRun":
+        """The run that judges the cell."""
+        return self
 
     async def artifact(self, target: Target) -> Artifact:
         """Raises `ConversionFailed`."""
@@ -118,10 +119,6 @@ class CaseRun:
         if why := self.libraries.uninstallable:
             return self.results.untestable(cell, "install", why)
         try:
-            if stopped := await self._stopped_at_files(cell, target):
-                return stopped
-            if planned.layers:
-                return await self._cut_down_result(cell)
             golden, artifact = await asyncio.gather(self.prepared.recorded(), self.artifact(target))
         except ConversionFailed as error:
             await self.prepared.recorded()
@@ -135,78 +132,6 @@ class CaseRun:
         result.versions, result.golden = target.versions(self.libraries) | result.versions, self.prepared.golden_digest
         apply_known_faults(result, target.variant.xfail, await self._fresh_conversion(cell, target, result))
         return result
-
-    async def _files(self, target: Target) -> Examined:
-        """What the target's files show. It does not wait for a golden to be recorded."""
-
-        async def files() -> Examined:
-            prepared, artifact = self.prepared, await self.artifact(target)
-            if not prepared.golden:
-                await prepared.reference.folder()
-                prepared = prepared.with_case(static=True)
-            self._check_call(target, artifact, await prepared.recorded())
-            return await examine(prepared, target, artifact, self.libraries)
-
-        return await self._once("files", target, files)
-
-    async def _stopped_at_files(self, cell: CellKey, target: Target) -> CellResult | None:
-        """The verdict on a large model whose files are wrong. Running it would take long, and change nothing."""
-        if not (self._saves_time and target.has_own_files) or self.case.static or target.variant.xfail:
-            return None
-        files = await self._files(target)
-        if not files.judged(_NOT_RUN).verdict.is_fault:
-            return None
-        is_sure = files.without_doubts().judged(_NOT_RUN).verdict.is_fault
-        if not is_sure and not await self._once("doubt", target, lambda: self._output_is_wrong(cell.variant)):
-            return None
-        result = self._result_of_files(cell, files, _NOT_RUN)
-        result.versions = target.versions(self.libraries)
-        return result
-
-    async def _output_is_wrong(self, variant: str) -> bool:
-        """A short run in float32, for a setting or a layout that may only be spelled otherwise."""
-        cell = CellKey(variant, "float32", 1)
-        if (planned := self.prepared.planned(cell)).skip or planned.layers or planned not in self.prepared.plan:
-            return False
-        prompts = (
-            self.case.prompts if self.prepared.shape and self.prepared.shape.task == "speech" else self.case.prompts[:1]
-        )
-        short = self.prepared.with_case(prompts=prompts, max_new_tokens=1, long_cap=_SHORTEST_CAP)
-        result = await CaseRun(short, self._for_a_part, self.libraries, only=BY_OUTPUT)._result(planned, {})
-        return any(x.probe in BY_OUTPUT and x.verdict is Verdict.DRIFT for x in result.findings)
-
-    async def run_of(self, cell: CellKey) -> "CaseRun":
-        """The run that judges the cell: this one, or that of the model's first layers."""
-        if not (layers := self.prepared.planned(cell).layers):
-            return self
-        target = self.prepared.targets[cell.variant]
-
-        async def start() -> CaseRun:
-            files = await self._files(target)
-            prepared = await cut_down(self.prepared, cell.variant, await self.artifact(target), layers)
-            run = CaseRun(prepared, self._for_a_part, self.libraries, whole=files)
-            run.start(prepared.plan, lambda _: None, {})
-            return run
-
-        return await self._once("cut", target, start)
-
-    async def _cut_down_result(self, cell: CellKey) -> CellResult:
-        result, shape = await (await self.run_of(cell))._tasks[cell], self.prepared.shape
-        assert shape
-        layers, target = self.prepared.planned(cell).layers, self.prepared.targets[cell.variant]
-        result.versions, result.again = target.versions(self.libraries) | result.versions, self.results.again(cell)
-        return of_the_first_layers(result, layers, shape.layers)
-
-    @property
-    def _saves_time(self) -> bool:
-        return bool(self.settings.saves_time and self.prepared.shape and self.prepared.shape.is_large)
-
-    @property
-    def _for_a_part(self) -> Settings:
-        return replace(self.settings, saves_time=False)
-
-    async def _once(self, what: str, target: Target, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return await self.prepared.reference.once(f"{what} {id(self)} {id(target)}", start)
 
     def _result_of_files(self, cell: CellKey, files: Examined, why_not_run: str) -> CellResult:
         result = self.results.of(cell, files.judged(why_not_run))

@@ -16,13 +16,13 @@ from harness.wire.shape import Shape
 
 _CHARACTERS_A_TOKEN = 4
 _OTHER_POSITIONS = 420  # of the random and long inputs, with their padding
-_PROBE_POSITIONS, _PROBE_PASSES = 1300, 110  # of a cell's probes, beside those that take the prompts
+_PROBE_POSITIONS = 1800  # of a cell's probes and their decoding steps, beside those that take the prompts
 # Other work, as the number of positions whose products take as long.
 _A_PASS = 20  # reading every weight
 _JUDGING_WEIGHTS = 900
 _CONVERTING = 1500
 _START_SECONDS = 12
-_RESULTS = 10 << 20  # goldens, traces and the report
+_REPORT, _A_POSITION = 5 << 20, 600  # bytes: the page with its plotting library, and a position of a golden or a trace
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,15 @@ def estimate(
     text = sum(len(str(prompt)) // _CHARACTERS_A_TOKEN + case.max_new_tokens for prompt in case.prompts)
     generating = text + _A_PASS * case.max_new_tokens * -(-len(case.prompts) // MOST_ROWS)
     forced = text + _OTHER_POSITIONS + 4 * _A_PASS
-    recording, probing = generating + 3 * forced, 2 * generating + _PROBE_POSITIONS + _A_PASS * _PROBE_PASSES / 2
+    recording, probing = generating + 3 * forced, generating + _PROBE_POSITIONS
     positions: float = recording + sum(_JUDGING_WEIGHTS + _CONVERTING * (not x.is_users) for x in used.values())
     for planned in cells:
         share = shape.cut_down(planned.layers).parameters / shape.parameters if planned.layers else 1
         positions += share * (probing + forced + (recording if planned.layers else 0))
+    results = _REPORT + _A_POSITION * forced * (1 + len(cells))
     cores = len(cluster.hosts[0].cpus)
     seconds = _START_SECONDS + positions * shape.products_a_position / (cores * _products_a_second())
-    return Estimate(cluster.overhead + max(workers), _RESULTS + disk_of(cells), seconds)
+    return Estimate(cluster.overhead + max(workers), results + disk_of(cells), seconds)
 
 
 @cache

@@ -55,7 +55,10 @@ class GoldenFile:
         return [file for file in files if file.name.startswith(start) and file.name.endswith(end)]
 
     def load(self) -> Golden | None:
-        """Raises for a golden that is damaged or stale, and for a missing one under --frozen."""
+        """Raises for a golden that is damaged or stale, and for a missing one under --frozen.
+
+        One that was recorded without beams, for another engine, counts as missing.
+        """
         path = self.path
         if not path.exists():
             if self._settings.frozen:
@@ -72,7 +75,12 @@ class GoldenFile:
             now.pop("modules", None)  # formats 1 and 2 have nothing of the head
         if changed := [part for part in now if then.get(part) != now[part]]:
             raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._mend()}")
-        return golden
+        has_no_beams = not golden.beams and golden.facts.task == "decoder" and golden.positions
+        return None if has_no_beams and self._takes_beams and not self._settings.frozen else golden
+
+    @property
+    def _takes_beams(self) -> bool:
+        return any(variant.engine.searches_beams for variant in self._reference.case.variants.values())
 
     def is_confirmed(self, golden: Golden) -> bool:
         """Whether the reference itself has been seen to be the golden's: by its recipe, its weights or its commit."""
@@ -126,6 +134,7 @@ class GoldenFile:
             provenance=provenance,
             every_noise=not shape.is_large if reference.seeded else not stays,
             checksums=not (stays and shape.is_large),
+            beams=self._takes_beams or not (stays and shape.is_large and shape.task == "decoder"),
             static=case.static,
         )
         task = await reference.task_on_weights(job, "reading the reference" if case.static else "recording", device)

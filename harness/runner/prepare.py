@@ -17,9 +17,9 @@ from harness.runner.reference import Reference, Unavailable
 from harness.runner.targets import Target, UsersArtifact, target_of
 from harness.support.errors import HarnessError
 from harness.trace.golden import Golden
-from harness.wire.shape import Shape
+from harness.wire.shape import LARGE, Shape
 
-_SMALL_FILES = 512 << 20
+_SMALL_FILES = LARGE // 4  # bytes, at two bits a parameter
 
 
 @dataclass

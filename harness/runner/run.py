@@ -17,6 +17,7 @@ from harness.report.terminal import Display
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries
 from harness.runner.estimate import estimate
+from harness.runner.large import case_run
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, cells_of, check_selection
 from harness.runner.prepare import Prepared, prepare
@@ -61,7 +62,7 @@ class Run:
         plan: list[Planned] | None = None,
         settings: Settings | None = None,
     ) -> dict[CellKey, asyncio.Task[CellResult]]:
-        run = CaseRun(prepared, settings or self.settings, libraries or Libraries())
+        run = case_run(prepared, settings or self.settings, libraries or Libraries())
         plan, cells = plan or prepared.plan, self.report.cells
         rows = {planned.cell: row for row, planned in enumerate(plan, len(cells))}
         self._runs.append((run, slice(len(cells), len(cells) + len(plan))))

@@ -99,6 +99,7 @@ class RecordGolden(Job[None]):
     provenance: Provenance  # the worker adds its versions and its device
     every_noise: bool  # or only float32's
     checksums: bool = True  # of the weights
+    beams: bool = True
     static: bool = False  # the model is not run, so the golden has only what its files say
 
 

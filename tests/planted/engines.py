@@ -42,6 +42,15 @@ class Engine:
         getattr(self.inner, "close", lambda: None)()
 
 
+class LongPrefillIsOff(Engine):
+    def __init__(self, load):
+        super().__init__(replace(load, options={"engine": "ctranslate2"}))
+
+    def logits(self, requests, mode):
+        is_hit = mode == "prefill" and len(requests[0].prompt) > 100
+        return [rows * (1.001 if is_hit else 1) for rows in super().logits(requests, mode)]
+
+
 class IgnoresEndToken(Engine):
     def generate(self, prompts, search):
         return super().generate(prompts, replace(search, end_id=search.end_id or 300))

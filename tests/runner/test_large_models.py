@@ -162,3 +162,20 @@ def test_plan_takes_a_config_and_no_weights(call, folders, tmp_path):
     done = call("plan", tmp_path, folder)
     assert done.returncode == 0
     assert re.search(r"Memory: \d+ MiB.*\nDisk: \d+ MiB.\nTime: about \d+ s", done.stdout), done.stdout
+
+
+@needs("llama.cpp")
+def test_a_large_golden_gets_its_beams_and_checksums_when_an_engine_needs_them(run, large):
+    model = {"architecture": DEEP, "seed": 32}
+    (first,) = run(model, {"x": GGUF}, inputs=SHORT, dtypes=("float32",)).cells
+    (second,) = run(model, {"x": INT8}, inputs=SHORT, dtypes=("float32",)).cells
+    assert [(x.verdict, probes(x)["beam"], probes(x)["weights"]) for x in (first, second)] == [
+        ("pass", "skip", "pass"),
+        ("pass", "pass", "pass"),
+    ]
+
+
+@pytest.mark.parametrize("backend", ["tests.planted.engines:LongPrefillIsOff", "ctranslate2"])
+def test_a_large_models_long_input_is_still_decoded_at_its_end(run, large, folders, backend):
+    (cell,) = run(LLAMA, {"x": {"backend": backend, "path": str(folders(LLAMA)[1])}}, inputs=SHORT).cells
+    assert [name for name, verdict in probes(cell).items() if verdict != "pass"] == ["long-prefill"] * (":" in backend)

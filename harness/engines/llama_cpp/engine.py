@@ -23,7 +23,7 @@ from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs
 
 _STORED_FOR = {"int8": "Q8_0", "bfloat16": "BF16", "float16": "F16"}
 _REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")  # with AVX2
-_COPIES_OF_LOGITS = 3  # the graph's, the context's and ours
+_COPIES_OF_LOGITS = 2  # the context's and ours
 _CACHED_TOKENS = 1024  # over the contexts of the concurrent probe
 _FIRST_VARIANT = """\
 # A GGUF file on llama.cpp. float32 checks the graph exactly, and int8 the kernels that you run.
@@ -82,6 +82,7 @@ class LlamaCppEngine(Engine):
     tasks = ("decoder", "encoder")
     backend = "harness.engines.llama_cpp.backend:LlamaCpp"
     converter = LlamaCppConverter()
+    searches_beams = False
     sharding = OneProcess(title)
     installation = LlamaCppInstallation("llama-cpp", imports=("gguf",))
     usual = UsualVariant("gguf", ("float32", "int8"))
@@ -117,9 +118,13 @@ class LlamaCppEngine(Engine):
             weights, repacked = sum(x.size for x in tensors), sum(x.size for x in tensors if _is_repacked(x))
         if device == "cuda":
             return Needs(working + CUDA_CONTEXT, CUDA_CONTEXT + weights)
-        repacks = dtype == "int8" and read_settings(options.load).repack and not self.installation.lacks(options)
-        repacks = repacks and builds.repacks(_build_for(options, Environment()).libraries)
-        return Needs(working + (repacked if repacks else 0))
+        if self.installation.lacks(options):
+            return Needs(working + repacked)
+        libraries = _build_for(options, Environment()).libraries
+        repacks = dtype == "int8" and read_settings(options.load).repack and builds.repacks(libraries)
+        # BLAS takes a whole tensor in float32.
+        widened = 4 * shape.largest_tensor if any(libraries.glob("libggml-blas*")) else 0
+        return Needs(working + widened + (repacked if repacks else 0))
 
     def leaner(self, options: EngineOptions) -> dict[str, Any]:
         return {} if "repack" in options.load else {"repack": False}

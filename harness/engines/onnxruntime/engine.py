@@ -69,6 +69,7 @@ class OnnxRuntimeEngine(Engine):
     tasks = ("decoder", "encoder-decoder", "encoder")
     backend = "harness.engines.onnxruntime.backend:OnnxRuntime"
     converter = OptimumExporter()
+    searches_beams = False
     sharding = OneProcess(title)
     installation = OnnxRuntimeInstallation("onnxruntime", imports=("onnx",))
     usual = UsualVariant("onnx", ("float32", "int8"))

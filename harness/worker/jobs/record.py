@@ -38,12 +38,13 @@ from harness.worker import memory
 from harness.worker.process import imported_versions
 
 # Each stage's share of the time, against a pass over all the inputs.
-_COSTS = {"generating": 1.3, "scoring": 1, "searching": 0.6, "taking checksums": 1.5}
+_COSTS = {"generating": 1.6, "scoring": 1, "searching": 1.5, "taking checksums": 1.5}
 
 
 def run(context: Context, job: RecordGolden) -> None:
     noises = BUILT_IN_NOISES if job.every_noise else ()
-    costs = {stage: cost for stage, cost in _COSTS.items() if job.checksums or stage != "taking checksums"}
+    wanted = {"searching": job.beams, "taking checksums": job.checksums}
+    costs = {stage: cost for stage, cost in _COSTS.items() if wanted.get(stage, True)}
     recorder = Recorder(context, job, costs | {f"measuring noise in {name}": 1 for name in ("float32", *noises)})
     if job.static:
         recorder.record_files()
@@ -117,8 +118,9 @@ class Recorder:
             for item, rows in self._client.by_group(inputs):
                 self.entries.append(_entry(item, rows, self.facts.width))
                 share_done(len(self.entries) / len(inputs))
-        self._stage("searching")
-        recording.search(self._client, self.entries)
+        if self._job.beams:
+            self._stage("searching")
+            recording.search(self._client, self.entries)
         if self._job.checksums:
             self.weights = describe_weights(self._model, self._stage("taking checksums"))
         peak = max(largest, key=lambda name: largest[name])
