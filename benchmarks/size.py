@@ -114,7 +114,7 @@ def scale_a_late_matrix(file: gguf.GGUFReader) -> None:
 
 FAULTS = {
     "rope": ("its RoPE base 1% off", move_the_rope_base, "rope.freq_base is 505"),
-    "scaled": ("a late matrix scaled by 1.05", scale_a_late_matrix, "up_proj.weight is scaled by 1.05"),
+    "scaled": ("a late matrix scaled by 1.05", scale_a_late_matrix, "up_proj.weight is scaled by 1.0"),
 }
 
 

@@ -94,10 +94,9 @@ def judge_files(files: Sequence[Finding], items: Sequence[Item], why: str) -> Ju
     """A verdict on an artifact that was not run, for that reason."""
     findings, items = _with_files([], files, items, Link.CONVERSION, same_model=False)
     sound = Judgement(verdict=Verdict.PASS, reason="its files show no fault", findings=findings)
-    judgement = replace(failed(findings) or sound, notes=[f"No model was run: {why}."])
     ran = {finding.probe for finding in findings}
     unrun = [skipped(x, SkipCause.EARLIER_STEP, why) for item in items for x in item.probes if x not in ran]
-    return _with_items(judgement, items, unrun)
+    return _with_items(failed(findings) or sound, items, unrun)
 
 
 def _with_files(

@@ -25,9 +25,13 @@ class TextProbes(Probes):
             search = Search(max_new_tokens=self._limit, production=True)
             yield "production", lambda: ProbeRun(outputs=self._generate(self._text, search))
 
+    @property
+    def _has_no_loop(self) -> bool:
+        return hasattr(self._client.backend, "has_no_loop")
+
     def _greedy_on_the_prompts(self) -> ProbeRun:
         search, text = Search(max_new_tokens=self._limit), self._text
-        if not (self._saves_time and hasattr(self._client.backend, "has_no_loop")):
+        if not (self._saves_time and self._has_no_loop):
             return self._greedy(text, search)
         # The loop is ours, and `prefill` has judged the logits that it chooses from.
         outputs = self._generate(text[:1], Search(max_new_tokens=min(FEW_TOKENS, self._limit)))
@@ -55,7 +59,7 @@ class TextProbes(Probes):
 
     def _beam(self) -> ProbeRun:
         if not self._golden.beams:
-            raise Unsupported("the golden was recorded for an engine that has no beam search")
+            raise Unsupported("the engine has no beam search" if self._has_no_loop else "the golden has no beams")
         outputs = []
         for beam in self._golden.beams:
             search = Search(max_new_tokens=len(beam.tokens), beams=beam.beams, end_id=beam.end_id)

@@ -36,7 +36,7 @@ from harness.wire.messages import Job
 
 T = TypeVar("T")
 
-_STATIC = "--static examines only the files"
+_STATIC = "--static runs no model"
 
 
 class CaseRun:
@@ -133,8 +133,8 @@ class CaseRun:
         apply_known_faults(result, target.variant.xfail, await self._fresh_conversion(cell, target, result))
         return result
 
-    def _result_of_files(self, cell: CellKey, files: Examined, why_not_run: str) -> CellResult:
-        result = self.results.of(cell, files.judged(why_not_run))
+    def _result_of_files(self, cell: CellKey, files: Examined, why_not_run: str, note: str) -> CellResult:
+        result = self.results.of(cell, replace(files.judged(why_not_run), notes=[note]))
         result.stored = list(files.stored)
         return result
 
@@ -163,7 +163,7 @@ class CaseRun:
             return self.results.skip(cell, SkipCause.MACHINE, str(error))
         files = await examine(self.prepared, target, artifact, self.libraries)
         if self.case.static:
-            return self._result_of_files(cell, files, _STATIC)
+            return self._result_of_files(cell, files, _STATIC, "No model was run: --static examines only the files.")
         if self._whole:
             files = replace(
                 self._whole, inspection=replace(files.inspection, non_finite=self._whole.inspection.non_finite)

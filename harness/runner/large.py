@@ -20,7 +20,8 @@ from harness.wire.shape import Shape
 
 T = TypeVar("T")
 
-_NOT_RUN = "its files are wrong, and it is large"
+_NOT_RUN = "the files are wrong"
+_STOPPED = "The model is large, so the check stopped at the fault in its files. `harness explain` runs all of it."
 _SHORTEST_CAP = 128
 
 
@@ -46,7 +47,7 @@ class LargeRun(CaseRun):
         cell, target = planned.cell, self.prepared.targets[planned.cell.variant]
         with contextlib.suppress(ConversionFailed):  # the usual way makes a verdict of that
             if await self._once(self._files_are_wrong, cell.variant):
-                result = self._result_of_files(cell, await self._once(self._files, cell.variant), _NOT_RUN)
+                result = self._result_of_files(cell, await self._once(self._files, cell.variant), _NOT_RUN, _STOPPED)
                 result.versions = target.versions(self.libraries)
                 return result
             if planned.layers:

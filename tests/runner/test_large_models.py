@@ -112,7 +112,7 @@ def test_a_large_model_with_a_wrong_weight_fails_before_anything_is_recorded(run
         ("drift", "weights", "", "")
     ] * 2
     assert f"{LATE} is scaled by 1.05" in report.cells[0].reason
-    assert "No model was run" in report.cells[0].notes[0]
+    assert "the check stopped at the fault in its files" in report.cells[0].notes[0]
 
 
 @needs("llama.cpp")
