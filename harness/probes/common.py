@@ -52,7 +52,7 @@ class Probes:
         long = cache(partial(self._forced, self._golden.group("long"), long_modes[0], alone=True))
         yield "long", long
         for mode in long_modes[1:]:
-            if self._saves_time and (long_modes[0], mode) == ("forward", "prefill"):
+            if self._saves_time and (self._golden.facts.task, long_modes[0], mode) == ("decoder", "forward", "prefill"):
                 yield f"long-{mode}", partial(self._decoding_the_ends, long)
             else:
                 yield f"long-{mode}", partial(self._forced, self._golden.group("long"), mode, alone=True)

@@ -179,3 +179,7 @@ def test_a_large_golden_gets_its_beams_and_checksums_when_an_engine_needs_them(r
 def test_a_large_models_long_input_is_still_decoded_at_its_end(run, large, folders, backend):
     (cell,) = run(LLAMA, {"x": {"backend": backend, "path": str(folders(LLAMA)[1])}}, inputs=SHORT).cells
     assert [name for name, verdict in probes(cell).items() if verdict != "pass"] == ["long-prefill"] * (":" in backend)
+
+
+def test_a_large_encoder_decoder_keeps_its_source_apart_from_its_output(run, large):
+    assert verdicts(run(T5, {"x": {"backend": "transformers"}}, inputs=SHORT)) == {"x-float32-1": "pass"}
