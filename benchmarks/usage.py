@@ -10,7 +10,7 @@ import psutil
 
 from harness.cluster.host import tree_memory
 
-_SAMPLE_SECONDS = 0.2
+_SAMPLE_SECONDS = 0.2  # each sample walks the page tables of the mapped files, which slows a large run a little
 
 
 @dataclass

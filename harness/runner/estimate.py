@@ -42,14 +42,16 @@ def estimate(
     workers += [shape.reference_bytes(cluster.least_memory), *(x.needs(shape).host for x in used.values())]
 
     text = sum(len(str(prompt)) // _CHARACTERS_A_TOKEN + case.max_new_tokens for prompt in case.prompts)
-    generating = text + _A_PASS * case.max_new_tokens * -(-len(case.prompts) // MOST_ROWS)
-    forced = text + _OTHER_POSITIONS + 4 * _A_PASS
-    recording, probing = generating + 3 * forced, generating + _PROBE_POSITIONS
-    positions: float = recording + sum(_JUDGING_WEIGHTS + _CONVERTING * (not x.is_users) for x in used.values())
+    # A position takes only some of a mixture's weights, and a pass over a batch nearly all.
+    every_weight = shape.parameters / shape.products_a_position
+    generating = text + every_weight * _A_PASS * case.max_new_tokens * -(-len(case.prompts) // MOST_ROWS)
+    forced = text + _OTHER_POSITIONS + every_weight * 4 * _A_PASS
+    recording, probing = generating + 2 * forced, generating + _PROBE_POSITIONS
+    positions = recording + every_weight * sum(_JUDGING_WEIGHTS + _CONVERTING * (not x.is_users) for x in used.values())
     for planned in cells:
         share = shape.cut_down(planned.layers).parameters / shape.parameters if planned.layers else 1
         positions += share * (probing + forced + (recording if planned.layers else 0))
-    results = _REPORT + _A_POSITION * forced * (1 + len(cells))
+    results = _REPORT + _A_POSITION * (text + _OTHER_POSITIONS) * (1 + len(cells))
     cores = len(cluster.hosts[0].cpus)
     seconds = _START_SECONDS + positions * shape.products_a_position / (cores * _products_a_second())
     return Estimate(cluster.overhead + max(workers), results + disk_of(cells), seconds)
@@ -58,8 +60,8 @@ def estimate(
 @cache
 def _products_a_second() -> float:
     """On one core: the process's time adds up that of its threads."""
-    square, times = np.ones((768, 768), np.float32), []
-    for _ in range(5):
+    square, times = np.ones((640, 640), np.float32), []
+    for _ in range(30):
         started = time.process_time()
         square @ square.T.copy()
         times.append(time.process_time() - started)

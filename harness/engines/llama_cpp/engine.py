@@ -122,8 +122,8 @@ class LlamaCppEngine(Engine):
             return Needs(working + repacked)
         libraries = _build_for(options, Environment()).libraries
         repacks = dtype == "int8" and read_settings(options.load).repack and builds.repacks(libraries)
-        # BLAS takes a whole tensor in float32.
-        widened = 4 * shape.largest_tensor if any(libraries.glob("libggml-blas*")) else 0
+        # BLAS takes the whole output layer in float32.
+        widened = 4 * shape.vocabulary * shape.width if any(libraries.glob("libggml-blas*")) else 0
         return Needs(working + widened + (repacked if repacks else 0))
 
     def leaner(self, options: EngineOptions) -> dict[str, Any]:
