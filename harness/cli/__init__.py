@@ -1,7 +1,6 @@
 """The `harness` command. Modules here import what they need late, so that --help is quick."""
 
 import errno
-import gc
 import os
 import signal
 import sys
@@ -26,7 +25,6 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     folder = _report_folder(arguments) if launched_rank() == 0 else None
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        gc.set_threshold(50_000)  # importing would collect some hundred times
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         if folder:
             supersede(folder)

@@ -29,7 +29,6 @@ from harness.wire.messages import Assignment, Context, FailureKind
 T = TypeVar("T")
 
 _IMPORT_SECONDS = 180  # importing is not the model's time, and is slow on a cold or crowded disk
-_LONGEST_PAUSE = 0.05
 _WEIGHING_SECONDS = 0.1
 _FULL_DISK = 1 << 20  # bytes free
 _GRACE_SECONDS = 1  # for the other ranks to fail by themselves, so that the first can be told
@@ -113,7 +112,7 @@ class Pool:
     def wait(self, awaitable: Awaitable[T]) -> T:
         future = asyncio.ensure_future(awaitable, loop=self.loop)
         while not future.done():
-            self.loop.run_until_complete(asyncio.wait([future], timeout=self._pause()))
+            self.loop.run_until_complete(asyncio.wait([future], timeout=POLL_SECONDS))
             self._step()
         return future.result()
 
@@ -128,11 +127,6 @@ class Pool:
             # A Ctrl-C that landed inside a coroutine is raised again by each one that awaited it.
             with contextlib.suppress(KeyboardInterrupt):
                 self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
-
-    def _pause(self) -> float:
-        """Each look takes a core from a worker whose threads wait for each other, so long jobs get fewer."""
-        youngest = time.monotonic() - max((job.started for job in self._running), default=time.monotonic())
-        return min(max(POLL_SECONDS, youngest / 25), _LONGEST_PAUSE)
 
     def _step(self) -> None:
         events = self._transport.receive()

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.support.blocks import map_blocks
 from harness.trace import stream
 
 Floats = NDArray[np.floating[Any]]
@@ -19,7 +18,6 @@ Ids = NDArray[np.integer[Any]]
 
 TOP = 32
 SLICES = 64
-_BLOCK = 1 << 17  # logits that one thread takes at a time
 
 # The columns of a sketch.
 FORCED = 0
@@ -60,21 +58,16 @@ def sketch(logits: Floats, *, ids: Ids, forced: Sequence[int], width: int) -> Sk
         return Sketch(logits.astype(np.float32)[:, None], np.full(len(logits), -1))
     signs, starts, sizes, sign_sums = _slices(width)
     values = np.empty((len(logits), COLUMNS))
-
-    def reduce(rows: slice) -> None:
-        # Non-finite logits have to come out as non-finite values, which is all that they warn of.
-        with np.errstate(all="ignore"):
-            # Row by row: a row stays in the CPU's cache, and memory does not grow with the batch.
-            for out, raw, best, token in zip(values[rows], logits[rows, :width], ids[rows], forced[rows], strict=True):
-                row = raw.astype(np.float64)
-                out[SUMS] = (np.add.reduceat(row * signs, starts) - row.mean() * sign_sums) / np.sqrt(sizes)
-                out[FORCED], out[TOP_COLUMNS] = row[token], row[best]
-                row[best] = -np.inf
-                out[REST] = log_sum_exp(row)
-                out[LOG_PROBABILITIES] -= log_sum_exp(out[1 : REST + 1])
-
-    map_blocks(reduce, len(logits), width, _BLOCK)
+    # Non-finite logits have to come out as non-finite values, which is all that they warn of.
     with np.errstate(all="ignore"):
+        # Row by row: a row stays in the CPU's cache, and memory does not grow with the batch.
+        for out, raw, best, token in zip(values, logits[:, :width], ids, forced, strict=True):
+            row = raw.astype(np.float64)
+            out[SUMS] = (np.add.reduceat(row * signs, starts) - row.mean() * sign_sums) / np.sqrt(sizes)
+            out[FORCED], out[TOP_COLUMNS] = row[token], row[best]
+            row[best] = -np.inf
+            out[REST] = log_sum_exp(row)
+            out[LOG_PROBABILITIES] -= log_sum_exp(out[1 : REST + 1])
         return Sketch(values.astype(np.float32), logits.argmax(axis=1))
 
 
