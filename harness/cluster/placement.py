@@ -7,7 +7,7 @@ from typing import Any
 from harness.cluster.host import Gpu, RankResources
 from harness.cluster.task import Task
 
-_COORDINATOR = 100 << 20
+COORDINATOR = 100 << 20
 _A_RANK = 330 << 20  # its fork servers, one of which has imported torch
 
 
@@ -46,7 +46,7 @@ class Cluster:
             host.visible[rank] = own.gpus
         self.resources, self.hosts, self.max_memory = resources, list(hosts.values()), max_memory
         # The harness's own processes on one host. What is left is for the workers.
-        self.overhead = _COORDINATOR + _A_RANK * max(len(host.ranks) for host in self.hosts)
+        self.overhead = COORDINATOR + _A_RANK * max(len(host.ranks) for host in self.hosts)
         for host in self.hosts:
             host.memory = max(0, min(host.memory, max_memory or host.memory) - self.overhead)
 

@@ -17,7 +17,7 @@ from harness.cluster.commands import Activity, Ended, Event, Preload, Progressed
 from harness.cluster.diagnosis import diagnose, succeeded
 from harness.cluster.host import tree_memory
 from harness.cluster.job_variables import launched_size
-from harness.cluster.placement import Cluster, Place
+from harness.cluster.placement import COORDINATOR, Cluster, Place
 from harness.cluster.task import Ending, Outcome, Task
 from harness.cluster.transport import POLL_SECONDS, LaunchedTransport, LocalTransport, Transport, World
 from harness.install.environment import Environment
@@ -65,6 +65,10 @@ class Pool:
             raise HarnessError(f"--ranks is {ranks}, but the MPI job has {len(world.resources)}. Drop --ranks.")
         if not world and launched_size() > 1:
             raise HarnessError("This way in starts MPI itself. Run it without mpirun, and give it --ranks.")
+        # In the user's MPI job, this host's other ranks are children of the launcher.
+        self._root, self._weighed = psutil.Process(os.getppid() if world else None), 0.0
+        # What a calling program, such as a notebook or pytest, held before the run is no part of it.
+        self._callers = max(0, tree_memory(self._root) - COORDINATOR) if max_memory and not world else 0
         with contextlib.ExitStack() as stack:
             cache.clear_abandoned_work()
             self.folder = stack.enter_context(cache.work_folder())
@@ -74,8 +78,6 @@ class Pool:
             stack.callback(self._transport.close)
             self._cleanup = stack.pop_all()
         self.cluster = Cluster(self._transport.resources, max_memory)
-        # In the user's MPI job, this host's other ranks are children of the launcher.
-        self._root, self._weighed = psutil.Process(os.getppid() if world else None), 0.0
         self.loop = asyncio.new_event_loop()
         self.on_change: Callable[[list[Activity]], None] = lambda _: None
         self._shown = 0.0
@@ -156,7 +158,8 @@ class Pool:
         if not limit or not self._running or now < self._weighed + _WEIGHING_SECONDS:
             return
         self._weighed = now
-        if not any(job.stopping for job in self._running) and tree_memory(self._root, above=limit) > limit:
+        most = limit + self._callers
+        if not any(job.stopping for job in self._running) and tree_memory(self._root, above=most) > most:
             job = max(self._running, key=lambda each: each.task.memory * each.task.ranks)
             job.outgrown = limit
             self._stop(job)

@@ -100,8 +100,10 @@ def test_a_run_is_refused_before_it_fills_the_disk(run, monkeypatch):
 def test_a_worker_that_outgrows_the_limit_is_stopped_and_the_run_goes_on(settings):
     variants = {"greedy": {"backend": "tests.planted.processes:TakesTwoGiB"}, "sound": {"backend": "transformers"}}
     case = make_case("x", {"reference": {"architecture": LLAMA}, "inputs": SHORT, "variants": variants})
+    of_the_caller = b"x" * (1600 << 20)
     with Pool(max_memory=1500 << 20) as pool:
         report = Run(pool, replace(settings, max_memory=1500 << 20)).run_cases([case])
+    del of_the_caller
     assert verdicts(report) == {"greedy-float32-1": "oom", "sound-float32-1": "pass"}
     assert report.cells[0].reason == "the run went over --max-memory of 1.5 GiB while loading"
 
