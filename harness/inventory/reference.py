@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, noted
 from harness.inventory.side_files import DECODING_DEFAULT, INCIDENTAL
-from harness.trace.declared import Declared
+from harness.trace.declared import OTHER_MODALITIES, Declared
 from harness.trace.golden import Facts
 
 _OF_WHISPER = ("lang_to_id", "task_to_id", "is_multilingual", "alignment_heads")
@@ -18,6 +18,9 @@ def reference_items(facts: Facts, reference: Declared, artifact: Sequence[Item],
         yield from (noted(limit, f"No probe reaches {limit}") for limit in facts.unreached)
     else:
         yield from _length_limits(facts, reference, artifact)
+    for key, part in OTHER_MODALITIES.items():
+        if reference.config.get(key) or reference.written.get(key):
+            yield not_examined(f"the reference's {part}", "only its text model is checked")
     if facts.head_outputs:
         yield checked("the reference's head", "head")
     elif facts.head or reference.modules:

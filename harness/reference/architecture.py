@@ -61,6 +61,8 @@ def task_of(config: Any) -> str:
         return "encoder"
     elif kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in own:
         return "decoder"
+    elif _is_only_multimodal(config):
+        return "decoder"
     raise HarnessError(f"A {kind} model is not a text generator, a text encoder or Whisper, so it cannot be checked.")
 
 
@@ -71,7 +73,15 @@ def head_of(config: Any) -> str:
 
 
 def auto_class(config: Any) -> Any:
-    return getattr(transformers, AUTO_CLASSES[task_of(config)])
+    name = "AutoModelForImageTextToText" if _is_only_multimodal(config) else AUTO_CLASSES[task_of(config)]
+    return getattr(transformers, name)
+
+
+def _is_only_multimodal(config: Any) -> bool:
+    """Whether its text model has no class of its own. Given no image, the whole model runs only that part."""
+    kind, multimodal = config.model_type, getattr(modeling_auto, "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", ())
+    is_text = config.is_encoder_decoder or kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return kind in multimodal and not is_text
 
 
 def start_id(declared: Any, config: Any) -> int | None:

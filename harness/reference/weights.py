@@ -141,10 +141,18 @@ def _is_transposed(module: Any, weight: Any) -> bool:
     return type(module).__name__ == "Conv1D" and weight.ndim == 2
 
 
+def text_modules(model: Any) -> list[tuple[str, Any]]:
+    """A multimodal model has its towers and their projectors beside its language model."""
+    modules = list(model.named_modules(remove_duplicate=False))
+    if not (own := next((name for name, _ in modules if name.endswith("language_model")), "")):
+        return modules
+    return [(name, module) for name, module in modules if name.startswith((own, "lm_head"))]
+
+
 def _slots(model: Any) -> list[Slot]:
     return [
         Slot(f"{prefix}.{name}".lstrip("."), module)
-        for prefix, module in model.named_modules(remove_duplicate=False)
+        for prefix, module in text_modules(model)
         for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if weight.is_floating_point() and "inv_freq" not in name and name not in _COMPUTED
     ]

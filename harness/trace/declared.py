@@ -9,6 +9,8 @@ from harness.support.errors import HarnessError
 from harness.support.files import read_json, read_table
 from harness.trace.head import POOLINGS
 
+OTHER_MODALITIES = {"vision_config": "vision tower", "audio_config": "audio tower"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Declared:
@@ -33,7 +35,7 @@ def values_in(config: dict[str, Any], keys: tuple[str, ...]) -> Iterator[Any]:
     """The values of these keys anywhere in a config's text model, nested ones included."""
     for key, value in config.items():
         if isinstance(value, dict):
-            yield from () if key in ("vision_config", "audio_config") else values_in(value, keys)
+            yield from () if key in OTHER_MODALITIES else values_in(value, keys)
         elif key in keys and value is not None:
             yield value
 

@@ -1,9 +1,14 @@
 """Writes a model with seeded weights and a tokenizer."""
 
+from pathlib import Path
 from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
 
 from harness.reference import architecture
 from harness.reference.miniature import shrink
+from harness.reference.model import VERSION
 from harness.reference.seeded_tokenizer import write_tokenizer
 from harness.reference.seeded_tokens import special_ids
 from harness.reference.seeded_weights import RECIPES, seeded_tensors, write_weights
@@ -34,6 +39,21 @@ def run(context: Context, job: Seed) -> None:
     write_json(folder / "config.json", config | {"architectures": [type(model).__name__]})
     write_tokenizer(folder, config["model_type"], size, special)
     write_weights(folder, list(seeded_tensors(model, config, special, recipe)), recipe, job.seed, context.share_done)
+    if architecture.task_of(model.config) == "decoder" and (folder / "model.safetensors").exists():
+        _lay_out_as_published(model, folder / "model.safetensors")
+
+
+def _lay_out_as_published(model: Any, file: Path) -> None:
+    """transformers 5 renames tensors and stacks experts as it loads them. Converters know only the published form."""
+    if VERSION < (5, 0):
+        return
+    from transformers.core_model_loading import revert_weight_conversion
+
+    seeded = load_file(file)
+    if (published := revert_weight_conversion(model, seeded)).keys() != seeded.keys():
+        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in published.items()}
+        file.unlink()  # it is mapped
+        save_file(copies, file, metadata={"format": "pt"})
 
 
 def _portable(config: dict[str, Any], special: dict[str, int]) -> dict[str, Any]:
