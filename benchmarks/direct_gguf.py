@@ -1,26 +1,40 @@
-"""A comparison that shares no code with the harness: transformers and llama-cpp-python, on whole logits."""
+"""A comparison that shares no computing with the harness: transformers and a plain llama.cpp program, on whole logits."""
 
+import os
+import subprocess
+import tempfile
 from pathlib import Path
 
-import llama_cpp
 import numpy as np
 import torch
 import transformers
+
+from harness.engines.llama_cpp.builds import VARIABLE, find_build
 
 STEPS = 40  # past a miniature's window
 
 
 def largest_error(reference: str, converted: str, length: int) -> float:
     """The largest difference in log-probability over the last steps of one sequence, in nats."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(reference, attn_implementation="eager")
-    ids = np.random.default_rng(0).integers(8, model.config.vocab_size - 1, length + STEPS).tolist()
+    config = transformers.AutoConfig.from_pretrained(reference)
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if hasattr(config, "vision_config")
+        else transformers.AutoModelForCausalLM
+    )
+    model = auto.from_pretrained(reference, attn_implementation="eager")
+    ids = np.random.default_rng(0).integers(8, config.get_text_config().vocab_size - 1, length + STEPS).tolist()
     with torch.no_grad():
         expected = model(torch.tensor([ids]), use_cache=False).logits[0, -STEPS:]
-    exact = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32, "flash_attn": False}
-    file = str(Path(converted, "model.gguf"))
-    engine = llama_cpp.Llama(
-        file, n_ctx=len(ids), logits_all=True, n_threads=1, n_threads_batch=1, verbose=False, **exact
-    )
-    engine.eval(ids)
-    actual = torch.tensor(engine.scores[len(ids) - STEPS : len(ids)])
+    actual = torch.tensor(_logits(Path(converted, "model.gguf"), ids)[-STEPS:])
     return float((actual.log_softmax(-1) - expected.log_softmax(-1)).abs().max())
+
+
+def _logits(file: Path, ids: list[int]) -> np.ndarray:
+    build = find_build(os.environ.get(VARIABLE))
+    flags = [*(f"-I{folder}" for folder in build.headers), f"-L{build.libraries}", f"-Wl,-rpath,{build.libraries}"]
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "direct")
+        subprocess.run(["cc", Path(__file__).with_suffix(".c"), *flags, "-lllama", "-lggml", "-o", program], check=True)
+        done = subprocess.run([program, file, *map(str, ids)], capture_output=True, check=True)
+    return np.frombuffer(done.stdout, np.float32).reshape(len(ids), -1)

@@ -36,7 +36,9 @@ def matrices() -> Iterator[np.ndarray]:
 def measured(rows: np.ndarray, kind: str) -> TensorComparison:
     values = tensor_types.GgmlType(kind).rounded(rows)
     # As a mixed tensor, it is held to its bounds alone, and not quantized again.
-    stored = Tensor(name="", shape=rows.shape, type=tensor_types.GgmlType(kind, mixed=True), read=values.__getitem__)
+    stored = Tensor(
+        name="", shape=rows.shape, type=tensor_types.GgmlType(kind, calibrated=True), read=values.__getitem__
+    )
     return compare_by_value("", stored, tensor_of(rows))
 
 

@@ -67,7 +67,8 @@ class Loaded:
     # The precisions that weights were rounded to on disk; none for the reference's own checkpoint.
     stored: Sequence[str] = ()
     # Ways to get logits, the fullest first: "forward" (one pass), "cached" (token by token),
-    # "prefill" (the prompt in one pass, then token by token).
+    # "prefill" (the prompt in one pass, then token by token), "chunked" (in pieces of any lengths, each on
+    # the cache or state of those before).
     modes: Sequence[str] = ("forward",)
     concurrent: bool = False  # whether several threads may call `logits` at once
     saturates: bool = False  # whether int8 products saturate at 16 bits on this CPU

@@ -13,6 +13,8 @@ LATENT = MHA | {"num_key_value_heads": 4, "kv_lora_rank": 256, "q_lora_rank": 25
 LATENT |= {"qk_rope_head_dim": 32, "qk_nope_head_dim": 64, "v_head_dim": 64}
 DEEPSEEK = ROUTED | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 8, "n_shared_experts": 1}
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 32}
+MAMBA2 |= {"mamba_n_groups": 1, "mamba_d_conv": 4, "mamba_expand": 2, "rms_norm_eps": 1e-5}
+MROPE = {"rope_scaling": {"rope_type": "default", "mrope_section": [3, 3, 2]}}
 GRANITE = {
     "embedding_multiplier": 12.0,
     "residual_multiplier": 0.22,
@@ -70,27 +72,54 @@ MIXTURES = _named(
     olmoe=MHA | {"num_experts": 8, "num_experts_per_tok": 2},
     granitemoe=GQA | GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 2},
     gpt_oss=HEADS | WINDOWS | {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_scaling": YARN},
-    glm4_moe=HEADS | DEEPSEEK | {"routed_scaling_factor": 2.5},
-    ernie4_5_moe=GQA | {"num_hidden_layers": 3, "moe_intermediate_size": 256, "moe_k": 2, "moe_num_experts": 8},
+    glm4_moe=HEADS | DEEPSEEK | {"routed_scaling_factor": 2.5, "num_nextn_predict_layers": 0},
+    ernie4_5_moe=GQA
+    | {
+        "num_hidden_layers": 3,
+        "moe_intermediate_size": 256,
+        "moe_k": 2,
+        "intermediate_size": 512,
+        "moe_num_shared_experts": 1,
+        "moe_num_experts": 8,
+    },
     llama4_text=HEADS | {"num_hidden_layers": 4, "num_local_experts": 16, "intermediate_size_mlp": 256},
     minimax_m2=HEADS | {"num_local_experts": 8, "num_experts_per_tok": 2},
     hunyuan_v1_moe=HEADS | {"num_experts": 8, "moe_topk": 2},
 )
 LATENT_ATTENTION = _named(
     deepseek_v2=LATENT | DEEPSEEK,
-    deepseek_v3=LATENT | DEEPSEEK | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2},
-    glm4_moe_lite=LATENT | DEEPSEEK,
+    deepseek_v3=LATENT | DEEPSEEK | {"scoring_func": "sigmoid", "n_routed_experts": 16, "n_group": 4, "topk_group": 2},
+    glm4_moe_lite=LATENT | DEEPSEEK | {"scoring_func": "sigmoid"},
 )
 HYBRIDS = _named(
     qwen3_next=HEADS | DELTA_NET | ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 256},
-    qwen3_5_text=HEADS | DELTA_NET,
-    qwen3_5_moe_text=HEADS | DELTA_NET | ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 256},
-    granitemoehybrid=GQA | GRANITE | HYBRID | MAMBA2 | {"shared_intermediate_size": 256},
+    qwen3_5_text=HEADS | MROPE | DELTA_NET,
+    qwen3_5_moe_text=HEADS | MROPE | DELTA_NET | ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 256},
+    granitemoehybrid=GQA
+    | GRANITE
+    | MAMBA2
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "shared_intermediate_size": 256,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     jamba=GQA | {"num_hidden_layers": 4, "attn_layer_period": 4, "attn_layer_offset": 2, "num_experts": 8},
     falcon_h1=HEADS | MAMBA2 | {"mamba_d_ssm": 512, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
-    nemotron_h={key: value for key, value in HEADS.items() if key != "num_hidden_layers"}
-    | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention", "mlp"]}
-    | {"mamba_num_heads": 8, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 32},
+    nemotron_h=HEADS
+    | ROUTED
+    | {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*ME", "norm_eps": 1e-5}
+    | {
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 32,
+        "conv_kernel": 4,
+    }
+    | {"n_routed_experts": 8, "n_shared_experts": 1, "moe_shared_expert_intermediate_size": 256, "n_group": 1}
+    | {"norm_topk_prob": True, "routed_scaling_factor": 2.5},
     lfm2=GQA | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     mamba=BASE,
     mamba2=BASE | {"num_heads": 8, "state_size": 16, "n_groups": 1, "chunk_size": 32},
@@ -99,6 +128,7 @@ HYBRIDS = _named(
     | {"q_lora_rank": None, "linear_head_dim": 32, "linear_num_heads": 8}
     | {"num_experts": 8, "num_experts_per_token": 2, "moe_intermediate_size": 256},
 )
+HYBRIDS["falcon_h1"] |= {"attention_in_multiplier": 1.0, "rope_theta": 10000.0}
 HYBRIDS["falcon_h1"] |= {"embedding_multiplier": 5.657, "lm_head_multiplier": 0.78, "key_multiplier": 0.39}
 HYBRIDS["falcon_h1"] |= {"mlp_multipliers": [0.884, 0.586], "ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.236}
 HYBRIDS["falcon_h1"] |= {"ssm_multipliers": [0.3536, 0.25, 0.3536, 0.5, 0.3536], "attention_out_multiplier": 0.9375}
@@ -113,7 +143,8 @@ MULTIMODAL = _named(
         "vision_config": QWEN_TOWER,
     },
     qwen3_vl={
-        "text_config": HEADS | {"rope_scaling": {"rope_type": "default", "mrope_section": [12, 10, 10]}},
+        "text_config": GQA
+        | {"head_dim": 128, "rope_theta": 5e6, "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}},
         "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]},
     },
 )

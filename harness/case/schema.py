@@ -26,7 +26,7 @@ PROBES = (
     *("audit", "weights", "tokenizer", "batched", "random", "single", "forward", "cached", "prefill", "concurrent"),
     *("repeated", "long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
     *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized", "end-to-end"),
-    *("settings", "head", "overflow"),
+    *("settings", "head", "overflow", "routes", "own-routes", "chunked", "long-chunked"),
 )
 
 MOST_NEW_TOKENS = 4096

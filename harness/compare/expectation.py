@@ -10,6 +10,7 @@ from harness.compare.verdict import Link
 from harness.protocol import Loaded
 from harness.trace.golden import Beam, Golden, RoundingEffect
 from harness.trace.noise import SATURATED, Noise, stored_only
+from harness.trace.routes import Routes
 from harness.trace.sketch import Floats
 from harness.wire.jobs import Rounding
 
@@ -41,6 +42,12 @@ class Expectation:
     @property
     def sharpest(self) -> Limit:
         return self.same_weights.limit if self.same_weights else self.limit
+
+    @property
+    def routes(self) -> Routes | None:
+        """A mixture's."""
+        own = self.same_weights and self.same_weights.effect.routes
+        return self.golden.routes and (own or self.golden.routes)
 
     @property
     def beams(self) -> tuple[list[Beam], Limit]:

@@ -58,6 +58,10 @@ def unexcused(
     # These show the same fault again, and cases from before them cannot name them.
     drifting = {probe for x in declarations if x.verdict is Verdict.DRIFT for probe in x.probes} - {"weights", "audit"}
     implied = {"settings", "head", "overflow"} if "batched" in drifting else {"settings"} if drifting else set()
+    implied |= {"routes", "own-routes"} if drifting else set()
+    implied |= {probe.replace("prefill", "chunked") for probe in named} | (
+        {"chunked"} if "batched" in drifting else set()
+    )
     for declaration in (x for x in declarations if not x.probes):
         if cause := next((fault for fault in left if fault.worst.verdict is declaration.verdict), None):
             left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]

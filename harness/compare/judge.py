@@ -11,15 +11,17 @@ from harness.compare.inventory import BY_OUTPUT, Item, not_examined, settled, wi
 from harness.compare.limit import EXACT
 from harness.compare.logits import Quality, compare_logits, expected_sketches, not_finite, quality
 from harness.compare.own_logits import compare_with_own_logits
+from harness.compare.routes import AFTER_TIES, compare_own_routes, for_own_routes, judge_routes
 from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production, unhealthy
 from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict, gravest, skipped
-from harness.support.spelling import counted
+from harness.support.spelling import counted, some_of
 from harness.trace.golden import FLOAT16_MAX, Golden
 from harness.trace.trace import ProbeRun, Trace
 
 # The subtlest real faults known to us (a wrong GELU, an ignored epsilon) move log-probabilities
 # by about this much, in nats RMS.
 SUBTLE_FAULT = 1e-3
+_BESIDE_SHARP_ONES = ("own-routes", "ranks", "one-rank")
 _ANOTHER_LAYOUT = "some tensors are laid out otherwise than the reference's, and give its output"
 
 
@@ -78,14 +80,14 @@ def judge(
     if isinstance(expectation, NoExpectation):
         return _with_items(failed(findings) or _skip(expectation.reason, SkipCause.MACHINE, findings), items)
 
-    batched = first.probes.get("batched", ProbeRun()).sketches
+    batched = first.probes.get("own-routes", first.probes.get("batched", ProbeRun())).sketches
     measured = quality({name: s for name, s in batched.items() if golden[name].group == "text"}, golden)
     if max_kl is not None or max_changed_tokens is not None:
         findings.append(replace(_quality_limits(measured, max_kl, max_changed_tokens), link=expectation.link))
 
     sharpest = expectation.sharpest
     hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
-    notes = [*_notes(golden, first, hides_below), *expectation.notes]
+    notes = [*_notes(golden, first, hides_below), *expectation.notes, *_notes_on_ties(findings, expectation)]
     concluded = _concluded(findings, first, expectation)
     return _with_items(replace(concluded, quality=measured, hides_below=hides_below, notes=notes), items)
 
@@ -164,10 +166,12 @@ def _with_sharding(
 ) -> list[Finding]:
     added = [sharding.prove_sharded(traces)]
     if isinstance(expectation, Expectation):
-        limit = expectation.sharpest  # all ranks, and the cell on one, have the same rounded weights
-        added.append(sharding.compare_ranks(traces, limit))
+        # All ranks, and the cell on one, have the same rounded weights, and so the same routes.
+        limit = replace(expectation.sharpest, golden=replace(expectation.golden, routes=expectation.routes))
+        between = Expectation(limit.between_cells())
+        added.append(sharding.compare_ranks(traces, between))
         if one_rank is None or one_rank.is_sound:
-            added.append(sharding.compare_with_one_rank(traces[0], one_rank.trace if one_rank else None, limit))
+            added.append(sharding.compare_with_one_rank(traces[0], one_rank.trace if one_rank else None, between))
         if one_rank and one_rank.is_sound:
             findings = [_as_sharding_fault(finding, len(traces)) for finding in findings]
     return findings + [replace(finding, link=Link.SHARDING) for finding in added]
@@ -178,7 +182,7 @@ def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
         return Finding(name, Verdict.CRASH, run.raised, kind=FaultKind.EXCEPTION)
     if run.misshapen:
         return Finding(name, Verdict.MISMATCH, run.misshapen, kind=FaultKind.SHAPE)
-    if run.wrong and name == "overflow":
+    if run.wrong and name in ("overflow", "routes"):
         return Finding(name, Verdict.DRIFT, run.wrong)
     if run.wrong:
         return Finding(name, Verdict.MISMATCH, run.wrong, kind=FaultKind.TOKENS)
@@ -188,7 +192,9 @@ def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
         return skipped(name, SkipCause.ENGINE if run.applies else SkipCause.NOT_APPLICABLE, run.skipped)
     if run.sketches:
         return not_finite(name, run.sketches, golden)
-    return None if run.outputs else Finding(name, Verdict.MISMATCH, "the probe gave no output", kind=FaultKind.SHAPE)
+    if run.outputs or run.overturned:
+        return None
+    return Finding(name, Verdict.MISMATCH, "the probe gave no output", kind=FaultKind.SHAPE)
 
 
 def _probe(name: str, trace: Trace, expectation: Expectation | NoExpectation) -> Finding:
@@ -198,8 +204,16 @@ def _probe(name: str, trace: Trace, expectation: Expectation | NoExpectation) ->
     if isinstance(expectation, NoExpectation):
         ill = unhealthy(name, run.outputs, golden, trace.piece)
         return ill or skipped(name, SkipCause.EARLIER_STEP, expectation.reason)
+    if run.overturned:
+        return judge_routes(name, run, expectation)
     if run.sketches:
-        return compare_logits(name, run.sketches, expected_sketches(golden, run.sketches), expectation, trace.piece)
+        judged = compare_logits if run.follows_routes else compare_own_routes
+        return judged(name, run.sketches, expected_sketches(golden, run.sketches), expectation, trace.piece)
+    # Tokens that were forced back took the routes that they were generated on, if the engine can be made to.
+    of_own_logits = expectation
+    if not run.follows_routes:
+        expectation = for_own_routes(expectation, [output.entry for output in run.outputs])
+        of_own_logits = of_own_logits if trace.probes.get("routes", ProbeRun()).overturned else expectation
     if name == "beam":
         return compare_beams(name, run.outputs, expectation)
     if name == "production":
@@ -207,7 +221,7 @@ def _probe(name: str, trace: Trace, expectation: Expectation | NoExpectation) ->
     compare = compare_choices if any(choices.probe == name for choices in golden.choices) else compare_greedy
     if (finding := compare(name, run.outputs, expectation.limit, trace.piece)).verdict.is_fault:
         return finding
-    if (own := compare_with_own_logits(name, run.outputs, trace, expectation)).verdict.is_fault:
+    if (own := compare_with_own_logits(name, run.outputs, trace, of_own_logits)).verdict.is_fault:
         return own
     if run.unforced:
         # The outputs are right up to a tie, and nothing is known of the rest.
@@ -242,7 +256,20 @@ def _notes(golden: Golden, trace: Trace, hides_below: float) -> list[str]:
             f"The model overflows float16: {facts.largest_activation_at} reaches {facts.largest_activation:,.0f}, "
             f"over {FLOAT16_MAX:,.0f}. Use {trace.loaded.computed.replace('float16', 'bfloat16')}."
         )
+    if golden.lacks_routes:
+        notes.append("This golden has no routes, so a tie between experts can fail a sound cell. Record it again.")
     if hides_below > SUBTLE_FAULT:
         unit = "hidden states" if facts.task == "encoder" else "log-probabilities"
         notes.append(f"Its rounding can hide a fault that moves {unit} by up to {hides_below:.2g}.")
     return notes
+
+
+def _notes_on_ties(findings: Sequence[Finding], expectation: Expectation) -> list[str]:
+    if not (probes := [x.probe for x in findings if x.ratios.get(AFTER_TIES) and x.probe not in _BESIDE_SHARP_ONES]):
+        return []
+    names = [entry.name for entry in expectation.golden.entries]
+    limit = for_own_routes(expectation, names).sharpest
+    return [
+        f"The engine's routes cannot be read. From a tie between experts on, {some_of(probes)} can hide a fault that "
+        f"moves log-probabilities by up to {limit.multiples.rms * limit.level(names).rms:.2g}."
+    ]

@@ -80,6 +80,11 @@ class Limit:
         """The tie for generated tokens, which the long inputs have no part in."""
         return self.tie([entry.name for entry in self.golden.entries if entry.group != "long"])
 
+    @property
+    def route_ties(self) -> Floats:
+        """For each router of a mixture, the largest margin between two experts that rounding can turn round."""
+        return np.asarray(self.multiples.rms * np.sqrt(sum(np.square(part.by_router) for part in self.parts)))
+
     def between_cells(self) -> "Limit":
         """The limit for two outputs that were each rounded."""
         parts = tuple(part.scaled(math.sqrt(2)) for part in self.parts)

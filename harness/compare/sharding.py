@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.compare.expectation import Expectation
-from harness.compare.limit import Limit
 from harness.compare.logits import compare_logits
+from harness.compare.routes import compare_own_routes
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
 from harness.trace.trace import UNCOUNTED, Trace
 
@@ -35,11 +35,11 @@ def prove_sharded(traces: Sequence[Trace]) -> Finding:
     return Finding("sharded", Verdict.PASS, reason)
 
 
-def compare_ranks(traces: Sequence[Trace], limit: Limit) -> Finding:
+def compare_ranks(traces: Sequence[Trace], between_cells: Expectation) -> Finding:
     first = traces[0]
     findings = []
     for rank, trace in enumerate(traces[1:], 1):
-        findings.append(_compare("ranks", trace, first, limit, f"rank {rank} disagrees with rank 0"))
+        findings.append(_compare("ranks", trace, first, between_cells, f"rank {rank} disagrees with rank 0"))
         for name, run in trace.probes.items():
             # Ranks that pick different tokens feed different inputs to the same collective.
             if [out.tokens for out in run.outputs] != [out.tokens for out in first.probes[name].outputs]:
@@ -48,18 +48,19 @@ def compare_ranks(traces: Sequence[Trace], limit: Limit) -> Finding:
     return gravest(findings)
 
 
-def compare_with_one_rank(trace: Trace, one_rank: Trace | None, limit: Limit) -> Finding:
+def compare_with_one_rank(trace: Trace, one_rank: Trace | None, between_cells: Expectation) -> Finding:
     if one_rank is None:
         return skipped("one-rank", SkipCause.EARLIER_STEP, "the run on one rank gave nothing to compare with")
     if one_rank.loaded.computed != trace.loaded.computed:
         return skipped("one-rank", SkipCause.MACHINE, f"the run on one rank computed in {one_rank.loaded.computed}")
-    return _compare("one-rank", trace, one_rank, limit, "against the run on one rank")
+    return _compare("one-rank", trace, one_rank, between_cells, "against the run on one rank")
 
 
-def _compare(probe: str, actual: Trace, expected: Trace, limit: Limit, subject: str) -> Finding:
-    between_cells = Expectation(limit.between_cells())
+def _compare(probe: str, actual: Trace, expected: Trace, between_cells: Expectation, subject: str) -> Finding:
     findings = [
-        compare_logits(probe, run.sketches, other.sketches, between_cells, actual.piece)
+        (compare_logits if run.follows_routes else compare_own_routes)(
+            probe, run.sketches, other.sketches, between_cells, actual.piece
+        )
         for name, run in actual.probes.items()
         if run.sketches and (other := expected.probes.get(name)) and other.sketches
     ]

@@ -135,7 +135,9 @@ async def subject_of(cell: CellResult, run: CaseRun) -> Subject:
     if same_weights and same_weights.rounding and (rounded := await finite_run(run.prepared, same_weights.rounding)):
         pairs = zip(expectation.golden.entries, rounded.differences, strict=True)
         entries = [replace(x, sketch=Sketch(x.sketch.values + moved, x.sketch.top)) for x, moved in pairs]
-        baseline = Expectation(replace(same_weights.limit, golden=replace(expectation.golden, entries=entries)))
+        baseline = Expectation(
+            replace(same_weights.limit, golden=replace(expectation.golden, entries=entries, routes=expectation.routes))
+        )
     artifact = await run.artifact(run.prepared.targets[cell.variant])
     return Subject(cell, run, artifact, load_trace(run.settings.report_dir / cell.trace), expectation, baseline)
 

@@ -1,5 +1,6 @@
 """Cuts sequences into batches whose logits stay small, whatever the vocabulary, and pads them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -37,3 +38,10 @@ def padded(rows: Sequence[Sequence[int]], *, left: bool = False) -> tuple[np.nda
         span = slice(-len(row), None) if left else slice(len(row))
         ids[index, span], mask[index, span] = row, 1
     return ids, mask
+
+
+def chunks(length: int) -> Iterator[slice]:
+    """Cuts a sequence into pieces that are shorter and longer than a state's convolution and its own chunks."""
+    start, sizes = 0, itertools.cycle((3, 1, 2, 5, 9, 70))
+    while start < length:
+        yield slice(start, start := min(start + next(sizes), length))

@@ -1,5 +1,6 @@
 """Puts a golden's entries to a backend, and holds the answers to their shapes."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from harness.probes.batches import batches
 from harness.protocol import Request, Unsupported
 from harness.trace.golden import Entry, Facts, Golden, Input
 from harness.trace.head import pool
+from harness.trace.routes import Routing
 from harness.trace.sketch import SLICES, Floats, Sketch, sketch, sketch_states
 
 T = TypeVar("T")
@@ -142,6 +144,16 @@ class BackendClient:
             overturned.append(max(margins, default=0))
             share_done(len(overturned) / len(entries))
         return differences, overturned
+
+    @contextlib.contextmanager
+    def routed_by(self, routing: Routing | None) -> Iterator[None]:
+        """For a backend that lets its routers be watched. Any other takes its own routes."""
+        route_by = getattr(self.backend, "route_by", lambda _: None)
+        route_by(routing)
+        try:
+            yield
+        finally:
+            route_by(None)
 
     def _encode(self, requests: Sequence[Request], *, pooled: bool) -> Iterator[Floats]:
         encodings = self.backend.encode(requests)

@@ -14,7 +14,7 @@ from harness.reference.seeded_tokens import ROBERTAS
 from harness.support import trust
 from harness.support.errors import HarnessError
 from harness.support.files import read_json, write_json
-from harness.trace.declared import values_in
+from harness.trace.declared import EXPERTS, values_in
 from harness.wire.failures import describe_error
 
 AUTO_CLASSES = {
@@ -59,9 +59,11 @@ def task_of(config: Any) -> str:
             return "encoder-decoder"
     elif kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return "encoder"
-    elif kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in own:
-        return "decoder"
-    elif _is_only_multimodal(config):
+    elif (
+        kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or "AutoModelForCausalLM" in own
+        or _is_only_multimodal(config)
+    ):
         return "decoder"
     raise HarnessError(f"A {kind} model is not a text generator, a text encoder or Whisper, so it cannot be checked.")
 
@@ -106,6 +108,11 @@ def skeleton(config: Any) -> Any:
 def settings(config: Any, *keys: str) -> list[Any]:
     """The values of these keys anywhere in the config's text model, nested ones included."""
     return list(values_in(config.to_dict(), keys))
+
+
+def expert_count(config: Any) -> int:
+    counts = settings(config, *EXPERTS)
+    return max((count for count in counts if isinstance(count, int)), default=0)
 
 
 def length_limits(config: Any) -> list[LengthLimit]:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from harness.protocol import Precision
+from harness.reference.routers import is_a_router
 from harness.reference.weights import ModelWeights, is_linear, reading_from, rows_of, shape_as_rows, wrapping
 from harness.support.blocks import map_blocks
 from harness.trace.noise import SATURATED, is_stored_only, stored_type
@@ -33,7 +34,7 @@ def in_built_in_precision(model: Any, noise: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if loaded_dtype(noise) != "float32":
             stack.enter_context(_wide_products(model))
-        for module in filter(is_linear, model.modules()) if in_int8 else ():
+        for module in (x for x in model.modules() if in_int8 and is_linear(x) and not is_a_router(x)):
             stack.enter_context(_int8_product(module, saturating=noise == SATURATED))
         stack.enter_context(stored_by_recipe(model, recipe))
         yield
@@ -58,14 +59,21 @@ def in_backends_precision(model: Any, precision: Precision, *, computing: bool) 
 @contextlib.contextmanager
 def with_kernels(model: Any, source: WeightSource, kernels: Kernels, *, saturating: bool) -> Iterator[None]:
     """Rounds activations as an engine does that has the source's tensors."""
+    stacks: dict[Any, dict[int, Round]] = {}
     with contextlib.ExitStack() as stack:
         for name, slot in ModelWeights(model).slots.items():
             if not (tensor := source.tensors.get(name)):
                 continue
-            if tensor.type.round_inputs and not isinstance(slot.module, torch.nn.Embedding):
+            if tensor.type.round_inputs and tensor.is_stack:
+                stacks.setdefault(slot.module, {})[tensor.width] = tensor.type.round_inputs
+            elif tensor.type.round_inputs and not isinstance(slot.module, torch.nn.Embedding):
                 stack.enter_context(_rounding_inputs(slot.module, tensor.type.round_inputs))
             if saturating and tensor.type.integer_product and name.endswith("weight"):
                 stack.enter_context(_saturating(slot.module, tensor.type.integer_product))
+        for experts, by_size in stacks.items():
+            stack.enter_context(wrapping(experts, _RoundingExperts(by_size).run))
+        if stacks and hasattr(model, "set_experts_implementation"):
+            model.set_experts_implementation("eager")
         stack.enter_context(_wide_products(model.half()) if kernels.in_float16 else _RoundingAttention(kernels))
         yield
 
@@ -92,6 +100,24 @@ class _RoundingAttention(torch.overrides.TorchFunctionMode):  # type: ignore[mis
             args = tuple(torch.from_numpy(each).to(args[0]) for each in rounded)
         if self._kernels.gelu_by_tanh and getattr(function, "__name__", "") == "gelu":
             kwargs = {"approximate": "tanh"}
+        return function(*args, **kwargs or {})
+
+
+class _RoundingExperts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Experts are one module, which multiplies by each of its matrices in turn. Those differ in size."""
+
+    def __init__(self, by_size: Mapping[int, Round]) -> None:
+        super().__init__()
+        self._by_size = by_size
+
+    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return forward(*args, **kwargs)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_a_product = getattr(function, "__name__", "") in ("linear", "matmul", "__matmul__", "bmm")
+        if is_a_product and (rounded := self._by_size.get(args[1].shape[-2:].numel())):
+            args = (torch.as_tensor(rounded(args[0].cpu().numpy().copy())).to(args[0]), *args[1:])
         return function(*args, **kwargs or {})
 
 

@@ -10,15 +10,18 @@ import torch
 import transformers
 from transformers.generation import logits_process
 
-from harness.probes.batches import padded
+from harness.probes.batches import chunks, padded
 from harness.probes.client import NO_HEAD, Inapplicable
 from harness.protocol import Encoding, Generation, Load, Request, Search
 from harness.reference import architecture
+from harness.reference.routers import Routers
+from harness.reference.weights import text_modules
 from harness.support.errors import HarnessError
 from harness.tokenizer.tokenizing import load_tokenizer, vocabulary_of
 from harness.trace import whisper_settings
 from harness.trace.golden import ANY_TOKEN
 from harness.trace.head import HEAD_MODULE
+from harness.trace.routes import Routing
 from harness.trace.sketch import Floats
 
 
@@ -130,7 +133,29 @@ class _Generating(ModelTask):
 
 
 class Decoder(_Generating):
-    modes = ("forward", "prefill")
+    def __init__(self, model: Any, load: Load, device: Any) -> None:
+        super().__init__(model, load, device)
+        self.routers = Routers(model)
+        has_a_state = getattr(model, "_is_stateful", False) or any(
+            isinstance(module, torch.nn.Conv1d) for _, module in text_modules(model)
+        )
+        self.modes = ("forward", "prefill", "chunked") if has_a_state else ("forward", "prefill")
+
+    def route_by(self, routing: Routing | None) -> None:
+        self.routers.routing = routing
+
+    def logits(self, requests: Sequence[Request], mode: str) -> Iterator[Floats]:
+        return iter(list(map(self._in_chunks, requests))) if mode == "chunked" else super().logits(requests, mode)
+
+    def _in_chunks(self, request: Request) -> Floats:
+        ids, rows = self._padded([[*request.prompt, *request.target[:-1]]])["input_ids"], []
+        cache: dict[str, Any] = {}
+        for chunk in chunks(ids.shape[1]):
+            self.routers.see(ids[:, : chunk.stop])
+            output = self._model(input_ids=ids[:, chunk], use_cache=True, **cache)
+            cache = {name: output[name] for name in ("cache", "past_key_values", "cache_params") if name in output}
+            rows.append(output.logits[0, max(0, len(request.prompt) - 1 - chunk.start) :])
+        return _array(torch.cat(rows))
 
     def _start(self, requests: Sequence[Request]) -> dict[str, Any]:
         return self._padded([request.prompt for request in requests], left=True)
@@ -140,6 +165,7 @@ class Decoder(_Generating):
         length = inputs["input_ids"].shape[1]
         if "logits_to_keep" in inspect.signature(type(self._model).forward).parameters:
             inputs["logits_to_keep"] = length - min(len(request.prompt) for request in requests) + 1
+        self.routers.see(**inputs)
         logits = self._model(**inputs, use_cache=False).logits
         for request, row in zip(requests, logits, strict=True):
             yield row[len(request.prompt) - 1 - (length - len(row)) :][: len(request.target)]

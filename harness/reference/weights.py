@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from harness.reference.streamed import Streamed
+from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
 from harness.weights.types import FLOAT32
@@ -33,6 +34,12 @@ class Slot:
     @property
     def is_parameter(self) -> bool:
         return isinstance(self.weight, torch.nn.Parameter)
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether it is a buffer that a checkpoint keeps for a layer, such as a router's bias."""
+        is_kept = self.name.rpartition(".")[2] not in self.module._non_persistent_buffers_set
+        return is_kept and layer_of(self.name) is not None
 
     @property
     def is_quantized(self) -> bool:
@@ -79,7 +86,7 @@ class ModelWeights(WeightSource):
 
     def untied_parameters(self) -> dict[str, Tensor]:
         """An artifact may round a tied tensor in one way as the embedding, and in another as the output layer."""
-        return {name: _tensor(slot) for name, slot in self.slots.items() if slot.is_parameter}
+        return {name: _tensor(slot) for name, slot in self.slots.items() if slot.is_parameter or slot.is_learned}
 
 
 @contextlib.contextmanager
@@ -160,4 +167,5 @@ def _slots(model: Any) -> list[Slot]:
 
 def _tensor(slot: Slot) -> Tensor:
     shape, lookup = shape_as_rows(slot.module, slot.weight), isinstance(slot.module, torch.nn.Embedding)
-    return Tensor(name=slot.name, shape=shape, type=FLOAT32, read=slot.reader(), is_lookup=lookup)
+    axes = tuple(slot.weight.shape) if len(shape) > 1 and slot.weight.ndim > 2 else ()
+    return Tensor(name=slot.name, shape=shape, axes=axes, type=FLOAT32, read=slot.reader(), is_lookup=lookup)

@@ -17,7 +17,7 @@ from harness.protocol import Unsupported
 from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
 from harness.runner import outputs
 from harness.runner.environments import WITHOUT_TORCH, Libraries, with_torch
-from harness.runner.expectations import LoadedCell, expectation_of
+from harness.runner.expectations import LoadedCell, expectation_of, routes_file
 from harness.runner.files import Examined, examine
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned
@@ -56,6 +56,7 @@ class CaseRun:
         self.pool, self.results = prepared.reference.pool, ResultMaker(prepared, settings, libraries)
         self.expectations: dict[CellKey, Expectation | NoExpectation] = {}  # of the cells that have been judged
         self._tasks: dict[CellKey, asyncio.Task[CellResult]] = {}
+        self._routes: dict[str, str] = {}  # by variant, as `Loading` has them
 
     def start(
         self, plan: list[Planned], on_result: Callable[[CellResult], None], resumable: Mapping[str, CellResult]
@@ -88,6 +89,7 @@ class CaseRun:
             decode=target.variant.decode,
             own_files=target.has_own_files,
             cpu_will_do=self.settings.device == "auto",
+            routes=self._routes.get(cell.variant, ""),
         )
 
     def task(self, job: Job[T], cell: CellKey) -> Task[T]:
@@ -155,10 +157,9 @@ class CaseRun:
 
     async def _run(self, cell: CellKey, target: Target, artifact: Artifact, golden: Golden) -> CellResult:
         runtime = self.libraries.for_running(target.variant)
+        job = RunProbes(loading=self.loading(cell, artifact.path), only=self._only, saves_time=self._saves_time)
         try:
-            task = self.task(
-                RunProbes(loading=self.loading(cell, artifact.path), only=self._only, saves_time=self._saves_time), cell
-            )
+            self.task(job, cell)
         except Unsupported as error:
             return self.results.skip(cell, SkipCause.MACHINE, str(error))
         files = await examine(self.prepared, target, artifact, self.libraries)
@@ -168,6 +169,9 @@ class CaseRun:
             files = replace(
                 self._whole, inspection=replace(files.inspection, non_finite=self._whole.inspection.non_finite)
             )
+        searches = target.variant.engine.searches_beams and bool(golden.beams)
+        self._routes[cell.variant] = await routes_file(self.prepared, files.inspection, searches=searches)
+        task = self.task(replace(job, loading=self.loading(cell, artifact.path)), cell)
         # A cell that only writes to its log is not getting anywhere.
         async with self.pool.run(replace(task, counts_io=False)) as outcome:
             runtime.confirm(outcome.versions)

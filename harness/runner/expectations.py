@@ -1,5 +1,6 @@
 """Works out a cell's `Expectation`, and measures on the reference whatever noise its golden lacks."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,6 +59,15 @@ async def expectation_of(cell: LoadedCell) -> Expectation | NoExpectation:
     return replace(await _expectation(cell), link=link)
 
 
+async def routes_file(prepared: Prepared, inspection: Inspection, *, searches: bool) -> str:
+    """The routes of the reference with an artifact's weights, which a mixture's cells need before they run."""
+    is_known = inspection.may_be_read_back and not inspection.has_stand_ins
+    if (await prepared.recorded()).routes and inspection.read_back and is_known:
+        with contextlib.suppress(NotMeasured):
+            return str((await rounded_run(prepared, *inspection.read_back, searches=searches)).path)
+    return ""
+
+
 async def _expectation(cell: LoadedCell) -> Expectation | NoExpectation:
     inspection, stored = cell.inspection, [x for x in cell.rounded_types if stored_only(x) not in BUILT_IN_NOISES]
     if len(stored) < 2 and {*stored, cell.loaded.computed} & set(cell.precisions):
@@ -105,9 +115,7 @@ async def _by_recipe(cell: LoadedCell, recipe: Recipe) -> Expectation | NoExpect
 async def _with_weights_read_back(
     cell: LoadedCell, rounding: AsArtifact, environment: Environment
 ) -> Expectation | NoExpectation:
-    golden, finding = cell.golden, cell.inspection.finding
-    # On weights that are wrong, the artifact would vouch for itself.
-    is_sound = finding and (finding.may_be_a_layout or not finding.verdict.is_fault)
+    golden, is_sound = cell.golden, cell.inspection.may_be_read_back
     try:
         run = await rounded_run(cell.prepared, rounding, environment, searches=cell.has_beams) if is_sound else None
     except NotMeasured as error:
@@ -121,7 +129,8 @@ async def _with_weights_read_back(
         return expect(golden, stored, same_weights=run.effect, rounding=rounding)
 
     options: dict[str, Any] = cell.loading.options if cell.artifact.has_own_rounding else {}
-    computing = replace(rounding, computing=True, options=options, saturates=cell.loaded.saturates)
+    routes = str(run.path) if golden.routes else ""
+    computing = replace(rounding, computing=True, routes=routes, options=options, saturates=cell.loaded.saturates)
     try:
         both = await rounded_run(cell.prepared, computing, environment)
     except NotMeasured as error:
@@ -130,6 +139,7 @@ async def _with_weights_read_back(
         return NoExpectation(golden, "the kernels' noise is not known: the reference overflows when it is rounded so")
     added = [total - weights for total, weights in zip(both.differences, run.differences, strict=True)]
     kernels = measure_noise(added, [entry.group for entry in golden.entries], [0] * len(added))
+    kernels = replace(kernels, by_router=both.effect.noise.by_router)
     return expect(golden, stored, kernels, same_weights=run.effect, rounding=rounding)
 
 

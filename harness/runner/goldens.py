@@ -57,7 +57,7 @@ class GoldenFile:
     def load(self) -> Golden | None:
         """Raises for a golden that is damaged or stale, and for a missing one under --frozen.
 
-        One that was recorded without beams, for another engine, counts as missing.
+        One that was recorded without beams, for another engine, counts as missing. So does a cached one without routes.
         """
         path = self.path
         if not path.exists():
@@ -76,7 +76,12 @@ class GoldenFile:
         if changed := [part for part in now if then.get(part) != now[part]]:
             raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._mend()}")
         has_no_beams = not golden.beams and golden.facts.task == "decoder" and golden.positions
-        return None if has_no_beams and self._takes_beams and not self._settings.frozen else golden
+        is_lacking = (has_no_beams and self._takes_beams) or (golden.lacks_routes and self._is_in_the_cache)
+        return None if is_lacking and not self._settings.frozen else golden
+
+    @property
+    def _is_in_the_cache(self) -> bool:
+        return self.path.is_relative_to(cache.root()) and bool(self._reference.fingerprint)
 
     @property
     def _takes_beams(self) -> bool:

@@ -38,6 +38,11 @@ class Inspection:
         return self.finding is not None and self.finding.verdict is not Verdict.SKIP
 
     @property
+    def may_be_read_back(self) -> bool:
+        """On weights that are wrong, the artifact would vouch for itself."""
+        return self.finding is not None and (self.finding.may_be_a_layout or not self.finding.verdict.is_fault)
+
+    @property
     def has_stand_ins(self) -> bool:
         """Whether some rounded tensors could not be read, so that the reference has noise in their place."""
         return any(x.is_unread_and_rounded for x in self.tensors)

@@ -17,6 +17,7 @@ from harness.support.errors import HarnessError
 from harness.trace import store
 from harness.trace.golden import Beam, RoundingEffect
 from harness.trace.noise import fold, measure_noise
+from harness.trace.routes import routes_in
 from harness.trace.sketch import Floats
 from harness.wire.jobs import BackendsPrecision, Rounding, RunRounded
 from harness.wire.messages import FailureKind, Job
@@ -31,6 +32,7 @@ class NotMeasured(Exception):
 class RoundedRun:
     differences: list[Floats]  # from the golden's sketches, by entry
     effect: RoundingEffect
+    path: Path
 
     @property
     def is_finite(self) -> bool:
@@ -62,8 +64,9 @@ async def rounded_run(
     with np.errstate(all="ignore"):
         noise = measure_noise(differences, [entry.group for entry in golden.entries], arrays["overturned"].tolist())
         shifts = {entry.name: fold(moved) for entry, moved in zip(golden.entries, differences, strict=True)}
-    effect = RoundingEffect(noise, shifts, [Beam(**beam) for beam in description["beams"]])
-    return RoundedRun(differences, effect)
+    noise = replace(noise, by_router=arrays.get("by_router", noise.by_router))
+    effect = RoundingEffect(noise, shifts, [Beam(**beam) for beam in description["beams"]], routes_in(arrays))
+    return RoundedRun(differences, effect, path)
 
 
 async def on_the_reference(

@@ -9,6 +9,7 @@ from harness.support.errors import HarnessError
 from harness.support.files import read_json, read_table
 from harness.trace.head import POOLINGS
 
+EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 OTHER_MODALITIES = {"vision_config": "vision tower", "audio_config": "audio tower"}
 
 

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from harness.trace import store
 from harness.trace.checksums import STORAGES, Weight
-from harness.trace.declared import Declared
+from harness.trace.declared import EXPERTS, Declared
 from harness.trace.noise import Noise, is_stored_only, stored_type
+from harness.trace.routes import Routes, routes_in
 from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
 
-FORMAT = 3
+FORMAT = 4
 FLOAT16_MAX = 65504.0
 ANY_TOKEN = "any"
 
@@ -69,6 +70,7 @@ class RoundingEffect:
     # Where only the weights are rounded: how that moves each entry's folded sketch, and the searches that it gives.
     shifts: dict[str, Floats] = field(default_factory=dict)
     beams: list[Beam] | None = None
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +151,8 @@ class Golden:
     weights: list[Weight] = field(default_factory=list)
     rounded_beams: dict[str, list[Beam]] = field(default_factory=dict)  # with the weights of each of the `shifts`
     declared: Declared | None = None  # from format 3 on
+    routes: Routes | None = None  # a mixture's, from format 4 on
+    has_routes: bool = True  # if it is a mixture: earlier formats have none
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -161,6 +165,12 @@ class Golden:
     @property
     def positions(self) -> int:
         return sum(len(entry.target) for entry in self.entries)
+
+    @property
+    def lacks_routes(self) -> bool:
+        """Whether it is a mixture's, and of a format from before routes."""
+        stacks = any(".experts." in weight.name for weight in self.weights)
+        return not self.has_routes and (stacks or bool(self.declared and any(self.declared.values(*EXPERTS))))
 
     def __getitem__(self, name: str) -> Entry:
         return self.entries[self.rows[name]]
@@ -191,6 +201,9 @@ def save_golden(golden: Golden, path: Path) -> None:
     for dtype in entries[0].shifts:
         arrays[f"shift/{dtype}"] = np.concatenate([e.shifts[dtype] for e in entries]).astype(np.float32)
     arrays |= {f"clip/{name}": samples for name, samples in golden.clips.items()}
+    if golden.routes:
+        by_router = [np.broadcast_to(noise.by_router, golden.routes.layers.shape) for noise in golden.noise.values()]
+        arrays |= golden.routes.arrays() | {"noise_by_router": np.array(by_router, np.float32)}
     if weights := golden.weights:
         arrays["weights/sums"] = np.array([[x.sums.get(name, (0, 0)) for name in STORAGES] for x in weights], np.uint32)
         arrays["weights/summaries"] = np.array([[x.norm, *x.projections] for x in weights], np.float32)
@@ -198,6 +211,7 @@ def save_golden(golden: Golden, path: Path) -> None:
         "weights": [[x.name, x.rows, x.width, x.form, x.quantized, x.expected, x.lossless] for x in golden.weights],
         "rounded_beams": {name: [asdict(beam) for beam in beams] for name, beams in golden.rounded_beams.items()},
         "declared": golden.declared and asdict(golden.declared),
+        "has_routes": golden.has_routes,
         "facts": asdict(golden.facts),
         "provenance": asdict(golden.provenance),
         "entries": [[e.name, e.group, e.kind, len(e.prompt), len(e.target), e.text] for e in entries],
@@ -235,15 +249,15 @@ def load_golden(path: Path) -> Golden:
                 shifts={dtype: shift[rows] for dtype, shift in shifts.items()},
             )
         )
+    noises = [arrays[name] for name in ("noise_by_sequence", "noise_by_slice", "noise_by_router") if name in arrays]
     return Golden(
         facts=Facts(**description["facts"]),
         provenance=Provenance(**description["provenance"]),
         declared=Declared(**description["declared"]) if description.get("declared") else None,
         entries=entries,
-        noise={
-            name: Noise(arrays["noise_by_sequence"][index], arrays["noise_by_slice"][index])
-            for index, name in enumerate(description["precisions"])
-        },
+        noise={name: Noise(*(x[index] for x in noises)) for index, name in enumerate(description["precisions"])},
+        routes=routes_in(arrays),
+        has_routes=description.get("has_routes", False),
         beams=[Beam(**beam) for beam in description["beams"]],
         choices=[Choices(**choices) for choices in description.get("choices", [])],
         clips={name.removeprefix("clip/"): arrays[name] for name in arrays if name.startswith("clip/")},
@@ -270,3 +284,8 @@ def _weights(described: list[list[Any]], arrays: store.Arrays) -> list[Weight]:
         )
         for index, (name, rows, width, form, quantized, expected, lossless) in enumerate(described)
     ]
+
+
+def load_routes(path: Path) -> Routes | None:
+    """Those in a golden, or in a run of the reference with rounded weights."""
+    return routes_in(store.load(path, version=FORMAT)[1])

@@ -1,7 +1,7 @@
 """How far apart two sketches are, and how far rounding alone takes the reference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,6 +12,7 @@ RMS, WORST, SUMS_RMS, FORCED_RMS, FORCED_WORST, WORST_MARGIN = range(6)
 
 # int8 as it is computed by CPUs without VNNI, whose products saturate at 16 bits.
 SATURATED = "int8_saturated"
+FLIPPED = "flipped_routes"  # of a mixture in which each token's nearest tie between experts goes the other way
 
 
 def stored_only(dtype: str) -> str:
@@ -40,9 +41,10 @@ WITHOUT_OVERFLOW = {"float16": ("bfloat16", 1 / 8), "int8_float16": ("int8_float
 class Noise:
     by_sequence: Floats  # one row for each of the golden's sequences
     by_slice: Floats  # each slice's share of SUMS_RMS: one row for each group of sequences, in order
+    by_router: Floats = field(default_factory=lambda: np.zeros(1))  # the most that a margin between experts moves
 
     def scaled(self, factor: float) -> "Noise":
-        return Noise(self.by_sequence * factor, self.by_slice)
+        return Noise(self.by_sequence * factor, self.by_slice, self.by_router * factor)
 
 
 def rms(values: Floats, axis: int | None = None) -> Floats:

@@ -12,7 +12,7 @@ from harness.trace.golden import Golden
 from harness.trace.sketch import Sketch, vocabulary_digests
 from harness.trace.text import as_text, is_byte_level
 
-FORMAT = 2
+FORMAT = 3
 UNCOUNTED = -1  # as `rank_bytes`: the backend had no means to count what it holds
 
 
@@ -42,6 +42,10 @@ class ProbeRun:
     transcripts: dict[str, str] = field(default_factory=dict)  # by audio file, through the engine's own front end
     remarks: list[str] = field(default_factory=list)
     wrong: str = ""  # what that front end got wrong
+    follows_routes: bool = False  # a mixture was made to take the expected routes
+    # Of the probe of routes: each router's largest margin that the engine's own choice went against, and how many did.
+    overturned: list[float] = field(default_factory=list)
+    turned: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,10 @@
-"""Pairs an artifact's tensors with the reference's by their values.
+"""An artifact's tensors beside the reference's, for the weights link, and in their place, for the other links."""
 
-A tensor that is in the wrong place in every layer is paired all the same. It passes here, and fails the graph link.
-"""
-
+import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -18,51 +16,84 @@ from harness.support.blocks import row_blocks
 from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats
 from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.judge import RESHAPED
+from harness.weights.layouts import Piece
 from harness.weights.measures import compare_by_value
-from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource, by_share_done, spread_rows
-from harness.weights.types import TensorType
+from harness.weights.pairing import Copy, Pairing
+from harness.weights.parts import part_name
+from harness.weights.source import Rows, Tensor, WeightSource, by_share_done, spread_rows
 from harness.weights.unpaired import kind_of, sort_unpaired
 
-_SAMPLED_ROWS, _SAMPLED_WIDTH = 16, 1 << 16
-_ALIKE = 0.6  # a cosine: one bit a weight keeps 0.8, and an unrelated matrix has 0
+_BLOCK = 1 << 16
+_SAME_FACTOR = 0.03
 
 
 class PairedSource(WeightSource):
     """An artifact's tensors, under the reference's names and laid out as the reference's."""
 
     def __init__(self, reference: Mapping[str, Tensor], artifact: WeightSource, config: Any) -> None:
-        self._reference, self._artifact, self._config = reference, artifact, config
-        self._copies = {name: _copies(x, artifact.candidates(x, config)) for name, x in reference.items()}
-        claimed = {(x.file, name) for own in self._copies.values() for x in own for name in (x.name, x.joined_with)}
-        unclaimed = {(x.file, x.name): x for x in artifact.tensors.values() if (x.file, x.name) not in claimed}
-        self._extra = list(unclaimed.values())
+        self._reference, self._config = reference, config
+        self._pairing = Pairing(reference, artifact, config)
+        self._copies = self._pairing.copies
+        self._guessed = set[str]()
+        for names in self._unlike_in_every_layer():
+            if not reference[names[0]].width:
+                self._guessed.update(names)  # a transform that we do not know, if the engine's output is right
+            elif all(_has_a_factor_of(config, reference[name], self._copies[name][0]) for name in names):
+                self._copies.update({name: [] for name in names})
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         """One that cannot be read stands in as the reference's own, with as much noise as its type allows."""
         unread = [x for x in self._unpaired if x.is_unread_and_rounded]
         stand_ins = {x.name: _with_noise(self._reference[x.name], x.bound) for x in unread}
-        return stand_ins | {name: copies[0] for name, copies in self._copies.items() if copies}
+        read = {name: copies[0] for name, copies in self._copies.items() if copies and name not in self._guessed}
+        return stand_ins | {name: copy.placement.read_back(self._reference[name]) for name, copy in read.items()}
 
     def comparisons(self, share_done: Callable[[float], None] = lambda _: None) -> Iterator[TensorComparison]:
         misplaced = self._unlike_other_layers()
-        for expected in by_share_done(self._reference.values(), share_done):
-            for copy in self._copies[name := expected.name]:
-                compared = compare_by_value(name, copy, expected, self._config)
-                yield replace(compared, misplaced_as=misplaced.get(name, ""))
+        for wanted in by_share_done(self._reference.values(), share_done):
+            for placement in (copy.placement for copy in self._copies[wanted.name]):
+                for compared in (self._compared(wanted, piece) for piece in placement.pieces):
+                    yield replace(
+                        compared, misplaced_as=misplaced.get(wanted.name, ""), rearranged=placement.rearranged
+                    )
         yield from self._unpaired
+
+    def _compared(self, wanted: Tensor, piece: Piece) -> TensorComparison:
+        """Rows go by their numbers in the reference."""
+
+        def name_part(rows: list[int]) -> str:
+            return part_name(wanted, np.unique(piece.rows[rows]).tolist(), self._config)
+
+        compared = compare_by_value(wanted.name, *piece.compared(wanted), name_part)
+        worst, first = piece.rows[[compared.worst_row, compared.first_changed_row], 0].tolist()
+        return replace(compared, worst_row=worst, first_changed_row=first, guessed=wanted.name in self._guessed)
+
+    def _unlike_in_every_layer(self) -> list[list[str]]:
+        """The names of each kind of tensor that has a copy in all of several layers, and a near one in none."""
+        kinds: dict[str, list[str]] = {}
+        for name in self._copies:
+            kinds.setdefault(kind_of(name), []).append(name)
+        is_far = {
+            name: copies and copies[0].error > RESHAPED and not copies[0].is_sure
+            for name, copies in self._copies.items()
+        }
+        return [names for names in kinds.values() if len(names) > 1 and all(is_far[name] for name in names)]
 
     def _unlike_other_layers(self) -> dict[str, str]:
         """The matrices whose place the other layers give to another kind, each with the name of that place."""
-        slots: dict[tuple[str, str], dict[str, str]] = {}
+        slots: dict[tuple[str, str, int], dict[str, str]] = {}
         for name, copies in self._copies.items():
-            if len(copies) == 1 and copies[0].width and layer_of(copies[0].name) is not None:
-                slots.setdefault((copies[0].file, kind_of(copies[0].name)), {})[name] = copies[0].name
+            if len(copies) == 1 and (x := copies[0].placement.stored).width and layer_of(x.name) is not None:
+                slots.setdefault((x.file, kind_of(x.name), x.first_row), {})[name] = x.name
         misplaced: dict[str, str] = {}
-        for (_, slot), places in slots.items():
+        for (_, slot, _), places in slots.items():
             votes = Counter(map(kind_of, places))
             usual = max(votes, key=lambda kind: (votes[kind], SequenceMatcher(None, kind, slot).ratio()))
-            misplaced |= {name: place for name, place in places.items() if kind_of(name) != usual}
+            # Layers of two kinds may share a place, and then neither has the other's tensor.
+            rivals = {name: usual.replace("*", str(layer_of(name))) for name in places if kind_of(name) != usual}
+            misplaced |= {name: places[name] for name, rival in rivals.items() if rival in self._reference}
         return misplaced
 
     @cached_property
@@ -72,55 +103,25 @@ class PairedSource(WeightSource):
             if self._copies[name] or _is_zero(wanted):  # converters drop a bias of zeros
                 continue
             tensor = TensorComparison(name=name, rows=wanted.rows, width=wanted.width)
-            if found := self._in_another_layer(wanted):
+            if found := self._pairing.in_another_layer(wanted):
                 misplaced.append(replace(tensor, dtype=found.type.name, misplaced_as=found.name))
             else:
-                lost.append(replace(tensor, unpaired=Unpaired.UNREAD if "vision" in name else Unpaired.MISSING))
-        extra = [x for x in self._extra if all(x.name != each.misplaced_as for each in misplaced)]
+                lost.append(replace(tensor, unpaired=Unpaired.MISSING))
+        extra = [x for x in self._pairing.extra if all(x.name != each.misplaced_as for each in misplaced)]
         return [*misplaced, *sort_unpaired(lost, extra, [name for name, copies in self._copies.items() if copies])]
 
-    def _in_another_layer(self, wanted: Tensor) -> Tensor | None:
-        doubles = {x.name for x in self._extra if wanted.width and x.size == wanted.size}
-        for layer in sorted({layer for name in doubles if (layer := layer_of(name)) is not None}):
-            moved = replace(wanted, name=re.sub(r"\.\d+\.", f".{layer}.", wanted.name, count=1))
-            if found := _copies(
-                wanted, (x for x in self._artifact.candidates(moved, self._config) if x.name in doubles)
-            ):
-                return found[0]
-        return None
 
-
-def _copies(wanted: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:
-    """The nearest candidate in each of the artifact's files and those that tie with it, the nearest of all first."""
-    if not wanted.width:
-        candidates = [each for candidate in candidates for each in (candidate, _less_one(candidate))]
-    expected, ranked = _sample(wanted), []
-    for candidate in candidates:
-        values = np.nan_to_num(_sample(candidate), posinf=0, neginf=0)
-        distance = float(np.linalg.norm(values - expected))
-        if distance == 0 or values @ expected > _ALIKE * np.linalg.norm(values) * np.linalg.norm(expected):
-            ranked.append(((candidate.is_lookup != wanted.is_lookup, distance), candidate))
-    ranked.sort(key=lambda pair: pair[0])
-    nearest: dict[str, tuple[bool, float]] = {}
-    copies: dict[tuple[str, str], Tensor] = {}
-    for rank, candidate in ranked:
-        # An encoder's file has norms that resemble the decoder's, and are no copies of them.
-        is_near = not nearest or rank[1] <= candidate.type.bound * np.linalg.norm(expected)
-        if is_near and nearest.setdefault(candidate.file, rank) == rank:
-            copies.setdefault((candidate.file, candidate.name), candidate)
-    return list(copies.values())
-
-
-def _sample(tensor: Tensor) -> Floats:
-    rows = spread_rows(tensor.rows, _SAMPLED_ROWS if tensor.width else tensor.rows)
-    if tensor.width <= _SAMPLED_WIDTH:
-        return tensor.read(rows).ravel().astype(np.float64)
-    step = tensor.width // _SAMPLED_WIDTH | 1  # a row is a whole expert
-    return np.concatenate([tensor.read(row)[0, ::step].astype(np.float64) for row in rows[:, None]])
+def _has_a_factor_of(config: Any, wanted: Tensor, copy: Copy) -> bool:
+    """Whether a multiplier of the config has been folded into the tensor, in a way that its engine does not list."""
+    rows = spread_rows(wanted.rows, _BLOCK // wanted.width)
+    factor = float(np.linalg.norm(copy.placement.read_back(wanted).read(rows)) / np.linalg.norm(wanted.read(rows)))
+    named = [value for key, value in getattr(config, "__dict__", {}).items() if re.search("multiplier|scal", key)]
+    values = [x for value in named for x in (value if isinstance(value, list) else [value]) if type(x) is float]
+    return any(math.isclose(factor, x, rel_tol=_SAME_FACTOR) for x in values if abs(x - 1) > 2 * RESHAPED)
 
 
 def _is_zero(tensor: Tensor) -> bool:
-    return not any(tensor.read(rows).any() for rows in row_blocks(tensor.rows, tensor.width, _SAMPLED_WIDTH))
+    return not any(tensor.read(rows).any() for rows in row_blocks(tensor.rows, tensor.width, _BLOCK))
 
 
 def _with_noise(tensor: Tensor, share: float) -> Tensor:
@@ -130,18 +131,3 @@ def _with_noise(tensor: Tensor, share: float) -> Tensor:
         return np.asarray(values + noise * np.float32(share) * np.sqrt(np.mean(values**2)))
 
     return replace(tensor, read=read)
-
-
-def _less_one(stored: Tensor) -> Tensor:
-    return replace(stored, type=_PlusOne(stored), read=lambda rows: stored.read(rows) - 1)
-
-
-class _PlusOne(TensorType):
-    """Gemma's norms multiply by one plus their weight, and converters store the sum."""
-
-    def __init__(self, stored: Tensor) -> None:
-        self._stored, self.name, self.deterministic = stored, stored.type.name, stored.type.deterministic
-        self.bound = max(10 * stored.type.bound, 1e-3)
-
-    def changed_rows(self, expected: Floats, values: Floats) -> list[int] | None:
-        return self._stored.type.changed_rows(expected + 1, self._stored.read(EVERY_ROW))

@@ -42,6 +42,7 @@ class TensorComparison:
     part_rows: int = 0
     part_slope: float | None = None
     guessed: bool = False  # the stored tensor is only the nearest one, and the graph link will not use its values
+    rearranged: bool = False  # the order of its values was learned from them
     misplaced_as: str = ""  # the artifact's name for the wrong place that it stands in
 
     @property

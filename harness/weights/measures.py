@@ -1,6 +1,7 @@
 """Measures a stored tensor against the reference's: as a whole, by part, by row and by block."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,6 @@ from harness.trace.sketch import Floats
 from harness.weights import rounding_tests
 from harness.weights.comparison import TensorComparison
 from harness.weights.judge import PART_MULTIPLE, SMALLEST_PART_SLOPE, WRONG_BLOCK, slope_limit
-from harness.weights.parts import part_name
 from harness.weights.source import Tensor, spread_rows
 from harness.weights.types import rows_where
 
@@ -48,11 +48,11 @@ class _Stretch:
     on_its_grid: bool = False
 
 
-def compare_by_value(name: str, tensor: Tensor, expected: Tensor, config: Any = None) -> TensorComparison:
-    kind, paired = (
-        tensor.type,
-        TensorComparison(name=name, rows=tensor.rows, width=tensor.width, dtype=tensor.type.name),
-    )
+def compare_by_value(
+    name: str, tensor: Tensor, expected: Tensor, name_part: Callable[[list[int]], str] = lambda _: ""
+) -> TensorComparison:
+    kind = tensor.type
+    paired = TensorComparison(name=name, rows=tensor.rows, width=tensor.width, dtype=kind.name)
     measure = partial(_measure, tensor, expected, _floor_of_blocks(expected, kind.block) if kind.block else 0)
     stretches = map_blocks(measure, tensor.rows, tensor.width, _STRETCH if kind.by_rows else tensor.size)
     if non_finite := sum(x.non_finite for x in stretches):
@@ -87,9 +87,7 @@ def compare_by_value(name: str, tensor: Tensor, expected: Tensor, config: Any = 
         scaled_rows, part_slope = _scaled_part(_Sums(pieces), tensor)
         if scaled_rows and len(scaled_rows) < tensor.rows:
             whole, changed = replace(whole, part_slope=part_slope), scaled_rows
-    if not changed:
-        return whole
-    return replace(whole, part=part_name(name, tensor.rows, changed, config), part_rows=len(changed))
+    return replace(whole, part=name_part(changed), part_rows=len(changed)) if changed else whole
 
 
 def _measure(tensor: Tensor, reference: Tensor, floor: float, rows: slice) -> _Stretch:

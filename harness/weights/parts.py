@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from harness.weights.source import Tensor
+
 _MOST_OUTSIDE = 0.25  # of the rows: slopes are taken over stretches, which may straddle two parts
 
 
-def part_name(name: str, count: int, rows: Sequence[int], config: Any) -> str:
-    """`count` is the tensor's number of rows. The name is empty where the rows are spread over all of it."""
-    first, last = rows[0], rows[-1]
+def part_name(tensor: Tensor, rows: Sequence[int], config: Any) -> str:
+    """The name is empty where the rows are spread over all of the tensor."""
+    name, count, first, last = tensor.name, tensor.rows, rows[0], rows[-1]
     if ".experts." in name and not name.endswith(".weight"):
+        if len(rows) == 2:
+            return f"experts {first} and {last}"
         return f"expert {first}" if first == last else f"experts {first} to {last}" if last - first < count - 1 else ""
     span = f"row {first}" if first == last else f"rows {first} to {last}"
     for part, (start, end) in _parts(name, count, config).items():

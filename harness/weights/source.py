@@ -1,6 +1,6 @@
 """Named tensors, read a block of rows at a time: a checkpoint's, a rounding of those, or an artifact's."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -26,7 +26,8 @@ class Tensor:
     read: Callable[[Rows], Floats]  # in float32
     is_lookup: bool = False  # an embedding, which tells it from a copy that serves as the output layer
     file: str = ""  # where an artifact has several files that each hold a copy
-    joined_with: str = ""  # another of the artifact's tensors that has a part in it
+    axes: tuple[int, ...] = ()  # as it is stored, where a row is a whole matrix
+    first_row: int = 0  # of the stored tensor, where this is a part of it
 
     @property
     def rows(self) -> int:
@@ -40,6 +41,23 @@ class Tensor:
     @property
     def size(self) -> int:
         return self.rows * (self.width or 1)
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether each row is a matrix: an expert's, or a head's."""
+        return len(self.axes) == 3 and min(self.axes[1:]) > 1
+
+    def taking(self, rows: Ids) -> "Tensor":
+        shape, kind = (len(rows), *self.shape[1:]), self.type.of_rows(rows)
+        return replace(self, shape=shape, type=kind, first_row=int(rows[0]), read=lambda own: self.read(rows[own]))
+
+    def as_row(self) -> "Tensor":
+        return replace(self, shape=(1, self.size), read=lambda rows: self.read(EVERY_ROW).reshape(1, -1)[rows])
+
+    def as_vector(self) -> "Tensor":
+        if not self.width:
+            return self
+        return replace(self, shape=(self.size,), axes=(), read=lambda rows: self.read(EVERY_ROW).ravel()[rows])
 
 
 def spread_rows(rows: int, count: int) -> Ids:
@@ -61,9 +79,13 @@ class WeightSource:
         """The tensors by name. Tied names give one object. Raises `Unsupported` for a scheme that cannot be read."""
         raise NotImplementedError
 
-    def candidates(self, wanted: Tensor, config: Any) -> Iterator[Tensor]:
-        """Every tensor that could be this one of the reference's, laid out as it is. Their values then decide."""
-        return (tensor for tensor in self.tensors.values() if tensor.shape == wanted.shape)
+    def near(self, wanted: Tensor) -> Iterable[Tensor]:
+        """The tensors among which to look for this one of the reference's: those of its layer, where that is known."""
+        return self.tensors.values()
+
+    def factors(self, wanted: Tensor, config: Any) -> Floats | None:
+        """What the converter multiplies each row of this tensor of the reference's by, if anything."""
+        return None
 
 
 class ChecksummedSource(WeightSource):

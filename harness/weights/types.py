@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.trace.sketch import Floats
+from harness.trace.sketch import Floats, Ids
 
 Round = Callable[[Floats], Floats]
 Encoded = tuple[NDArray[Any], NDArray[np.float32] | None]  # as a file has rows: their values, and a scale for each
@@ -33,6 +33,10 @@ class TensorType:
 
     def rounded(self, rows: Floats) -> Floats:
         raise NotImplementedError
+
+    def of_rows(self, rows: Ids) -> "TensorType":
+        """The type of a tensor that has only these rows of this one, for a type that knows its stored rows."""
+        return self
 
     def changed_rows(self, expected: Floats, values: Floats) -> list[int] | None:
         """The rows of `values` that its quantizer would not make of `expected`. None where that cannot be told."""

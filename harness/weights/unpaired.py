@@ -37,6 +37,8 @@ def sort_unpaired(
 
 def items_of(tensors: Sequence[TensorComparison]) -> Iterator[Item]:
     yield checked("the weights", "weights")
+    for kind in dict.fromkeys(kind_of(tensor.name) for tensor in tensors if tensor.rearranged):
+        yield checked(f"the converter's order of the values in {kind}", *BY_OUTPUT)
     for tensor in tensors:
         if tensor.unpaired == Unpaired.UNREAD:
             yield not_examined(f"the reference's {tensor.name}", "the harness cannot find it in the artifact")

@@ -131,6 +131,7 @@ class Rounding:
     """A way to round the reference."""
 
     computing: bool = False  # activations are rounded too, and not only the stored weights
+    routes: str = ""  # the file with the routes that a mixture is to take then, if not the golden's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,6 +212,7 @@ class Loading:
     decode: Config
     own_files: bool  # and not the reference's
     cpu_will_do: bool
+    routes: str = ""  # the file with a mixture's expected routes, if not the golden's
 
 
 @dataclass(frozen=True, kw_only=True)

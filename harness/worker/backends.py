@@ -10,7 +10,7 @@ from harness.support.errors import BrokenLibrary, HarnessError
 from harness.wire.failures import describe_error
 from harness.wire.jobs import BACKEND_ENTRY_POINTS, BackendName
 
-_MODES = ("forward", "cached", "prefill")
+_MODES = ("forward", "cached", "prefill", "chunked")
 
 
 def find(backend: BackendName, needs: tuple[str, ...] = ()) -> Any:

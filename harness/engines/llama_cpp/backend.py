@@ -14,9 +14,10 @@ from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.binding import LlamaContext, LlamaModel
 from harness.engines.llama_cpp.file import read_gguf
 from harness.engines.llama_cpp.settings import EXACT, read_settings
-from harness.probes.batches import MOST_ROWS
+from harness.probes.batches import MOST_ROWS, chunks
 from harness.probes.client import NO_HEAD, Inapplicable
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
+from harness.trace.routes import Routing
 from harness.trace.sketch import Floats
 
 _ALL_LAYERS = 999
@@ -38,7 +39,16 @@ class LlamaCpp:
         self._model = LlamaModel(self._file.parts[0], gpu_layers=_ALL_LAYERS if on_gpu else 0, repack=settings.repack)
         types = [gguf.GGMLQuantizationType[x.upper()] for x in (settings.cache_type_k, settings.cache_type_v)]
         flash = -1 if settings.flash_attention is None else settings.flash_attention
-        self._settings = [MOST_ROWS, settings.batch_size or 0, threads, *types, flash, self._exact]
+        self._settings = [
+            MOST_ROWS,
+            settings.batch_size or 0,
+            threads,
+            *types,
+            flash,
+            self._exact,
+            self._file.has_experts,
+        ]
+        self._routing: Routing | None = None
         self._of_thread = threading.local()  # threads may share a model, and not a context
         self._context(1, binding.UNPOOLED if load.task == "encoder" else binding.GENERATING)
 
@@ -65,11 +75,14 @@ class LlamaCpp:
             return replace(loaded, notes=[*notes, *([_GELU] if self._exact else [])])
         return replace(
             loaded,
-            modes=("forward", "prefill"),
+            modes=("forward", "prefill", "chunked") if self._file.has_a_state else ("forward", "prefill"),
             end_ids=list(dict.fromkeys([model.end_id, *filter(model.stops_at, self._load.end_ids)])),
             special_ids={"end": model.end_id},
             notes=[*notes, stepping.NOTE],
         )
+
+    def route_by(self, routing: Routing | None) -> None:
+        self._routing = routing
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterable[Floats]:
         if mode == "prefill":
@@ -80,7 +93,8 @@ class LlamaCpp:
             for position, token in enumerate([*request.prompt, *request.target[:-1]])
         ]
         ends = itertools.accumulate(len(request.target) for request in requests[:-1])
-        return np.split(self._context(len(items)).decode(items), list(ends))
+        context = self._context(len(items))
+        return np.split(_in_chunks(context, items) if mode == "chunked" else context.decode(items), list(ends))
 
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> Sequence[Generation]:
         return stepping.greedy(self._prefill, prompts, search, self._load.end_ids)
@@ -125,10 +139,20 @@ class LlamaCpp:
         context: LlamaContext | None = getattr(self._of_thread, "context", None)
         if context and context.tokens >= tokens and context.pooling == pooling:
             context.forget()
-            return context
-        if context:
-            del self._of_thread.context
-            context.close()
-        room = tokens + -tokens % _CONTEXT_STEP
-        self._of_thread.context = context = LlamaContext(self._model, room, self._settings, pooling)
+        else:
+            if context:
+                del self._of_thread.context
+                context.close()
+            room = tokens + -tokens % _CONTEXT_STEP
+            self._of_thread.context = context = LlamaContext(self._model, room, self._settings, pooling)
+        context.routing = self._routing
         return context
+
+
+def _in_chunks(context: LlamaContext, items: Sequence[tuple[int, int, int, bool]]) -> Floats:
+    """Each call has a stretch of every sequence that reaches so far."""
+    logits: dict[tuple[int, int, int, bool], Floats] = {}
+    for chunk in chunks(max(position for _, position, _, _ in items) + 1):
+        own = [item for item in items if chunk.start <= item[1] < chunk.stop]
+        logits |= dict(zip((item for item in own if item[3]), context.decode(own), strict=True))
+    return np.array([logits[item] for item in items if item[3]])

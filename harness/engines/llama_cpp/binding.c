@@ -39,17 +39,50 @@ struct llama_model *harness_load(const char *path, int vocabulary_only, int gpu_
     return llama_model_load_from_file(path, params);
 }
 
+typedef void (*route_watcher)(int32_t *values, int width, int count); /* routes.py has it */
+
 struct session {
     struct llama_context *context;
     struct exact exact;
-    int width, pooling;
+    int width, pooling, is_exact;
+    route_watcher watcher;
 };
+
+/* The experts are a view of each token's whole ranking, on any device. */
+static void exchange_routes(struct ggml_tensor *node, route_watcher watcher) {
+    int width = node->ne[0], count = node->ne[1];
+    char *ranking = malloc(ggml_nbytes(node));
+    int32_t *experts = malloc(sizeof(int32_t) * width * count);
+    ggml_backend_tensor_get(node, ranking, 0, ggml_nbytes(node));
+    for (int i = 0; i < count; i++) memcpy(experts + i * width, ranking + i * node->nb[1], sizeof(int32_t) * width);
+    watcher(experts, width, count);
+    for (int i = 0; i < count; i++) memcpy(ranking + i * node->nb[1], experts + i * width, sizeof(int32_t) * width);
+    ggml_backend_tensor_set(node, ranking, 0, ggml_nbytes(node));
+    free(experts);
+    free(ranking);
+}
+
+static bool watch_node(struct ggml_tensor *node, bool before, void *data) {
+    struct session *session = data;
+    if (session->watcher && !strncmp(node->name, "ffn_moe_topk-", 13) && !strchr(node->name, ' ')) {
+        if (!before && ggml_nelements(node)) exchange_routes(node, session->watcher);
+        return true;
+    }
+    if (session->watcher && before && node->op == GGML_OP_GET_ROWS && !strcmp(node->src[0]->name, "token_embd.weight")) {
+        int32_t *tokens = malloc(ggml_nbytes(node->src[1]));
+        ggml_backend_tensor_get(node->src[1], tokens, 0, ggml_nbytes(node->src[1]));
+        session->watcher(tokens, 0, node->src[1]->ne[0]);
+        free(tokens);
+    }
+    return session->is_exact && compute_exactly(node, before, &session->exact);
+}
 
 #define GENERATING -2 /* in place of a pooling type */
 
 /* A negative `flash_attention`, and a `batch` of 0, leave the build's default. */
 struct session *harness_open(struct llama_model *model, int tokens, int sequences, int batch, int threads,
-                             int key_type, int value_type, int flash_attention, int exact, int pooling) {
+                             int key_type, int value_type, int flash_attention, int exact, int has_experts,
+                             int pooling) {
     struct session *session = calloc(1, sizeof *session);
     struct llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = tokens;
@@ -66,10 +99,11 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
 #else
     if (flash_attention >= 0) params.flash_attn = flash_attention;
 #endif
-    if (exact) {
-        session->exact.threads = threads;
-        params.cb_eval = compute_exactly;
-        params.cb_eval_user_data = &session->exact;
+    session->is_exact = exact;
+    session->exact.threads = threads;
+    if (exact || has_experts) {
+        params.cb_eval = watch_node;
+        params.cb_eval_user_data = session;
     }
     session->pooling = pooling;
     session->width = llama_vocab_n_tokens(llama_model_get_vocab(model));
@@ -90,6 +124,8 @@ void harness_close(struct session *session) {
     free(session);
 }
 
+int harness_most_tokens(struct session *session) { return llama_n_ubatch(session->context); }
+
 void harness_forget(struct session *session) {
     if (llama_get_memory(session->context)) llama_memory_clear(llama_get_memory(session->context), false);
 }
@@ -101,7 +137,9 @@ static const float *output_of(struct session *session, int item, int sequence) {
 }
 
 /* Each row of `items` is a token, its position, its sequence, and whether its output is wanted. */
-int harness_decode(struct session *session, int count, const int32_t (*items)[4], float *outputs) {
+int harness_decode(struct session *session, int count, const int32_t (*items)[4], float *outputs,
+                   route_watcher watcher) {
+    session->watcher = watcher;
     struct llama_batch batch = llama_batch_init(count, 0, 1);
     batch.n_tokens = count;
     for (int i = 0; i < count; i++) {

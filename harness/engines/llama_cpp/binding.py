@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from harness.engines.llama_cpp.routes import RouteWatcher
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
+from harness.trace.routes import Routing
 from harness.trace.sketch import Floats
 
 # The coordinator finds the build, and tells its workers.
@@ -24,10 +26,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_errors": (c_char_p,),
     "harness_start": (None, c_char_p),
     "harness_load": (c_void_p, c_char_p, c_int, c_int, c_int),
-    "harness_open": (c_void_p, c_void_p, *[c_int] * 9),
+    "harness_open": (c_void_p, c_void_p, *[c_int] * 10),
     "harness_close": (None, c_void_p),
     "harness_forget": (None, c_void_p),
-    "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p),
+    "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
+    "harness_most_tokens": (c_int, c_void_p),
     "harness_quantize": (c_int, c_char_p, c_char_p, c_int, c_int),
     "llama_supports_gpu_offload": (c_bool,),
     "llama_model_get_vocab": (c_void_p, c_void_p),
@@ -112,12 +115,17 @@ class LlamaContext:
         self._pointer = library().harness_open(model.pointer, tokens, *settings, pooling)
         if not self._pointer:
             raise failure("make a context")
+        self.routing: Routing | None = None
+        self._watcher = RouteWatcher(library().harness_most_tokens(self._pointer))
 
     def decode(self, items: Sequence[tuple[int, int, int, bool]]) -> Floats:
         """Takes each token with its position, its sequence, and whether its output is wanted. Gives those."""
         table = np.array(items, np.int32)
         logits = np.empty((int(table[:, 3].sum()), self._width), np.float32)
-        if status := library().harness_decode(self._pointer, len(table), table.ctypes.data, logits.ctypes.data):
+        watcher = self.routing and self._watcher.for_batch(table, self.routing)
+        if status := library().harness_decode(
+            self._pointer, len(table), table.ctypes.data, logits.ctypes.data, watcher
+        ):
             raise failure(f"decode (status {status})")
         return logits
 

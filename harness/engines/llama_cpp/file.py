@@ -69,6 +69,15 @@ class Gguf:
         return "decoder" if self.metadata.get(f"{self.architecture}.attention.causal", True) else "encoder"
 
     @property
+    def has_experts(self) -> bool:
+        return bool(self.metadata.get(f"{self.architecture}.expert_count"))
+
+    @property
+    def has_a_state(self) -> bool:
+        """Whether some layers are recurrent."""
+        return any(re.search(r"\.(ssm_|shortconv|time_mix)", name) for name in self.tensors)
+
+    @property
     def pooling(self) -> int:
         return int(self.metadata.get(f"{self.architecture}.pooling_type", 0))
 

@@ -11,7 +11,7 @@ from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, Gguf
 from harness.engines.llama_cpp.tensor_types import dequantize
 from harness.inventory import settings
 from harness.support.spelling import quoted
-from harness.trace.declared import Declared
+from harness.trace.declared import EXPERTS, Declared
 
 # By the rest of a key, after the architecture's name.
 _SETTINGS = {
@@ -34,15 +34,26 @@ _SETTINGS = {
     "rope.scaling.original_context_length": (*settings.ORIGINAL_LENGTH, *settings.LONGEST),
     "rope.scaling.yarn_beta_fast": ("beta_fast",),
     "rope.scaling.yarn_beta_slow": ("beta_slow",),
-    "expert_count": ("num_local_experts", "num_experts", "n_routed_experts"),
-    "expert_used_count": ("num_experts_per_tok",),
+    "attention.q_lora_rank": ("q_lora_rank",),
+    "attention.kv_lora_rank": ("kv_lora_rank",),
+    "ssm.conv_kernel": ("conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim"),
+    "ssm.state_size": ("state_size", "ssm_state_size", "mamba_d_state", "linear_key_head_dim"),
+    "ssm.group_count": ("n_groups", "mamba_n_groups", "linear_num_key_heads"),
+    "shortconv.l_cache": ("conv_L_cache",),
+    "expert_count": EXPERTS,
+    "expert_used_count": ("num_experts_per_tok", "moe_k"),
+    "expert_weights_scale": ("routed_scaling_factor",),
+    "expert_weights_norm": ("norm_topk_prob",),
+    "expert_group_count": ("n_group",),
+    "expert_group_used_count": ("topk_group",),
     "expert_feed_forward_length": ("moe_intermediate_size",),
     "use_parallel_residual": ("use_parallel_residual",),
 }
 _OF_EVERY_TOKEN = re.compile(
-    r"rope\.(dimension_count|scaling\.(type|attn_factor|yarn_(attn_factor|ext_factor|log_multiplier)))|"
+    r"rope\.(dimension_(count|sections)|scaling\.(type|finetuned|attn_factor|yarn_(attn_factor|ext_factor|log_multiplier)))|"
     r"attention\.(causal|scale|max_alibi_bias|clamp_kqv)|(logit|residual|embedding)_scale|"
-    r"expert_(shared_(count|feed_forward_length)|weights_(scale|norm)|gating_func)|leading_dense_block_count"
+    r"expert_(shared_(count|feed_forward_length)|gating_func)|leading_dense_block_count|"
+    r"ssm\.(inner_size|time_step_rank|dt_b_c_rms)|full_attention_interval|interleave_moe_layer_step"
 )
 _DESCRIBES = re.compile(
     r"general\.(type|name|author|version|organization|finetune|basename|description|quantized_by|size_label|url|doi|uuid|"
@@ -82,6 +93,10 @@ def _of_the_model(key: str, rest: str, value: Any, reference: Declared) -> Item:
         return checked(key, *BY_OUTPUT)  # latent attention is stored as one wide head
     if isinstance(value, list) and rest in _SETTINGS:
         return checked(key, *BY_OUTPUT) if "window" not in rest else not_examined(key)  # by layer
+    if value == 0 and rest in ("feed_forward_length", "attention.head_count"):
+        return checked(key, "weights")  # a state space has neither
+    if rest == "n_deepstack_layers":
+        return harmless(key, "only images use it")
     if rest in _SETTINGS:
         return settings.held_to(key, value, _SETTINGS[rest], reference)
     return checked(key, *BY_OUTPUT) if _OF_EVERY_TOKEN.fullmatch(rest) else not_examined(key)

@@ -1,5 +1,6 @@
 """ggml's tensor types: how far each moves a weight, how it is made, and what its kernels do to activations."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -10,9 +11,9 @@ import numpy as np
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.settings import LlamaSettings
-from harness.trace.sketch import Floats
+from harness.trace.sketch import Floats, Ids
 from harness.weights.rounding_tests import RUN, off_the_nearest_step, out_of_order
-from harness.weights.source import spread_rows
+from harness.weights.source import Rows, spread_rows
 from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, rows_where
 
 # As a share of a tensor's norm, by the start of the type's name. docs/figures.md has what sound tensors reach.
@@ -34,15 +35,15 @@ _CACHED_VALUES = 1 << 17  # worked on at once, so that they stay in the CPU's ca
 
 class GgmlType(TensorType):
     by_rows = True
-    content: Callable[[slice], np.ndarray] | None = None  # gives the bytes of a stored tensor's rows
+    content: Callable[[Rows], np.ndarray] | None = None  # gives the bytes of a stored tensor's rows
 
-    def __init__(self, kind: str, *, calibrated: bool = False, mixed: bool = False) -> None:
-        """`calibrated`: an importance matrix guided the quantizer. `mixed`: parts of the tensor have a finer type."""
-        self._kind, self._mixed, self._calibrated = kind, mixed, calibrated and kind not in _NEVER_CALIBRATED
+    def __init__(self, kind: str, *, calibrated: bool = False) -> None:
+        """`calibrated`: an importance matrix guided the quantizer."""
+        self._kind, self._calibrated = kind, calibrated and kind not in _NEVER_CALIBRATED
         self.name, self.deterministic = FLOAT_TYPES.get(kind, kind), kind in CASTS
         bounds = (bound for start, bound in _BOUNDS.items() if kind.startswith(start))
         self.bound = CASTS[kind].bound if kind in CASTS else next(bounds, _LOOSEST)
-        self.block, self.has_white_error = 0 if kind in CASTS or mixed else block_of(kind), kind in _LATTICES
+        self.block, self.has_white_error = 0 if kind in CASTS else block_of(kind), kind in _LATTICES
 
     def rounded(self, rows: Floats) -> Floats:
         """Rounds with ggml's own quantizer, and no importance matrix."""
@@ -53,9 +54,13 @@ class GgmlType(TensorType):
         binding.library().ggml_quantize_chunk(code, rows.ctypes.data, content.ctypes.data, 0, *rows.shape, None)
         return dequantize(content, self._kind)
 
+    def of_rows(self, rows: Ids) -> "GgmlType":
+        part = copy.copy(self)
+        if content := self.content:
+            part.content = lambda own: content(rows[own])
+        return part
+
     def changed_rows(self, expected: Floats, values: Floats) -> list[int] | None:
-        if self._mixed:
-            return None
         if self._kind in CASTS:
             # A converter rounds once. A quantizer may copy what it was given into another float type.
             sources = ("F32",) if self._kind == "F32" else CASTS

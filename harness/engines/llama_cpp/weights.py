@@ -1,7 +1,7 @@
-"""A GGUF file's tensors, and the ways in which its converter lays out the reference's."""
+"""A GGUF file's tensors."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from harness.engines.llama_cpp.file import ROPE_TABLES, Gguf, GgufTensor
 from harness.engines.llama_cpp.tensor_types import GgmlType, dequantize, input_rounding
 from harness.protocol import Unsupported
 from harness.trace.checksums import layer_of
-from harness.trace.sketch import Floats, Ids
+from harness.trace.sketch import Floats
 from harness.weights.source import Rows, Tensor, WeightSource
 
 
@@ -27,62 +27,52 @@ class GgufWeights(WeightSource):
                 dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]), np.uint8), kind)
             except NotImplementedError as error:
                 raise Unsupported(f"the gguf package cannot read {kind} tensors") from error
-        weights = (tensor for tensor in self._file.tensors.values() if tensor.name not in ROPE_TABLES)
-        return {tensor.name: self._joined([tensor], np.arange(tensor.shape[0])) for tensor in weights}
+        return {x.name: self._tensor(x) for x in self._file.tensors.values() if x.name not in ROPE_TABLES}
 
-    def candidates(self, wanted: Tensor, config: Any) -> Iterator[Tensor]:
-        layer, in_order = layer_of(wanted.name), np.arange(wanted.rows)
-        in_layer = [self._file.tensors[name] for name in self.tensors if layer_of(name) == layer]
-        for stored in in_layer:
-            tensor = self.tensors[stored.name]
-            if tensor.shape == wanted.shape:
-                yield tensor
-                yield from (self._joined([stored], order) for order in _other_orders(tensor, config))
-            elif layer is None and wanted.width and tensor.width == wanted.width and tensor.rows > wanted.rows:
-                yield self._joined([stored], in_order)  # a padded vocabulary
-        # transformers fuses each expert's gate and up, and the converter does not.
-        experts = [x for part in ("gate", "up") for x in in_layer if x.name.endswith(f"ffn_{part}_exps.weight")]
-        if len(experts) == 2 and (fused := self._joined(experts, np.arange(experts[0].shape[0]))).shape == wanted.shape:
-            yield fused
+    def near(self, wanted: Tensor) -> Iterable[Tensor]:
+        return self._by_layer.get(layer_of(wanted.name), [])
 
-    def _joined(self, stored: Sequence[GgufTensor], order: Ids) -> Tensor:
-        """These rows of the tensors, side by side."""
+    def factors(self, wanted: Tensor, config: Any) -> Floats | None:
+        return _falcon_h1_factors(wanted, config) if self._file.architecture == "falcon-h1" else None
+
+    @cached_property
+    def _by_layer(self) -> dict[int | None, list[Tensor]]:
+        layers: dict[int | None, list[Tensor]] = {}
+        for name, tensor in self.tensors.items():
+            layers.setdefault(layer_of(name), []).append(tensor)
+        return layers
+
+    def _tensor(self, stored: GgufTensor) -> Tensor:
+        kind, axes = GgmlType(stored.type, calibrated=self._calibrated), stored.shape
+        content = stored.content().reshape(axes[0], -1)
 
         def read(rows: Rows) -> Floats:
-            parts = [_rows(tensor, order[rows]) for tensor in stored]
-            return np.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
+            return dequantize(content[rows], stored.type)
 
-        first, loosest = stored[0], max((tensor.type for tensor in stored), key=lambda kind: GgmlType(kind).bound)
-        kind = GgmlType(loosest, calibrated=self._calibrated, mixed=any(x.type != loosest for x in stored))
-        shape: tuple[int, ...] = (len(order),)
-        if len(first.shape) > 1:
-            shape = (len(order), len(stored) * math.prod(first.shape[1:]))
-            kind.round_inputs = input_rounding(first.type)
-            kind.content = lambda rows: np.hstack([_content(tensor, order[rows]) for tensor in stored])
-        is_lookup = "_embd." in first.name and len(first.shape) == 2
-        other = stored[-1].name
-        return Tensor(name=first.name, shape=shape, type=kind, read=read, is_lookup=is_lookup, joined_with=other)
+        if len(axes) == 1:
+            values = dequantize(stored.content(), stored.type)[0]
+            return Tensor(name=stored.name, shape=axes, type=kind, read=values.__getitem__)
+        kind.round_inputs, kind.content = input_rounding(stored.type), content.__getitem__
+        shape, is_lookup = (axes[0], math.prod(axes[1:])), "_embd." in stored.name and len(axes) == 2
+        return Tensor(name=stored.name, shape=shape, axes=axes, type=kind, read=read, is_lookup=is_lookup)
 
 
-def _other_orders(tensor: Tensor, config: Any) -> Iterator[Ids]:
-    """The other orders that a converter may have given the rows: for each of the reference's, the file's."""
-    heads, count, rows = getattr(config, "num_attention_heads", 1), tensor.rows, np.arange(tensor.rows)
-    for groups in {heads, getattr(config, "num_key_value_heads", None) or 1, getattr(config, "num_kv_heads", 1)}:
-        if (".attn_q." in tensor.name or ".attn_k." in tensor.name) and count % (2 * groups) == 0:
-            # RoPE turns neighbours in ggml, and the two halves of a head in transformers.
-            yield rows.reshape(groups, -1, 2).swapaxes(1, 2).ravel()
-        if ".attn_qkv." in tensor.name and count % (heads + 2 * groups) == 0 and heads % groups == 0:
-            # The file has all queries, all keys and all values. The reference keeps each group's together.
-            width = count // (heads + 2 * groups)
-            parts = np.split(rows, [heads * width, (heads + groups) * width])
-            yield np.hstack([part.reshape(groups, -1) for part in parts]).ravel()
-
-
-def _rows(tensor: GgufTensor, rows: Ids) -> Floats:
-    if len(tensor.shape) == 1:
-        return np.asarray(dequantize(tensor.content(), tensor.type)[0, rows])
-    return dequantize(_content(tensor, rows), tensor.type)
-
-
-def _content(tensor: GgufTensor, rows: Ids) -> np.ndarray:
-    return np.asarray(tensor.content().reshape(tensor.shape[0], -1)[rows])
+def _falcon_h1_factors(wanted: Tensor, config: Any) -> Floats | None:
+    """Its converter folds the config's multipliers into the weights. Rounding hides which ones from the values."""
+    module, attention = wanted.name.split(".")[-2], config.attention_in_multiplier
+    if module == "in_proj":
+        inner, states = config.mamba_d_ssm, config.mamba_n_groups * config.mamba_d_state
+        rows = [inner, inner, states, states, wanted.rows - 2 * inner - 2 * states]
+        return np.repeat(np.multiply(config.ssm_multipliers, config.ssm_in_multiplier), rows)
+    factors = {
+        "embed_tokens": config.embedding_multiplier,
+        "lm_head": config.lm_head_multiplier,
+        "gate_proj": config.mlp_multipliers[0],
+        "down_proj": config.mlp_multipliers[1],
+        "q_proj": attention,
+        "k_proj": attention * config.key_multiplier,
+        "v_proj": attention,
+        "o_proj": config.attention_out_multiplier,
+        "out_proj": config.ssm_out_multiplier,
+    }
+    return np.full(wanted.rows, factors[module]) if factors.get(module, 1) != 1 else None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from harness.engines.onnxruntime.graphs import QUANTIZED, Graph, initializers, nodes, read_graph
 from harness.engines.onnxruntime.layout import Layout
 from harness.protocol import Unsupported
-from harness.trace.sketch import Floats
+from harness.trace.sketch import Floats, Ids
 from harness.weights.source import Rows, Tensor, WeightSource
 from harness.weights.types import FLOAT16, FLOAT32, IntegerProduct, TensorType, rows_where
 
@@ -48,6 +48,9 @@ class _DynamicInt8(TensorType):
         if multiplied:
             self.round_inputs = _to_uint8
             self.integer_product = self._product if content.dtype == np.int8 else None
+
+    def of_rows(self, rows: Ids) -> TensorType:
+        return _DynamicInt8(self._content[rows], self._scale[rows], multiplied=bool(self.round_inputs))
 
     def changed_rows(self, expected: Floats, values: Floats) -> list[int]:
         # A scale of 1 stands where all values are zero.

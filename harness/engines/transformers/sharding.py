@@ -86,7 +86,7 @@ def _plan_options(load: Load, config: Any) -> dict[str, Any]:
     if can_configure("tp_plan"):
         distributed = transformers.distributed.DistributedConfig
         sizes = {"tp_size": load.ranks}
-        experts = max(architecture.settings(config, "num_local_experts", "num_experts"), default=0)
+        experts = architecture.expert_count(config)
         ours = any("experts" in name for name in plan)
         if experts and experts % load.ranks == 0 and not ours and expert_plan(architecture.skeleton(config)):
             sizes["ep_size"] = load.ranks

@@ -8,12 +8,13 @@ from typing import Any
 
 from harness.probes import PROBES
 from harness.probes.client import client_for
+from harness.probes.routes import on_routes
 from harness.probes.schedule import run_probes
 from harness.protocol import Load
 from harness.support import cuda
 from harness.support.errors import HarnessError
 from harness.trace import store
-from harness.trace.golden import Golden, load_golden
+from harness.trace.golden import Golden, load_golden, load_routes
 from harness.trace.trace import ProbeRun, save_trace, trace_of
 from harness.weights.finite import non_finite_in_safetensors
 from harness.wire.jobs import Loading, Measured, RunProbes
@@ -60,9 +61,11 @@ def run(context: Context, job: RunProbes) -> Measured:
     load_seconds = time.perf_counter() - started
 
     client = client_for(backend, golden, lambda: context.progress(""))
-    probes = PROBES[load.task](client, loaded, golden, context.ranks, saves_time=job.saves_time).in_order(
-        production=bool(load.decode)
-    )
+    asking = PROBES[load.task](client, loaded, golden, context.ranks, saves_time=job.saves_time)
+    probes = asking.in_order(production=bool(load.decode))
+    if golden.routes:
+        own = load_routes(Path(job.loading.routes)) if job.loading.routes else None
+        probes = on_routes(probes, client, loaded, own or (None if set(loaded.stored) - {"float32"} else golden.routes))
     probes = (probe for probe in probes if not job.only or probe[0] in job.only)
     resident = cache(memory.proportional)  # after the first probe
     results = run_probes(probes, context, resident)

@@ -40,7 +40,7 @@ def run(context: Context, job: Describe) -> Shape:
     quantization = job.config.get("quantization_config") or {}
     # What a quantized checkpoint leaves unrounded is in half precision, also where its config names no dtype.
     dtype = job.config.get("dtype") or job.config.get("torch_dtype") or ("bfloat16" if quantization else "float32")
-    experts = max(architecture.settings(parsed, "num_local_experts", "num_experts", "n_routed_experts"), default=0)
+    experts = architecture.expert_count(parsed)
     routed = max(architecture.settings(parsed, "num_experts_per_tok"), default=1) / (experts or 1)
     vocabulary, kinds = model.get_input_embeddings().weight.shape[0], _kinds_of_layers(model, parsed)
     # A position goes through one side of an encoder-decoder, some of the experts, and the output layer.

@@ -24,6 +24,7 @@ from harness.trace.golden import Beam, Entry, Facts, Golden, Input, save_golden
 from harness.trace.head import pool
 from harness.trace.noise import (
     BUILT_IN_NOISES,
+    FLIPPED,
     WITHOUT_OVERFLOW,
     Noise,
     fold,
@@ -31,6 +32,7 @@ from harness.trace.noise import (
     measure_noise,
     stored_type,
 )
+from harness.trace.routes import Routes, Routing
 from harness.trace.sketch import TOP, Floats, Sketch, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
 from harness.wire.jobs import RecordGolden
 from harness.wire.messages import Context
@@ -45,7 +47,8 @@ def run(context: Context, job: RecordGolden) -> None:
     noises = BUILT_IN_NOISES if job.every_noise else ()
     wanted = {"searching": job.beams, "taking checksums": job.checksums}
     costs = {stage: cost for stage, cost in _COSTS.items() if wanted.get(stage, True)}
-    recorder = Recorder(context, job, costs | {f"measuring noise in {name}": 1 for name in ("float32", *noises)})
+    passes = ("float32", *([FLIPPED] if architecture.expert_count(architecture.config_in(job.path)) else []), *noises)
+    recorder = Recorder(context, job, costs | {f"measuring noise in {name}": 1 for name in passes})
     if job.static:
         recorder.record_files()
     else:
@@ -62,6 +65,7 @@ def run(context: Context, job: RecordGolden) -> None:
         weights=recorder.weights,
         rounded_beams=recorder.rounded_beams,
         declared=declared_by(Path(job.path)),
+        routes=recorder.routes,
     )
     save_golden(golden, context.folder / "golden.safetensors")
 
@@ -90,6 +94,7 @@ class Recorder:
             self.facts = replace(self.facts, head_outputs=outputs, head_normalizes=head.normalizes)
         self.entries: list[Entry] = []
         self.noise: dict[str, Noise] = {}
+        self.routes: Routes | None = None
         self.weights: list[Weight] = []
         self.rounded_beams: dict[str, list[Beam]] = {}
         self._client = BackendClient(None, self.facts, self.recording.clips, lambda: context.progress(""))
@@ -114,13 +119,16 @@ class Recorder:
             inputs = recording.inputs(self._client)
         self._learn(width=recording.width(self.facts.width, inputs))
         share_done = self._stage("scoring")
-        with watching_activations(self._model) as largest:
+        routing = Routing()
+        with watching_activations(self._model) as largest, self._client.routed_by(routing):
             for item, rows in self._client.by_group(inputs):
                 self.entries.append(_entry(item, rows, self.facts.width))
                 share_done(len(self.entries) / len(inputs))
         if self._job.beams:
             self._stage("searching")
-            recording.search(self._client, self.entries)
+            with self._client.routed_by(routing):
+                recording.search(self._client, self.entries)
+        self.routes = routing.routes()
         if self._job.checksums:
             self.weights = describe_weights(self._model, self._stage("taking checksums"))
         peak = max(largest, key=lambda name: largest[name])
@@ -149,6 +157,10 @@ class Recorder:
     def record_noise(self, names: Sequence[str]) -> None:
         with float32_jitter(self._model):
             self._measure("float32")
+        if self.routes:
+            self._client.backend.routers.flips = True
+            self._measure(FLIPPED)
+            self._client.backend.routers.flips = False
         for previous, name in itertools.pairwise(["", *names]):
             if name in WITHOUT_OVERFLOW and self.facts.overflows_float16:
                 continue
@@ -194,9 +206,13 @@ class Recorder:
         self._client.backend = load_reference(job.path, self.facts, self._context, dtype, streamed=job.streamed)
 
     def _measure(self, name: str) -> list[Floats]:
-        differences, overturned = self._client.differences(self.entries, self._stage(f"measuring noise in {name}"))
+        # Other weights are another model, with routes of its own.
+        routing = Routing(self.routes, follows=not is_stored_only(name))
+        with self._client.routed_by(routing if self.routes else None):
+            differences, overturned = self._client.differences(self.entries, self._stage(f"measuring noise in {name}"))
         if all(np.isfinite(difference).all() for difference in differences):
-            self.noise[name] = measure_noise(differences, [entry.group for entry in self.entries], overturned)
+            noise = measure_noise(differences, [entry.group for entry in self.entries], overturned)
+            self.noise[name] = replace(noise, by_router=routing.moved)
         return differences
 
 

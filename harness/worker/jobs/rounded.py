@@ -16,7 +16,8 @@ from harness.reference.model import load_reference
 from harness.reference.recording.text import search_again
 from harness.reference.weights import ModelWeights, reading_from
 from harness.trace import store
-from harness.trace.golden import load_golden
+from harness.trace.golden import load_golden, load_routes
+from harness.trace.routes import Routing
 from harness.weights.by_value import PairedSource
 from harness.wire.jobs import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding, RunRounded
 from harness.wire.messages import Context
@@ -28,13 +29,17 @@ def run(context: Context, job: RunRounded) -> None:
     dtype = rounding.loaded_dtype(asked.name) if isinstance(asked, BuiltInNoise) else "float32"
     reference = load_reference(job.path, golden.facts, context, dtype, streamed=job.streamed)
     client = client_for(reference, golden, lambda: context.progress(""))
-    with applied(asked, reference.model):
+    # Rounded weights are another model, with routes of its own. Rounded activations are noise on those routes.
+    routing = Routing(load_routes(Path(asked.routes)) if asked.routes else golden.routes, follows=asked.computing)
+    with applied(asked, reference.model), client.routed_by(routing if golden.routes else None):
         part = 0.7 if job.searches else 1
         differences, overturned = client.differences(golden.entries, lambda share: context.share_done(part * share))
         searches = job.searches and all(np.isfinite(each).all() for each in differences)
         beams = search_again(client, golden.beams, golden.entries) if searches else []
     description = {"beams": list(map(asdict, beams))}
     arrays = {"differences": np.concatenate(differences), "overturned": np.array(overturned, float)}
+    if routes := routing.routes():
+        arrays |= routes.arrays() | {"by_router": routing.moved}
     store.save(context.folder / "rounded.safetensors", version=1, description=description, arrays=arrays)
 
 
