@@ -1,4 +1,4 @@
-"""A comparison that shares no computing with the harness: transformers and a plain llama.cpp program, on whole logits."""
+"""A comparison that shares no computing with the harness: transformers and a plain llama.cpp program."""
 
 import os
 import subprocess

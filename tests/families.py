@@ -82,7 +82,7 @@ MIXTURES = _named(
         "moe_num_shared_experts": 1,
         "moe_num_experts": 8,
     },
-    llama4_text=HEADS | {"num_hidden_layers": 4, "num_local_experts": 16, "intermediate_size_mlp": 256},
+    llama4_text=HEADS | {"num_hidden_layers": 4, "num_local_experts": 4, "intermediate_size_mlp": 256},
     minimax_m2=HEADS | {"num_local_experts": 8, "num_experts_per_tok": 2},
     hunyuan_v1_moe=HEADS | {"num_experts": 8, "moe_topk": 2},
 )

@@ -21,6 +21,7 @@ from harness.trace.sketch import FORCED, Floats
 from harness.trace.trace import ProbeRun
 
 AFTER_TIES = "after ties"  # among a finding's ratios: the share of its positions that had the wider limit
+_CLEAR = 0.6  # of the limit: rounding alone reaches about half
 _FEWEST_POSITIONS = 16  # for their mean error to mean anything
 _WORST_TO_TYPICAL = 4  # of the noise of a router's margins
 
@@ -58,10 +59,14 @@ def compare_own_routes(
     """As `compare_logits`, for output whose routes are not known."""
     sharp, names = compare_logits(probe, actual, expected, expectation, piece), list(actual)
     wide = for_own_routes(expectation, names)
-    if wide is expectation or sharp.verdict in (Verdict.PASS, Verdict.DEGENERATE):
+    if (
+        wide is expectation
+        or sharp.verdict is Verdict.DEGENERATE
+        or (sharp.verdict is Verdict.PASS and (sharp.used or 0) < _CLEAR)
+    ):
         return sharp
     if (finding := compare_logits(probe, actual, expected, wide, piece)).verdict.is_fault:
-        return finding
+        return sharp if sharp.verdict is Verdict.PASS else finding
     assert expectation.routes
     limit, forced_only = expectation.sharpest, bool(expectation.same_weights) or actual[names[0]].forced_only
     level, by_entry = limit.level(names, forced_only=forced_only), _errors(actual, expected, expectation)
@@ -80,6 +85,8 @@ def compare_own_routes(
     used = max(
         mean / most, before.max() / (limit.multiples.position * level.position), np.quantile(errors, 0.25) / typical
     )
+    if sharp.verdict is Verdict.PASS:
+        return replace(sharp, used=min(sharp.used or 0, max(float(used), finding.used or 0)))
     if used <= 1:
         return replace(
             finding,

@@ -95,7 +95,7 @@ def _config(own: Mapping[str, Any], reference: Declared, *, decides_stops: bool)
     for key, value in _flat(own):
         name, expected = f"config.json: {key}", reference.values(key)
         if key == "eos_token_id" and decides_stops:
-            yield _stops(name, end_ids_in(dict(own)), reference)
+            yield stops(name, end_ids_in(dict(own)), reference)
         elif key in _FIRST_TOKENS and decides_stops:
             yield _first_token(name, key, value, reference)
         elif (
@@ -134,7 +134,7 @@ def _flat(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _generation(own: dict[str, Any], reference: Declared) -> Iterator[Item]:
-    yield _stops("generation_config.json: eos_token_id", end_ids_in(own), reference)
+    yield stops("generation_config.json: eos_token_id", end_ids_in(own), reference)
     for key in (key for key in own | reference.generation if key != "eos_token_id"):
         name, value = f"generation_config.json: {key}", own.get(key)
         expected = _generation_value(key, reference)
@@ -160,7 +160,7 @@ def _first_token(name: str, key: str, value: Any, reference: Declared) -> Item:
     return wrong(name, f"is {settings.shown(value)}, and the reference's is {settings.shown(expected)}", "audit")
 
 
-def _stops(name: str, ends: set[int], reference: Declared) -> Item:
+def stops(name: str, ends: set[int], reference: Declared) -> Item:
     if ends - set(reference.tokenizer_ends) == reference.end_ids:
         return checked(name, SETTINGS)
     return wrong(name, f"stops at {sorted(ends)}, and the reference at {sorted(reference.end_ids)}", "audit")

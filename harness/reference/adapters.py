@@ -1,29 +1,91 @@
-"""Merges a PEFT adapter into its base model."""
+"""Merges a PEFT adapter into its base model, and holds the result to what PEFT itself computes."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 import peft
+import torch
 import transformers
 
 from harness.reference import architecture
 from harness.reference.checkpoint import read_tensors
 from harness.support.errors import HarnessError
+from harness.support.files import read_table
 from harness.wire.failures import describe_error
+
+_HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
+# As a share of the output's norm. Merging rounds each weight to the base's dtype.
+_MERGING_ERROR = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
 def merge(base: Path, adapter: Path, destination: Path) -> None:
     """Merges the adapter in the base's own dtype, as `merge_and_unload` does for its users."""
-    config = architecture.config_in(str(base))
-    own = getattr(transformers, (config.architectures or [""])[0], None) or architecture.auto_class(config)
+    saved = read_tensors(adapter.glob("adapter_model.*"))
     try:
-        model = peft.PeftModel.from_pretrained(own.from_pretrained(base, torch_dtype="auto"), adapter)
-        loaded = peft.get_peft_model_state_dict(model, save_embedding_layers=True)
-        merged = model.merge_and_unload()
+        model, unloaded = _base_for(base, read_table(adapter / "adapter_config.json"), saved)
+        _add_tokens(model, saved)
+        adapted = peft.PeftModel.from_pretrained(model, adapter).eval()
+        loaded, expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=True), _output(adapted)
+        _merged(adapted).save_pretrained(destination)
+        model_class = type(model)
+        del model, adapted
+        actual = _output(model_class.from_pretrained(destination, torch_dtype="auto"))
     except Exception as error:
         raise HarnessError(f"The adapter cannot be merged into its base. {describe_error(error)}") from error
-    saved = read_tensors(adapter.glob("adapter_model.*"))
     # peft only warns, and would leave the base as it was.
     if unused := sorted(saved.keys() - loaded.keys()):
-        reason = f"{len(unused)} tensors have no place, such as {unused[0]}"
-        raise HarnessError(f"The adapter does not fit its base: {reason}.")
-    merged.save_pretrained(destination)
+        raise HarnessError(
+            f"The adapter does not fit its base: {len(unused)} tensors have no place, such as {unused[0]}."
+        )
+    if random := sorted(name for name in unloaded if not any(key.endswith(name) for key in saved)):
+        raise HarnessError(f"Neither the adapter nor its base has {random[0]}, so PEFT would make it up at random.")
+    if not (actual - expected).float().norm() <= _MERGING_ERROR[expected.dtype] * expected.float().norm():
+        raise HarnessError("Merged into its base, the adapter gives other output than in PEFT. Give the merged model.")
+
+
+def _base_for(base: Path, asked: dict[str, Any], saved: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The base with the head that the adapter was trained on, and the names of the tensors that it lacks for that."""
+    config, options = architecture.config_in(str(base)), dict[str, Any]()
+    own = (asked.get("auto_mapping") or {}).get("base_model_class") or (config.architectures or [""])[0]
+    if head := _HEADS.get(asked.get("task_type", "")):
+        own = f"AutoModelFor{head}"
+    elif asked.get("task_type") == "FEATURE_EXTRACTION":
+        own = "AutoModel"
+    labels = [len(x) for name, x in saved.items() if re.search(r"\.(classifier|score)(\.\w+)?\.weight$", name)]
+    if labels and "Classification" in own and min(labels) != config.num_labels:
+        options = {"num_labels": min(labels), "ignore_mismatched_sizes": True}
+    model_class = getattr(transformers, own, None) or architecture.auto_class(config)
+    model, report = model_class.from_pretrained(base, torch_dtype="auto", output_loading_info=True, **options)
+    return model, [name for name in report["missing_keys"] if head or "pooler." not in name]
+
+
+def _add_tokens(model: Any, saved: dict[str, Any]) -> None:
+    """PEFT saves the whole embedding of a model whose vocabulary was resized."""
+    name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    sizes = {len(x) for key, x in saved.items() if re.search(rf"\.{re.escape(name)}(\.\w+)*(?<!_B)\.weight$", key)}
+    if sizes and max(sizes) != len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(max(sizes), mean_resizing=False)
+
+
+def _merged(adapted: Any) -> Any:
+    """PEFT adapts an embedding and the output layer that is tied to it each by itself. Merging would mix the two."""
+    model = adapted.get_base_model()
+    if (outputs := model.get_output_embeddings()) is None:
+        return adapted.merge_and_unload()
+    for layer in outputs.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+    model = adapted.merge_and_unload()
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    if torch.equal(inputs.weight, outputs.weight):
+        outputs.weight = inputs.weight
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = outputs.weight is inputs.weight
+    return model
+
+
+def _output(model: Any) -> Any:
+    ids = torch.arange(4, 12)[None]
+    with torch.no_grad():
+        return model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))[0]

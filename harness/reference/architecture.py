@@ -57,7 +57,7 @@ def task_of(config: Any) -> str:
     if config.is_encoder_decoder:
         if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES or "AutoModelForSeq2SeqLM" in own:
             return "encoder-decoder"
-    elif kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+    elif kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or _is_a_classifier(config):
         return "encoder"
     elif (
         kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -66,6 +66,12 @@ def task_of(config: Any) -> str:
     ):
         return "decoder"
     raise HarnessError(f"A {kind} model is not a text generator, a text encoder or Whisper, so it cannot be checked.")
+
+
+def _is_a_classifier(config: Any) -> bool:
+    """A decoder that was trained as one gives states and labels, as an encoder does, and no text."""
+    is_a_decoder = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return is_a_decoder and str((config.architectures or [""])[0]).endswith("ForSequenceClassification")
 
 
 def head_of(config: Any) -> str:

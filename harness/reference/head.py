@@ -53,6 +53,8 @@ def _classifier(path: str) -> Head:
             )
     output = model(torch.arange(4, 12)[None], output_hidden_states=True)
     pooled = pool(output.hidden_states[-1][0].numpy())
+    # A decoder's classifier scores every token, and keeps the last one's scores.
+    calls = [(own, x[-1], y[-1]) if x.ndim == 2 else (own, x, y) for own, x, y in calls]
     layers = []
     next_inputs = [*(inputs for _, inputs, _ in calls[1:]), output.logits[0]]
     for (module, _, given), taken in zip(calls, next_inputs, strict=False):

@@ -130,14 +130,14 @@ class GoldenFile:
         provenance = Provenance(
             model=model, revision=revision, fingerprint=fingerprint, named=case.named, versions={}, device=device
         )
-        # Where the reference stays near, what only some cells need can wait for them. For a small seeded model
-        # it is quicker to take all at once.
+        # Where the reference stays near, what only some cells need can wait for them. For a small, dense, seeded
+        # model it is quicker to take all at once.
         stays = self.destination.is_relative_to(cache.root()) and not self._settings.goldens
         job = RecordGolden(
             path=str(folder),
             inputs=inputs,
             provenance=provenance,
-            every_noise=not shape.is_large if reference.seeded else not stays,
+            every_noise=not (shape.is_large or (stays and shape.experts)) if reference.seeded else not stays,
             checksums=not (stays and shape.is_large),
             beams=self._takes_beams or not (stays and shape.is_large and shape.task == "decoder"),
             static=case.static,

@@ -48,7 +48,7 @@ class GgufModel(Artifact):
         return GgufWeights(self._file)
 
     def kernels(self, options: Mapping[str, Any]) -> GgmlKernels:
-        return GgmlKernels(read_settings(options), gelu_by_tanh=self._file.task == "encoder")
+        return GgmlKernels(read_settings(options), gelu_by_tanh=self._file.has_exact_gelu)
 
     def non_finite(self) -> dict[str, int]:
         floats = [tensor for tensor in self._file.tensors.values() if tensor.type in FLOAT_TYPES]

@@ -63,6 +63,8 @@ class LlamaCpp:
             notes.append("In float32, llama.cpp ran on the CPU: its GPU kernels are not exact.")
         if not self._exact and not self._repacks:
             notes.append("The weights were not repacked, as with --no-repack, so the kernels for that were not run.")
+        if self._exact and self._file.has_exact_gelu:
+            notes.append(_GELU)
         loaded = Loaded(
             computed="int8_float32" if self._load.dtype == "int8" else self._load.dtype,
             stored=self._file.stored,
@@ -72,7 +74,7 @@ class LlamaCpp:
             vocabulary=self._file.vocabulary,
         )
         if self._load.task == "encoder":
-            return replace(loaded, notes=[*notes, *([_GELU] if self._exact else [])])
+            return replace(loaded, notes=notes)
         return replace(
             loaded,
             modes=("forward", "prefill", "chunked") if self._file.has_a_state else ("forward", "prefill"),

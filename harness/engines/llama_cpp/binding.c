@@ -81,8 +81,8 @@ static bool watch_node(struct ggml_tensor *node, bool before, void *data) {
 
 /* A negative `flash_attention`, and a `batch` of 0, leave the build's default. */
 struct session *harness_open(struct llama_model *model, int tokens, int sequences, int batch, int threads,
-                             int key_type, int value_type, int flash_attention, int exact, int has_experts,
-                             int pooling) {
+                             int key_type, int value_type, int flash_attention, int exact, int by_erf,
+                             int has_experts, int pooling) {
     struct session *session = calloc(1, sizeof *session);
     struct llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = tokens;
@@ -101,6 +101,7 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
 #endif
     session->is_exact = exact;
     session->exact.threads = threads;
+    session->exact.by_erf = by_erf;
     if (exact || has_experts) {
         params.cb_eval = watch_node;
         params.cb_eval_user_data = session;
@@ -108,7 +109,7 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
     session->pooling = pooling;
     session->width = llama_vocab_n_tokens(llama_model_get_vocab(model));
     if (pooling != GENERATING) {
-        params.embeddings = session->exact.by_erf = true;
+        params.embeddings = true;
         params.pooling_type = pooling;
         params.n_ubatch = tokens; /* an encoder sees a whole text at once */
         session->width = llama_model_n_embd(model);

@@ -26,7 +26,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_errors": (c_char_p,),
     "harness_start": (None, c_char_p),
     "harness_load": (c_void_p, c_char_p, c_int, c_int, c_int),
-    "harness_open": (c_void_p, c_void_p, *[c_int] * 10),
+    "harness_open": (c_void_p, c_void_p, *[c_int] * 11),
     "harness_close": (None, c_void_p),
     "harness_forget": (None, c_void_p),
     "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),

@@ -146,7 +146,7 @@ static float *row_of(const struct ggml_tensor *tensor, int64_t row) {
     return (float *)row_at(tensor, row % tensor->ne[1], row / tensor->ne[1], 0);
 }
 
-/* By tanh, as the table is, but by erf for an encoder, whose references have that where ggml has only the table. */
+/* By tanh, as the table is, but by erf for the architectures that have that where ggml has only the table. */
 static void keep_gelu(const struct ggml_tensor *node, struct exact *state) {
     int64_t width = node->ne[0], rows = ggml_nrows(node);
     state->has_gelu = 1;

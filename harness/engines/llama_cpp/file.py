@@ -69,6 +69,11 @@ class Gguf:
         return "decoder" if self.metadata.get(f"{self.architecture}.attention.causal", True) else "encoder"
 
     @property
+    def has_exact_gelu(self) -> bool:
+        """Whether the architecture has the GELU of erf, which llama.cpp approximates by that of tanh."""
+        return self.task == "encoder" or self.architecture in ("falcon", "gptneox", "mpt")
+
+    @property
     def has_experts(self) -> bool:
         return bool(self.metadata.get(f"{self.architecture}.expert_count"))
 

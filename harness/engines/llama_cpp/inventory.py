@@ -53,7 +53,7 @@ _OF_EVERY_TOKEN = re.compile(
     r"rope\.(dimension_(count|sections)|scaling\.(type|finetuned|attn_factor|yarn_(attn_factor|ext_factor|log_multiplier)))|"
     r"attention\.(causal|scale|max_alibi_bias|clamp_kqv)|(logit|residual|embedding)_scale|"
     r"expert_(shared_(count|feed_forward_length)|gating_func)|leading_dense_block_count|"
-    r"ssm\.(inner_size|time_step_rank|dt_b_c_rms)|full_attention_interval|interleave_moe_layer_step"
+    r"ssm\.(inner_size|time_step_rank|dt_b_c_rms)|full_attention_interval|interleave_moe_layer_step|nextn_predict_layers|tensor_data_layout"
 )
 _DESCRIBES = re.compile(
     r"general\.(type|name|author|version|organization|finetune|basename|description|quantized_by|size_label|url|doi|uuid|"

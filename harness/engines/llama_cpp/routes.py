@@ -29,7 +29,8 @@ class RouteWatcher:
             self._last_keys[sequence] = keys[-1]
         self._batch, self._routing, self._rows = batch, routing, routing.rows_of(np.array(keys, np.uint64))
         self._waiting: Ids = np.arange(len(batch))
-        self._running, self._router = self._waiting[:0], 0
+        self._running: Ids = self._waiting[:0]
+        self._router = 0
         return self._callback
 
     def _watch(self, values: Any, width: int, count: int) -> None:

@@ -65,6 +65,8 @@ class GgmlType(TensorType):
             # A converter rounds once. A quantizer may copy what it was given into another float type.
             sources = ("F32",) if self._kind == "F32" else CASTS
             return min((rows_where(values != self._from(source, expected)) for source in sources), key=len)
+        if np.array_equal(values, expected):
+            return []  # the checkpoint is in this type already
         # A user's own backend names no build, so there is no quantizer to run again.
         if self._calibrated or not binding.has_build() or _needs_importance_matrix(self._kind):
             return None

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from harness.artifact import Artifact, TokenizerSource
 from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
+from harness.engines.onnxruntime import genai
 from harness.engines.onnxruntime.graphs import (
     DYNAMIC_INT8,
     FLOAT16,
@@ -53,13 +54,17 @@ class Export(Artifact):
         return self._schemes <= {FLOAT32, DYNAMIC_INT8}
 
     def files(self) -> list[Path]:
-        return [*(file for graph in self.graphs for file in graph.files), *filter(None, map(self.layout.beside, KNOWN))]
+        return [
+            *(file for graph in self.graphs for file in graph.files),
+            *filter(None, map(self.layout.beside, (*KNOWN, genai.CONFIG))),
+        ]
 
     def items(self, reference: Declared, originals: Path | None) -> Iterator[Item]:
         for graph in self.graphs:
             yield checked(f"the graph of {graph.path.name}", *BY_OUTPUT)
             yield from (self._output(graph, name) for name in graph.outputs)
             yield from (_table(name, values) for name, values in tables(graph))
+            yield from genai.table_items(graph)
             for key in (entry.key for entry in graph.model.metadata_props):
                 name = f"{graph.path.name}: {key}"
                 yield harmless(name, "it only describes the model") if key.startswith(_OF_TOOLS) else not_examined(name)
@@ -71,6 +76,9 @@ class Export(Artifact):
                     else checked(name, "overflow")
                 )
         own = {file for graph in self.graphs for file in graph.files}
+        if config := self.layout.beside(genai.CONFIG):
+            own.add(config)
+            yield from genai.config_items(config, read_graph(self.layout.main), reference)
         beside = [*self.files(), *filter(None, [self.layout.beside("1_Pooling")])]
         # A file may lie among anything, where a folder is named as a whole.
         if self.path.is_dir():
@@ -97,6 +105,8 @@ class Export(Artifact):
 
     def contents(self) -> Loaded:
         declared = read_table(file) if (file := self.layout.beside("generation_config.json")) else {}
+        if config := self.layout.beside(genai.CONFIG):
+            declared = read_table(config).get("model", {})
         ends = declared.get("eos_token_id")
         special = {"end": ends[0] if isinstance(ends, list) and ends else ends}
         if self.layout.encoder:

@@ -1,6 +1,8 @@
 """Reads an ONNX graph: its weights, and the scheme by which it was quantized."""
 
+import copy
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +14,7 @@ import onnx
 from numpy.typing import NDArray
 
 from harness.support.errors import HarnessError
-from harness.support.files import refuse_impostor, stamp
+from harness.support.files import read_table, refuse_impostor, stamp
 
 FLOAT32, FLOAT16, DYNAMIC_INT8 = "float32", "float16", "dynamic int8"
 QUANTIZED = "_quantized"  # ONNX Runtime's quantizer names X's parts X_quantized, X_scale and X_zero_point
@@ -45,6 +47,17 @@ class Graph:
     @property
     def outputs(self) -> list[str]:
         return [value.name for value in self.model.graph.output]
+
+    @property
+    def pads_on_the_right(self) -> bool:
+        """This operator reads only each row's length from the mask."""
+        return any(node.op_type == "GroupQueryAttention" for node in nodes(self.model))
+
+    @property
+    def head_width(self) -> int | None:
+        """Of its cache, where the graph's inputs leave that open."""
+        config = self.path.with_name("genai_config.json")
+        return read_table(config).get("model", {}).get("decoder", {}).get("head_size") if config.exists() else None
 
     @property
     def files(self) -> list[Path]:
@@ -83,6 +96,27 @@ def tables(graph: Graph) -> Iterator[tuple[str, NDArray[Any]]]:
     found = {name: tensor for name, tensor in initializers(graph.model).items() if tensor.data_type in whole}
     found |= {x.output[0]: x.attribute[0].t for x in nodes(graph.model) if x.op_type == "Constant"}
     return ((name, graph.array(tensor)) for name, tensor in found.items() if math.prod(tensor.dims) > _SMALLEST_TABLE)
+
+
+def rope_tables(model: Any) -> set[tuple[str, str]]:
+    """The names of the stored cosines and sines that fused operators take."""
+    places = {"GroupQueryAttention": slice(7, 9), "RotaryEmbedding": slice(2, 4)}
+    taken = (tuple(node.input[places[node.op_type]]) for node in nodes(model) if node.op_type in places and node.domain)
+    stored = initializers(model)
+    return {names for names in taken if len(names) == 2 and set(names) <= stored.keys()}
+
+
+def with_data_resolved(graph: Graph, model: Any) -> tuple[bytes, Path]:
+    """The model, which it changes, with its external data under their real paths; and the folder that has those.
+
+    ONNX Runtime refuses a link that leaves the model's folder, as those in the hub's cache do.
+    """
+    real = {file: file.resolve() for file in graph.files[1:] or graph.files}
+    folder = Path(os.path.commonpath([file.parent for file in real.values()]))
+    for entry in (entry for tensor in initializers(model).values() for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = str(real[graph.path.parent / entry.value].relative_to(folder))
+    return bytes(model.SerializeToString()), folder
 
 
 def read_graph(path: Path) -> Graph:
@@ -130,15 +164,14 @@ def _external(tensor: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def without_rounded_activations(graph: Graph) -> bytes:
+def without_rounded_activations(graph: Graph) -> Any:
     """A dynamic int8 graph that multiplies in float32, on the same stored weights and scales."""
-    model = onnx.ModelProto()
-    model.CopyFrom(graph.model)
+    model = copy.deepcopy(graph.model)
     for each in list(subgraphs(model.graph))[::-1]:  # the innermost first, as writing a node copies its branches
         rewritten = [new for node in each.node for new in _in_float32(node)]
         del each.node[:], each.value_info[:]
         each.node.extend(rewritten)
-    return bytes(model.SerializeToString())
+    return model
 
 
 def _in_float32(node: Any) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Finds where a float16 graph overflows. The CPU's provider hides that: it computes most operators in float32."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,8 @@ class OverflowWatch:
         feeding = {name for node in nodes if node.op_type.endswith(_SPOILT) for name in node.input}
         self._watched = {name: node for node in nodes for name in node.output if name in feeding}
         self._masked = {node.input[0] for node in nodes if node.op_type == "Softmax"}
-        model = onnx.ModelProto()
-        model.CopyFrom(graph.model)
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._watched if name not in graph.outputs)
-        self.model: bytes = model.SerializeToString()
+        self.model = copy.deepcopy(graph.model)
+        self.model.graph.output.extend(onnx.ValueInfoProto(name=x) for x in self._watched if x not in graph.outputs)
         self.found: list[str] = []
 
     def look_at(self, outputs: dict[str, NDArray[Any]]) -> None:

@@ -1,5 +1,6 @@
 """One graph in ONNX Runtime, on the provider that was asked for."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, read_graph, without_rounded_activations
+from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, read_graph, with_data_resolved, without_rounded_activations
 from harness.engines.onnxruntime.overflow import OverflowWatch
 from harness.protocol import Load, Unsupported
 from harness.support.errors import HarnessError
@@ -37,9 +38,10 @@ class GraphSession:
         if is_widened and not load.options.get("fold_constants", True):
             # In the file's order, each weight is widened just before its product, and let go after it.
             options.execution_order, disabled = onnxruntime.ExecutionOrder.PRIORITY_BASED, ["ConstantFolding"]
-        if self.watch or is_widened:
-            model = self.watch.model if self.watch else without_rounded_activations(graph)
-            entries["session.model_external_initializers_file_folder_path"] = str(graph.files[-1].resolve().parent)
+        if self.watch or is_widened or any(file.is_symlink() for file in graph.files[1:]):
+            changed = without_rounded_activations(graph) if is_widened else copy.deepcopy(graph.model)
+            model, folder = with_data_resolved(graph, self.watch.model if self.watch else changed)
+            entries["session.model_external_initializers_file_folder_path"] = str(folder)
         for key, value in (entries | load.options.get("session", {})).items():
             options.add_session_config_entry(key, str(value))
         provider = load.options.get("provider", CUDA if load.device == "cuda" else CPU)
@@ -54,6 +56,7 @@ class GraphSession:
         self._confirm(provider)
         self.name, self.inputs = path.name, {each.name: each for each in self._session.get_inputs()}
         self.outputs = [each.name for each in self._session.get_outputs()]
+        self.pads_on_the_right, self._head_width = graph.pads_on_the_right, graph.head_width
         self.has_past = any(name.startswith(PAST) for name in self.inputs)
 
     def run(self, given: Mapping[str, NDArray[Any]]) -> Arrays:
@@ -64,14 +67,22 @@ class GraphSession:
             shape = declared.shape
             if name in given:
                 feed[name] = given[name].astype(dtype, copy=False)
-            elif name.startswith(PAST) and len(shape) == 4 and all(isinstance(x, int) for x in shape[1::2]):
-                feed[name] = np.zeros((len(given["input_ids"]), shape[1], 0, shape[3]), dtype)
+            elif (
+                name.startswith(PAST)
+                and len(shape) == 4
+                and isinstance(shape[1], int)
+                and (width := self._width(shape))
+            ):
+                feed[name] = np.zeros((len(given["input_ids"]), shape[1], 0, width), dtype)
             else:
                 raise HarnessError(f"{self.name} takes {name} {shape}, which the harness does not know how to give.")
         outputs = dict(zip(self.outputs, self._session.run(None, feed), strict=True))
         if self.watch:
             self.watch.look_at(outputs)
         return outputs
+
+    def _width(self, shape: list[Any]) -> int | None:
+        return shape[3] if isinstance(shape[3], int) else self._head_width
 
     def _confirm(self, provider: str) -> None:
         """ONNX Runtime falls back to the CPU with no more than a warning."""

@@ -12,6 +12,7 @@ from harness.engines.stepping import Step
 from harness.probes.batches import padded
 from harness.probes.client import NO_HEAD, Inapplicable, Misshapen
 from harness.protocol import Encoding, Load, Request
+from harness.support.files import read_table
 from harness.trace.sketch import Floats
 
 
@@ -19,6 +20,8 @@ class OnnxTask:
     def __init__(self, layout: Layout, load: Load, optimization: str, *, watched: bool = False) -> None:
         session = partial(GraphSession, load=load, optimization=optimization, watched=watched)
         self._load, self.main = load, session(layout.main)
+        config = layout.beside("config.json")
+        self._padding = (read_table(config) if config else {}).get("pad_token_id") or 0
         self.encoder = session(layout.encoder) if layout.encoder else None
         self.later = session(layout.with_past) if layout.with_past else self.main
         self.modes = ("forward", "prefill") if self.later.has_past else ("forward",)
@@ -30,6 +33,7 @@ class OnnxTask:
 
     def _encoded(self, requests: Sequence[Request]) -> Arrays:
         ids, mask = padded([request.prompt for request in requests])
+        ids[mask == 0] = self._padding  # a decoder's classifier finds the last token by it
         types, _ = padded([request.token_types or [0] * len(request.prompt) for request in requests])
         return self.main.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": types, **_positions(mask)})
 
@@ -64,7 +68,8 @@ class OnnxTask:
             outputs = self._pass(self.later, given | past, cached)
             return _floats(outputs["logits"][:, -1])
 
-        return _floats(outputs["logits"][:, -1]), step
+        last = [np.flatnonzero(row)[-1] - len(row) for row in given["attention_mask"]]
+        return _floats(outputs["logits"][range(len(last)), last]), step
 
     def _start(self, prompts: Sequence[Sequence[int]]) -> Arrays:
         """The decoder's inputs, before it has written anything."""
@@ -85,11 +90,18 @@ class OnnxDecoder(OnnxTask):
     def forward(self, requests: Sequence[Request]) -> Iterable[Floats]:
         given = self._start([[*request.prompt, *request.target[:-1]] for request in requests])
         logits = self._pass(self.main, given, 0)["logits"]
-        return [_floats(row[-len(request.target) :]) for request, row in zip(requests, logits, strict=True)]
+        if logits.shape[:2] != given["input_ids"].shape:
+            raise Misshapen(
+                f"logits of the shape {list(logits.shape)} came back for ids of {list(given['input_ids'].shape)}"
+            )
+        rows = (row[mask > 0] for row, mask in zip(logits, given["attention_mask"], strict=True))
+        return [_floats(row[-len(request.target) :]) for request, row in zip(requests, rows, strict=True)]
 
     def _start(self, prompts: Sequence[Sequence[int]]) -> Arrays:
         # On the right, padding would hide a mask or positions that tracing has frozen.
-        return dict(zip(("input_ids", "attention_mask"), padded(prompts, left=True), strict=True))
+        return dict(
+            zip(("input_ids", "attention_mask"), padded(prompts, left=not self.main.pads_on_the_right), strict=True)
+        )
 
 
 class OnnxEncoderDecoder(OnnxTask):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.engines.onnxruntime.graphs import QUANTIZED, Graph, initializers, nodes, read_graph
+from harness.engines.onnxruntime.graphs import QUANTIZED, Graph, initializers, nodes, read_graph, rope_tables
 from harness.engines.onnxruntime.layout import Layout
 from harness.protocol import Unsupported
 from harness.trace.sketch import Floats, Ids
@@ -66,6 +66,7 @@ class _DynamicInt8(TensorType):
 def _tensors(graph: Graph) -> Iterator[Tensor]:
     stored, every = initializers(graph.model), nodes(graph.model)
     looked_up = {node.input[0] for node in every if node.op_type == "Gather"}
+    added = {name for node in every if node.op_type == "Add" for name in node.input}  # zeros may stand for no bias
     multiplied = {node.input[1] for node in every if node.op_type == "MatMulInteger"}
 
     def tensor(name: str, content: NDArray[Any], *scale_and_zero: Floats) -> Tensor:
@@ -79,8 +80,14 @@ def _tensors(graph: Graph) -> Iterator[Tensor]:
         is_lookup = name in looked_up
         return Tensor(name=name, shape=content.shape, type=kind, read=read, is_lookup=is_lookup, file=graph.path.name)
 
+    tables = {name for names in rope_tables(graph.model) for name in names}
     for name, initializer in stored.items():
-        if not initializer.dims or 0 in initializer.dims or name.removesuffix("_scale") + QUANTIZED in stored:
+        if (
+            name in tables
+            or not initializer.dims
+            or 0 in initializer.dims
+            or name.removesuffix("_scale") + QUANTIZED in stored
+        ):
             continue
         stem, parts = name.removesuffix(QUANTIZED), [graph.array(initializer)]
         if parts[0].ndim > 2:
@@ -88,7 +95,7 @@ def _tensors(graph: Graph) -> Iterator[Tensor]:
         if stem != name and f"{stem}_scale" in stored:
             zero = graph.array(stored[f"{stem}_zero_point"]) if f"{stem}_zero_point" in stored else np.zeros(())
             parts += [_along(each, parts[0].shape) for each in (graph.array(stored[f"{stem}_scale"]), zero)]
-        elif parts[0].dtype.kind != "f" or not parts[0].ndim:
+        elif parts[0].dtype.kind != "f" or not parts[0].ndim or (name in added and not parts[0].any()):
             continue
         yield tensor(name, *parts)
         if parts[0].ndim == 2:
