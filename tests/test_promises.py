@@ -82,6 +82,8 @@ def test_a_sample_of_each_format_opens():
     (first,) = (FORMATS / "report-1/traces").iterdir()
     traces = [load_trace(path) for path in (first, FORMATS / "trace-2.safetensors")]
     assert [bool(trace.probes["greedy"].outputs[0].behind) for trace in traces] == [False, True]
+    assert load_trace(FORMATS / "trace-3.safetensors").probes["routes"].overturned == [0, 0]
+    assert load_golden(FORMATS / "golden-4.safetensors").routes.experts.shape[1:] == (2, 2)
     goldens = [load_golden(FORMATS / f"golden-{number}.safetensors") for number in (1, 2, 3)]
     assert [bool(golden.provenance.named) for golden in goldens] == [False, True, True]
     assert [golden.declared and golden.declared.config["model_type"] for golden in goldens] == [None, None, "llama"]

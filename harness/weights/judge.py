@@ -112,8 +112,11 @@ def _likely_cause(wrong: Sequence[TensorComparison]) -> str:
 
 
 def _how_it_differs(tensor: TensorComparison) -> str:
-    if (row := _wrong_row(tensor)) is not None:
+    is_an_expert = tensor.part.startswith("expert")
+    if (row := _wrong_row(tensor)) is not None and not is_an_expert:
         return f"{tensor.name} has one wrong {'row' if tensor.width else 'value'}, number {row}"
+    if is_an_expert and tensor.worst_row_error > 1:
+        return f"{tensor.name} has other values in {tensor.part}"
     if tensor.wrong_blocks:
         where = f", in {tensor.part}" if tensor.part else ""
         return f"{tensor.name} has {counted(tensor.wrong_blocks, 'block')} of zeros or of other values{where}"

@@ -20,6 +20,7 @@ _SAMPLED = 1024  # values of a line, over all of those layers
 _BLOCK = 1 << 21
 _NEAR = 0.8  # of a line's norm: one bit a weight leaves it 0.6 away, and an unrelated line is 1.4 away
 _EXACT = 2.0**-7  # for vectors, which are not quantized
+_DAMAGED = 0.05  # of the lines: so many may be like none, or damage to every layer would pass for a layout
 _DEAD = 0.1  # of the median norm: such a line may be rounded to nothing
 _MOST_STRIDES = 16  # reshaping and transposing leave few different steps from one line to the next
 
@@ -71,8 +72,9 @@ def learn_layout(layers: Sequence[Layer]) -> LearnedLayout | None:
         layers = [layers[number] for number in spread_rows(len(layers), _LAYERS)]
     if (layout := _learn(layers)) or len(layers) == 1:
         return layout
-    # One of them may be damaged.
-    alone = filter(None, (_learn([layer]) for layer in layers[:3]))
+    # One of them may be damaged, or two may have changed places.
+    pairs = [*layers[:3], (layers[0][0], layers[1][1])]
+    alone = filter(None, (_learn([pair]) for pair in pairs))
     return min((x for x in alone if x.strides <= _MOST_STRIDES), key=lambda x: x.strides, default=None)
 
 
@@ -80,6 +82,7 @@ def _learn(layers: Sequence[Layer]) -> LearnedLayout | None:
     reference, first = layers[0]
     shared = {key: x for key, x in first.items() if all(key in stored for _, stored in layers)}
     count = _SAMPLED // len(layers) or 1
+    near, misses = (_NEAR, _DAMAGED) if reference.width else (_EXACT, 0)
     for sample, candidates in _ways_to_cut(reference, shared):
         if not candidates:
             continue
@@ -87,7 +90,7 @@ def _learn(layers: Sequence[Layer]) -> LearnedLayout | None:
         offered = [np.hstack([x.sample(stored[x.key], count) for _, stored in layers]) for x in candidates]
         for transform in (None,) if reference.width else (None, PLUS_ONE, DECAY):
             wanted = transform.stored(expected) if transform else expected
-            found = _match(wanted, np.nan_to_num(np.vstack(offered)), _NEAR if reference.width else _EXACT)
+            found = _match(wanted, np.nan_to_num(np.vstack(offered)), near=near, misses=misses)
             if found is not None and (layout := _layout(found, candidates, list(map(len, offered)))):
                 return replace(layout, transform=transform)
     return None
@@ -101,23 +104,29 @@ def _layout(found: Ids, candidates: Sequence[_Candidate], sizes: Sequence[int]) 
     return LearnedLayout(list(filter(None, parts)), len(np.unique(np.diff(found)))) if all(parts) else None
 
 
-def _match(expected: Floats, offered: Floats, near: float) -> Ids | None:
-    """For each expected line, an offered one of its own that lies near it. None unless all have one."""
+def _match(expected: Floats, offered: Floats, *, near: float, misses: float) -> Ids | None:
+    """For each expected line, an offered one of its own. None where over that share of them has none that is near."""
     if len(offered) < len(expected) or not np.isfinite(expected).all():
         return None
     if expected.shape[1] < 32:
         expected, offered = expected.astype(np.float64), offered.astype(np.float64)
     norms, halves = np.linalg.norm(expected, axis=1), np.einsum("ij,ij->i", offered, offered) / 2
     limits = near * np.maximum(norms, _DEAD * np.median(norms))
-    found, free = np.empty(len(expected), np.int64), np.zeros(len(offered), expected.dtype)
-    # The first few show at little cost whether it is there at all.
-    for rows in (slice(0, 4), *row_blocks(len(expected), len(offered), _BLOCK)):
-        free[:] = free if rows.start else 0
+    found, taken, missed = np.empty(len(expected), np.int64), np.zeros(len(offered), expected.dtype), []
+    for rows in row_blocks(len(expected), len(offered), _BLOCK):
         for line, nearness in enumerate(expected[rows] @ offered.T - halves, rows.start):
-            found[line] = best = (nearness + free).argmax()
-            free[best] = -np.inf
-            if not np.linalg.norm(expected[line] - offered[best]) <= limits[line]:
-                return None
+            found[line] = best = (nearness + taken).argmax()
+            if np.linalg.norm(expected[line] - offered[best]) <= limits[line]:
+                taken[best] = -np.inf
+            else:
+                missed.append(line)
+        if len(missed) > misses * len(expected):
+            return None
+    # A damaged line takes the free place that is nearest to its neighbour's, and is then judged as any other.
+    for line in missed:
+        neighbour = found[line - 1] if line else np.flatnonzero(taken)[0]
+        found[line] = best = (taken - np.abs(np.arange(len(offered)) - neighbour - 0.25)).argmax()
+        taken[best] = -np.inf
     return found
 
 

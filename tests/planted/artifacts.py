@@ -155,3 +155,13 @@ def add_output(model, name, nodes):
 
     model.graph.node.extend(nodes)
     model.graph.output.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+
+
+def swap_experts(*, layer, first, second):
+    """For `edited_gguf`."""
+
+    def swap_them(tensors):
+        for name in (name for name in tensors if name.startswith(f"blk.{layer}.") and "_exps." in name):
+            tensors[name][[first, second]] = tensors[name][[second, first]]
+
+    return swap_them

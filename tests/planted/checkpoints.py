@@ -43,6 +43,21 @@ def with_experts_apart(seeded, destination):
     return destination
 
 
+def with_mxfp4_experts(seeded, destination):
+    """A seeded gpt-oss whose experts are packed, as it is published."""
+
+    def pack(tensors):
+        random = np.random.default_rng(0)
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            tensors[f"{name}_blocks"] = random.integers(256, size=(experts, outputs, inputs // 32, 16), dtype=np.uint8)
+            tensors[f"{name}_scales"] = random.integers(121, 124, size=(experts, outputs, inputs // 32), dtype=np.uint8)
+
+    return edited_checkpoint(
+        seeded, destination, weights=pack, config={"quantization_config": {"quant_method": "mxfp4"}}
+    )
+
+
 def with_a_real_tokenizer(seeded, destination):
     """A seeded decoder of 49,152 tokens, as a chat model with SmolLM2's tokenizer and template."""
     small = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")

@@ -14,7 +14,7 @@ from harness.trace.noise import RMS, position_errors, rms
 from harness.weights.finite import stored_in
 from tests.helpers import make_case, peak_of_recording, verdicts
 from tests.models import BERT, GPT2, LLAMA, MIXTURE, T5, WHISPER
-from tests.planted.checkpoints import edit_json, edited_checkpoint, with_experts_apart
+from tests.planted.checkpoints import with_experts_apart, with_mxfp4_experts
 
 TRANSFORMERS = {"x": {"backend": "transformers"}}
 SHORT = {"prompts": ["▁5 ▁6 ▁7", "▁9 ▁10"], "max_new_tokens": 4}
@@ -81,16 +81,7 @@ def test_experts_that_are_stored_apart_are_streamed_as_transformers_stacks_them(
 
 @pytest.mark.slow
 def test_experts_in_mxfp4_are_dequantized_as_they_are_read(both, pool, reference, tmp_path):
-    def pack(tensors):
-        random = np.random.default_rng(0)
-        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            tensors[f"{name}_blocks"] = random.integers(256, size=(experts, outputs, inputs // 32, 16), dtype=np.uint8)
-            tensors[f"{name}_scales"] = random.integers(121, 124, size=(experts, outputs, inputs // 32), dtype=np.uint8)
-
-    seeded = pool.wait(reference({"architecture": GPT_OSS}).folder())
-    model = edited_checkpoint(seeded, tmp_path / "model", weights=pack)
-    edit_json(model / "config.json", lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    model = with_mxfp4_experts(pool.wait(reference({"architecture": GPT_OSS}).folder()), tmp_path / "model")
     assert_alike(*both({"model": str(model)}, SHORT))
 
 

@@ -39,15 +39,8 @@ class LlamaCpp:
         self._model = LlamaModel(self._file.parts[0], gpu_layers=_ALL_LAYERS if on_gpu else 0, repack=settings.repack)
         types = [gguf.GGMLQuantizationType[x.upper()] for x in (settings.cache_type_k, settings.cache_type_v)]
         flash = -1 if settings.flash_attention is None else settings.flash_attention
-        self._settings = [
-            MOST_ROWS,
-            settings.batch_size or 0,
-            threads,
-            *types,
-            flash,
-            self._exact,
-            self._file.has_experts,
-        ]
+        self._settings = [MOST_ROWS, settings.batch_size or 0, threads, *types, flash, self._exact]
+        self._settings += [self._file.has_exact_gelu, self._file.has_experts]
         self._routing: Routing | None = None
         self._of_thread = threading.local()  # threads may share a model, and not a context
         self._context(1, binding.UNPOOLED if load.task == "encoder" else binding.GENERATING)

@@ -74,6 +74,8 @@ def failure(what: str) -> Exception:
     said = " ".join(library().harness_errors().decode(errors="replace").split())
     if "unknown model architecture" in said:
         return Unsupported(f"this build of llama.cpp is too old for the file: {said}")
+    if "requantizing" in said:
+        return Unsupported(f"the quantizer refuses it: {said}")
     if "no tensor type fallback" in said:
         return Unsupported(f"the quantizer refuses it: a tensor's width is not a whole number of blocks ({said})")
     return RuntimeError(f"llama.cpp cannot {what}: {said}")

@@ -32,7 +32,10 @@ def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
         raise HarnessError(f"llama.cpp has no quantization {kind!r}. Choose from: {', '.join(types)}.")
     destination.mkdir()
     result, source = destination / "model.gguf", _without_stale_buffers(source, destination.parent / "checkpoint")
-    if kind in _WRITTEN_BY_THE_SCRIPT:
+    # The quantizer refuses experts that come in MXFP4. The script keeps them so.
+    is_packed = (read_json(source / "config.json").get("quantization_config") or {}).get("quant_method") == "mxfp4"
+    if kind in _WRITTEN_BY_THE_SCRIPT or (is_packed and kind in ("Q8_0", "MXFP4_MOE")):
+        kind = kind.replace("MXFP4_MOE", "Q8_0")
         _write(script, source, result, kind)
     else:
         _write(script, source, whole := destination / "whole", _narrowest_exact_type(source))

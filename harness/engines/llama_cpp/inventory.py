@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, checked, harmless, not_examined, wrong
+from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, wrong
 from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, Gguf
 from harness.engines.llama_cpp.tensor_types import dequantize
 from harness.inventory import settings
@@ -80,6 +80,9 @@ def file_items(file: Gguf, reference: Declared) -> Iterator[Item]:
             yield _of_the_file(file, key, value, reference)
     if f"{own}rope.freq_base" not in file.metadata and reference.values(*settings.ROPE_BASE):
         yield settings.held_to(f"{own}rope.freq_base, by default,", _DEFAULT_BASE, settings.ROPE_BASE, reference)
+    if file.metadata.get(f"{own}rope.scaling.type") == "yarn" and False in reference.values("truncate"):
+        reason = "is rounded to whole dimensions by llama.cpp, with any file, and the reference has truncate = false"
+        yield Item("YaRN's correction range", Standing.SUSPECT, reason, (SETTINGS,))
     yield from _rope_tables(file, reference)
     yield from _pooling(file, reference)
 

@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 
 from harness.engines.llama_cpp.file import read_gguf
 from harness.report.model import load_report
+from harness.trace.checksums import layer_of
 from tests.conftest import ROOT
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, unexamined
@@ -169,10 +170,11 @@ def test_a_tensor_that_pairs_with_nothing_is_never_passed_over(made, checked, tm
     def noise(tensors):
         tensors["token_embd.weight"] = tensors["token_embd.weight"][::-1].copy()
 
-    def reorder(tensors):
+    def reorder(tensors, by_layer=True):
         """The same function, with the feed-forward units in another order."""
         for name in (name for name in tensors if ".mlp." in name):
-            tensors[name] = np.flip(tensors[name], axis=int("down_proj" in name))
+            order = np.random.default_rng(layer_of(name) if by_layer else 0).permutation(256)
+            tensors[name] = np.take(tensors[name], order, axis=int("down_proj" in name))
 
     source, file = made(WIDE, "Q8_0")
     edits = [noise, lambda x: x.pop("output.weight"), lambda x: swap(x, "blk.0.attn_q.weight", "blk.1.attn_q.weight")]
@@ -186,7 +188,9 @@ def test_a_tensor_that_pairs_with_nothing_is_never_passed_over(made, checked, tm
     broken = edited_gguf(
         reordered, tmp_path / "b.gguf", tensors=lambda x: swap(x, "blk.0.ffn_up.weight", "blk.0.ffn_down.weight")
     )
-    layout, wrong = checked(WIDE, reordered, broken)
+    _, alike = made(edited_checkpoint(source, tmp_path / "alike", weights=lambda x: reorder(x, False)), "Q8_0")
+    layout, wrong, learned = checked(WIDE, reordered, broken, alike)
+    assert (learned.verdict, learned.in_part, learned.hides_below < 1e-3) == ("pass", False, True)
     assert (layout.verdict, layout.in_part, wrong.verdict) == ("pass", True, "drift"), layout.reason
     assert {"the reference's model.layers.0.mlp.up_proj.weight", "tensor blk.1.ffn_down.weight"} < set(
         unexamined(layout)
