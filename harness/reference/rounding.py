@@ -87,20 +87,27 @@ class _BackendsType(TensorType):
 
 
 class _RoundingAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Eager attention has the only products of two arrays with axes for the batch and the heads."""
+    """Eager attention has the only products of two activations with an axis for the heads."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self._kernels = kernels
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in ("matmul", "__matmul__") and args[0].ndim == args[1].ndim == 4:
-            left, right = (each.cpu().numpy() for each in args[:2])
-            rounded = self._kernels.round_attention(left, right, of_values=bool((left >= 0).all()))
-            args = tuple(torch.from_numpy(each).to(args[0]) for each in rounded)
-        if self._kernels.gelu_by_tanh and getattr(function, "__name__", "") == "gelu":
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        is_matmul = name in ("matmul", "__matmul__") and args[0].ndim == args[1].ndim == 4
+        if is_matmul or (name == "bmm" and not isinstance(args[1], torch.nn.Parameter)):
+            args = self._rounded(*args)
+        elif name == "baddbmm" and "batch1" in kwargs:  # with ALiBi
+            kwargs["batch1"], kwargs["batch2"] = self._rounded(kwargs["batch1"], kwargs["batch2"])
+        elif name == "gelu" and self._kernels.gelu_by_tanh:
             kwargs = {"approximate": "tanh"}
-        return function(*args, **kwargs or {})
+        return function(*args, **kwargs)
+
+    def _rounded(self, *factors: Any) -> tuple[Any, ...]:
+        left, right = (each.cpu().numpy() for each in factors)
+        rounded = self._kernels.round_attention(left, right, of_values=bool((left >= 0).all()))
+        return tuple(torch.from_numpy(each).to(factors[0]) for each in rounded)
 
 
 class _RoundingExperts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from harness.support.blocks import row_blocks
 from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats
 from harness.weights.comparison import TensorComparison, Unpaired
@@ -100,7 +99,7 @@ class PairedSource(WeightSource):
     def _unpaired(self) -> list[TensorComparison]:
         misplaced, lost = [], []
         for name, wanted in self._reference.items():
-            if self._copies[name] or _is_zero(wanted):  # converters drop a bias of zeros
+            if self._copies[name] or wanted.is_zero:  # converters drop a bias of zeros
                 continue
             tensor = TensorComparison(name=name, rows=wanted.rows, width=wanted.width)
             if found := self._pairing.in_another_layer(wanted):
@@ -118,10 +117,6 @@ def _has_a_factor_of(config: Any, wanted: Tensor, copy: Copy) -> bool:
     named = [value for key, value in getattr(config, "__dict__", {}).items() if re.search("multiplier|scal", key)]
     values = [x for value in named for x in (value if isinstance(value, list) else [value]) if type(x) is float]
     return any(math.isclose(factor, x, rel_tol=_SAME_FACTOR) for x in values if abs(x - 1) > 2 * RESHAPED)
-
-
-def _is_zero(tensor: Tensor) -> bool:
-    return not any(tensor.read(rows).any() for rows in row_blocks(tensor.rows, tensor.width, _BLOCK))
 
 
 def _with_noise(tensor: Tensor, share: float) -> Tensor:

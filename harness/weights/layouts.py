@@ -161,6 +161,7 @@ class _Transformed(TensorType):
     def changed_rows(self, expected: Floats, values: Floats) -> list[int] | None:
         if not self.deterministic:
             return None
-        steps = ((BFLOAT16, 2.0**-7), (FLOAT16, 2.0**-10))
-        step = next((step for half, step in steps if np.array_equal(half.rounded(values), values)), 2.0**-21)
+        step = np.select(
+            [half.rounded(values) == values for half in (BFLOAT16, FLOAT16)], [2.0**-8, 2.0**-10], 2.0**-21
+        )
         return rows_where(np.abs(values - expected) > step * np.abs(expected) + 2.0**-24)

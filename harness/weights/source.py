@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.support.blocks import row_blocks
 from harness.trace.checksums import Checksums
 from harness.trace.sketch import Floats, Ids
 from harness.weights.types import TensorType
@@ -46,6 +47,10 @@ class Tensor:
     def is_stack(self) -> bool:
         """Whether each row is a matrix: an expert's, or a head's."""
         return len(self.axes) == 3 and min(self.axes[1:]) > 1
+
+    @cached_property
+    def is_zero(self) -> bool:
+        return not any(self.read(rows).any() for rows in row_blocks(self.rows, self.width, 1 << 16))
 
     def taking(self, rows: Ids) -> "Tensor":
         shape, kind = (len(rows), *self.shape[1:]), self.type.of_rows(rows)

@@ -19,7 +19,7 @@ def sort_unpaired(
     """`lost` has the reference's tensors that pair with nothing, `extra` the artifact's, and `paired` the others."""
     known = {kind_of(name) for name in paired}
     for tensor in lost:
-        near = [x for x in extra if layer_of(x.name) in (layer_of(tensor.name), None)]
+        near = [x for x in extra if layer_of(x.name) in (layer_of(tensor.name), None) and not x.is_zero]
         has_a_double = any(x.size == tensor.size for x in near)
         is_alone = sum(kind_of(x.name) == kind_of(tensor.name) for x in lost) == 1
         has_room = 2 * sum(x.size for x in near) >= tensor.size
