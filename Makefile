@@ -36,7 +36,7 @@ install: $(VENV)/installed
 
 # Every engine. llama.cpp comes from HARNESS_LLAMA_CPP where that names a build, and is otherwise built from source.
 extras: install
-	$(PIP) --editable '.[onnx,faster-whisper$(if $(HARNESS_LLAMA_CPP),,$(shell echo ,llama-cpp))]' gguf
+	$(PIP) --editable '.[onnx,checkpoints,faster-whisper$(if $(HARNESS_LLAMA_CPP),,$(shell echo ,llama-cpp))]' gguf
 	rm -f $(VENV)/assets/done
 
 $(VENV)/installed: pyproject.toml constraints.txt

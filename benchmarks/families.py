@@ -54,7 +54,7 @@ async def row_of(family: str, pool: Pool, settings: Settings) -> list[str]:
     except ConversionFailed as error:
         print(family, "the converter raises", error.failure.reason, sep=" | ", flush=True)
         libraries = Libraries(converter=layered(base_environment(), [Pin("transformers", OLDER)], libraries.index))
-    row = [f"{family}{' †' if family in HELD_OUT else ''}{'' if libraries == Libraries() else ' ‡'}"]
+    row = [f"{family}{' †' if family in HELD_OUT else ''}{'' if libraries.converter == base_environment() else ' ‡'}"]
     row.append(next(kind for kind, own in KINDS.items() if family in own))
     try:
         for kind in TYPES:

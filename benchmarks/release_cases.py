@@ -57,6 +57,7 @@ CORRECTED: dict[tuple[str, str], str] = {
         for x in RELEASES
     },
     **{(name, x): _AS_A_VALUE for name in ("gelu-undeclared", "gelu-declared-in-float32") for x in RELEASES},
+    **{("limits", x): "a faithful cell past a limit on quality is over-limit, and exits 1 as before" for x in RELEASES},
     ("gelu-declared-one-token", FIRST): _AS_A_VALUE,
     ("the-wrong-start-token", SECOND): "the start token is the declared drift's cause, as the first release had it",
 }

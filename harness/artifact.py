@@ -34,6 +34,9 @@ class Artifact:
 
     # Whether it is rounded and computed in ways of its own, which the noises of a golden say nothing about.
     has_own_rounding = False
+    # Whether the reference's own code runs it, so that in a half precision it has the noise that a golden knows.
+    computes_as_the_reference = False
+    is_held_to_activations = False  # whether its scheme is calibrated, or could be
 
     def __init__(self, path: Path) -> None:
         self.path = path

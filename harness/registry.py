@@ -39,7 +39,7 @@ class UsersBackend(Engine):
     def open(self, path: Path, options: EngineOptions) -> Artifact:
         # It may need no extra for the owner's files, or only have a file of the same name.
         with contextlib.suppress(HarnessError):
-            if owner := owner_of(path):
+            if (owner := owner_of(path)) and owner.name != REFERENCE:
                 return ServedByUser(owner.open(path, options))
         return Artifact(path)
 
@@ -61,7 +61,9 @@ def installation_of(package: str) -> Installation:
 
 
 def owner_of(path: Path) -> Engine | None:
-    return next((engine for engine in engines().values() if engine.recognises(path)), None)
+    """A folder may have a checkpoint beside its export, and is then the export."""
+    owners = [engine for engine in engines().values() if engine.recognises(path)]
+    return min(owners, key=lambda engine: engine.name == REFERENCE, default=None)
 
 
 def for_check(name: str | None, artifact: Path | None) -> Engine:

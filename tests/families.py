@@ -83,8 +83,9 @@ MIXTURES = _named(
         "moe_num_experts": 8,
     },
     llama4_text=HEADS | {"num_hidden_layers": 4, "num_local_experts": 4, "intermediate_size_mlp": 256},
-    minimax_m2=HEADS | {"num_local_experts": 8, "num_experts_per_tok": 2},
-    hunyuan_v1_moe=HEADS | {"num_experts": 8, "moe_topk": 2},
+    minimax_m2=HEADS | {"rotary_dim": 64, "num_local_experts": 8, "num_experts_per_tok": 2},
+    hunyuan_v1_moe=HEADS
+    | {"num_experts": 8, "moe_topk": 2, "moe_intermediate_size": [256, 256], "num_shared_expert": [1, 1]},
 )
 LATENT_ATTENTION = _named(
     deepseek_v2=LATENT | DEEPSEEK,
@@ -105,7 +106,8 @@ HYBRIDS = _named(
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     },
-    jamba=GQA | {"num_hidden_layers": 4, "attn_layer_period": 4, "attn_layer_offset": 2, "num_experts": 8},
+    jamba=GQA
+    | {"num_hidden_layers": 4, "attn_layer_period": 4, "attn_layer_offset": 2, "mamba_dt_rank": 32, "num_experts": 8},
     falcon_h1=HEADS | MAMBA2 | {"mamba_d_ssm": 512, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
     nemotron_h=HEADS
     | ROUTED
@@ -120,12 +122,18 @@ HYBRIDS = _named(
     }
     | {"n_routed_experts": 8, "n_shared_experts": 1, "moe_shared_expert_intermediate_size": 256, "n_group": 1}
     | {"norm_topk_prob": True, "routed_scaling_factor": 2.5},
-    lfm2=GQA | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
-    mamba=BASE,
+    lfm2=GQA
+    | {
+        "block_ff_dim": 384,
+        "intermediate_size": 384,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+    },
+    mamba=BASE | {"time_step_rank": 32},
     mamba2=BASE | {"num_heads": 8, "state_size": 16, "n_groups": 1, "chunk_size": 32},
     kimi_linear=LATENT
     | HYBRID
-    | {"q_lora_rank": None, "linear_head_dim": 32, "linear_num_heads": 8}
+    | {"q_lora_rank": None, "mlp_layer_types": ["sparse"] * 4, "linear_head_dim": 32, "linear_num_heads": 8}
     | {"num_experts": 8, "num_experts_per_token": 2, "moe_intermediate_size": 256},
 )
 HYBRIDS["falcon_h1"] |= {"attention_in_multiplier": 1.0, "rope_theta": 10000.0}

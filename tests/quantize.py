@@ -3,7 +3,10 @@
 python quantize.py SOURCE DESTINATION SCHEME [SCHEME ...]      writes DESTINATION/SCHEME
 """
 
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -83,11 +86,24 @@ def by_bitsandbytes(source, destination, scheme):
 def by_gptqmodel(source, destination, scheme):
     from gptqmodel import GPTQModel, QuantizeConfig
 
-    options = {"quant_method": "awq", "format": "gemm", "sym": False} if scheme == "AWQ-native" else {"desc_act": True}
-    model = GPTQModel.load(source, QuantizeConfig(bits=4, group_size=64, device="cpu", **options))
-    rows = calibration(source, 4 if scheme == "AWQ-native" else SAMPLES)
+    model = GPTQModel.load(source, QuantizeConfig(bits=4, group_size=64, device="cpu", desc_act=True))
+    rows = calibration(source, SAMPLES)
     model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in rows])
     model.save(destination)
+
+
+def by_auto_round(source, destination, scheme):
+    """It writes each native layout on a CPU. With no steps of tuning it rounds."""
+    from auto_round import AutoRound
+
+    layout, options = {
+        "GPTQ-layout": ("auto_gptq", {"scheme": "W4A16", "group_size": 64}),
+        "AWQ-layout": ("auto_awq", {"scheme": "W4A16", "group_size": 64, "sym": False}),
+        "FP8-layout": ("fp8", {"scheme": "FP8_BLOCK"}),
+    }[scheme]
+    with tempfile.TemporaryDirectory() as folder:
+        AutoRound(source, iters=0, disable_opt_rtn=True, device_map="cpu", **options).quantize_and_save(folder, layout)
+        shutil.copytree(next(Path(folder).rglob("config.json")).parent, destination)
 
 
 def main(source, folder, *schemes):
@@ -95,7 +111,8 @@ def main(source, folder, *schemes):
         torch.manual_seed(0)
         is_bnb = scheme in ("NF4", "FP4", "LLM.int8")
         torch.nn.functional.linear = linear if is_bnb else wide_linear
-        tool = by_bitsandbytes if is_bnb else by_gptqmodel if scheme.endswith("native") else by_llm_compressor
+        others = {"native": by_gptqmodel, "layout": by_auto_round}
+        tool = by_bitsandbytes if is_bnb else others.get(scheme.rpartition("-")[2], by_llm_compressor)
         tool(source, f"{folder}/{scheme}", scheme)
         transformers.AutoTokenizer.from_pretrained(source).save_pretrained(f"{folder}/{scheme}")
 

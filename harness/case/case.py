@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.case import prompts
-from harness.case.reading import read_toml
+from harness.case.reading import read_text, read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
@@ -33,6 +33,7 @@ class Case:
     prompts: list[Prompt]
     expected: list[str | None]  # for each prompt, where a file gives any
     audio: list[Path]
+    text: str = ""  # to measure quality on, which no golden depends on
     source_language: str | None
     target_language: str | None
     max_new_tokens: int
@@ -130,6 +131,9 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     for path in audio:
         if not path.is_file():
             raise HarnessError(f"{source}: there is no audio file {path}.")
+    text = read_text(folder / inputs.text).removesuffix("\n") if inputs.text else ""
+    if inputs.text and not text.strip():
+        raise HarnessError(f"{source}: {inputs.text} has no text.")
     prompts.check_size(texts, inputs.file or source)
     return Case(
         name=name,
@@ -139,6 +143,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
         prompts=texts,
         expected=[row.expected for row in rows],
         audio=audio,
+        text=text,
         source_language=inputs.source_language,
         target_language=inputs.target_language,
         max_new_tokens=inputs.max_new_tokens,

@@ -26,7 +26,7 @@ PROBES = (
     *("audit", "weights", "tokenizer", "batched", "random", "single", "forward", "cached", "prefill", "concurrent"),
     *("repeated", "long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
     *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized", "end-to-end"),
-    *("settings", "head", "overflow", "routes", "own-routes", "chunked", "long-chunked"),
+    *("settings", "head", "overflow", "routes", "own-routes", "chunked", "long-chunked", "activations"),
 )
 
 MOST_NEW_TOKENS = 4096
@@ -105,6 +105,7 @@ _CONVERSATION: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message],
 class InputsTable(Section):
     prompts: Annotated[Prompts, _one_or_many, Field(min_length=1)] | None = None
     file: Text | None = None
+    text: Text | None = None  # a file, to measure quality on
     audio: Texts = []
     source_language: Text | None = None
     target_language: Text | None = None
@@ -120,12 +121,20 @@ class InputsTable(Section):
 
 class Limits(Section):
     mean_kl: Annotated[float, Field(ge=0)] | None = None
+    kl_p99: Annotated[float, Field(ge=0)] | None = None
     changed_tokens: Annotated[float, Field(ge=0, le=1)] | None = None
+    perplexity_ratio: Annotated[float, Field(ge=1)] | None = None
+    changed_outputs: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
     host_memory: Annotated[ByteSize, AfterValidator(_has_a_unit)] | None = None  # of one rank
+
+    @property
+    def on_quality(self) -> dict[str, float]:
+        return self.model_dump(exclude_none=True, exclude={"host_memory"})
 
 
 class KnownFault(Section):
-    verdict: Literal["oom", "hang", "crash", "degenerate", "tp-drift", "drift", "mismatch"]
+    verdict: Literal["oom", "hang", "crash", "degenerate", "tp-drift", "drift", "mismatch", "over-limit"]
     reason: Text
     link: str = ""
     versions: dict[str, Annotated[str, AfterValidator(_specifier)]] = {}

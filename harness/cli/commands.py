@@ -7,7 +7,7 @@ from typer import Argument, Context, Exit, Option, Typer
 
 from harness.cli.arguments import Against, Cases, Verbose, Wheels, takes
 from harness.report.superseding import DEFAULT_REPORT_DIR
-from harness.runner.options import CheckOptions, Settings
+from harness.runner.options import LIMIT_OPTIONS, CheckOptions, Settings
 
 app = Typer(
     help="Is this converted or sharded model still the same model?",
@@ -96,7 +96,7 @@ def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE.
 
 @app.command()
 @takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature", "max_memory"])
-@takes(CheckOptions, without=["static"])
+@takes(CheckOptions, without=["static", "text", *LIMIT_OPTIONS])
 def plan(
     context: Context,
     reference: Annotated[str, Argument(metavar="CASE|REFERENCE")],

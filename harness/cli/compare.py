@@ -29,7 +29,7 @@ def compare(
 ) -> int:
     is_case = not artifacts and not names_a_model(asked.reference)
     if is_case and asked != CheckOptions(reference=asked.reference):
-        raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
+        raise HarnessError("A case file has its own inputs, limits and revision. Set them there, or name a model.")
     with Pool(settings.ranks, world, settings.max_memory) as pool, Display() as display:
         case = find_case(asked.reference) if is_case else _case(asked, artifacts, pool, settings)
         running = Run(pool, replace(settings, saves_time=False), display)

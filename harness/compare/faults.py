@@ -63,7 +63,7 @@ def unexcused(
         {"chunked"} if "batched" in drifting else set()
     )
     for declaration in (x for x in declarations if not x.probes):
-        if cause := next((fault for fault in left if fault.worst.verdict is declaration.verdict), None):
+        if cause := next((fault for fault in left if fault.worst.verdict.is_declared_by(declaration.verdict)), None):
             left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
     own = [finding for fault in left for finding in fault.findings if finding.probe not in named | implied]
     if any(finding.verdict.is_fault for finding in fresh):
@@ -79,7 +79,7 @@ def _identity(finding: Finding) -> tuple[str, str]:
 
 def _follows(fault: Fault, cause: Fault, findings: Sequence[Finding]) -> bool:
     if cause.kind is FaultKind.FILES:
-        return fault.kind is not FaultKind.FILES and fault.worst.verdict is cause.worst.verdict
+        return fault.kind is not FaultKind.FILES and fault.worst.verdict.is_declared_by(cause.worst.verdict)
     if cause.kind is FaultKind.EXCEPTION:
         return fault.kind is FaultKind.NUMBERS and _has_the_same_cause(fault, cause, findings)
     is_the_start_token = (

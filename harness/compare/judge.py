@@ -1,7 +1,7 @@
 """One verdict for a cell, from the traces of its ranks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from harness.compare import sharding
 from harness.compare.audit import audit
@@ -9,8 +9,9 @@ from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.faults import distinct_faults
 from harness.compare.inventory import BY_OUTPUT, Item, not_examined, settled, with_faults_of
 from harness.compare.limit import EXACT
-from harness.compare.logits import Quality, compare_logits, expected_sketches, not_finite, quality
+from harness.compare.logits import compare_logits, expected_sketches, not_finite
 from harness.compare.own_logits import compare_with_own_logits
+from harness.compare.quality import Quality, quality_on_prompts, within_limits
 from harness.compare.routes import AFTER_TIES, compare_own_routes, for_own_routes, judge_routes
 from harness.compare.tokens import compare_beams, compare_choices, compare_greedy, compare_production, unhealthy
 from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict, gravest, skipped
@@ -22,6 +23,7 @@ from harness.trace.trace import ProbeRun, Trace
 # by about this much, in nats RMS.
 SUBTLE_FAULT = 1e-3
 _BESIDE_SHARP_ONES = ("own-routes", "ranks", "one-rank")
+_NOT_BROKEN = "No fault was found in the conversion. This is what its precision costs, so choose a finer one."
 _ANOTHER_LAYOUT = "some tensors are laid out otherwise than the reference's, and give its output"
 
 
@@ -52,6 +54,15 @@ class OneRank:
         return _has_numbers(self.trace) and all(x.link in (Link.WEIGHTS, Link.TOKENIZER) for x in faults)
 
 
+@dataclass(frozen=True)
+class Demands:
+    """The user's limits on quality, and what was measured for them outside the trace."""
+
+    limits: Mapping[str, float] = field(default_factory=dict)
+    of_outputs: Mapping[str, float] = field(default_factory=dict)
+    on_text: Quality | str | None = None  # or why the case's text could not be measured
+
+
 def judge(
     expectation: Expectation | NoExpectation,
     traces: Sequence[Trace],
@@ -60,8 +71,7 @@ def judge(
     items: Sequence[Item] = (),
     one_rank: OneRank | None = None,
     exact_cell: Sequence[Finding] | None = None,
-    max_kl: float | None = None,
-    max_changed_tokens: float | None = None,
+    demands: Demands | None = None,
 ) -> Judgement:
     """`traces` has one trace a rank, and `files` what was found of the artifact's tokenizer and weights.
 
@@ -81,13 +91,17 @@ def judge(
         return _with_items(failed(findings) or _skip(expectation.reason, SkipCause.MACHINE, findings), items)
 
     batched = first.probes.get("own-routes", first.probes.get("batched", ProbeRun())).sketches
-    measured = quality({name: s for name, s in batched.items() if golden[name].group == "text"}, golden)
-    if max_kl is not None or max_changed_tokens is not None:
-        findings.append(replace(_quality_limits(measured, max_kl, max_changed_tokens), link=expectation.link))
+    demands, on_prompts = demands or Demands(), {name: s for name, s in batched.items() if golden[name].group == "text"}
+    measured = demands.on_text or quality_on_prompts(on_prompts, golden)
+    measured, why_not = (None, measured) if isinstance(measured, str) else (measured, "")
+    if demands.limits:
+        measures = {**(measured.measures if measured else {}), **demands.of_outputs}
+        findings.append(replace(within_limits(demands.limits, measures, why_not), link=expectation.link))
 
     sharpest = expectation.sharpest
     hides_below = sharpest.multiples.rms * sharpest.level([entry.name for entry in golden.entries]).rms
     notes = [*_notes(golden, first, hides_below), *expectation.notes, *_notes_on_ties(findings, expectation)]
+    notes += [f"Nothing was measured on the text: {why_not}."] if why_not else []
     concluded = _concluded(findings, first, expectation)
     return _with_items(replace(concluded, quality=measured, hides_below=hides_below, notes=notes), items)
 
@@ -128,7 +142,8 @@ def failed(findings: Sequence[Finding]) -> Judgement | None:
     if not (faults := distinct_faults(findings)):
         return None
     verdict, cause = gravest(fault.worst for fault in faults).verdict, faults[0].worst
-    return Judgement(verdict=verdict, reason=f"{cause.reason} [{cause.probe}]", where=cause.where, findings=findings)
+    where = _NOT_BROKEN if verdict is Verdict.OVER_LIMIT else cause.where
+    return Judgement(verdict=verdict, reason=f"{cause.reason} [{cause.probe}]", where=where, findings=findings)
 
 
 def _skip(reason: str, cause: SkipCause, findings: Sequence[Finding]) -> Judgement:
@@ -182,6 +197,8 @@ def _health(name: str, run: ProbeRun, golden: Golden) -> Finding | None:
         return Finding(name, Verdict.CRASH, run.raised, kind=FaultKind.EXCEPTION)
     if run.misshapen:
         return Finding(name, Verdict.MISMATCH, run.misshapen, kind=FaultKind.SHAPE)
+    if run.wrong and name == "activations":
+        return Finding(name, Verdict.DRIFT, run.wrong, kind=FaultKind.FILES)
     if run.wrong and name in ("overflow", "routes"):
         return Finding(name, Verdict.DRIFT, run.wrong)
     if run.wrong:
@@ -235,18 +252,6 @@ def _as_sharding_fault(finding: Finding, ranks: int) -> Finding:
         return finding
     reason = f"1 rank matches the reference; on {ranks} ranks {finding.reason}"
     return replace(finding, verdict=Verdict.TP_DRIFT, reason=reason, link=Link.SHARDING)
-
-
-def _quality_limits(measured: Quality | None, max_kl: float | None, max_changed: float | None) -> Finding:
-    if measured is None:
-        return skipped("quality", SkipCause.ENGINE, "the case's limits on KL and changed tokens need whole logits")
-    if max_kl is not None and measured.kl > max_kl:
-        reason = f"mean KL is {measured.kl:.3g}; the case allows {max_kl:g}"
-        return Finding("quality", Verdict.DRIFT, reason, kind=FaultKind.QUALITY)
-    if max_changed is not None and measured.changed_tokens > max_changed:
-        reason = f"{measured.changed_tokens:.1%} of top tokens changed; the case allows {max_changed:.1%}"
-        return Finding("quality", Verdict.DRIFT, reason, kind=FaultKind.QUALITY)
-    return Finding("quality", Verdict.PASS)
 
 
 def _notes(golden: Golden, trace: Trace, hides_below: float) -> list[str]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from harness.compare.verdict import Finding, Verdict
 from harness.support.spelling import quoted
 from harness.trace.golden import Entry, Golden
 from harness.trace.noise import fold, position_errors, rms
-from harness.trace.sketch import FORCED, LOG_PROBABILITIES, REST, SUMS, TOP_COLUMNS, Floats, Sketch, slice_edges
+from harness.trace.sketch import FORCED, LOG_PROBABILITIES, REST, SUMS, Floats, Sketch, slice_edges
 
 Sketches = Mapping[str, Sketch]
 Piece = Callable[[int], str]
@@ -25,14 +24,6 @@ _MEASURES = {
 }
 _OF_STATES = {measure: text.replace("log-probabilities", "hidden states") for measure, text in _MEASURES.items()}
 _OF_STATES["slice"] = "some dimensions of the hidden states are"
-
-
-@dataclass(frozen=True)
-class Quality:
-    """How much the precision itself costs, whether or not the cell is faithful to it."""
-
-    kl: float  # a lower bound: the sketch lumps the tail together
-    changed_tokens: float
 
 
 def expected_sketches(golden: Golden, like: Sketches) -> dict[str, Sketch]:
@@ -100,24 +91,6 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, expectation
         subject, where = "the outputs of its pooling or head are", f"Worst: {input_name(places[worst][0].name)}."
     reason = f"{subject} off by {share_of_limit(used)} the limit"
     return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
-
-
-def quality(actual: Sketches, golden: Golden) -> Quality | None:
-    # Only whole logits have a top token.
-    if not actual or any(s.top[0] < 0 or not np.isfinite(s.values).all() for s in actual.values()):
-        return None
-    cell = np.concatenate([sketch.values for sketch in actual.values()])
-    reference = np.concatenate([golden[name].sketch.values for name in actual])
-    changed = np.concatenate([sketch.top != golden[name].sketch.top for name, sketch in actual.items()])
-    return Quality(divergence(reference, cell), float(changed.mean()))
-
-
-def divergence(expected: Floats, actual: Floats) -> float:
-    """The mean KL between two sketches' values."""
-    first, second = (values[:, TOP_COLUMNS.start : REST + 1].astype(np.float64) for values in (expected, actual))
-    # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
-    terms = np.exp(first) * (first - second - 1) + np.exp(second)
-    return max(float(terms.sum(axis=1).mean()), 0.0)
 
 
 def place(entry: Entry, step: int) -> str:

@@ -15,6 +15,7 @@ class Verdict(StrEnum):
     TP_DRIFT = "tp-drift"
     DRIFT = "drift"
     MISMATCH = "mismatch"
+    OVER_LIMIT = "over-limit"  # faithful, and not as good as the user demands
     XFAIL = "xfail"
     SKIP = "skip"
     PASS = "pass"
@@ -22,6 +23,10 @@ class Verdict(StrEnum):
     @property
     def is_fault(self) -> bool:
         return self not in (Verdict.XFAIL, Verdict.SKIP, Verdict.PASS)
+
+    def is_declared_by(self, declared: "Verdict") -> bool:
+        """Case files that are older than `over-limit` call it `drift`."""
+        return self is declared or (self, declared) == (Verdict.OVER_LIMIT, Verdict.DRIFT)
 
 
 class SkipCause(StrEnum):

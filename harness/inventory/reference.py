@@ -6,6 +6,7 @@ from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, check
 from harness.inventory.side_files import DECODING_DEFAULT, INCIDENTAL
 from harness.trace.declared import OTHER_MODALITIES, Declared
 from harness.trace.golden import Facts
+from harness.weights.schemes import known_scheme
 
 _OF_WHISPER = ("lang_to_id", "task_to_id", "is_multilingual", "alignment_heads")
 _SAME_AT_EVERY_LENGTH = {"llama3", "yarn", "linear"}  # kinds of RoPE
@@ -21,6 +22,9 @@ def reference_items(facts: Facts, reference: Declared, artifact: Sequence[Item],
     for key, part in OTHER_MODALITIES.items():
         if reference.config.get(key) or reference.written.get(key):
             yield not_examined(f"the reference's {part}", "only its text model is checked")
+    if scheme := known_scheme(reference.written):
+        said = f"The reference is quantized as {scheme.name}. It was dequantized, and its activations were not rounded"
+        yield noted("the reference's quantization", said)
     if facts.head_outputs:
         yield checked("the reference's head", "head")
     elif facts.head or reference.modules:

@@ -92,7 +92,7 @@ def _lines(file: Path) -> list[bytes]:
 
 
 def _config(own: Mapping[str, Any], reference: Declared, *, decides_stops: bool) -> Iterator[Item]:
-    for key, value in _flat(own):
+    for key, value in _flat({key: value for key, value in own.items() if key != "quantization_config"}):
         name, expected = f"config.json: {key}", reference.values(key)
         if key == "eos_token_id" and decides_stops:
             yield stops(name, end_ids_in(dict(own)), reference)

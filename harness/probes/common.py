@@ -8,6 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from harness.probes.activations import static_activations
 from harness.probes.client import BackendClient, Misshapen
 from harness.protocol import Generation, Loaded, Search, Unsupported
 from harness.trace.golden import Entry, Golden
@@ -45,6 +46,15 @@ class Probes:
             yield "unoptimized", self._unoptimized
         if hasattr(self._client.backend, "watching_overflow") and self._loaded.computed == "float16":
             yield "overflow", self._overflow
+        if getattr(self._client.backend, "rounded_operators", list)():
+            yield (
+                "activations",
+                partial(
+                    static_activations,
+                    self._client.backend,
+                    partial(self._forced, text if enough else text + random, self._mode, alone=True),
+                ),
+            )
         yield from self._own(production=production)
         yield "concurrent", self._concurrent
         # Where a prompt can be prefilled, feeding a long one token by token only takes time.

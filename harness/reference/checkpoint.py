@@ -1,6 +1,8 @@
 """A checkpoint's tensors, mapped and not read."""
 
+import statistics
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from harness.reference.checkpoint_files import weight_files
+from harness.reference.quantized import take_quantized
 from harness.reference.streamed import Streamed
-from harness.weights.source import Rows
+from harness.weights.schemes import scheme_in
+from harness.weights.source import EVERY_ROW, Rows, Tensor
 
 
 def read_tensors(files: Iterable[Path]) -> dict[str, Any]:
@@ -17,16 +21,38 @@ def read_tensors(files: Iterable[Path]) -> dict[str, Any]:
     return _tensors_in(min(files, key=lambda path: path.suffix != ".safetensors"), mmap=False)
 
 
-def streamed_tensors(folder: Path) -> dict[str, Any]:
-    """The matrices are streamed, and the vectors are kept."""
-    stored = {name: x for file in weight_files(folder) for name, x in _tensors_in(file, mmap=True).items()}
-    tensors = {}
-    for name in [name.removesuffix("_blocks") for name in stored if name.endswith("_proj_blocks")]:
-        tensors[name] = _from_mxfp4(stored.pop(f"{name}_blocks"), stored.pop(f"{name}_scales"))
-    for name, x in stored.items():
-        is_matrix = x.ndim > 1 and len(x) > 1 and x.is_floating_point()
-        tensors[name] = Streamed(x.shape, x.dtype, "cpu", x.__getitem__) if is_matrix else x
-    return tensors
+class StoredCheckpoint:
+    def __init__(self, folder: Path) -> None:
+        """Raises `Unsupported` for a scheme that is not known."""
+        self.scheme = scheme_in(folder)
+        self._plain = {name: x for file in weight_files(folder) for name, x in _tensors_in(file, mmap=True).items()}
+        self.quantized = {x.tensor.name: x for x in take_quantized(self._plain, self.scheme)} if self.scheme else {}
+
+    def dtype_of(self, name: str) -> str:
+        """For a vector that transformers has renamed, that of most vectors."""
+        vectors = [x for x in self._plain.values() if x.ndim == 1 and x.is_floating_point()]
+        dtype = self._plain[name].dtype if name in self._plain else statistics.mode(x.dtype for x in vectors)
+        return str(dtype).removeprefix("torch.") if dtype in (torch.float16, torch.bfloat16) else "float32"
+
+    def streamed(self) -> dict[str, Any]:
+        """The matrices are streamed, and the vectors are kept."""
+        stored, tensors = dict(self._plain), {}
+        for name in [name.removesuffix("_blocks") for name in stored if name.endswith("_proj_blocks")]:
+            tensors[name] = _from_mxfp4(stored.pop(f"{name}_blocks"), stored.pop(f"{name}_scales"))
+        for name, x in stored.items():
+            is_matrix = x.ndim > 1 and len(x) > 1 and x.is_floating_point()
+            tensors[name] = Streamed(x.shape, x.dtype, "cpu", x.__getitem__, [name]) if is_matrix else x
+        for name, matrix in self.quantized.items():
+            read = partial(_as_torch, matrix.tensor)
+            tensors[name] = Streamed(matrix.tensor.shape, torch.float32, "cpu", read, [name])
+        return tensors
+
+    def dequantized(self, dtype: Any) -> dict[str, Any]:
+        return self._plain | {name: _as_torch(x.tensor, EVERY_ROW).to(dtype) for name, x in self.quantized.items()}
+
+
+def _as_torch(tensor: Tensor, rows: Rows) -> Any:
+    return torch.from_numpy(tensor.read(rows))
 
 
 def _tensors_in(file: Path, *, mmap: bool) -> dict[str, Any]:

@@ -10,14 +10,16 @@ import transformers
 
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture
-from harness.reference.checkpoint import streamed_tensors
+from harness.reference.checkpoint import StoredCheckpoint
 from harness.reference.head import HeadModule, read_head
 from harness.reference.streamed import skip_padding
 from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
 from harness.support.errors import HarnessError
+from harness.support.files import read_table
 from harness.trace.golden import Facts
 from harness.trace.head import HEAD_MODULE
+from harness.weights.schemes import known_scheme
 from harness.wire.messages import Context
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -65,7 +67,27 @@ def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> An
         model.pooler = None
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise HarnessError(f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    model.unexpected_keys = sorted(report["unexpected_keys"])
     return model
+
+
+def from_tensors(folder: Path, config: Any, dtype: str, tensors: dict[str, Any], /, **options: Any) -> Any:
+    """Takes a checkpoint's tensors, streamed or dequantized."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config() if hasattr(config, "get_text_config") else config):
+        vars(part).pop("quantization_config", None)
+    model = from_pretrained(str(folder), config, getattr(torch, dtype), **options, config=config, state_dict=tensors)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model
+
+
+def load_whole(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
+    """On a GPU transformers would keep FP8 and others quantized, so the schemes that we know are dequantized first."""
+    if not known_scheme(read_table(Path(path, "config.json"))):
+        return from_pretrained(path, config, dtype, **options)
+    tensors, name = StoredCheckpoint(Path(path)).dequantized(dtype), str(dtype).removeprefix("torch.")
+    return from_tensors(Path(path), options.pop("config", config), name, tensors, **options)
 
 
 class WholeModel:
@@ -87,7 +109,7 @@ class WholeModel:
         options = dict(load.options)
         if load.device == "cuda":
             options.setdefault("device_map", {"": self._device.index})
-        return from_pretrained(load.path, self.config, getattr(torch, load.dtype), **options)
+        return load_whole(load.path, self.config, getattr(torch, load.dtype), **options)
 
     def __getattr__(self, name: str) -> Any:
         """The methods that probes call are the task's."""
@@ -95,22 +117,20 @@ class WholeModel:
 
 
 class StreamedModel(WholeModel):
-    """The same model, whose matrices stay in their files."""
-
     def load_model(self, load: Load) -> Any:
-        config = copy.deepcopy(load.options.get("config", self.config))
-        vars(config).pop("quantization_config", None)  # the tensors come dequantized
-        options = dict(load.options) | {"config": config, "state_dict": streamed_tensors(Path(load.path))}
-        if VERSION >= (5, 0):
-            options["experts_implementation"] = "eager"  # it takes one expert at a time
-        if load.device == "cuda":
-            options["device_map"] = {"": self._device.index}
-        model = from_pretrained(load.path, config, getattr(torch, load.dtype), **options)
-        if load.task == "decoder":
-            skip_padding(model)
-        if Path(load.path, "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(load.path)
-        return model
+        return load_streamed(load, self.config, self._device)
+
+
+def load_streamed(load: Load, config: Any, device: Any) -> Any:
+    """The same model, whose matrices stay in their files."""
+    options = dict(load.options) | ({"device_map": {"": device.index}} if load.device == "cuda" else {})
+    if VERSION >= (5, 0):
+        options["experts_implementation"] = "eager"  # it takes one expert at a time
+    tensors, config = StoredCheckpoint(Path(load.path)).streamed(), options.pop("config", config)
+    model = from_tensors(Path(load.path), config, load.dtype, tensors, **options)
+    if load.task == "decoder":
+        skip_padding(model)
+    return model
 
 
 def _mend_alibi(config: Any) -> list[str]:

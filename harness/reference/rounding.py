@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,22 +60,34 @@ def in_backends_precision(model: Any, precision: Precision, *, computing: bool) 
 @contextlib.contextmanager
 def with_kernels(model: Any, source: WeightSource, kernels: Kernels, *, saturating: bool) -> Iterator[None]:
     """Rounds activations as an engine does that has the source's tensors."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(rounding_inputs(model, source.tensors))
+        for name, slot in ModelWeights(model).slots.items():
+            kind = source.tensors[name].type if name in source.tensors and name.endswith("weight") else None
+            if saturating and kind and kind.integer_product:
+                stack.enter_context(_saturating(slot.module, kind.integer_product))
+            if kind and kind.round_outputs:
+                stack.enter_context(_rounding_outputs(slot.module, kind.round_outputs))
+        stack.enter_context(_wide_products(model.half()) if kernels.in_float16 else _RoundingAttention(kernels))
+        yield
+
+
+@contextlib.contextmanager
+def rounding_inputs(model: Any, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Rounds what each of the model's tensors is multiplied by, as the type of the tensor of that name says."""
     stacks: dict[Any, dict[int, Round]] = {}
     with contextlib.ExitStack() as stack:
         for name, slot in ModelWeights(model).slots.items():
-            if not (tensor := source.tensors.get(name)):
+            if not (tensor := tensors.get(name)) or not tensor.type.round_inputs:
                 continue
-            if tensor.type.round_inputs and tensor.is_stack:
+            if tensor.is_stack:
                 stacks.setdefault(slot.module, {})[tensor.width] = tensor.type.round_inputs
-            elif tensor.type.round_inputs and not isinstance(slot.module, torch.nn.Embedding):
+            elif not isinstance(slot.module, torch.nn.Embedding):
                 stack.enter_context(_rounding_inputs(slot.module, tensor.type.round_inputs))
-            if saturating and tensor.type.integer_product and name.endswith("weight"):
-                stack.enter_context(_saturating(slot.module, tensor.type.integer_product))
         for experts, by_size in stacks.items():
-            stack.enter_context(wrapping(experts, _RoundingExperts(by_size).run))
+            stack.enter_context(wrapping(experts, partial(_with_rounded_products, by_size)))
         if stacks and hasattr(model, "set_experts_implementation"):
             model.set_experts_implementation("eager")
-        stack.enter_context(_wide_products(model.half()) if kernels.in_float16 else _RoundingAttention(kernels))
         yield
 
 
@@ -117,15 +130,26 @@ class _RoundingExperts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self._by_size = by_size
 
-    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return forward(*args, **kwargs)
-
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_a_product = getattr(function, "__name__", "") in ("linear", "matmul", "__matmul__", "bmm")
         if is_a_product and (rounded := self._by_size.get(args[1].shape[-2:].numel())):
             args = (torch.as_tensor(rounded(args[0].cpu().numpy().copy())).to(args[0]), *args[1:])
         return function(*args, **kwargs or {})
+
+
+def _with_rounded_products(by_size: Mapping[int, Round], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _RoundingExperts(by_size):
+        return forward(*args, **kwargs)
+
+
+def _rounding_outputs(module: Any, rounded: Round) -> Any:
+    """The product is rounded before its bias is added."""
+
+    def hook(_: Any, __: Any, output: Any) -> Any:
+        bias = 0 if getattr(module, "bias", None) is None else module.bias
+        return torch.as_tensor(rounded((output - bias).cpu().numpy())).to(output) + bias
+
+    return module.register_forward_hook(hook)
 
 
 def _rounding_inputs(module: Any, rounded: Round) -> Any:

@@ -22,11 +22,14 @@ _FEW_POSITIONS, _SMALL_BLOCK, _BLOCK, _GPU_BLOCK = 16, 1 << 19, 1 << 21, 1 << 26
 
 class Streamed(torch.Tensor):  # type: ignore[misc]
     _read: Callable[[Rows], Any]
+    origins: tuple[str, ...]  # the checkpoint's matrices whose rows, one below the other, make it up
 
-    def __new__(cls, shape: Sequence[int], dtype: Any, device: Any, read: Callable[[Rows], Any]) -> Any:
+    def __new__(
+        cls, shape: Sequence[int], dtype: Any, device: Any, read: Callable[[Rows], Any], origins: Sequence[str] = ()
+    ) -> Any:
         """`read` gives rows of the first axis, on the CPU and in any dtype."""
         self = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
-        self._read = read
+        self._read, self.origins = read, tuple(origins)
         return self
 
     def rows(self, rows: Rows) -> Any:
@@ -36,8 +39,8 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
     def whole(self) -> Any:
         return self.rows(EVERY_ROW).to(self.device)
 
-    def derived(self, shape: Sequence[int], read: Callable[[Rows], Any]) -> Any:
-        return Streamed(shape, self.dtype, self.device, read)
+    def derived(self, shape: Sequence[int], read: Callable[[Rows], Any], origins: Sequence[str] = ()) -> Any:
+        return Streamed(shape, self.dtype, self.device, read, origins)
 
     def __repr__(self) -> str:
         return f"Streamed({list(self.shape)}, {self.dtype})"
@@ -52,10 +55,10 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
     def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         first, options, aten = args[0], kwargs or {}, torch.ops.aten
         if function in (aten.detach.default, aten.alias.default, aten.clone.default):
-            return first.derived(first.shape, first._read)
+            return first.derived(first.shape, first._read, first.origins)
         if function is aten._to_copy.default:
             dtype, device = options.get("dtype") or first.dtype, options.get("device") or first.device
-            return Streamed(first.shape, dtype, device, first.rows)
+            return Streamed(first.shape, dtype, device, first.rows, first.origins)
         if isinstance(first, Streamed) and function._schema.is_mutable:
             raise HarnessError("This model changes its own weights, so it cannot be streamed. Give it more memory.")
         args, options = tree_map_only(Streamed, Streamed.whole, (args, options))
@@ -128,8 +131,8 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> Any:
     if dim or not _are_streamed(*tensors):
         return None
     parts, numbers = list(tensors), np.arange(len(tensors))
-    shape = (len(parts), *parts[0].shape)
-    return parts[0].derived(shape, lambda rows: torch.stack([parts[n].rows(EVERY_ROW) for n in numbers[rows]]))
+    shape, origins = (len(parts), *parts[0].shape), [name for part in parts for name in part.origins]
+    return parts[0].derived(shape, lambda rows: torch.stack([parts[n].rows(EVERY_ROW) for n in numbers[rows]]), origins)
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
@@ -137,7 +140,9 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
         return None
     parts, shape = list(tensors), list(tensors[0].shape)
     shape[dim] = sum(each.shape[dim] for each in parts)
-    return parts[0].derived(shape, lambda rows: torch.cat([each.rows(rows) for each in parts], dim))
+    by_expert = zip(*(part.origins for part in parts), strict=False) if (len(shape), dim % len(shape)) == (3, 1) else ()
+    origins = [name for names in by_expert for name in names]
+    return parts[0].derived(shape, lambda rows: torch.cat([each.rows(rows) for each in parts], dim), origins)
 
 
 def _transpose(weight: Any, dim0: int, dim1: int) -> Any:

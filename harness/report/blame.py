@@ -14,7 +14,7 @@ def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
 
     def sound(candidates: list[CellResult]) -> bool | None:
         telling = [x for x in candidates if x is cell or x.verdict not in _RAN_SHORT]
-        return all(x.verdict is Verdict.PASS for x in telling) if telling else None
+        return all(x.verdict in (Verdict.PASS, Verdict.OVER_LIMIT) for x in telling) if telling else None
 
     def own(dtype: str, ranks: int) -> list[CellResult]:
         return [x for x in peers if (x.variant, x.dtype, x.ranks) == (cell.variant, dtype, ranks)]
@@ -59,4 +59,4 @@ def _finer_name(link: str, cell: CellResult) -> str:
 
 def blame(cells: Sequence[CellResult]) -> None:
     for cell in cells:
-        cell.link = first_broken_link(cell, cells) if cell.verdict.is_fault else ""
+        cell.link = first_broken_link(cell, cells) if cell.is_broken else ""

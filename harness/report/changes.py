@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from packaging.version import Version
 
-from harness.compare.logits import divergence
+from harness.compare.quality import divergences
 from harness.compare.verdict import Verdict
 from harness.report.model import CellResult, Change, Report
 from harness.support.errors import HarnessError
@@ -85,7 +85,8 @@ def _numbers(before: CellResult, old: Trace, cell: CellResult, new: Trace) -> li
     sketches = [list(run.sketches.values()) for run in (old_forced, new_forced)]
     if all(side and side[0].top[0] >= 0 for side in sketches):
         then, now = (np.concatenate([sketch.values for sketch in side]) for side in sketches)
-        parts.append(f"KL {divergence(then, now):.1e}" if np.isfinite([then, now]).all() else "logits are not finite")
+        is_finite = np.isfinite([then, now]).all()
+        parts.append(f"KL {divergences(then, now).mean():.1e}" if is_finite else "logits are not finite")
     return parts
 
 

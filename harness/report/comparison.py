@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.compare.quality import Quality
 from harness.report.grid import word
 from harness.report.model import CellResult, Cost, OutputRow, Score
 from harness.report.scores import share_interval
@@ -14,6 +15,8 @@ _METHOD = (
     "Brackets hold 95% intervals over the prompts.",
     "Speed is that of one request at a time, after a warm-up. Latency is the median.",
 )
+_ON_TEXT = "KL, top tokens and perplexity are measured on {:,} tokens of the text, and its passages give the interval."
+_ON_PROMPTS = "KL, top tokens and perplexity are measured on {:,} tokens of the reference's outputs."
 _AGAINST_EXPECTED = "Against the expected texts, the second figure is the difference from the reference's own score."
 
 
@@ -46,11 +49,14 @@ def compared(cells: Sequence[CellResult]) -> list[ComparedRow]:
 
 def method(rows: Sequence[ComparedRow]) -> list[str]:
     has_expected = any(score.of_reference is not None for row in rows for score in row.cost.scores)
-    return [*_METHOD, _AGAINST_EXPECTED] if has_expected else list(_METHOD)
+    lines = [*_METHOD, _AGAINST_EXPECTED] if has_expected else list(_METHOD)
+    if measured := next((row.cell.quality for row in rows if row.cell.quality), None):
+        lines.append((_ON_TEXT if measured.on_text else _ON_PROMPTS).format(measured.tokens))
+    return lines
 
 
 def tables(rows: Sequence[ComparedRow]) -> list[tuple[list[str], list[list[str]]]]:
-    """Quality, and then cost: each fits 80 columns."""
+    """Outputs, distributions, and then cost: each fits 80 columns."""
     what = next((row.cell.effect.what for row in rows if row.cell.effect), "outputs")
     measures = list(dict.fromkeys((x.measure, x.against) for row in rows for x in row.cost.scores))
     headings = [f"{measure} vs {against}" for measure, against in measures]
@@ -58,9 +64,11 @@ def tables(rows: Sequence[ComparedRow]) -> list[tuple[list[str], list[list[str]]
         [row.name, row.verdict, _changed(row.cell), *(_score(row.cost.scores, *measure) for measure in measures)]
         for row in rows
     ]
+    distances = [[row.name, *_distances(row.cell.quality)] for row in rows if row.cell.quality]
     cost = [[row.name, *_costs(row.cost)] for row in rows]
     return [
         (["", "verdict", f"{what} changed", *headings], quality),
+        *([(["", "mean KL", "99th pct.", "same top", "perplexity"], distances)] if distances else []),
         (["", "tokens/s", "latency", "peak memory", "on disk"], cost),
     ]
 
@@ -108,6 +116,12 @@ def _score(scores: Sequence[Score], measure: str, against: str) -> str:
         return f"{score.value:.1f}, {score.value - score.of_reference:+.1f}{interval}"
     interval = " [{:.1f}, {:.1f}]".format(*score.interval) if score.interval else ""
     return f"{score.value:.6f}" if measure == "worst cosine" else f"{score.value:.1f}{interval}"
+
+
+def _distances(quality: Quality) -> list[str]:
+    interval = " [{:.2g}, {:.2g}]".format(*quality.kl_interval) if quality.kl_interval else ""
+    perplexity = f"{quality.perplexity:.5g} ({quality.perplexity / quality.reference_perplexity - 1:+.1%})"
+    return [f"{quality.kl:.3g}{interval}", f"{quality.kl_p99:.3g}", f"{1 - quality.changed_tokens:.1%}", perplexity]
 
 
 def _costs(cost: Cost) -> list[str]:

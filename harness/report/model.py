@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from harness.compare.quality import Quality
 from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict
 from harness.support.errors import INCOMPLETE, HarnessError
 from harness.support.files import read_json, write_atomically
@@ -169,6 +170,7 @@ class CellResult(Record):
     not_examined: list[Unexamined] = []
     kl: float | None = None
     changed_tokens: float | None = None
+    quality: Quality | None = None
     hides_below: float | None = None
     whole_bytes: int = 0
     by_rank: list[RankResult] = []
@@ -215,7 +217,11 @@ class CellResult(Record):
     def explain(self) -> str:
         """The command that looks for this cell's cause."""
         explained, count = re.subn(r"^harness (run|check) ", "harness explain ", self.again.replace(" --static", ""))
-        return explained if count and self.verdict.is_fault else ""
+        return explained if count and self.is_broken else ""
+
+    @property
+    def is_broken(self) -> bool:
+        return self.verdict.is_fault and self.verdict is not Verdict.OVER_LIMIT
 
     @property
     def ran(self) -> bool:

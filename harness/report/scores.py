@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from harness.report.model import CellResult, Effect, Score
+from harness.support.intervals import bootstrap
 
 _Z = 1.96
-_RESAMPLES = 2000
 
 # Takes outputs and the texts to hold them to. Gives the corpus's score, and each text's score and weight.
 Measure = Callable[[Sequence[str], Sequence[str]], tuple[float, list[float], list[float]]]
@@ -22,13 +22,13 @@ def scores_of(cell: CellResult, task: str) -> list[Score]:
         return []
     name, measure = {"speech": ("WER", _wer), "encoder": ("accuracy", _accuracy)}.get(task, ("chrF", _chrf))
     value, each, weights = measure([row.output for row in rows], [row.reference_output or "" for row in rows])
-    interval = _interval(value, each, weights, most=math.inf if name == "WER" else 100)
+    interval = bootstrap(value, each, weights, most=math.inf if name == "WER" else 100)
     scores = [Score(measure=name, against="reference", value=value, interval=interval)]
     if rows := [row for row in rows if row.expected is not None]:
         wanted = [row.expected or "" for row in rows]
         value, each, weights = measure([row.output for row in rows], wanted)
         own, of_reference, _ = measure([row.reference_output or "" for row in rows], wanted)
-        interval = _interval(value - own, list(np.subtract(each, of_reference)), weights, least=-math.inf)
+        interval = bootstrap(value - own, list(np.subtract(each, of_reference)), weights, least=-math.inf)
         scores.append(Score(measure=name, against="expected", value=value, interval=interval, of_reference=own))
     return scores
 
@@ -39,19 +39,6 @@ def share_interval(effect: Effect) -> tuple[float, float]:
     centre = (effect.changed + _Z**2 / 2) / (count + _Z**2)
     half = _Z * math.sqrt(effect.changed * (1 - effect.changed / count) + _Z**2 / 4) / (count + _Z**2)
     return max(centre - half, 0), min(centre + half, 1)
-
-
-def _interval(
-    value: float, each: list[float], weights: list[float], *, least: float = 0, most: float = math.inf
-) -> tuple[float, float] | None:
-    """A bootstrap over the prompts, set around the corpus's score. Equal scores give it nothing to go by."""
-    if max(each) - min(each) < 1e-9:
-        return None
-    scores, shares, random = np.array(each), np.maximum(weights, 1), np.random.default_rng(0)
-    drawn = (random.integers(len(each), size=len(each)) for _ in range(_RESAMPLES))
-    means = np.array([np.average(scores[rows], weights=shares[rows]) for rows in drawn])
-    low, high = np.clip(value + np.quantile(means, [0.025, 0.975]) - np.average(scores, weights=shares), least, most)
-    return float(low), float(high)
 
 
 def _chrf(outputs: Sequence[str], texts: Sequence[str]) -> tuple[float, list[float], list[float]]:

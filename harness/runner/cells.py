@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from harness import registry
 from harness.artifact import Artifact
-from harness.case.schema import Limits
 from harness.cluster.task import Outcome, Task
 from harness.compare.expectation import Expectation, NoExpectation
-from harness.compare.judge import Judgement, OneRank, failed, judge
+from harness.compare.judge import Demands, Judgement, OneRank, failed, judge
+from harness.compare.quality import Quality
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict
 from harness.protocol import Unsupported
 from harness.report.model import CellResult, ProbeResult, RankResult, keep_trace
@@ -20,10 +20,12 @@ from harness.runner.environments import WITHOUT_TORCH, Libraries, with_torch
 from harness.runner.expectations import LoadedCell, expectation_of, routes_file
 from harness.runner.files import Examined, examine
 from harness.runner.options import Settings
+from harness.runner.passages import passages_file, quality_on_text
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
 from harness.runner.remarks import apply_known_faults
 from harness.runner.results import ResultMaker, add_measurements, add_outputs
+from harness.runner.rounded import NotMeasured
 from harness.runner.targets import Conversion, ConversionFailed, Target
 from harness.support import cache
 from harness.support.errors import HarnessError
@@ -171,6 +173,12 @@ class CaseRun:
             )
         searches = target.variant.engine.searches_beams and bool(golden.beams)
         self._routes[cell.variant] = await routes_file(self.prepared, files.inspection, searches=searches)
+        why_no_text = None
+        if self.case.text and not (self._whole or self._only):
+            try:
+                job = replace(job, passages=str(await passages_file(self.prepared)))
+            except NotMeasured as error:
+                why_no_text = error.reason
         task = self.task(replace(job, loading=self.loading(cell, artifact.path)), cell)
         # A cell that only writes to its log is not getting anywhere.
         async with self.pool.run(replace(task, counts_io=False)) as outcome:
@@ -180,7 +188,8 @@ class CaseRun:
                 result.by_rank = [RankResult(curve=ending.curve, log=ending.log) for ending in outcome.endings]
                 _audit_after_crash(result, files)
             else:
-                result = await self._judged(cell, artifact, outcome, files)
+                on_text = quality_on_text(outcome.folder / "0") if job.passages else why_no_text
+                result = await self._judged(cell, artifact, outcome, files, on_text)
         # A worker that died has not said what it imported, and an engine need not be a Python package.
         package = target.variant.engine.installation.package
         result.versions = {name: x for name, x in runtime.versions.items() if name == package} | outcome.versions
@@ -193,28 +202,39 @@ class CaseRun:
         artifact: Artifact,
         outcome: Outcome[Measured],
         files: Examined,
+        on_text: Quality | str | None,
     ) -> CellResult:
         prepared, inspection, measured = self.prepared, files.inspection, outcome.values[0]
         golden, loading = await prepared.recorded(), self.loading(cell, artifact.path)
         traces = [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(cell.ranks)]
         traces[0] = outputs.with_token_names(traces[0], prepared)
         traces[0].non_finite.update(inspection.non_finite)
+        if artifact.computes_as_the_reference:  # its backend cannot tell it from the reference's own checkpoint
+            cast = sorted({x.dtype for x in inspection.tensors if x.error and inspection.may_be_read_back})
+            traces[0] = replace(traces[0], loaded=replace(traces[0].loaded, stored=files.stored or cast))
         has_beams = bool(traces[0].probes.get("beam", ProbeRun()).outputs)
         loaded = LoadedCell(
             prepared, golden, artifact, inspection, loading, traces[0].loaded, measured.precisions, has_beams
         )
         expectation = self.expectations[cell] = await expectation_of(loaded)
-        judgement = await self._judge(cell, expectation, traces, files)
+        _, pooled = store.load(outcome.folder / "0" / "pooled.safetensors", version=1)
+        seen = await outputs.outputs_of(golden, traces[0], pooled, prepared)
+        limits = {} if self._whole else self.case.variants[cell.variant].limits.on_quality
+        judgement = await self._judge(cell, expectation, traces, files, Demands(limits, seen.measures, on_text))
 
         result = self.results.of(cell, judgement, device=measured.device)
         result.trace = keep_trace(outcome.folder / "0" / "trace.safetensors", self.settings.report_dir)
-        _, pooled = store.load(outcome.folder / "0" / "pooled.safetensors", version=1)
-        add_outputs(result, expectation, traces[0], await outputs.outputs_of(golden, traces[0], pooled, prepared))
+        add_outputs(result, expectation, traces[0], seen)
         add_measurements(result, outcome, traces)
         return result
 
     async def _judge(
-        self, cell: CellKey, expectation: Expectation | NoExpectation, traces: list[Trace], files: Examined
+        self,
+        cell: CellKey,
+        expectation: Expectation | NoExpectation,
+        traces: list[Trace],
+        files: Examined,
+        demands: Demands,
     ) -> Judgement:
         async def other(key: CellKey) -> CellResult | None:
             is_whole = key in self._tasks and not self.prepared.planned(key).layers
@@ -224,7 +244,6 @@ class CaseRun:
         if whole and whole.trace:
             one_rank = OneRank(load_trace(self.settings.report_dir / whole.trace), whole.findings)
         exact = await other(CellKey(cell.variant, "float32", 1)) if files.has_doubts else None
-        limits = Limits() if self._whole else self.case.variants[cell.variant].limits
         return judge(
             expectation,
             traces,
@@ -233,8 +252,7 @@ class CaseRun:
             one_rank=one_rank,
             # The first layers' output cannot clear the others of a doubt.
             exact_cell=[] if self._whole else exact.findings if exact else None,
-            max_kl=limits.mean_kl,
-            max_changed_tokens=limits.changed_tokens,
+            demands=demands,
         )
 
     def _check_call(self, target: Target, artifact: Artifact, golden: Golden) -> None:
@@ -255,7 +273,13 @@ class CaseRun:
         if not variant.engine.installation.package:
             return ""
         subject = [self.case.name, cell.id, variant.model_dump(mode="json"), stamp(artifact.files())]
-        inputs = [prepared.golden_digest, self.case.expected, self.settings.strict, self.settings.timeout]
+        inputs = [
+            prepared.golden_digest,
+            self.case.expected,
+            self.case.text,
+            self.settings.strict,
+            self.settings.timeout,
+        ]
         code = [cache.own_version(), target.environment(libraries).identity, libraries.for_running(variant).identity]
         return digest([subject, inputs, code, prepared.device, libraries.asked])
 

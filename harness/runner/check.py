@@ -7,6 +7,7 @@ from harness import registry
 from harness.case.case import Case, build_case
 from harness.cluster.pool import Pool
 from harness.engine import EngineOptions
+from harness.reference.checkpoint_files import weight_files
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import choose_device
 from harness.support.errors import HarnessError
@@ -14,13 +15,15 @@ from harness.support.errors import HarnessError
 
 def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     engine = registry.for_check(asked.engine, asked.converted)
-    return case_with(asked, {engine.usual.name or engine.name: variant_for_check(asked, pool, settings)})
+    is_a_checkpoint = engine.name == registry.REFERENCE and not asked.engine
+    name = "checkpoint" if is_a_checkpoint else engine.usual.name or engine.name
+    return case_with(asked, {name: variant_for_check(asked, pool, settings)})
 
 
 def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
     reference = Path(asked.reference)
-    swapped = asked.converted and any(asked.converted.glob("*.safetensors")) and not registry.owner_of(asked.converted)
-    if swapped and not any(reference.glob("*.safetensors")) and (owner := registry.owner_of(reference)):
+    swapped = asked.converted and registry.owner_of(asked.converted) is registry.find(registry.REFERENCE)
+    if swapped and not weight_files(reference) and (owner := registry.owner_of(reference)):
         raise HarnessError(f"{reference} is for {owner.title}. Name the original model first, and then its conversion.")
     engine = registry.for_check(asked.engine, asked.converted)
     if (sharded := (settings.ranks or len(pool.cluster.resources)) > 1) and asked.static:
@@ -35,11 +38,15 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
 def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
     inputs = {key: getattr(asked, key) for key in ("source_language", "target_language", "long_cap", "max_new_tokens")}
     inputs |= {"file": asked.prompts and str(asked.prompts), "audio": list(map(str, asked.audio))}
+    inputs["text"] = asked.text and str(asked.text)
+    if asked.static and (asked.limits or asked.text):
+        raise HarnessError("--static runs no model, so it measures no quality. Leave out --static.")
     reference = {key: getattr(asked, key) for key in ("revision", "tokenizer", "trust_remote_code")}
     return build_case(
         {
             "reference": reference | {"model": asked.reference},
             "inputs": {key: value for key, value in inputs.items() if value is not None},
+            "limits": asked.limits,
             "variants": variants,
         },
         name=Path(asked.reference).resolve().name,

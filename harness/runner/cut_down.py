@@ -62,7 +62,7 @@ async def cut_down(prepared: Prepared, variant: str, artifact: Artifact, layers:
 
 def of_the_first_layers(result: CellResult, seen: int, layers: int) -> CellResult:
     """Says what the cell saw. How far its output is from the reference's says nothing of the whole model."""
-    result.kl = result.changed_tokens = None
+    result.kl = result.changed_tokens = result.quality = None
     result.notes.append(f"The graph link saw layers 0 to {seen - 1} of {layers}, and the output layer.")
     why = "the whole model in float32 does not fit in memory"
     if result.ran:

@@ -15,7 +15,7 @@ _REFERENCE = (
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
 )
-_FOR_THE_REFERENCE = ("tokenizers", "sentencepiece", "accelerate", "peft")
+_FOR_THE_REFERENCE = ("tokenizers", "sentencepiece", "accelerate", "peft", "bitsandbytes", "compressed-tensors")
 
 
 def with_torch() -> tuple[str, ...]:

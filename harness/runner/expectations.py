@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.artifact import Artifact
 from harness.compare.expectation import Expectation, NoExpectation, expect, expect_by_types, noises_of
+from harness.compare.limit import HALF_STEP
 from harness.compare.verdict import Link
 from harness.install.environment import Environment
 from harness.protocol import Loaded
@@ -72,7 +73,11 @@ async def _expectation(cell: LoadedCell) -> Expectation | NoExpectation:
     inspection, stored = cell.inspection, [x for x in cell.rounded_types if stored_only(x) not in BUILT_IN_NOISES]
     if len(stored) < 2 and {*stored, cell.loaded.computed} & set(cell.precisions):
         return await _in_backends_precisions(cell, stored)
-    if inspection.read_back:
+    # A checkpoint in a float type needs no run of its own unless it is the reference's, cast.
+    is_cast = inspection.may_be_read_back and any(tensor.error for tensor in inspection.tensors)
+    if inspection.read_back and (
+        is_cast or cell.artifact.has_own_rounding or not cell.artifact.computes_as_the_reference
+    ):
         return await _with_weights_read_back(cell, *inspection.read_back)
     is_rounded = cell.rounded_types or not cell.computes_exactly
     if inspection.finding and cell.artifact.has_own_rounding and is_rounded:
@@ -128,6 +133,10 @@ async def _with_weights_read_back(
     if cell.computes_exactly:
         return expect(golden, stored, same_weights=run.effect, rounding=rounding)
 
+    if cell.artifact.computes_as_the_reference and cell.loaded.computed in HALF_STEP:
+        if not (half := await _effect(cell, cell.loaded.computed)):
+            return NoExpectation(golden, f"the golden has no noise for {cell.loaded.computed}")
+        return expect(golden, stored, half.noise, same_weights=run.effect, rounding=rounding)
     options: dict[str, Any] = cell.loading.options if cell.artifact.has_own_rounding else {}
     routes = str(run.path) if golden.routes else ""
     computing = replace(rounding, computing=True, routes=routes, options=options, saturates=cell.loaded.saturates)

@@ -22,6 +22,7 @@ from harness.runner.tokenizers import check_tokenizers
 from harness.support.errors import HarnessError
 from harness.trace.declared import Declared
 from harness.trace.trace import trace_of
+from harness.weights.calibrated import items_of_grids
 from harness.weights.unpaired import items_of
 
 
@@ -62,7 +63,7 @@ async def examine(prepared: Prepared, target: Target, artifact: Artifact, librar
             harmless(x.name, "a seeded model knows no words") if Link.TOKENIZER in x.probes[:1] else x for x in items
         ]
     if inspection.finding:
-        items += items_of(inspection.tensors)
+        items += [*items_of(inspection.tensors), *items_of_grids(inspection.tensors)]
     same_code = target.variant.backend == registry.REFERENCE
     items += [*of_tokenizers, *reference_items(golden.facts, declared, items, same_code=same_code)]
     contents = artifact.contents()

@@ -50,6 +50,7 @@ class Inspection:
 
 async def inspect(prepared: Prepared, artifact: Artifact, runtime: Environment) -> Inspection:
     key = f"inspect {type(artifact).__name__} {artifact.path} {runtime.identity}"
+    key += f" {prepared.golden_file.destination}" if artifact.is_held_to_activations else ""
     return await prepared.reference.once(key, lambda: _inspect(prepared, artifact, runtime))
 
 
@@ -85,8 +86,9 @@ async def _checksums(prepared: Prepared, golden: Golden) -> list[Weight]:
 
 async def _by_value(prepared: Prepared, artifact: Artifact, environment: Environment, model: str) -> Inspection:
     rounding = AsArtifact(artifact=artifact.address, stamp=stamp(artifact.files()))
-    path = cache.result("compared", model, rounding.stamp, environment.identity)
-    job = partial(CompareWeights, artifact=artifact.address)
+    inputs = prepared.golden_digest if artifact.is_held_to_activations else ""
+    path = cache.result("compared", model, rounding.stamp, environment.identity, inputs)
+    job = partial(CompareWeights, artifact=artifact.address, is_merged=prepared.reference.is_merged)
     await on_the_reference(prepared, job, "judging the weights", environment, path)
     tensors = [TensorComparison(**tensor) for tensor in read_json(path)]
     # A tensor that is all NaN resembles none of the reference's, and goes by the artifact's name for it.

@@ -14,6 +14,14 @@ from harness.support.spelling import nearest
 
 DEVICES = ("auto", "cpu", "cuda")
 DEFAULT_TIMEOUT = 600.0
+LIMIT_OPTIONS = {
+    "max_kl": "mean_kl",
+    "max_kl_p99": "kl_p99",
+    "max_changed_tokens": "changed_tokens",
+    "max_perplexity_ratio": "perplexity_ratio",
+    "max_changed_outputs": "changed_outputs",
+    "min_cosine": "min_cosine",
+}
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,20 @@ class CheckOptions(Options):
     long_cap: int | None = option(None, int, "The longest probe. Default: 1024.", "TOKENS")
     trust_remote_code: bool = option(False, bool, "Run code that comes with the model.")
     static: bool = option(False, bool, "Give only what the files show, and run no model.")
+    text: Path | None = option(None, Path, "Measure a decoder's KL and perplexity on this text.", "FILE")
+    max_kl: float | None = option(None, float, "Fail past this mean KL.", "NATS")
+    max_kl_p99: float | None = option(None, float, "Fail past this 99th percentile of KL.", "NATS")
+    max_changed_tokens: float | None = option(None, float, "Fail if more top tokens change: 0 to 1.", "SHARE")
+    max_perplexity_ratio: float | None = option(None, float, "Fail past this multiple of the reference's.", "RATIO")
+    max_changed_outputs: float | None = option(
+        None, float, "Fail if more texts, labels or rankings change: 0 to 1.", "SHARE"
+    )
+    min_cosine: float | None = option(None, float, "Fail if an embedding is farther from the reference's.", "COSINE")
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """By the keys of a case's `limits`."""
+        return {key: getattr(self, name) for name, key in LIMIT_OPTIONS.items() if getattr(self, name) is not None}
 
     def arguments(self) -> Iterator[str]:
         """The command line that gives these again."""
@@ -127,7 +149,8 @@ class CheckOptions(Options):
         if self.converted:
             yield str(self.converted)
         for name, _, how in self.declared():
-            for value in filter(None, getattr(self, name) if how.repeated else [getattr(self, name)]):
+            values = getattr(self, name) if how.repeated else [getattr(self, name)]
+            for value in (x for x in values if x is not None and x is not False):
                 yield flag_of(name)
                 if how.parse is not bool:
                     yield str(value)

@@ -33,6 +33,12 @@ class Outputs:
     worst_cosine: float | None = None
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def measures(self) -> dict[str, float]:
+        """By the keys of a case's `limits`."""
+        changed = {"changed_outputs": self.effect.changed / self.effect.of} if self.effect and self.effect.of else {}
+        return changed | ({} if self.worst_cosine is None else {"min_cosine": self.worst_cosine})
+
 
 def with_token_names(trace: Trace, prepared: Prepared) -> Trace:
     """Where the backend gives no vocabulary, the reference's names its tokens."""

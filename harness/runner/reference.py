@@ -20,6 +20,7 @@ from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import digest, read_json, write_json
 from harness.trace.declared import Declared
+from harness.weights.schemes import known_scheme
 from harness.wire import jobs
 from harness.wire.messages import Failure, FailureKind, Job
 from harness.wire.shape import Shape
@@ -43,6 +44,7 @@ class Reference:
         self.pool, self.settings = pool, settings
         self.path: Path | None = None  # once its config and tokenizer are here
         self.assembled = False  # from several sources, so that `path` is all that names it
+        self.is_merged = False  # from an adapter and its base
         self._begun: dict[str, asyncio.Future[Any]] = {}
 
     @property
@@ -206,7 +208,7 @@ class Reference:
                     )
                 self.raise_for(outcome.failure, "fetch")
                 found = outcome.values[0]
-            self.path, self.assembled = Path(found.path), found.assembled
+            self.path, self.assembled, self.is_merged = Path(found.path), found.assembled, found.is_merged
             if not self.seeded:
                 self.revision, self.fingerprint = found.revision, found.fingerprint
 
@@ -215,7 +217,7 @@ class Reference:
     async def _check_quantizer(self) -> None:
         """Refuses a quantized checkpoint whose package is not installed, before it is downloaded."""
         await self._fetch(weights=False)
-        if quantization := (await self.config()).get("quantization_config"):
+        if (quantization := (config := await self.config()).get("quantization_config")) and not known_scheme(config):
             async with self.pool.run(self.task(jobs.CheckQuantizer(config=quantization), "describing")) as outcome:
                 self.raise_for(outcome.failure, "describe")
 

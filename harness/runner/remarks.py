@@ -37,7 +37,7 @@ def apply_known_faults(result: CellResult, faults: Sequence[KnownFault], fresh: 
         result.where = f"{result.where} {hint}".lstrip()
     if not declared or result.verdict is Verdict.SKIP:
         return
-    fault = next((fault for fault in declared if Verdict(fault.verdict) is result.verdict), None)
+    fault = next((fault for fault in declared if result.verdict.is_declared_by(Verdict(fault.verdict))), None)
     too_coarse = (result.hides_below or 0) > SUBTLE_FAULT and not any(fault.dtypes for fault in declared)
     declarations = [Declaration(Verdict(x.verdict), x.probes) for x in declared]
     if fault and (other := unexcused(result.findings, declarations, fresh)):

@@ -68,6 +68,7 @@ class ResultMaker:
             probes=[ProbeResult.of(finding) for finding in judgement.findings],
             kl=judgement.quality.kl if judgement.quality else None,
             changed_tokens=judgement.quality.changed_tokens if judgement.quality else None,
+            quality=judgement.quality,
             hides_below=judgement.hides_below,
             checked=_by_reason(judgement.items, Standing.CHECKED),
             harmless=_by_reason(judgement.items, Standing.HARMLESS, Standing.NOTED),

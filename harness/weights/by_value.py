@@ -14,7 +14,9 @@ import numpy as np
 
 from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats
+from harness.weights.calibrated import SeenInputs, compare_on_grid
 from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.grids import GridType
 from harness.weights.judge import RESHAPED
 from harness.weights.layouts import Piece
 from harness.weights.measures import compare_by_value
@@ -49,23 +51,31 @@ class PairedSource(WeightSource):
         read = {name: copies[0] for name, copies in self._copies.items() if copies and name not in self._guessed}
         return stand_ins | {name: copy.placement.read_back(self._reference[name]) for name, copy in read.items()}
 
-    def comparisons(self, share_done: Callable[[float], None] = lambda _: None) -> Iterator[TensorComparison]:
+    def comparisons(
+        self, share_done: Callable[[float], None] = lambda _: None, seen: Mapping[str, SeenInputs] | None = None
+    ) -> Iterator[TensorComparison]:
         misplaced = self._unlike_other_layers()
         for wanted in by_share_done(self._reference.values(), share_done):
             for placement in (copy.placement for copy in self._copies[wanted.name]):
-                for compared in (self._compared(wanted, piece) for piece in placement.pieces):
+                for compared in (
+                    self._compared(wanted, piece, (seen or {}).get(wanted.name)) for piece in placement.pieces
+                ):
                     yield replace(
                         compared, misplaced_as=misplaced.get(wanted.name, ""), rearranged=placement.rearranged
                     )
         yield from self._unpaired
 
-    def _compared(self, wanted: Tensor, piece: Piece) -> TensorComparison:
+    def _compared(self, wanted: Tensor, piece: Piece, seen: SeenInputs | None) -> TensorComparison:
         """Rows go by their numbers in the reference."""
 
         def name_part(rows: list[int]) -> str:
             return part_name(wanted, np.unique(piece.rows[rows]).tolist(), self._config)
 
-        compared = compare_by_value(wanted.name, *piece.compared(wanted), name_part)
+        stored, expected = piece.compared(wanted)
+        if isinstance(stored.type, GridType):
+            compared = compare_on_grid(wanted.name, stored, expected, None if piece.lines else seen, name_part)
+        else:
+            compared = compare_by_value(wanted.name, stored, expected, name_part)
         worst, first = piece.rows[[compared.worst_row, compared.first_changed_row], 0].tolist()
         return replace(compared, worst_row=worst, first_changed_row=first, guessed=wanted.name in self._guessed)
 

@@ -41,6 +41,16 @@ class TensorComparison:
     part: str = ""
     part_rows: int = 0
     part_slope: float | None = None
+    fault: str = ""  # one that was named as it was measured. It goes on from the tensor's name.
+    # Of a matrix on a grid: the error of its output as a share of that output, and the same for plain rounding.
+    output_error: float = 0
+    plain_output_error: float = 0
+    on_real_inputs: bool = False  # and not on white ones
+    worst_moved_row: tuple[int, float] = (0, 0)  # and its error, by the lesser of its weights' and its output's
+    has_a_rounded_column: bool = False
+    moves: str = ""  # a `Moves`
+    smoothed: bool = False  # scales were moved into it from another layer, or out of it
+    has_an_input_scale: bool = False
     guessed: bool = False  # the stored tensor is only the nearest one, and the graph link will not use its values
     rearranged: bool = False  # the order of its values was learned from them
     misplaced_as: str = ""  # the artifact's name for the wrong place that it stands in

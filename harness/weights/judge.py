@@ -33,7 +33,9 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
 
     def is_wrong(tensor: TensorComparison) -> bool:
         changed = is_redone(tensor) and bool(tensor.changed_rows)
-        return changed or _is_beyond_rounding(tensor) or (patterned and tensor.spectrum > SPECTRUM)
+        return (
+            changed or bool(tensor.fault) or _is_beyond_rounding(tensor) or (patterned and tensor.spectrum > SPECTRUM)
+        )
 
     wrong, names = list(filter(is_wrong, found)), {x.name for x in found}
     problems = [
@@ -42,12 +44,12 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
         *(f"{x.name} is missing, or has other values" for x in tensors if x.unpaired == Unpaired.MISSING),
     ]
     if not problems:
-        bounded = {x.name for x in found if not is_redone(x) and not x.on_its_grid}
+        bounded = {x.name for x in found if not is_redone(x) and not x.on_its_grid and x.moves != "not"}
         reason = f"{counted(len(names - bounded), 'tensor')} as their types round the reference's"
         reason += f", and {len(bounded)} within their types' bounds" if bounded else ""
         return Finding("weights", Verdict.PASS, reason, link=Link.WEIGHTS)
 
-    if retrained := _retrained(wrong):
+    if retrained := _retrained([x for x in wrong if x.unrounded_rows or not x.fault]):
         reason = (
             f"this is another checkpoint of this model: {len(retrained)} of {len(names)} tensors differ by more than "
             f"rounding can explain. {_likely_cause(wrong)}"
@@ -112,6 +114,8 @@ def _likely_cause(wrong: Sequence[TensorComparison]) -> str:
 
 
 def _how_it_differs(tensor: TensorComparison) -> str:
+    if tensor.fault and not _is_scaled(tensor):
+        return f"{tensor.name} {tensor.fault}"
     is_an_expert = tensor.part.startswith("expert")
     if (row := _wrong_row(tensor)) is not None and not is_an_expert:
         return f"{tensor.name} has one wrong {'row' if tensor.width else 'value'}, number {row}"

@@ -102,7 +102,9 @@ class Pairing:
         factors = self._artifact.factors(wanted, self._config)
         for tensor in stored:
             if not wanted.width and tensor.size == wanted.size:
-                yield from (in_place(tensor.as_vector(), transform) for transform in (None, PLUS_ONE, DECAY))
+                yield from (in_place(tensor.as_vector(), transform) for transform in (None, PLUS_ONE))
+                if (tensor.read(slice(0, 1)) < 0).all():  # or its logarithms would be no numbers
+                    yield in_place(tensor.as_vector(), DECAY)
             elif wanted.shape == (1, *tensor.shape):
                 yield in_place(tensor.as_row())
             elif tensor.shape == wanted.shape and factors is not None:
@@ -147,9 +149,10 @@ def _nearest(wanted: Tensor, placements: Iterable[Placement]) -> list[Copy]:
     expected, ranked = _sample(wanted), []
     norm = float(np.linalg.norm(expected))
     for placement in placements:
-        values = np.nan_to_num(_sample(placement.read_back(wanted)), posinf=0, neginf=0)
+        sample = _sample(placement.read_back(wanted))
+        values = np.nan_to_num(sample, posinf=0, neginf=0)
         distance = float(np.linalg.norm(values - expected))
-        if distance == 0 or np.vdot(values, expected) > _ALIKE * np.linalg.norm(values) * norm:
+        if np.array_equal(sample, expected) or np.vdot(values, expected) > _ALIKE * np.linalg.norm(values) * norm:
             copy = Copy(placement, distance / (norm or 1), _are_alike(values, expected))
             ranked.append(((placement.stored.is_lookup != wanted.is_lookup, distance), copy))
     ranked.sort(key=lambda pair: pair[0])

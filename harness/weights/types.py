@@ -29,6 +29,7 @@ class TensorType:
     has_white_error = False  # its quantizer's error has no pattern, once rows and columns are scaled
     # What the engine's kernels do to whatever is multiplied by a tensor of this type.
     round_inputs: Round | None = None
+    round_outputs: Round | None = None  # and to the product
     integer_product: Callable[[Floats], IntegerProduct] | None = None
 
     def rounded(self, rows: Floats) -> Floats:

@@ -36,6 +36,7 @@ class Fetched:
     revision: str | None
     fingerprint: dict[str, str]
     assembled: bool = False  # from several sources, in the cache
+    is_merged: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +171,14 @@ class RunRounded(Job[None]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecordPassages(Job[None]):
+    module = "passages"
+    path: str
+    golden: str
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class FindHead(Job[None]):
     module = "head"
     path: str
@@ -197,6 +206,7 @@ class CompareWeights(Job[list[dict[str, Any]]]):
     path: str
     golden: str
     artifact: Address
+    is_merged: bool = False  # the reference is, from an adapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,6 +244,7 @@ class RunProbes(Job[Measured]):
     loading: Loading
     only: tuple[str, ...] = ()  # by default, every probe
     saves_time: bool = False  # it leaves out the requests that cost most and show least
+    passages: str = ""  # the file with the reference's run over the case's text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,11 @@ class Shape:
         return self.parameters >= LARGE
 
     @property
+    def largest_linear(self) -> int:
+        """The values of the largest matrix in a layer. A quantized checkpoint's is dequantized whole."""
+        return self.width * max(self.ffn, self.width)
+
+    @property
     def logits_bytes(self) -> int:
         return 4 * min(MOST_LOGITS, _LONGEST_BATCH * self.vocabulary)
 

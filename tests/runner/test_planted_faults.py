@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.helpers import probes, verdicts
-from tests.models import BERT, GPT2, LLAMA, T5
+from tests.models import GPT2, LLAMA, T5
 from tests.planted.catalogue import FAULTS, planted_case
 from tests.planted.checkpoints import tensor_in
 
@@ -73,19 +73,6 @@ def test_one_probes_exception_does_not_stop_the_others(run):
 def test_a_silent_fallback_is_a_skip(run):
     report = run(LLAMA, {"x": {"backend": "tests.planted.engines:FallsBackSilently", "dtypes": "bfloat16"}})
     assert report.cells[0].reason == "asked for bfloat16, the backend computes in float32"
-    assert (report.cells[0].verdict, report.exit_status) == ("skip", 3)
-
-
-@pytest.mark.parametrize("limits", [{"mean_kl": 1e-6}, {"changed_tokens": 0.001}])
-def test_a_cases_quality_limit_fails_a_faithful_cell(run, limits):
-    report = run(LLAMA, {"x": CT2 | {"dtypes": ["float32", "int8"], "limits": limits}})
-    assert verdicts(report) == {"x-float32-1": "pass", "x-int8-1": "drift"}
-    assert "the case allows" in report.cells[1].reason
-    assert report.cells[1].link == "precision"
-
-
-def test_a_quality_limit_that_cannot_be_measured_is_no_pass(run):
-    report = run(BERT, {"x": CT2 | {"limits": {"mean_kl": 1}}})
     assert (report.cells[0].verdict, report.exit_status) == ("skip", 3)
 
 

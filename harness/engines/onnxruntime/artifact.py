@@ -11,16 +11,21 @@ from harness.artifact import Artifact, TokenizerSource
 from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
 from harness.engines.onnxruntime import genai
 from harness.engines.onnxruntime.graphs import (
+    BLOCKS,
     DYNAMIC_INT8,
     FLOAT16,
     FLOAT32,
+    STATIC_INT8,
     Graph,
+    attributes,
     initializers,
+    nodes,
     read_graph,
     subgraphs,
     tables,
 )
 from harness.engines.onnxruntime.layout import layout_of
+from harness.engines.onnxruntime.quantized import INT8_PRODUCTS, StaticAttention, rounds_attention
 from harness.engines.onnxruntime.weights import OnnxWeights
 from harness.inventory.side_files import KNOWN, side_files
 from harness.protocol import Loaded
@@ -41,6 +46,7 @@ class Export(Artifact):
     def __init__(self, path: Path) -> None:
         self.path, self.layout = path, layout_of(path)
         self._task, self._schemes = self._find_task(), {graph.scheme for graph in self.graphs}
+        self.is_held_to_activations = BLOCKS in self._schemes
         self._vocabulary = self._read_vocabulary()
 
     @property
@@ -51,7 +57,7 @@ class Export(Artifact):
     @property
     def runs_exactly(self) -> bool:
         """A float16 graph has its constants rounded too, such as a norm's epsilon, so widening it would not do."""
-        return self._schemes <= {FLOAT32, DYNAMIC_INT8}
+        return all(graph.can_be_simulated and not graph.has_float16 for graph in self.graphs)
 
     def files(self) -> list[Path]:
         return [
@@ -68,6 +74,16 @@ class Export(Artifact):
             for key in (entry.key for entry in graph.model.metadata_props):
                 name = f"{graph.path.name}: {key}"
                 yield harmless(name, "it only describes the model") if key.startswith(_OF_TOOLS) else not_examined(name)
+            if graph.scheme == STATIC_INT8:
+                name, has_branches = (
+                    f"the activation scales of {graph.path.name}",
+                    len(list(subgraphs(graph.model.graph))) > 1,
+                )
+                yield (
+                    not_examined(name, "those inside an If cannot be seen")
+                    if has_branches
+                    else checked(name, "activations")
+                )
             if graph.scheme == FLOAT16:
                 name, has_branches = f"the range of {graph.path.name}", len(list(subgraphs(graph.model.graph))) > 1
                 yield (
@@ -100,7 +116,8 @@ class Export(Artifact):
         return checked(name, "batched") if is_run or is_encoded else not_examined(name)
 
     def dtypes(self, device: str) -> list[str]:
-        production = "int8" if self._schemes - {FLOAT32, FLOAT16} else FLOAT16 if FLOAT16 in self._schemes else FLOAT32
+        in_int8 = self._schemes - {FLOAT32, FLOAT16, BLOCKS} or INT8_PRODUCTS in self._of_blocks("accuracy_level")
+        production = "int8" if in_int8 else FLOAT16 if self._has_float16 else FLOAT32
         return list(dict.fromkeys([FLOAT32, production])) if self.runs_exactly else [production]
 
     def contents(self) -> Loaded:
@@ -112,9 +129,10 @@ class Export(Artifact):
         if self.layout.encoder:
             special["start"] = declared.get("decoder_start_token_id")
         size = sum(file.stat().st_size for graph in self.graphs for file in graph.files)
+        stored = {"int8" if scheme in (DYNAMIC_INT8, STATIC_INT8) else scheme for scheme in self._schemes}
         return Loaded(
             computed="",
-            stored=sorted("int8" if scheme == DYNAMIC_INT8 else scheme for scheme in self._schemes),
+            stored=sorted(stored - {BLOCKS} | {f"int{bits}" for bits in self._of_blocks("bits")}),
             rank_bytes=size,
             whole_bytes=size,
             vocabulary=self._vocabulary,
@@ -128,7 +146,15 @@ class Export(Artifact):
         return OnnxWeights(self.layout)
 
     def kernels(self, options: Mapping[str, Any]) -> Kernels:
-        return Kernels(in_float16=FLOAT16 in self._schemes)
+        return StaticAttention() if any(map(rounds_attention, self.graphs)) else Kernels(in_float16=self._has_float16)
+
+    @property
+    def _has_float16(self) -> bool:
+        return any(graph.has_float16 for graph in self.graphs)
+
+    def _of_blocks(self, attribute: str) -> set[int]:
+        products = (attributes(x) for graph in self.graphs for x in nodes(graph.model) if x.op_type == "MatMulNBits")
+        return {given[attribute] for given in products if attribute in given}
 
     def other_model(self, facts: Facts) -> str:
         if (self._task, facts.task) == ("decoder", "encoder"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +10,11 @@ import onnxruntime
 
 from harness.engines import stepping
 from harness.engines.onnxruntime.artifact import STATES, Export
-from harness.engines.onnxruntime.graphs import can_saturate
-from harness.engines.onnxruntime.session import CUDA
+from harness.engines.onnxruntime.graphs import STATIC_INT8, can_saturate
+from harness.engines.onnxruntime.overflow import OverflowWatch
+from harness.engines.onnxruntime.ranges import RangeWatch
+from harness.engines.onnxruntime.rewriting import PRODUCTS, sites_of
+from harness.engines.onnxruntime.session import CUDA, Changes
 from harness.engines.onnxruntime.tasks import TASKS
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
 from harness.trace.sketch import Floats
@@ -67,18 +70,34 @@ class OnnxRuntime:
         return self._task.head(requests)
 
     @contextlib.contextmanager
-    def unoptimized(self, *, watched: bool = False) -> Iterator[None]:
+    def unoptimized(self, changes: Changes | None = None) -> Iterator[None]:
         optimized, layout = self._task, replace(self._export.layout, with_past=None)
-        self._task = TASKS[self._load.task](layout, self._load, "none", watched=watched)
+        self._task = TASKS[self._load.task](layout, self._load, "none", changes)
         try:
             yield
         finally:
             self._task = optimized
 
+    def watching_overflow(self) -> contextlib.AbstractContextManager[list[str]]:
+        return self._watching(OverflowWatch)
+
+    def watching_ranges(self) -> contextlib.AbstractContextManager[list[str]]:
+        return self._watching(RangeWatch)
+
+    def rounded_operators(self) -> list[str]:
+        """Those whose activations have a stored scale, with the matrix products first."""
+        operators = {
+            site.operator for graph in self._export.graphs if graph.scheme == STATIC_INT8 for site in sites_of(graph)
+        }
+        return [PRODUCTS, *sorted(operators - {PRODUCTS})] if operators else []
+
+    def rounding_only(self, operators: Collection[str]) -> contextlib.AbstractContextManager[None]:
+        return self.unoptimized(Changes(rounded=operators))
+
     @contextlib.contextmanager
-    def watching_overflow(self) -> Iterator[list[str]]:
+    def _watching(self, watch: type[OverflowWatch | RangeWatch]) -> Iterator[list[str]]:
         found: list[str] = []
-        with self.unoptimized(watched=True):
+        with self.unoptimized(Changes(watch=watch)):
             yield found
             found += [
                 x for each in (self._task.encoder, self._task.main) if each and each.watch for x in each.watch.found

@@ -1,6 +1,5 @@
 """Reads an ONNX graph: its weights, and the scheme by which it was quantized."""
 
-import copy
 import math
 import os
 from collections.abc import Iterator
@@ -17,13 +16,14 @@ from harness.support.errors import HarnessError
 from harness.support.files import read_table, refuse_impostor, stamp
 
 FLOAT32, FLOAT16, DYNAMIC_INT8 = "float32", "float16", "dynamic int8"
+STATIC_INT8, BLOCKS = "static int8", "blocks"
 QUANTIZED = "_quantized"  # ONNX Runtime's quantizer names X's parts X_quantized, X_scale and X_zero_point
 _SMALLEST_TABLE = 128  # the long probe reads this far into any table
 _OTHER_SCHEMES = {
-    "QuantizeLinear": "static quantization",
-    "MatMulNBits": "block quantization (MatMulNBits)",
+    "QMoE": "quantized experts",
+    **dict.fromkeys(("QLinearMatMul", "QLinearAdd", "QLinearMul", "QGemm"), "static int8 as operators of their own"),
     "MatMulBnb4": "bitsandbytes' 4 bits",
-    "GatherBlockQuantized": "block quantization",
+    "GatherBlockQuantized": "embeddings in blocks",
     **dict.fromkeys(
         ("QAttention", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "ConvInteger"), "fused int8 operators"
     ),
@@ -38,7 +38,13 @@ class Graph:
 
     @property
     def can_be_simulated(self) -> bool:
-        return self.scheme in (FLOAT32, FLOAT16, DYNAMIC_INT8)
+        return self.scheme in (FLOAT32, FLOAT16, DYNAMIC_INT8, STATIC_INT8, BLOCKS)
+
+    @property
+    def has_float16(self) -> bool:
+        return any(
+            x.data_type == onnx.TensorProto.FLOAT16 and len(x.dims) > 1 for x in initializers(self.model).values()
+        )
 
     @property
     def inputs(self) -> list[str]:
@@ -86,6 +92,10 @@ def nodes(model: Any) -> list[Any]:
     return [node for graph in subgraphs(model.graph) for node in graph.node]
 
 
+def attributes(node: Any) -> dict[str, Any]:
+    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
 def initializers(model: Any) -> dict[str, Any]:
     return {tensor.name: tensor for graph in subgraphs(model.graph) for tensor in graph.initializer}
 
@@ -93,7 +103,8 @@ def initializers(model: Any) -> dict[str, Any]:
 def tables(graph: Graph) -> Iterator[tuple[str, NDArray[Any]]]:
     """The large constants that are no weights: those in nodes, and whole numbers."""
     whole = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
-    found = {name: tensor for name, tensor in initializers(graph.model).items() if tensor.data_type in whole}
+    weights = {name for x in nodes(graph.model) if x.op_type in ("DequantizeLinear", "MatMulNBits") for name in x.input}
+    found = {name: x for name, x in initializers(graph.model).items() if x.data_type in whole and name not in weights}
     found |= {x.output[0]: x.attribute[0].t for x in nodes(graph.model) if x.op_type == "Constant"}
     return ((name, graph.array(tensor)) for name, tensor in found.items() if math.prod(tensor.dims) > _SMALLEST_TABLE)
 
@@ -152,6 +163,18 @@ def _scheme(model: Any) -> str:
     integers += [name for name, x in tensors.items() if len(x.dims) > 1 and x.data_type in eight_bits]
     if unusual := sorted(types - {"FLOAT", "FLOAT16", "INT8", "UINT8", "INT32", "INT64", "BOOL"}):
         return f"{unusual[0].lower()} weights"
+    operators = {node.op_type for node in every}
+    if "MatMulNBits" in operators:
+        is_mixed = operators & {"QuantizeLinear", "MatMulInteger"}
+        return "blocks beside int8" if is_mixed else BLOCKS
+    if "QuantizeLinear" in operators:
+        narrow = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+        rounding = [x for x in every if x.op_type == "QuantizeLinear"]
+        is_int8 = all(
+            x.input[0] not in tensors and x.input[-1] in tensors and tensors[x.input[-1]].data_type in narrow
+            for x in rounding
+        )
+        return STATIC_INT8 if is_int8 and "FLOAT16" not in types else "static quantization to another type than int8"
     if not integers:
         return FLOAT16 if "FLOAT16" in types else FLOAT32
     if "FLOAT16" in types:
@@ -164,35 +187,10 @@ def _external(tensor: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def without_rounded_activations(graph: Graph) -> Any:
-    """A dynamic int8 graph that multiplies in float32, on the same stored weights and scales."""
-    model = copy.deepcopy(graph.model)
-    for each in list(subgraphs(model.graph))[::-1]:  # the innermost first, as writing a node copies its branches
-        rewritten = [new for node in each.node for new in _in_float32(node)]
-        del each.node[:], each.value_info[:]
-        each.node.extend(rewritten)
-    return model
-
-
-def _in_float32(node: Any) -> Iterator[Any]:
-    make, real = onnx.helper.make_node, onnx.TensorProto.FLOAT
-    if node.op_type == "DynamicQuantizeLinear":
-        values, scale, _ = node.output
-        yield make("Identity", node.input, [values])
-        yield make("Constant", [], [scale], value=onnx.numpy_helper.from_array(np.array(1, np.float32)))
-    elif node.op_type == "MatMulInteger":
-        weight, result = f"{node.output[0]}/weight", node.output[0]
-        yield make("Cast", [node.input[1]], [weight], to=real)
-        if len(node.input) > 3 and node.input[3]:
-            yield make("Cast", [node.input[3]], [f"{result}/zero"], to=real)
-            yield make("Sub", [weight, f"{result}/zero"], [weight := f"{result}/centred"])
-        yield make("MatMul", [node.input[0], weight], [result])
-    else:
-        yield node
-
-
 def can_saturate(graph: Graph) -> bool:
     """Signed weights of more than 7 bits, times unsigned activations, overflow a 16-bit sum of two products."""
     tensors = initializers(graph.model)
     multiplied = (tensors.get(node.input[1]) for node in nodes(graph.model) if node.op_type == "MatMulInteger")
+    if graph.scheme == STATIC_INT8:
+        multiplied = (tensor for tensor in tensors.values() if len(tensor.dims) == 2)
     return any(x and x.data_type == onnx.TensorProto.INT8 and graph.array(x).max() > 64 for x in multiplied)

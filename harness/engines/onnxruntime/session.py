@@ -1,7 +1,8 @@
 """One graph in ONNX Runtime, on the provider that was asked for."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from harness.engines.onnxruntime.graphs import DYNAMIC_INT8, read_graph, with_data_resolved, without_rounded_activations
+from harness.engines.onnxruntime.graphs import FLOAT32, read_graph, with_data_resolved
 from harness.engines.onnxruntime.overflow import OverflowWatch
+from harness.engines.onnxruntime.ranges import RangeWatch
+from harness.engines.onnxruntime.rewriting import without_rounded_activations
 from harness.protocol import Load, Unsupported
 from harness.support.errors import HarnessError
 
@@ -22,8 +25,16 @@ _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_E
 _TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 
 
+@dataclass(frozen=True)
+class Changes:
+    """To a graph, for one probe."""
+
+    watch: type[OverflowWatch | RangeWatch] | None = None
+    rounded: Collection[str] | None = None  # the only operators whose activations are still rounded
+
+
 class GraphSession:
-    def __init__(self, path: Path, load: Load, optimization: str, *, watched: bool = False) -> None:
+    def __init__(self, path: Path, load: Load, optimization: str, *, changes: Changes | None = None) -> None:
         graph, options = read_graph(path), onnxruntime.SessionOptions()
         options.intra_op_num_threads = load.options.get("threads", load.threads)
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{_LEVELS[optimization]}")
@@ -33,13 +44,18 @@ class GraphSession:
             "session.record_ep_graph_assignment_info": "1",
         }
         model: str | bytes = str(path)
-        self.watch = OverflowWatch(graph) if watched else None
-        is_widened, disabled = load.dtype == "float32" and graph.scheme == DYNAMIC_INT8, []
+        self.watch = changes.watch(graph) if changes and changes.watch else None
+        kept = changes.rounded if changes else None
+        is_widened, disabled = kept is not None or (load.dtype == "float32" and graph.scheme != FLOAT32), []
+        if is_widened:
+            entries["session.disable_quant_qdq"] = (
+                "1"  # or it would multiply dequantized weights by rounded activations
+            )
         if is_widened and not load.options.get("fold_constants", True):
             # In the file's order, each weight is widened just before its product, and let go after it.
             options.execution_order, disabled = onnxruntime.ExecutionOrder.PRIORITY_BASED, ["ConstantFolding"]
         if self.watch or is_widened or any(file.is_symlink() for file in graph.files[1:]):
-            changed = without_rounded_activations(graph) if is_widened else copy.deepcopy(graph.model)
+            changed = without_rounded_activations(graph, kept or ()) if is_widened else copy.deepcopy(graph.model)
             model, folder = with_data_resolved(graph, self.watch.model if self.watch else changed)
             entries["session.model_external_initializers_file_folder_path"] = str(folder)
         for key, value in (entries | load.options.get("session", {})).items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.engines.onnxruntime.artifact import HEADS, STATES
 from harness.engines.onnxruntime.layout import Layout
-from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, GraphSession
+from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, Changes, GraphSession
 from harness.engines.stepping import Step
 from harness.probes.batches import padded
 from harness.probes.client import NO_HEAD, Inapplicable, Misshapen
@@ -17,8 +17,8 @@ from harness.trace.sketch import Floats
 
 
 class OnnxTask:
-    def __init__(self, layout: Layout, load: Load, optimization: str, *, watched: bool = False) -> None:
-        session = partial(GraphSession, load=load, optimization=optimization, watched=watched)
+    def __init__(self, layout: Layout, load: Load, optimization: str, changes: Changes | None = None) -> None:
+        session = partial(GraphSession, load=load, optimization=optimization, changes=changes)
         self._load, self.main = load, session(layout.main)
         config = layout.beside("config.json")
         self._padding = (read_table(config) if config else {}).get("pad_token_id") or 0

@@ -1,34 +1,130 @@
-"""A Hugging Face folder other than the reference's."""
+"""A Hugging Face folder other than the reference's: merged, saved again, cast or quantized."""
 
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from harness.artifact import Artifact, TokenizerSource
-from harness.compare.inventory import SETTINGS, Item, checked, not_examined
+from harness.compare.inventory import SETTINGS, Item, checked, harmless, not_examined, noted, wrong
+from harness.inventory import settings
 from harness.inventory.side_files import side_files
+from harness.protocol import Loaded, Unsupported
+from harness.reference.checkpoint_files import weight_files
+from harness.support.files import read_table
 from harness.trace.declared import Declared
-from harness.weights.finite import stored_in
+from harness.trace.golden import Facts
+from harness.weights.by_name import NamedSource
+from harness.weights.comparison import TensorComparison
+from harness.weights.finite import non_finite_in_safetensors
+from harness.weights.schemes import RECIPE, Scheme, scheme_in
+from harness.weights.source import Tensor
 
-_WEIGHTS = (".safetensors", ".bin", ".index.json")
+STREAM = "stream"  # the option of `load` that leaves the matrices in their files
+_RECORDS = (RECIPE, "quant_log.csv", "training_args.bin", "trainer_state.json")
+_SECOND_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+_NO_KERNELS = "The weights were dequantized and run in transformers, so this says nothing of a GPU's kernels for {}"
+
+
+class CheckpointWeights(NamedSource):
+    """Reading them takes transformers, so it is done in a worker."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return pkgutil.resolve_name("harness.engines.transformers.weights:LoadedWeights")(self._folder)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return dict(self._loaded.tensors)
+
+    def parts(self, name: str) -> Sequence[Tensor]:
+        return list(self._loaded.parts(name))
+
+    def remarks(self) -> Iterator[TensorComparison]:
+        yield from self._loaded.remarks()
 
 
 class Checkpoint(Artifact):
+    computes_as_the_reference = True
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._unknown = path, ""
+        self.scheme: Scheme | None = None
+        try:
+            self.scheme = scheme_in(path) if (path / "config.json").is_file() else None
+        except Unsupported as error:
+            self._unknown = str(error)
+        self.has_own_rounding = self.is_held_to_activations = bool(self.scheme)
+
+    def dtypes(self, device: str) -> list[str]:
+        return ["float32", "int8"] if self.scheme and self.scheme.rounds_inputs else ["float32"]
+
+    def contents(self) -> Loaded | None:
+        return Loaded(computed="", stored=[self.scheme.name]) if self.scheme else None
+
     def tokenizers(self) -> list[TokenizerSource]:
         return [TokenizerSource(path=self.path)]
 
+    def weights(self) -> CheckpointWeights:
+        if self._unknown:
+            raise Unsupported(self._unknown)
+        return CheckpointWeights(self.path)
+
+    def non_finite(self) -> dict[str, int]:
+        return non_finite_in_safetensors(self.path)
+
+    def other_model(self, facts: Facts) -> str:
+        config = Declared(written=read_table(file) if (file := self.path / "config.json").is_file() else {})
+        widths = config.values(*settings.WIDTH, "embedding_size", "word_embed_proj_dim")
+        is_another = widths and facts.embedding_width not in widths
+        return f"its width is {widths[0]}, and the reference's is {facts.embedding_width}" if is_another else ""
+
     def items(self, reference: Declared, originals: Path | None) -> Iterator[Item]:
-        yield from side_files([x for x in self.files() if not x.name.endswith(_WEIGHTS)], reference, originals)
-        own, expected = _tensors(self.path), _tensors(originals) if originals else {}
-        if not own or not expected:
-            yield not_examined("the weights", "they are compared only as safetensors files, beside the reference's")
-        for name in own | expected if own and expected else ():
-            if name in own and name in expected and np.array_equal(own[name], expected[name]):
-                yield checked(f"tensor {name}", SETTINGS)
+        weights, others = weight_files(self.path), []
+        for file in self.files():
+            if file in weights or (file.name.endswith(".index.json") and len(weights) > 0):
+                yield checked(f"file {file.name}", "weights")
+            elif file.name in _RECORDS:
+                yield harmless(f"file {file.name}", "it only describes the model")
+            elif file.name in _SECOND_CONFIGS and self.scheme:
+                yield from _second_config(file, self.scheme)
             else:
-                yield not_examined(f"tensor {name}", "it is not the reference's bit for bit, so only outputs judge it")
+                others.append(file)
+        for item in side_files(others, reference, originals):
+            # Saving may rename the class, and the probe loads the one that is named.
+            yield checked(item.name, "tokenizer") if item.name.endswith(": tokenizer_class") else item
+        if self._unknown:
+            yield not_examined("config.json: quantization_config", self._unknown)
+        if self.scheme:
+            yield from _quantization_config(self.scheme)
+            yield noted("its kernels", _NO_KERNELS.format(self.scheme.name))
 
 
-def _tensors(folder: Path) -> dict[str, np.ndarray]:
-    return {name: content for file in sorted(folder.glob("*.safetensors")) for name, _, content in stored_in(file)}
+def _quantization_config(scheme: Scheme) -> Iterator[Item]:
+    for key, value in scheme.config.items():
+        name = f"quantization_config: {key}"
+        if key in ("quant_method", *scheme.read_keys):
+            yield checked(name, "weights")
+        elif key in scheme.record_keys:
+            yield harmless(name, "it says how the checkpoint was made, or which kernels to use")
+        else:
+            yield not_examined(name) if value else harmless(name, "it is off")
+    for name, group in scheme.config.get("config_groups", {}).items():
+        if group.get("output_activations"):
+            yield not_examined(f"quantization_config: {name}'s output_activations")
+
+
+def _second_config(file: Path, scheme: Scheme) -> Iterator[Item]:
+    """Some engines read this one, and others config.json."""
+    for key, value in read_table(file).items():
+        name, expected = f"{file.name}: {key}", scheme.config.get(key)
+        if value == expected:
+            yield checked(name, SETTINGS)
+        elif key in scheme.read_keys and key in scheme.config:
+            yield wrong(name, f"is {settings.shown(value)}, and {settings.shown(expected)} in config.json", "audit")
+        else:
+            yield harmless(name, "it only describes the model") if key in scheme.record_keys else not_examined(name)

@@ -1,19 +1,40 @@
 """transformers as a variant: whole or sharded, in any of its dtypes."""
 
+import contextlib
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.engines.transformers import sharding
-from harness.protocol import Load, Loaded
+from harness.engines.transformers.artifact import STREAM
+from harness.engines.transformers.weights import LoadedWeights
+from harness.protocol import Load, Loaded, Unsupported
 from harness.reference import architecture
-from harness.reference.model import WholeModel
+from harness.reference.model import WholeModel, load_streamed
+from harness.reference.rounding import rounding_inputs
 from harness.tokenizer import tokenizing
+from harness.weights.schemes import scheme_in
 
 
 class Transformers(WholeModel):
+    def __init__(self, load: Load) -> None:
+        folder, options = Path(load.path), dict(load.options)
+        scheme, self._streams = scheme_in(folder), options.pop(STREAM, False)
+        self._rounds_inputs = load.dtype == "int8" and bool(scheme and scheme.rounds_inputs)
+        if self._rounds_inputs and load.ranks > 1:
+            raise Unsupported("rounded activations are simulated only on one rank")
+        super().__init__(replace(load, options=options, dtype="float32" if self._rounds_inputs else load.dtype))
+        self._hooks = contextlib.ExitStack()
+        if scheme and self._rounds_inputs:
+            self._hooks.enter_context(rounding_inputs(self.model, LoadedWeights(folder).tensors))
+            self._notes.append(f"Activations were rounded as {scheme.name} says, and multiplied in float32.")
+
     def load_model(self, load: Load) -> Any:
-        return sharding.load_sharded(load, self.config, self._device) if load.ranks > 1 else super().load_model(load)
+        if load.ranks > 1:
+            return sharding.load_sharded(load, self.config, self._device)
+        return load_streamed(load, self.config, self._device) if self._streams else super().load_model(load)
 
     @staticmethod
     def lacks_cuda() -> str:
@@ -29,10 +50,11 @@ class Transformers(WholeModel):
         special = {"end": tokenizer.eos_token_id, "bos": tokenizer.bos_token_id, "unk": tokenizer.unk_token_id}
         if self.config.is_encoder_decoder and not tokenizing.starts_from_the_language(tokenizer):
             special["start"] = architecture.start_id(declared, self.config)
+        dtype = str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch.")
         return Loaded(
-            computed=str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch."),
+            computed="int8_float32" if self._rounds_inputs else dtype,
             modes=self.task.modes,
-            concurrent=self._load.ranks == 1,
+            concurrent=self._load.ranks == 1 and not self._streams,
             rank_bytes=share.rank_bytes,
             whole_bytes=share.whole_bytes,
             split_layers=share.split_layers,

@@ -1,10 +1,12 @@
 """What the coordinator knows of transformers."""
 
 from pathlib import Path
+from typing import Any
 
 from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualVariant
-from harness.engines.transformers.artifact import Checkpoint
-from harness.wire.shape import Shape, undivided
+from harness.engines.transformers.artifact import STREAM, Checkpoint
+from harness.reference.checkpoint_files import weight_files
+from harness.wire.shape import Needs, Shape, undivided
 
 _ALSO_SHOWS = "# It also shows what an upgrade of transformers changes."
 _QUERY = ("q_proj", "q", "query")
@@ -44,6 +46,18 @@ class TransformersEngine(Engine):
     sharding = PlannedSharding()
     installation = Installation("transformers", imports=("tokenizers", "torch"))
     usual = UsualVariant("sharded", ("float32", "bfloat16"))
+
+    def recognises(self, path: Path) -> bool:
+        return (path / "config.json").is_file() and bool(weight_files(path))
+
+    def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
+        if options.load.get(STREAM) and ranks == 1 and device == "cpu":
+            return Needs(shape.streaming_bytes + 24 * shape.largest_linear * bool(options.path))
+        return super().needs(shape, options, "float32" if dtype == "int8" else dtype, ranks, device)
+
+    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+        """Only for a checkpoint that is being checked: on the reference's own files, loading is what is tested."""
+        return {STREAM: True} if options.path and STREAM not in options.load else {}
 
     def open(self, path: Path, options: EngineOptions) -> Checkpoint:
         return Checkpoint(path)

@@ -13,7 +13,7 @@ import transformers
 from harness.engines.transformers import t5_sharding
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture
-from harness.reference.model import VERSION, from_pretrained
+from harness.reference.model import VERSION, from_pretrained, load_whole
 from harness.reference.plans import T5_FAMILY, can_configure, expert_plan
 
 _V4_STYLES = {"colwise_gather_output": "colwise_rep", "rowwise_split_input": "rowwise_rep"}
@@ -33,7 +33,7 @@ def load_sharded(load: Load, config: Any, device: Any) -> Any:
         # In the checkpoint's own type the weights stay mapped, and only this rank's slices get copied.
         model = from_pretrained(load.path, config, "auto", **load.options)
         return t5_sharding.shard(model, rank=load.rank, ranks=load.ranks, dtype=dtype, device=device)
-    return from_pretrained(load.path, config, dtype, **load.options, **_plan_options(load, config))
+    return load_whole(load.path, config, dtype, **load.options, **_plan_options(load, config))
 
 
 def join_ranks(load: Load, device: Any) -> None:

@@ -6,15 +6,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness.probes import PROBES
-from harness.probes.client import client_for
+from harness.probes.client import BackendClient, Misshapen, client_for
 from harness.probes.routes import on_routes
 from harness.probes.schedule import run_probes
-from harness.protocol import Load
+from harness.protocol import Load, Unsupported
 from harness.support import cuda
 from harness.support.errors import HarnessError
 from harness.trace import store
 from harness.trace.golden import Golden, load_golden, load_routes
+from harness.trace.passages import load_passages
 from harness.trace.trace import ProbeRun, save_trace, trace_of
 from harness.weights.finite import non_finite_in_safetensors
 from harness.wire.jobs import Loading, Measured, RunProbes
@@ -72,6 +75,9 @@ def run(context: Context, job: RunProbes) -> Measured:
     _check_decode(results, golden.facts.max_new_tokens)
     probe_seconds = time.perf_counter() - started - load_seconds - client.sketching
 
+    if job.passages:
+        _measure_on_text(client, Path(job.passages), loaded.modes[0], context)
+
     context.progress("auditing")
     non_finite = _non_finite(Path(load.path)) if job.loading.own_files and context.rank == 0 else {}
     save_trace(trace_of(loaded, results, non_finite, golden), context.folder / "trace.safetensors")
@@ -89,6 +95,23 @@ def run(context: Context, job: RunProbes) -> Measured:
     )
     finish(backend)
     return measured
+
+
+def _measure_on_text(client: BackendClient, file: Path, mode: str, context: Context) -> None:
+    context.progress("measuring on the text")
+    passages, measured, why_not = load_passages(file), [], ""
+    try:
+        for passage in passages:
+            ((_, logits),) = client.answers([passage], mode)
+            if logits.ndim == 1:
+                raise Unsupported("the engine gives no whole logits")
+            measured.append(passage.measure(logits[:, : client.facts.width]))
+            context.share_done(len(measured) / len(passages))
+    except (Unsupported, Misshapen) as error:
+        why_not = str(error)
+    store.save(
+        context.folder / "text.safetensors", version=1, description=why_not, arrays={"measured": np.array(measured)}
+    )
 
 
 def _check_decode(runs: dict[str, ProbeRun], limit: int) -> None:

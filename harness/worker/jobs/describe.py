@@ -8,6 +8,7 @@ import torch
 from harness.reference import architecture, plans
 from harness.reference.miniature import FEED_FORWARD, head_counts
 from harness.trace.checksums import layer_of
+from harness.weights.schemes import known_scheme
 from harness.weights.unpaired import kind_of
 from harness.wire.jobs import Describe
 from harness.wire.messages import Context
@@ -38,6 +39,7 @@ def run(context: Context, job: Describe) -> Shape:
     width = model.get_input_embeddings().weight.shape[1]
     ffn = architecture.settings(parsed, *(name for name in FEED_FORWARD if name != "encoder_ffn_dim"))
     quantization = job.config.get("quantization_config") or {}
+    scheme = known_scheme(job.config)
     # What a quantized checkpoint leaves unrounded is in half precision, also where its config names no dtype.
     dtype = job.config.get("dtype") or job.config.get("torch_dtype") or ("bfloat16" if quantization else "float32")
     experts = architecture.expert_count(parsed)
@@ -58,8 +60,8 @@ def run(context: Context, job: Describe) -> Shape:
         checkpoint_bytes=_checkpoint_bytes(tensors, dtype, quantization),
         tensors=tensors,
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
-        largest_piece=max(map(_largest_piece, model.modules())),
-        streamable=quantization.get("quant_method", "") == "mxfp4" or not quantization,
+        largest_piece=max(_largest_piece(module, is_quantized=bool(scheme)) for module in model.modules()),
+        streamable=quantization.get("quant_method", "") == "mxfp4" or not quantization or bool(scheme),
         layers=len(kinds),
         first_layers=min(len(kinds), max([2, *(kinds.index(kind) + 1 for kind in kinds)])),
         products_a_position=int(inside / (2 if parsed.is_encoder_decoder else 1)) + vocabulary * width,
@@ -78,7 +80,9 @@ def _kinds_of_layers(model: Any, config: Any) -> list[Any]:
     return [(own, (words or [])[layer : layer + 1]) for layer, own in sorted(shapes.items())]
 
 
-def _largest_piece(module: Any) -> int:
+def _largest_piece(module: Any, *, is_quantized: bool) -> int:
+    if is_quantized and isinstance(module, torch.nn.Linear) and module.out_features < 8 * module.in_features:
+        return int(module.weight.numel())  # it is dequantized whole; the output layer is not quantized
     if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
         return 0
     return max((x[0].numel() if x.ndim > 2 else x.numel() for x in module.parameters(recurse=False)), default=0)

@@ -122,7 +122,9 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
         _link(_tokenizer_files(Path(base.path)) + list(Path(base.path).glob("preprocessor_config.json")), folder)
 
     revision = None if job.local else adapter.name
-    merged = Fetched(_assembled(fingerprint, merge, context, job), revision, fingerprint, assembled=True)
+    merged = Fetched(
+        _assembled(fingerprint, merge, context, job), revision, fingerprint, assembled=True, is_merged=True
+    )
     return _with_tokenizer(merged, adapter, context, job) if (adapter / "tokenizer_config.json").exists() else merged
 
 
@@ -135,7 +137,7 @@ def _with_tokenizer(model: Fetched, source: Path, context: Context, job: Fetch) 
     hashes = [_file_digest(file, Path(job.digests), context) for file in files]
     fingerprint = model.fingerprint | {"tokenizer": digest(hashes)}
     path = _assembled([fingerprint, list(map(str, files + others))], partial(_link, files + others), context, job)
-    return Fetched(path, model.revision, fingerprint, assembled=True)
+    return replace(model, path=path, fingerprint=fingerprint, assembled=True)
 
 
 def _tokenizer_files(folder: Path) -> list[Path]:

@@ -18,6 +18,7 @@ from harness.reference.weights import ModelWeights, reading_from
 from harness.trace import store
 from harness.trace.golden import load_golden, load_routes
 from harness.trace.routes import Routing
+from harness.weights.by_name import NamedPairs, NamedSource
 from harness.weights.by_value import PairedSource
 from harness.wire.jobs import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding, RunRounded
 from harness.wire.messages import Context
@@ -62,7 +63,10 @@ def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
         yield
 
 
-def paired(artifact: Address, model: Any) -> PairedSource:
+def paired(artifact: Address, model: Any) -> PairedSource | NamedPairs:
     if not (weights := open_address(artifact).weights()):
         raise Unsupported("the artifact gives no weights")
-    return PairedSource(ModelWeights(model).untied_parameters(), weights, model.config)
+    reference = ModelWeights(model).untied_parameters()
+    if isinstance(weights, NamedSource):
+        return NamedPairs(reference, weights, model.config.get_text_config())
+    return PairedSource(reference, weights, model.config)

@@ -1,0 +1,76 @@
+"""A checkpoint's tensors under the names that transformers gives them, each with the type that it is stored in."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.protocol import Unsupported
+from harness.reference import architecture
+from harness.reference.checkpoint import StoredCheckpoint
+from harness.reference.model import from_tensors
+from harness.reference.weights import ModelWeights, is_linear
+from harness.weights.by_name import CastType
+from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.grids import GridType
+from harness.weights.source import Tensor
+from harness.weights.types import TensorType
+from harness.wire.failures import describe_error
+
+
+class LoadedWeights:
+    """transformers renames, stacks and ties the tensors as it loads them. Each matrix remembers which it is made of."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._checkpoint = StoredCheckpoint(folder)
+            self._model = from_tensors(
+                folder, architecture.config_in(str(folder)), "float32", self._checkpoint.streamed()
+            )
+        except Unsupported:
+            raise
+        except Exception as error:  # the cell, which loads it too, has the verdict
+            raise Unsupported(f"the checkpoint does not load: {describe_error(error)}") from error
+        weights = ModelWeights(self._model)
+        self._slots, self._untyped = weights.slots, weights.untied_parameters()
+        self.tensors: Mapping[str, Tensor] = {
+            name: replace(x, type=self._type_of(name)) for name, x in self._untyped.items()
+        }
+
+    def parts(self, name: str) -> Sequence[Tensor]:
+        matrices = [self._checkpoint.quantized.get(origin) for origin in self._origins(name)]
+        return [x.tensor for x in matrices if x] if matrices and all(matrices) else [self.tensors[name]]
+
+    def remarks(self) -> Iterator[TensorComparison]:
+        quantized, scheme = self._checkpoint.quantized, self._checkpoint.scheme
+        for name in self._model.unexpected_keys:
+            yield TensorComparison(name=name, rows=1 << 10, width=0, unpaired=Unpaired.EXTRA)
+        yield from (_faulty(name, matrix.fault) for name, matrix in quantized.items() if matrix.fault)
+        # Where it has neither a scale nor a place on the list, an engine looks for scales that are not there.
+        for name in (name for name, slot in self._slots.items() if scheme and is_linear(slot.module)):
+            for origin in (x for x in self._origins(name) if x not in quantized and _is_its_own(x, name)):
+                if scheme and scheme.format_of(origin.removesuffix(".weight")):
+                    yield _faulty(
+                        origin, "is not quantized, and quantization_config does not list it among those that are not"
+                    )
+
+    def _origins(self, name: str) -> Sequence[str]:
+        return getattr(self._slots[name].weight, "origins", ())
+
+    def _type_of(self, name: str) -> TensorType:
+        origins = self._origins(name)
+        kinds = [self._checkpoint.quantized[x].tensor.type for x in origins if x in self._checkpoint.quantized]
+        if not kinds:
+            return CastType(self._checkpoint.dtype_of(origins[0] if origins else name))
+        first = kinds[0]
+        assert isinstance(first, GridType)
+        # Experts run as one module, so their inputs get one rounding.
+        return replace(first, inputs=replace(first.inputs, scale=None)) if first.inputs and len(kinds) > 1 else first
+
+
+def _is_its_own(origin: str, name: str) -> bool:
+    """An output layer may be tied to the embedding."""
+    return "lm_head" not in name or "lm_head" in origin
+
+
+def _faulty(name: str, fault: str) -> TensorComparison:
+    return TensorComparison(name=name, rows=1, width=1, fault=fault)
