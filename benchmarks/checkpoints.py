@@ -59,12 +59,13 @@ async def row(sound: Path, source: Path, scratch: Path, pool: Pool, settings: Se
 
     cells, tensors = await check(source, sound, pool, settings, static=False)
     ladder = [schemes.scales_times(f"model.layers.{layer}.mlp.up_proj", 1 + size) for layer, size in SIZES.items()]
-    (scales,), scaled = await planted(edited(sound, scratch / f"{sound.name}-scales", *ladder))
+    _, scaled = await planted(edited(sound, scratch / f"{sound.name}-ladder", *ladder))
+    (scales,), _ = await planted(edited(sound, scratch / f"{sound.name}-scales", schemes.scales_times(UP, 1.1)))
     (order,), _ = await planted(edited(sound, scratch / f"{sound.name}-order", schemes.packed_backwards(UP)))
     (listed,), _ = await planted(schemes.listed_as_unquantized(sound, scratch / f"{sound.name}-list", UP))
     (base,), tuned = await check(scratch / "tuned", sound, pool, settings)
     named = {
-        "up_proj.weight is scaled by": scales,
+        f"{UP}.weight is scaled by": scales,
         f"{UP}.weight has its packed values in the wrong order": order,
         f"{UP}.weight is quantized, and quantization_config lists": listed,
         "another checkpoint of this model": base,

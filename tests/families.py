@@ -83,9 +83,8 @@ MIXTURES = _named(
         "moe_num_experts": 8,
     },
     llama4_text=HEADS | {"num_hidden_layers": 4, "num_local_experts": 4, "intermediate_size_mlp": 256},
-    minimax_m2=HEADS | {"rotary_dim": 64, "num_local_experts": 8, "num_experts_per_tok": 2},
-    hunyuan_v1_moe=HEADS
-    | {"num_experts": 8, "moe_topk": 2, "moe_intermediate_size": [256, 256], "num_shared_expert": [1, 1]},
+    minimax_m2=HEADS | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    hunyuan_v1_moe=HEADS | {"num_experts": 8, "moe_topk": 2},
 )
 LATENT_ATTENTION = _named(
     deepseek_v2=LATENT | DEEPSEEK,

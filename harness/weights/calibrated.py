@@ -63,7 +63,9 @@ def compare_on_grid(
         by_row = np.hstack(sums)
         norm, plain, _, output, plain_output, own_output = np.sqrt(by_row.sum(axis=1)) + 1e-30
         # GPTQ moves some rows by several times their norm, so a moved row is wrong only if its output is too.
-        moved = np.minimum(*(np.sqrt(y / np.maximum(x, np.median(x) + 1e-30)) for x, y in (by_row[:3:2], by_row[3::2])))
+        moved = np.minimum(
+            *(np.sqrt(y / np.maximum(x, 0.01 * np.median(x) + 1e-30)) for x, y in (by_row[:3:2], by_row[3::2]))
+        )
     bounded = copy.copy(kind)
     bounded.bound = min(kind.bound, WEIGHT_MULTIPLE * plain / norm + kind.slack)
     compared = compare_by_value(name, replace(stored, type=bounded), expected, name_part)

@@ -104,7 +104,8 @@ def _retrained(wrong: Sequence[TensorComparison]) -> list[str]:
     all_over = [x for x in wrong if _wrong_row(x) is None and not x.wrong_blocks and x.part_slope is None]
     near = list(dict.fromkeys(x.name for x in all_over if x.error < max(NEAR, x.bound)))
     trained = len(near) > 2 or (len(near) == 2 and not any(map(_is_scaled, wrong)))
-    return near if trained and 2 * len(near) >= len({x.name for x in wrong}) else []
+    only_scaled = 2 * sum(map(_is_scaled, wrong)) > len(wrong)
+    return near if trained and not only_scaled and 2 * len(near) >= len({x.name for x in wrong}) else []
 
 
 def _likely_cause(wrong: Sequence[TensorComparison]) -> str:

@@ -1,7 +1,7 @@
 """Quality on the user's text, and the limits that stop a release."""
 
 import json
-from pydoc_data.topics import topics
+import random
 
 import pytest
 
@@ -16,8 +16,9 @@ WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": 
 
 
 @pytest.fixture
-def text(tmp_path):
-    (tmp_path / "text.txt").write_text(" ".join(topics["types"].split())[:12000])
+def text(folders, tmp_path):
+    words = list(json.loads((folders(LLAMA)[0] / "tokenizer.json").read_text())["model"]["vocab"])[8:]
+    (tmp_path / "text.txt").write_text(" ".join(random.Random(0).choices(words, k=2100)))
     return tmp_path / "text.txt"
 
 
