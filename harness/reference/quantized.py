@@ -1,7 +1,6 @@
 """Reads the matrices of a quantized checkpoint. A format's own library dequantizes wherever it runs on a CPU."""
 
 import functools
-import importlib.util
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 
 from harness.support.errors import HarnessError
-from harness.support.spelling import extra_command
 from harness.trace.sketch import Floats
 from harness.weights import schemes
 from harness.weights.grids import FP8, WHOLE, GridType, by_groups, integers, table
@@ -41,8 +39,7 @@ class _Stored:
 
 def take_quantized(stored: dict[str, Any], scheme: Scheme) -> Iterator[QuantizedMatrix]:
     """Takes each quantized module's parts out of a checkpoint's tensors."""
-    if scheme.package and not importlib.util.find_spec(scheme.package):
-        raise HarnessError(f"Reading {scheme.name} takes {scheme.package}. Run: {extra_command('checkpoints')}")
+    scheme.check_installed()
     marks, read = _READERS[type(scheme)]
     modules: dict[str, Parts] = {name[: name.index(x)]: {} for name in stored for x in marks if x in name}
     for name in list(stored):

@@ -217,7 +217,9 @@ class Reference:
     async def _check_quantizer(self) -> None:
         """Refuses a quantized checkpoint whose package is not installed, before it is downloaded."""
         await self._fetch(weights=False)
-        if (quantization := (config := await self.config()).get("quantization_config")) and not known_scheme(config):
+        if scheme := known_scheme(config := await self.config()):
+            scheme.check_installed()
+        elif quantization := config.get("quantization_config"):
             async with self.pool.run(self.task(jobs.CheckQuantizer(config=quantization), "describing")) as outcome:
                 self.raise_for(outcome.failure, "describe")
 

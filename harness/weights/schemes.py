@@ -1,5 +1,6 @@
 """What a checkpoint's `quantization_config` says of each module. It takes no model library."""
 
+import importlib.util
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.protocol import Unsupported
+from harness.support.errors import HarnessError
 from harness.support.files import read_table
+from harness.support.spelling import extra_command
 from harness.weights.grids import FP8, WHOLE, InputRounding, Levels, Moves, integers
 
 RECIPE = "recipe.yaml"  # llm-compressor's
@@ -43,6 +46,10 @@ class Scheme:
     def __init__(self, config: Mapping[str, Any], recipe: str) -> None:
         self.config, self.name, self.moves = config, "", Moves.NOT
         self.record_keys += _AUTO_ROUND_KEYS if "autoround_version" in config else ()
+
+    def check_installed(self) -> None:
+        if self.package and not importlib.util.find_spec(self.package):
+            raise HarnessError(f"Reading {self.name} takes {self.package}. Run: {extra_command('checkpoints')}")
 
     @property
     def rounds_inputs(self) -> bool:

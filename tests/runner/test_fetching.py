@@ -71,12 +71,20 @@ def test_a_mirror_whose_branch_is_ahead_of_its_files_gives_the_commit_that_from_
     assert done.stdout.strip() == served, done.stderr
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes"])
-def test_a_quantized_reference_is_refused_before_its_weights_are_asked_for(run, folders, tmp_path, method):
-    quantization = {"quant_method": method} | ({"load_in_4bit": True} if method == "bitsandbytes" else {"bits": 4})
+@pytest.mark.parametrize(
+    ("quantization", "said"),
+    [
+        ({"quant_method": "quanto"}, "quantized with quanto.*Name the model that it was made from.*install"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, r"takes not_installed.*\[checkpoints\]"),
+    ],
+)
+def test_a_quantized_reference_is_refused_before_its_weights_are_asked_for(
+    run, folders, tmp_path, monkeypatch, quantization, said
+):
+    monkeypatch.setattr("harness.weights.schemes.BitsAndBytes.package", "not_installed")
     model = edited_checkpoint(folders(LLAMA)[0], tmp_path / "model", config={"quantization_config": quantization})
     (model / "model.safetensors").unlink()
-    with pytest.raises(HarnessError, match=f"quantized with {method}.*Name the model that it was made from.*install"):
+    with pytest.raises(HarnessError, match=said):
         run({"model": str(model)}, {"x": CT2})
 
 

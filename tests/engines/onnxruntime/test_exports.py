@@ -103,7 +103,8 @@ def test_a_scheme_that_cannot_be_simulated_and_a_fallback_are_not_passes(run, ma
 
     _, folder = made(BERT)
     static = tmp_path / "static.onnx"
-    quantization.quantize_static(folder / "model.onnx", static, Calibration(), op_types_to_quantize=["MatMul"])
+    options = {"op_types_to_quantize": ["MatMul"], "quant_format": quantization.QuantFormat.QOperator}
+    quantization.quantize_static(folder / "model.onnx", static, Calibration(), **options)
     variants = {
         "cannot simulate": served(static, ["int8"]),
         "has no CUDA": served(folder, load={"provider": "CUDAExecutionProvider"}),
