@@ -1,5 +1,6 @@
 """One verdict for a cell, from the traces of its ranks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -94,7 +95,12 @@ def judge(
     demands, on_prompts = demands or Demands(), {name: s for name, s in batched.items() if golden[name].group == "text"}
     measured = demands.on_text or quality_on_prompts(on_prompts, golden)
     measured, why_not = (None, measured) if isinstance(measured, str) else (measured, "")
-    if demands.limits:
+    if measured and not math.isfinite(measured.kl):
+        findings.append(
+            Finding("quality", Verdict.DEGENERATE, "logits are not finite on the text", link=expectation.link)
+        )
+        measured = None
+    elif demands.limits:
         measures = {**(measured.measures if measured else {}), **demands.of_outputs}
         findings.append(replace(within_limits(demands.limits, measures, why_not), link=expectation.link))
 

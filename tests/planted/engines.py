@@ -51,6 +51,11 @@ class LongPrefillIsOff(Engine):
         return [rows * (1.001 if is_hit else 1) for rows in super().logits(requests, mode)]
 
 
+class NanPastTheProbes(Engine):
+    def logits(self, requests, mode):
+        return [rows * (np.nan if len(rows) > 200 else 1) for rows in super().logits(requests, mode)]
+
+
 class IgnoresEndToken(Engine):
     def generate(self, prompts, search):
         return super().generate(prompts, replace(search, end_id=search.end_id or 300))

@@ -71,6 +71,13 @@ def test_compare_measures_on_the_text_and_exits_1_only_past_a_limit(call, folder
     assert done.returncode == 1 and "FAIL over-limit" in done.stdout and "harness explain" not in done.stdout
 
 
+def test_logits_that_are_not_finite_on_the_text_fail_with_no_limit(run, text):
+    variants = {"x": {"backend": "tests.planted.engines:NanPastTheProbes"}}
+    assert run(LLAMA, variants).cells[0].verdict == "pass"
+    (cell,) = run(LLAMA, variants, inputs={"text": str(text)}).cells
+    assert (cell.verdict, cell.reason) == ("degenerate", "logits are not finite on the text [quality]")
+
+
 def test_a_text_that_cannot_serve_is_a_wrong_call(run, text):
     with pytest.raises(HarnessError, match="only a decoder continues a text"):
         run(T5, {"x": CT2}, inputs={"text": str(text)})
