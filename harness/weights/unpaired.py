@@ -25,6 +25,8 @@ def sort_unpaired(
         has_room = 2 * sum(x.size for x in near) >= tensor.size
         if tensor.name.startswith(("pooler.", HEAD_MODULE)) and not has_a_double:
             yield replace(tensor, unpaired=Unpaired.LEFT_OUT)
+        elif tensor.size == 1 and layer_of(tensor.name) is not None and kind_of(tensor.name) not in known:
+            yield replace(tensor, unpaired=Unpaired.UNREAD)  # converters turn such numbers into settings
         elif has_room and kind_of(tensor.name) not in known and not (has_a_double and is_alone):
             # A layout is the same in every layer, where damage is not.
             coarsest = max((x.type for x in near), key=lambda kind: kind.bound)

@@ -113,3 +113,8 @@ def test_gemmas_norms_may_have_been_shifted_in_float16(made, run, tmp_path):
     assert {verdict for name, verdict in probes(passed).items() if name != "tokenizer"} == {"pass", "skip"}
     assert (probes(passed)["weights"], passed.hides_below < 1e-3) == ("pass", True)
     assert "layers.1.post_attention_layernorm.weight has one wrong value, number 7" in failed.reason
+
+
+def test_numbers_that_the_converter_keeps_as_settings_are_not_missing_tensors(run):
+    (cell,) = run(FAMILIES["apertus"], {"x": gguf("Q8_0") | {"dtypes": "int8"}}, static=True).cells
+    assert cell.verdict == "pass" and "the reference's model.layers.0.mlp.act_fn.alpha_p" in unexamined(cell)
