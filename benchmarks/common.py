@@ -31,7 +31,7 @@ class Ran:
 async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:
     prepared = await prepare(case, cells_of(case, settings, settings.ranks or 1), pool, settings)
     run = case_run(prepared, settings, Libraries())
-    return Ran(prepared, await all_of(run.start(prepared.plan, lambda _: None, {}).values()), run)
+    return Ran(prepared, await all_of(run.start(prepared.plan, lambda *_: None, {}).values()), run)
 
 
 async def a_few_at_a_time(jobs: list[Any], width: int = 4) -> list[Any]:

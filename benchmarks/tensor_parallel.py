@@ -105,7 +105,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
     try:
         prepared = await prepare(make_case("sharded", values), cells, pool, settings)
         run = CaseRun(prepared, settings, Libraries())
-        whole, *sharded = await all_of(run.start(prepared.plan, lambda _: None, {}).values())
+        whole, *sharded = await all_of(run.start(prepared.plan, lambda *_: None, {}).values())
     except HarnessError as error:
         print(trial.model_type, error, flush=True)
         trial.outcomes = dict.fromkeys(DEGREES, "not tried: transformers cannot run it")

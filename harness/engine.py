@@ -113,6 +113,8 @@ class OneProcess(Sharding):
 class Installation:
     """The part that finds the library, and installs its other releases. By default it is a Python package."""
 
+    is_an_extra = True  # so a case that needs it is a wrong call without it. Otherwise its cells are skipped.
+
     def __init__(self, package: str = "", *, imports: Sequence[str] = ()) -> None:
         self.package = package  # whose version is the engine's
         self.imports = imports  # the other packages that its cells, or its reading of artifacts, depend on
@@ -162,6 +164,7 @@ class Engine:
     title = "The backend"
     tasks: tuple[str, ...] = ("decoder", "encoder-decoder", "encoder", "speech")
     backend = ""  # module:Class
+    launcher = ""  # module:Class, for an engine that is a server: a `LaunchedServer`, which stands in for the backend
     searches_beams = True
     explainer = "harness.explain.explainer:Explainer"
     converter: Converter | None = None  # none where it runs a checkpoint as it is

@@ -17,7 +17,16 @@ _BUILT_IN = {
     "transformers": "harness.engines.transformers.engine:TransformersEngine",
     "llama.cpp": "harness.engines.llama_cpp.engine:LlamaCppEngine",
     "onnxruntime": "harness.engines.onnxruntime.engine:OnnxRuntimeEngine",
+    "sglang": "harness.engines.sglang.engine:SglangEngine",
 }
+# Each is tried on a server in turn. One that none of them knows is spoken to in OpenAI's API alone.
+DIALECTS = (
+    "harness.engines.sglang.dialect:Sglang",
+    "harness.engines.vllm.dialect:Vllm",
+    "harness.engines.llama_cpp.llama_server:LlamaServer",
+    "harness.engines.llama_cpp.ollama:Ollama",
+)
+SERVER = "server"  # the backend of a variant that has a `url`, and no files that an engine knows
 REQUIRED = ("ctranslate2", "transformers")  # the others are extras, and yield their names to users' backends
 DEFAULT = "ctranslate2"  # converts for `check`, where neither an artifact nor --engine says which
 REFERENCE = "transformers"
@@ -44,8 +53,17 @@ class UsersBackend(Engine):
         return Artifact(path)
 
 
+class RunningServer(Engine):
+    name, title = SERVER, "the server"
+    tasks = ("decoder",)
+    searches_beams = False
+    installation = Installation()
+
+
 def find(backend: str) -> Engine:
     """The engine of a variant's `backend`."""
+    if backend == SERVER and backend not in _users_backends():
+        return RunningServer()
     if backend in REQUIRED:
         return _load(backend)
     return engines()[backend] if backend in engines() and backend not in _users_backends() else UsersBackend(backend)

@@ -81,8 +81,7 @@ def check(reference: Location, converted: Location | None = None, **options: Any
         refuse_unknown(options, Settings, CheckOptions)
         if not isinstance(options.get("prompts"), str | PathLike | None):
             raise HarnessError("`prompts` is the path of a file. For a list of prompts, write a case.")
-        artifact, settings = None if converted is None else Path(converted), Settings.read(options)
-        asked = CheckOptions.read(options, reference=fspath(reference), converted=artifact)
+        settings, asked = Settings.read(options), CheckOptions.read(options, reference=fspath(reference)).of(converted)
         with Pool(settings.ranks, max_memory=settings.max_memory) as pool:
             return _results(Run(pool, settings).run_cases([case_for_check(asked, pool, settings)]))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from harness import registry
 from harness.case import prompts
 from harness.case.reading import read_text, read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
@@ -60,6 +61,10 @@ class Case:
     def import_paths(self) -> tuple[str, ...]:
         """The folders in which a user's backend is looked for."""
         return str(self.folder), str(Path.cwd())
+
+    @property
+    def has_servers(self) -> bool:
+        return any(variant.is_served for variant in self.variants.values())
 
     @property
     def own_prompts(self) -> bool:
@@ -113,7 +118,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     if named := reference.model:
         model = folder / Path(named).expanduser()
         # A golden and converted folders are enough, so a case that has them may lack its reference.
-        spare = fields.get("has_file", True) and all(variant.path for variant in file.variants.values())
+        spare = fields.get("has_file", True) and all(variant.path or variant.url for variant in file.variants.values())
         if local := model.is_dir():
             reference = reference.model_copy(update={"model": str(model.resolve())})
         elif not spare and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", named):
@@ -160,6 +165,10 @@ def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
         path = folder / Path(variant.path).expanduser()
         # In the hub's cache a file is a link to a blob, which has neither its name nor its neighbours.
         update["path"] = str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
+        if variant.url and path.exists():
+            if not (owner := registry.owner_of(path)):
+                raise HarnessError(f"{path} is no model's file or folder. Name the weights that the server was given.")
+            update["backend"] = owner.name
     if variant.build:
         update["build"] = str((folder / Path(variant.build).expanduser()).resolve())
     if variant.python:

@@ -17,6 +17,7 @@ from pydantic import (
 
 from harness import registry
 from harness.engine import Engine, EngineOptions
+from harness.server.connection import root_of
 from harness.support.dtypes import parse_dtype
 from harness.support.spelling import nearest
 from harness.support.tables import Section, Table, Text, not_blank
@@ -27,6 +28,7 @@ PROBES = (
     *("repeated", "long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
     *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized", "end-to-end"),
     *("settings", "head", "overflow", "routes", "own-routes", "chunked", "long-chunked", "activations"),
+    *("tokens", "template", "sampling", "truncation", "prompts", "chat", "cache", "streaming", "file"),
 )
 
 MOST_NEW_TOKENS = 4096
@@ -158,6 +160,8 @@ class KnownFault(Section):
 
 class Variant(EngineOptions):
     backend: Text
+    url: Annotated[Text, AfterValidator(root_of)] | None = None  # of a running server, whose weights `path` may name
+    served_model: Text | None = None
     dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
     tensor_parallel: StrictBool = False
     limits: Limits = Limits()
@@ -169,10 +173,29 @@ class Variant(EngineOptions):
 
     @property
     def converts(self) -> bool:
-        return self.engine.converter is not None and not self.path
+        return self.engine.converter is not None and not (self.path or self.url)
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.url or self.engine.launcher)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_server_as_it_is(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "url" not in values:
+            return values
+        for key in values.keys() & {"python", "convert", "decode", "env", "tp_plan", "own_mpi", "tensor_parallel"}:
+            raise ValueError(f"the server at a `url` is running already, so `{key}` would change nothing")
+        if "load" in values and "path" not in values:
+            raise ValueError("with a `url`, `load` says how the server runs the file in `path`, and needs that")
+        return values | {"backend": registry.SERVER}  # with a `path`, it becomes that file's engine
 
     @model_validator(mode="after")
     def _use_every_option(self) -> Self:
+        if not self.url and (self.served_model or isinstance(self.engine, registry.RunningServer)):
+            raise ValueError("a running server needs a `url`")
+        if self.url:
+            return self
         if self.tp_plan is not None and not self.tensor_parallel:
             raise ValueError("`tp_plan` needs `tensor_parallel = true`")
         if self.convert and not self.converts:

@@ -33,14 +33,14 @@ def run(context: Context, cases: Cases = None, verbose: Verbose = False, **given
 def check(
     context: Context,
     reference: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")],
-    converted: Annotated[Path | None, Argument(help="What a converter wrote. Default: convert.")] = None,
+    converted: Annotated[str | None, Argument(help="A file, a folder or a server's URL. Default: convert.")] = None,
     verbose: Verbose = False,
     **given: Any,
 ) -> None:
-    """Check one conversion, with no case file."""
+    """Check one file, folder or server, with no case file."""
     from harness.cli.run import check
 
-    asked = CheckOptions.read(given, reference=reference, converted=converted)
+    asked = CheckOptions.read(given, reference=reference).of(converted)
     raise Exit(check(asked, Settings.read(given), context.obj, verbose=verbose))
 
 
@@ -50,7 +50,7 @@ def check(
 def compare(
     context: Context,
     reference: Annotated[str, Argument(metavar="REFERENCE|CASE", help="A hub id, a folder, or a case.")],
-    converted: Annotated[list[Path] | None, Argument(help="Artifacts of any engine. Default: convert.")] = None,
+    converted: Annotated[list[str] | None, Argument(help="Files, folders or URLs. Default: convert.")] = None,
     verbose: Verbose = False,
     **given: Any,
 ) -> None:
@@ -67,13 +67,13 @@ def compare(
 def explain(
     context: Context,
     reference: Annotated[str, Argument(metavar="CASE|REFERENCE")],
-    converted: Annotated[Path | None, Argument(help="What a converter wrote.")] = None,
+    converted: Annotated[str | None, Argument(help="A file, a folder or a server's URL.")] = None,
     **given: Any,
 ) -> None:
     """Find why a cell fails, and write a script that shows it."""
     from harness.cli.explain import run_explain
 
-    asked = CheckOptions.read(given, reference=reference, converted=converted)
+    asked = CheckOptions.read(given, reference=reference).of(converted)
     raise Exit(run_explain(asked, Settings.read(given), context.obj))
 
 
@@ -100,13 +100,13 @@ def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE.
 def plan(
     context: Context,
     reference: Annotated[str, Argument(metavar="CASE|REFERENCE")],
-    converted: Annotated[Path | None, Argument(help="What a converter wrote.")] = None,
+    converted: Annotated[str | None, Argument(help="A file, a folder or a server's URL.")] = None,
     **given: Any,
 ) -> None:
     """Say what would run, what cannot and why, and its memory, disk and time. Downloads no weights."""
     from harness.cli.plan import plan
 
-    plan(CheckOptions.read(given, reference=reference, converted=converted), Settings.read(given), context.obj)
+    plan(CheckOptions.read(given, reference=reference).of(converted), Settings.read(given), context.obj)
 
 
 @app.command()

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from harness import registry
@@ -25,7 +24,7 @@ _USUAL = ("float32", "int8")
 
 
 def compare(
-    asked: CheckOptions, artifacts: Sequence[Path], settings: Settings, world: World | None, *, verbose: bool
+    asked: CheckOptions, artifacts: Sequence[str], settings: Settings, world: World | None, *, verbose: bool
 ) -> int:
     is_case = not artifacts and not names_a_model(asked.reference)
     if is_case and asked != CheckOptions(reference=asked.reference):
@@ -47,26 +46,32 @@ def compare(
 
 def _is_as_shipped(cell: CellResult, case: Case) -> bool:
     """A quantized artifact also has a float32 cell, which only sharpens its verdict."""
-    return cell.dtype == case.variants[cell.variant].dtypes[-1]
+    return bool(cell.server) or cell.dtype == case.variants[cell.variant].dtypes[-1]
 
 
-def _case(asked: CheckOptions, artifacts: Sequence[Path], pool: Pool, settings: Settings) -> Case:
+def _case(asked: CheckOptions, artifacts: Sequence[str], pool: Pool, settings: Settings) -> Case:
     variants: dict[str, dict[str, Any]] = {}
-    for path in dict.fromkeys(artifacts):
-        alike = sum(other.name == path.name for other in set(artifacts)) > 1
-        short = path.resolve().name if path.name in ("", "..") else path.name
-        name = (str(path) if alike else short).replace(",", " ").strip()
-        variants[name] = variant_for_check(replace(asked, converted=path), pool, settings)
+    targets = list(dict.fromkeys(map(asked.of, artifacts)))
+    paths = [target.converted for target in targets if target.converted]
+    for target in targets:
+        name = target.target.partition("://")[2]
+        if path := target.converted:
+            short = path.resolve().name if path.name in ("", "..") else path.name
+            name = str(path) if sum(other.name == path.name for other in paths) > 1 else short
+            target = replace(target, weights=None, served_model=None) if len(paths) < len(targets) else target
+        variants[name.replace(",", " ").strip()] = variant_for_check(target, pool, settings)
     for dtype in () if artifacts else settings.dtypes or _USUAL:
         converter = registry.for_check(asked.engine, None).converter
         stored = converter.storing(dtype) if converter else {}
         variants[dtype] = variant_for_check(asked, pool, settings) | {"dtypes": [dtype], "convert": stored}
-    command = ("compare", asked.reference, *map(str, artifacts), *list(asked.arguments())[1:])
+    command = ("compare", asked.reference, *(target.target for target in targets), *list(asked.arguments())[1:])
     return replace(case_with(asked, variants), command=command)
 
 
 async def _cost_of(cell: CellResult, run: CaseRun) -> Cost:
     """Times the cell. Await one at a time, so that nothing else runs meanwhile."""
+    if cell.speed:
+        return cell.speed.model_copy(update={"scores": scores_of(cell, "decoder")})
     if not cell.trace:
         return Cost()
     key, golden = CellKey(cell.variant, cell.dtype, cell.ranks), await run.prepared.recorded()

@@ -50,6 +50,8 @@ async def conformance(case: Case, pool: Pool, settings: Settings) -> list[Confor
 async def _of_cell(planned: Planned, run: CaseRun) -> Conformance:
     if planned.skip:
         return Conformance(planned.cell, skip=planned.skip)
+    if run.case.variants[planned.cell.variant].is_served:
+        return Conformance(planned.cell, skip="a server is no backend")
     try:
         artifact = await run.artifact(run.prepared.targets[planned.cell.variant])
     except ConversionFailed as error:

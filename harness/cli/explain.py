@@ -20,7 +20,7 @@ from harness.support.errors import HarnessError
 
 
 def run_explain(asked: CheckOptions, settings: Settings, world: World | None) -> int:
-    is_case = not asked.converted and not names_a_model(asked.reference)
+    is_case = not asked.target and not names_a_model(asked.reference)
     if is_case and asked != CheckOptions(reference=asked.reference):
         raise HarnessError("A case file has its own inputs and revision. Set them there, or name a model.")
     cases = [find_case(asked.reference)] if is_case else []

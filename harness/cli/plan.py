@@ -69,7 +69,7 @@ def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
 
 def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     name = asked.reference
-    if asked.converted or asked.engine:
+    if asked.target or asked.engine:
         return case_for_check(asked, pool, settings)
     if not names_a_model(name):
         if asked != CheckOptions(reference=name):

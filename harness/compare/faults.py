@@ -7,6 +7,7 @@ from harness.compare.verdict import FaultKind, Finding, Link, Verdict, gravest
 
 # They repeat what the golden shows, so they count only where nothing else has failed.
 _BETWEEN_CELLS = ("one-rank",)
+_EACH_ITS_OWN = (FaultKind.FILES, FaultKind.SERVER)
 _GENERATING = ("greedy", "stopping", "beam", "production", "timestamps", "language")
 
 
@@ -36,10 +37,10 @@ def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
     failed = [finding for finding in failed if finding.probe not in _BETWEEN_CELLS] or failed
     # Wrong numbers explain wrong tokens. They do not explain a wrong stop.
     with_tokens = FaultKind.NUMBERS if any(x.kind is FaultKind.NUMBERS for x in failed) else FaultKind.STOPPING
-    faults = [Fault(FaultKind.FILES, [finding]) for finding in failed if finding.kind is FaultKind.FILES]
+    faults = [Fault(finding.kind, [finding]) for finding in failed if finding.kind in _EACH_ITS_OWN]
     for kind in FaultKind:
         own = [x for x in failed if (with_tokens if x.kind is FaultKind.TOKENS else x.kind) is kind]
-        if own and kind is not FaultKind.FILES:
+        if own and kind not in _EACH_ITS_OWN:
             faults.append(Fault(kind, own))
     # The other probes are sent the golden's ids, so a tokenizer is the cause of nothing that they show.
     return sorted(faults, key=lambda fault: fault.worst.link is Link.TOKENIZER)

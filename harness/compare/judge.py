@@ -87,7 +87,7 @@ def judge(
     # Only output that is held to float32's limit can show that what looks otherwise is the same model.
     is_exact = isinstance(expectation, Expectation) and expectation.sharpest.multiples == EXACT
     same_model = _is_right(exact_cell) if exact_cell is not None else is_exact and _is_right(findings)
-    findings, items = _with_files(findings, files, items, link, same_model=same_model)
+    findings, items = with_files(findings, files, items, link, same_model=same_model)
     if isinstance(expectation, NoExpectation):
         return _with_items(failed(findings) or _skip(expectation.reason, SkipCause.MACHINE, findings), items)
 
@@ -114,14 +114,14 @@ def judge(
 
 def judge_files(files: Sequence[Finding], items: Sequence[Item], why: str) -> Judgement:
     """A verdict on an artifact that was not run, for that reason."""
-    findings, items = _with_files([], files, items, Link.CONVERSION, same_model=False)
+    findings, items = with_files([], files, items, Link.CONVERSION, same_model=False)
     sound = Judgement(verdict=Verdict.PASS, reason="its files show no fault", findings=findings)
     ran = {finding.probe for finding in findings}
     unrun = [skipped(x, SkipCause.EARLIER_STEP, why) for item in items for x in item.probes if x not in ran]
     return _with_items(failed(findings) or sound, items, unrun)
 
 
-def _with_files(
+def with_files(
     findings: list[Finding], files: Sequence[Finding], items: Sequence[Item], link: Link, *, same_model: bool
 ) -> tuple[list[Finding], list[Item]]:
     findings, items = list(findings), list(items)
@@ -185,7 +185,7 @@ def _of_probes(traces: Sequence[Trace], expectation: Expectation | NoExpectation
 def _with_sharding(
     findings: list[Finding], traces: Sequence[Trace], expectation: Expectation | NoExpectation, one_rank: OneRank | None
 ) -> list[Finding]:
-    added = [sharding.prove_sharded(traces)]
+    added = [sharding.prove_sharded([trace.loaded for trace in traces])]
     if isinstance(expectation, Expectation):
         # All ranks, and the cell on one, have the same rounded weights, and so the same routes.
         limit = replace(expectation.sharpest, golden=replace(expectation.golden, routes=expectation.routes))
@@ -194,7 +194,7 @@ def _with_sharding(
         if one_rank is None or one_rank.is_sound:
             added.append(sharding.compare_with_one_rank(traces[0], one_rank.trace if one_rank else None, between))
         if one_rank and one_rank.is_sound:
-            findings = [_as_sharding_fault(finding, len(traces)) for finding in findings]
+            findings = [as_sharding_fault(finding, len(traces)) for finding in findings]
     return findings + [replace(finding, link=Link.SHARDING) for finding in added]
 
 
@@ -252,7 +252,7 @@ def _probe(name: str, trace: Trace, expectation: Expectation | NoExpectation) ->
     return replace(finding, ratios=own.ratios)
 
 
-def _as_sharding_fault(finding: Finding, ranks: int) -> Finding:
+def as_sharding_fault(finding: Finding, ranks: int) -> Finding:
     stuck = finding.verdict is Verdict.DEGENERATE and finding.kind is FaultKind.TOKENS
     if finding.verdict not in (Verdict.DRIFT, Verdict.MISMATCH) and not stuck:
         return finding

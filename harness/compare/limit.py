@@ -9,6 +9,7 @@ import numpy as np
 from harness.trace.golden import Golden
 from harness.trace.noise import FORCED_RMS, FORCED_WORST, RMS, SUMS_RMS, WORST, WORST_MARGIN, Noise, rms
 from harness.trace.sketch import Floats
+from harness.trace.wording import SERVED_GROUPS
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class Limit:
 
     @property
     def token_tie(self) -> float:
-        """The tie for generated tokens, which the long inputs have no part in."""
-        return self.tie([entry.name for entry in self.golden.entries if entry.group != "long"])
+        """The tie for generated tokens, which the long inputs and those for servers have no part in."""
+        return self.tie([entry.name for entry in self.golden.entries if entry.group not in ("long", *SERVED_GROUPS)])
 
     @property
     def route_ties(self) -> Floats:

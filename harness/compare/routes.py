@@ -77,11 +77,7 @@ def compare_own_routes(
     errors = np.concatenate(list(by_entry.values()))
     before = np.where(excused, 0, errors)
     mean = float(rms(before)) * math.sqrt(len(errors) / max((~excused).sum(), _FEWEST_POSITIONS))
-    # Flips move some tokens much and the others little, where a fault moves them all.
-    flipped = Limit(limit.golden, (limit.golden.noise[FLIPPED],), ROUNDED).level(names, forced_only=forced_only).rms
-    typical = math.hypot(
-        most, ROUNDED.rms * flipped * math.sqrt(max(_flips_a_token(limit, expectation.routes), 1 / len(errors)))
-    )
+    typical = typical_limit(expectation, names, len(errors), forced_only)
     used = max(
         mean / most, before.max() / (limit.multiples.position * level.position), np.quantile(errors, 0.25) / typical
     )
@@ -97,6 +93,16 @@ def compare_own_routes(
     reason = f"log-probabilities are off by {share_of_limit(used)} the limit, which no tie between experts explains"
     where = f"Worst: {place(*places[int((before if before.any() else errors).argmax())])}."
     return Finding(probe, Verdict.DRIFT, reason, where, sharp.ratios, float(used))
+
+
+def typical_limit(expectation: Expectation, names: Sequence[str], positions: int, forced_only: bool) -> float:
+    """The limit for the lower quartile of errors. Flips move some tokens much, where a fault moves them all."""
+    assert expectation.routes
+    limit = expectation.sharpest
+    most = limit.multiples.rms * limit.level(names, forced_only=forced_only).rms
+    flipped = Limit(limit.golden, (limit.golden.noise[FLIPPED],), ROUNDED).level(names, forced_only=forced_only).rms
+    flips = max(_flips_a_token(limit, expectation.routes), 1 / positions)
+    return math.hypot(most, ROUNDED.rms * flipped * math.sqrt(flips))
 
 
 def _errors(actual: Sketches, expected: Sketches, expectation: Expectation) -> dict[str, Floats]:

@@ -8,16 +8,16 @@ from harness.compare.expectation import Expectation
 from harness.compare.logits import compare_logits
 from harness.compare.routes import compare_own_routes
 from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, gravest, skipped
+from harness.protocol import Loaded
 from harness.trace.trace import UNCOUNTED, Trace
 
 _HARDLY_LESS = 0.9  # of the whole model, on one rank
 
 
-def prove_sharded(traces: Sequence[Trace]) -> Finding:
-    if any(trace.loaded.rank_bytes == UNCOUNTED for trace in traces):
+def prove_sharded(ranks: Sequence[Loaded]) -> Finding:
+    if any(loaded.rank_bytes == UNCOUNTED for loaded in ranks):
         return skipped("sharded", SkipCause.MACHINE, "counting each rank's weights takes a C compiler: install gcc")
-    for rank, trace in enumerate(traces):
-        loaded = trace.loaded
+    for rank, loaded in enumerate(ranks):
         if not loaded.split_layers or not 0 < loaded.rank_bytes < loaded.whole_bytes:
             problem = f"rank {rank} holds the whole model"
         # The layers of a model's blocks are numbered; its embedding and output layer are not.
@@ -27,7 +27,7 @@ def prove_sharded(traces: Sequence[Trace]) -> Finding:
             continue
         reason = f"nothing was really sharded: {problem}"
         return Finding("sharded", Verdict.TP_DRIFT, reason, kind=FaultKind.NOT_SHARDED)
-    loaded = max((trace.loaded for trace in traces), key=lambda loaded: loaded.rank_bytes)
+    loaded = max(ranks, key=lambda loaded: loaded.rank_bytes)
     share = loaded.rank_bytes / loaded.whole_bytes
     reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
     if share > _HARDLY_LESS:

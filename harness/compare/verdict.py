@@ -41,6 +41,7 @@ class FaultKind(StrEnum):
     """The likeliest cause first: each can bring about those after it."""
 
     FILES = "files"
+    SERVER = "server"  # a step that a server adds to the model
     NOT_SHARDED = "not-sharded"
     EXCEPTION = "exception"
     SHAPE = "shape"
@@ -53,12 +54,15 @@ class FaultKind(StrEnum):
 class Link(StrEnum):
     """The steps from the reference to what is served. Two have finer names where rounded weights were checked."""
 
+    REQUEST = "request"  # of a server: whether the model gets the right tokens, and its choice is taken as it is
     TOKENIZER = "tokenizer"
     WEIGHTS = "weights"
     CONVERSION = "conversion"
     GRAPH = "graph"
     PRECISION = "precision"
     KERNELS = "kernels"
+    MODEL = "model"  # all of the above at once, as a server shows it
+    SERVING = "serving"  # its cache, batches and streams
     SHARDING = "sharding"
 
 
@@ -76,6 +80,7 @@ class Finding:
     link: Link = Link.CONVERSION  # the one that it is about
     may_be_a_layout: bool = False  # a fault of the weights that falls away if the graph gives the reference's output
     moves_numbers: bool = False  # a fault of the files that also shows as drift
+    advice: str = ""  # what to change
 
 
 def skipped(probe: str, cause: SkipCause, reason: str, link: Link = Link.CONVERSION) -> Finding:

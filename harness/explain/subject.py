@@ -16,8 +16,8 @@ from harness.compare.verdict import Verdict
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
 from harness.runner.environments import with_torch
+from harness.runner.expectations import with_own_weights
 from harness.runner.plan import CellKey
-from harness.runner.rounded import finite_run
 from harness.runner.targets import Target
 from harness.trace.golden import Golden
 from harness.trace.sketch import Sketch
@@ -131,13 +131,7 @@ async def subject_of(cell: CellResult, run: CaseRun) -> Subject:
     expectation = run.expectations[key]
     if isinstance(expectation, NoExpectation):
         raise Untested(expectation.reason)
-    baseline, same_weights = expectation, expectation.same_weights
-    if same_weights and same_weights.rounding and (rounded := await finite_run(run.prepared, same_weights.rounding)):
-        pairs = zip(expectation.golden.entries, rounded.differences, strict=True)
-        entries = [replace(x, sketch=Sketch(x.sketch.values + moved, x.sketch.top)) for x, moved in pairs]
-        baseline = Expectation(
-            replace(same_weights.limit, golden=replace(expectation.golden, entries=entries, routes=expectation.routes))
-        )
+    baseline = await with_own_weights(run.prepared, expectation)
     artifact = await run.artifact(run.prepared.targets[cell.variant])
     return Subject(cell, run, artifact, load_trace(run.settings.report_dir / cell.trace), expectation, baseline)
 

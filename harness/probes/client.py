@@ -128,7 +128,7 @@ class BackendClient:
         """The answers, a group at a time. Long inputs go alone: some kinds of RoPE depend on a batch's length."""
         for group in dict.fromkeys(item.group for item in items):
             own = [item for item in items if item.group == group]
-            for batch in [[item] for item in own] if group == "long" else self.batches(own):
+            for batch in [[item] for item in own] if group.startswith("long") else self.batches(own):
                 yield from self.answers(batch, "forward")
 
     def differences(

@@ -13,10 +13,10 @@ from harness.protocol import Precision
 from harness.reference.routers import is_a_router
 from harness.reference.weights import ModelWeights, is_linear, reading_from, rows_of, shape_as_rows, wrapping
 from harness.support.blocks import map_blocks
-from harness.trace.noise import SATURATED, is_stored_only, stored_type
+from harness.trace.noise import BLOCK_NOISES, BLOCKS_8, SATURATED, is_stored_only, stored_type
 from harness.trace.sketch import Floats
 from harness.weights.source import RoundedSource, Tensor, WeightSource
-from harness.weights.types import BUILT_IN, IntegerProduct, Kernels, Round, TensorType
+from harness.weights.types import BUILT_IN, IntegerProduct, Kernels, Round, TensorType, in_blocks
 
 _INT16_MAX = 32767
 _SATURATION_BLOCK = 1 << 21  # weights, or products, held at once
@@ -29,6 +29,13 @@ def loaded_dtype(noise: str) -> str:
 
 @contextlib.contextmanager
 def in_built_in_precision(model: Any, noise: str) -> Iterator[None]:
+    if noise in BLOCK_NOISES:
+        steps = 127 if noise == BLOCKS_8 else 7
+        activations = partial(in_blocks, steps=steps) if noise == BLOCKS_8 else None
+        precision = Precision(name=noise, round_weights=partial(_matrix_in_blocks, steps), round_inputs=activations)
+        with in_backends_precision(model, precision, computing=True):
+            yield
+        return
     weights, in_int8 = ModelWeights(model), noise.startswith("int8_")
     dtype = "int8" if in_int8 else stored_type(noise) if is_stored_only(noise) else ""
     recipe = {name: dtype for name, slot in weights.slots.items() if dtype and (dtype != "int8" or slot.is_quantized)}
@@ -39,6 +46,10 @@ def in_built_in_precision(model: Any, noise: str) -> Iterator[None]:
             stack.enter_context(_int8_product(module, saturating=noise == SATURATED))
         stack.enter_context(stored_by_recipe(model, recipe))
         yield
+
+
+def _matrix_in_blocks(steps: int, _: str, rows: Floats) -> Floats:
+    return in_blocks(rows, steps=steps) if rows.ndim == 2 and min(rows.shape) > 1 else rows
 
 
 def stored_by_recipe(model: Any, recipe: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:

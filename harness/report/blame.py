@@ -19,6 +19,8 @@ def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
     def own(dtype: str, ranks: int) -> list[CellResult]:
         return [x for x in peers if (x.variant, x.dtype, x.ranks) == (cell.variant, dtype, ranks)]
 
+    if cell.server:
+        return _of_a_server(cell, sound(own(cell.dtype, 1)))
     if not cell.converted:
         return "conversion"
     if Link.WEIGHTS in cell.broken_links:
@@ -46,6 +48,13 @@ def first_broken_link(cell: CellResult, cells: Sequence[CellResult]) -> str:
             break
     suspects = [_finer_name(link, cell) for link in suspects]
     return f"{' or '.join(suspects)}, not separated" if len(suspects) > 1 else "".join(suspects)
+
+
+def _of_a_server(cell: CellResult, on_one_rank: bool | None) -> str:
+    """A fault of its cache or its batches also moves the model's numbers, so it comes before those."""
+    order = (Link.REQUEST, Link.WEIGHTS, Link.TOKENIZER, Link.CONVERSION, Link.SERVING, Link.MODEL, Link.SHARDING)
+    broken = (link.value for link in order if link in cell.broken_links)
+    return next(broken, "sharding" if cell.ranks > 1 and on_one_rank else "running")
 
 
 def _finer_name(link: str, cell: CellResult) -> str:

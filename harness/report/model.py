@@ -35,6 +35,7 @@ class ProbeResult(Record):
     required: bool = False
     link: Link = Link.CONVERSION
     moves_numbers: bool = False
+    advice: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -159,6 +160,10 @@ class CellResult(Record):
     notes: list[str] = []
 
     backend: str = ""
+    server: str = ""  # the kind of server that was asked
+    requests: int = 0
+    speed: Cost | None = None  # a server's, on the probes' own requests
+    file_type: str = ""  # as its users call it, such as Q4_K_M
     is_reference: bool = False  # plain transformers on the reference's own files
     converted: bool = True  # false where the converter itself failed
     recorded_with: dict[str, str] = {}

@@ -89,7 +89,7 @@ def other_faults(cell: CellResult) -> list[str]:
     """Each distinct fault beside the one that the cell's reason gives."""
     worst = [fault.worst for fault in distinct_faults(cell.findings)]
     others = [x for x in worst if f"{x.reason} [{x.probe}]" not in cell.reason]
-    return [f"Also {x.verdict}: {x.reason} [{x.probe}]. {x.where}".rstrip() for x in others]
+    return [f"Also {x.verdict}: {x.reason} [{x.probe}]. {x.where} {x.advice}".rstrip() for x in others]
 
 
 def failure_text(cell: CellResult) -> str:

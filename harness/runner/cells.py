@@ -31,6 +31,7 @@ from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import digest, stamp
 from harness.trace import store
+from harness.trace.answers import Transcript
 from harness.trace.golden import Golden
 from harness.trace.trace import ProbeRun, Trace, load_trace
 from harness.wire.jobs import Loading, Measured, RunProbes
@@ -57,15 +58,16 @@ class CaseRun:
         self.prepared, self.case, self.settings, self.libraries = prepared, prepared.reference.case, settings, libraries
         self.pool, self.results = prepared.reference.pool, ResultMaker(prepared, settings, libraries)
         self.expectations: dict[CellKey, Expectation | NoExpectation] = {}  # of the cells that have been judged
+        self.transcripts: dict[CellKey, Transcript] = {}  # of the servers among them
         self._tasks: dict[CellKey, asyncio.Task[CellResult]] = {}
         self._routes: dict[str, str] = {}  # by variant, as `Loading` has them
 
     def start(
-        self, plan: list[Planned], on_result: Callable[[CellResult], None], resumable: Mapping[str, CellResult]
+        self, plan: list[Planned], on_result: Callable[[CellKey, CellResult], None], resumable: Mapping[str, CellResult]
     ) -> dict[CellKey, asyncio.Task[CellResult]]:
         async def run(planned: Planned) -> CellResult:
             result = await self._result(planned, resumable)
-            on_result(result)
+            on_result(planned.cell, result)
             return result
 
         self._tasks = {planned.cell: self.pool.loop.create_task(run(planned)) for planned in plan}
@@ -145,7 +147,12 @@ class CaseRun:
     async def _fresh_conversion(self, cell: CellKey, target: Target, result: CellResult) -> list[Finding]:
         """What a fresh conversion shows, where a declaration could excuse a fault of the user's own files."""
         variant = target.variant
-        in_doubt = variant.xfail and target.is_users and any(finding.moves_numbers for finding in result.findings)
+        in_doubt = (
+            variant.xfail
+            and variant.path
+            and not variant.url
+            and any(finding.moves_numbers for finding in result.findings)
+        )
         if not in_doubt or not (converter := variant.engine.converter):
             return []
         options = converter.serving(variant.dtypes)
@@ -268,9 +275,9 @@ class CaseRun:
             raise HarnessError(f"{self.case.name}: {error}") from error
 
     def _identity(self, cell: CellKey, target: Target, artifact: Artifact) -> str:
-        """A digest of all that a result depends on. There is none for a user's backend, whose code is unknown."""
+        """A digest of all that a result depends on. There is none for a running server or a user's backend."""
         variant, prepared, libraries = target.variant, self.prepared, self.libraries
-        if not variant.engine.installation.package:
+        if variant.url or not variant.engine.installation.package:
             return ""
         subject = [self.case.name, cell.id, variant.model_dump(mode="json"), stamp(artifact.files())]
         inputs = [

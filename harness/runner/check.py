@@ -10,10 +10,13 @@ from harness.engine import EngineOptions
 from harness.reference.checkpoint_files import weight_files
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import choose_device
+from harness.server.connection import is_url
 from harness.support.errors import HarnessError
 
 
 def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
+    if asked.url:
+        return case_with(asked, {registry.SERVER: variant_for_check(asked, pool, settings)})
     engine = registry.for_check(asked.engine, asked.converted)
     is_a_checkpoint = engine.name == registry.REFERENCE and not asked.engine
     name = "checkpoint" if is_a_checkpoint else engine.usual.name or engine.name
@@ -21,6 +24,12 @@ def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
 
 
 def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
+    if is_url(asked.reference):
+        raise HarnessError("Name the original model first, as a hub id or a folder, and then the server's URL.")
+    if asked.url:
+        return _served(asked, settings)
+    if asked.weights or asked.served_model:
+        raise HarnessError("--weights and --served-model are for a server. Give its URL, or leave them out.")
     reference = Path(asked.reference)
     swapped = asked.converted and registry.owner_of(asked.converted) is registry.find(registry.REFERENCE)
     if swapped and not weight_files(reference) and (owner := registry.owner_of(reference)):
@@ -33,6 +42,14 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
         dtypes = engine.open(asked.converted, EngineOptions()).dtypes(choose_device(settings, pool.cluster))
         return variant | {"path": str(asked.converted), "dtypes": dtypes[-1:] if asked.static else dtypes}
     return variant | {"convert": engine.converter.serving(settings.dtypes) if engine.converter else {}}
+
+
+def _served(asked: CheckOptions, settings: Settings) -> dict[str, Any]:
+    for flag, given in (("--static", asked.static), ("--engine", asked.engine), ("--ranks", (settings.ranks or 1) > 1)):
+        if given:
+            raise HarnessError(f"A running server is asked as it is, so {flag} does not apply. Leave it out.")
+    keys = {"url": asked.url, "served_model": asked.served_model, "path": asked.weights and str(asked.weights)}
+    return {key: value for key, value in keys.items() if value}
 
 
 def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:

@@ -14,8 +14,19 @@ from harness.protocol import Loaded
 from harness.runner.inspection import Inspection
 from harness.runner.prepare import Prepared
 from harness.runner.rounded import NotMeasured, finite_run, rounded_run
+from harness.trace.answers import ServedPrecision
 from harness.trace.golden import Golden, RoundingEffect
-from harness.trace.noise import BUILT_IN_NOISES, WITHOUT_OVERFLOW, is_stored_only, measure_noise, stored_only
+from harness.trace.noise import (
+    BLOCK_NOISES,
+    BLOCKS_4,
+    BLOCKS_8,
+    BUILT_IN_NOISES,
+    WITHOUT_OVERFLOW,
+    is_stored_only,
+    measure_noise,
+    stored_only,
+)
+from harness.trace.sketch import Sketch
 from harness.weights.by_checksum import Recipe, is_uniform
 from harness.wire.jobs import AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Loading
 
@@ -25,6 +36,7 @@ _NO_CHECKSUMS = (
 _NO_RECIPE = "This artifact's rounding cannot be redone on the reference, so its graph has a wide limit."
 _STAND_INS = "Some rounded tensors could not be read, so the graph has a wide limit: that of their rounding."
 _WITH_KERNELS = 2**0.5  # int8 activations add about as much as the finest weights do
+_FEWEST_BITS = 3
 _NO_REFERENCE = "With the reference here, the graph would be held to float32's limit."
 
 Effects = Mapping[str, RoundingEffect | None]
@@ -58,6 +70,31 @@ async def expectation_of(cell: LoadedCell) -> Expectation | NoExpectation:
     else:
         link = Link.CONVERSION if cell.computes_exactly else Link.PRECISION
     return replace(await _expectation(cell), link=link)
+
+
+async def with_own_weights(prepared: Prepared, expectation: Expectation) -> Expectation:
+    """The expectation whose golden is the reference's output with the artifact's weights, where that can be had."""
+    same, golden = expectation.same_weights, expectation.golden
+    if not (same and same.rounding and (rounded := await finite_run(prepared, same.rounding))):
+        return expectation
+    pairs = zip(golden.entries, rounded.differences, strict=True)
+    entries = [replace(x, sketch=Sketch(x.sketch.values + moved, x.sketch.top)) for x, moved in pairs]
+    return Expectation(replace(same.limit, golden=replace(golden, entries=entries, routes=expectation.routes)))
+
+
+async def in_a_served_precision(prepared: Prepared, precision: ServedPrecision) -> Expectation | NoExpectation:
+    """For a server whose files are not at hand. Each bit less doubles the noise of its weights."""
+    golden, parts = await prepared.recorded(), []
+    factors = {precision.dtype: 1.0} if precision.dtype != "float32" else {}
+    if precision.bits and precision.bits < _FEWEST_BITS:
+        return NoExpectation(golden, "weights of so few bits say nothing without their file; give it with --weights")
+    if precision.bits:
+        factors |= {BLOCKS_8: 1.0} | ({BLOCKS_4: 2 ** (4 - precision.bits)} if precision.bits < 7.5 else {})
+    for name, factor in factors.items():
+        if not (effect := await _effect(prepared, golden, name)):
+            return NoExpectation(golden, "the golden has no noise for its precision, and the reference is not here")
+        parts.append(effect.noise.scaled(factor))
+    return expect(golden, parts[1:], *parts[:1])
 
 
 async def routes_file(prepared: Prepared, inspection: Inspection, *, searches: bool) -> str:
@@ -134,7 +171,7 @@ async def _with_weights_read_back(
         return expect(golden, stored, same_weights=run.effect, rounding=rounding)
 
     if cell.artifact.computes_as_the_reference and cell.loaded.computed in HALF_STEP:
-        if not (half := await _effect(cell, cell.loaded.computed)):
+        if not (half := await _effect(cell.prepared, golden, cell.loaded.computed)):
             return NoExpectation(golden, f"the golden has no noise for {cell.loaded.computed}")
         return expect(golden, stored, half.noise, same_weights=run.effect, rounding=rounding)
     options: dict[str, Any] = cell.loading.options if cell.artifact.has_own_rounding else {}
@@ -167,19 +204,19 @@ async def _in_backends_precisions(cell: LoadedCell, stored: list[str]) -> Expect
 
 async def _effects(cell: LoadedCell) -> Effects:
     computing, storing = noises_of(cell.loaded)
-    return {name: await _effect(cell, name) for name in (computing, *storing)}
+    return {name: await _effect(cell.prepared, cell.golden, name) for name in (computing, *storing)}
 
 
-async def _effect(cell: LoadedCell, noise: str) -> RoundingEffect | None:
+async def _effect(prepared: Prepared, golden: Golden, noise: str) -> RoundingEffect | None:
     """The effect of a built-in precision: the golden's, or else one that is measured now."""
-    if noise in cell.golden.noise or noise not in BUILT_IN_NOISES:
-        return cell.golden.effect_of(noise)
-    overflows = cell.golden.facts.overflows_float16 and noise in WITHOUT_OVERFLOW
+    if noise in golden.noise or noise not in (*BUILT_IN_NOISES, *BLOCK_NOISES):
+        return golden.effect_of(noise)
+    overflows = golden.facts.overflows_float16 and noise in WITHOUT_OVERFLOW
     rounding = BuiltInNoise(name=noise, computing=not is_stored_only(noise))
-    if not overflows and (run := await finite_run(cell.prepared, rounding)):
+    if not overflows and (run := await finite_run(prepared, rounding)):
         return run.effect
     if noise not in WITHOUT_OVERFLOW:
         return None
     other, factor = WITHOUT_OVERFLOW[noise]
-    effect = await _effect(cell, other)
+    effect = await _effect(prepared, golden, other)
     return effect and RoundingEffect(effect.noise.scaled(factor))

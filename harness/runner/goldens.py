@@ -57,7 +57,8 @@ class GoldenFile:
     def load(self) -> Golden | None:
         """Raises for a golden that is damaged or stale, and for a missing one under --frozen.
 
-        One that was recorded without beams, for another engine, counts as missing. So does a cached one without routes.
+        One that was recorded without beams, for another engine, counts as missing. So does a cached one that lacks
+        routes, or what a server needs.
         """
         path = self.path
         if not path.exists():
@@ -76,7 +77,10 @@ class GoldenFile:
         if changed := [part for part in now if then.get(part) != now[part]]:
             raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._mend()}")
         has_no_beams = not golden.beams and golden.facts.task == "decoder" and golden.positions
-        is_lacking = (has_no_beams and self._takes_beams) or (golden.lacks_routes and self._is_in_the_cache)
+        lacks_wording = self._reference.case.has_servers and not golden.wording and not self._reference.case.static
+        is_lacking = (has_no_beams and self._takes_beams) or (
+            (golden.lacks_routes or lacks_wording) and self._is_in_the_cache
+        )
         return None if is_lacking and not self._settings.frozen else golden
 
     @property
@@ -125,6 +129,7 @@ class GoldenFile:
             audio=list(map(str, case.audio)),
             source_language=case.source_language,
             target_language=case.target_language,
+            for_servers=case.has_servers and shape.task == "decoder",
         )
         fingerprint, revision = self._fingerprint(), reference.revision
         provenance = Provenance(

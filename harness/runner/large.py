@@ -15,6 +15,7 @@ from harness.runner.files import Examined, examine
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
+from harness.runner.served import ServingRun
 from harness.runner.targets import ConversionFailed
 from harness.wire.shape import Shape
 
@@ -29,10 +30,10 @@ def case_run(prepared: Prepared, settings: Settings, libraries: Libraries) -> Ca
     shape = prepared.shape
     if shape and not prepared.reference.case.static and (shape.is_large or any(x.layers for x in prepared.plan)):
         return LargeRun(prepared, settings, libraries, shape)
-    return CaseRun(prepared, settings, libraries)
+    return ServingRun(prepared, settings, libraries)
 
 
-class LargeRun(CaseRun):
+class LargeRun(ServingRun):
     def __init__(self, prepared: Prepared, settings: Settings, libraries: Libraries, shape: Shape) -> None:
         super().__init__(prepared, settings, libraries, saves_time=settings.saves_time and shape.is_large)
         self._shape = shape
@@ -93,7 +94,7 @@ class LargeRun(CaseRun):
         files, artifact = await self._once(self._files, variant), await self.artifact(self.prepared.targets[variant])
         prepared = await cut_down(self.prepared, variant, artifact, self._shape.first_layers)
         run = CaseRun(prepared, self.settings, self.libraries, whole=files)
-        run.start(prepared.plan, lambda _: None, {})
+        run.start(prepared.plan, lambda *_: None, {})
         return run
 
     async def _once(self, method: Callable[[str], Coroutine[Any, Any, T]], variant: str) -> T:

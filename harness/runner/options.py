@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
 from harness.report.superseding import DEFAULT_REPORT_DIR
+from harness.server.connection import is_url, root_of
 from harness.support.dtypes import parse_dtype
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
@@ -117,7 +118,10 @@ class CheckOptions(Options):
 
     reference: str
     converted: Path | None = None
+    url: str | None = None  # given in place of `converted`
     engine: str | None = option(None, str, "The engine. Default: the one whose artifact CONVERTED is.", "NAME")
+    served_model: str | None = option(None, str, "For a URL that serves several models.", "NAME")
+    weights: Path | None = option(None, Path, "For a URL: the file or folder that it should be serving.", "PATH")
     revision: str | None = option(None, str, "The hub model's branch, tag or commit.", "REV")
     prompts: Path | None = option(None, Path, "A .txt, .jsonl, .csv or .tsv file.", "FILE")
     audio: Sequence[Path] = option((), Path, "For Whisper: WAV, FLAC or MP3. Repeatable.", "FILE|FOLDER", repeated=True)
@@ -139,6 +143,19 @@ class CheckOptions(Options):
     min_cosine: float | None = option(None, float, "Fail if an embedding is farther from the reference's.", "COSINE")
 
     @property
+    def target(self) -> str:
+        return self.url or str(self.converted or "")
+
+    def of(self, target: str | PathLike[str] | None) -> Self:
+        """These options for a file, a folder or a server's URL."""
+        if not is_url(target):
+            return replace(self, converted=None if target is None else Path(target), url=None)
+        try:
+            return replace(self, converted=None, url=root_of(str(target)))
+        except ValueError as error:
+            raise HarnessError(f"This cannot be asked: {error}.") from None
+
+    @property
     def limits(self) -> dict[str, float]:
         """By the keys of a case's `limits`."""
         return {key: getattr(self, name) for name, key in LIMIT_OPTIONS.items() if getattr(self, name) is not None}
@@ -146,8 +163,8 @@ class CheckOptions(Options):
     def arguments(self) -> Iterator[str]:
         """The command line that gives these again."""
         yield self.reference
-        if self.converted:
-            yield str(self.converted)
+        if self.target:
+            yield self.target
         for name, _, how in self.declared():
             values = getattr(self, name) if how.repeated else [getattr(self, name)]
             for value in (x for x in values if x is not None and x is not False):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.case.case import Case
+from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
 from harness.compare.verdict import SkipCause
 from harness.engine import Engine
@@ -15,7 +16,9 @@ from harness.runner.targets import Target
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest, size
-from harness.wire.shape import Needs, Shape
+from harness.wire.shape import LIGHT_PROCESS, Needs, Shape
+
+AS_SERVED = "served"  # the dtype of a running server's cell, until the server has been asked
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,18 @@ class Planned:
 def cells_of(case: Case, settings: Settings, ranks: int) -> list[CellKey]:
     """--dtypes picks among the variants' own; one that no variant lists is tried on all of them."""
     variants = {name: v for name, v in case.variants.items() if name in (settings.variants or case.variants)}
-    listed = {dtype for variant in variants.values() for dtype in variant.dtypes}
+    listed = {dtype for variant in variants.values() for dtype in _dtypes_of(variant)}
     return [
         CellKey(name, dtype, degree)
         for name, variant in variants.items()
-        for dtype in settings.dtypes or variant.dtypes
-        if dtype in variant.dtypes or dtype not in listed
+        for dtype in settings.dtypes or _dtypes_of(variant)
+        if dtype in variant.dtypes or dtype not in listed or _dtypes_of(variant) == [AS_SERVED]
         for degree in range(1, (ranks if variant.tensor_parallel else 1) + 1)
     ]
+
+
+def _dtypes_of(variant: Variant) -> list[str]:
+    return [AS_SERVED] if variant.url and "dtypes" not in variant.model_fields_set else variant.dtypes
 
 
 def check_selection(cases: list[Case], settings: Settings) -> None:
@@ -79,6 +86,8 @@ def plan_cell(
 ) -> Planned:
     """Refuses only what is known not to work."""
     engine = target.variant.engine
+    if target.variant.url:
+        return Planned(cell, Needs(LIGHT_PROCESS))
     if shape and shape.task not in engine.tasks and not target.is_users:  # the user's artifact is a wrong call
         served = f"{engine.title} is checked only on these kinds of model: {', '.join(engine.tasks)}"
         return Planned(cell, skip=served, skip_cause=SkipCause.ENGINE)

@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from harness import registry
 from harness.case.case import Case
 from harness.cluster.pool import Pool
 from harness.runner.environments import base_environment, with_torch
@@ -15,6 +17,8 @@ from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, choose_device, plan_cell
 from harness.runner.reference import Reference, Unavailable
 from harness.runner.targets import Target, UsersArtifact, target_of
+from harness.server.connection import KEY_VARIABLE, Connection, ServerFault
+from harness.server.dialect import connect
 from harness.support.errors import HarnessError
 from harness.trace.golden import Golden
 from harness.wire.shape import LARGE, Shape
@@ -67,10 +71,11 @@ class _DoesNotFit(_NotHere):
 async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
     targets = {cell.variant: target_of(case.variants[cell.variant]) for cell in cells}
     for name, target in targets.items():
-        variant = target.variant
-        if not variant.python and (lacking := variant.engine.installation.lacks(variant)):
+        if target.variant.engine.installation.is_an_extra and (lacking := _lacking(target)):
             raise HarnessError(lacking)
         target.check(case.name, name)
+        if url := target.variant.url:
+            _check_server(url, target.variant.served_model, settings.timeout)
     try:
         return await _prepare(Reference(case, pool, settings, miniature=settings.miniature), targets, cells, settings)
     except _NotHere as reason:
@@ -80,6 +85,18 @@ async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settin
         prepared.notes.append(f"{case.name} cannot run at full size here, so its miniature runs. {reason}")
         prepared.fell_back = True
         return prepared
+
+
+def _lacking(target: Target) -> str:
+    return "" if target.variant.python else target.variant.engine.installation.lacks(target.variant)
+
+
+def _check_server(url: str, model: str | None, timeout: float) -> None:
+    """A server that cannot be asked at all is a wrong call. One that fails later gets a verdict."""
+    try:
+        connect(Connection(url, timeout, os.environ.get(KEY_VARIABLE, "")), model, registry.DIALECTS)
+    except ServerFault as fault:
+        raise HarnessError(f"The server at {url} {fault.reason.rstrip('.')}.") from None
 
 
 def may_fall_back(targets: dict[str, Target], settings: Settings) -> bool:
@@ -100,6 +117,10 @@ async def _prepare(
         plan = [
             plan_cell(cell, targets[cell.variant], shape, pool.cluster, device, may_rehearse=settings.device != "cuda")
             for cell in cells
+        ]
+        absent = {name: _lacking(target).rstrip(".") for name, target in targets.items()}
+        plan = [
+            Planned(x.cell, skip=absent[x.cell.variant]) if absent[x.cell.variant] and not x.never else x for x in plan
         ]
         if not shape or (reference.miniature and not settings.max_memory):
             return plan
@@ -144,7 +165,7 @@ async def _prepare(
             golden_file.check_names(golden)
             notes.append(f"{case.name}: the reference's weights are not here, so the golden was taken on trust.")
     if reference.miniature:
-        skip = "its folder holds the full-size model, and this is the miniature"
+        skip = "it has the full-size model, and this is the miniature"
         plan = [Planned(x.cell, skip=skip) if targets[x.cell.variant].is_users else x for x in plan]
     return Prepared(reference, golden_file, golden, targets, plan, device, notes, shape=shape)
 

@@ -13,7 +13,7 @@ from harness.engine import RUNTIME
 from harness.report.model import CellResult, RankResult
 from harness.report.text import SEE, SEEN
 from harness.runner.options import DEFAULT_TIMEOUT, Settings
-from harness.runner.plan import CellKey
+from harness.runner.plan import AS_SERVED, CellKey
 from harness.runner.prepare import Prepared
 from harness.support.spelling import size
 
@@ -59,7 +59,8 @@ def again(prepared: Prepared, cell: CellKey, settings: Settings, matrix_options:
     words = ["harness", "matrix" if matrix_options else case.command[0], *case.command[1:], *matrix_options]
     if case.has_file or len(case.variants) > 1:
         words += ["--variants", cell.variant]
-    words += ["--dtypes", cell.dtype]
+    if cell.dtype != AS_SERVED:
+        words += ["--dtypes", cell.dtype]
     if cell.ranks > 1:
         words += ["--ranks", str(cell.ranks)]
     if prepared.reference.miniature:

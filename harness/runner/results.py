@@ -39,7 +39,7 @@ class ResultMaker:
         variant, rehearsal = target.variant, target.variant.engine.sharding.rehearsal
         device = device or ("cpu" if prepared.planned(cell).rehearsed else prepared.device)
         sharded_on_cpu = cell.ranks > 1 and device == "cpu" and converted and judgement.verdict is not Verdict.SKIP
-        is_altered = target.has_own_files or variant.load or variant.env
+        is_altered = target.has_own_files or variant.url or variant.load or variant.env
         unexamined = _by_reason(judgement.items, Standing.NOT_EXAMINED)
         noted = list(dict.fromkeys(f"{x.reason}." for x in judgement.items if x.standing is Standing.NOTED))[
             :_MOST_NOTES

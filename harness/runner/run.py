@@ -76,8 +76,8 @@ class Run:
             expected = f"about {duration(total.seconds)} on this CPU, and {size(total.memory)} of memory"
             self._display.note(f"{prepared.reference.label}: a first run takes {expected}.")
 
-        def keep(result: CellResult) -> None:
-            cells[rows[CellKey(result.variant, result.dtype, result.ranks)]] = result
+        def keep(key: CellKey, result: CellResult) -> None:
+            cells[rows[key]] = result
             blame([cell for cell in cells if cell.case == result.case])
             if result.identity not in self.resumable:
                 self.save()

@@ -1,5 +1,6 @@
-"""What a variant runs: the reference's checkpoint, an artifact of the user's, or a conversion made for it."""
+"""What a variant runs: the reference's checkpoint, an artifact of the user's, a conversion, or a server."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -87,6 +88,15 @@ class UsersArtifact(Target):
         return self._artifact
 
 
+class Url(Target):
+    """A running server whose files are not at hand."""
+
+    is_users, has_own_files = True, False
+
+    async def open(self, reference: Reference, libraries: Libraries) -> Artifact:
+        return Artifact(Path(os.devnull))
+
+
 class Conversion(Target):
     def __init__(self, variant: Variant, converter: Converter) -> None:
         self.variant, self._converter = variant, converter
@@ -139,5 +149,7 @@ class Conversion(Target):
 def target_of(variant: Variant) -> Target:
     if variant.path:
         return UsersArtifact(variant)
+    if variant.url:
+        return Url(variant)
     converter = variant.engine.converter
     return Conversion(variant, converter) if converter else ReferenceCheckpoint(variant)

@@ -43,7 +43,7 @@ def compare_tokenizers(
     own: Tokenizer, job: CompareTokenizers, progress: Callable[[str], None]
 ) -> tuple[list[Difference], list[Item]]:
     original = Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids)
-    encode = _as_trained(original.folder, original.loaded)
+    encode = as_trained(original.folder, original.loaded)
     differences = _on_texts(own, original.loaded, encode, job, progress)
     template = template_item(own, original.loaded, job.prompts)
     if template and template.standing is Standing.WRONG:  # a fault of its own, whatever else is wrong
@@ -77,20 +77,20 @@ def _on_texts(
     ]
     awkward = [text for text in AWKWARD if not own.is_known_to_differ(text)]
     texts = [*awkward, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
-    names, as_trained = [quoted(x[:_SHOWN]) for x in texts], [encode(x, add_special_tokens=False) for x in texts]
-    either = list(zip(as_trained, reference(texts, add_special_tokens=False).input_ids, strict=True))
+    names, trained = [quoted(x[:_SHOWN]) for x in texts], [encode(x, add_special_tokens=False) for x in texts]
+    either = list(zip(trained, reference(texts, add_special_tokens=False).input_ids, strict=True))
     cut = []
     for name, text in zip(names, texts, strict=True):
         progress(f"tokenizing {name}")  # so that an engine's abort names the text
         cut.append(own.encode(text, add_special_tokens=False))
 
-    expected: Allowed = either if own.may_be_resaved else [[ids] for ids in as_trained]
+    expected: Allowed = either if own.may_be_resaved else [[ids] for ids in trained]
     differences = [*_other_ids(job.title, names, expected, cut, reference, own.hint)]
     if not differences and (configured := _through_transformers(own, texts)):
         hint = ", with the tokenizer_config.json beside it"
         differences += _other_ids(job.title, names, either, configured, reference, hint)
     # A dropped rule changes a few texts, and another model's tokenizer most.
-    if 0 < sum(map(operator.ne, cut, as_trained)) < len(texts) / 4 and _was_resaved(Path(job.reference)):
+    if 0 < sum(map(operator.ne, cut, trained)) < len(texts) / 4 and _was_resaved(Path(job.reference)):
         differences = [(reason, f"{where} {_RESAVED}") for reason, where in differences]
     return [*differences, *_start_and_end(own, encode, reference)]
 
@@ -107,7 +107,7 @@ def _was_resaved(folder: Path) -> bool:
     return config.exists() and "backend" in read_json(config)  # a key that only transformers 5 writes
 
 
-def _as_trained(folder: Path, reference: Any) -> Callable[..., list[int]]:
+def as_trained(folder: Path, reference: Any) -> Callable[..., list[int]]:
     """tokenizer.json is what the model was trained with. transformers rebuilds some tokenizers without its rules."""
     if not (file := folder / "tokenizer.json").exists():
         return lambda text, **options: list(reference(text, **options).input_ids)

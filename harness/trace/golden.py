@@ -14,8 +14,9 @@ from harness.trace.declared import EXPERTS, Declared
 from harness.trace.noise import Noise, is_stored_only, stored_type
 from harness.trace.routes import Routes, routes_in
 from harness.trace.sketch import TOP_COLUMNS, Floats, Ids, Sketch
+from harness.trace.wording import Wording, wording_from
 
-FORMAT = 4
+FORMAT = 5
 FLOAT16_MAX = 65504.0
 ANY_TOKEN = "any"
 
@@ -153,6 +154,7 @@ class Golden:
     declared: Declared | None = None  # from format 3 on
     routes: Routes | None = None  # a mixture's, from format 4 on
     has_routes: bool = True  # if it is a mixture: earlier formats have none
+    wording: Wording | None = None  # from format 5 on, where it was recorded for a server
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -212,6 +214,7 @@ def save_golden(golden: Golden, path: Path) -> None:
         "rounded_beams": {name: [asdict(beam) for beam in beams] for name, beams in golden.rounded_beams.items()},
         "declared": golden.declared and asdict(golden.declared),
         "has_routes": golden.has_routes,
+        "wording": golden.wording and asdict(golden.wording),
         "facts": asdict(golden.facts),
         "provenance": asdict(golden.provenance),
         "entries": [[e.name, e.group, e.kind, len(e.prompt), len(e.target), e.text] for e in entries],
@@ -258,6 +261,7 @@ def load_golden(path: Path) -> Golden:
         noise={name: Noise(*(x[index] for x in noises)) for index, name in enumerate(description["precisions"])},
         routes=routes_in(arrays),
         has_routes=description.get("has_routes", False),
+        wording=wording_from(description["wording"]) if description.get("wording") else None,
         beams=[Beam(**beam) for beam in description["beams"]],
         choices=[Choices(**choices) for choices in description.get("choices", [])],
         clips={name.removeprefix("clip/"): arrays[name] for name in arrays if name.startswith("clip/")},

@@ -33,6 +33,9 @@ BUILT_IN_NOISES = (
     *map(stored_only, ("bfloat16", "float16", "int8")),
     *("int8_float32", SATURATED, "bfloat16", "int8_bfloat16", "float16", "int8_float16"),
 )
+# For a server whose quantized file is not at hand: blocks of 32 with a scale each, as most quantizers have.
+# The first has weights and activations in 8 bits, and the second only weights in 4.
+BLOCKS_8, BLOCKS_4 = BLOCK_NOISES = ("blocks_8", "blocks_4")
 # Overflow is a fault, not noise. Where float16 overflows, another noise stands in: it has 3 more bits than bfloat16.
 WITHOUT_OVERFLOW = {"float16": ("bfloat16", 1 / 8), "int8_float16": ("int8_float32", 1.0)}
 

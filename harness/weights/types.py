@@ -130,3 +130,12 @@ class Kernels:
 
 def rows_where(wrong: NDArray[np.bool_]) -> list[int]:
     return list(np.flatnonzero(wrong.reshape(len(wrong), -1).any(axis=1)).tolist())
+
+
+def in_blocks(values: Floats, block: int = 32, steps: int = 127) -> Floats:
+    """Rounds to whole steps on either side of zero, with a scale for each block of the last axis."""
+    if values.shape[-1] % block:
+        block = values.shape[-1]
+    blocks = values.reshape(-1, block)
+    step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(steps)
+    return np.asarray(np.rint(blocks / np.where(step > 0, step, 1)) * step).reshape(values.shape)

@@ -4,6 +4,8 @@ lie in its worker's folder."""
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.protocol import Loaded
+from harness.trace.answers import Transcript
 from harness.trace.declared import Declared
 from harness.trace.golden import Provenance
 from harness.wire.messages import Job
@@ -90,6 +92,7 @@ class RecordingInputs:
     audio: list[str] = field(default_factory=list)
     source_language: str | None = None
     target_language: str | None = None
+    for_servers: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,6 +248,35 @@ class RunProbes(Job[Measured]):
     only: tuple[str, ...] = ()  # by default, every probe
     saves_time: bool = False  # it leaves out the requests that cost most and show least
     passages: str = ""  # the file with the reference's run over the case's text
+
+
+@dataclass(frozen=True)
+class ServerRank:
+    loaded: Loaded
+    curve: list[tuple[float, int]]  # seconds, anonymous bytes
+
+
+@dataclass(frozen=True)
+class Asked:
+    """All that a server answered, or else the verdict on why it did not."""
+
+    heard: Transcript | None
+    verdict: str = ""
+    reason: str = ""
+    log: str = ""
+    ranks: list[ServerRank] = field(default_factory=list)  # of a server that the harness has started
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskServer(Job[Asked]):
+    module = "server"
+    loading: Loading
+    url: str  # of a running server
+    model: str | None
+    launcher: str  # or else module:Class, which starts one
+    dialects: tuple[str, ...]
+    timeout: float  # of one request
+    memory_limit: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,10 @@ class GgufModel(Artifact):
 
     def contents(self) -> Loaded:
         special = {} if (end := self._file.token("eos")) is None or self._file.task == "encoder" else {"end": end}
-        return Loaded(computed="", stored=self._file.stored, vocabulary=self._file.vocabulary, special_ids=special)
+        file, size = self._file, sum(tensor.size for tensor in self._file.tensors.values())
+        return Loaded(
+            computed="", stored=file.stored, whole_bytes=size, vocabulary=file.vocabulary, special_ids=special
+        )
 
     def tokenizers(self) -> list[TokenizerSource]:
         return [TokenizerSource("harness.engines.llama_cpp.tokenizer:GgufTokenizer", self.path)]

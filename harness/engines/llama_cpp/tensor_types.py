@@ -14,7 +14,7 @@ from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.trace.sketch import Floats, Ids
 from harness.weights.rounding_tests import RUN, off_the_nearest_step, out_of_order
 from harness.weights.source import Rows, spread_rows
-from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, rows_where
+from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, in_blocks, rows_where
 
 # As a share of a tensor's norm, by the start of the type's name. docs/figures.md has what sound tensors reach.
 _BOUNDS = {"Q8": 0.015, "Q6": 0.035, "Q5_K": 0.065, "Q5": 0.09, "Q4_K": 0.13, "Q4": 0.18, "Q3": 0.27, "Q2": 0.48}
@@ -154,15 +154,7 @@ def input_rounding(kind: str) -> Round:
     """How ggml rounds what it multiplies by a tensor of this type. For float32, it stands for GELU's float16 table."""
     if kind in CASTS:
         return CASTS["BF16" if kind == "BF16" else "F16"].rounded
-    return partial(_to_int8_blocks, block=block_of(kind) if block_of(kind) == 256 else 32)
-
-
-def _to_int8_blocks(values: Floats, block: int) -> Floats:
-    if values.shape[-1] % block:
-        block = values.shape[-1]
-    blocks = values.reshape(-1, block)
-    step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
-    return np.asarray(np.rint(blocks / np.where(step > 0, step, 1)) * step).reshape(values.shape)
+    return partial(in_blocks, block=block_of(kind) if block_of(kind) == 256 else 32)
 
 
 class GgmlKernels(Kernels):

@@ -5,6 +5,7 @@ from typing import Any
 from harness.probes import audio
 from harness.probes.client import BackendClient
 from harness.reference.recording.inputs import InputBuilder
+from harness.reference.recording.served import ServedRecording
 from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
 from harness.trace.golden import Beam, Choices, Entry, Input
@@ -35,6 +36,7 @@ class Recording:
         self.unreached: list[str] = []
         self.beams: list[Beam] = []
         self.choices: list[Choices] = []
+        self.served: ServedRecording | None = None
         self.set_up()
 
     @property

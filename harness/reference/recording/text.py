@@ -1,5 +1,6 @@
 """Decoders and encoder-decoders: the reference's greedy output, and its beams."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,15 +11,18 @@ from harness.probes.client import BackendClient
 from harness.protocol import Search
 from harness.reference import architecture
 from harness.reference.recording.common import Recording
+from harness.reference.recording.served import ServedRecording
 from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
 from harness.trace.golden import Beam, Entry, Input
 from harness.trace.sketch import TOP_COLUMNS, Floats, log_sum_exp, top_ids
+from harness.trace.wording import CHAT, ENDING, LONG_TEXT
 
 BEAMS = 3
 BEAM_STEPS = 4
 BEAM_ENTRIES = 2
 BEAM_TRIES = 8
+_SERVED_TOKENS = {CHAT: 16, ENDING: 4, LONG_TEXT: 16}
 
 
 class TextRecording(Recording):
@@ -37,15 +41,18 @@ class TextRecording(Recording):
             if tokenizing.starts_from_the_language(self.tokenizer):
                 self.start_id = self.prefix.pop()
         self.prompts = self._text(new_tokens=given.max_new_tokens + len(self.prefix))
+        if given.for_servers and not (given.seeded or self._config.is_encoder_decoder):
+            self.served = ServedRecording(self._path, self.tokenizer, self._source, given.prompts)
 
     def inputs(self, client: BackendClient) -> list[Input]:
-        text, search = [], Search(max_new_tokens=self._given.max_new_tokens)
-        for batch in batches(self.prompts, 1):  # generating keeps one position's logits at a time
-            client.tick()
-            generated = client.backend.generate([item.prompt for item in batch], search)
-            text += [replace(item, target=list(each.tokens)) for item, each in zip(batch, generated, strict=True)]
         long, self.unreached = self._source.long(self._given.long_cap, spare=len(self.prefix))
-        return text + self._source.random() + long
+        inputs = _continued(client, self.prompts, self._given.max_new_tokens) + self._source.random() + long
+        if not self.served:
+            return inputs
+        for _, group in itertools.groupby(self.served.to_continue(long), key=lambda item: item.group):
+            items = list(group)
+            inputs += _continued(client, items, _SERVED_TOKENS[items[0].group])
+        return inputs + self.served.first_tokens()
 
     def width(self, outputs: int, inputs: list[Input]) -> int:
         """Rows past the tokenizer's last token are padding, which engines trim or extend as they like."""
@@ -62,6 +69,15 @@ class TextRecording(Recording):
             searches += _search(client, waiting[:lacking], steps)
             del waiting[:lacking]
         self.beams = [search.result() for search in sorted(searches, key=_BeamSearch.is_greedy)[:BEAM_ENTRIES]]
+
+
+def _continued(client: BackendClient, items: Sequence[Input], tokens: int) -> list[Input]:
+    continued = []
+    for batch in batches(items, 1):  # generating keeps one position's logits at a time
+        client.tick()
+        generated = client.backend.generate([item.prompt for item in batch], Search(max_new_tokens=tokens))
+        continued += [replace(item, target=list(each.tokens)) for item, each in zip(batch, generated, strict=True)]
+    return continued
 
 
 def search_again(client: BackendClient, beams: Sequence[Beam], entries: Sequence[Entry]) -> list[Beam]:

@@ -23,6 +23,7 @@ from harness.trace.checksums import Weight
 from harness.trace.golden import Beam, Entry, Facts, Golden, Input, save_golden
 from harness.trace.head import pool
 from harness.trace.noise import (
+    BLOCK_NOISES,
     BUILT_IN_NOISES,
     FLIPPED,
     WITHOUT_OVERFLOW,
@@ -34,6 +35,7 @@ from harness.trace.noise import (
 )
 from harness.trace.routes import Routes, Routing
 from harness.trace.sketch import TOP, Floats, Sketch, log_sum_exp, sketch, sketch_states, top_ids, vocabulary_digests
+from harness.trace.wording import Wording
 from harness.wire.jobs import RecordGolden
 from harness.wire.messages import Context
 from harness.worker import memory
@@ -44,7 +46,7 @@ _COSTS = {"generating": 1.6, "scoring": 1, "searching": 1.5, "taking checksums":
 
 
 def run(context: Context, job: RecordGolden) -> None:
-    noises = BUILT_IN_NOISES if job.every_noise else ()
+    noises = (*BUILT_IN_NOISES, *(BLOCK_NOISES if job.inputs.for_servers else ())) if job.every_noise else ()
     wanted = {"searching": job.beams, "taking checksums": job.checksums}
     costs = {stage: cost for stage, cost in _COSTS.items() if wanted.get(stage, True)}
     passes = ("float32", *([FLIPPED] if architecture.expert_count(architecture.config_in(job.path)) else []), *noises)
@@ -66,6 +68,7 @@ def run(context: Context, job: RecordGolden) -> None:
         rounded_beams=recorder.rounded_beams,
         declared=declared_by(Path(job.path)),
         routes=recorder.routes,
+        wording=recorder.wording(),
     )
     save_golden(golden, context.folder / "golden.safetensors")
 
@@ -134,6 +137,11 @@ class Recorder:
         peak = max(largest, key=lambda name: largest[name])
         self._learn(largest_activation=largest[peak], largest_activation_at=peak, unreached=recording.unreached)
         self._learn_vocabularies()
+
+    def wording(self) -> Wording | None:
+        if served := self.recording.served:
+            return served.wording(self.entries, self.facts.end_ids)
+        return Wording() if self._job.inputs.for_servers else None
 
     def _load_first(self) -> None:
         self._load("float32")

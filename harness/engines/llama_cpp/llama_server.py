@@ -1,0 +1,103 @@
+"""llama-server's dialect."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from harness.server.connection import Connection
+from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner
+from harness.trace.answers import Answer, Description, Rendered, ServedPrecision, Token
+from harness.trace.golden import Golden
+from harness.trace.wording import Messages
+
+SAMPLING = {"repeat_penalty": "repetition_penalty"} | {x: x for x in ("temperature", "top_k", "top_p", "min_p")}
+SAMPLING |= {x: x for x in ("presence_penalty", "frequency_penalty", "dry_multiplier")}
+TYPE_NAME = re.compile(r"(?<![A-Z0-9])(I?Q\d(_[0-9A-Z]{1,3}(?![A-Z0-9]))*|MXFP4|BF16|F16|F32)(?![A-Z0-9])")
+_Q8_BITS = 8.5
+_SCALE_BITS = 0.5  # what a block's scale adds to each weight
+
+
+class LlamaServer(Dialect):
+    title = "llama-server"
+    takes_ids = True
+    neutral = Dialect.neutral | {"repeat_penalty": 1, "dry_multiplier": 0}
+    advice = {
+        "template": "Start llama-server with --jinja, and without --chat-template. If it is, convert the file again.",
+        "tokenizer": "Convert the file again from the reference, and start llama-server without --override-kv.",
+        "start": "Set tokenizer.ggml.add_bos_token in the file as the reference has it, and start llama-server with "
+        "--jinja, without --override-kv, and with the file's own template.",
+        "sampling": "Start llama-server without --repeat-penalty, --presence-penalty, --frequency-penalty, "
+        "--dry-multiplier and --logit-bias.",
+        "stopping": "Start llama-server without --ignore-eos, --n-predict and --reverse-prompt.",
+        "truncation": "Start llama-server with a larger --ctx-size, or with --no-context-shift.",
+        "attention": "Start llama-server without --cache-type-k and --cache-type-v, and without any --rope option.",
+        "cache": "Start llama-server with --no-cache-prompt.",
+    }
+
+    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
+        expect_owner(listed, "llamacpp")
+        super().__init__(connection, listed)
+        self._settings = connection.get(f"/props?model={quote(self.model)}")
+
+    def describe(self, golden: Golden) -> Description:
+        described, defaults = super().describe(golden), self._settings["default_generation_settings"]
+        return replace(
+            described,
+            package="llama-server",
+            version=str(self._settings.get("build_info", "")),
+            precision=self._precision(golden) if self.listed.get("meta") else described.precision,
+            weight_bytes=as_count((self.listed.get("meta") or {}).get("size")),
+            context=as_count(defaults["n_ctx"]),
+            sampling={ours: float(defaults["params"][x]) for x, ours in SAMPLING.items() if x in defaults["params"]},
+        )
+
+    def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
+        body = self._body(tokens, neutral) | {"prompt": prompt, "n_predict": tokens, "n_probs": self.top}
+        reply, seconds = self.timed("/completion", body | {"post_sampling_probs": False})
+        answer = Answer(
+            text=as_string(reply["content"]),
+            steps=self.steps_of(reply.get("completion_probabilities") or []),
+            asked=tokens,
+            generated=as_count(reply["tokens_predicted"]),
+            prompt_tokens=as_count(reply["tokens_evaluated"]),
+            stopped=reply["stop_type"] != "limit",
+            cached=as_count(reply["timings"].get("cache_n")),
+            seconds=seconds,
+        )
+        # It lists the end token, so one step too few is that of a part of a character.
+        return aligned(answer) if len(answer.steps) == answer.generated else replace(answer, steps=[])
+
+    def tokenize(self, text: str) -> list[int]:
+        body = {"model": self.model, "content": text, "add_special": True}
+        return list(map(int, self.connection.post("/tokenize", body)["tokens"]))
+
+    def render(self, messages: Messages) -> Rendered:
+        text = as_string(self.connection.post("/apply-template", {"model": self.model, "messages": messages})["prompt"])
+        return Rendered(text, self.tokenize(text))
+
+    def token(self, listed: Mapping[str, Any]) -> Token:
+        return int(listed["id"])
+
+    def _precision(self, golden: Golden) -> ServedPrecision:
+        """It tells only the size of the weights. Even with float32 ones, its cache is in float16."""
+        meta, named = (
+            self.listed["meta"],
+            TYPE_NAME.search(str(self._settings.get("model_path", "")).upper().rpartition("/")[2]),
+        )
+        bits, name = 8 * meta["size"] / meta["n_params"], named[0] if named else ""
+        if bits > 24:
+            return ServedPrecision(dtype="float16", name="F32")
+        if bits > 15:
+            if name in ("F16", "BF16"):
+                return ServedPrecision(dtype="float16" if name == "F16" else "bfloat16", name=name)
+            return ServedPrecision(dtype="bfloat16", assumed="llama-server does not say which 16-bit type its file has")
+        # Embeddings are kept finer than the layers, and can be most of a small model.
+        is_tied = not golden.declared or all(golden.declared.values("tie_word_embeddings"))
+        embeddings = min(meta["n_vocab"] * meta["n_embd"] * (1 if is_tied else 2), 0.9 * meta["n_params"])
+        of_layers = (8 * meta["size"] - _Q8_BITS * embeddings) / (meta["n_params"] - embeddings)
+        bits = min(max(of_layers, bits / 2) - _SCALE_BITS, 8)
+        return ServedPrecision(
+            dtype="float16", bits=bits, name=name, assumed="llama-server tells only the size of its weights"
+        )

@@ -1,0 +1,152 @@
+"""Ollama's dialect. No request names `num_ctx` or `keep_alive`: they would load the model again, or unload it."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness.engines.llama_cpp.llama_server import SAMPLING
+from harness.server.connection import Connection, Refused, ServerFault
+from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string
+from harness.trace.answers import Answer, Description, Rendered, ServedPrecision
+from harness.trace.golden import Golden
+from harness.trace.wording import Messages, Wording
+
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # its repeat penalty has differed between releases
+_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_AGAIN = "to its Modelfile, and run `ollama create` again"
+
+
+class Ollama(Dialect):
+    title = "Ollama"
+    neutral = Dialect.neutral | {"repeat_penalty": 1}
+
+    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
+        super().__init__(connection, listed)
+        try:
+            self._version = as_string(connection.get("/api/version")["version"])
+            self._shown = connection.post("/api/show", {"model": self.model})
+            self._keys = dict(self._shown["model_info"])
+        except (ServerFault, LookupError, TypeError) as error:  # other servers answer these routes in any way
+            raise Refused(404, "it is another kind of server") from error
+
+    def describe(self, golden: Golden) -> Description:
+        loaded = [x for x in self.connection.get("/api/ps")["models"] if x["name"] == self.model]
+        given = dict(re.findall(r"^(\w+) +(-?[\d.]+)$", self._shown.get("parameters", ""), re.M))
+        described = super().describe(golden)
+        return replace(
+            described,
+            package="ollama",
+            version=self._version,
+            precision=self._precision() if self._shown.get("tensors") else described.precision,
+            context=as_count(loaded[0].get("context_length")) if loaded else None,
+            stored=sorted({_FLOATS.get(x["type"], str(x["type"])) for x in self._shown.get("tensors") or ()}),
+            cuts=True,
+            sampling=_DEFAULTS | {ours: float(given[x]) for x, ours in SAMPLING.items() if x in given},
+            advice=self._advice(golden),
+        )
+
+    def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
+        return self._generate("/api/generate", {"prompt": prompt, "raw": True}, tokens, neutral)
+
+    def chat(self, messages: Messages, tokens: int) -> Answer:
+        """OpenAI's route cannot switch the repeat penalty off."""
+        return self._generate("/api/chat", {"messages": messages}, tokens, True)
+
+    def render(self, messages: Messages) -> Rendered:
+        body = {"model": self.model, "messages": messages, "stream": False, "_debug_render_only": True}
+        reply = self.connection.post("/api/chat", body | {"options": {"num_predict": 1}})
+        return Rendered(as_string(reply["_debug_info"]["rendered_template"]) if "_debug_info" in reply else None)
+
+    def _generate(self, path: str, request: dict[str, Any], tokens: int, neutral: bool) -> Answer:
+        options = {"num_predict": tokens, "temperature": 0} | (self.neutral if neutral else {})
+        listing = {"logprobs": True, "top_logprobs": self.top} if self.top else {}
+        reply, seconds = self.timed(
+            path, {"model": self.model, "stream": False, "options": options} | request | listing
+        )
+        message = reply.get("message") or {"content": reply["response"], "thinking": reply.get("thinking")}
+        answer = Answer(
+            text=None if message.get("thinking") or message.get("tool_calls") else as_string(message["content"]),
+            steps=self.steps_of(reply.get("logprobs") or []),
+            asked=tokens,
+            generated=as_count(reply.get("eval_count")),
+            prompt_tokens=as_count(reply.get("prompt_eval_count")),
+            stopped=reply.get("done_reason") != "length",
+            seconds=seconds,
+        )
+        return aligned(answer)
+
+    def _precision(self) -> ServedPrecision:
+        sizes: dict[str, int] = {}
+        for tensor in (x for x in self._shown["tensors"] if len(x["shape"]) > 1):
+            sizes[tensor["type"]] = sizes.get(tensor["type"], 0) + math.prod(tensor["shape"])
+        quantized = {kind: int(found[1]) for kind in sizes if (found := re.search(r"(?:Q|FP)(\d)", kind))}
+        dtype = "bfloat16" if "BF16" in sizes else "float16"
+        if not quantized:
+            return ServedPrecision(dtype=dtype, name=max(sizes, key=sizes.__getitem__))
+        # Each bit less gives four times the variance.
+        variance = sum(sizes[x] * 4.0**-bits for x, bits in quantized.items()) / sum(sizes[x] for x in quantized)
+        return ServedPrecision(
+            dtype=dtype, bits=-math.log(variance, 4), name=str(self._shown["details"]["quantization_level"])
+        )
+
+    def _advice(self, golden: Golden) -> dict[str, str]:
+        wording, name = golden.wording or Wording(), self._keys.get("tokenizer.ggml.pre")
+        penalty = golden.declared.generation.get("repetition_penalty", 1) if golden.declared else 1
+        convert = (
+            "Convert the model with llama.cpp's convert_hf_to_gguf.py, and name that file after FROM in the Modelfile."
+        )
+        template = _go_template(wording)
+        return {
+            "tokenizer": f"Its pre-tokenizer is `{name}`, as Ollama sets it when it imports safetensors. {convert}"
+            if name == "default"
+            else convert,
+            "start": "Take the start token out of the Modelfile's TEMPLATE: Ollama adds it where the file says so.",
+            "template": f'Add this line, which serves conversations without tools, {_AGAIN}: TEMPLATE """{template}"""'
+            if template
+            else f"Add a TEMPLATE that writes what the reference's does {_AGAIN}.",
+            "sampling": f"Add `PARAMETER repeat_penalty {penalty:g}` {_AGAIN}. Remove any other penalty.",
+            "stopping": "Remove each `PARAMETER stop` from its Modelfile that is not one of the model's end tokens.",
+            "truncation": f"Add `PARAMETER num_ctx {wording.longest or 'N'}` {_AGAIN}.",
+            "attention": "Start Ollama without OLLAMA_KV_CACHE_TYPE.",
+        }
+
+
+def _go_template(wording: Wording) -> str:
+    """A template in Go's language, from what the reference's wrote between the messages of three conversations."""
+    by_roles = {"".join(x["role"][0] for x in chat.messages): chat for chat in reversed(wording.chats)}
+    if not {"u", "su", "uau"} <= by_roles.keys() or by_roles["u"].another_day:
+        return ""
+    start = wording.start_token if wording.adds_start else ""
+    (opening, answering), (system, after_system, _), (_, answered, after_answer, _) = (
+        _between(by_roles[roles].today.text.removeprefix(start), by_roles[roles].messages)
+        for roles in ("u", "su", "uau")
+    )
+    return (
+        '{{ range $i, $m := .Messages }}{{ if eq .Role "system" }}'
+        + system
+        + "{{ .Content }}"
+        + after_system
+        + '{{ else if eq .Role "user" }}{{ if eq $i 0 }}'
+        + opening
+        + "{{ end }}{{ .Content }}"
+        + (
+            answering
+            if answering == answered
+            else "{{ if eq (len (slice $.Messages $i)) 1 }}" + answering + "{{ else }}" + answered + "{{ end }}"
+        )
+        + "{{ else }}{{ .Content }}"
+        + after_answer
+        + "{{ end }}{{ end }}"
+    )
+
+
+def _between(text: str, messages: Sequence[Mapping[str, str]]) -> list[str]:
+    """The text before, between and after the messages' contents, each as an action that prints it."""
+    parts = []
+    for message in messages:
+        before, _, text = text.partition(message["content"])
+        parts.append(before)
+    return ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in (*parts, text)]

@@ -1,0 +1,59 @@
+"""vLLM's dialect."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from harness.server.connection import Connection
+from harness.server.dialect import COMPLETIONS, Dialect, as_string, expect_owner, step_of
+from harness.trace.answers import Description, Rendered, Step, Token
+from harness.trace.golden import Golden
+from harness.trace.wording import Messages
+
+
+class Vllm(Dialect):
+    title = "vLLM"
+    takes_ids = True
+    most_forced = 256  # `prompt_logprobs` on a longer input can run the engine out of GPU memory, which ends it
+    neutral = Dialect.neutral | {"repetition_penalty": 1}
+    advice = {
+        "template": "Start vLLM without --chat-template, and without --default-chat-template-kwargs.",
+        "tokenizer": "Start vLLM with --tokenizer set to the reference.",
+        "sampling": "Take the penalty out of generation_config.json, or start vLLM with --generation-config vllm.",
+        "attention": "Start vLLM without --kv-cache-dtype, and without --hf-overrides.",
+        "cache": "Start vLLM with --no-enable-prefix-caching.",
+    }
+
+    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
+        expect_owner(listed, "vllm")
+        super().__init__(connection, listed)
+        self._version = as_string(connection.get("/version")["version"])
+
+    def describe(self, golden: Golden) -> Description:
+        return replace(super().describe(golden), package="vllm", version=self._version, cuts=False)
+
+    def forced(self, prompt: list[int], target: list[int]) -> list[Step]:
+        body = self._body(1, True) | {"prompt": prompt + target, "prompt_logprobs": self.top}
+        rows = self.connection.post(COMPLETIONS, body)["choices"][0]["prompt_logprobs"][len(prompt) :]
+        return [
+            step_of(
+                token,
+                row[str(token)]["logprob"],
+                [(int(x), y["logprob"]) for x, y in row.items() if y["rank"] <= self.top],
+            )
+            for token, row in zip(target, rows, strict=True)
+        ]
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(map(int, self.connection.post("/tokenize", {"model": self.model, "prompt": text})["tokens"]))
+
+    def render(self, messages: Messages) -> Rendered:
+        ids = list(map(int, self.connection.post("/tokenize", {"model": self.model, "messages": messages})["tokens"]))
+        text = self.connection.post("/detokenize", {"model": self.model, "tokens": ids})["prompt"]
+        return Rendered(as_string(text), ids)
+
+    def token(self, listed: Mapping[str, Any]) -> Token:
+        return int(listed["token"].removeprefix("token_id:"))
+
+    def _body(self, tokens: int, neutral: bool) -> dict[str, Any]:
+        return super()._body(tokens, neutral) | {"return_tokens_as_token_ids": True}

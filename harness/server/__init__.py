@@ -1,0 +1,1 @@
+"""A model behind an HTTP server: how it is asked, and how its answers are judged."""

@@ -1,0 +1,84 @@
+"""What a server said of itself, and what it answered."""
+
+from dataclasses import dataclass, field
+
+Token = int | str  # an id, or its text where the server gives no ids
+
+
+@dataclass(frozen=True)
+class Step:
+    """One position: the token that was chosen or forced, and the best few."""
+
+    token: Token
+    logprob: float
+    top: dict[Token, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    text: str | None  # none where the server took it apart, into reasoning or calls of tools
+    steps: list[Step]  # one for each token, or none at all. A server may leave out the end token's.
+    asked: int  # the most tokens that it was allowed
+    generated: int | None
+    prompt_tokens: int | None
+    stopped: bool  # by itself, and not at a limit
+    cached: int | None = None  # tokens of the prompt that came from its prefix cache
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A conversation, as the server would give it to the model."""
+
+    text: str | None = None
+    ids: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class ChatAnswer:
+    rendered: Rendered
+    answer: Answer | None
+    refusal: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedPrecision:
+    dtype: str  # what it computes in, apart from quantized products
+    bits: float | None = None  # of its weights, where they are quantized
+    name: str = ""  # of the stored type, if the server gives one
+    assumed: str = ""  # why it is a guess
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    title: str
+    package: str = ""
+    version: str = ""
+    model: str
+    precision: ServedPrecision
+    weight_bytes: int | None = None
+    stored: list[str] = field(default_factory=list)  # the types of its tensors
+    context: int | None = None  # the most tokens that it takes
+    cuts: bool | None = None  # whether, by its settings, it cuts a longer prompt and says nothing
+    sampling: dict[str, float] = field(default_factory=dict)  # its defaults, under transformers' names
+    takes_ids: bool = False
+    top: int = 0  # how many log-probabilities it lists a position
+    advice: dict[str, str] = field(default_factory=dict)  # what to change on this server, by probe
+
+
+Positions = dict[str, dict[int, Step]]  # by entry, and by the step of its target
+
+
+@dataclass(kw_only=True)
+class Transcript:
+    description: Description
+    tokenized: list[list[int] | int] = field(default_factory=list)  # each of the golden's texts: its ids, or a count
+    chats: list[ChatAnswer] = field(default_factory=list)
+    greedy: dict[str, Answer] = field(default_factory=dict)  # with every penalty switched off
+    by_default: dict[str, Answer] = field(default_factory=dict)  # with only the temperature set
+    positions: dict[str, Positions] = field(default_factory=dict)  # by probe
+    pairs: dict[str, list[tuple[Answer, Answer]]] = field(default_factory=dict)  # one request in two ways, by probe
+    streams: list[tuple[list[str], list[str]]] = field(default_factory=list)  # one request's tries: whole, streamed
+    long_prompt: tuple[int, int | None] | None = None  # the tokens sent, and those taken; none if it was refused
+    skipped: dict[str, str] = field(default_factory=dict)  # by probe
+    requests: int = 0
