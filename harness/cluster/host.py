@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-_CGROUPS = Path("/sys/fs/cgroup")
+from harness.support.linux import cgroups, counter_in, read_or_empty
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ def this_rank() -> RankResources:
 
 def available_memory() -> int:
     room = [psutil.virtual_memory().available]
-    for group in _groups("memory"):
+    for group in cgroups("memory"):
         for limit_file, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
-            if (limit := _read(group / limit_file)).isdigit():
-                room.append(int(limit) - _counter(group / "memory.stat", used))
+            if (limit := read_or_empty(group / limit_file)).isdigit():
+                room.append(int(limit) - counter_in(group / "memory.stat", used))
     return max(0, min(room))
 
 
@@ -56,28 +56,19 @@ def tree_memory(root: psutil.Process, above: int = 0) -> int:
     with contextlib.suppress(psutil.Error, OSError):  # one of them has just ended
         tree = [root, *root.children(recursive=True)]
         if sum(x.rss - x.shared for x in map(psutil.Process.memory_info, tree)) > above:
-            return 1024 * sum(_counter(Path(f"/proc/{x.pid}/smaps_rollup"), "Pss_Anon:") for x in tree)
+            return 1024 * sum(counter_in(Path(f"/proc/{x.pid}/smaps_rollup"), "Pss_Anon:") for x in tree)
     return 0
 
 
 def cpu_quota() -> int:
     """Whole cores that the cgroup allows; 0 where it sets no limit."""
     quotas = []
-    for group in _groups("cpu"):
-        fields = f"{_read(group / 'cpu.max')} {_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+    for group in cgroups("cpu"):
+        fields = " ".join(read_or_empty(group / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
         quota, period = (*fields.split(), "", "")[:2]
         if quota.isdigit():
             quotas.append(max(1, int(quota) // int(period)))
     return min(quotas, default=0)
-
-
-def oom_kills() -> int:
-    """How many processes the kernel has killed for memory in this cgroup, or else on this host."""
-    for group in _groups("memory"):
-        for name in ("memory.events", "memory.oom_control"):
-            if "oom_kill " in _read(group / name):
-                return _counter(group / name, "oom_kill")
-    return _counter(Path("/proc/vmstat"), "oom_kill")
 
 
 def find_gpus() -> list[Gpu]:
@@ -112,22 +103,3 @@ def _cards() -> dict[str, Gpu]:
             cards[str(index)] = replace(card, memory=pynvml.nvmlDeviceGetMemoryInfo(handle).free)
     pynvml.nvmlShutdown()
     return cards
-
-
-def _groups(controller: str) -> list[Path]:
-    """This process's cgroup and its ancestors, innermost first, in either version's layout."""
-    groups = []
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            inner = Path(path.lstrip("/"))
-            groups += [_CGROUPS / controllers / part for part in (inner, *inner.parents)]
-    return groups
-
-
-def _counter(path: Path, name: str) -> int:
-    return next((int(line.split()[1]) for line in _read(path).splitlines() if line.startswith(f"{name} ")), 0)
-
-
-def _read(path: Path) -> str:
-    return path.read_text().strip() if os.access(path, os.R_OK) else ""

@@ -11,10 +11,11 @@ from typing import Any
 
 import psutil
 
-from harness.cluster import host, launchers
+from harness.cluster import launchers
 from harness.cluster.commands import Command, Ended, Event, Preload, Progressed, Start
 from harness.cluster.task import Ending
 from harness.support.files import read_json
+from harness.support.linux import die_with_parent, oom_kills
 from harness.wire.messages import SHARE, read_result
 
 _BOOT = str(Path(__file__).parents[1] / "worker" / "boot.py")
@@ -92,7 +93,7 @@ class _Worker:
         self._launcher, self._own_mpi = launcher, bool(start.own_mpi)
         self._limit, self._counts_io = start.memory_limit, start.counts_io
         self._process: psutil.Process | None = None
-        self._started, self._oom_kills = time.monotonic(), host.oom_kills()
+        self._started, self._oom_kills = time.monotonic(), oom_kills()
         self._seen = {"progress": 0, "memory": 0, "io": 0}
         self._curve: list[tuple[float, int]] = []
         self._interval, self.share = 0.02, 0.0
@@ -153,7 +154,7 @@ class _Worker:
             code=how["code"],
             time=result.time if result else how["time"],
             stage=self.stage,
-            kernel_killed=killed and host.oom_kills() > self._oom_kills,
+            kernel_killed=killed and oom_kills() > self._oom_kills,
             log=_tail(self.folder / "log"),
             curve=self._curve,
             **self._found,
@@ -225,7 +226,7 @@ def _spawn(command: list[str], env: dict[str, str], log: Path) -> subprocess.Pop
         # In a group of its own, so that Ctrl-C reaches only the rank, which then ends it in order.
         return subprocess.Popen(
             command,
-            preexec_fn=launchers.die_with_parent,
+            preexec_fn=die_with_parent,
             env=env,
             stdin=subprocess.PIPE,
             stdout=file,

@@ -22,6 +22,7 @@ from harness.cluster.commands import Command, Event
 from harness.cluster.job_variables import launched_size
 from harness.cluster.supervisor import Supervisor
 from harness.support.errors import HarnessError
+from harness.support.linux import die_with_parent
 
 # A blocking MPI call spins a core that a worker needs; polling at this rate costs 1% of one.
 POLL_SECONDS = 0.01
@@ -155,7 +156,7 @@ class LaunchedTransport:
                 stdout=self._log,
                 stderr=self._log,
                 process_group=0,
-                preexec_fn=launchers.die_with_parent,
+                preexec_fn=die_with_parent,
             )
             deadline = time.monotonic() + _LAUNCH_SECONDS
             while not wait([listener], POLL_SECONDS):

@@ -3,6 +3,7 @@
 It runs before the arguments are parsed and before the slow imports, so it needs only the standard library.
 """
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def supersede(folder: Path) -> None:
         # A report with no results must not push out the last one that has some.
         if _has_results(report):
             (folder / SUPERSEDED).mkdir(exist_ok=True)
-            report.replace(folder / SUPERSEDED / report.name)
+            with contextlib.suppress(FileNotFoundError):  # a run that started at the same time has moved it
+                report.replace(folder / SUPERSEDED / report.name)
     except OSError as error:
         raise HarnessError(f"Cannot write to {folder}: {error.strerror}.") from error
     unfinished = {"format": 1, "exit_status": INCOMPLETE, "finished": False, "incomplete": [UNFINISHED], "cells": []}
@@ -43,5 +45,5 @@ def drop_drawn(folder: Path) -> None:
 def _has_results(report: Path) -> bool:
     try:
         return bool(json.loads(report.read_bytes())["cells"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, FileNotFoundError):
         return True  # not ours to throw away

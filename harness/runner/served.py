@@ -43,6 +43,7 @@ class ServingRun(CaseRun):
         prepared = await self._with_wording(golden)
         golden = await prepared.recorded()
         files = await examine(prepared, target, artifact, self.libraries) if variant.path else None
+        title = "the server" if variant.url else variant.engine.title
         job = AskServer(
             loading=replace(self.loading(cell, artifact.path), golden=str(prepared.golden_file.path)),
             url=variant.url or "",
@@ -56,7 +57,7 @@ class ServingRun(CaseRun):
         task = replace(self.task(job, cell), timeout=3 * job.timeout + 200, preload=(), memory_limit=None)
         async with self.pool.run(task) as outcome:
             if outcome.failure:
-                return self.results.of_failure(cell, outcome.failure, "run")
+                return self.results.of_failure(cell, outcome.failure, "run").model_copy(update={"server": title})
             asked = outcome.values[0]
         if asked.heard:
             result = await self._judged_server(cell, prepared, artifact, files, asked, asked.heard)
@@ -64,7 +65,7 @@ class ServingRun(CaseRun):
             cause = SkipCause.MACHINE if asked.verdict == Verdict.SKIP else None
             judgement = Judgement(verdict=Verdict(asked.verdict), reason=asked.reason, skip_cause=cause)
             result = self.results.of(cell, judgement)
-            result.details, result.server = asked.log, variant.url or variant.engine.title
+            result.details, result.server = asked.log, title
         result.by_rank = [
             RankResult(weight_bytes=x.loaded.rank_bytes, split_layers=len(x.loaded.split_layers), curve=x.curve)
             for x in asked.ranks

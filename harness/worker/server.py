@@ -4,7 +4,6 @@ The server imports, and nothing else: threads, CUDA and MPI would not survive a 
 """
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import json
@@ -15,9 +14,8 @@ import time
 from pathlib import Path
 
 from harness.support.files import write_json
+from harness.support.linux import die_with_parent
 from harness.worker import process
-
-_PR_SET_PDEATHSIG = 1
 
 
 def serve(modules: list[str]) -> None:
@@ -34,7 +32,7 @@ def serve(modules: list[str]) -> None:
 
 
 def run_mpi_rank(task: Path) -> None:
-    _die_with_parent(signal.SIGTERM)
+    die_with_parent(signal.SIGTERM)
     _fork(task / os.environ["OMPI_COMM_WORLD_RANK"])
 
 
@@ -43,7 +41,7 @@ def _fork(folder: Path) -> None:
     if pid == 0:
         try:
             os.setpgid(0, 0)
-            _die_with_parent(signal.SIGKILL)
+            die_with_parent(signal.SIGKILL)
             process.main(folder)
         finally:
             os._exit(1)
@@ -62,7 +60,3 @@ def _fork(folder: Path) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     end_group()  # whatever the worker started
     write_json(folder / "exit.json", {"code": os.waitstatus_to_exitcode(status), "time": time.time()})
-
-
-def _die_with_parent(number: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))

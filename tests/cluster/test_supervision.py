@@ -10,6 +10,7 @@ from harness.cluster import host
 from harness.cluster.diagnosis import diagnose
 from harness.cluster.task import Ending, Task
 from harness.runner.plan import cells_of
+from harness.support import linux
 from harness.wire.messages import Job
 from tests.helpers import alive, eventually, verdicts, write_case
 from tests.models import T5
@@ -71,14 +72,14 @@ def test_a_kill_is_oom_only_on_evidence(tmp_path, monkeypatch):
     task = Task(job=Job(), label="", timeout=1)
     for evidence, kind in ((True, "oom"), (False, "crash")):
         assert diagnose(task, [Ending(code=-9, kernel_killed=evidence)], hung=False).kind == kind
-    monkeypatch.setattr(host, "_groups", lambda _: [tmp_path])
+    monkeypatch.setattr(linux, "cgroups", lambda _: [tmp_path])
     (tmp_path / "memory.events").write_text("low 0\noom 5\noom_kill 3\n")
-    assert host.oom_kills() == 3
+    assert linux.oom_kills() == 3
 
 
 @pytest.mark.parametrize(("limit", "used"), [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")])
 def test_a_cgroups_limits_count(tmp_path, monkeypatch, limit, used):
-    monkeypatch.setattr(host, "_groups", lambda _: [tmp_path / "inner", tmp_path])
+    monkeypatch.setattr(linux, "cgroups", lambda _: [tmp_path / "inner", tmp_path])
     (tmp_path / limit).write_text("5000000\n")
     (tmp_path / "memory.stat").write_text(f"cache 7\n{used} 1000000\n")
     (tmp_path / "cpu.max").write_text("100000 100000\n")

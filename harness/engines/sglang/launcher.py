@@ -17,14 +17,13 @@ from typing import Any
 
 import psutil  # SGLang needs it too
 
-from harness.cluster.host import oom_kills
-from harness.cluster.launchers import die_with_parent
 from harness.compare.verdict import Verdict
 from harness.protocol import Loaded, Unsupported
 from harness.server.connection import KEY_VARIABLE, ServerFault
 from harness.server.launching import Launch
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
+from harness.support.linux import die_with_parent, oom_kills
 from harness.support.spelling import size
 from harness.wire.jobs import ServerRank
 
