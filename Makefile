@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 SYSTEM_MPI := $(filter-out $(abspath $(BIN))/%,$(shell command -v mpirun))
 EXTRAS := dev$(if $(SYSTEM_MPI),,$(shell echo ,mpich))
 
-.PHONY: run test test-all lint cases nightly install extras
+.PHONY: run test test-all test-servers lint cases nightly install extras
 
 run: install
 	$(BIN)/harness run flan-t5-small --ranks 2
@@ -18,6 +18,11 @@ test: $(VENV)/assets/done
 
 test-all: $(VENV)/assets/done
 	$(PYTEST) -m slow $(TESTS)
+
+# SGLang's and vLLM's ranks listen on every interface, so this runs in a network that has only loopback.
+test-servers: $(VENV)/assets/done
+	$(BIN)/python -m tests.servers.install ollama sglang vllm
+	unshare --map-root-user --net sh -c 'ip link set lo up && HARNESS_TEST_SERVERS=1 $(BIN)/pytest tests/servers $(OPTIONS)'
 
 cases: install
 	$(BIN)/pytest cases/ --ranks 2 --frozen
@@ -34,9 +39,9 @@ lint: install
 
 install: $(VENV)/installed
 
-# Every engine. llama.cpp comes from HARNESS_LLAMA_CPP where that names a build, and is otherwise built from source.
+# Every engine. llama.cpp comes from HARNESS_LLAMA_CPP or PATH, and is otherwise built from source.
 extras: install
-	$(PIP) --editable '.[onnx,checkpoints,faster-whisper$(if $(HARNESS_LLAMA_CPP),,$(shell echo ,llama-cpp))]' gguf
+	$(PIP) --editable '.[onnx,checkpoints,faster-whisper,llama-cpp]'
 	rm -f $(VENV)/assets/done
 
 $(VENV)/installed: pyproject.toml constraints.txt

@@ -48,6 +48,10 @@ class Artifact:
     def files(self) -> list[Path]:
         return sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
 
+    def type_name(self) -> str:
+        """What its users call the way that it is stored, such as Q4_K_M, where no dtype says that."""
+        return ""
+
     def dtypes(self, device: str) -> list[str]:
         """What `check` runs it in: the most exact dtype, and what production would use."""
         return ["float32"]
@@ -115,6 +119,12 @@ class ServedByUser(Artifact):
 def open_address(address: Address) -> Artifact:
     artifact: Artifact = pkgutil.resolve_name(address.opener)(Path(address.path))
     return artifact
+
+
+def small_files_beside(name: str, files: Sequence[str]) -> list[str]:
+    """The configs and the tokenizer in the same folder of a repository, and its pooling's config."""
+    folders = (Path(name).parent, Path(name).parent / "1_Pooling")
+    return [x for x in files if Path(x).parent in folders and x.endswith((".json", ".txt", ".model", ".spm", ".jinja"))]
 
 
 def plain_difference(facts: Facts, *, task: str, width: int, vocabulary: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ It imports no model library. Its backend and its converter do, so it only names 
 The defaults are those of a user's backend, of which nothing is known.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,6 +56,10 @@ class Converter:
     def storing(self, dtype: str) -> dict[str, Any]:
         """The `convert` table for an artifact that is stored in this dtype."""
         return {}
+
+    def type_name(self, options: Mapping[str, Any]) -> str:
+        """`Artifact.type_name`, of what it makes with this `convert` table."""
+        return ""
 
     def serving(self, dtypes: Sequence[str]) -> dict[str, Any]:
         """The `convert` table for one artifact that is to be run in all of these."""
@@ -134,6 +138,10 @@ class Installation:
     def environment(self, options: EngineOptions, base: Environment) -> Environment:
         return base
 
+    def origin(self, options: EngineOptions, base: Environment) -> str:
+        """A sentence on which build is used, where there could be several."""
+        return ""
+
     def releases(self, index: Index, bounds: str = "") -> list[str]:
         """The versions that can be installed, newest first."""
         return index.releases(self.package, bounds)
@@ -177,6 +185,14 @@ class Engine:
     def recognises(self, path: Path) -> bool:
         """Whether the path is one of its artifacts, sound or not."""
         return False
+
+    def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
+        """Its artifacts among a hub repository's files: the file that stands for each, and all that it needs."""
+        return {}
+
+    def path_of(self, file: Path) -> Path:
+        """What to open, for the file that stands for an artifact."""
+        return file
 
     def open(self, path: Path, options: EngineOptions) -> Artifact:
         return Artifact(path)

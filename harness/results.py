@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.case.case import find_cases
 from harness.cluster.pool import Pool
+from harness.explain.explain import run_and_name_causes
 from harness.report import model
 from harness.report.files import superseding
 from harness.report.formats import row_of
@@ -83,7 +84,7 @@ def check(reference: Location, converted: Location | None = None, **options: Any
             raise HarnessError("`prompts` is the path of a file. For a list of prompts, write a case.")
         settings, asked = Settings.read(options), CheckOptions.read(options, reference=fspath(reference)).of(converted)
         with Pool(settings.ranks, max_memory=settings.max_memory) as pool:
-            return _results(Run(pool, settings).run_cases([case_for_check(asked, pool, settings)]))
+            return _results(run_and_name_causes(Run(pool, settings), case_for_check(asked, pool, settings)))
 
 
 def load_results(path: Location) -> Results:

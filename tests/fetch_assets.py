@@ -9,9 +9,11 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from harness.engines.llama_cpp.builds import WHEEL
+from harness import registry
+from harness.engine import EngineOptions
 from harness.engines.onnxruntime.engine import EXPORTER
 from harness.install.index import Index
+from harness.runner.environments import base_environment
 from harness.worker.jobs.fetch import commit_of
 from tests.models import MINILM, SMOLLM2
 
@@ -35,9 +37,10 @@ QUANTIZERS = (
 )
 if importlib.util.find_spec("compressed_tensors"):  # the extra that reads what they write
     pip("install", "--no-deps", "--upgrade", "--target", assets / "llm-compressor", *QUANTIZERS.split())
-for found in importlib.metadata.distributions(name=WHEEL):
+llama_cpp = registry.find("llama.cpp")
+if not llama_cpp.installation.lacks(EngineOptions()):
     os.environ["HARNESS_CACHE"] = str(assets / "cache")
-    Index().source_release(WHEEL, found.version)  # for its converter
+    llama_cpp.converter.environment(EngineOptions(), base_environment(), Index())  # its build, and its converter
 snapshot_download(**SMOLLM2, allow_patterns=["tokenizer*.json", "special_tokens_map.json"])
 snapshot_download(MINILM, allow_patterns="tokenizer*.json")
 for model in ("google/flan-t5-small", "google/flan-t5-base", "openai/whisper-tiny"):

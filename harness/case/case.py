@@ -14,6 +14,7 @@ from harness import registry
 from harness.case import prompts
 from harness.case.reading import read_text, read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
+from harness.case.terms import in_flags
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
 from harness.support.tables import explain_invalid
@@ -23,6 +24,12 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the cases inside the package; a checkout has them beside it.
 _IN_WHEEL = _PACKAGE / "shipped" / "cases"
 SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
+
+
+# A repository, one of its files, or one of its types after a colon.
+HUB_NAME = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?:(?:blob|resolve|tree)/main/?)?(?P<file>.*)|:(?P<type>[\w.]+))?"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +120,8 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     try:
         file = CaseFile.model_validate(values)
     except ValidationError as error:
-        raise HarnessError(f"{source}: {explain_invalid(error)}") from error
+        problem = explain_invalid(error)
+        raise HarnessError(f"{source}: {problem}" if fields.get("has_file", True) else in_flags(problem)) from error
     reference, local = file.reference, False
     if named := reference.model:
         model = folder / Path(named).expanduser()
@@ -159,9 +167,14 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     )
 
 
+def is_on_hub(name: str, folder: Path) -> bool:
+    """A name whose first part is a folder here is a path, even if it is mistyped."""
+    return bool(HUB_NAME.fullmatch(name)) and not (folder / name.partition("/")[0]).exists()
+
+
 def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
     update: dict[str, Any] = {"limits": limits.model_copy(update=variant.limits.model_dump(exclude_none=True))}
-    if variant.path:
+    if variant.path and not is_on_hub(variant.path, folder):
         path = folder / Path(variant.path).expanduser()
         # In the hub's cache a file is a link to a blob, which has neither its name nor its neighbours.
         update["path"] = str(path.parent.resolve() / path.name if path.is_file() else path.resolve())

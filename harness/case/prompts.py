@@ -46,7 +46,11 @@ def read_rows(path: Path) -> list[PromptRow]:
         raise HarnessError(f"{path}: No such file. Prompts come in a file: {', '.join(readers)}.")
     if (reader := readers.get(path.suffix.lower())) is None:
         raise HarnessError(f"{path}: prompts come as {', '.join(readers)}. Rename or convert the file.")
-    rows = [row for row in reader(read_text(path), path) if not isinstance(row.prompt, str) or row.prompt.strip()]
+    rows = [
+        row
+        for row in reader(_without_fence(read_text(path)), path)
+        if not isinstance(row.prompt, str) or row.prompt.strip()
+    ]
     if not rows:
         raise HarnessError(f"{path} has no prompts.")
     return rows
@@ -68,8 +72,14 @@ def check_size(prompts: list[Prompt], source: object) -> None:
             raise HarnessError(f"{source}: prompt {number} has over {MOST_PROMPT_CHARACTERS:,} characters.")
 
 
+def _without_fence(text: str) -> str:
+    """A file that was copied from a chat or a page may stand in a Markdown fence. Its lines keep their numbers."""
+    fenced = re.fullmatch(r"(\s*)(```+|~~~+)[\w-]* *(\n.*\n) *\2\s*", text, re.S)
+    return fenced[1] + fenced[3] if fenced else text
+
+
 def _lines(text: str, _: Path) -> Iterator[PromptRow]:
-    return (PromptRow(line.strip()) for line in text.split("\n"))
+    return (PromptRow(line.strip()) for line in text.split("\n") if not re.fullmatch(r"\s*(```+|~~~+)[\w-]*\s*", line))
 
 
 def _characters(prompt: Prompt) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from harness.cluster.job_variables import launched_rank, launched_size
 from harness.report.superseding import DEFAULT_REPORT_DIR, supersede
-from harness.support.errors import INCOMPLETE, WRONG_CALL, HarnessError
+from harness.support.errors import INCOMPLETE, WRONG_CALL, HarnessError, ListedError
 from harness.support.spelling import one_line
 
 if TYPE_CHECKING:
@@ -21,18 +21,23 @@ _WRITE_A_REPORT = ("run", "check", "compare", "explain", "matrix", "bisect")
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    world, status, problem = None, WRONG_CALL, ""
+    world, status, problem, listed = None, WRONG_CALL, "", list[str]()
     folder = _report_folder(arguments) if launched_rank() == 0 else None
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         if folder:
             supersede(folder)
+        for word in arguments:
+            if any("\udc80" <= letter <= "\udcff" for letter in word):
+                raise HarnessError(f"The name {word} is not UTF-8. Rename it.")
         if arguments and "--help" not in arguments:
             world = _join()
         status = _dispatch(arguments, world)
     except KeyboardInterrupt:
         status, problem = INCOMPLETE, "Interrupted."
+    except ListedError as error:
+        problem, listed = error.message, error.lines
     except HarnessError as error:
         problem = str(error)
     except Exception as error:
@@ -42,7 +47,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
             traceback.print_exc()  # our own fault must not read as a failed cell
     if problem:
         # In one write: the ranks of a broken job all say it, and their lines would mix.
-        os.write(2, f"harness: {one_line(problem)}\n".encode())
+        os.write(2, "\n  ".join(map(one_line, [f"harness: {problem}", *listed])).encode() + b"\n")
     if folder and status == WRONG_CALL and (folder / "report.json").is_file():
         from harness.report.files import record_error
 

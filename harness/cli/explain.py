@@ -11,12 +11,13 @@ from harness.cluster.transport import World
 from harness.compare.verdict import FaultKind, Link
 from harness.explain.explain import Explanation, explain, to_explain
 from harness.explain.subject import Cause
-from harness.report.terminal import Display, say, say_lines, show_ending
-from harness.report.text import link_text, other_faults
+from harness.report.terminal import Display, say, show_block, show_ending
+from harness.report.text import failure_text, known_fault_text
 from harness.runner.check import case_for_check
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
+from harness.support.spelling import sentence
 
 
 def run_explain(asked: CheckOptions, settings: Settings, world: World | None) -> int:
@@ -32,7 +33,9 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
     for explanation in explanations:
         _show(explanation)
         ways = [f"Way round: {way.change}." for way in explanation.ways_round if way.works]
-        explanation.cell.causes = [f"Cause: {cause.text} {_effect(cause)}" for cause in explanation.causes] + ways
+        of_a_server = [x.reason for x in explanation.cell.probes if explanation.cell.server and x.verdict.is_fault]
+        explanation.cell.causes = [f"Cause: {sentence(reason)}" for reason in dict.fromkeys(of_a_server)]
+        explanation.cell.causes += [f"Cause: {cause.text} {_effect(cause)}" for cause in explanation.causes] + ways
     if explanations:
         running.publish()
     if not explanations:
@@ -43,9 +46,7 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
 
 def _show(explanation: Explanation) -> None:
     cell = explanation.cell
-    say(f"\n{cell.title}: {cell.verdict}", "bold")
-    say(f"  {cell.reason[0].upper()}{cell.reason[1:].rstrip('.')}. {cell.where}".rstrip())
-    say_lines(f"  {line}" for line in other_faults(cell))
+    show_block(failure_text(cell) if cell.failed else known_fault_text(cell), "red" if cell.failed else "magenta")
     for cause in explanation.causes:
         say(f"\n  Cause: {cause.text}", "bold")
         say(f"  {_effect(cause)}")
@@ -56,10 +57,8 @@ def _show(explanation: Explanation) -> None:
             say(f"\n  Way round: {way.change}.", "bold")
             rest = "Beam search stays wrong; every other probe passes" if way.still_wrong else "Every probe passes"
             say(f"  Largest error: {_figure(way.before)} → {_figure(way.after)} on {cell.ranks} ranks. {rest}.")
-    in_its_files = any(probe.verdict.is_fault and probe.kind is FaultKind.FILES for probe in cell.probes)
-    say("" if explanation.causes or in_its_files else "\n  No hypothesis fits.")
-    if cell.link == "weights" or (in_its_files and not explanation.causes):
-        say(f"  {link_text(cell)}")
+    is_named = any(x.verdict.is_fault and x.kind is FaultKind.FILES for x in cell.probes) or cell.server
+    say("" if explanation.causes or is_named else "\n  No hypothesis fits.")
     if explanation.causes and Link.TOKENIZER in cell.broken_links:
         say("  The tokenizer's fault is a separate one. No cause above is about it.")
     if explanation.ruled_out:
@@ -69,8 +68,6 @@ def _show(explanation: Explanation) -> None:
     for why in dict.fromkeys(explanation.untested.values()):
         names = [name for name, reason in explanation.untested.items() if reason == why]
         say(f"  Not tested ({why}): {'; '.join(names)}.", "dim")
-    if cell.details and not cell.trace:
-        say_lines(cell.details.splitlines())
     if explanation.reproducer:
         say(f"  Reproducer: {shlex.join([sys.executable, str(explanation.reproducer)])}")
 

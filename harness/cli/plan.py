@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 from harness import registry
-from harness.case.case import Case, find_case, names_a_model
+from harness.case.case import Case, find_case, is_on_hub, names_a_model
 from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
@@ -13,11 +14,13 @@ from harness.report.terminal import Row, say, show_table
 from harness.runner.check import case_for_check, case_with
 from harness.runner.estimate import estimate
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
+from harness.runner.hub import command_for, find_on_hub
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import Planned, cells_of, check_selection, plan_cell
 from harness.runner.prepare import may_fall_back
 from harness.runner.reference import Reference
 from harness.runner.targets import target_of
+from harness.support.dtypes import precision_name
 from harness.support.errors import HarnessError
 from harness.support.spelling import duration, size
 from harness.wire.shape import Shape
@@ -25,7 +28,7 @@ from harness.wire.shape import Shape
 
 def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
     with Pool(world=world, max_memory=settings.max_memory) as pool:
-        case = _case(asked, pool, settings)
+        case = _without_hub_files(_case(asked, pool, settings))
         check_selection([case], settings)
         reference = Reference(case, pool, settings, miniature=settings.miniature)
         shape, resources = pool.wait(reference.shape()), list(pool.cluster.resources)
@@ -48,8 +51,8 @@ def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
     for variant in dict.fromkeys(planned.cell.variant for planned in cells):
         say(f"\n{variant} ({case.variants[variant].backend}, {device})", "bold")
         own = [planned for planned in cells if planned.cell.variant == variant]
-        header = ("dtype", "ranks", "host, a rank", "host, all", "GPU, a rank", "disk", "here")
-        show_table(header, [_row(planned) for planned in own if not planned.never])
+        header = ("precision", "ranks", "host, a rank", "host, all", "GPU, a rank", "disk", "here")
+        show_table(header, [_row(planned, targets[variant].type_name) for planned in own if not planned.never])
         if never := sorted({planned.cell.ranks for planned in own if planned.never}):
             _show_obstacles(shape, case, variant, never)
     total = estimate(case, shape, cells, targets, cluster)
@@ -69,6 +72,10 @@ def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
 
 def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     name = asked.reference
+    if asked.converted and is_on_hub(str(asked.converted), Path.cwd()):
+        engine = find_on_hub(str(asked.converted), command_for(name)).engine
+        variant = {"backend": engine.name, "dtypes": engine.usual.dtypes, "path": str(asked.converted)}
+        return case_with(asked, {engine.usual.name or engine.name: variant})
     if asked.target or asked.engine:
         return case_for_check(asked, pool, settings)
     if not names_a_model(name):
@@ -83,6 +90,16 @@ def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     return replace(case_with(asked, variants), name=name)
 
 
+def _without_hub_files(case: Case) -> Case:
+    """Nothing is downloaded, so such a variant is planned as a conversion."""
+    variants = dict(case.variants)
+    for name, variant in case.variants.items():
+        if variant.path and is_on_hub(variant.path, case.folder):
+            say(f"{variant.path} is on the hub, and was not fetched. It is planned as if it were converted here.")
+            variants[name] = variant.model_copy(update={"path": None})
+    return replace(case, variants=variants)
+
+
 def _sizes(shape: Shape) -> str:
     unit, name = (1e9, "billion") if shape.parameters >= 1e9 else (1e6, "million")
     experts = f", {shape.experts} experts" if shape.experts else ""
@@ -90,13 +107,18 @@ def _sizes(shape: Shape) -> str:
     return f"{shape.model_type}, {shape.parameters / unit:.1f} {name} parameters, {heads}, width {shape.width}{experts}"
 
 
-def _row(planned: Planned) -> Row:
+def _row(planned: Planned, type_name: str) -> Row:
     cell, need = planned.cell, planned.needs
     sizes = (need.host, need.host * cell.ranks, need.device, need.disk)
     here = "rehearsed on the CPU" if planned.rehearsed else "runs"
     here += f", on its first {planned.layers} layers" if planned.layers else ""
     here += "".join(f", with {key} = {json.dumps(value)}" for key, value in planned.load.items())
-    return (cell.dtype, str(cell.ranks), *(size(x) if x else "" for x in sizes), planned.skip or here)
+    return (
+        precision_name(type_name, cell.dtype),
+        str(cell.ranks),
+        *(size(x) if x else "" for x in sizes),
+        planned.skip or here,
+    )
 
 
 def _show_obstacles(shape: Shape, case: Case, name: str, degrees: list[int]) -> None:

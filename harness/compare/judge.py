@@ -24,7 +24,6 @@ from harness.trace.trace import ProbeRun, Trace
 # by about this much, in nats RMS.
 SUBTLE_FAULT = 1e-3
 _BESIDE_SHARP_ONES = ("own-routes", "ranks", "one-rank")
-_NOT_BROKEN = "No fault was found in the conversion. This is what its precision costs, so choose a finer one."
 _ANOTHER_LAYOUT = "some tensors are laid out otherwise than the reference's, and give its output"
 
 
@@ -148,8 +147,7 @@ def failed(findings: Sequence[Finding]) -> Judgement | None:
     if not (faults := distinct_faults(findings)):
         return None
     verdict, cause = gravest(fault.worst for fault in faults).verdict, faults[0].worst
-    where = _NOT_BROKEN if verdict is Verdict.OVER_LIMIT else cause.where
-    return Judgement(verdict=verdict, reason=f"{cause.reason} [{cause.probe}]", where=where, findings=findings)
+    return Judgement(verdict=verdict, reason=f"{cause.reason} [{cause.probe}]", where=cause.where, findings=findings)
 
 
 def _skip(reason: str, cause: SkipCause, findings: Sequence[Finding]) -> Judgement:
@@ -157,15 +155,18 @@ def _skip(reason: str, cause: SkipCause, findings: Sequence[Finding]) -> Judgeme
 
 
 def _concluded(findings: Sequence[Finding], trace: Trace, expectation: Expectation) -> Judgement:
-    if failure := failed(findings):
+    if (failure := failed(findings)) and failure.verdict is not Verdict.OVER_LIMIT:
         return failure
+    if why := expectation.inconclusive:
+        findings = [x if x.used is None else skipped(x.probe, SkipCause.EARLIER_STEP, why, x.link) for x in findings]
+    if failure:
+        return replace(failure, findings=findings)
     if not _has_numbers(trace):
         return _skip("the backend gave no log-probabilities to judge", SkipCause.ENGINE, findings)
     if findings[-1].probe == "quality" and findings[-1].verdict is Verdict.SKIP:
         return _skip(findings[-1].reason, SkipCause.ENGINE, findings)
-    if why := expectation.inconclusive:
-        unproven = [x if x.used is None else skipped(x.probe, SkipCause.EARLIER_STEP, why, x.link) for x in findings]
-        return _skip(why, SkipCause.MACHINE, unproven)
+    if why:
+        return _skip(why, SkipCause.MACHINE, findings)
     used = max(finding.used or 0 for finding in findings)
     return Judgement(verdict=Verdict.PASS, reason=f"its error is {used:.0%} of the limit", findings=findings)
 

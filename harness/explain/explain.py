@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.compare.verdict import Verdict
+from harness.case.case import Case
+from harness.compare.verdict import FaultKind, Verdict
 from harness.explain import experiments, patterns
 from harness.explain.explainer import Explainer, Hypothesis, WayRound
 from harness.explain.reproducer import write_reproducer
@@ -15,7 +16,9 @@ from harness.explain.shrinking import from_a_length, from_the_second_row, shrink
 from harness.explain.subject import Cause, Subject, Untested, subject_of
 from harness.report.model import CellResult, Report
 from harness.report.text import first_failures
+from harness.report.words import leading_fault
 from harness.runner.cells import CaseRun
+from harness.runner.run import Run
 from harness.support.errors import HarnessError
 
 
@@ -37,6 +40,8 @@ def to_explain(report: Report) -> list[CellResult]:
 
 async def explain(cell: CellResult, run: CaseRun) -> Explanation:
     result, folder = Explanation(cell), run.settings.report_dir
+    if cell.server:
+        return result  # its check has tried all that a server's answers can tell apart
     if not cell.trace:
         result.untested["every hypothesis"] = "the worker left no output"
         return result
@@ -82,6 +87,21 @@ async def explain(cell: CellResult, run: CaseRun) -> Explanation:
     return result
 
 
+async def name_cheap_causes(running: Run) -> None:
+    """Adds the causes that a trace settles, and for a small model at hand, an option that is ignored."""
+    for cell, _ in first_failures(running.report.cells):
+        if not cell.trace or not (fault := leading_fault(cell)) or fault.kind is not FaultKind.NUMBERS:
+            continue
+        (run,) = (each for each in running.case_runs if each.case.name == cell.case)
+        tests = [patterns.one_factor, patterns.few_slices, patterns.one_way_of_serving]
+        if run.prepared.reference.is_here and not (run.prepared.shape and run.prepared.shape.is_large):
+            tests += [experiments.ignored_option] if cell.link != "sharding" else []
+        for test in tests:
+            with contextlib.suppress(Untested, HarnessError):
+                if not cell.causes and (cause := await test(await subject_of(cell, run))):
+                    cell.causes.append(f"Cause: {cause.text}")
+
+
 def _of_every_engine(subject: Subject) -> Iterator[Hypothesis]:
     if "float16" in subject.cell.computed.split("_"):
         yield "overflow", experiments.overflow
@@ -89,3 +109,12 @@ def _of_every_engine(subject: Subject) -> Iterator[Hypothesis]:
     if not subject.sound_on_one_rank:
         yield "an ignored option", experiments.ignored_option
     yield "one part of the vocabulary", patterns.few_slices
+
+
+def run_and_name_causes(running: Run, case: Case) -> Report:
+    """What `check` does."""
+    if (report := running.run_cases([case])).finished and any(cell.is_broken for cell in report.cells):
+        with running.guarded():
+            running.pool.wait(name_cheap_causes(running))
+        running.publish()
+    return report

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.report.model import CellResult, Report
+from harness.report.text import by_variant, first_failures, is_sound
+from harness.report.words import verdict_on_failure, verdict_on_pass
 from harness.support.spelling import plural
 
 CPU_ONLY = "A pass on the CPU says nothing about CUDA."
@@ -38,6 +40,11 @@ def word(cell: CellResult | None) -> str:
 
 def conclusion(report: Report) -> str:
     failed, ran = [cell for cell in report.cells if cell.failed], sum(cell.ran for cell in report.cells)
+    if len(by_variant(report.cells)) == 1 and not any(cell.asked for cell in report.cells):
+        if failed:
+            return verdict_on_failure(first_failures(report.cells)[0][0])[0]
+        if is_sound(report.cells) and not report.incomplete:
+            return verdict_on_pass(report.cells)
     if failed:
         links = list(dict.fromkeys(f"{cell.link} in {cell.subject}" for cell in failed if cell.link))
         more = f", and {len(links) - 3} more" if len(links) > 3 else ""
@@ -57,7 +64,7 @@ def _grid(title: str, cells: list[CellResult]) -> Grid:
     by_column: dict[str, dict[frozenset[tuple[str, str]], CellResult]] = {}
     rehearsed = {(cell.variant, cell.dtype, cell.ranks) for cell in cells if cell.rehearsed}
     for cell in cells:
-        column = f"{cell.variant} {cell.dtype}" + (f" ×{cell.ranks}" if cell.ranks > 1 else "")
+        column = f"{cell.name} {cell.precision}" + (f" ×{cell.ranks}" if cell.ranks > 1 else "")
         if (cell.variant, cell.dtype, cell.ranks) in rehearsed:
             column += " rehearsed"
         by_column.setdefault(column, {})[frozenset(cell.asked.items())] = cell

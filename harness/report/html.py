@@ -8,9 +8,11 @@ from markupsafe import Markup
 
 from harness.compare.logits import share_of_limit
 from harness.report import comparison
+from harness.report.chain import chain_of, weights_map
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import first_failures, link_text, other_faults
+from harness.report.text import by_variant, fault_lines, first_failures, plainly
+from harness.report.words import verdict_on_failure
 from harness.support.spelling import printable
 
 
@@ -24,6 +26,7 @@ def as_html(report: Report) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     numbers = {id(cell): number for number, cell in enumerate(report.cells)}
+    of_variant = {(own[0].subject, own[0].variant): own for own in by_variant(report.cells)}
     return environment.get_template("report.html").render(
         report=report,
         conclusion=conclusion(report),
@@ -32,10 +35,13 @@ def as_html(report: Report) -> str:
         cpu_only=CPU_ONLY if any(cell.device == "cpu" for cell in report.cells) else "",
         number=lambda cell: numbers[id(cell)],
         word=word,
-        link_text=link_text,
+        verdict_on_failure=verdict_on_failure,
+        chain_of=lambda cell: chain_of(cell, of_variant[cell.subject, cell.variant]),
+        weights_map=weights_map,
         comparison=comparison,
         compared=comparison.compared(report.cells),
-        other_faults=other_faults,
+        fault_lines=fault_lines,
+        plainly=plainly,
         state=_state,
         share=share_of_limit,
         mebibytes=lambda count: f"{count / 2**20:,.0f} MiB" if count else "",

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from harness.compare.quality import Quality
 from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict
+from harness.support.dtypes import precision_name
 from harness.support.errors import INCOMPLETE, HarnessError
 from harness.support.files import read_json, write_atomically
 from harness.support.spelling import counted
@@ -56,6 +57,13 @@ class ProbeResult(Record):
 class Unexamined(Record):
     item: str
     reason: str
+
+
+class TensorError(Record):
+    name: str
+    error: float | None  # as a share of the reference's norm; none where it could not be read
+    bound: float = 0  # the most that its type's rounding makes of that
+    wrong: bool = False
 
 
 class RankResult(Record):
@@ -160,6 +168,7 @@ class CellResult(Record):
     notes: list[str] = []
 
     backend: str = ""
+    shown_as: str = ""  # the file, the URL or the engine, where no case file gave the variant a name
     server: str = ""  # the kind of server that was asked
     requests: int = 0
     speed: Cost | None = None  # a server's, on the probes' own requests
@@ -180,13 +189,14 @@ class CellResult(Record):
     whole_bytes: int = 0
     by_rank: list[RankResult] = []
     seconds: float = 0
+    tensors: list[TensorError] = []
     evidence: Evidence | None = None
     texts: list[Texts] = []
     outputs: list[OutputRow] = []
     effect: Effect | None = None
     worst_cosine: float | None = None
     cost: Cost | None = None
-    causes: list[str] = []  # what `explain` found
+    causes: list[str] = []  # as far as they were looked for
     # Rank 0's, relative to the report.
     trace: Annotated[str, Field(pattern=r"^(traces/\w+\.trace)?$")] = ""
     golden: str = ""  # a digest: traces of one golden can be compared
@@ -208,21 +218,32 @@ class CellResult(Record):
         return f"{self.case} (miniature)" if self.miniature else self.case
 
     @property
+    def name(self) -> str:
+        return self.shown_as or self.variant
+
+    @property
+    def precision(self) -> str:
+        return precision_name(self.file_type, self.dtype)
+
+    @property
+    def precision_and_ranks(self) -> str:
+        return self.precision + (f" on {self.ranks} ranks" if self.ranks > 1 else "")
+
+    @property
     def title(self) -> str:
-        ranks = counted(self.ranks, "rank")
-        if self.rehearsed:
-            ranks += " (rehearsed on the CPU)"
-        return " · ".join(filter(None, (self.subject, self.variant, self.dtype, ranks, self.libraries)))
+        ranks = f"{self.ranks} ranks" + (", with the CPU standing in for GPUs" if self.rehearsed else "")
+        parts = (self.subject, f"{self.name} ({self.precision})", ranks if self.ranks > 1 else "", self.libraries)
+        return " · ".join(filter(None, parts))
 
     @property
     def variant_and_dtype(self) -> str:
-        return self.variant if self.variant == self.dtype else f"{self.variant} {self.dtype}"
+        return self.name if self.precision.lower() in self.name.lower() else f"{self.name} {self.precision}"
 
     @property
     def explain(self) -> str:
         """The command that looks for this cell's cause."""
         explained, count = re.subn(r"^harness (run|check) ", "harness explain ", self.again.replace(" --static", ""))
-        return explained if count and self.is_broken else ""
+        return explained if count and self.is_broken and not self.server else ""
 
     @property
     def is_broken(self) -> bool:
@@ -255,6 +276,12 @@ class CellResult(Record):
     def under_test(self) -> bool:
         """False for the reference itself: whole, and under the libraries that are installed."""
         return not self.is_reference or self.ranks > 1 or bool(self.asked)
+
+    @property
+    def shown_error(self) -> float | None:
+        """Beside a fault of another kind, an error within the limit would read as its cause."""
+        is_beside_the_point = self.verdict not in (Verdict.PASS, Verdict.OVER_LIMIT) and (self.used or 0) <= 1
+        return None if is_beside_the_point else self.used
 
     @property
     def used(self) -> float | None:

@@ -10,19 +10,23 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgre
 from rich.text import Text
 
 from harness.compare.logits import share_of_limit
-from harness.compare.verdict import Verdict
+from harness.compare.verdict import FaultKind, Verdict
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import (
+    by_variant,
     failure_text,
     first_failures,
+    is_sound,
     known_fault_notes,
     known_fault_text,
     left_out_text,
+    pass_text,
     probe_line,
     unexamined_lines,
 )
+from harness.report.words import VERDICTS, leading_fault
 from harness.support.spelling import counted, duration, one_line
 
 if TYPE_CHECKING:
@@ -33,9 +37,10 @@ _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magent
 Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
-_DTYPE_LEGEND = "dtype: what the engine computes in. float32 is the sharp test of the same file."
-_ERROR_LEGEND = "error: as a share of the limit for that precision. Over 100% (1×) fails."
-_DISTANCE_LEGEND = "KL, changed: distance from the float32 reference, and top tokens that differ."
+_FLOAT32_LEGEND = "float32: the same file, computed exactly. That is the sharper test."
+_ERROR_LEGEND = "error: as a share of what rounding explains in that precision. Over 100% (1×) fails."
+_DISTANCE_LEGEND = "KL, changed: distance from the original in float32, and top tokens that differ."
+_REHEARSED_LEGEND = "rehearsed: the engine's code for several GPUs ran on the CPU."
 
 
 def say(text: str | Text = "", style: str = "", *, stderr: bool = False) -> None:
@@ -132,7 +137,7 @@ class Display:
 
     def _count(self, more: int) -> None:
         self._judged += more
-        text = f"{self._judged} of {counted(self._cells, 'cell')} judged"
+        text = f"{self._judged} of {counted(self._cells, 'check')} done"
         self._bar.update(self._row, total=self._cells, completed=self._judged, description=text)
 
 
@@ -154,7 +159,9 @@ def show_report(report: Report, *, verbose: bool = False, folder: Path | None = 
     if report.changes is not None:
         say("\nSince the last run", "bold")
         say_lines([f"  {x.kind}: {x.cell}: {x.text}" for x in report.changes] or ["  Nothing changed."])
-    if any(cell.asked for cell in report.cells):
+    in_a_matrix = any(cell.asked for cell in report.cells)
+    _show_verdicts(report.cells, passes_too=not in_a_matrix)
+    if in_a_matrix:
         _show_grids(report)
     elif rows := comparison.compared(report.cells):
         _show_comparison(rows, report.notes)
@@ -166,36 +173,55 @@ def show_report(report: Report, *, verbose: bool = False, folder: Path | None = 
         say(f"\n{cell.title}")
         say_lines(f"  {probe_line(probe)}" for probe in cell.probes)
         say_lines(f"  Harmless: {', '.join(names)} ({reason})." for reason, names in cell.harmless.items())
-    known = [cell for cell in report.cells if cell.verdict is Verdict.XFAIL]
-    for _, alike in itertools.groupby(known, key=lambda cell: (cell.subject, cell.variant, cell.reason)):
-        head, _, body = known_fault_text(next(alike)).partition("\n")
-        say(f"\n{head}", "bold magenta")
-        say_lines(body.split("\n"))
-    for cell, others in first_failures(report.cells):
-        head, _, body = failure_text(cell).partition("\n")
-        say(f"\n{head}", "bold red")
-        say_lines(body.split("\n"))
-        if others:
-            say(f"  {counted(others, 'more row')} failed too. Mend this one first.")
     if folder:
         say(f"\nReport: {folder / 'report.html'}", "dim")
     show_ending(report)
-    for command in dict.fromkeys(cell.explain for cell, _ in first_failures(report.cells) if cell.explain):
-        say(f"Find the cause: {command}")
+    for cell, _ in first_failures(report.cells):
+        is_named = cell.causes or ((fault := leading_fault(cell)) and fault.kind is FaultKind.FILES)
+        if cell.explain:
+            say(f"{'For more, and a script that shows it' if is_named else 'Find the cause'}: {cell.explain}")
+
+
+def show_block(text: str, style: str) -> None:
+    head, _, body = text.partition("\n")
+    say(f"\n{head}", f"bold {style}")
+    say_lines(body.split("\n"))
+
+
+def _show_verdicts(cells: Sequence[CellResult], *, passes_too: bool) -> None:
+    for cell, others in first_failures(cells):
+        show_block(failure_text(cell, with_verdict=False), "red")
+        if others:
+            say(f"  {counted(others, 'more row')} of the table failed too. Mend this one first.")
+    known = [cell for cell in cells if cell.verdict is Verdict.XFAIL]
+    for _, alike in itertools.groupby(known, key=lambda cell: (cell.subject, cell.variant, cell.reason)):
+        show_block(known_fault_text(next(alike)), "magenta")
+    for own in by_variant(cells) if passes_too else ():
+        if is_sound(own):
+            text = pass_text(own)
+            show_block(text, "green" if text.startswith("PASS ") and "\n  Not " not in text else "yellow")
 
 
 def _show_cases(cells: Sequence[CellResult]) -> None:
     for subject, grouped in itertools.groupby(cells, key=lambda cell: cell.subject):
         own = list(grouped)
         say(f"\n{subject}", "bold")
-        show_table(("variant", "dtype", "ranks", "device", "verdict", "error", "KL", "changed"), map(_row, own))
+        show_table(("", "precision", "ranks", "device", "verdict", "error", "KL", "changed"), map(_row, own))
         _show_notes(own)
+    _show_legend(cells)
     if any(cell.dtype == "float32" and set(cell.stored) - {"float32"} for cell in cells):
-        say(f"  {_DTYPE_LEGEND}", "dim")
-    if any(cell.used is not None for cell in cells):
+        say(f"  {_FLOAT32_LEGEND}", "dim")
+    if any(cell.shown_error is not None for cell in cells):
         say(f"  {_ERROR_LEGEND}", "dim")
     if any(cell.kl is not None for cell in cells):
         say(f"  {_DISTANCE_LEGEND}", "dim")
+    if any(cell.rehearsed for cell in cells):
+        say(f"  {_REHEARSED_LEGEND}", "dim")
+
+
+def _show_legend(cells: Sequence[CellResult]) -> None:
+    shown = {cell.verdict for cell in cells}
+    say_lines((f"  {verdict}: {meaning}." for verdict, meaning in VERDICTS.items() if verdict in shown), "dim")
 
 
 def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str]) -> None:
@@ -204,6 +230,7 @@ def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str
         show_table(header, body)
         say()
     _show_notes([row.cell for row in rows])
+    _show_legend([row.failure or row.cell for row in rows])
     say_lines((f"  {line}" for line in [*comparison.method(rows), *notes]), "dim")
 
 
@@ -222,6 +249,7 @@ def _show_grids(report: Report) -> None:
     batched = [probe for cell in report.cells for probe in cell.probes if probe.probe == "batched"]
     scored = any(probe.ratios and "slice" not in probe.ratios for probe in batched)
     say()
+    _show_legend(report.cells)
     for line in dict.fromkeys([*reasons, *report.notes]):
         say(line, "dim")
     if any(cell.rehearsed for cell in report.cells):
@@ -239,24 +267,30 @@ def show_ending(report: Report) -> None:
     say(report.tally(), ("bold green", "bold red", "bold red", "bold yellow")[report.exit_status])
 
 
-def _remarks(cell: CellResult) -> list[str]:
+def _remarks(cell: CellResult, *, has_a_block: bool) -> list[str]:
+    """`has_a_block`: its variant's verdict, above the table, has told what was left out."""
     if not cell.ran:
-        return [f"Skipped: {cell.reason.rstrip('.')}."]
+        return [] if has_a_block and not cell.impossible else [f"Skipped: {cell.reason.rstrip('.')}."]
     sharded = [f"{x.reason}." for x in cell.probes if x.probe == "sharded" and x.verdict is Verdict.PASS]
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
-    stored = [f"Stored as {', '.join(rounded)}."] if rounded else []
+    stored = [f"Stored as {', '.join(rounded)}."] if rounded and not cell.file_type else []
     notes = [note for note in cell.notes if note not in known_fault_notes(cell)]
-    return [*sharded, *stored, *filter(None, [left_out_text(cell), *unexamined_lines(cell), *notes])]
+    is_told = cell.failed or (has_a_block and cell.in_part)
+    return [
+        *sharded,
+        *stored,
+        *filter(None, [*([] if is_told else [left_out_text(cell), *unexamined_lines(cell)]), *notes]),
+    ]
 
 
 def _row(cell: CellResult) -> Row:
     return (
-        cell.variant,
-        cell.dtype,
+        cell.name,
+        cell.precision,
         str(cell.ranks),
         "rehearsed" if cell.rehearsed else cell.device,
         verdict_text(cell),
-        share_of_limit(cell.used),
+        share_of_limit(cell.shown_error),
         "" if cell.kl is None else f"{cell.kl:.1e}",
         "" if cell.changed_tokens is None else f"{cell.changed_tokens:.0%}",
     )
@@ -264,11 +298,12 @@ def _row(cell: CellResult) -> Row:
 
 def _show_notes(cells: Sequence[CellResult]) -> None:
     holders: dict[str, list[CellResult]] = {}
-    for cell in cells:
-        for note in _remarks(cell):
-            holders.setdefault(note, []).append(cell)
+    for variant in by_variant(cells):
+        for cell in variant:
+            for note in _remarks(cell, has_a_block=is_sound(variant)):
+                holders.setdefault(note, []).append(cell)
     for note, own in holders.items():
-        say(f"  {note}" if len(own) == len(cells) > 1 else f"  {_named(own, cells)}: {note}", "dim")
+        say(f"  {note}" if len(own) == len(cells) else f"  {_named(own, cells)}: {note}", "dim")
 
 
 def _named(own: Sequence[CellResult], cells: Sequence[CellResult]) -> str:
@@ -277,5 +312,8 @@ def _named(own: Sequence[CellResult], cells: Sequence[CellResult]) -> str:
     for cell in own:
         alike = [x for x in cells if (x.variant, x.dtype) == (cell.variant, cell.dtype)]
         every_rank = all(any(x is each for each in own) for x in alike)
-        names.append(cell.variant_and_dtype + ("" if every_rank else f" on {counted(cell.ranks, 'rank')}"))
+        names.append(
+            cell.variant_and_dtype
+            + ("" if every_rank else f" on {cell.ranks} ranks" if cell.ranks > 1 else ", unsplit")
+        )
     return ", ".join(dict.fromkeys(names))

@@ -4,31 +4,16 @@ import re
 from collections.abc import Sequence
 
 from harness.compare.faults import distinct_faults
-from harness.compare.verdict import Link, Verdict
+from harness.compare.verdict import FaultKind, SkipCause, Verdict
 from harness.report.model import CellResult, ProbeResult
-from harness.support.spelling import one_line, quoted, some_of
+from harness.report.words import fault_place, leading_fault, probe_words, verdict_on_failure, verdict_on_pass
+from harness.support.spelling import one_line, quoted, sentence, some_of
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
 SEEN, SEE = "Seen: ", "See "  # how the notes on a known fault start
-LINKS = {
-    "reference": "transformers itself no longer gives the recorded output.",
-    "conversion": "The converted model is not the reference, even in float32.",
-    "weights": "The file holds other weights: convert it again, from the reference.",
-    "graph": "The weights are right, and the model computed from them is not: a converter's or engine's fault.",
-    "precision": "It is right in float32, and this precision adds more error than rounding explains.",
-    "kernels": "Weights and graph are right, and this precision's kernels add more error than rounding explains.",
-    "sharding": "One rank is right, so the fault lies in how the engine splits the model, and not in its weights.",
-}
-
-
-def link_text(cell: CellResult) -> str:
-    if not cell.converted:
-        return "The converter gave no model."
-    if cell.link == "conversion" and cell.broken_links == {Link.TOKENIZER}:
-        return "The model is right, and text would reach it as other tokens: mend its tokenizer or template."
-    return LINKS.get(cell.link, "")
+_PROBE_TAG = re.compile(r" \[[a-z-]+\](?=$|[.;])")
 
 
 def probe_line(probe: ProbeResult) -> str:
@@ -40,16 +25,29 @@ def left_out_text(cell: CellResult) -> str:
     """The probes that did not run, by reason."""
     by_reason: dict[str, list[str]] = {}
     for probe in cell.left_out:
-        by_reason.setdefault(probe.reason, []).append(probe.probe)
+        by_reason.setdefault(probe.reason, []).append(probe_words(probe.probe))
     return " ".join(f"Not run: {', '.join(names)} ({reason})." for reason, names in by_reason.items())
 
 
 def unexamined_lines(cell: CellResult) -> list[str]:
-    """A line for each reason. A failed cell has none: what its fault kept from running would bury the fault."""
-    by_reason: dict[str, list[str]] = {}
-    for each in cell.not_examined if cell.ran and not cell.failed else ():
-        by_reason.setdefault(each.reason, []).append(each.item)
+    """A line for each reason. All that a fault kept from running is one item, or it would bury the fault."""
+    waited = [x.reason for x in cell.probes if cell.failed and x.skip_cause is SkipCause.EARLIER_STEP]
+    by_reason = {waited[0]: ["the numbers that it computes"]} if waited and cell.used is None else {}
+    for each in cell.not_examined if cell.ran else ():
+        if each.reason not in waited and not (cell.failed and each.reason.endswith("probe did not run")):
+            by_reason.setdefault(each.reason, []).append(each.item)
     return [f"Not examined: {some_of(names, most=6)} ({reason})." for reason, names in by_reason.items()]
+
+
+def by_variant(cells: Sequence[CellResult]) -> list[list[CellResult]]:
+    groups: dict[tuple[str, str], list[CellResult]] = {}
+    for cell in cells:
+        groups.setdefault((cell.subject, cell.variant), []).append(cell)
+    return list(groups.values())
+
+
+def is_sound(cells: Sequence[CellResult]) -> bool:
+    return not any(cell.failed or cell.verdict is Verdict.XFAIL for cell in cells)
 
 
 def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, int]]:
@@ -65,7 +63,7 @@ def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, int]]:
 
 def text_lines(cell: CellResult) -> list[str]:
     """The output that leaves the reference's soonest, where greedy decoding went wrong."""
-    greedy_failed = any(probe.probe == "greedy" and probe.verdict.is_fault for probe in cell.probes)
+    greedy_failed = any(probe.probe in ("greedy", "sampling") and probe.verdict.is_fault for probe in cell.probes)
     if not greedy_failed or not (parted := [text for text in cell.texts if text.parts_at is not None]):
         return []
     text = min(parted, key=lambda text: (text.parts_at, len(set(text.actual))))
@@ -82,37 +80,64 @@ def known_fault_notes(cell: CellResult) -> list[str]:
 
 
 def known_fault_text(cell: CellResult) -> str:
-    return _block(f"XFAIL {cell.title}", [_sentence(cell.reason), *text_lines(cell), *known_fault_notes(cell)])
+    said = "This is not the same model. The case file declares the fault as known, so the run does not fail."
+    lines = [said, plainly(cell.reason.partition(": ")[2]), *text_lines(cell), *map(plainly, known_fault_notes(cell))]
+    return _block(f"XFAIL {cell.title}", lines)
 
 
-def other_faults(cell: CellResult) -> list[str]:
-    """Each distinct fault beside the one that the cell's reason gives."""
-    worst = [fault.worst for fault in distinct_faults(cell.findings)]
-    others = [x for x in worst if f"{x.reason} [{x.probe}]" not in cell.reason]
-    return [f"Also {x.verdict}: {x.reason} [{x.probe}]. {x.where} {x.advice}".rstrip() for x in others]
+def pass_text(cells: Sequence[CellResult]) -> str:
+    """Takes one variant's cells, none of which has a fault."""
+    first, ran = cells[0], [cell for cell in cells if cell.ran]
+    name = f"{first.name} ({first.file_type})" if first.file_type else first.name
+    lines = [line for cell in ran for line in (*unexamined_lines(cell), cell.in_part and left_out_text(cell)) if line]
+    lines += [
+        f"Not run{f' as {x.precision_and_ranks}' if ran else ''}: {x.reason.rstrip('.')}."
+        for x in cells
+        if not x.ran and not (ran and x.impossible)
+    ]
+    word = "SKIP" if not ran else "PASS IN PART" if lines else "PASS"
+    return _block(f"{word} {first.subject} · {name}", [verdict_on_pass(cells), *dict.fromkeys(lines)])
 
 
-def failure_text(cell: CellResult) -> str:
-    lines = [_sentence(cell.reason), cell.where, *text_lines(cell), *other_faults(cell)]
-    faulty = dict.fromkeys(probe.probe for probe in cell.probes if probe.verdict.is_fault)
-    if passed := faulty and [probe.probe for probe in cell.probes if probe.verdict is Verdict.PASS]:
-        lines += [f"Checks that failed: {', '.join(faulty)}.", f"Checks that passed: {', '.join(passed)}."]
-    lines += [f"| {line}" for line in _without_tracebacks(cell.details).splitlines()]
-    if cell.link:
-        lines.append(f"First broken link: {cell.link}. {link_text(cell)}".rstrip())
-    lines += [note for note in cell.notes if "overflows" in note] + [f"Again: {cell.again}"]
-    return _block(f"FAIL {cell.title}: {cell.verdict}", lines)
+def fault_lines(cell: CellResult) -> list[str]:
+    """What is wrong, and what to do. A server's faults each have a mend of their own."""
+    leading, (_, advice) = leading_fault(cell), verdict_on_failure(cell)
+    lines = [plainly(cell.reason), cell.where, *text_lines(cell)]
+    to_do = [f"To do: {advice}"] if advice else []
+    if leading and leading.advice:
+        lines, to_do = [*lines, *to_do], []
+    for fault in (each.worst for each in distinct_faults(cell.findings)):
+        if f"{fault.reason} [{fault.probe}]" not in cell.reason:
+            lines += [
+                f"Also: {plainly(fault.reason)} {fault.where}".rstrip(),
+                fault.advice and f"To do: {fault.advice}",
+            ]
+    faulty = [x.probe for x in cell.probes if x.verdict.is_fault and x.kind is not FaultKind.FILES]
+    if 0 < len(faulty) <= 3 and not cell.server and not cell.causes and cell.is_broken:
+        lines.append(f"It shows only in: {', '.join(map(probe_words, faulty))}.")
+    lines += [*cell.causes, *(note for note in cell.notes if "overflows" in note), *to_do]
+    return list(filter(None, lines))
+
+
+def failure_text(cell: CellResult, *, with_verdict: bool = True) -> str:
+    """`with_verdict`: no table beside it has the verdict's name."""
+    log = [f"| {line}" for line in _without_tracebacks(cell.details).splitlines()]
+    lines = [verdict_on_failure(cell)[0], *fault_lines(cell), *log, *unexamined_lines(cell), f"Again: {cell.again}"]
+    title, place = cell.title, fault_place(cell)
+    if cell.file_type and place in ("weights", "tokenizer", "settings"):
+        title = title.replace(f"({cell.precision})", f"({cell.file_type})")
+    head = " · ".join(filter(None, (f"FAIL {title}", place if place != "running" else "")))
+    return _block(f"{head}: {cell.verdict}" if with_verdict else head, lines)
+
+
+def plainly(reason: str) -> str:
+    """A stored reason as a sentence, without the name of its probe."""
+    return sentence(_PROBE_TAG.sub("", reason))
 
 
 def _without_tracebacks(log: str) -> str:
     """The reason names the exception, and report.html has the whole log."""
     return _TRACEBACK.sub("", log)
-
-
-def _sentence(text: str) -> str:
-    """A key's or a tensor's name keeps its spelling."""
-    starts_with_a_name = re.match(r"\S*[._/]\w", text)
-    return (text if starts_with_a_name else text[0].upper() + text[1:]).rstrip(".") + "."
 
 
 def _block(head: str, lines: Sequence[str]) -> str:

@@ -24,7 +24,7 @@ from harness.runner.passages import passages_file, quality_on_text
 from harness.runner.plan import CellKey, Planned
 from harness.runner.prepare import Prepared
 from harness.runner.remarks import apply_known_faults
-from harness.runner.results import ResultMaker, add_measurements, add_outputs
+from harness.runner.results import ResultMaker, add_measurements, add_outputs, add_tensors
 from harness.runner.rounded import NotMeasured
 from harness.runner.targets import Conversion, ConversionFailed, Target
 from harness.support import cache
@@ -105,7 +105,7 @@ class CaseRun:
             mpirun = engine.sharding.launcher(variant, self.libraries.index)
         return Task(
             job=replace(job, remote_code=self.case.reference.trust_remote_code),
-            label=f"{self.prepared.reference.label}[{cell.id}]",
+            label=f"{self.prepared.reference.label} · {self.results.label(cell)}",
             environment=self.libraries.for_running(variant),
             preload=with_torch() if "torch" in engine.installation.packages else WITHOUT_TORCH,
             env=env,
@@ -142,6 +142,7 @@ class CaseRun:
     def _result_of_files(self, cell: CellKey, files: Examined, why_not_run: str, note: str) -> CellResult:
         result = self.results.of(cell, replace(files.judged(why_not_run), notes=[note]))
         result.stored = list(files.stored)
+        add_tensors(result, files.inspection.tensors)
         return result
 
     async def _fresh_conversion(self, cell: CellKey, target: Target, result: CellResult) -> list[Finding]:
@@ -201,6 +202,10 @@ class CaseRun:
         package = target.variant.engine.installation.package
         result.versions = {name: x for name, x in runtime.versions.items() if name == package} | outcome.versions
         result.seconds, result.recorded_with = outcome.seconds, golden.provenance.versions
+        result.notes += filter(
+            None, [target.variant.engine.installation.origin(target.variant, self.libraries.runtime)]
+        )
+        add_tensors(result, files.inspection.tensors)
         return result
 
     async def _judged(

@@ -1,13 +1,15 @@
 """Makes a case of what `check` and `compare` are given in place of a case file."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness import registry
-from harness.case.case import Case, build_case
+from harness.case.case import Case, build_case, is_on_hub
 from harness.cluster.pool import Pool
 from harness.engine import EngineOptions
 from harness.reference.checkpoint_files import weight_files
+from harness.runner.hub import command_for, find_on_hub
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import choose_device
 from harness.server.connection import is_url
@@ -15,12 +17,13 @@ from harness.support.errors import HarnessError
 
 
 def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
+    variant = variant_for_check(asked, pool, settings)
     if asked.url:
-        return case_with(asked, {registry.SERVER: variant_for_check(asked, pool, settings)})
-    engine = registry.for_check(asked.engine, asked.converted)
+        return case_with(asked, {registry.SERVER: variant})
+    engine = registry.engines()[variant["backend"]]
     is_a_checkpoint = engine.name == registry.REFERENCE and not asked.engine
     name = "checkpoint" if is_a_checkpoint else engine.usual.name or engine.name
-    return case_with(asked, {name: variant_for_check(asked, pool, settings)})
+    return case_with(asked, {name: variant})
 
 
 def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
@@ -30,6 +33,10 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
         return _served(asked, settings)
     if asked.weights or asked.served_model:
         raise HarnessError("--weights and --served-model are for a server. Give its URL, or leave them out.")
+    if asked.converted and is_on_hub(str(asked.converted), Path.cwd()):
+        model = find_on_hub(str(asked.converted), command_for(asked.reference))
+        named = None if model.engine.name == registry.REFERENCE else model.engine.name
+        asked = replace(asked, converted=model.fetch(EngineOptions()), engine=asked.engine or named)
     reference = Path(asked.reference)
     swapped = asked.converted and registry.owner_of(asked.converted) is registry.find(registry.REFERENCE)
     if swapped and not weight_files(reference) and (owner := registry.owner_of(reference)):

@@ -7,7 +7,8 @@ from harness.runner.environments import Libraries
 from harness.runner.plan import Planned, disk_of, disk_shortfall
 from harness.runner.reference import Reference
 from harness.runner.targets import Target
-from harness.support.spelling import size
+from harness.support.dtypes import precision_name
+from harness.support.spelling import counted, size
 from harness.wire.shape import Shape
 
 
@@ -21,7 +22,8 @@ def too_large(plan: Sequence[Planned], shape: Shape, targets: Mapping[str, Targe
         own = [planned for planned in plan if planned.cell.variant == name]
         if all(planned.skip for planned in own) and (large := [planned for planned in own if planned.too_large]):
             least = min(large, key=lambda planned: planned.needs.host * planned.cell.ranks + planned.needs.device)
-            return f"{start} For {least.cell.id}, {least.skip}."
+            precision = precision_name(targets[name].type_name, least.cell.dtype)
+            return f"{start} For {name} ({precision}) on {counted(least.cell.ranks, 'rank')}, {least.skip}."
     return ""
 
 

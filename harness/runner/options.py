@@ -147,8 +147,14 @@ class CheckOptions(Options):
         return self.url or str(self.converted or "")
 
     def of(self, target: str | PathLike[str] | None) -> Self:
-        """These options for a file, a folder or a server's URL."""
+        """These options for a file or a folder, here or on the hub, or for a server's URL."""
+        if is_url(target):
+            from huggingface_hub.constants import ENDPOINT  # late, so that --help is quick
+
+            if str(target).startswith(f"{ENDPOINT}/"):  # the address of a file's page
+                target = str(target).removeprefix(f"{ENDPOINT}/").partition("?")[0]
         if not is_url(target):
+            target = target.removeprefix("hf://") if isinstance(target, str) else target
             return replace(self, converted=None if target is None else Path(target), url=None)
         try:
             return replace(self, converted=None, url=root_of(str(target)))

@@ -15,7 +15,7 @@ from harness.runner.options import Settings
 from harness.runner.targets import Target
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.support.spelling import nearest, size
+from harness.support.spelling import counted, nearest, size
 from harness.wire.shape import LIGHT_PROCESS, Needs, Shape
 
 AS_SERVED = "served"  # the dtype of a running server's cell, until the server has been asked
@@ -102,7 +102,7 @@ def plan_cell(
     if rehearsal and (why := rehearsal.obstacle(cell.dtype, cell.ranks)):
         return replace(planned, skip=why)
     if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < cell.ranks:
-        return replace(planned, skip=f"fewer than {cell.ranks} ranks are on hosts with a GPU")
+        return replace(planned, skip=f"it needs {counted(cell.ranks, 'rank')} with a GPU, and the job has fewer")
     planned = _fitted(planned, target, shape, cluster, device) if shape else planned
     return planned if planned.skip else replace(planned, rehearsed=rehearsal is not None)
 

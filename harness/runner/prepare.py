@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from harness import registry
-from harness.case.case import Case
+from harness.case.case import Case, is_on_hub
 from harness.cluster.pool import Pool
 from harness.runner.environments import base_environment, with_torch
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
 from harness.runner.goldens import GoldenFile
+from harness.runner.hub import find_on_hub
 from harness.runner.options import Settings
 from harness.runner.plan import CellKey, Planned, choose_device, plan_cell
 from harness.runner.reference import Reference, Unavailable
@@ -69,6 +70,7 @@ class _DoesNotFit(_NotHere):
 
 
 async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
+    case = _with_hub_files(case, {cell.variant for cell in cells})
     targets = {cell.variant: target_of(case.variants[cell.variant]) for cell in cells}
     for name, target in targets.items():
         if target.variant.engine.installation.is_an_extra and (lacking := _lacking(target)):
@@ -85,6 +87,16 @@ async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settin
         prepared.notes.append(f"{case.name} cannot run at full size here, so its miniature runs. {reason}")
         prepared.fell_back = True
         return prepared
+
+
+def _with_hub_files(case: Case, names: set[str]) -> Case:
+    variants = dict(case.variants)
+    for name, variant in ((x, variants[x]) for x in sorted(names)):
+        if variant.path and is_on_hub(variant.path, case.folder):
+            model = find_on_hub(variant.path, lambda file: f'path = "{file}"')
+            backend = model.engine.name if variant.url else variant.backend
+            variants[name] = variant.model_copy(update={"path": str(model.fetch(variant)), "backend": backend})
+    return replace(case, variants=variants)
 
 
 def _lacking(target: Target) -> str:

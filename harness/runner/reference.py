@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from harness import registry
 from harness.case.case import Case
+from harness.case.terms import in_flags
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task
 from harness.reference import seeded_tokens
@@ -18,7 +19,8 @@ from harness.runner.environments import WITHOUT_TORCH, base_environment, with_to
 from harness.runner.options import Settings
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.support.files import digest, read_json, write_json
+from harness.support.files import digest, read_json, read_table, write_json
+from harness.support.spelling import refusal
 from harness.trace.declared import Declared
 from harness.weights.schemes import known_scheme
 from harness.wire import jobs
@@ -89,10 +91,10 @@ class Reference:
             and (file := Path(self.case.reference.model or "", "config.json")).is_file()
             and not self.path
         ):
-            return dict(read_json(file))  # fetching would hash its weights
+            return read_table(file)  # fetching would hash its weights
         await self._fetch(weights=False)
         assert self.path
-        return dict(read_json(self.path / "config.json"))
+        return read_table(self.path / "config.json")
 
     async def shape(self) -> Shape:
         config = read_json(await self.folder() / "config.json") if self.miniature else await self.config()
@@ -181,7 +183,9 @@ class Reference:
     def raise_for(self, failure: Failure | None, verb: str) -> None:
         """Without its reference a case has no cell to give a verdict on, so a failure is an error."""
         if failure and failure.kind is FailureKind.USER:
-            raise HarnessError(f"{self.case.name}: {failure.reason}")
+            raise HarnessError(
+                f"{self.case.name}: {failure.reason if self.case.has_file else in_flags(failure.reason)}"
+            )
         if failure:
             raise HarnessError(f"{self.case.name}: could not {verb} the reference: {failure.reason}")
 
@@ -202,10 +206,7 @@ class Reference:
             )
             async with self.pool.run(replace(self.task(job, "fetching"), preload=WITHOUT_TORCH)) as outcome:
                 if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
-                    raise Unavailable(
-                        f"{reference.model} is not a folder here, and the hub does not give it. Check the name, "
-                        f"the network and HF_TOKEN. ({outcome.failure.reason})"
-                    )
+                    raise Unavailable(refusal(model, outcome.failure.reason))
                 self.raise_for(outcome.failure, "fetch")
                 found = outcome.values[0]
             self.path, self.assembled, self.is_merged = Path(found.path), found.assembled, found.is_merged

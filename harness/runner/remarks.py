@@ -59,7 +59,9 @@ def again(prepared: Prepared, cell: CellKey, settings: Settings, matrix_options:
     words = ["harness", "matrix" if matrix_options else case.command[0], *case.command[1:], *matrix_options]
     if case.has_file or len(case.variants) > 1:
         words += ["--variants", cell.variant]
-    if cell.dtype != AS_SERVED:
+    # The key of a quantized file's cell is not its type, and would only puzzle.
+    is_only_a_key = prepared.targets[cell.variant].type_name and not (case.has_file or settings.dtypes)
+    if cell.dtype != AS_SERVED and not is_only_a_key:
         words += ["--dtypes", cell.dtype]
     if cell.ranks > 1:
         words += ["--ranks", str(cell.ranks)]

@@ -1,26 +1,34 @@
 """Makes a cell's result of its judgement, and of what was observed as it ran."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from packaging.version import Version
 
 from harness import registry
+from harness.case.case import is_on_hub
+from harness.case.terms import in_flags, in_keys
 from harness.cluster.task import Outcome
 from harness.compare.coverage import required_probes
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.inventory import Item, Standing
 from harness.compare.judge import Judgement
-from harness.compare.verdict import SkipCause, Verdict
+from harness.compare.verdict import Link, SkipCause, Verdict
 from harness.report.evidence import evidence_of, texts_of
-from harness.report.model import CellResult, ProbeResult, RankResult, Unexamined
+from harness.report.model import CellResult, ProbeResult, RankResult, TensorError, Unexamined
 from harness.runner.environments import Libraries, base_environment
 from harness.runner.options import Settings
 from harness.runner.outputs import Outputs
-from harness.runner.plan import CellKey
+from harness.runner.plan import AS_SERVED, CellKey
 from harness.runner.prepare import Prepared
 from harness.runner.remarks import again, staging_note
+from harness.support.dtypes import precision_name
 from harness.support.errors import HarnessError
 from harness.trace.trace import Trace
+from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.judge import wrong_tensors
 from harness.wire.jobs import Measured
 from harness.wire.messages import Failure, FailureKind
 
@@ -44,7 +52,12 @@ class ResultMaker:
         noted = list(dict.fromkeys(f"{x.reason}." for x in judgement.items if x.standing is Standing.NOTED))[
             :_MOST_NOTES
         ]
+        # Advice names a setting as this user gives it.
+        said = in_keys if prepared.reference.case.has_file else in_flags
+        findings = [replace(x, reason=said(x.reason), advice=said(x.advice)) for x in judgement.findings]
         return CellResult(
+            shown_as=self._shown_as(cell),
+            file_type=target.type_name,
             case=prepared.reference.case.name,
             variant=cell.variant,
             dtype=cell.dtype,
@@ -61,20 +74,34 @@ class ResultMaker:
             again=self.again(cell),
             verdict=judgement.verdict,
             failed=judgement.verdict.is_fault,
-            reason=judgement.reason,
+            reason=said(judgement.reason),
             where=judgement.where,
             skip_cause=judgement.skip_cause,
             impossible=judgement.skip_cause is SkipCause.NOT_APPLICABLE,
-            probes=[ProbeResult.of(finding) for finding in judgement.findings],
+            probes=[ProbeResult.of(finding) for finding in findings],
             kl=judgement.quality.kl if judgement.quality else None,
             changed_tokens=judgement.quality.changed_tokens if judgement.quality else None,
             quality=judgement.quality,
             hides_below=judgement.hides_below,
             checked=_by_reason(judgement.items, Standing.CHECKED),
             harmless=_by_reason(judgement.items, Standing.HARMLESS, Standing.NOTED),
-            not_examined=[Unexamined(item=x, reason=why) for why, names in unexamined.items() for x in names],
-            notes=[*noted, *judgement.notes, *([rehearsal.note] if rehearsal and sharded_on_cpu else [])],
+            not_examined=[Unexamined(item=x, reason=said(why)) for why, names in unexamined.items() for x in names],
+            notes=[*map(said, (*noted, *judgement.notes)), *([rehearsal.note] if rehearsal and sharded_on_cpu else [])],
         )
+
+    def label(self, cell: CellKey) -> str:
+        precision = precision_name(self._prepared.targets[cell.variant].type_name, cell.dtype)
+        ranks = f" · {cell.ranks} ranks" if cell.ranks > 1 else ""
+        return (self._shown_as(cell) or cell.variant) + ("" if cell.dtype == AS_SERVED else f" ({precision})") + ranks
+
+    def _shown_as(self, cell: CellKey) -> str:
+        case = self._prepared.reference.case
+        if case.command[0] != "check":
+            return ""
+        variant = case.variants[cell.variant]
+        if variant.path and not variant.url:
+            return case.command[2] if is_on_hub(case.command[2], case.folder) else Path(variant.path).name
+        return variant.url or variant.backend
 
     def again(self, cell: CellKey) -> str:
         return again(self._prepared, cell, self._settings, self._libraries.options)
@@ -121,6 +148,23 @@ def _by_reason(items: Sequence[Item], *standings: Standing) -> dict[str, list[st
     for item in (item for item in items if item.standing in standings):
         names.setdefault(item.reason or item.probes[0], {})[item.name] = None
     return {reason: list(own) for reason, own in names.items()}
+
+
+def add_tensors(result: CellResult, tensors: Sequence[TensorComparison]) -> None:
+    has_a_fault = Link.WEIGHTS in result.broken_links
+    wrong = {x.name for x in wrong_tensors(tensors)} | {
+        x.name for x in tensors if x.unpaired == Unpaired.MISSING or x.misplaced_as
+    }
+    result.tensors = [
+        TensorError(
+            name=x.name,
+            error=None if x.unpaired or not math.isfinite(x.error) else float(f"{x.error:.3g}"),
+            bound=float(f"{x.bound:.3g}"),
+            wrong=bool(x.non_finite) or (has_a_fault and x.name in wrong),
+        )
+        for x in tensors
+        if x.unpaired not in (Unpaired.EXTRA, Unpaired.LEFT_OUT)
+    ]
 
 
 def add_measurements(result: CellResult, outcome: Outcome[Measured], traces: Sequence[Trace]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from harness import registry
 from harness.artifact import Artifact
+from harness.case.terms import in_keys
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.inventory import Item, not_examined
 from harness.compare.judge import Demands, Judgement
@@ -17,6 +18,7 @@ from harness.runner.expectations import LoadedCell, expectation_of, in_a_served_
 from harness.runner.files import Examined, examine
 from harness.runner.plan import AS_SERVED, CellKey
 from harness.runner.prepare import Prepared
+from harness.runner.results import add_tensors
 from harness.runner.targets import Target
 from harness.server import generated, numbers
 from harness.server.judge import ServerJudge, Unsharded
@@ -125,11 +127,16 @@ class ServingRun(CaseRun):
         result.dtype = computed if cell.dtype == AS_SERVED else cell.dtype
         result.server, result.requests, result.computed = said.title, heard.requests, computed
         result.stored = list(files.stored) if files else []
-        result.file_type = result.file_type or precision.name
+        add_tensors(result, files.inspection.tensors if files else ())
+        result.file_type = (
+            result.file_type or precision.name or (f"about {precision.bits:.0f} bits" if precision.bits else "")
+        )
         result.versions = {said.package: said.version} if said.package and said.version else {}
         result.outputs, result.effect, result.texts = rows, effect, _texts(rows)
         result.evidence, result.speed = _evidence(judge, expectation, judgement), _speed(heard)
-        result.notes += _notes(judgement, said, computed, has_file=bool(files))
+        result.notes += map(
+            in_keys if self.case.has_file else str, _notes(judgement, said, computed, has_file=bool(files))
+        )
         result.notes += [f"Nothing was measured on the text: {_NO_TEXT}."] if self.case.text else []
         return result
 

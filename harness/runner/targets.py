@@ -32,6 +32,11 @@ class Target:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
 
+    @property
+    def type_name(self) -> str:
+        """That of its artifact, as far as it is known before it is made."""
+        return ""
+
     def check(self, case: str, name: str) -> None:
         """Raises HarnessError for what is wrong before any cell runs. Takes the names of its case and variant."""
 
@@ -73,6 +78,10 @@ class UsersArtifact(Target):
     def _artifact(self) -> Artifact:
         return self.variant.engine.open(Path(self.variant.path or ""), self.variant)
 
+    @cached_property
+    def type_name(self) -> str:
+        return self._artifact.type_name()
+
     @property
     def bytes(self) -> int:
         return sum(file.stat().st_size for file in self._artifact.files() if file.is_file())
@@ -101,6 +110,10 @@ class Conversion(Target):
     def __init__(self, variant: Variant, converter: Converter) -> None:
         self.variant, self._converter = variant, converter
         self._opened: dict[Path, Artifact] = {}  # a matrix has one for each converter
+
+    @property
+    def type_name(self) -> str:
+        return self._converter.type_name(self.variant.convert)
 
     def needs(self, shape: Shape) -> Needs:
         return self._converter.needs(shape, self.variant)

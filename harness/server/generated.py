@@ -134,6 +134,9 @@ def judge_stops(answers: Answers, limit: Limit | None, golden: Golden, said: Des
     for over in (x for x in _passed_over(answers, golden) if _is_end(x.best, golden)):
         where = f"First: {place(over.entry, over.step)}: it rates the end token highest, and goes on."
         return fault("ignores the end token, so an answer does not stop", where)
+    if said.ignores_end:
+        where = "This release still stops there, and others do not." if any(x.stopped for _, x in answers) else ""
+        return fault("is set to ignore the end token", where)
     partings = unexplained(answers, limit) if limit else []
     # Where other tokens are wrong too, a wrong end is only one of them.
     for parting in partings if all(x.has_ended or _should_end(x, golden) for x in partings) else ():

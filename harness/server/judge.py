@@ -57,6 +57,8 @@ class ServerJudge:
         self._why_not = expectation.reason if isinstance(expectation, NoExpectation) else ""
         self._limit = for_own_routes(self._expectation, list(original.rows)).limit if self._expectation else None
 
+        self._unevenness = 0.0  # in nats: how far a model that is wrong may also differ from itself
+
         tokens = self._unasked("tokens", self._wording.texts) or request_link.judge_tokens(heard, original)
         template = self._unasked("template", self._wording.chats) or request_link.judge_template(
             heard, original, tokens
@@ -84,6 +86,8 @@ class ServerJudge:
         demands: Demands,
     ) -> Judgement:
         of_numbers = self._with_causes([self._numbers(probe) for probe in NUMBERS])
+        wrong = [x for each in of_numbers if each.verdict is Verdict.DRIFT for x in self._errors(each.probe)]
+        self._unevenness = _CLEARLY_LESS * float(np.median(wrong)) if wrong else 0
         findings = [*self._request, *self._of_defaults(), *of_numbers, self._text(), *self._of_serving()]
         if len(ranks) > 1:
             findings = self._with_sharding(findings, ranks, one_rank)
@@ -140,9 +144,9 @@ class ServerJudge:
             pairs = [(heard.greedy[x], answer) for x, answer in heard.by_default.items() if x in heard.greedy]
             moved = self._against_itself("sampling", numbers.against_itself(pairs), list(heard.greedy))
             yield self._refused("sampling", Link.REQUEST) or generated.judge_sampling(
-                by_default, neutral, limit, self._golden, self._said, moved
+                by_default, neutral, None if self._unevenness else limit, self._golden, self._said, moved
             )
-            yield generated.judge_stops(neutral, limit, self._golden, self._said)
+            yield generated.judge_stops(neutral, None if self._unevenness else limit, self._golden, self._said)
         yield self._refused("truncation", Link.REQUEST) or request_link.judge_truncation(heard, self._original)
 
     def _numbers(self, probe: str) -> Finding:
@@ -163,10 +167,7 @@ class ServerJudge:
         """On a prompt of one token, attention has no choice to get wrong, and other weights err as much as anywhere."""
         if not (wrong := [x.probe for x in findings if x.verdict is Verdict.DRIFT]):
             return findings
-        first, others = (
-            [x.error for probe in probes for x in numbers.against_golden(self.positions.get(probe, {}), self._golden)]
-            for probes in ([FIRST], wrong)
-        )
+        first, others = self._errors(FIRST), [error for probe in wrong for error in self._errors(probe)]
         advice = "Check which weights it serves, and give them with --weights."
         if assumed := self._said.precision.assumed:
             advice += f" The limit is a guess, as {assumed}."
@@ -211,7 +212,7 @@ class ServerJudge:
             elif finding.verdict.is_fault:
                 reason, advice = f"{problem}: {finding.reason}", self._said.advice.get(probe, "")
                 yield replace(finding, reason=reason, kind=FaultKind.SERVER, advice=advice)
-            elif probe == "cache" and all(warm.cached == 0 for _, warm in pairs):
+            elif finding.verdict is Verdict.PASS and probe == "cache" and all(warm.cached == 0 for _, warm in pairs):
                 yield skipped(probe, SkipCause.NOT_APPLICABLE, "the server used no prefix cache", Link.SERVING)
             else:
                 yield finding
@@ -221,7 +222,13 @@ class ServerJudge:
         if not (listings and self._expectation):
             return None
         both = replace(self._expectation, limit=self._expectation.limit.between_cells())
-        return numbers.judge_listings(probe, listings, names, both, Link.SERVING)
+        finding = numbers.judge_listings(probe, listings, names, both, Link.SERVING)
+        if finding.verdict is Verdict.DRIFT and rms(np.array([x.error for x in listings])) < self._unevenness:
+            return skipped(probe, SkipCause.EARLIER_STEP, "the model's own error would hide it", Link.SERVING)
+        return finding
+
+    def _errors(self, probe: str) -> list[float]:
+        return [listing.error for listing in numbers.against_golden(self.positions.get(probe, {}), self._golden)]
 
     def _streaming(self) -> Finding:
         for whole, streamed in (x for x in self._heard.streams if not set(x[0]) & set(x[1])):
@@ -241,7 +248,7 @@ class ServerJudge:
         return Finding("streaming", Verdict.PASS, "streamed text is the whole text", link=Link.SERVING)
 
     def _with_sharding(self, findings: list[Finding], ranks: Sequence[Loaded], one: Unsharded | None) -> list[Finding]:
-        added = [prove_sharded(ranks)]
+        added, self._unevenness = [prove_sharded(ranks)], 0
         listings = [
             numbers.between(f"{name}, token {at + 1}", step, self.positions[probe][name][at])
             for probe, positions in (one.heard.positions.items() if one and one.is_sound else ())

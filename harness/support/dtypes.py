@@ -16,3 +16,10 @@ def parse_dtype(text: str) -> str:
     if dtype not in DTYPES:
         raise ValueError(f"{text!r} is not a dtype. {nearest(text, DTYPES)}")
     return dtype
+
+
+def precision_name(file_type: str, dtype: str) -> str:
+    """A cell's precision for people. "int8" is only the key of the cell that runs a quantized file as it is."""
+    if not file_type:
+        return dtype
+    return file_type if dtype == "int8" or _ALIASES.get(file_type.lower()) == dtype else f"{file_type} in {dtype}"

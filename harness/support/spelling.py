@@ -1,11 +1,17 @@
 """Words in messages: plurals, sizes, quoting, and what a mistyped one may have meant."""
 
 import difflib
+import importlib.metadata
 import itertools
 import json
 import operator
 import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+_PACKAGE = "model-regression-harness"
 
 
 def nearest(word: str, known: list[str] | tuple[str, ...]) -> str:
@@ -15,6 +21,12 @@ def nearest(word: str, known: list[str] | tuple[str, ...]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return noun if count == 1 else f"{noun}s"
+
+
+def sentence(text: str) -> str:
+    """With a capital and a full stop. A key's or a program's name keeps its spelling."""
+    starts_with_a_name = re.match(r"\S*[._/-]\w|\w+[A-Z]", text)
+    return (text if starts_with_a_name else text[:1].upper() + text[1:]).rstrip(".") + "."
 
 
 def counted(count: int, noun: str) -> str:
@@ -36,8 +48,32 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def refusal(model: str, error: str) -> str:
+    """Why the hub does not give a model, from its client's error."""
+    if "GatedRepo" in error:
+        return f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN."
+    return (
+        f"{model} is not here, and the hub does not give it. Check the name, the network and HF_TOKEN. ({error[:200]})"
+    )
+
+
 def extra_command(extra: str) -> str:
-    return f'pip install ".[{extra}]" in the harness\'s checkout'
+    """It names what this package was installed from, as the package is on no index."""
+    found = next(iter(importlib.metadata.distributions(name=_PACKAGE)), None)
+    source = json.loads((found and found.read_text("direct_url.json")) or "{}")
+    if not source:
+        return f'pip install ".[{extra}]", in the harness\'s checkout'
+    if "dir_info" in source:
+        editable = "--editable " if source["dir_info"].get("editable") else ""
+        folder = Path(unquote(urlsplit(source["url"]).path))
+        return (
+            f"pip install {editable}{shlex.quote(f'{folder}[{extra}]')}"
+            if folder != Path.cwd()
+            else f'pip install {editable}".[{extra}]"'
+        )
+    git = source.get("vcs_info")
+    url = f"{git['vcs']}+{source['url']}@{git['commit_id']}" if git else source["url"]
+    return f"pip install {shlex.quote(f'{_PACKAGE}[{extra}] @ {url}')}"
 
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

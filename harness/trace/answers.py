@@ -61,6 +61,7 @@ class Description:
     context: int | None = None  # the most tokens that it takes
     cuts: bool | None = None  # whether, by its settings, it cuts a longer prompt and says nothing
     sampling: dict[str, float] = field(default_factory=dict)  # its defaults, under transformers' names
+    ignores_end: bool = False  # by its settings
     takes_ids: bool = False
     top: int = 0  # how many log-probabilities it lists a position
     advice: dict[str, str] = field(default_factory=dict)  # what to change on this server, by probe

@@ -1,6 +1,6 @@
 """The weights link: is each stored tensor what its type's rounding makes of the reference's?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ from harness.compare.verdict import FaultKind, Finding, Link, Verdict
 from harness.support.spelling import counted, some_of
 from harness.trace.checksums import layer_of
 from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.grids import Moves
 
 # docs/figures.md has what sound tensors reach.
 ROW_MULTIPLE = 3
@@ -22,29 +23,37 @@ NEAR = 0.5  # an unrelated tensor is about 1.4 away, and a fine-tuned one well u
 RESHAPED = 0.05  # a converter that moves a factor from one tensor into another changes both by more
 
 
+def wrong_tensors(tensors: Sequence[TensorComparison]) -> list[TensorComparison]:
+    """Among those that were paired."""
+    found = [tensor for tensor in tensors if not tensor.unpaired]
+    patterned = sum(x.spectrum > SPECTRUM for x in found) > max(1, PATTERNED_SHARE * sum(x.spectrum > 0 for x in found))
+    is_redone = _redone_among(found)
+    return [
+        x
+        for x in found
+        if (is_redone(x) and x.changed_rows)
+        or x.fault
+        or _is_beyond_rounding(x)
+        or (patterned and x.spectrum > SPECTRUM)
+    ]
+
+
+def _redone_among(found: Sequence[TensorComparison]) -> Callable[[TensorComparison], bool]:
+    """Another build or tool may round otherwise. One tensor that comes out the same shows that this one does not."""
+    same_quantizer = any(x.changed_rows == 0 and not x.deterministic for x in found)
+    return lambda tensor: tensor.changed_rows is not None and (tensor.deterministic or same_quantizer)
+
+
 def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
     found = [tensor for tensor in tensors if not tensor.unpaired]
-    # Another build or tool may round otherwise. One tensor that comes out the same shows that this one does not.
-    same_quantizer = any(x.changed_rows == 0 and not x.deterministic for x in found)
-    patterned = sum(x.spectrum > SPECTRUM for x in found) > max(1, PATTERNED_SHARE * sum(x.spectrum > 0 for x in found))
-
-    def is_redone(tensor: TensorComparison) -> bool:
-        return tensor.changed_rows is not None and (tensor.deterministic or same_quantizer)
-
-    def is_wrong(tensor: TensorComparison) -> bool:
-        changed = is_redone(tensor) and bool(tensor.changed_rows)
-        return (
-            changed or bool(tensor.fault) or _is_beyond_rounding(tensor) or (patterned and tensor.spectrum > SPECTRUM)
-        )
-
-    wrong, names = list(filter(is_wrong, found)), {x.name for x in found}
+    wrong, names, is_redone = wrong_tensors(tensors), {x.name for x in found}, _redone_among(found)
     problems = [
         *map(_how_it_differs, wrong),
         *_misplacements([x for x in found if x.misplaced_as]),
         *(f"{x.name} is missing, or has other values" for x in tensors if x.unpaired == Unpaired.MISSING),
     ]
     if not problems:
-        bounded = {x.name for x in found if not is_redone(x) and not x.on_its_grid and x.moves != "not"}
+        bounded = {x.name for x in found if not is_redone(x) and not x.on_its_grid and x.moves != Moves.NOT}
         reason = f"{counted(len(names - bounded), 'tensor')} as their types round the reference's"
         reason += f", and {len(bounded)} within their types' bounds" if bounded else ""
         return Finding("weights", Verdict.PASS, reason, link=Link.WEIGHTS)
@@ -54,7 +63,8 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
             f"this is another checkpoint of this model: {len(retrained)} of {len(names)} tensors differ by more than "
             f"rounding can explain. {_likely_cause(wrong)}"
         )
-        where = f"Such as: {some_of(retrained)}."
+        errors = {x.name: x.error / (x.bound or 1) for x in wrong}
+        where = f"Worst: {some_of(sorted(retrained, key=lambda name: -errors[name]))}."
     else:
         reason, where = f"the weights are not the reference's: {some_of(list(dict.fromkeys(problems)), '; ')}", ""
     # A factor that was moved shows in two tensors at least, and in all of their rows.

@@ -10,6 +10,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from harness.artifact import small_files_beside
 from harness.engine import Converter, Engine, EngineOptions, Installation, UsualVariant
 from harness.engines.ctranslate2.artifact import ConvertedFolder
 from harness.engines.ctranslate2.cutting import cut_down
@@ -71,6 +72,12 @@ class CTranslate2Engine(Engine):
 
     def recognises(self, path: Path) -> bool:
         return (path / "model.bin").is_file()
+
+    def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
+        return {x: [x, *small_files_beside(x, files)] for x in files if Path(x).name == "model.bin"}
+
+    def path_of(self, file: Path) -> Path:
+        return file.parent
 
     def open(self, path: Path, options: EngineOptions) -> ConvertedFolder:
         return ConvertedFolder(path, options.convert)

@@ -45,12 +45,12 @@ def defects(folder: Folder, vocabulary: list[str]) -> Iterator[str]:
     if _mels(folder) != _DEFAULT_MELS and not (folder.path / FEATURES).exists():
         yield (
             f"the model takes {_mels(folder)} mels, and without a {FEATURES} faster-whisper computes {_DEFAULT_MELS}. "
-            "Copy that file from the reference"
+            f'Write that file into the folder, with {{"feature_size": {_mels(folder)}}} in it'
         )
     if not (folder.path / TOKENIZER).exists() and not _stand_in(vocabulary):
         yield (
             f"the model has a vocabulary of its own and the folder has no {TOKENIZER}, so faster-whisper would use "
-            "whisper-tiny's. Copy that file from the reference"
+            "whisper-tiny's. Save the reference's fast tokenizer into the folder, with `save_pretrained`"
         )
 
 

@@ -1,8 +1,11 @@
 """A GGUF file as an artifact."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import gguf
 
 from harness.artifact import Artifact, TokenizerSource, plain_difference
 from harness.compare.inventory import Item
@@ -33,6 +36,17 @@ class GgufModel(Artifact):
 
     def files(self) -> list[Path]:
         return self._file.parts
+
+    def type_name(self) -> str:
+        """The name that its quantizer gave it, or else the type that most of its bytes have."""
+        names = {
+            x.value: x.name.partition("_")[2] for x in gguf.LlamaFileType if x.name.startswith(("ALL_", "MOSTLY_"))
+        }
+        sizes = Counter[str]()
+        for tensor in self._file.tensors.values():
+            sizes[tensor.type] += tensor.size
+        most, named = max(sizes, key=sizes.__getitem__), names.get(self._file.metadata.get("general.file_type", -1))
+        return named if named and named not in FLOAT_TYPES and sizes.keys() - FLOAT_TYPES.keys() else most
 
     def dtypes(self, device: str) -> list[str]:
         return ["float32", self._file.production_dtype]

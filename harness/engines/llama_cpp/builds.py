@@ -1,5 +1,6 @@
 """Finds a build of llama.cpp, and compiles the binding against it."""
 
+import contextlib
 import functools
 import importlib.metadata
 import json
@@ -9,20 +10,23 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.engines.llama_cpp import source_build
 from harness.install import compiler
 from harness.install.index import CannotInstall, Index
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import stamp
+from harness.support.spelling import extra_command
 
 VARIABLE = "HARNESS_LLAMA_CPP"
-WHEEL = "llama-cpp-python"
+_PROGRAMS = ("llama-server", "llama-cli", "llama-quantize")
 _SCRIPT = "convert_hf_to_gguf.py"
 # In an installed prefix, a source tree, and llama-cpp-python's site-packages.
-_LIBRARIES = ("lib", "lib64", "build/bin", "bin", "llama_cpp/lib")
+_LIBRARIES = ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu", "build/bin", "bin", "llama_cpp/lib")
 _HEADERS = ("include", "ggml/include", "../include", "../ggml/include")
 _FEATURES = {"HAS_GLU": "GGML_GLU_OP_GEGLU", "HAS_KV_UNIFIED": "kv_unified", "HAS_FLASH_ATTN_TYPE": "flash_attn_type"}
 _FEATURES |= {"HAS_EXTRA_BUFTS": "use_extra_bufts"}
@@ -34,6 +38,7 @@ class Build:
     libraries: Path
     headers: list[Path]
     version: str  # its build number, or llama-cpp-python's release; 0 where it has neither
+    origin: str = ""  # where it was found, in words
 
     @property
     def stamp(self) -> str:
@@ -41,13 +46,49 @@ class Build:
         return stamp(file for name in ("llama", "ggml") for file in sorted(self.libraries.glob(f"lib{name}*.so*")))
 
 
-def find_build(named: str | None) -> Build:
-    if named:
-        root, version = Path(named).resolve(), ""
-    else:
-        wheel = importlib.metadata.distribution(WHEEL)
-        root, version = Path(str(wheel.locate_file(""))), wheel.version
-    places = _LIBRARIES if named else _LIBRARIES[-1:]
+def find_build(own: str | None, variable: str | None) -> Build:
+    """The variant's own, the variable's, the one on PATH, or the extra's, which is built if need be."""
+    if own or variable:
+        return replace(_build_in(Path(own or variable or "").resolve()), origin="`build`" if own else VARIABLE)
+    if on_path := _on_path()[0]:
+        return on_path
+    if version := _wheel_version():
+        root = Path(str(importlib.metadata.distribution(source_build.WHEEL).locate_file("")))
+        return replace(_build_in(root, _LIBRARIES[-1:]), version=version, origin=source_build.WHEEL)
+    return replace(_build_in(source_build.built()), version=source_build.RELEASE, origin="the extra")
+
+
+def lacks(own: str | None) -> str:
+    """What has to be installed for `find_build` and the binding, with the command."""
+    if not (own or os.environ.get(VARIABLE) or _on_path()[0] or _wheel_version()):
+        if not source_build.has_extra():
+            return f"{_on_path()[1] or 'llama.cpp is not on PATH.'} Run: {extra_command('llama-cpp')}"
+        if source_build.lacks_compiler():
+            return "Building llama.cpp takes a C++ compiler. Run: apt-get install g++"
+    return "" if compiler.command() else "Calling llama.cpp takes a C compiler. Run: apt-get install gcc"
+
+
+def is_at_hand(own: str | None) -> bool:
+    """Whether `find_build` would build nothing."""
+    return bool(own or os.environ.get(VARIABLE) or _on_path()[0] or _wheel_version() or source_build.folder().exists())
+
+
+def _on_path() -> tuple[Build | None, str]:
+    """The build that its programs belong to, or else why they cannot be used."""
+    if not (program := next(filter(None, map(shutil.which, _PROGRAMS)), None)):
+        return None, ""
+    folder = Path(program).resolve().parent
+    for root in (folder, folder.parent):
+        with contextlib.suppress(HarnessError):
+            return replace(_build_in(root.parent), origin="PATH"), ""
+    return None, f"The llama.cpp in {folder} has no libllama.so or no llama.h, so the harness cannot call it."
+
+
+def _wheel_version() -> str:
+    return next((found.version for found in importlib.metadata.distributions(name=source_build.WHEEL)), "")
+
+
+def _build_in(root: Path, places: Sequence[str] = _LIBRARIES) -> Build:
     libraries = next((root / place for place in places if (root / place / "libllama.so").exists()), None)
     headers = [root / x for x in _HEADERS if any((root / x / name).exists() for name in ("llama.h", "ggml.h"))]
     if not libraries or not any((folder / "llama.h").exists() for folder in headers):
@@ -55,7 +96,7 @@ def find_build(named: str | None) -> Build:
             f"{root} is not a build of llama.cpp: it has no {'llama.h' if libraries else 'libllama.so'}. "
             "Name the folder that it is installed in, or its source tree, built with shared libraries."
         )
-    return Build(root, libraries, headers, version or _number(root))
+    return Build(root, libraries, headers, _number(root))
 
 
 @functools.cache
@@ -89,9 +130,8 @@ def converter_of(build: Build, index: Index) -> Path:
     for script in (build.root / _SCRIPT, build.root / "bin" / _SCRIPT, build.root.parent / _SCRIPT):
         if script.exists():
             return script
-    installed = next((found.version for found in importlib.metadata.distributions(name=WHEEL)), "")
     try:
-        return index.source_release(WHEEL, installed) / "vendor/llama.cpp" / _SCRIPT
+        return source_build.source(index, _wheel_version() or source_build.RELEASE) / _SCRIPT
     except CannotInstall as error:
         raise HarnessError(f"{build.root} has no {_SCRIPT}, and {error}. Name a source tree as the build.") from error
 

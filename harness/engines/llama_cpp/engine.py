@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import platform
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from packaging.specifiers import SpecifierSet
 from harness.artifact import Artifact
 from harness.engine import Converter, Engine, EngineOptions, Installation, OneProcess, UsualVariant
 from harness.engines.llama_cpp import binding, builds
-from harness.engines.llama_cpp.file import MAGIC, GgufTensor, read_gguf
+from harness.engines.llama_cpp.file import MAGIC, GgufTensor, read_gguf, split_parts
 from harness.engines.llama_cpp.settings import read_settings
 from harness.install.environment import Environment
 from harness.install.index import Index
@@ -23,6 +25,7 @@ from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs
 
 _STORED_FOR = {"int8": "Q8_0", "bfloat16": "BF16", "float16": "F16"}
 _REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")  # with AVX2
+_NO_MODEL = re.compile("mmproj|imatrix", re.I)
 _COPIES_OF_LOGITS = 2  # the context's and ours
 _CACHED_TOKENS = 1024  # over the contexts of the concurrent probe
 _FIRST_VARIANT = """\
@@ -40,9 +43,14 @@ class LlamaCppInstallation(Installation):
         """It takes a `build`."""
 
     def lacks(self, options: EngineOptions) -> str:
-        if not (options.build or os.environ.get(builds.VARIABLE) or importlib.util.find_spec("llama_cpp")):
-            return f"llama.cpp is not installed. Run: {extra_command('llama-cpp')}, or set {builds.VARIABLE}."
-        return "" if importlib.util.find_spec("gguf") else "Reading GGUF files takes a package. Run: pip install gguf"
+        if not importlib.util.find_spec("gguf"):
+            return f"Reading GGUF files takes the package gguf. Run: {extra_command('llama-cpp')}"
+        return builds.lacks(options.build)
+
+    def origin(self, options: EngineOptions, base: Environment) -> str:
+        build = _build_for(options, base)
+        number = "" if build.version == "0" else f" {build.version}"
+        return f"It ran on llama.cpp{number}, from {build.origin}: {build.root}."
 
     def environment(self, options: EngineOptions, base: Environment) -> Environment:
         build = _build_for(options, base)
@@ -63,9 +71,12 @@ class LlamaCppConverter(Converter):
     def storing(self, dtype: str) -> dict[str, Any]:
         return {"quantization": _STORED_FOR[dtype]} if dtype in _STORED_FOR else {}
 
+    def type_name(self, options: Mapping[str, Any]) -> str:
+        return str(options.get("quantization", "F32")).upper()
+
     def needs(self, shape: Shape, options: EngineOptions) -> Needs:
         """The script streams the tensors into a file. One that is to be quantized keeps the checkpoint's type."""
-        kind = str(options.convert.get("quantization", "F32")).upper()
+        kind = self.type_name(options.convert)
         each = {"F32": 4, "F16": 2, "BF16": 2}.get(kind, bytes_of(shape.checkpoint_dtype) + 1)
         return Needs(TORCH_PROCESS + 8 * shape.largest_tensor, disk=each * shape.parameters)
 
@@ -93,6 +104,10 @@ class LlamaCppEngine(Engine):
                 return path.suffix.lower() == ".gguf" or file.read(len(MAGIC)) == MAGIC
         return path.suffix.lower() == ".gguf" or any(path.glob("*.gguf"))
 
+    def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
+        whole = [x for x in files if x.lower().endswith(".gguf") and not _NO_MODEL.search(x.rpartition("/")[2])]
+        return {str(parts[0]): list(map(str, parts)) for parts in (split_parts(Path(name)) for name in whole)}
+
     def open(self, path: Path, options: EngineOptions) -> Artifact:
         if not importlib.util.find_spec("gguf"):
             raise HarnessError(self.installation.lacks(options))
@@ -118,7 +133,7 @@ class LlamaCppEngine(Engine):
             weights, repacked = sum(x.size for x in tensors), sum(x.size for x in tensors if _is_repacked(x))
         if device == "cuda":
             return Needs(working + CUDA_CONTEXT, CUDA_CONTEXT + weights)
-        if self.installation.lacks(options):
+        if not builds.is_at_hand(options.build):
             return Needs(working + repacked)
         libraries = _build_for(options, Environment()).libraries
         repacks = dtype == "int8" and read_settings(options.load).repack and builds.repacks(libraries)
@@ -139,4 +154,4 @@ def _is_repacked(tensor: GgufTensor) -> bool:
 
 
 def _build_for(options: EngineOptions, base: Environment) -> builds.Build:
-    return builds.find_build(options.build or base.variables.get(builds.VARIABLE) or os.environ.get(builds.VARIABLE))
+    return builds.find_build(options.build, base.variables.get(builds.VARIABLE) or os.environ.get(builds.VARIABLE))

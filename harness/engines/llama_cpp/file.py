@@ -109,6 +109,10 @@ def parts_of(path: Path) -> list[Path]:
             names = f": {', '.join(model.name for model in models)}" if models else ""
             raise HarnessError(f"{path} has {len(models)} GGUF models{names}. Name one file.")
         return parts_of(models[0])
+    return split_parts(path)
+
+
+def split_parts(path: Path) -> list[Path]:
     if not (part := _PART.search(path.name)):
         return [path]
     stem, count = path.name[: part.start()], max(int(part[2]), 1)

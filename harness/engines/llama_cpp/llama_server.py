@@ -50,6 +50,7 @@ class LlamaServer(Dialect):
             precision=self._precision(golden) if self.listed.get("meta") else described.precision,
             weight_bytes=as_count((self.listed.get("meta") or {}).get("size")),
             context=as_count(defaults["n_ctx"]),
+            ignores_end=bool(defaults["params"].get("ignore_eos")),
             sampling={ours: float(defaults["params"][x]) for x, ours in SAMPLING.items() if x in defaults["params"]},
         )
 

@@ -115,6 +115,9 @@ class Export(Artifact):
         is_encoded = graph.path == self.layout.encoder and output == graph.outputs[0]
         return checked(name, "batched") if is_run or is_encoded else not_examined(name)
 
+    def type_name(self) -> str:
+        return " and ".join(f"int{bits}" for bits in sorted(self._of_blocks("bits")))
+
     def dtypes(self, device: str) -> list[str]:
         in_int8 = self._schemes - {FLOAT32, FLOAT16, BLOCKS} or INT8_PRODUCTS in self._of_blocks("accuracy_level")
         production = "int8" if in_int8 else FLOAT16 if self._has_float16 else FLOAT32

@@ -1,13 +1,14 @@
 """What the coordinator knows of ONNX Runtime."""
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.artifact import Artifact
+from harness.artifact import Artifact, small_files_beside
 from harness.engine import Converter, Engine, EngineOptions, Installation, OneProcess, UsualVariant
-from harness.engines.onnxruntime.layout import graphs_in
+from harness.engines.onnxruntime.layout import graphs_by_model, graphs_in
 from harness.install.environment import Environment
 from harness.install.index import CannotInstall, Index
 from harness.install.layers import Pin, layered
@@ -61,7 +62,7 @@ class OptimumExporter(Converter):
 class OnnxRuntimeInstallation(Installation):
     def lacks(self, options: EngineOptions) -> str:
         found = importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxruntime")
-        return "" if found else f"ONNX Runtime is not installed. Run: {extra_command('onnx')}."
+        return "" if found else f"ONNX Runtime is not installed. Run: {extra_command('onnx')}"
 
 
 class OnnxRuntimeEngine(Engine):
@@ -76,6 +77,15 @@ class OnnxRuntimeEngine(Engine):
 
     def recognises(self, path: Path) -> bool:
         return bool(graphs_in(path)) if path.is_dir() else path.suffix.lower() == ".onnx"
+
+    def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
+        models = {}
+        for first, graphs in graphs_by_model(files).items():
+            folder = Path(first).parent
+            places = [first, str(folder)] if folder.name == "onnx" else [first]
+            data = [x for x in files if x.startswith(tuple(graphs)) and x not in graphs]  # such as model.onnx_data
+            models[first] = [*graphs, *data, *(x for place in places for x in small_files_beside(place, files))]
+        return models
 
     def open(self, path: Path, options: EngineOptions) -> Artifact:
         if not importlib.util.find_spec("onnx"):

@@ -1,6 +1,7 @@
 """Which files make up an export. It takes no package."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,20 @@ class Layout:
 
 def graphs_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
+
+
+def graphs_by_model(files: Sequence[str]) -> dict[str, list[str]]:
+    """Sorts a repository's graphs into models, each under its first file. A merged decoder makes the others spare."""
+    models: dict[object, list[str]] = {}
+    for file in sorted(map(Path, files)):
+        if file.suffix == ".onnx":
+            named = _NAME.fullmatch(file.name)
+            models.setdefault((file.parent, named[2]) if named and named[1] != "model" else file, []).append(str(file))
+    merged = [
+        [x for x in own if "encoder_model" in x or "_merged" in x] if "_merged" in "".join(own) else own
+        for own in models.values()
+    ]
+    return {own[0]: own for own in merged}
 
 
 def layout_of(path: Path) -> Layout:

@@ -59,6 +59,7 @@ class Sglang(Dialect):
             version=str(settings.get("version", "")),
             precision=precision,
             context=min(filter(None, (room and room + 1, context)), default=None),
+            ignores_end=bool(preferred.get("ignore_eos")),
             cuts=bool(settings.get("allow_auto_truncate")),
             sampling={key: value for key, value in preferred.items() if isinstance(value, int | float)},
         )

@@ -60,6 +60,9 @@ class Checkpoint(Artifact):
             self._unknown = str(error)
         self.has_own_rounding = self.is_held_to_activations = bool(self.scheme)
 
+    def type_name(self) -> str:
+        return self.scheme.name if self.scheme else ""
+
     def dtypes(self, device: str) -> list[str]:
         return ["float32", "int8"] if self.scheme and self.scheme.rounds_inputs else ["float32"]
 

@@ -1,11 +1,13 @@
 """What the coordinator knows of transformers."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.artifact import small_files_beside
 from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualVariant
 from harness.engines.transformers.artifact import STREAM, Checkpoint
-from harness.reference.checkpoint_files import weight_files
+from harness.reference.checkpoint_files import WEIGHTS, weight_files
 from harness.wire.shape import Needs, Shape, undivided
 
 _ALSO_SHOWS = "# It also shows what an upgrade of transformers changes."
@@ -49,6 +51,19 @@ class TransformersEngine(Engine):
 
     def recognises(self, path: Path) -> bool:
         return (path / "config.json").is_file() and bool(weight_files(path))
+
+    def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
+        """A repository may have its weights in both formats, and transformers takes the first."""
+        for name, suffix in zip(WEIGHTS, (".safetensors", ".bin"), strict=True):
+            shards = [x for x in files if "/" not in x and x.endswith(suffix) and "-of-" in x]
+            if name in files or f"{name}.index.json" in files:
+                first = name if name in files else f"{name}.index.json"
+                beside = [x for x in small_files_beside(name, files) if not x.endswith(".index.json")]
+                return {first: [first, *([] if name in files else shards), *beside]}
+        return {}
+
+    def path_of(self, file: Path) -> Path:
+        return file.parent
 
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
         if options.load.get(STREAM) and ranks == 1 and device == "cpu":

@@ -47,7 +47,8 @@ class ServedRecording:
             if chat.entry.startswith("conversation")
         ]
         # After a whole answer a chat model ends, even one that would think for long before its own.
-        whole, cut, _ = (self._rendered([_USER, _ANSWER], answering=False) or "").rpartition(_ANSWER["content"])
+        finished = (self._rendered([*start, _USER, _ANSWER], answering=False) for start in ([_SYSTEM], []))
+        whole, cut, _ = next(filter(None, finished), "").rpartition(_ANSWER["content"])
         if cut:
             ids = self._encode(whole + cut, add_special_tokens=False)
             inputs.append(Input(name="a finished answer", group=ENDING, prompt=ids, text=cut))

@@ -14,7 +14,8 @@ from harness.protocol import Unsupported
 from harness.reference.checkpoint_files import WEIGHTS, shards_of, weight_files
 from harness.support import trust
 from harness.support.errors import HarnessError
-from harness.support.files import digest, read_json, refuse_impostor, write_json
+from harness.support.files import digest, read_json, read_table, refuse_impostor, write_json
+from harness.support.spelling import refusal
 from harness.trace.declared import modules_in
 from harness.wire.failures import describe_error, is_disk_full
 from harness.wire.jobs import Fetch, Fetched
@@ -26,7 +27,7 @@ _TOKENIZER = (
 )
 _CONFIGS = ("config.json", "generation_config.json")
 _OF_EMBEDDERS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-_SMALL = (*_CONFIGS, "adapter_config.json", "preprocessor_config.json", *_OF_EMBEDDERS, *_TOKENIZER)
+_SMALL = (*_CONFIGS, "adapter_config.json", "*processor_config.json", *_OF_EMBEDDERS, *_TOKENIZER)
 _ADAPTER = "adapter_config.json"
 _TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
 _POINTER_BYTES = 1024
@@ -78,7 +79,7 @@ def _model(context: Context, job: Fetch) -> Fetched:
             share_done(len(digests) / len(paths))
         return digest(digests)
 
-    configs = [read_json(path) for name in _CONFIGS if (path := folder / name).exists()]
+    configs = [read_table(path) for name in _CONFIGS if (path := folder / name).exists()]
     fingerprint = {
         "config": digest([{k: v for k, v in config.items() if k not in _INCIDENTAL} for config in configs]),
         "tokenizer": hashes(_tokenizer_files(folder)),
@@ -97,7 +98,7 @@ def _model(context: Context, job: Fetch) -> Fetched:
 
 
 def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
-    config = read_json(adapter / _ADAPTER)
+    config = read_table(adapter / _ADAPTER)
     if not (named := config.get("base_model_name_or_path")):
         raise HarnessError(f"{job.model} is an adapter, and its {_ADAPTER} has no base_model_name_or_path. Add that.")
     places = (Path(named), adapter / named, adapter.parent / named)
@@ -106,7 +107,9 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
     try:
         base = _model(context, asked)
     except Unsupported as error:
-        raise HarnessError(f"{job.model} is an adapter for {named}, which is neither here nor on the hub.") from error
+        raise HarnessError(
+            f"{job.model} is an adapter, and needs its base model. {refusal(named, str(error))}"
+        ) from error
     if not job.local:
         _download(job.model, adapter.name, ("adapter_model.*",))
     if not (files := sorted(adapter.glob("adapter_model.*"))):
@@ -119,7 +122,7 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
 
         context.progress("merging the adapter")
         merge(Path(base.path), adapter, folder)
-        _link(_tokenizer_files(Path(base.path)) + list(Path(base.path).glob("preprocessor_config.json")), folder)
+        _link(_tokenizer_files(Path(base.path)) + list(Path(base.path).glob("*processor_config.json")), folder)
 
     revision = None if job.local else adapter.name
     merged = Fetched(

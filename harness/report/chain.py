@@ -1,0 +1,98 @@
+"""A cell's chain of links, from the original to what is served, and its map of the weights' errors."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.compare.verdict import Link, SkipCause, Verdict
+from harness.report.model import CellResult, ProbeResult, TensorError
+
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+_MEANINGS = {
+    "request": "Does the model get the original's tokens, and is its choice taken as it is?",
+    "tokenizer": "Does text become the original's tokens?",
+    "weights": "Is each tensor the original's, rounded?",
+    "conversion": "Is it the original, in float32?",
+    "graph": "Does it compute the original, in float32 on its own weights?",
+    "precision": "Does this precision add only its rounding?",
+    "kernels": "Do this precision's kernels add only their rounding?",
+    "model": "Are its log-probabilities the original's?",
+    "serving": "Do its cache, its batches and its streams leave the answer as it is?",
+    "sharding": "Do several ranks give what one does?",
+}
+
+
+@dataclass(frozen=True)
+class ChainLink:
+    name: str
+    state: str  # "sound", "broken", "in doubt", "behind a fault" or "not run"
+    meaning: str
+
+
+@dataclass(frozen=True)
+class WeightsMap:
+    layers: list[int]
+    rows: dict[str, dict[int | None, TensorError]]  # by the kind of tensor, and its layer if it is in one
+
+
+def chain_of(cell: CellResult, cells: Sequence[CellResult]) -> list[ChainLink]:
+    """An earlier link is tested by the variant's cell in float32, or on one rank."""
+
+    def own(dtype: str) -> list[ProbeResult]:
+        alike = (cell.subject, cell.variant, cell.libraries, dtype, 1)
+        return [y for x in cells if (x.subject, x.variant, x.libraries, x.dtype, x.ranks) == alike for y in x.probes]
+
+    def of(probes: Sequence[ProbeResult], *links: Link) -> list[ProbeResult]:
+        return [probe for probe in probes if probe.link in links and probe.probe != "quality"]
+
+    steps = {link.value: of(cell.probes, link) for link in (Link.REQUEST, Link.TOKENIZER, Link.WEIGHTS)}
+    if cell.server:
+        whole = own(cell.dtype) if cell.ranks > 1 else cell.probes
+        steps |= {"model": of(whole, Link.MODEL, Link.CONVERSION), "serving": of(whole, Link.SERVING)}
+    steps = {name: probes for name, probes in steps.items() if probes}
+    if not cell.server:
+        is_rounded = any(probe.link in (Link.GRAPH, Link.KERNELS) for probe in cell.probes)
+        exact = of(own("float32"), Link.CONVERSION, Link.GRAPH)
+        steps["graph" if is_rounded else "conversion"] = exact or [
+            x for x in of(cell.probes, Link.CONVERSION) if x.verdict.is_fault
+        ]
+        if cell.dtype != "float32":
+            steps["kernels" if is_rounded else "precision"] = of(own(cell.dtype), Link.PRECISION, Link.KERNELS)
+    if cell.ranks > 1:
+        steps["sharding"] = cell.probes
+
+    chain: list[ChainLink] = []
+    suspects = cell.link.partition(",")[0].split(" or ")
+    for name, probes in steps.items():
+        state = _state(probes)
+        if name in suspects and len(suspects) > 1:
+            state = "in doubt"
+        elif state == "not run" and [name] == suspects and not cell.probes:
+            state = "broken"
+        elif (
+            state == "broken"
+            and name in ("precision", "kernels", "sharding")
+            and any(x.state == "broken" and x.name != "tokenizer" for x in chain)
+        ):
+            state = "behind a fault"
+        chain.append(ChainLink(name, state, _MEANINGS[name]))
+    return chain
+
+
+def _state(probes: Sequence[ProbeResult]) -> str:
+    if any(probe.verdict.is_fault and probe.verdict is not Verdict.OVER_LIMIT for probe in probes):
+        return "broken"
+    waited = any(probe.skip_cause is SkipCause.EARLIER_STEP for probe in probes)
+    of_files = all(probe.probe in ("audit", "settings") for probe in probes if probe.verdict is Verdict.PASS)
+    return "not run" if of_files or (waited and all(probe.used is None for probe in probes)) else "sound"
+
+
+def weights_map(cell: CellResult) -> WeightsMap | None:
+    """Where several tensors share a place, as a layer's experts do, the worst stands for them."""
+    rows: dict[str, dict[int | None, TensorError]] = {}
+    for tensor in sorted(cell.tensors, key=lambda x: (x.wrong, x.error or 0)):
+        layer = _LAYER.search(tensor.name)
+        kind = re.sub(r"(?<=experts\.)\d+", "*", _LAYER.sub("*", tensor.name, count=1)).removesuffix(".weight")
+        rows.setdefault(kind, {})[int(layer[0]) if layer else None] = tensor
+    layers = sorted({layer for row in rows.values() for layer in row if layer is not None})
+    return WeightsMap(layers, dict(sorted(rows.items(), key=lambda row: (None in row[1], row[0])))) if rows else None

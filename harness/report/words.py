@@ -1,0 +1,145 @@
+"""A result in plain words: whether it is the same model, and what to do if it is not."""
+
+from collections.abc import Sequence
+
+from harness.compare.faults import distinct_faults
+from harness.compare.verdict import FaultKind, Finding, Link, Verdict
+from harness.report.model import CellResult
+
+VERDICTS = {
+    Verdict.OOM: "it ran out of memory",
+    Verdict.DEGENERATE: "its output is empty, stuck or not finite",
+    Verdict.TP_DRIFT: "it goes wrong when it is split over ranks",
+    Verdict.DRIFT: "its numbers, weights or settings are not the original's",
+    Verdict.MISMATCH: "its tokens, or where it stops, are not the original's",
+    Verdict.OVER_LIMIT: "it is past a limit on quality that you set",
+    Verdict.XFAIL: "a fault that the case file declares as known",
+}
+# A probe that is not here has a name that says it.
+_PROBES = {
+    "audit": "the audit of its vocabulary",
+    "batched": "batched prompts",
+    "random": "random tokens",
+    "single": "single requests",
+    "forward": "one forward pass",
+    "cached": "cached decoding",
+    "chunked": "chunked prompts",
+    "concurrent": "concurrent requests",
+    "repeated": "repeated requests",
+    "long": "long inputs",
+    "greedy": "greedy decoding",
+    "beam": "beam search",
+    "production": "your production decoding",
+    "pooled": "the pooled output",
+    "sharded": "the proof that it was sharded",
+    "ranks": "agreement between ranks",
+    "one-rank": "agreement with one rank",
+    "routes": "the routes to experts",
+    "own-routes": "output on its own routes to experts",
+    "end-to-end": "whole recordings, end-to-end",
+    "prompts": "log-probabilities on the prompts",
+    "chat": "log-probabilities in a chat",
+}
+_CONVERT_AGAIN = (
+    "Convert it again from the original, with the newest converter. "
+    "If that fails too, the engine cannot serve this model: report it to the engine's makers."
+)
+_OTHER_PRECISION = "Serve it in another precision, or try another release of the engine."
+# By link: what that says of the model, and what to do.
+_LINKS = {
+    "reference": (
+        "The original itself has changed: this transformers no longer gives the output that was recorded.",
+        "Go back to the transformers that recorded it. If the change is right, run `harness record`.",
+    ),
+    "weights": (
+        "This is not the same model: its weights are not the original's.",
+        "Convert it again from the original, with any adapter merged first. Or name the model that it was made from.",
+    ),
+    "tokenizer": (
+        "This will not answer as the original does: text reaches it as other tokens.",
+        "Convert it again with the original's tokenizer and chat template, or put those in place of its own.",
+    ),
+    "settings": (
+        "This will not answer as the original does: its files have other settings.",
+        "Convert it again from the original, with the newest converter, or correct that value in its files.",
+    ),
+    "conversion": ("This is not the same model: even in float32 its output is not the original's.", _CONVERT_AGAIN),
+    "graph": (
+        "This is not the same model: its weights are right, but it computes something else with them.",
+        _CONVERT_AGAIN,
+    ),
+    "precision": ("It is the same model in float32, but not in this precision.", _OTHER_PRECISION),
+    "kernels": ("Its weights are right, and it is the same model in float32, but not as you run it.", _OTHER_PRECISION),
+    "sharding": (
+        "It is the same model on one rank, but not when it is split over several.",
+        "Serve it on one rank, or try another release of the engine. Converting it again will not help.",
+    ),
+    "request": ("This server does not answer as the original does: it changes the request or the model's choice.", ""),
+    "model": ("This server does not run the same model.", "Check which weights it serves, and in which precision."),
+    "serving": ("This server's answer depends on how it is asked.", "Try another release of the server."),
+}
+_UNFINISHED = {
+    Verdict.OOM: ("it ran out of memory", "Give it more memory or more ranks. `harness plan` says how much it needs."),
+    Verdict.HANG: ("it stopped making progress", "If it is only slow, raise --timeout. Otherwise try another release."),
+    Verdict.CRASH: ("it crashed", "Mend what the error names, or try another release of the engine."),
+}
+
+
+def probe_words(probe: str) -> str:
+    length, _, mode = probe.partition("-")
+    return f"long inputs by {_PROBES.get(mode, mode)}" if length == "long" and mode else _PROBES.get(probe, probe)
+
+
+def leading_fault(cell: CellResult) -> Finding | None:
+    faults = distinct_faults(cell.findings)
+    return faults[0].worst if faults else None
+
+
+def fault_place(cell: CellResult) -> str:
+    """The broken link, or the part of it that the files show."""
+    if not (fault := leading_fault(cell)) or fault.kind is not FaultKind.FILES or fault.link is Link.MODEL:
+        return cell.link
+    if fault.link is Link.WEIGHTS or fault.verdict is Verdict.DEGENERATE:
+        return "weights"
+    if fault.link is Link.TOKENIZER:
+        return "tokenizer"
+    return "settings" if fault.probe in ("settings", "audit") else cell.link
+
+
+def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
+    """Whether it is the same model, and what to do."""
+    place, fault = fault_place(cell), leading_fault(cell)
+    has_right_numbers = cell.used is not None and cell.used <= 1
+    if not cell.verdict.is_fault:
+        return "No fault was found, but the case file expects one.", "Remove or narrow the variant's `xfail`."
+    if cell.verdict is Verdict.OVER_LIMIT:
+        start = "This is the same model, but its rounding" if has_right_numbers else "Its output"
+        return f"{start} costs more than your limit allows.", "Choose a finer precision, or raise the limit."
+    if not cell.converted:
+        return "There is no model to check: the converter failed.", "Try another release of the converter."
+    if cell.verdict in _UNFINISHED and (not fault or fault.kind is not FaultKind.FILES):
+        what, advice = _UNFINISHED[cell.verdict]
+        return f"It is not known whether this is the same model: {what}.", advice
+    if place not in _LINKS:
+        steps = place.partition(",")[0]
+        return (
+            f"This is not the same model. The fault lies in its {steps}.",
+            "Run it in float32 on one rank, to tell which.",
+        )
+    said, advice = _LINKS[place]
+    if place == "tokenizer":
+        said += " Given the right tokens, its numbers are right." if has_right_numbers else ""
+    return said, (fault and fault.advice) or advice
+
+
+def verdict_on_pass(cells: Sequence[CellResult]) -> str:
+    """Takes one variant's cells, none of which has a fault."""
+    if not (ran := [cell for cell in cells if cell.ran]):
+        return "It is not known whether this is the same model: it could not be checked here."
+    if any(cell.in_part for cell in ran) or any(not cell.ran and not cell.impossible for cell in cells):
+        return "No fault was found in what was examined, but that is not all of it."
+    if ran[0].miniature:
+        return "A small model of the same architecture stays the same model. The real weights were not run."
+    if not any(cell.under_test for cell in ran):
+        return "This is the original itself, and it gives the output that was recorded."
+    return "This is the same model: it differs from the original only by rounding."

@@ -1,0 +1,26 @@
+"""A real Ollama: as it comes, and once its advice is taken."""
+
+from tests.helpers import probes
+from tests.servers import running
+from tests.servers.conftest import needs
+from tests.servers.proxy import proxy
+
+pytestmark = needs("llama-server", "ollama")
+
+
+def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(check, chat_model, ggufs, tmp_path):
+    with running.ollama(tmp_path / "home", {"chat": f"FROM {chat_model}"}) as url:
+        comes = check(url)
+    assert list(comes.faults) == ["tokens", "template", "sampling", "truncation"], comes.stdout
+    assert ("convert_hf_to_gguf.py" in comes.stdout, probes(comes.cell)["prompts"]) == (True, "skip")
+
+    sent = []
+    mended = {kind.lower(): running.mended_modelfile([comes.stdout], ggufs[kind]) for kind in ("F32", "Q8_0")}
+    with running.ollama(tmp_path / "home", mended) as url:
+        several = check(url)
+        with proxy(url, lambda exchange: sent.append(exchange) or exchange.forward()) as watched:
+            plain = check(watched, "--served-model", "f32", "--strict")
+        held = check(url, "--served-model", "q8_0", "--weights", ggufs["Q8_0"], "--strict")
+    assert (several.returncode, "Choose with --served-model" in several.stderr) == (2, True)
+    assert (plain.returncode, probes(plain.cell)["long"], held.returncode) == (0, "pass", 0), plain.stdout + held.stdout
+    assert not any(word in str(exchange.body) for exchange in sent for word in ("num_ctx", "keep_alive"))

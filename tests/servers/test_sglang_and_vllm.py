@@ -1,0 +1,78 @@
+"""SGLang and vLLM on a CPU. `make test-servers` runs these, in a network that has only loopback."""
+
+import os
+
+import psutil
+import pytest
+
+from tests.helpers import probes, verdicts
+from tests.models import LLAMA
+from tests.servers import running
+from tests.servers.conftest import needs
+from tests.servers.install import HERE
+
+pytestmark = [
+    needs("sglang", "vllm", variable="HARNESS_TEST_SERVERS"),
+    pytest.mark.skipif(
+        not os.environ.get("HARNESS_TEST_SERVERS"), reason="it takes a network of its own: make test-servers"
+    ),
+]
+SGLANG = {"backend": "sglang", "python": str(running.SGLANG_PYTHON), "tensor_parallel": True}
+MODEL = LLAMA | {"attention_bias": False}
+
+
+def planted(fault):
+    hook = {"target_modules": ["*.1.mlp.act_fn"], "hook_factory": "faulty_rank:plant", "config": {"fault": fault}}
+    return SGLANG | {"load": {"forward_hooks": [hook]}, "env": {"PYTHONPATH": str(HERE)}}
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_process():
+    assert running.has_only_loopback()
+    yield
+    network = os.readlink("/proc/self/ns/net")  # noqa: PTH115
+    named = [x for x in psutil.process_iter(["cmdline"]) if "".join(x.info["cmdline"] or ()).startswith("sglang::")]
+    assert [x for x in named if os.readlink(f"/proc/{x.pid}/ns/net") == network] == []  # noqa: PTH115
+
+
+def test_a_seeded_llama_passes_on_one_rank_and_sharded_on_two(run):
+    whole, sharded = run(MODEL, {"x": SGLANG}, ranks=2).cells
+    assert (whole.verdict, sharded.verdict) == ("pass", "pass"), sharded.details
+    assert (probes(sharded)["sharded"], probes(sharded)["one-rank"]) == ("pass", "pass")
+    assert all(rank.weight_bytes < 0.6 * whole.by_rank[0].weight_bytes and rank.curve for rank in sharded.by_rank)
+
+
+def test_a_fault_in_one_rank_is_tp_drift(run):
+    report = run(MODEL, {"x": planted("scale")}, ranks=2)
+    assert (verdicts(report), report.cells[1].link) == ({"x-float32-1": "pass", "x-float32-2": "tp-drift"}, "sharding")
+
+
+@pytest.mark.parametrize(
+    ("variant", "verdict", "cause"),
+    [
+        (planted("kill"), "crash", "rank 1 was killed by signal 9"),
+        (planted("stop"), "hang", "rank 1 is stopped by a signal"),
+        (SGLANG | {"limits": {"host_memory": "100 MiB"}}, "oom", "went over the case's limit"),
+    ],
+    ids=["killed", "stopped", "memory"],
+)
+def test_a_rank_that_ends_or_stalls_is_a_verdict(run, monkeypatch, variant, verdict, cause):
+    from harness.runner import plan
+    from harness.runner import run as running_cases
+
+    monkeypatch.setattr(running_cases, "cells_of", lambda *arguments: plan.cells_of(*arguments)[1:])
+    (cell,) = run(MODEL, {"x": variant}, ranks=2, timeout=20).cells
+    assert (cell.verdict, cause in cell.reason) == (verdict, True), cell.reason
+
+
+@pytest.mark.parametrize("server", [running.sglang, running.vllm])
+def test_a_running_server_passes_and_its_default_penalty_does_not(check, chat_model, server, tmp_path):
+    with server(chat_model, "--dtype", "float32") as url:
+        done = check(url, "--dtypes", "float32", "--strict")
+        held = check(url, "--dtypes", "float32", "--weights", chat_model)
+    assert (done.returncode, held.returncode, done.cell.server.lower()) == (0, 0, server.__name__), (
+        done.stdout + held.stdout
+    )
+    flag = "--override-generation-config" if server is running.vllm else "--preferred-sampling-params"
+    with server(chat_model, "--dtype", "float32", flag, '{"repetition_penalty": 1.3}') as url:
+        assert list(check(url, "--dtypes", "float32").faults) == ["sampling"]
