@@ -223,6 +223,8 @@ class CellResult(Record):
 
     @property
     def precision(self) -> str:
+        if self.device == "server":
+            return self.file_type or (self.dtype if self.computed else "as served")
         return precision_name(self.file_type, self.dtype)
 
     @property

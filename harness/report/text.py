@@ -63,7 +63,7 @@ def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, int]]:
 
 def text_lines(cell: CellResult) -> list[str]:
     """The output that leaves the reference's soonest, where greedy decoding went wrong."""
-    greedy_failed = any(probe.probe in ("greedy", "sampling") and probe.verdict.is_fault for probe in cell.probes)
+    greedy_failed = any(probe.probe == "greedy" and probe.verdict.is_fault for probe in cell.probes)
     if not greedy_failed or not (parted := [text for text in cell.texts if text.parts_at is not None]):
         return []
     text = min(parted, key=lambda text: (text.parts_at, len(set(text.actual))))

@@ -202,7 +202,7 @@ def _notes(judgement: Judgement, said: Description, computed: str, *, has_file: 
         what = f"weights of about {precision.bits:.0f} bits" if precision.bits else precision.dtype
         notes.append(f"The limit assumes {what}, as {precision.assumed}. --weights or --dtypes says otherwise.")
     if (measured := next((x for x in judgement.findings if x.probe == "prompts" and x.used is not None), None)) and (
-        measured.verdict is Verdict.PASS and judgement.hides_below
+        judgement.verdict is Verdict.PASS and judgement.hides_below
     ):
         notes.append(
             f"Its log-probabilities are off by {measured.reason}. A fault below {judgement.hides_below:.2g} would pass."

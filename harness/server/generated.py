@@ -165,9 +165,15 @@ def _passed_over(answers: Answers, golden: Golden) -> Iterator[PassedOver]:
         for at, step in enumerate(answer.steps):
             best = max(step.top, key=step.top.__getitem__, default=step.token)
             if step.top.get(best, step.logprob) > step.logprob + _EQUAL:
+                if best == "" and at == len(entry.target) - 1:
+                    best = entry.target[at]  # a server may hide the end token's text
                 earlier = [*entry.prompt, *(each.token for each in answer.steps[:at])]
                 yield PassedOver(
-                    entry, at, best, step.token, best in earlier or (isinstance(best, str) and best in before)
+                    entry,
+                    at,
+                    best,
+                    step.token,
+                    best in earlier or (isinstance(best, str) and best != "" and best in before),
                 )
 
 

@@ -171,6 +171,8 @@ class ServerJudge:
         advice = "Check which weights it serves, and give them with --weights."
         if assumed := self._said.precision.assumed:
             advice += f" The limit is a guess, as {assumed}."
+        if attention := self._said.advice.get("attention"):
+            advice += f" If they are right, its KV cache may be quantized. {attention}"
         cause = ""
         if first and _CLEARLY_LESS * np.median(first) < rms(np.array(others)):
             cause = (
@@ -204,7 +206,11 @@ class ServerJudge:
         }
         for probe, (problem, names) in problems.items():
             pairs = self._heard.pairs.get(probe, [])
-            finding = self._against_itself(probe, numbers.against_itself(pairs), names)
+            # No golden has a new prompt's noise, and the odd one is five times as touchy. A fault shows on most.
+            parts = [pairs[x : x + 2] for x in range(0, len(pairs), 2)] if probe == "cache" else [pairs]
+            found = filter(None, (self._against_itself(probe, numbers.against_itself(x), names) for x in parts))
+            ranked = sorted(found, key=lambda x: (x.verdict.is_fault, x.used or 0))
+            finding = ranked[(len(ranked) - 1) // 2] if ranked else None
             if not finding:
                 yield self._refused(probe, Link.SERVING) or skipped(
                     probe, SkipCause.ENGINE, self._why_not or _NO_NUMBERS, Link.SERVING

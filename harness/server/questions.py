@@ -14,6 +14,7 @@ AT_A_TIME = 4
 _FEW_PROMPTS = 8  # for the probes that hold a server to itself
 _FEW_TOKENS = 8
 _LAST_STEPS = 16  # of a long input, where each takes a request
+_FRESH_PROMPTS = 3
 _FRESH_TOKENS = 96  # several blocks of any prefix cache
 _STREAM_TRIES = 4  # two runs need not agree, so only a difference that keeps coming back is the stream's
 _TO_ECHO = "雪 снег 🙂 雪 снег 🙂 雪 снег 🙂"  # a model goes on with characters that take several tokens
@@ -116,7 +117,7 @@ class Questions:
     def _cache(self) -> None:
         """New tokens give a cold prefix with no flush. A branch then leaves only part of it to be used again."""
         pairs = self._heard.pairs["cache"] = []
-        for _ in range(2 if self._dialect.top else 0):
+        for _ in range(_FRESH_PROMPTS if self._dialect.top else 0):
             prompt = self._fresh(_FRESH_TOKENS)
             cold = self._ask(prompt, 4)
             pairs.append((cold, self._ask(prompt, 4)))

@@ -25,7 +25,7 @@ def plural(count: int, noun: str) -> str:
 
 def sentence(text: str) -> str:
     """With a capital and a full stop. A key's or a program's name keeps its spelling."""
-    starts_with_a_name = re.match(r"\S*[._/-]\w|\w+[A-Z]", text)
+    starts_with_a_name = re.match(r"(?!log-prob)(\S*[._/-]\w|\w+[A-Z])", text)
     return (text if starts_with_a_name else text[:1].upper() + text[1:]).rstrip(".") + "."
 
 

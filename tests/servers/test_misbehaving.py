@@ -36,9 +36,9 @@ def test_any_other_server_is_taken_as_far_as_it_goes(check, sound, routes):
 
 def test_without_log_probabilities_its_text_is_judged_and_the_rest_is_not_examined(check, sound, ggufs):
     hiding = only_openai(CHAT, COMPLETIONS, change=without_logprobs)
-    with running.llama_server(ggufs["F32"], "--rope-freq-base", "50") as faulty:
-        with proxy(sound, hiding) as first, proxy(faulty, hiding) as second:
-            right, wrong = check(first), check(second)
+    other = running.llama_server(ggufs["F32"], "--rope-freq-base", "50")
+    with other as faulty, proxy(sound, hiding) as first, proxy(faulty, hiding) as second:
+        right, wrong = check(first), check(second)
     assert (right.returncode, right.cell.in_part, probes(right.cell)["greedy"]) == (0, True, "pass"), right.stdout
     assert unexamined(right.cell)["the reference's config"] == "the server lists no log-probabilities"
     assert "greedy" in wrong.faults, wrong.stdout
@@ -48,7 +48,7 @@ def test_without_log_probabilities_its_text_is_judged_and_the_rest_is_not_examin
     ("change", "probe", "cause"),
     [
         (adding(repeat_penalty=1.3), "sampling", "a repetition penalty"),
-        (adding(temperature=3, top_k=0, min_p=0), "sampling", "does not take its likeliest token"),
+        (adding(temperature=2, top_k=5, min_p=0), "sampling", "does not take its likeliest token"),
         (adding(logit_bias=[[2, False]]), "stopping", "ignores the end token"),
         (adding(stop=[" the", " of", " and", " to", " in", " is", " it", " was"]), "stopping", "stops before"),
         (lambda body: body.update(max_tokens=min(body["max_tokens"], 5)), "stopping", "a limit of its own"),

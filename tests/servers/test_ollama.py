@@ -6,16 +6,19 @@ from tests.servers.conftest import needs
 from tests.servers.proxy import proxy
 
 pytestmark = needs("llama-server", "ollama")
+ONE_THREAD = "\nPARAMETER num_thread 1"  # two spin against each other beside another test
 
 
 def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(check, chat_model, ggufs, tmp_path):
-    with running.ollama(tmp_path / "home", {"chat": f"FROM {chat_model}"}) as url:
+    with running.ollama(tmp_path / "home", {"chat": f"FROM {chat_model}{ONE_THREAD}"}) as url:
         comes = check(url)
     assert list(comes.faults) == ["tokens", "template", "sampling", "truncation"], comes.stdout
     assert ("convert_hf_to_gguf.py" in comes.stdout, probes(comes.cell)["prompts"]) == (True, "skip")
 
     sent = []
-    mended = {kind.lower(): running.mended_modelfile([comes.stdout], ggufs[kind]) for kind in ("F32", "Q8_0")}
+    mended = {
+        kind.lower(): running.mended_modelfile([comes.stdout], ggufs[kind]) + ONE_THREAD for kind in ("F32", "Q8_0")
+    }
     with running.ollama(tmp_path / "home", mended) as url:
         several = check(url)
         with proxy(url, lambda exchange: sent.append(exchange) or exchange.forward()) as watched:
