@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct in each scheme, from the real quantizers: sound, and with faults of each kind and size.
 
-python -m benchmarks.checkpoints FOLDER      writes its table into docs/checkpoints.md
+python -m benchmarks.checkpoints FOLDER      writes its table into docs/figures.md
 
 Quantized folders that FOLDER has are used again. "GPTQ-native" is taken only if it is there: tests/quantize.py makes
 it in an environment that has GPTQModel.
@@ -93,7 +93,7 @@ def main(folder: Path) -> None:
         rows = pool.wait(a_few_at_a_time([row(x, source, scratch, pool, settings) for x in made], 2))
     header = ["Scheme", "Sound cells, share of the limit", "KL", "Worst layer against plain rounding"]
     header += ["Faults named", "Smallest error of scales seen", "Smallest fine-tune seen"]
-    publish("checkpoints.md", "schemes", table(header, rows))
+    publish("figures.md", "schemes", table(header, rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A deep mixture on many seeds: sound, with one expert too few, and with two experts swapped in one layer.
 
-python -m benchmarks.mixture      writes its table into docs/families.md
+python -m benchmarks.mixture      writes its table into docs/figures.md
 """
 
 import shutil
@@ -66,7 +66,7 @@ def main() -> None:
         )
         rows.append([cells[0].variant, cells[0].dtype, len(passed), sum(cell.failed for cell in cells), *figures])
     header = ["File", "Cell", "Pass", "Fail", "Largest share of the limit", "Limit, in nats"]
-    publish("families.md", "mixture", table(header, rows))
+    publish("figures.md", "mixture", table(header, rows))
 
 
 if __name__ == "__main__":

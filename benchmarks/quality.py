@@ -1,6 +1,6 @@
 """`harness compare --text` beside llama-perplexity, on SmolLM2-135M-Instruct and the same text and GGUF files.
 
-python -m benchmarks.quality      writes its table into docs/compare.md
+python -m benchmarks.quality      writes its table into docs/figures.md
 """
 
 import re
@@ -48,7 +48,7 @@ def main() -> None:
             rows.append([cell.variant, *figures, cell.verdict])
             print(*rows[-1], own.tokens, cell.reason, sep=" | ", flush=True)
     header = ["File", "Mean KL", "99th percentile", "Same top token, %", "Perplexity", f"With `mean_kl = {MEAN_KL}`"]
-    publish("compare.md", "quality", table(header, rows))
+    publish("figures.md", "quality", table(header, rows))
 
 
 if __name__ == "__main__":

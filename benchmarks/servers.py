@@ -5,6 +5,7 @@
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,11 +18,13 @@ from harness.report.model import load_report
 from tests.servers import running
 
 WORK = Path("build/servers").resolve()
-REFERENCE, KEPT = WORK / "SmolLM2-135M-Instruct", WORK / "rows.json"
+REFERENCE = WORK / "SmolLM2-135M-Instruct"
+PARTS = ("faulty", "llama-server", "Ollama", "SGLang", "vLLM")
 REPEATS = 10  # in each of a server's two precisions: the first alone, and the others three at a time
 
 
 def check(url, *flags, name="report"):
+    name = f"{name}-{os.getpid()}"
     line = [sys.executable, "-m", "harness", "check", REFERENCE, url, "--goldens", WORK, "--report-dir", WORK / name]
     started = time.monotonic()
     done = subprocess.run([*line, *flags], capture_output=True, text=True)
@@ -55,7 +58,7 @@ def repeated(url, *flags):
 
 
 def as_it_comes():
-    with running.ollama(WORK / "home", {"smol": f"FROM {REFERENCE}"}) as url:
+    with running.ollama(WORK / "home", {"smol": f"FROM {REFERENCE}\nPARAMETER num_thread 1"}) as url:
         return check(url, "--served-model", "smol")[0]
 
 
@@ -76,7 +79,7 @@ def faulty():
         *caches,
     ]
     for file, flags in [*(("F32", flags) for flags in rows), *(("Q8_0", flags) for flags in caches)]:
-        with running.llama_server(WORK / f"{file}.gguf", *flags, threads=2) as url:
+        with running.llama_server(WORK / f"{file}.gguf", *flags) as url:
             cell, _ = check(url)
         faults = list(
             dict.fromkeys(
@@ -94,10 +97,12 @@ def sound(server):
     for precision in ("F32", "Q8_0") if server in ("llama-server", "Ollama") else ("float32", "bfloat16"):
         file, flags = WORK / f"{precision}.gguf", []
         if server == "llama-server":
-            started = running.llama_server(file, threads=2)
+            started = running.llama_server(file)
         elif server == "Ollama":
             mended = running.mended_modelfile(json.loads((WORK / "advice.json").read_text()), file)
-            started = running.ollama(WORK / "home", {"mended": mended}, OLLAMA_NUM_PARALLEL="4")
+            started = running.ollama(
+                WORK / "home", {"mended": f"{mended}\nPARAMETER num_thread 1"}, OLLAMA_NUM_PARALLEL="4"
+            )
             flags = ["--served-model", "mended"]
         else:
             started = {"SGLang": running.sglang, "vLLM": running.vllm}[server](REFERENCE, "--dtype", precision)
@@ -113,16 +118,16 @@ def main(folder, *parts):
         subprocess.run([*convert, "--outfile", WORK / "F32.gguf"], check=True, capture_output=True)
         quantize = [running.LLAMA_CPP / "llama-quantize", WORK / "F32.gguf", WORK / "Q8_0.gguf", "Q8_0"]
         subprocess.run(quantize, check=True, capture_output=True)
-    rows = json.loads(KEPT.read_text()) if KEPT.exists() else {}
-    for part in parts or ("faulty", "llama-server", "Ollama", "SGLang", "vLLM"):
-        rows[part] = []
+    for part in parts or PARTS:
+        own = []
         for row in faulty() if part == "faulty" else sound(part):
             print(*row, sep=" | ", flush=True)
-            rows[part].append(row)
-        KEPT.write_text(json.dumps(rows))
-    header = ["Server", "Precision", "Whole passes", "Error", "Limit", "Most of a limit", "Requests", "Time, alone"]
+            own.append(row)
+        (WORK / f"{part}.json").write_text(json.dumps(own))
+    rows = {part: json.loads(file.read_text()) for part in PARTS if (file := WORK / f"{part}.json").exists()}
+    header = ["Server", "Precision", "Whole passes", "Error", "Limit", "Most of a limit", "Requests", "Time"]
     publish("figures.md", "sound-servers", table(header, [x for part in rows if part != "faulty" for x in rows[part]]))
-    publish("figures.md", "faulty-servers", table(["Server", "What the check says"], rows["faulty"]))
+    publish("figures.md", "faulty-servers", table(["Server", "What the check says"], rows.get("faulty", [])))
 
 
 if __name__ == "__main__":

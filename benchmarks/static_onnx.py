@@ -1,6 +1,6 @@
 """all-MiniLM-L6-v2, quantized in each way by ONNX Runtime's own tools. The 4-bit quantizer needs onnx-ir.
 
-python -m benchmarks.static_onnx      writes its table into docs/onnx.md
+python -m benchmarks.static_onnx      writes its table into docs/figures.md
 """
 
 import tempfile
@@ -33,7 +33,7 @@ def main() -> None:
         name = f"static int8: {scheme}" if scheme in STATIC else scheme
         rows.append([name, f"{cell.verdict}{' in part' * cell.in_part}", f"{cell.worst_cosine:.2f}"])
         print(*rows[-1], cell.reason, sep=" | ")
-    publish("onnx.md", "static", table(["Quantized as", "Verdict", "Worst cosine"], rows))
+    publish("figures.md", "static-onnx", table(["Quantized as", "Verdict", "Worst cosine"], rows))
 
 
 if __name__ == "__main__":

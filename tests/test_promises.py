@@ -84,6 +84,7 @@ def test_a_sample_of_each_format_opens():
     assert [bool(trace.probes["greedy"].outputs[0].behind) for trace in traces] == [False, True]
     assert load_trace(FORMATS / "trace-3.safetensors").probes["routes"].overturned == [0, 0]
     assert load_golden(FORMATS / "golden-4.safetensors").routes.experts.shape[1:] == (2, 2)
+    assert load_golden(FORMATS / "golden-5.safetensors").wording.chats[0].today.text.endswith("assistant\n")
     goldens = [load_golden(FORMATS / f"golden-{number}.safetensors") for number in (1, 2, 3)]
     assert [bool(golden.provenance.named) for golden in goldens] == [False, True, True]
     assert [golden.declared and golden.declared.config["model_type"] for golden in goldens] == [None, None, "llama"]

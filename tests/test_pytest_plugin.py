@@ -40,7 +40,7 @@ def test_faults_known_faults_and_wrong_cases(command, tmp_path):
     write_case(tmp_path, "gone", reference={"architecture": LLAMA}, variants={"x": CT2 | {"path": "gone"}})
     done = command("cases", module="pytest")
     assert (done.returncode, "2 failed, 1 xfailed" in done.stdout) == (1, True)
-    assert "FAIL gelu · x · float32 · 1 rank: drift" in done.stdout
+    assert "FAIL gelu · x (float32) · " in done.stdout
     assert "There is no folder" in done.stdout
 
 

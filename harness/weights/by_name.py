@@ -19,7 +19,7 @@ from harness.weights.smoothing import Smoothing, find_smoothing
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource, by_share_done
 from harness.weights.types import BFLOAT16, BUILT_IN, FLOAT16, FLOAT32, TensorType, rows_where
 
-_ESTIMATED_SLACK = 0.08  # docs/checkpoints.md has how far scales that are estimated are off
+_ESTIMATED_SLACK = 0.08  # the most that estimated scales were seen to be off
 _SMOOTHED_SLACK = 0.04  # the norm, the product and the quotient are each rounded to bfloat16
 _HALF_STEP = 2.0**-7
 

@@ -16,7 +16,7 @@ from harness.weights.measures import compare_by_value
 from harness.weights.source import Tensor
 from harness.weights.types import rows_where
 
-# docs/checkpoints.md has what sound checkpoints reach.
+# docs/figures.md has what sound checkpoints reach.
 OUTPUT_MULTIPLE = 2  # of the output error of plain rounding
 WEIGHT_MULTIPLE = 4  # of its error in the weights themselves, which calibration trades for a better output
 GAIN = 0.9  # with less output error than this share of plain rounding's, weights were moved on purpose

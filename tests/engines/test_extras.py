@@ -9,10 +9,12 @@ from tests.models import LLAMA
 
 @pytest.mark.parametrize(("file", "extra"), [("m.gguf", "llama-cpp"), ("m.onnx", "onnx")])
 def test_without_its_extra_an_engine_gives_the_pip_command(command, tmp_path, file, extra):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(gguf=None, llama_cpp=None, onnx=None)")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(gguf=None, llama_cpp=None, cmake=None, onnx=None)"
+    )
     (tmp_path / file).write_bytes(b"GGUF" if extra == "llama-cpp" else b"x")
     done = command("check", "some/model", file, env={"PYTHONPATH": f"{tmp_path}:{ROOT}", "HARNESS_LLAMA_CPP": ""})
-    assert (done.returncode, f'pip install ".[{extra}]"' in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, f"pip install --editable '{ROOT}[{extra}]'" in done.stderr) == (2, True), done.stderr
 
 
 def test_a_backend_that_a_user_registered_keeps_its_name(command, folders, tmp_path):

@@ -20,11 +20,13 @@ from harness.runner.options import Settings
 from harness.runner.run import Run
 from tests.helpers import make_case, write_case
 from tests.models import LLAMA
+from tests.planted.checkpoints import edited_checkpoint
 
 HOSTILE = (
     "=1+1 </script><img src=x onerror='window.hacked=1'><script>window.hacked=1</script> "
     "]]> ``` | [x](http://127.0.0.1/) [bold]b[/bold] \x1b[2J \x00 \u202e {{ 7*7 }} &amp;"
 )
+WRONG = "model.layers.1.self_attn.o_proj.weight"
 SAMPLE = Path(__file__).parents[1] / "formats/report-1"
 
 
@@ -41,7 +43,7 @@ def hostile(pool, tmp_path_factory):
     return Run(pool, Settings(ranks=1, report_dir=folder, goldens=folder)).run_cases([case]), folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def page():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("there is no chromium on PATH")
@@ -148,7 +150,7 @@ def test_results_in_python(hostile, folders, tmp_path):
         ("mismatch", True),
     ]
     assert results.to_dataframe().query("failed")["verdict"].tolist() == ["mismatch", "crash"]
-    with pytest.raises(AssertionError, match="FAIL .* wrong · float32 · 1 rank: mismatch"):
+    with pytest.raises(AssertionError, match=r"FAIL .* wrong \(float32\) · conversion: mismatch"):
         results.assert_passed()
 
     variants = {"x": {"backend": "ctranslate2"}}
@@ -185,3 +187,28 @@ def test_a_page_of_500_cells_draws_only_what_is_opened(hostile, page, tmp_path):
     tab.click("a[href='#cell-496']")
     tab.wait_for_selector("#cell-496 .scatterlayer .point")
     assert problems == []
+
+
+@pytest.fixture
+def large(run, folders, tmp_path):
+    """The tensors are those of a real run, repeated to the 80 layers of a model of 70 billion parameters."""
+    reference, converted = folders(LLAMA, "int8")
+    other = edited_checkpoint(reference, tmp_path / "other", weights=lambda x: x[WRONG].mul_(1.5))
+    variant = {"backend": "ctranslate2", "path": str(converted), "dtypes": ["float32", "int8"]}
+    report = run({"model": str(other)}, {"x": variant})
+    first = [x for x in report.cells[1].tensors if ".layers.0." in x.name]
+    more = [x.model_copy(update={"name": x.name.replace(".0.", f".{n}.")}) for n in range(2, 80) for x in first]
+    report.cells[1].tensors += more
+    write_all(report, tmp_path / "large")
+    return report
+
+
+def test_the_chain_and_the_map_of_weights_at_a_real_models_size(large, page, tmp_path):
+    tab, problems = page(tmp_path / "large/report.html")
+    tab.locator(".grid a").last.click()
+    links = tab.locator("#cell-1 .chain li").evaluate_all("xs => xs.map(x => [x.dataset.link, x.dataset.state])")
+    assert next(name for name, state in links if state == "broken") == "weights" and links[-1][1] != "sound"
+    assert tab.locator("#cell-1 .map td[title]").count() == len(large.cells[1].tensors) > 700
+    (wrong,) = tab.locator("#cell-1 .map .wrong").all()
+    assert wrong.is_visible() and wrong.get_attribute("title").startswith(WRONG)
+    assert (tab.evaluate("document.body.scrollWidth <= innerWidth"), problems) == (True, [])

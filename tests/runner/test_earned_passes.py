@@ -73,7 +73,11 @@ def test_a_backend_that_answers_one_batch_passes_only_in_part(run, folders, caps
     variants = {"x": served("AnswersOneBatch", folders(LLAMA)[1])}
     show_report(lenient := run(LLAMA, variants))
     shown = capsys.readouterr().out
-    assert ("pass in part" in shown, "Not run: random, single" in shown, "(no more)" in shown) == (True, True, True)
+    assert ("pass in part" in shown, "random tokens, single requests" in shown, "(no more)" in shown) == (
+        True,
+        True,
+        True,
+    )
     assert (lenient.exit_status, run(LLAMA, variants, strict=True).exit_status) == (0, 3)
 
 
@@ -137,7 +141,7 @@ def test_a_declared_fault_excuses_no_other(run, folders, copy_of):
     }
     cells = run(LLAMA, variants).cells
     assert [cell.failed for cell in cells] == [False, True, True, True, True, True]
-    assert "the end token is" in cells[1].reason and "Also drift" in failure_text(cells[1])
+    assert "the end token is" in cells[1].reason and "Also: Log-probabilities" in failure_text(cells[1])
 
 
 def test_a_junk_vocabulary_comes_before_the_crash_that_it_causes(run, copy_of):
@@ -145,7 +149,7 @@ def test_a_junk_vocabulary_comes_before_the_crash_that_it_causes(run, copy_of):
     (cell,) = run(WHISPER, {"x": CT2 | {"path": str(folder)}}).cells
     text = failure_text(cell)
     assert text.splitlines()[1].startswith("  The vocabulary differs from the tokenizer's")
-    assert ("Also crash" in text, "Traceback" in text, 'File "' in text) == (True, False, False)
+    assert ("Also: " in text, "Traceback" in text, 'File "' in text) == (True, False, False)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16"])

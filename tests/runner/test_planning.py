@@ -177,3 +177,10 @@ def test_dtypes_pick_among_the_variants_own():
 def test_strict_makes_a_skip_incomplete(run):
     variants = {"x": {"backend": "transformers", "dtypes": ["float32", "int8"]}}
     assert [run(LLAMA, variants, strict=strict).exit_status for strict in (False, True)] == [0, 3]
+
+
+def test_plan_knows_the_degrees_that_sglang_refuses_and_a_run_without_it_skips(call):
+    shown = call("plan", "gpt-oss-120b", "--variants", "sglang", "--ranks", "16", "--device", "cuda").stdout
+    assert "Degrees that work: 1, 2, 4, 8, 16. SGLang refuses the others on GPUs." in shown
+    done = call("run", "gpt-oss-120b", "--miniature", "--variants", "sglang", "--frozen")
+    assert (done.returncode, "SGLang is not installed" in done.stdout) == (3, True)

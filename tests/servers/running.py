@@ -32,7 +32,10 @@ def free_port():
 
 @contextlib.contextmanager
 def serving(line, port, env=None, ready="/health"):
-    url, variables = f"http://127.0.0.1:{port}", os.environ | {"HF_HUB_OFFLINE": "1"} | (env or {})
+    url, variables = (
+        f"http://127.0.0.1:{port}",
+        os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"} | (env or {}),
+    )
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(list(map(str, line)), env=variables, stdout=log, stderr=log, process_group=0)
@@ -57,9 +60,9 @@ def answers(url):
     return False
 
 
-def llama_server(file, *flags, threads=1):
+def llama_server(file, *flags):
     port = free_port()
-    return serving([LLAMA_CPP / "llama-server", "-m", file, "--port", port, "-t", threads, *flags], port)
+    return serving([LLAMA_CPP / "llama-server", "-m", file, "--port", port, "-t", 1, *flags], port)
 
 
 @contextlib.contextmanager
@@ -82,7 +85,9 @@ def sglang(model, *flags):
     line = [SGLANG_PYTHON, "-m", "sglang.launch_server", "--model-path", model, "--port", port, "--device", "cpu"]
     line += ["--attention-backend", "torch_native", "--sampling-backend", "pytorch", "--grammar-backend", "none"]
     line += ["--disable-overlap-schedule", "--max-total-tokens", 4096, *flags]
-    return serving(line, port, {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"})
+    return serving(
+        line, port, {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0"}
+    )
 
 
 def vllm(model, *flags):

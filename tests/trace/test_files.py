@@ -52,8 +52,8 @@ def test_damage_is_noticed(tmp_path, damage):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    store.save(tmp_path / "golden", version=5, description={}, arrays={})
-    with pytest.raises(HarnessError, match="has format 5, and this release reads up to 4"):
+    store.save(tmp_path / "golden", version=6, description={}, arrays={})
+    with pytest.raises(HarnessError, match="has format 6, and this release reads up to 5"):
         load_golden(tmp_path / "golden")
 
 
