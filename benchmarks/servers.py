@@ -46,7 +46,7 @@ def repeated(url, *flags):
     with ThreadPoolExecutor(3) as pool:
         cells = [first, *pool.map(lambda n: check(url, *flags, name=f"report-{n}")[0], range(1, REPEATS))]
     whole = sum(cell.verdict == "pass" and not cell.in_part for cell in cells)
-    worst = f"{max(cell.used for cell in cells):.0%}"
+    worst = f"{max(cell.used or 0 for cell in cells):.0%}"
     return [
         f"{whole} of {REPEATS}",
         error_of(first),

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from harness.compare.verdict import Verdict
 from harness.support.errors import HarnessError
+from harness.trace.wording import UNREADABLE
 
 KEY_VARIABLE = "HARNESS_API_KEY"
 _BUSY = (429, 503)
@@ -27,6 +28,10 @@ class ServerFault(Exception):
     def __init__(self, verdict: Verdict, reason: str) -> None:
         super().__init__(reason)
         self.verdict, self.reason = verdict, reason
+
+
+class BrokenCharacter(ServerFault):
+    """It cannot send an output that is not valid UTF-8, which random prompts bring about in sound models too."""
 
 
 class Refused(Exception):
@@ -109,7 +114,8 @@ class Connection:
                 Verdict.SKIP, f"redirects to {where}, which is not followed. Name that URL if you trust it"
             )
         if status >= 500 and status != 501:
-            raise ServerFault(Verdict.CRASH, f"answers {said}")
+            kind = BrokenCharacter if UNREADABLE in content.decode(errors="replace") else ServerFault
+            raise kind(Verdict.CRASH, f"answers {said}")
         if status >= 300:
             raise Refused(status, f"it answers {said}")
         return content

@@ -15,7 +15,7 @@ from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict
 from harness.protocol import Loaded
 from harness.server import generated, numbers, request_link
 from harness.server.questions import on_target
-from harness.support.spelling import common_start, quoted, some_of
+from harness.support.spelling import common_start, counted, quoted, some_of
 from harness.trace.answers import Positions, Transcript
 from harness.trace.golden import Golden
 from harness.trace.noise import rms
@@ -96,7 +96,8 @@ class ServerJudge:
         findings, items = with_files(findings, files, [*items, *self._items()], Link.CONVERSION, same_model=is_right)
         findings.sort(key=lambda x: x.link is not Link.REQUEST)
 
-        quality = numbers.quality_of_positions(self.positions.get("prompts", {}), self._original)
+        on_prompts = {} if self._is_misled else self.positions.get("prompts", {})
+        quality = numbers.quality_of_positions(on_prompts, self._original)
         if demands.limits:
             measures = {**(quality.measures if quality and not demands.on_text else {}), **demands.of_outputs}
             why = demands.on_text if isinstance(demands.on_text, str) else _NO_NUMBERS
@@ -281,10 +282,14 @@ class ServerJudge:
         for entry in (x for x in self._golden.group("text") if x.name not in asked):
             yield not_examined(entry.name, "the server cannot be given its very tokens, or it is too long for it")
         for name, steps in self.positions.get("long", {}).items():
-            if not steps and (self._said.takes_ids or name in self._wording.spellings):
+            if not steps and not self._is_misled and (self._said.takes_ids or name in self._wording.spellings):
                 yield not_examined(
                     f"an input of {len(self._golden[name].prompt):,} tokens", "the server cannot be given it"
                 )
+        for name in (name for name, answer in self._heard.greedy.items() if answer.text is None):
+            yield not_examined(f"the text for {name}", "the server did not send it")
+        if self._heard.unsent:
+            yield noted("its errors", f"It failed on {counted(self._heard.unsent, 'answer')} with a broken character")
         declared = self._original.declared.generation if self._original.declared else {}
         sampling = self._said.sampling
         if other := [

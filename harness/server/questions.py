@@ -1,14 +1,15 @@
 """The requests that a server gets: only inference and information, and four at a time at most."""
 
+import contextlib
 import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from harness.server.connection import Refused
+from harness.server.connection import BrokenCharacter, Refused
 from harness.server.dialect import Dialect, Prompt, as_chat
 from harness.trace.answers import Answer, ChatAnswer, Positions, Rendered, Step, Transcript
 from harness.trace.golden import Entry, Golden
-from harness.trace.wording import ENDING, FIRST, LONG_TEXT, Messages, Wording
+from harness.trace.wording import ENDING, FIRST, LONG_TEXT, UNREADABLE, Messages, Wording
 
 AT_A_TIME = 4
 _FEW_PROMPTS = 8  # for the probes that hold a server to itself
@@ -142,12 +143,16 @@ class Questions:
         if self._dialect.completes:
             requests.append(_TO_ECHO if self._wording.texts or not self._dialect.takes_ids else self._fresh(8))
         for request in requests:
-            whole, streamed = list[str](), list[str]()
-            while len(whole) < _STREAM_TRIES and not set(whole) & set(streamed):
-                self._progress("")
-                whole.append(self._dialect.text(request, 2 * _FEW_TOKENS, streamed=False).rstrip("\ufffd"))
-                streamed.append(self._dialect.text(request, 2 * _FEW_TOKENS, streamed=True).rstrip("\ufffd"))
-            self._heard.streams.append((whole, streamed))
+            with contextlib.suppress(BrokenCharacter):
+                self._heard.streams.append(self._whole_and_streamed(request))
+
+    def _whole_and_streamed(self, request: Prompt | Messages) -> tuple[list[str], list[str]]:
+        whole, streamed = list[str](), list[str]()
+        while len(whole) < _STREAM_TRIES and not set(whole) & set(streamed):
+            self._progress("")
+            whole.append(self._dialect.text(request, 2 * _FEW_TOKENS, streamed=False).rstrip(UNREADABLE))
+            streamed.append(self._dialect.text(request, 2 * _FEW_TOKENS, streamed=True).rstrip(UNREADABLE))
+        return whole, streamed
 
     def _truncation(self) -> None:
         said, longest = self._heard.description, self._wording.longest
@@ -169,10 +174,11 @@ class Questions:
 
     def _fresh(self, count: int) -> Prompt:
         """A prompt that no cache has. It is random on purpose, and is held only to the server's own answer."""
+        words = {x: y for x, y in self._wording.pieces.items() if y[:1] == " " and y[1:].isalpha() and y.isascii()}
         if self._dialect.takes_ids:
-            return random.choices([token for entry in self._golden.group("random") for token in entry.target], k=count)
-        words = [piece for piece in self._wording.pieces.values() if piece.startswith(" ") and piece[1:].isalpha()]
-        return "".join(random.choices(words or [" a", " the", " of", " in"], k=count))
+            drawn = [token for entry in self._golden.group("random") for token in entry.target]
+            return random.choices(list(words) or drawn, k=count)
+        return "".join(random.choices(list(words.values()) or [" a", " the", " of", " in"], k=count))
 
     def _prompt(self, entry: Entry, step: int) -> Prompt | None:
         """None where the server cannot be given it."""
@@ -199,7 +205,11 @@ class Questions:
         if not self._dialect.completes:
             raise Refused(404, _NO_COMPLETIONS)
         self._progress("")
-        return self._dialect.complete(prompt, tokens, neutral=neutral)
+        try:
+            return self._dialect.complete(prompt, tokens, neutral=neutral)
+        except BrokenCharacter:
+            self._heard.unsent += 1
+            return Answer(text=None, steps=[], asked=tokens, generated=None, prompt_tokens=None, stopped=False)
 
 
 def on_target(entry: Entry, answer: Answer, wording: Wording, first: int = 0) -> dict[int, Step]:
@@ -209,6 +219,6 @@ def on_target(entry: Entry, answer: Answer, wording: Wording, first: int = 0) ->
         if not step.top:
             break
         steps[at] = step
-        if step.token != wanted and (step.token != wording.pieces.get(wanted) or "\ufffd" in wording.piece(wanted)):
+        if step.token != wanted and (step.token != wording.pieces.get(wanted) or UNREADABLE in wording.piece(wanted)):
             break
     return steps

@@ -83,3 +83,4 @@ class Transcript:
     long_prompt: tuple[int, int | None] | None = None  # the tokens sent, and those taken; none if it was refused
     skipped: dict[str, str] = field(default_factory=dict)  # by probe
     requests: int = 0
+    unsent: int = 0  # answers that it failed on, as they had a broken character

@@ -194,3 +194,16 @@ def test_it_talks_to_its_url_alone_and_hides_a_key_that_is_echoed(command, chat_
         True,
     )
     assert (in_url.returncode, key in in_url.stderr + echoed.stderr) == (2, False)
+
+
+def test_an_error_on_a_broken_character_is_no_fault_of_the_model(check, sound):
+    """llama-server 8646 answers so, and any model may give such a byte after random tokens."""
+    count = itertools.count()
+
+    def handle(exchange):
+        is_fresh = exchange.path == "/completion" and len(exchange.body["prompt"]) == 96 and not next(count)
+        return (500, '{"error": "Failed to parse input at pos 0: \ufffd"}') if is_fresh else exchange.forward()
+
+    with proxy(sound, handle) as url:
+        done = check(url, "--strict")
+    assert (done.returncode, "It failed on 1 answer with a broken character" in done.stdout) == (0, True), done.stdout
