@@ -68,7 +68,7 @@ async def row(sound: Path, source: Path, scratch: Path, pool: Pool, settings: Se
         f"{UP}.weight is scaled by": scales,
         f"{UP}.weight has its packed values in the wrong order": order,
         f"{UP}.weight is quantized, and quantization_config lists": listed,
-        "another checkpoint of this model": base,
+        "another checkpoint of the same architecture": base,
     }
     return [
         sound.name,

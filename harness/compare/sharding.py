@@ -11,6 +11,7 @@ from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, grav
 from harness.protocol import Loaded
 from harness.trace.trace import UNCOUNTED, Trace
 
+_WELL_OVER_ITS_PART = 1.2
 _HARDLY_LESS = 0.9  # of the whole model, on one rank
 
 
@@ -32,6 +33,8 @@ def prove_sharded(ranks: Sequence[Loaded]) -> Finding:
     reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
     if share > _HARDLY_LESS:
         reason += ", as most of them are in layers that stay whole"
+    elif share > _WELL_OVER_ITS_PART / len(ranks):
+        reason += ", as some layers stay whole"
     return Finding("sharded", Verdict.PASS, reason)
 
 

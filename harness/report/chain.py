@@ -1,4 +1,4 @@
-"""A cell's chain of links, from the original to what is served, and its map of the weights' errors."""
+"""A cell's chain of links, from the reference to what is served, and its map of the weights' errors."""
 
 import re
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from harness.report.model import CellResult, ProbeResult, TensorError
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _MEANINGS = {
-    "request": "Does the model get the original's tokens, and is its choice taken as it is?",
-    "tokenizer": "Does text become the original's tokens?",
-    "weights": "Is each tensor the original's, rounded?",
-    "conversion": "Is it the original, in float32?",
-    "graph": "Does it compute the original, in float32 on its own weights?",
+    "request": "Does the model get the reference's tokens, and is its choice taken as it is?",
+    "tokenizer": "Does text become the reference's tokens?",
+    "weights": "Is each tensor the reference's, rounded?",
+    "conversion": "Is it the reference, in float32?",
+    "graph": "Does it compute the reference, in float32 on its own weights?",
     "precision": "Does this precision add only its rounding?",
     "kernels": "Do this precision's kernels add only their rounding?",
-    "model": "Are its log-probabilities the original's?",
+    "model": "Are its log-probabilities the reference's?",
     "serving": "Do its cache, its batches and its streams leave the answer as it is?",
     "sharding": "Do several ranks give what one does?",
 }

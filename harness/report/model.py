@@ -282,7 +282,7 @@ class CellResult(Record):
     @property
     def shown_error(self) -> float | None:
         """Beside a fault of another kind, an error within the limit would read as its cause."""
-        is_beside_the_point = self.verdict not in (Verdict.PASS, Verdict.OVER_LIMIT) and (self.used or 0) <= 1
+        is_beside_the_point = self.verdict is not Verdict.PASS and (self.used or 0) <= 1
         return None if is_beside_the_point else self.used
 
     @property

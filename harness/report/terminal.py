@@ -37,9 +37,9 @@ _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magent
 Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
-_FLOAT32_LEGEND = "float32: the same file, computed exactly. That is the sharper test."
-_ERROR_LEGEND = "error: as a share of what rounding explains in that precision. Over 100% (1×) fails."
-_DISTANCE_LEGEND = "KL, changed: distance from the original in float32, and top tokens that differ."
+_FLOAT32_LEGEND = "float32: the same file, run with exact arithmetic. That is the sharper test."
+_ERROR_LEGEND = "error: as a share of what this precision's rounding explains. Past 100% it is a multiple, and fails."
+_DISTANCE_LEGEND = "KL, changed: the distance from the reference, and the share of best tokens that differ."
 _REHEARSED_LEGEND = "rehearsed: the engine's code for several GPUs ran on the CPU."
 
 
@@ -192,7 +192,7 @@ def _show_verdicts(cells: Sequence[CellResult], *, passes_too: bool) -> None:
     for cell, others in first_failures(cells):
         show_block(failure_text(cell, with_verdict=False), "red")
         if others:
-            say(f"  {counted(others, 'more row')} of the table failed too. Mend this one first.")
+            say(f"  {counted(others, 'more row')} of the table failed too, most likely from the same fault.")
     known = [cell for cell in cells if cell.verdict is Verdict.XFAIL]
     for _, alike in itertools.groupby(known, key=lambda cell: (cell.subject, cell.variant, cell.reason)):
         show_block(known_fault_text(next(alike)), "magenta")

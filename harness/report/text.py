@@ -133,7 +133,7 @@ def failure_text(cell: CellResult, *, with_verdict: bool = True) -> str:
 
 def plainly(reason: str) -> str:
     """A stored reason as a sentence, without the name of its probe."""
-    return sentence(_PROBE_TAG.sub("", reason))
+    return sentence(_PROBE_TAG.sub("", reason).replace("× the limit", "× what rounding explains"))
 
 
 def _without_tracebacks(log: str) -> str:

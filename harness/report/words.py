@@ -10,8 +10,8 @@ VERDICTS = {
     Verdict.OOM: "it ran out of memory",
     Verdict.DEGENERATE: "its output is empty, stuck or not finite",
     Verdict.TP_DRIFT: "it goes wrong when it is split over ranks",
-    Verdict.DRIFT: "its numbers, weights or settings are not the original's",
-    Verdict.MISMATCH: "its tokens, or where it stops, are not the original's",
+    Verdict.DRIFT: "its numbers, weights or settings are not the reference's",
+    Verdict.MISMATCH: "the tokens that it takes or gives are not the reference's",
     Verdict.OVER_LIMIT: "it is past a limit on quality that you set",
     Verdict.XFAIL: "a fault that the case file declares as known",
 }
@@ -41,29 +41,30 @@ _PROBES = {
     "chat": "log-probabilities in a chat",
 }
 _CONVERT_AGAIN = (
-    "Convert it again from the original, with the newest converter. "
+    "Convert it again from the reference, with the newest converter. "
     "If that fails too, the engine cannot serve this model: report it to the engine's makers."
 )
 _OTHER_PRECISION = "Serve it in another precision, or try another release of the engine."
 # By link: what that says of the model, and what to do.
 _LINKS = {
     "reference": (
-        "The original itself has changed: this transformers no longer gives the output that was recorded.",
+        "The reference itself has changed: this transformers no longer gives the output that was recorded.",
         "Go back to the transformers that recorded it. If the change is right, run `harness record`.",
     ),
     "weights": (
-        "This is not the same model: its weights are not the original's.",
-        "Convert it again from the original, with any adapter merged first. Or name the model that it was made from.",
+        "This is not the same model: its weights are not the reference's.",
+        "Convert it again from the reference, with any adapter merged first. "
+        "If it is of another model, give that one as the first argument.",
     ),
     "tokenizer": (
-        "This will not answer as the original does: text reaches it as other tokens.",
-        "Convert it again with the original's tokenizer and chat template, or put those in place of its own.",
+        "This will not answer as the reference does: text reaches it as other tokens.",
+        "Convert it again from the reference, with the newest converter and no override of its tokenizer.",
     ),
     "settings": (
-        "This will not answer as the original does: its files have other settings.",
-        "Convert it again from the original, with the newest converter, or correct that value in its files.",
+        "This will not answer as the reference does: its files have other settings.",
+        "Convert it again from the reference, with the newest converter. If the value stays, the converter ignores it.",
     ),
-    "conversion": ("This is not the same model: even in float32 its output is not the original's.", _CONVERT_AGAIN),
+    "conversion": ("This is not the same model: even in float32 its output is not the reference's.", _CONVERT_AGAIN),
     "graph": (
         "This is not the same model: its weights are right, but it computes something else with them.",
         _CONVERT_AGAIN,
@@ -74,14 +75,17 @@ _LINKS = {
         "It is the same model on one rank, but not when it is split over several.",
         "Serve it on one rank, or try another release of the engine. Converting it again will not help.",
     ),
-    "request": ("This server does not answer as the original does: it changes the request or the model's choice.", ""),
-    "model": ("This server does not run the same model.", "Check which weights it serves, and in which precision."),
+    "request": ("This server does not answer as the reference does: it is set up otherwise.", ""),
+    "model": (
+        "This server does not compute what the reference does.",
+        "Check which weights it serves, and in which precision.",
+    ),
     "serving": ("This server's answer depends on how it is asked.", "Try another release of the server."),
 }
 _UNFINISHED = {
     Verdict.OOM: ("it ran out of memory", "Give it more memory or more ranks. `harness plan` says how much it needs."),
     Verdict.HANG: ("it stopped making progress", "If it is only slow, raise --timeout. Otherwise try another release."),
-    Verdict.CRASH: ("it crashed", "Mend what the error names, or try another release of the engine."),
+    Verdict.CRASH: ("it crashed", "Fix what the error names, or try another release of the engine."),
 }
 
 
@@ -114,12 +118,18 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
         return "No fault was found, but the case file expects one.", "Remove or narrow the variant's `xfail`."
     if cell.verdict is Verdict.OVER_LIMIT:
         start = "This is the same model, but its rounding" if has_right_numbers else "Its output"
-        return f"{start} costs more than your limit allows.", "Choose a finer precision, or raise the limit."
+        return (
+            f"{start} costs more than your limit allows.",
+            "Use a type with more bits. `harness compare` sets several files side by side.",
+        )
     if not cell.converted:
         return "There is no model to check: the converter failed.", "Try another release of the converter."
     if cell.verdict in _UNFINISHED and (not fault or fault.kind is not FaultKind.FILES):
         what, advice = _UNFINISHED[cell.verdict]
         return f"It is not known whether this is the same model: {what}.", advice
+    if fault and fault.kind is FaultKind.FILES and fault.verdict is Verdict.DEGENERATE:
+        advice = "Copy it again. If that does not help, the step that wrote it has overflowed: repeat it in float32."
+        return "This is not the same model: it is damaged, with NaN or infinity in its weights.", advice
     if place not in _LINKS:
         steps = place.partition(",")[0]
         return (
@@ -127,6 +137,8 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
             "Run it in float32 on one rank, to tell which.",
         )
     said, advice = _LINKS[place]
+    if cell.server and (count := len(distinct_faults(cell.findings))) > 1:
+        said += f" It has {count} faults."
     if place == "tokenizer":
         said += " Given the right tokens, its numbers are right." if has_right_numbers else ""
     return said, (fault and fault.advice) or advice
@@ -141,5 +153,5 @@ def verdict_on_pass(cells: Sequence[CellResult]) -> str:
     if ran[0].miniature:
         return "A small model of the same architecture stays the same model. The real weights were not run."
     if not any(cell.under_test for cell in ran):
-        return "This is the original itself, and it gives the output that was recorded."
-    return "This is the same model: it differs from the original only by rounding."
+        return "This is the reference itself, and it gives the output that was recorded."
+    return "This is the same model: it differs from the reference only by rounding."

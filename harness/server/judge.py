@@ -169,7 +169,7 @@ class ServerJudge:
         if not (wrong := [x.probe for x in findings if x.verdict is Verdict.DRIFT]):
             return findings
         first, others = self._errors(FIRST), [error for probe in wrong for error in self._errors(probe)]
-        advice = "Check which weights it serves, and give them with --weights."
+        advice = "Check it again with --weights, naming the file that it serves."
         if assumed := self._said.precision.assumed:
             advice += f" The limit is a guess, as {assumed}."
         if attention := self._said.advice.get("attention"):

@@ -60,8 +60,8 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
 
     if retrained := _retrained([x for x in wrong if x.unrounded_rows or not x.fault]):
         reason = (
-            f"this is another checkpoint of this model: {len(retrained)} of {len(names)} tensors differ by more than "
-            f"rounding can explain. {_likely_cause(wrong)}"
+            f"it is another checkpoint of the same architecture: {len(retrained)} of {len(names)} tensors "
+            f"differ by more than rounding can explain. {_likely_cause(wrong)}"
         )
         errors = {x.name: x.error / (x.bound or 1) for x in wrong}
         where = f"Worst: {some_of(sorted(retrained, key=lambda name: -errors[name]))}."

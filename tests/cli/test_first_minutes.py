@@ -110,7 +110,7 @@ def test_a_file_on_the_hub_is_fetched_alone_and_goes_by_its_own_type(command, hu
 
     done = command("check", reference, "a/b:q4_0", env=env)
     assert (done.returncode, fetched, "int8" in done.stdout + done.stderr) == (0, ["m-Q4_0.gguf"], False), done.stdout
-    assert re.match(r"\nPASS.* · a/b:q4_0 \(Q4_0\)\n", done.stdout) and "It ran on llama.cpp" in done.stdout
+    assert re.match(r"\nPASS.* · a/b:q4_0 \(Q4_0\)\n", done.stdout) and "The engine is llama.cpp" in done.stdout
     assert command("check", reference, "a/b/m-Q4_0.gguf", "--static", env=env | {"HF_HUB_OFFLINE": "1"}).returncode == 0
 
 

@@ -58,7 +58,7 @@ def test_a_base_in_place_of_its_fine_tune_is_another_checkpoint(run, folder_of, 
     variant = CT2 | {"path": folder_of(model, weights=fine_tune), "dtypes": ["float32", "int8"]}
     for cell in run(model, {"x": variant}).cells:
         assert (cell.verdict, cell.link) == ("drift", "weights")
-        assert cell.reason.startswith("this is another checkpoint of this model")
+        assert cell.reason.startswith("it is another checkpoint of the same architecture")
 
 
 def unmerged_adapter(tensors):
@@ -79,7 +79,7 @@ def unmerged_adapter(tensors):
             f"{MLP}up_proj.weight and {MLP}gate_proj.weight are swapped",
         ),
         (lambda t: swap(t, MLP + "up_proj.weight", "model.layers.0.mlp.up_proj.weight"), "up_proj.weight are swapped"),
-        (unmerged_adapter, "another checkpoint of this model: 4 of"),
+        (unmerged_adapter, "another checkpoint of the same architecture: 4 of"),
     ],
     ids=["a rare row", "a fused row", "a scale", "other values", "a bias", "two kinds", "two layers", "an adapter"],
 )

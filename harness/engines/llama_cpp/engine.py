@@ -50,7 +50,7 @@ class LlamaCppInstallation(Installation):
     def origin(self, options: EngineOptions, base: Environment) -> str:
         build = _build_for(options, base)
         number = "" if build.version == "0" else f" {build.version}"
-        return f"It ran on llama.cpp{number}, from {build.origin}: {build.root}."
+        return f"The engine is llama.cpp{number}, from {build.origin}: {build.root}."
 
     def environment(self, options: EngineOptions, base: Environment) -> Environment:
         build = _build_for(options, base)

@@ -82,7 +82,7 @@ def test_each_fault_is_named_in_each_scheme(cells_of, source, quantized, scheme,
     assert f"{UP}.weight is scaled by 1." in scales.reason
     assert f"{UP}.weight has its packed values in the wrong order" in order.reason
     assert f"{UP}.weight is quantized, and quantization_config lists it among" in listed.reason
-    assert ("q_proj.weight errs" if may_move_freely else "another checkpoint of this model") in base.reason
+    assert ("q_proj.weight errs" if may_move_freely else "another checkpoint of the same architecture") in base.reason
 
 
 def test_a_layer_that_is_left_unquantized_has_to_be_on_the_list(cells_of, quantized, tmp_path):
