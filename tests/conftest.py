@@ -17,6 +17,8 @@ from harness.runner.run import Run
 from harness.trace.golden import load_golden
 from tests.helpers import make_case
 from tests.planted.catalogue import FAULTS, converted, planted_case
+from tests.servers import running
+from tests.servers.chat_model import write_chat_model
 
 ROOT = Path(__file__).parents[1]
 ASSETS = Path(sys.prefix) / "assets"
@@ -152,3 +154,19 @@ def explained(pool, settings, tmp_path):
         return pool.wait(explain(cell, run.case_runs[0]))
 
     return explain_case
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory, isolated):
+    return write_chat_model(tmp_path_factory.mktemp("served") / "chat")
+
+
+@pytest.fixture(scope="session")
+def ggufs(chat_model):
+    files = {kind: chat_model.parent / f"{kind}.gguf" for kind in ("F32", "Q8_0", "Q4_0")}
+    convert = [sys.executable, running.LLAMA_CPP / "convert_hf_to_gguf.py", chat_model, "--outtype", "f32"]
+    subprocess.run([*convert, "--outfile", files["F32"]], check=True, capture_output=True)
+    for kind in ("Q8_0", "Q4_0"):
+        line = [running.LLAMA_CPP / "llama-quantize", files["F32"], files[kind], kind]
+        subprocess.run(line, check=True, capture_output=True)
+    return files

@@ -98,7 +98,8 @@ async def name_cheap_causes(running: Run) -> None:
             tests += [experiments.ignored_option] if cell.link != "sharding" else []
         for test in tests:
             with contextlib.suppress(Untested, HarnessError):
-                if not cell.causes and (cause := await test(await subject_of(cell, run))):
+                is_needless = cell.causes and test is experiments.ignored_option
+                if not is_needless and (cause := await test(await subject_of(cell, run))):
                     cell.causes.append(f"Cause: {cause.text}")
 
 

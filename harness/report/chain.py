@@ -8,6 +8,7 @@ from harness.compare.verdict import Link, SkipCause, Verdict
 from harness.report.model import CellResult, ProbeResult, TensorError
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+_APART = ("request", "tokenizer", "serving")  # they neither spoil the model's links, nor are spoilt by them
 _MEANINGS = {
     "request": "Does the model get the reference's tokens, and is its choice taken as it is?",
     "tokenizer": "Does text become the reference's tokens?",
@@ -70,9 +71,9 @@ def chain_of(cell: CellResult, cells: Sequence[CellResult]) -> list[ChainLink]:
         elif state == "not run" and [name] == suspects and not cell.probes:
             state = "broken"
         elif (
-            state == "broken"
-            and name in ("precision", "kernels", "sharding")
-            and any(x.state == "broken" and x.name != "tokenizer" for x in chain)
+            state != "not run"
+            and name not in _APART
+            and any(x.state == "broken" and x.name not in _APART for x in chain)
         ):
             state = "behind a fault"
         chain.append(ChainLink(name, state, _MEANINGS[name]))

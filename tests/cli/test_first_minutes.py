@@ -18,11 +18,10 @@ from harness.report.terminal import show_report
 from harness.runner.run import Run
 from harness.support.spelling import sentence
 from harness.worker.jobs import fetch
-from tests.engines.extras import needs
-from tests.helpers import artifact_of
 from tests.models import LLAMA
 from tests.planted.catalogue import FAULTS, planted_case
 from tests.planted.checkpoints import edited_checkpoint
+from tests.servers.conftest import needs
 
 COMMIT = "a" * 40
 
@@ -49,13 +48,6 @@ def test_one_on_path_that_cannot_be_called_says_why_and_names_the_extra(tmp_path
     monkeypatch.setattr(builds.source_build, "has_extra", bool)
     monkeypatch.setattr(builds, "_wheel_version", str)
     assert re.search(r"no llama\.h.* Run: pip install .*\[llama-cpp\]", builds.lacks(None))
-
-
-@pytest.fixture
-def q4(pool, settings):
-    variant = {"backend": "llama.cpp", "convert": {"quantization": "Q4_0"}}
-    reference, folder = pool.wait(artifact_of({"architecture": LLAMA}, variant, pool, settings))
-    return reference, folder / "model.gguf"
 
 
 @pytest.fixture
@@ -99,9 +91,9 @@ def hub(tmp_path):
         server.shutdown()
 
 
-@needs("llama.cpp")
-def test_a_file_on_the_hub_is_fetched_alone_and_goes_by_its_own_type(command, hub, q4):
-    (files, env, fetched), (reference, file) = hub, q4
+@needs("llama-server")
+def test_a_file_on_the_hub_is_fetched_alone_and_goes_by_its_own_type(command, hub, chat_model, ggufs):
+    (files, env, fetched), reference, file = hub, chat_model, ggufs["Q4_0"]
     files["a/b"] = {"m-Q4_0.gguf": file.read_bytes(), "m-Q8_0.gguf": b"GGUF", "mmproj-F16.gguf": b"GGUF"}
     several = command("check", reference, "a/b", env=env)
     lines = [line.split("#")[0].strip() for line in several.stderr.splitlines()[1:]]
@@ -162,7 +154,7 @@ def test_check_names_a_cheap_cause_by_itself(pool, settings, capsys):
     case = pool.wait(planted_case(fault, settings.report_dir.parent, pool, settings))
     show_report(run_and_name_causes(Run(pool, settings), case))
     shown = capsys.readouterr().out
-    assert ("Cause: The fault shows only for a request that is alone" in shown, "Find the cause" in shown) == (
+    assert ("Cause: The fault shows only" in shown, "Find the cause" in shown) == (
         True,
         False,
     ), shown

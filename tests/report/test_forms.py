@@ -193,7 +193,7 @@ def test_a_page_of_500_cells_draws_only_what_is_opened(hostile, page, tmp_path):
 def large(run, folders, tmp_path):
     """The tensors are those of a real run, repeated to the 80 layers of a model of 70 billion parameters."""
     reference, converted = folders(LLAMA, "int8")
-    other = edited_checkpoint(reference, tmp_path / "other", weights=lambda x: x[WRONG].mul_(1.5))
+    other = edited_checkpoint(reference, tmp_path / "other", weights=lambda x: x.update({WRONG: 1.5 * x[WRONG]}))
     variant = {"backend": "ctranslate2", "path": str(converted), "dtypes": ["float32", "int8"]}
     report = run({"model": str(other)}, {"x": variant})
     first = [x for x in report.cells[1].tensors if ".layers.0." in x.name]

@@ -8,7 +8,8 @@ import pytest
 from harness.report.model import load_report
 from tests.helpers import probes, unexamined, write_case
 from tests.servers import running
-from tests.servers.conftest import needs, write_chat_model
+from tests.servers.chat_model import write_chat_model
+from tests.servers.conftest import needs
 
 pytestmark = needs("llama-server")
 
