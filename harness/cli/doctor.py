@@ -48,6 +48,8 @@ async def _library(pool: Pool, engine: Engine) -> Check:
         environment = installation.environment(EngineOptions(), base_environment())
     except HarnessError as error:
         return Check(name, "broken", str(error))
+    if engine.launcher:
+        return Check(name, "ok", f"{environment.versions.get(installation.package)} is installed. It was not started.")
     task = Task(
         job=TryBackend(backend=registry.backend_name(engine)),
         label=name,

@@ -62,7 +62,7 @@ _LINKS = {
     ),
     "settings": (
         "This will not answer as the reference does: its files have other settings.",
-        "Convert it again from the reference, with the newest converter. If the value stays, the converter ignores it.",
+        "Convert it again from the reference, with the newest converter. If the value stays, use another engine.",
     ),
     "conversion": ("This is not the same model: even in float32 its output is not the reference's.", _CONVERT_AGAIN),
     "graph": (
@@ -128,7 +128,7 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
         what, advice = _UNFINISHED[cell.verdict]
         return f"It is not known whether this is the same model: {what}.", advice
     if fault and fault.kind is FaultKind.FILES and fault.verdict is Verdict.DEGENERATE:
-        advice = "Copy it again. If that does not help, the step that wrote it has overflowed: repeat it in float32."
+        advice = "Copy it again. If that does not help, make it again, and look for an overflow in that step."
         return "This is not the same model: it is damaged, with NaN or infinity in its weights.", advice
     if place not in _LINKS:
         steps = place.partition(",")[0]
@@ -140,7 +140,7 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
     if cell.server and (count := len(distinct_faults(cell.findings))) > 1:
         said += f" It has {count} faults."
     if place == "tokenizer":
-        said += " Given the right tokens, its numbers are right." if has_right_numbers else ""
+        said += " Given the right tokens, no fault shows in its numbers." if has_right_numbers else ""
     return said, (fault and fault.advice) or advice
 
 

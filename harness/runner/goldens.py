@@ -129,7 +129,7 @@ class GoldenFile:
             audio=list(map(str, case.audio)),
             source_language=case.source_language,
             target_language=case.target_language,
-            for_servers=case.has_servers and shape.task == "decoder",
+            for_servers=case.has_servers and shape.task == "decoder" and not case.static,
         )
         fingerprint, revision = self._fingerprint(), reference.revision
         provenance = Provenance(

@@ -14,11 +14,10 @@ from harness.engine import Engine
 from harness.runner.options import Settings
 from harness.runner.targets import Target
 from harness.support import cache
+from harness.support.dtypes import AS_SERVED
 from harness.support.errors import HarnessError
 from harness.support.spelling import counted, nearest, size
 from harness.wire.shape import LIGHT_PROCESS, Needs, Shape
-
-AS_SERVED = "served"  # the dtype of a running server's cell, until the server has been asked
 
 
 @dataclass(frozen=True)

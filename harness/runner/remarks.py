@@ -13,8 +13,9 @@ from harness.engine import RUNTIME
 from harness.report.model import CellResult, RankResult
 from harness.report.text import SEE, SEEN
 from harness.runner.options import DEFAULT_TIMEOUT, Settings
-from harness.runner.plan import AS_SERVED, CellKey
+from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
+from harness.support.dtypes import AS_SERVED
 from harness.support.spelling import size
 
 # A rank that stages less than this beyond its share cannot be told from a process's own overhead.

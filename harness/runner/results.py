@@ -21,10 +21,10 @@ from harness.report.model import CellResult, ProbeResult, RankResult, TensorErro
 from harness.runner.environments import Libraries, base_environment
 from harness.runner.options import Settings
 from harness.runner.outputs import Outputs
-from harness.runner.plan import AS_SERVED, CellKey
+from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
 from harness.runner.remarks import again, staging_note
-from harness.support.dtypes import precision_name
+from harness.support.dtypes import AS_SERVED, precision_name
 from harness.support.errors import HarnessError
 from harness.trace.trace import Trace
 from harness.weights.comparison import TensorComparison, Unpaired

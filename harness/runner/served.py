@@ -16,12 +16,13 @@ from harness.report.model import CellResult, Cost, Effect, Evidence, OutputRow, 
 from harness.runner.cells import CaseRun
 from harness.runner.expectations import LoadedCell, expectation_of, in_a_served_precision, with_own_weights
 from harness.runner.files import Examined, examine
-from harness.runner.plan import AS_SERVED, CellKey
+from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
 from harness.runner.results import add_tensors
 from harness.runner.targets import Target
 from harness.server import generated, numbers
 from harness.server.judge import ServerJudge, Unsharded
+from harness.support.dtypes import AS_SERVED
 from harness.support.errors import HarnessError
 from harness.support.spelling import common_start, size
 from harness.trace.answers import Description, ServedPrecision, Transcript

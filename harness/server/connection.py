@@ -30,7 +30,11 @@ class ServerFault(Exception):
         self.verdict, self.reason = verdict, reason
 
 
-class BrokenCharacter(ServerFault):
+class InternalError(ServerFault):
+    """It answers with a status of 500 or more, and is still there."""
+
+
+class BrokenCharacter(InternalError):
     """It cannot send an output that is not valid UTF-8, which random prompts bring about in sound models too."""
 
 
@@ -114,7 +118,7 @@ class Connection:
                 Verdict.SKIP, f"redirects to {where}, which is not followed. Name that URL if you trust it"
             )
         if status >= 500 and status != 501:
-            kind = BrokenCharacter if UNREADABLE in content.decode(errors="replace") else ServerFault
+            kind = BrokenCharacter if UNREADABLE in content.decode(errors="replace") else InternalError
             raise kind(Verdict.CRASH, f"answers {said}")
         if status >= 300:
             raise Refused(status, f"it answers {said}")

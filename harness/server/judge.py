@@ -169,11 +169,11 @@ class ServerJudge:
         if not (wrong := [x.probe for x in findings if x.verdict is Verdict.DRIFT]):
             return findings
         first, others = self._errors(FIRST), [error for probe in wrong for error in self._errors(probe)]
-        advice = "Check it again with --weights, naming the file that it serves."
+        advice = "It may serve other weights: add --weights with its file, to find out."
         if assumed := self._said.precision.assumed:
             advice += f" The limit is a guess, as {assumed}."
         if attention := self._said.advice.get("attention"):
-            advice += f" If they are right, its KV cache may be quantized. {attention}"
+            advice += f" If the weights are right, suspect a quantized KV cache. {attention}"
         cause = ""
         if first and _CLEARLY_LESS * np.median(first) < rms(np.array(others)):
             cause = (

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from harness.server.connection import BrokenCharacter, Refused
+from harness.server.connection import BrokenCharacter, InternalError, Refused
 from harness.server.dialect import Dialect, Prompt, as_chat
 from harness.trace.answers import Answer, ChatAnswer, Positions, Rendered, Step, Transcript
 from harness.trace.golden import Entry, Golden
@@ -169,6 +169,8 @@ class Questions:
         except Refused as refusal:
             if refusal.status == 200:
                 raise
+            taken = None
+        except InternalError:  # a poor way to refuse, but no silent one
             taken = None
         self._heard.long_prompt = length, taken
 

@@ -72,12 +72,12 @@ def judge_truncation(heard: Transcript, golden: Golden) -> Finding:
         is_cut = taken <= said.context if said.context else taken < _NEARLY_ALL * sent
         if not is_cut or (longest and taken >= _NEARLY_ALL * longest):
             return passed("truncation", f"it takes a prompt of {taken:,} tokens")
-        reason = f"{said.title} cuts a long prompt without a word: it took {taken:,} of {sent:,} tokens{takes}"
+        reason = f"{said.title} cuts a long prompt, and gives no error: it took {taken:,} of {sent:,} tokens{takes}"
         return request_fault("truncation", reason, "", said)
     if said.context and longest and said.context >= longest:
         return passed("truncation", f"it takes the model's whole length of {longest:,} tokens")
     if said.cuts:
-        reason = f"{said.title} cuts a prompt at {said.context:,} tokens without a word{takes}"
+        reason = f"{said.title} cuts a prompt at {said.context:,} tokens, and gives no error{takes}"
         return request_fault("truncation", reason, "That is by its settings. No such prompt was sent.", said)
     if said.cuts is False:
         return passed("truncation", "by its settings it refuses a prompt that is too long")

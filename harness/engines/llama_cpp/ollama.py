@@ -104,7 +104,7 @@ class Ollama(Dialect):
             if name == "default"
             else convert,
             "start": "Take the start token out of the Modelfile's TEMPLATE: Ollama adds it where the file says so.",
-            "template": f'Add this line, which serves conversations without tools, {_AGAIN}: TEMPLATE """{template}"""'
+            "template": f'Add this line {_AGAIN}. It does not support tool calls: TEMPLATE """{template}"""'
             if template
             else f"Add a TEMPLATE that writes what the reference's does {_AGAIN}.",
             "sampling": f"Add `PARAMETER repeat_penalty {penalty:g}` {_AGAIN}. Remove any other penalty.",
