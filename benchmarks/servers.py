@@ -20,7 +20,8 @@ from tests.servers import running
 WORK = Path("build/servers").resolve()
 REFERENCE = WORK / "SmolLM2-135M-Instruct"
 PARTS = ("faulty", "llama-server", "Ollama", "SGLang", "vLLM")
-REPEATS = 10  # in each of a server's two precisions: the first alone, and the others three at a time
+# In each of a server's two precisions: the first alone, and the others three at a time.
+REPEATS = int(os.environ.get("REPEATS", 10))
 
 
 def check(url, *flags, name="report"):

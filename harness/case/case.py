@@ -70,6 +70,10 @@ class Case:
         return str(self.folder), str(Path.cwd())
 
     @property
+    def is_from_flags(self) -> bool:
+        return self.command[0] != "run"
+
+    @property
     def has_servers(self) -> bool:
         return any(variant.is_served for variant in self.variants.values())
 
@@ -121,7 +125,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
         file = CaseFile.model_validate(values)
     except ValidationError as error:
         problem = explain_invalid(error)
-        raise HarnessError(f"{source}: {problem}" if fields.get("has_file", True) else in_flags(problem)) from error
+        raise HarnessError(f"{source}: {problem}" if fields["command"][0] == "run" else in_flags(problem)) from error
     reference, local = file.reference, False
     if named := reference.model:
         model = folder / Path(named).expanduser()

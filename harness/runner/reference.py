@@ -184,7 +184,7 @@ class Reference:
         """Without its reference a case has no cell to give a verdict on, so a failure is an error."""
         if failure and failure.kind is FailureKind.USER:
             raise HarnessError(
-                f"{self.case.name}: {failure.reason if self.case.has_file else in_flags(failure.reason)}"
+                f"{self.case.name}: {in_flags(failure.reason) if self.case.is_from_flags else failure.reason}"
             )
         if failure:
             raise HarnessError(f"{self.case.name}: could not {verb} the reference: {failure.reason}")

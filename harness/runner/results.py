@@ -53,7 +53,7 @@ class ResultMaker:
             :_MOST_NOTES
         ]
         # Advice names a setting as this user gives it.
-        said = in_keys if prepared.reference.case.has_file else in_flags
+        said = in_flags if prepared.reference.case.is_from_flags else in_keys
         findings = [replace(x, reason=said(x.reason), advice=said(x.advice)) for x in judgement.findings]
         return CellResult(
             shown_as=self._shown_as(cell),

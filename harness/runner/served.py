@@ -136,7 +136,7 @@ class ServingRun(CaseRun):
         result.outputs, result.effect, result.texts = rows, effect, _texts(rows)
         result.evidence, result.speed = _evidence(judge, expectation, judgement), _speed(heard)
         result.notes += map(
-            in_keys if self.case.has_file else str, _notes(judgement, said, computed, has_file=bool(files))
+            str if self.case.is_from_flags else in_keys, _notes(judgement, said, computed, has_file=bool(files))
         )
         result.notes += [f"Nothing was measured on the text: {_NO_TEXT}."] if self.case.text else []
         return result

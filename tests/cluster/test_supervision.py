@@ -79,7 +79,7 @@ def test_a_kill_is_oom_only_on_evidence(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "used"), [("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")])
 def test_a_cgroups_limits_count(tmp_path, monkeypatch, limit, used):
-    monkeypatch.setattr(linux, "cgroups", lambda _: [tmp_path / "inner", tmp_path])
+    monkeypatch.setattr(host, "cgroups", lambda _: [tmp_path / "inner", tmp_path])
     (tmp_path / limit).write_text("5000000\n")
     (tmp_path / "memory.stat").write_text(f"cache 7\n{used} 1000000\n")
     (tmp_path / "cpu.max").write_text("100000 100000\n")

@@ -93,7 +93,7 @@ def test_check_takes_no_golden_for_a_reference_that_only_has_a_like_name(
 
     assert check("run1/final").exit_status == 0
     for absent in ("run2/final", "final"):
-        with pytest.raises(HarnessError, match="is not a folder here, and the hub does not give it"):
+        with pytest.raises(HarnessError, match="is not a file or folder here, and the hub does not give it"):
             check(absent)
 
 
