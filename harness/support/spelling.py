@@ -52,7 +52,8 @@ def refusal(model: str, error: str) -> str:
     """Why the hub does not give a model, from its client's error."""
     if "GatedRepo" in error:
         return f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN."
-    return f"{model} is not a file or folder here, and the hub does not give it. Check the name, the network and HF_TOKEN. ({error[:200]})"
+    mend = "Check the name, the network and HF_TOKEN."
+    return f"{model} is not a file or folder here, and the hub does not give it. {mend} ({error[:200]})"
 
 
 def extra_command(extra: str) -> str:
