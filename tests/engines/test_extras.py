@@ -1,5 +1,7 @@
 """Without an extra, and beside a user's own backend of the same name."""
 
+import re
+
 import pytest
 
 from tests.conftest import ROOT
@@ -14,7 +16,7 @@ def test_without_its_extra_an_engine_gives_the_pip_command(command, tmp_path, fi
     )
     (tmp_path / file).write_bytes(b"GGUF" if extra == "llama-cpp" else b"x")
     done = command("check", "some/model", file, env={"PYTHONPATH": f"{tmp_path}:{ROOT}", "HARNESS_LLAMA_CPP": ""})
-    assert (done.returncode, f"pip install --editable '{ROOT}[{extra}]'" in done.stderr) == (2, True), done.stderr
+    assert (done.returncode, bool(re.search(rf"Run: pip install .*\[{extra}\]", done.stderr))) == (2, True), done.stderr
 
 
 def test_a_backend_that_a_user_registered_keeps_its_name(command, folders, tmp_path):
