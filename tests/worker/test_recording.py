@@ -43,5 +43,5 @@ def test_a_miniature_comes_from_a_hub_models_config_alone(run, tmp_path):
     assert (cell.verdict, cell.miniature, cell.title) == (
         "pass",
         True,
-        "flan-t5-small (miniature) · ct2 · int8 · 1 rank",
+        "flan-t5-small (miniature) · ct2 (int8)",
     )
