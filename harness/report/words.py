@@ -61,7 +61,7 @@ _LINKS = {
         "Convert it again from the reference, with the newest converter and no override of its tokenizer.",
     ),
     "settings": (
-        "This will not answer as the reference does: its files have other settings.",
+        "This will not answer as the reference does: its settings or its vocabulary differ.",
         "Convert it again from the reference, with the newest converter. If the value stays, use another engine.",
     ),
     "conversion": ("This is not the same model: even in float32 its output is not the reference's.", _CONVERT_AGAIN),

@@ -148,7 +148,7 @@ def test_a_junk_vocabulary_comes_before_the_crash_that_it_causes(run, copy_of):
     edit_vocabulary(folder := copy_of(WHISPER), lambda x: x.__setitem__(slice(None), [f"j{n}" for n in range(len(x))]))
     (cell,) = run(WHISPER, {"x": CT2 | {"path": str(folder)}}).cells
     text = failure_text(cell)
-    assert text.splitlines()[1].startswith("  The vocabulary differs from the tokenizer's")
+    assert text.splitlines()[2].startswith("  The vocabulary differs from the tokenizer's")
     assert ("Also: " in text, "Traceback" in text, 'File "' in text) == (True, False, False)
 
 

@@ -1,5 +1,7 @@
 """A real Ollama: as it comes, and once its advice is taken."""
 
+import pytest
+
 from tests.helpers import probes
 from tests.servers import running
 from tests.servers.conftest import needs
@@ -9,6 +11,7 @@ pytestmark = needs("llama-server", "ollama")
 ONE_THREAD = "\nPARAMETER num_thread 1"  # two spin against each other beside another test
 
 
+@pytest.mark.slow
 def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(check, chat_model, ggufs, tmp_path):
     with running.ollama(tmp_path / "home", {"chat": f"FROM {chat_model}{ONE_THREAD}"}) as url:
         comes = check(url)
