@@ -142,7 +142,7 @@ def test_explain_names_the_way_round_for_a_gpt2_and_its_reproducer_exits_1_only_
     model, folder = folders(GPT2)[0], shutil.copytree(folders(GPT2)[1], tmp_path / "converted")
     (tmp_path / "prompts.txt").write_text("▁5 ▁6 ▁7\n▁8 ▁9\n")
     done = command("explain", model, folder, "--ranks", 2, "--prompts", "prompts.txt")
-    assert (done.returncode, "(rehearsed on the CPU): tp-drift" in done.stdout) == (1, True)
+    assert (done.returncode, "standing in for GPUs · sharding: tp-drift" in done.stdout) == (1, True)
     assert "The engine takes 192 rows for queries" in done.stdout
     assert 'Way round: set "multi_query_attention": false' in done.stdout
     assert "on 2 ranks. Every probe passes." in done.stdout
