@@ -49,7 +49,7 @@ def test_they_are_held_to_the_references(run, folders, pool, settings, tmp_path,
     cells = run({"model": str(model)}, variants, inputs=INPUTS).cells
     assert [(x.verdict, probes(x)["tokenizer"]) for x in cells] == [("pass", "pass"), *[("mismatch", "mismatch")] * 2]
     assert ["tokenizer_config.json" in cell.reason for cell in cells] == [False, False, True]
-    assert "The model is right, and text would reach it as other tokens" in failure_text(cells[1])
+    assert "as other tokens. Given the right tokens, no fault shows" in failure_text(cells[1])
 
 
 def test_a_checkpoint_of_the_users_is_compared_in_the_same_way(run, folders, tmp_path):
