@@ -20,8 +20,9 @@ test-all: $(VENV)/assets/done
 	$(PYTEST) -m slow $(TESTS)
 
 # SGLang's and vLLM's ranks listen on every interface, so this runs in a network that has only loopback.
+test-servers: export HARNESS_LLAMA_CPP = $(abspath $(VENV))/servers/llama.cpp
 test-servers: $(VENV)/assets/done
-	$(BIN)/python -m tests.servers.install ollama sglang vllm
+	$(BIN)/python -m tests.servers.install llama.cpp ollama sglang vllm
 	unshare --map-root-user --net sh -c 'ip link set lo up && HARNESS_TEST_SERVERS=1 $(BIN)/pytest tests/servers $(OPTIONS)'
 
 cases: install

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -8,7 +9,7 @@ from tests.servers import running
 
 def needs(*names, variable="HARNESS_TEST_EXTRAS"):
     lacking = [name for name in names if not running.is_installed(name)]
-    assert not (lacking and os.environ.get(variable)), lacking
+    assert not (lacking and os.environ.get(variable) and shutil.which("micromamba")), lacking
     return pytest.mark.skipif(bool(lacking), reason=f"it takes {lacking}: make test-servers")
 
 

@@ -1,4 +1,4 @@
-"""Installs the servers that the tests run: python -m tests.servers.install ollama sglang vllm
+"""Installs the servers that the tests run: python -m tests.servers.install llama.cpp ollama sglang vllm
 
 SGLang and vLLM come from their own wheels, without their GPU dependencies. docs/servers.md says what stands in.
 """
@@ -6,6 +6,7 @@ SGLang and vLLM come from their own wheels, without their GPU dependencies. docs
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -23,9 +24,19 @@ def __getattr__(name):
 """
 
 
-def ollama(folder):
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    run("micromamba", "create", "--quiet", "--yes", "--prefix", folder, *channel, "ollama=0.24.0=cpu*")
+def from_conda_forge(package, folder):
+    run(
+        "micromamba",
+        "create",
+        "--quiet",
+        "--yes",
+        "--prefix",
+        folder,
+        "--override-channels",
+        "-c",
+        "conda-forge",
+        package,
+    )
 
 
 def sglang(folder):
@@ -67,8 +78,15 @@ def run(*line):
     subprocess.run(line, check=True)
 
 
+INSTALLERS = {
+    "llama.cpp": partial(from_conda_forge, "llama.cpp=8646=cpu*"),
+    "ollama": partial(from_conda_forge, "ollama=0.24.0=cpu*"),
+    "sglang": sglang,
+    "vllm": vllm,
+}
+
 if __name__ == "__main__":
     for name in (name for name in sys.argv[1:] if not (SERVERS / name / "done").exists()):
         shutil.rmtree(SERVERS / name, ignore_errors=True)
-        {"ollama": ollama, "sglang": sglang, "vllm": vllm}[name](SERVERS / name)
+        INSTALLERS[name](SERVERS / name)
         (SERVERS / name / "done").touch()
