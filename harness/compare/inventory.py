@@ -8,6 +8,7 @@ from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict
 from harness.support.spelling import counted, some_of
 
 SETTINGS = "settings"
+WHOLE_MODEL = "the reference's config"  # the item that any judged output checks
 BY_OUTPUT = ("batched", "head")  # the probes that see whatever acts on every token
 
 

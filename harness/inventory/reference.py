@@ -2,7 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, noted
+from harness.compare.inventory import (
+    BY_OUTPUT,
+    SETTINGS,
+    WHOLE_MODEL,
+    Item,
+    Standing,
+    checked,
+    harmless,
+    not_examined,
+    noted,
+)
 from harness.inventory.side_files import DECODING_DEFAULT, INCIDENTAL
 from harness.trace.declared import OTHER_MODALITIES, Declared
 from harness.trace.golden import Facts
@@ -14,7 +24,7 @@ _SAME_AT_EVERY_LENGTH = {"llama3", "yarn", "linear"}  # kinds of RoPE
 
 def reference_items(facts: Facts, reference: Declared, artifact: Sequence[Item], *, same_code: bool) -> Iterator[Item]:
     """`same_code`: the variant runs on the library that the reference does."""
-    yield checked("the reference's config", *BY_OUTPUT)
+    yield checked(WHOLE_MODEL, *BY_OUTPUT)
     if same_code:
         yield from (noted(limit, f"No probe reaches {limit}") for limit in facts.unreached)
     else:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from harness.compare.faults import distinct_faults
+from harness.compare.inventory import WHOLE_MODEL
 from harness.compare.verdict import FaultKind, Link, SkipCause, Verdict
 from harness.report.model import CellResult, ProbeResult
 from harness.report.words import fault_place, leading_fault, probe_words, verdict_on_failure, verdict_on_pass
@@ -32,6 +33,7 @@ def left_out_text(cell: CellResult) -> str:
 def unexamined_lines(cell: CellResult) -> list[str]:
     """A line for each reason. All that a fault kept from running is one item, or it would bury the fault."""
     waited = [x.reason for x in cell.probes if cell.failed and x.skip_cause is SkipCause.EARLIER_STEP]
+    waited += [x.reason for x in cell.not_examined if cell.failed and x.item == WHOLE_MODEL]
     has_numbers = any(x.used is not None and x.link is not Link.SERVING for x in cell.probes)
     by_reason = {waited[0]: ["the numbers that it computes"]} if waited and not has_numbers else {}
     for each in cell.not_examined if cell.ran else ():
