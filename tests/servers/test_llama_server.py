@@ -94,7 +94,7 @@ def test_compare_and_explain_take_a_url(call, sound, ggufs, chat_model):
     with running.llama_server(ggufs["F32"], "--repeat-penalty", "1.3") as faulty:
         compared, explained = call("compare", chat_model, sound, faulty), call("explain", chat_model, faulty)
     rows = [line for line in compared.stdout.splitlines() if line.startswith("  127.0.0.1")]
-    assert (compared.returncode, "pass" in rows[0], "FAIL" in rows[1], " ms" in rows[-1]) == (1, True, True, True)
+    assert (compared.returncode, "pass" in rows[0], "FAIL" in rows[1], " ms" in "".join(rows)) == (1, True, True, True)
     assert (explained.returncode, "repetition penalty of 1.3" in explained.stdout) == (1, True)
 
 

@@ -99,7 +99,9 @@ class LlamaServer(Dialect):
         is_tied = not golden.declared or all(golden.declared.values("tie_word_embeddings"))
         embeddings = min(meta["n_vocab"] * meta["n_embd"] * (1 if is_tied else 2), 0.9 * meta["n_params"])
         of_layers = (8 * meta["size"] - _Q8_BITS * embeddings) / (meta["n_params"] - embeddings)
-        bits = min(max(of_layers, bits / 2) - _SCALE_BITS, 8)
+        # That is a lower bound, which the file's name can raise as far as its size allows.
+        stated = min(int(digit[1]), bits - _SCALE_BITS) if (digit := re.search(r"Q(\d)", name)) else 0
+        bits = min(max(max(of_layers, bits / 2) - _SCALE_BITS, stated), 8)
         return ServedPrecision(
             dtype="float16", bits=bits, name=name, assumed="llama-server tells only the size of its weights"
         )
