@@ -89,7 +89,7 @@ async def in_a_served_precision(prepared: Prepared, precision: ServedPrecision) 
     if precision.bits and precision.bits < _FEWEST_BITS:
         return NoExpectation(golden, "weights of so few bits say nothing without their file; give it with --weights")
     if precision.bits:
-        factors |= {BLOCKS_8: 1.0} | ({BLOCKS_4: 2 ** (4 - precision.bits)} if precision.bits < 7.5 else {})
+        factors |= {BLOCKS_8: 1.0} | ({BLOCKS_4: 2 ** (4 - precision.bits)} if precision.is_coarse else {})
     for name, factor in factors.items():
         if not (effect := await _effect(prepared, golden, name)):
             return NoExpectation(golden, "the golden has no noise for its precision, and the reference is not here")

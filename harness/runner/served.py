@@ -16,6 +16,7 @@ from harness.report.model import CellResult, Cost, Effect, Evidence, OutputRow, 
 from harness.runner.cells import CaseRun
 from harness.runner.expectations import LoadedCell, expectation_of, in_a_served_precision, with_own_weights
 from harness.runner.files import Examined, examine
+from harness.runner.outputs import Outputs
 from harness.runner.plan import CellKey
 from harness.runner.prepare import Prepared
 from harness.runner.results import add_tensors
@@ -28,10 +29,10 @@ from harness.support.spelling import common_start, size
 from harness.trace.answers import Description, ServedPrecision, Transcript
 from harness.trace.declared import Declared
 from harness.trace.golden import Golden
+from harness.trace.wording import UNREADABLE
 from harness.wire.jobs import Asked, AskServer
 
 _NO_TEXT = "a server lists too few log-probabilities for a text's own tokens"
-_FEWEST_SHARP_BITS = 7.5
 _SAME_SIZE = 1e-3
 _MOST_TEXTS = 8
 
@@ -114,14 +115,15 @@ class ServingRun(CaseRun):
             one_rank = Unsharded(self.transcripts[key], not whole.is_broken)
         rows = _outputs(heard, golden, self.case.expected)
         effect = Effect(what="outputs", changed=sum(row.changed for row in rows), of=len(rows)) if rows else None
-        measures = {"changed_outputs": effect.changed / effect.of} if effect else {}
         judge = ServerJudge(heard, expectation, golden)
         judgement = judge.judge(
             files=findings,
             items=items,
             ranks=[rank.loaded for rank in asked.ranks],
             one_rank=one_rank,
-            demands=Demands(variant.limits.on_quality, measures, _NO_TEXT if self.case.text else None),
+            demands=Demands(
+                variant.limits.on_quality, Outputs(rows, effect).measures, _NO_TEXT if self.case.text else None
+            ),
         )
 
         result = self.results.of(cell, judgement)
@@ -191,7 +193,7 @@ def _other_file(said: Description, artifact: Artifact) -> list[Finding]:
 
 def _items_without_a_file(golden: Golden, precision: ServedPrecision) -> list[Item]:
     items = list(reference_items(golden.facts, golden.declared or Declared(), [], same_code=False))
-    if precision.bits and precision.bits < _FEWEST_SHARP_BITS:
+    if precision.is_coarse:
         why = f"at about {precision.bits:.0f} bits, rounding could hide a fine-tune; give the file with --weights"
         items.append(not_examined("its weights", why))
     return items
@@ -218,7 +220,7 @@ def _outputs(heard: Transcript, golden: Golden, expected: list[str | None]) -> l
         OutputRow(
             input=x.text,
             reference_output=text.strip(),
-            output=answer.text.rstrip("\ufffd").strip(),
+            output=answer.text.rstrip(UNREADABLE).strip(),
             expected=wanted.get(x.name),
         )
         for x in golden.group("text")

@@ -48,6 +48,11 @@ class ServedPrecision:
     name: str = ""  # of the stored type, if the server gives one
     assumed: str = ""  # why it is a guess
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether its weights have fewer than 8 bits, to the nearest one."""
+        return bool(self.bits and self.bits < 7.5)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Description:

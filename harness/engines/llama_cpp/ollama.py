@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.llama_server import SAMPLING
 from harness.server.connection import Connection, Refused, ServerFault
 from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string
@@ -15,7 +16,6 @@ from harness.trace.golden import Golden
 from harness.trace.wording import Messages, Wording
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # its repeat penalty has differed between releases
-_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _AGAIN = "to its Modelfile, and run `ollama create` again"
 
 
@@ -42,7 +42,7 @@ class Ollama(Dialect):
             version=self._version,
             precision=self._precision() if self._shown.get("tensors") else described.precision,
             context=as_count(loaded[0].get("context_length")) if loaded else None,
-            stored=sorted({_FLOATS.get(x["type"], str(x["type"])) for x in self._shown.get("tensors") or ()}),
+            stored=sorted({FLOAT_TYPES.get(x["type"], str(x["type"])) for x in self._shown.get("tensors") or ()}),
             cuts=True,
             sampling=_DEFAULTS | {ours: float(given[x]) for x, ours in SAMPLING.items() if x in given},
             advice=self._advice(golden),
