@@ -12,7 +12,7 @@ from harness.compare.verdict import Finding
 from harness.report.model import Evidence, Position, Texts
 from harness.trace.golden import Golden
 from harness.trace.noise import position_errors
-from harness.trace.sketch import FORCED
+from harness.trace.sketch import FORCED, Floats
 from harness.trace.trace import ProbeRun, Trace
 
 _MOST_POINTS = 400
@@ -45,10 +45,16 @@ def evidence_of(expectation: Expectation, trace: Trace, findings: Sequence[Findi
         worst.append(Position(place=place(entry, step), tokens=tokens, top=top))
     return Evidence(
         probe=probe,
-        errors=[float(f"{part.max():.3g}") for part in np.array_split(errors, min(len(errors), _MOST_POINTS))],
+        errors=points_to_plot(errors),
         limit=limit.multiples.position * limit.level(list(sketches), forced_only=forced_only).position,
         worst=worst,
     )
+
+
+def points_to_plot(errors: Sequence[float] | Floats) -> list[float]:
+    """The worst of each stretch of positions, so that no fault falls between two points."""
+    stretches = np.array_split(np.asarray(errors), min(len(errors), _MOST_POINTS))
+    return [float(f"{stretch.max():.3g}") for stretch in stretches]
 
 
 def texts_of(golden: Golden, trace: Trace) -> list[Texts]:

@@ -12,6 +12,7 @@ from harness.compare.judge import Demands, Judgement
 from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict
 from harness.inventory.reference import reference_items
 from harness.protocol import Loaded
+from harness.report.evidence import points_to_plot
 from harness.report.model import CellResult, Cost, Effect, Evidence, OutputRow, RankResult, Texts
 from harness.runner.cells import CaseRun
 from harness.runner.expectations import LoadedCell, expectation_of, in_a_served_precision, with_own_weights
@@ -112,7 +113,7 @@ class ServingRun(CaseRun):
         key, one_rank = replace(cell, ranks=1), None
         self.transcripts[cell] = heard
         if cell.ranks > 1 and key in self._tasks and (whole := await self._tasks[key]) and key in self.transcripts:
-            one_rank = Unsharded(self.transcripts[key], not whole.is_broken)
+            one_rank = Unsharded(self.transcripts[key], whole.findings)
         rows = _outputs(heard, golden, self.case.expected)
         effect = Effect(what="outputs", changed=sum(row.changed for row in rows), of=len(rows)) if rows else None
         judge = ServerJudge(heard, expectation, golden)
@@ -245,9 +246,9 @@ def _evidence(judge: ServerJudge, expectation: Expectation | NoExpectation, judg
     if not measured or isinstance(expectation, NoExpectation):
         return None
     probe = max(measured, key=lambda finding: finding.used or 0).probe
-    errors = [float(f"{x.error:.3g}") for x in numbers.against_golden(judge.positions[probe], expectation.golden)]
+    errors = [x.error for x in numbers.against_golden(judge.positions[probe], expectation.golden)]
     limit = numbers.position_limit(expectation.limit, list(judge.positions[probe]))
-    return Evidence(probe=probe, errors=errors[:400], limit=limit, worst=[])
+    return Evidence(probe=probe, errors=points_to_plot(errors), limit=limit, worst=[])
 
 
 def _speed(heard: Transcript) -> Cost | None:

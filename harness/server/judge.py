@@ -45,7 +45,12 @@ class Unsharded:
     """The same variant and dtype on one rank."""
 
     heard: Transcript
-    is_sound: bool
+    findings: Sequence[Finding]
+
+    @property
+    def is_sound(self) -> bool:
+        """A fault that the case declares is still a fault. A limit on quality is the same on any ranks."""
+        return not any(x.verdict.is_fault and x.kind is not FaultKind.QUALITY for x in self.findings)
 
 
 class ServerJudge:

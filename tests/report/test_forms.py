@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 
 import harness
 from harness.report.changes import what_changed
+from harness.report.evidence import points_to_plot
 from harness.report.files import write_all
 from harness.report.merge import merge
 from harness.report.model import load_report
@@ -212,3 +213,8 @@ def test_the_chain_and_the_map_of_weights_at_a_real_models_size(large, page, tmp
     (wrong,) = tab.locator("#cell-1 .map .wrong").all()
     assert wrong.is_visible() and wrong.get_attribute("title").startswith(WRONG)
     assert (tab.evaluate("document.body.scrollWidth <= innerWidth"), problems) == (True, [])
+
+
+def test_a_plot_keeps_a_late_fault():
+    points = points_to_plot([1e-6] * 1999 + [0.5])
+    assert (len(points), points[-1]) == (400, 0.5)

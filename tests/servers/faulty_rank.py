@@ -8,6 +8,8 @@ import torch
 
 def plant(config):
     def hook(_, inputs, output):
+        if config["fault"] == "scale on every rank":
+            return 1.02 * output
         if torch.distributed.get_rank() != 1:
             return None
         if config["fault"] == "scale":

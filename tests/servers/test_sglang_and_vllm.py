@@ -47,6 +47,12 @@ def test_a_fault_in_one_rank_is_tp_drift(run):
     assert (verdicts(report), report.cells[1].link) == ({"x-float32-1": "pass", "x-float32-2": "tp-drift"}, "sharding")
 
 
+def test_a_declared_fault_of_every_rank_is_not_blamed_on_sharding(run):
+    variant = planted("scale on every rank") | {"xfail": {"verdict": "drift", "reason": "planted"}}
+    report = run(MODEL, {"x": variant}, ranks=2)
+    assert verdicts(report) == {"x-float32-1": "xfail", "x-float32-2": "xfail"}, report.cells[1].reason
+
+
 @pytest.mark.parametrize(
     ("variant", "verdict", "cause"),
     [
