@@ -15,6 +15,7 @@ from harness.case import prompts
 from harness.case.reading import read_text, read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
 from harness.case.terms import in_flags
+from harness.engine import Engine
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
 from harness.support.tables import explain_invalid
@@ -176,6 +177,15 @@ def is_on_hub(name: str, folder: Path) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not (folder / name.partition("/")[0]).exists()
 
 
+def serving_a_file_of(engine: Engine, variant: Variant) -> Variant:
+    """A server's variant takes the engine of its `path`, which only then can check its `load`."""
+    try:
+        engine.check_options(variant)
+    except ValueError as error:
+        raise HarnessError(f"The variant that serves {variant.path}: {error}.") from error
+    return variant.model_copy(update={"backend": engine.name})
+
+
 def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
     update: dict[str, Any] = {"limits": limits.model_copy(update=variant.limits.model_dump(exclude_none=True))}
     if variant.path and not is_on_hub(variant.path, folder):
@@ -185,7 +195,7 @@ def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
         if variant.url and path.exists():
             if not (owner := registry.owner_of(path)):
                 raise HarnessError(f"{path} is no model's file or folder. Name the weights that the server was given.")
-            update["backend"] = owner.name
+            variant = serving_a_file_of(owner, variant)
     if variant.build:
         update["build"] = str((folder / Path(variant.build).expanduser()).resolve())
     if variant.python:

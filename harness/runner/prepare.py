@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from harness import registry
-from harness.case.case import Case, is_on_hub
+from harness.case.case import Case, is_on_hub, serving_a_file_of
 from harness.cluster.pool import Pool
 from harness.runner.environments import base_environment, with_torch
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
@@ -94,8 +94,8 @@ def _with_hub_files(case: Case, names: set[str]) -> Case:
     for name, variant in ((x, variants[x]) for x in sorted(names)):
         if variant.path and is_on_hub(variant.path, case.folder):
             model = find_on_hub(variant.path, lambda file: f'path = "{file}"')
-            backend = model.engine.name if variant.url else variant.backend
-            variants[name] = variant.model_copy(update={"path": str(model.fetch(variant)), "backend": backend})
+            variant = serving_a_file_of(model.engine, variant) if variant.url else variant
+            variants[name] = variant.model_copy(update={"path": str(model.fetch(variant))})
     return replace(case, variants=variants)
 
 

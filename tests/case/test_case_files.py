@@ -147,3 +147,10 @@ def test_a_name_is_looked_up_in_cases_and_then_among_the_shipped(tmp_path, monke
     (tmp_path / "cases/tiny-llama.toml").write_text(CLEAN)
     assert not find_case("tiny-llama").packaged
     assert [case.name for case in find_cases(["cases/"])] == ["tiny-llama"]
+
+
+def test_load_beside_a_url_is_checked_by_the_engine_of_its_file(tmp_path, ggufs):
+    served = CLEAN.partition("backend")[0] + f"url = 'http://127.0.0.1:1'\npath = '{ggufs['Q4_0']}'\n"
+    assert load(tmp_path, served + "load = {flash_attention = false}").variants["ct2"].backend == "llama.cpp"
+    with pytest.raises(HarnessError, match=r"flash_atention.*Did you mean 'flash_attention'"):
+        load(tmp_path, served + "load = {flash_atention = false}")
