@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from harness.runner.options import Options, flag_of
+from harness.case.terms import flag_of
+from harness.runner.options import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
+from harness.case.terms import LIMIT_OPTIONS
 from harness.cli.arguments import Against, Cases, Verbose, Wheels, takes
 from harness.report.superseding import DEFAULT_REPORT_DIR
-from harness.runner.options import LIMIT_OPTIONS, CheckOptions, Settings
+from harness.runner.options import CheckOptions, Settings
 
 app = Typer(
     help="Is this converted or sharded model still the same model?",

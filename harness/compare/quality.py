@@ -10,7 +10,7 @@ from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skip
 from harness.support.intervals import bootstrap
 from harness.trace.golden import Golden
 from harness.trace.passages import CHANGED, KL, REFERENCE_SURPRISE, SURPRISE
-from harness.trace.sketch import FORCED, REST, TOP_COLUMNS, Floats, Sketch
+from harness.trace.sketch import FORCED, REST, TOP_COLUMNS, Floats, Sketch, kl_divergence
 
 _LOGITS = "whole logits"
 # Each key of a case's `limits`: how its measure is told, and what that takes.
@@ -70,8 +70,7 @@ def quality_on_prompts(actual: Mapping[str, Sketch], golden: Golden) -> Quality 
 def divergences(expected: Floats, actual: Floats) -> Floats:
     """The KL between two sketches' values, at each position."""
     first, second = (values[:, TOP_COLUMNS.start : REST + 1].astype(np.float64) for values in (expected, actual))
-    # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
-    return np.asarray(np.maximum((np.exp(first) * (first - second - 1) + np.exp(second)).sum(axis=1), 0))
+    return np.maximum(kl_divergence(first, second), 0)
 
 
 def within_limits(limits: Mapping[str, float], measures: Mapping[str, float], why_no_logits: str = "") -> Finding:

@@ -7,6 +7,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
+from harness.case.terms import LIMIT_OPTIONS, flag_of
 from harness.report.superseding import DEFAULT_REPORT_DIR
 from harness.server.connection import is_url, root_of
 from harness.support.dtypes import parse_dtype
@@ -15,14 +16,6 @@ from harness.support.spelling import nearest
 
 DEVICES = ("auto", "cpu", "cuda")
 DEFAULT_TIMEOUT = 600.0
-LIMIT_OPTIONS = {
-    "max_kl": "mean_kl",
-    "max_kl_p99": "kl_p99",
-    "max_changed_tokens": "changed_tokens",
-    "max_perplexity_ratio": "perplexity_ratio",
-    "max_changed_outputs": "changed_outputs",
-    "min_cosine": "min_cosine",
-}
 
 
 @dataclass(frozen=True)
@@ -186,10 +179,6 @@ def _bytes_in(given: str | int) -> int:
         if (count := int(TypeAdapter(ByteSize).validate_python(given))) >= 1_000_000:
             return count
     raise HarnessError(f"--max-memory is {given!r}. Give a size with its unit, such as 8GiB.")
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def refuse_unknown(given: Mapping[str, Any], *kinds: type[Options]) -> None:

@@ -17,7 +17,7 @@ from harness.support.spelling import quoted
 from harness.trace.answers import Answer, Positions, Step, Token
 from harness.trace.golden import Entry, Golden
 from harness.trace.noise import rms
-from harness.trace.sketch import FORCED, REST, TOP_COLUMNS
+from harness.trace.sketch import FORCED, REST, TOP_COLUMNS, kl_divergence
 from harness.trace.wording import UNREADABLE, Wording
 
 _FEW_LISTED = 10  # the mean error of fewer is as uneven as a single token's
@@ -115,7 +115,7 @@ def quality_of_positions(positions: Positions, golden: Golden) -> Quality | None
             first, second = (np.maximum(np.r_[x, 1 - x.sum()], 1e-9) for x in (first, second))
             key = wanted if isinstance(step.token, int) else (golden.wording or Wording()).piece(wanted)
             best = max(step.top, key=step.top.__getitem__)
-            kl = float((first * np.log(first / second) - first + second).sum())
+            kl = float(kl_divergence(np.log(first), np.log(second)))
             rows.append([kl, best != key, -step.top.get(key, listing.actual_floor), -entry.sketch.values[at, FORCED]])
         sequences.append(np.array(rows))
     is_finite = sequences and all(np.isfinite(each).all() for each in sequences)

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.trace import store
 from harness.trace.golden import Input
-from harness.trace.sketch import Floats, Ids, log_sum_exp
+from harness.trace.sketch import Floats, Ids, kl_divergence, log_sum_exp
 
 LENGTH = 512  # of a passage, whose second half is scored: llama-perplexity's way
 _TOP = _DRAWN = 128
@@ -66,13 +66,12 @@ def _position(ids: Ids, expected: Floats, logits: Floats) -> list[float]:
     tail[ids[best]] = 0
     first = np.r_[expected[best], expected[-1]].astype(np.float64)
     second = np.r_[row[ids[best]], np.log(tail.sum() + 1e-300)]
-    # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
-    lumped = (np.exp(first) * (first - second - 1) + np.exp(second)).sum()
     ratios = (row[ids[best.stop :]] - second[-1]) - (expected[best.stop : -1] - first[-1])
     # The ratios average 1 over the whole tail, so what the draws miss of that takes their luck out.
     within = np.clip(np.expm1(ratios).mean(), -_MOST_CORRECTION, _MOST_CORRECTION) - ratios.mean()
+    kl = float(kl_divergence(first, second) + np.exp(first[-1]) * within)
     is_changed = row[ids[1]] < row.max()
-    return [max(lumped + np.exp(first[-1]) * within, 0), is_changed, -row[ids[0]], -expected[0]]
+    return [max(kl, 0), is_changed, -row[ids[0]], -expected[0]]
 
 
 def save_passages(passages: Sequence[Passage], path: Path) -> None:

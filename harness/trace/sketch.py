@@ -110,3 +110,9 @@ def _slices(width: int) -> tuple[Floats, Ids, Ids, Floats]:
     edges = np.array(slice_edges(width))
     signs = stream.signs("sketch", width)
     return signs, edges[:-1], np.diff(edges), np.add.reduceat(signs, edges[:-1])
+
+
+def kl_divergence(expected: Floats, actual: Floats) -> Floats:
+    """Takes log-probabilities along the last axis, where one of them may stand for many tokens."""
+    # Each term is non-negative in this form, so float32's rounding cannot cancel or outweigh the sum.
+    return np.asarray((np.exp(expected) * (expected - actual - 1) + np.exp(actual)).sum(axis=-1))
