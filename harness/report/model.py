@@ -234,7 +234,8 @@ class CellResult(Record):
     @property
     def title(self) -> str:
         ranks = f"{self.ranks} ranks" + (", with the CPU standing in for GPUs" if self.rehearsed else "")
-        parts = (self.subject, f"{self.name} ({self.precision})", ranks if self.ranks > 1 else "", self.libraries)
+        name = self.name if self.name == self.precision else f"{self.name} ({self.precision})"
+        parts = (self.subject, name, ranks if self.ranks > 1 else "", self.libraries)
         return " · ".join(filter(None, parts))
 
     @property

@@ -22,6 +22,7 @@ from harness.report.text import (
     known_fault_notes,
     known_fault_text,
     left_out_text,
+    other_failures_text,
     pass_text,
     probe_line,
     unexamined_lines,
@@ -38,8 +39,10 @@ Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
 _FLOAT32_LEGEND = "float32: the same file, run with exact arithmetic. That is the sharper test."
-_ERROR_LEGEND = "error: as a share of what this precision's rounding explains. Past 100% it is a multiple, and fails."
-_DISTANCE_LEGEND = "KL, changed: the distance from the reference, and the share of best tokens that differ."
+_ERROR_LEGEND = (
+    "error: how far its log-probabilities are off. Rounding explains up to 100%; 3× is three times that."
+)
+_DISTANCE_LEGEND = "KL: its divergence from the reference. changed: how often its likeliest token is another."
 _REHEARSED_LEGEND = "rehearsed: the engine's code for several GPUs ran on the CPU."
 
 
@@ -192,7 +195,7 @@ def _show_verdicts(cells: Sequence[CellResult], *, passes_too: bool) -> None:
     for cell, others in first_failures(cells):
         show_block(failure_text(cell, with_verdict=False), "red")
         if others:
-            say(f"  {counted(others, 'more row')} of the table failed too, most likely from the same fault.")
+            say(f"  {other_failures_text(cell, others)}")
     known = [cell for cell in cells if cell.verdict is Verdict.XFAIL]
     for _, alike in itertools.groupby(known, key=lambda cell: (cell.subject, cell.variant, cell.reason)):
         show_block(known_fault_text(next(alike)), "magenta")

@@ -53,15 +53,24 @@ def is_sound(cells: Sequence[CellResult]) -> bool:
     return not any(cell.failed or cell.verdict is Verdict.XFAIL for cell in cells)
 
 
-def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, int]]:
-    """For each broken link, the cell nearest to it, and how many more fail behind it."""
+def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, list[CellResult]]]:
+    """For each broken link, the cell nearest to it, and the others that fail behind it."""
     groups: dict[tuple[str, ...], list[CellResult]] = {}
     for cell in (cell for cell in cells if cell.failed):
         groups.setdefault((cell.subject, cell.link, "" if cell.link == "reference" else cell.variant), []).append(cell)
-    return [
-        (min(group, key=lambda cell: (cell.ranks, cell.dtype != "float32", not cell.is_reference)), len(group) - 1)
-        for group in groups.values()
-    ]
+    return [(first, others) for first, *others in (sorted(group, key=_distance) for group in groups.values())]
+
+
+def _distance(cell: CellResult) -> tuple[bool, int, bool, bool]:
+    """A fault is clearest in float32, but a limit on quality is about the file as it is run."""
+    is_exact = cell.dtype == "float32"
+    is_over_limit = cell.verdict is Verdict.OVER_LIMIT
+    return is_over_limit, cell.ranks, is_exact if is_over_limit else not is_exact, not cell.is_reference
+
+
+def other_failures_text(first: CellResult, others: Sequence[CellResult]) -> str:
+    names = [x.precision_and_ranks + ("" if x.variant == first.variant else f" in {x.name}") for x in others]
+    return f"It fails when run as {some_of(list(dict.fromkeys(names)), most=4)} too, most likely for the same reason."
 
 
 def text_lines(cell: CellResult) -> list[str]:

@@ -95,3 +95,9 @@ def test_under_pytest_a_limit_on_kl_passes_q8_0_and_stops_q2_k(command, text, tm
     done = command("cases", module="pytest")
     assert done.returncode == 1 and "1 failed, 1 passed" in done.stdout
     assert "FAILED cases/gate.toml::gate[Q2_K" in done.stdout and "over-limit" in done.stdout
+
+
+def test_a_limit_is_told_of_the_file_as_it_is_run(call, chat_model, ggufs):
+    done = call("check", chat_model, ggufs["Q4_0"], "--max-kl", 1e-6, "--long-cap", 128)
+    assert done.returncode == 1 and done.stdout.split("\n")[1].endswith("(Q4_0)"), done.stdout
+    assert "It fails when run as Q4_0 in float32 too" in done.stdout

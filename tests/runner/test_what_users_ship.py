@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -122,6 +123,11 @@ def test_whisper_folders_that_faster_whisper_cannot_use_fail_by_name(run, folder
     assert sound.verdict == "pass"
     for cell in wrong:
         assert any(cell.variant in probe.reason for probe in cell.probes if probe.verdict == "mismatch")
+
+    # The advice needs no file of the reference's: transformers 5 saves none of that name.
+    advised = re.search(r"Write that file into the folder, with (\{.*\}) in it", wrong[0].reason)
+    (tmp_path / "128 mels/preprocessor_config.json").write_text(advised[1])
+    assert run(model, {"x": CT2 | {"path": str(tmp_path / "128 mels")}}).cells[0].verdict == "pass"
 
 
 def test_whisper_tiny_through_faster_whisper_on_a_folder_of_audio(run, folders, tmp_path):
