@@ -25,9 +25,10 @@ from harness.support.spelling import extra_command
 VARIABLE = "HARNESS_LLAMA_CPP"
 _PROGRAMS = ("llama-server", "llama-cli", "llama-quantize")
 _SCRIPT = "convert_hf_to_gguf.py"
-# In an installed prefix, a source tree, and llama-cpp-python's site-packages.
-_LIBRARIES = ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu", "build/bin", "bin", "llama_cpp/lib")
-_HEADERS = ("include", "ggml/include", "../include", "../ggml/include")
+_WHAT_TO_NAME = "Name the folder that it is installed in, or its source tree, built with shared libraries."
+# In an installed prefix, a source tree, a prebuilt archive, and llama-cpp-python's site-packages.
+_LIBRARIES = ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu", "build/bin", "bin", ".", "llama_cpp/lib")
+_HEADERS = ("include", "ggml/include")
 _FEATURES = {"HAS_GLU": "GGML_GLU_OP_GEGLU", "HAS_KV_UNIFIED": "kv_unified", "HAS_FLASH_ATTN_TYPE": "flash_attn_type"}
 _FEATURES |= {"HAS_EXTRA_BUFTS": "use_extra_bufts"}
 
@@ -39,6 +40,7 @@ class Build:
     headers: list[Path]
     version: str  # its build number, or llama-cpp-python's release; 0 where it has neither
     origin: str = ""  # where it was found, in words
+    passed_over: str = ""  # why the one on PATH was not taken
 
     @property
     def stamp(self) -> str:
@@ -48,14 +50,22 @@ class Build:
 
 def find_build(own: str | None, variable: str | None) -> Build:
     """The variant's own, the variable's, the one on PATH, or the extra's, which is built if need be."""
-    if own or variable:
-        return replace(_build_in(Path(own or variable or "").resolve()), origin="`build`" if own else VARIABLE)
-    if on_path := _on_path()[0]:
+    if named := own or variable:
+        origin = "`build`" if own else VARIABLE
+        try:
+            return replace(_build_around(Path(named).resolve()), origin=origin)
+        except HarnessError as error:
+            raise HarnessError(f"{origin} names no llama.cpp that can be called. {error} {_WHAT_TO_NAME}") from error
+    on_path, why_not = _on_path()
+    if on_path:
         return on_path
     if version := _wheel_version():
         root = Path(str(importlib.metadata.distribution(source_build.WHEEL).locate_file("")))
-        return replace(_build_in(root, _LIBRARIES[-1:]), version=version, origin=source_build.WHEEL)
-    return replace(_build_in(source_build.built()), version=source_build.RELEASE, origin="the extra")
+        build, origin = _build_in(root, _LIBRARIES[-1:]), f"{source_build.WHEEL} {version}"
+    else:
+        version = source_build.RELEASE
+        build, origin = _build_in(source_build.built()), f"the extra, as in {source_build.WHEEL} {version}"
+    return replace(build, version=version, origin=origin, passed_over=why_not)
 
 
 def lacks(own: str | None) -> str:
@@ -77,11 +87,23 @@ def _on_path() -> tuple[Build | None, str]:
     """The build that its programs belong to, or else why they cannot be used."""
     if not (program := next(filter(None, map(shutil.which, _PROGRAMS)), None)):
         return None, ""
-    folder = Path(program).resolve().parent
-    for root in (folder, folder.parent):
-        with contextlib.suppress(HarnessError):
-            return replace(_build_in(root.parent), origin="PATH"), ""
-    return None, f"The llama.cpp in {folder} has no libllama.so or no llama.h, so the harness cannot call it."
+    try:
+        return replace(_build_around(Path(program).resolve().parent), origin="PATH"), ""
+    except HarnessError as error:
+        return None, f"The llama.cpp on PATH cannot be called. {error}"
+
+
+def _build_around(folder: Path) -> Build:
+    """Takes a build's root, or the folder of its programs or its libraries."""
+    has_libraries = (folder / "libllama.so").exists()
+    if has_libraries or any((folder / program).exists() for program in _PROGRAMS):
+        for root in folder.parents[:2]:
+            with contextlib.suppress(HarnessError):
+                build = _build_in(root)
+                # Another build may be installed in a folder above this one.
+                if build.libraries == folder or not has_libraries:
+                    return build
+    return _build_in(folder.parent if folder.name == "bin" and not has_libraries else folder)
 
 
 def _wheel_version() -> str:
@@ -90,12 +112,14 @@ def _wheel_version() -> str:
 
 def _build_in(root: Path, places: Sequence[str] = _LIBRARIES) -> Build:
     libraries = next((root / place for place in places if (root / place / "libllama.so").exists()), None)
-    headers = [root / x for x in _HEADERS if any((root / x / name).exists() for name in ("llama.h", "ggml.h"))]
-    if not libraries or not any((folder / "llama.h").exists() for folder in headers):
-        raise HarnessError(
-            f"{root} is not a build of llama.cpp: it has no {'llama.h' if libraries else 'libllama.so'}. "
-            "Name the folder that it is installed in, or its source tree, built with shared libraries."
-        )
+    # Only a source tree lends its headers to the folder below it. Those of any other build would not fit.
+    trees = (root, root.parent) if (root.parent / "CMakeLists.txt").exists() else (root,)
+    folders = [tree / place for tree in trees for place in _HEADERS]
+    headers = [folder for folder in folders if any((folder / name).exists() for name in ("llama.h", "ggml.h"))]
+    if not libraries:
+        raise HarnessError(f"{root} has no libllama.so." if root.is_dir() else f"There is no folder {root}.")
+    if not any((folder / "llama.h").exists() for folder in headers):
+        raise HarnessError(f"{root} has no llama.h, which prebuilt archives leave out.")
     return Build(root, libraries, headers, _number(root))
 
 

@@ -49,8 +49,8 @@ class LlamaCppInstallation(Installation):
 
     def origin(self, options: EngineOptions, base: Environment) -> str:
         build = _build_for(options, base)
-        number = "" if build.version == "0" else f" {build.version}"
-        return f"The engine is llama.cpp{number}, from {build.origin}: {build.root}."
+        number = f" {build.version}" if build.version.isdigit() and int(build.version) else ""
+        return f"The engine is llama.cpp{number}, from {build.origin}: {build.root}. {build.passed_over}".rstrip()
 
     def environment(self, options: EngineOptions, base: Environment) -> Environment:
         build = _build_for(options, base)

@@ -50,7 +50,7 @@ def folder() -> Path:
 def built() -> Path:
     if cache.has(path := folder()):
         return path
-    print("No llama.cpp was found, so its libraries are built now. That takes a few minutes, once.", file=sys.stderr)
+    print("No llama.cpp here can be called, so one is built now. That takes a few minutes, once.", file=sys.stderr)
     try:
         tree = source(Index())
     except CannotInstall as error:

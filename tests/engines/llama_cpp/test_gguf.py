@@ -186,7 +186,7 @@ def test_a_wrong_call_gets_one_line(run, made, tmp_path):
     for model, words in ((WIDE, "its width is 64"), (T5, "of the kind decoder")):
         with pytest.raises(HarnessError, match=words):
             run(model, {"x": served(file)})
-    with pytest.raises(HarnessError, match="not a build of llama.cpp"):
+    with pytest.raises(HarnessError, match="names no llama.cpp that can be called"):
         run(LLAMA, {"x": served(file) | {"build": str(tmp_path)}})
     with pytest.raises(HarnessError, match="Did you mean 'cache_type_k'"):
         run(LLAMA, {"x": served(file) | {"load": {"cache_typ_k": "q8_0"}}})
