@@ -66,6 +66,12 @@ class Case:
         return always | {key: value for key, value in optional.items() if value}
 
     @property
+    def title(self) -> str:
+        """Its name for people. `check` names a case for its folder, which in the hub's cache is a commit's hash."""
+        cached = re.search(r"/models--(?:[^/]*--)?([^/]+)/snapshots/(\w+)$", self.reference.model or "")
+        return cached[1] if cached and cached[2] == self.name else self.name
+
+    @property
     def import_paths(self) -> tuple[str, ...]:
         """The folders in which a user's backend is looked for."""
         return str(self.folder), str(Path.cwd())

@@ -14,7 +14,7 @@ from harness.report.terminal import Row, say, show_table
 from harness.runner.check import case_for_check, case_with
 from harness.runner.estimate import estimate
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
-from harness.runner.hub import command_for, find_on_hub
+from harness.runner.hub import find_on_hub
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import Planned, cells_of, check_selection, plan_cell
 from harness.runner.prepare import may_fall_back
@@ -73,7 +73,7 @@ def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
 def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     name = asked.reference
     if asked.converted and is_on_hub(str(asked.converted), Path.cwd()):
-        engine = find_on_hub(str(asked.converted), command_for(name)).engine
+        engine = find_on_hub(str(asked.converted), asked.command_for).engine
         variant = {"backend": engine.name, "dtypes": engine.usual.dtypes, "path": str(asked.converted)}
         return case_with(asked, {engine.usual.name or engine.name: variant})
     if asked.target or asked.engine:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from harness.cluster.task import Task
+from harness.compare.inventory import SETTINGS
 from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested, values_of
 from harness.support.spelling import plural
 from harness.trace import store
@@ -48,12 +49,14 @@ async def ignored_option(subject: Subject) -> Cause | None:
     least, key, given, used = min(matches)
     engine = subject.variant.engine.title
     text = f"{engine} ignores `{key}`: the config says {given}, and it computes as if it were {used}."
+    advice = _IGNORED_OPTION_ADVICE
     if subject.target.is_users:  # a fresh conversion has the config's value, and a user's file may not
-        text = (
-            f"It computes as if `{key}` were {used}, and the reference's config says {given}. "
-            f"Either the converted model has that value, or {engine} ignores `{key}`."
-        )
-    return Cause(text, before, least, f"against the reference with {used}", _IGNORED_OPTION_ADVICE)
+        text = f"It computes as if `{key}` were {used}, and the reference's config says {given}."
+        if any(x.probe == SETTINGS and x.verdict.is_fault for x in subject.cell.probes):
+            advice = ""  # the result above has named the file's setting, and what to do
+        else:
+            text += f" Either the converted model has that value, or {engine} ignores `{key}`."
+    return Cause(text, before, least, f"against the reference with {used}", advice)
 
 
 async def overflow(subject: Subject) -> Cause | None:

@@ -11,6 +11,7 @@ from harness.report.status import conclude
 from harness.report.superseding import DRAWN_FORMS, supersede
 from harness.support.errors import HarnessError
 from harness.support.files import write_atomically
+from harness.support.spelling import printable
 
 _FORMS = dict(zip(DRAWN_FORMS, (as_html, as_junit, as_markdown, as_csv, outputs_csv), strict=True))
 
@@ -25,7 +26,7 @@ def record_error(message: str, folder: Path) -> None:
     """Adds the error to this run's report, where there is one."""
     with contextlib.suppress(HarnessError):
         report = load_report(folder)
-        report.errors, report.incomplete = [message], []
+        report.errors, report.incomplete = [printable(message)], []
         write_all(conclude(report), folder)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from harness.compare.verdict import Verdict
+from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
 from harness.report.model import CellResult, Report
 from harness.report.text import failure_text, first_failures, unexamined_lines
@@ -28,6 +29,7 @@ def row_of(cell: CellResult) -> dict[str, Any]:
         "asked": cell.libraries,
         "versions": ", ".join(f"{name} {version}" for name, version in cell.versions.items()),
         "rehearsed": cell.rehearsed,
+        "precision": cell.precision,
     }
 
 
@@ -38,9 +40,10 @@ def as_csv(report: Report) -> str:
 
 def outputs_csv(report: Report) -> str:
     cell = ("case", "variant", "dtype", "ranks")
-    header = (*cell, "input", "reference_output", "output", "changed", "expected", "asked")
+    output = ("input", "reference_output", "output", "changed", "expected")
+    header = (*cell, *output, "asked", "precision")
     rows = [
-        (x.case, x.variant, x.dtype, x.ranks, y.input, y.reference_output, y.output, y.changed, y.expected, x.libraries)
+        [*(getattr(x, key) for key in cell), *(getattr(y, key) for key in output), x.libraries, x.precision]
         for x in report.cells
         for y in x.outputs
     ]
@@ -85,20 +88,29 @@ def as_markdown(report: Report) -> str:
         lines = [f"- **{change.kind}**: {_escaped(f'{change.cell}: {change.text}')}" for change in report.changes]
         parts += ["### Since the last run", "\n".join(lines) or "Nothing changed."]
     for grid in grids(report.cells):
-        header = [*grid.axes, *grid.columns]
-        rows = [_row([*versions, *map(word, cells)]) for versions, cells in grid.rows]
-        parts += [f"### {_escaped(grid.title)}", "\n".join([_row(header), "|" + " --- |" * len(header), *rows])]
-    for cell, _ in first_failures(report.cells):
+        rows = [[*versions, *map(word, cells)] for versions, cells in grid.rows]
+        parts += [f"### {_escaped(grid.title)}", _table([*grid.axes, *grid.columns], rows)]
+    if compared := comparison.compared(report.cells):
+        parts += [_table(header, rows) for header, rows in comparison.tables(compared)]
+        parts += map(_escaped, comparison.method(compared))
+    shown = [cell for cell, _ in first_failures(report.cells)]
+    for cell in shown:
         text = failure_text(cell)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         parts.append(f"{fence}\n{text}\n{fence}")
-    unexamined = [f"{cell.title}: {line}" for cell in report.cells for line in unexamined_lines(cell)]
+    unexamined = [
+        f"{cell.title}: {line}" for cell in report.cells if cell not in shown for line in unexamined_lines(cell)
+    ]
     notes = [*report.notes, *unexamined, *(f"Incomplete: {reason}" for reason in report.incomplete)]
-    if any(cell.device == "cpu" for cell in report.cells):
+    if any(cell.device == "cpu" and cell.verdict is Verdict.PASS and cell.trace for cell in report.cells):
         notes.append(CPU_ONLY)
     if any(cell.rehearsed for cell in report.cells):
         notes.append(REHEARSED)
     return "\n\n".join([*parts, *map(_escaped, notes), report.tally()]) + "\n"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join([_row(header), "|" + " --- |" * len(header), *map(_row, rows)])
 
 
 def _row(cells: Sequence[str]) -> str:

@@ -168,6 +168,7 @@ class CellResult(Record):
     notes: list[str] = []
 
     backend: str = ""
+    case_shown_as: str = ""
     shown_as: str = ""  # the file, the URL or the engine, where no case file gave the variant a name
     server: str = ""  # the kind of server that was asked
     requests: int = 0
@@ -207,7 +208,7 @@ class CellResult(Record):
 
     @property
     def place(self) -> tuple[object, ...]:
-        return self.subject, self.variant, self.dtype, self.ranks, self.device
+        return self.case, self.miniature, self.variant, self.dtype, self.ranks, self.device
 
     @property
     def libraries(self) -> str:
@@ -215,7 +216,7 @@ class CellResult(Record):
 
     @property
     def subject(self) -> str:
-        return f"{self.case} (miniature)" if self.miniature else self.case
+        return (self.case_shown_as or self.case) + (" (miniature)" if self.miniature else "")
 
     @property
     def name(self) -> str:

@@ -14,6 +14,7 @@ from harness.support.spelling import one_line, quoted, sentence, some_of
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
 SEEN, SEE = "Seen: ", "See "  # how the notes on a known fault start
+_NUMBERS = "the numbers that it computes"
 _PROBE_TAG = re.compile(r" \[[a-z-]+\](?=$|[.;])")
 
 
@@ -35,10 +36,10 @@ def unexamined_lines(cell: CellResult) -> list[str]:
     waited = [x.reason for x in cell.probes if cell.failed and x.skip_cause is SkipCause.EARLIER_STEP]
     waited += [x.reason for x in cell.not_examined if cell.failed and x.item == WHOLE_MODEL]
     has_numbers = any(x.used is not None and x.link is not Link.SERVING for x in cell.probes)
-    by_reason = {waited[0]: ["the numbers that it computes"]} if waited and not has_numbers else {}
-    for each in cell.not_examined if cell.ran else ():
+    by_reason = {waited[0]: [_NUMBERS]} if waited and not has_numbers else {}
+    for each in sorted(cell.not_examined, key=lambda x: x.item != WHOLE_MODEL) if cell.ran else ():
         if each.reason not in waited and not (cell.failed and each.reason.endswith("probe did not run")):
-            by_reason.setdefault(each.reason, []).append(each.item)
+            by_reason.setdefault(each.reason, []).append(_NUMBERS if each.item == WHOLE_MODEL else each.item)
     return [f"Not examined: {some_of(names, most=6)} ({reason})." for reason, names in by_reason.items()]
 
 

@@ -9,7 +9,7 @@ from harness.case.case import Case, build_case, is_on_hub
 from harness.cluster.pool import Pool
 from harness.engine import EngineOptions
 from harness.reference.checkpoint_files import weight_files
-from harness.runner.hub import command_for, find_on_hub
+from harness.runner.hub import find_on_hub
 from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import choose_device
 from harness.server.connection import is_url
@@ -29,15 +29,19 @@ def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
 def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
     if is_url(asked.reference):
         raise HarnessError("Name the original model first, as a hub id or a folder, and then the server's URL.")
+    reference = Path(asked.reference)
+    if reference.is_file():
+        raise HarnessError(
+            f"{reference} is a file. Name the original model first, as a hub id or a folder, and then its conversion."
+        )
     if asked.url:
         return _served(asked, settings)
     if asked.weights or asked.served_model:
         raise HarnessError("--weights and --served-model are for a server. Give its URL, or leave them out.")
     if asked.converted and is_on_hub(str(asked.converted), Path.cwd()):
-        model = find_on_hub(str(asked.converted), command_for(asked.reference))
+        model = find_on_hub(str(asked.converted), asked.command_for)
         named = None if model.engine.name == registry.REFERENCE else model.engine.name
         asked = replace(asked, converted=model.fetch(EngineOptions()), engine=asked.engine or named)
-    reference = Path(asked.reference)
     swapped = asked.converted and registry.owner_of(asked.converted) is registry.find(registry.REFERENCE)
     if swapped and not weight_files(reference) and (owner := registry.owner_of(reference)):
         raise HarnessError(f"{reference} is for {owner.title}. Name the original model first, and then its conversion.")

@@ -1,7 +1,6 @@
 """An artifact on the hub: a repository, or one file of it. Only what its engine reads is fetched."""
 
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,10 +67,6 @@ def find_on_hub(name: str, how_to_ask: Callable[[str], str]) -> HubModel:
     problem = f"{name} has {len(chosen)} models" if chosen else f"{repository} has no {file or parts['type']}"
     lines = [f"{how_to_ask(f'{repository}/{x.first}')}  # {size(sum(x.sizes.values()))}" for x in chosen or models]
     raise ListedError(f"{problem}. Choose one:", lines)
-
-
-def command_for(reference: str) -> Callable[[str], str]:
-    return lambda name: shlex.join(["harness", "check", reference, name])
 
 
 def _files_of(repository: str, name: str) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """The options of a run, each declared once for the commands, pytest and Python."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from os import PathLike, fspath
@@ -170,6 +171,10 @@ class CheckOptions(Options):
                 yield flag_of(name)
                 if how.parse is not bool:
                     yield str(value)
+
+    def command_for(self, target: str) -> str:
+        """The command that checks another target in the same way."""
+        return shlex.join(["harness", "check", *self.of(target).arguments()])
 
 
 def _bytes_in(given: str | int) -> int:

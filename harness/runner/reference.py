@@ -51,7 +51,7 @@ class Reference:
 
     @property
     def label(self) -> str:
-        return f"{self.case.name} (miniature)" if self.miniature else self.case.name
+        return f"{self.case.title} (miniature)" if self.miniature else self.case.title
 
     @property
     def _own_start(self) -> int | None:

@@ -56,6 +56,7 @@ class ResultMaker:
         said = in_flags if prepared.reference.case.is_from_flags else in_keys
         findings = [replace(x, reason=said(x.reason), advice=said(x.advice)) for x in judgement.findings]
         return CellResult(
+            case_shown_as=prepared.reference.case.title,
             shown_as=self._shown_as(cell),
             file_type=target.type_name,
             case=prepared.reference.case.name,

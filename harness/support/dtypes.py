@@ -1,5 +1,7 @@
 """The dtypes that a cell can compute in, and how people spell them."""
 
+import re
+
 from harness.support.spelling import nearest
 
 DTYPES = ("float32", "float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_bfloat16")
@@ -14,6 +16,8 @@ _ALIASES = {
 def parse_dtype(text: str) -> str:
     parts = text.strip().lower().removeprefix("torch.").split("_")
     dtype = "_".join(_ALIASES.get(part, part) for part in parts)
+    if re.match(r"[it]?q\d", dtype):
+        raise ValueError(f"{text!r} is a file's type, and no dtype. To run a quantized file as it is, write int8.")
     if dtype not in DTYPES:
         raise ValueError(f"{text!r} is not a dtype. {nearest(text, DTYPES)}")
     return dtype

@@ -7,6 +7,7 @@ import json
 import operator
 import re
 import shlex
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -52,8 +53,8 @@ def refusal(model: str, error: str) -> str:
     """Why the hub does not give a model, from its client's error."""
     if "GatedRepo" in error:
         return f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN."
-    mend = "Check the name, the network and HF_TOKEN."
-    return f"{model} is not a file or folder here, and the hub does not give it. {mend} ({error[:200]})"
+    mend, said = "Check the name, the network and HF_TOKEN.", textwrap.shorten(error.partition(". ")[0], 200)
+    return f"{model} is not a file or folder here, and the hub does not give it. {mend} ({said})"
 
 
 def extra_command(extra: str) -> str:

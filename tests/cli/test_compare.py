@@ -26,6 +26,7 @@ def test_changed_outputs_are_counted_scored_and_shown_and_do_not_fail(call, fold
     own = [row for row in rows if row["dtype"] == "int8"]
     changed = sum(row["output"] != row["reference_output"] for row in own)
     assert changed and f"{changed} of 12" in done.stdout and "0 of 12" in done.stdout
+    assert f"{changed} of 12" in (tmp_path / "reports/latest/summary.md").read_text()
     assert [row["input"] for row in own] == prompts
     assert {row["expected"] for row in rows} == {"'=1+1 <b>"}
     assert max(len(row["reference_output"].split()) for row in own) > 24

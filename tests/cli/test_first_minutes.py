@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +15,10 @@ from harness import registry
 from harness.case.prompts import read_rows
 from harness.engines.llama_cpp import builds
 from harness.explain.explain import run_and_name_causes
+from harness.report.model import load_report
 from harness.report.terminal import show_report
 from harness.runner.run import Run
+from harness.support.errors import HarnessError
 from harness.support.spelling import sentence
 from harness.worker.jobs import fetch
 from tests.models import LLAMA
@@ -48,6 +51,29 @@ def test_one_on_path_that_cannot_be_called_says_why_and_names_the_extra(tmp_path
     monkeypatch.setattr(builds.source_build, "has_extra", bool)
     monkeypatch.setattr(builds, "_wheel_version", str)
     assert re.search(r"no llama\.h.* Run: pip install .*\[llama-cpp\]", builds.lacks(None))
+
+
+def test_a_source_tree_is_found_from_any_of_its_folders(tmp_path):
+    for name in ("CMakeLists.txt", "include/llama.h", "out/bin/libllama.so"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for build in (builds.find_build(str(tmp_path / name), None) for name in ("out", "out/bin")):
+        assert (build.libraries, build.headers) == (tmp_path / "out/bin", [tmp_path / "include"])
+
+
+def test_a_prebuilt_archive_is_passed_over_in_words_and_never_taken_for_the_build_above_it(tmp_path, monkeypatch):
+    above, extra, archive = fake_build(tmp_path / "usr"), fake_build(tmp_path / "extra"), tmp_path / "usr/archive"
+    archive.mkdir()
+    for name in ("llama-server", "libllama.so"):
+        (archive / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(archive))
+    monkeypatch.setattr(builds, "_wheel_version", str)
+    monkeypatch.setattr(builds.source_build, "built", lambda: extra)
+    taken = builds.find_build(None, None)
+    assert (taken.root, f"{archive} has no llama.h" in taken.passed_over) == (extra, True)
+    with pytest.raises(HarnessError, match=f"{builds.VARIABLE} names no .*archive has no llama.h"):
+        builds.find_build(None, str(archive))
+    assert [builds.find_build(None, str(above / x)).root for x in ("bin", "lib")] == [above, above]
 
 
 @pytest.fixture
@@ -95,10 +121,10 @@ def hub(tmp_path):
 def test_a_file_on_the_hub_is_fetched_alone_and_goes_by_its_own_type(command, hub, chat_model, ggufs):
     (files, env, fetched), reference, file = hub, chat_model, ggufs["Q4_0"]
     files["a/b"] = {"m-Q4_0.gguf": file.read_bytes(), "m-Q8_0.gguf": b"GGUF", "mmproj-F16.gguf": b"GGUF"}
-    several = command("check", reference, "a/b", env=env)
+    several = command("check", reference, "a/b", "--static", env=env)
     lines = [line.split("#")[0].strip() for line in several.stderr.splitlines()[1:]]
     assert (several.returncode, fetched) == (2, [])
-    assert lines == [f"harness check {reference} a/b/m-{kind}.gguf" for kind in ("Q4_0", "Q8_0")]
+    assert lines == [f"harness check {reference} a/b/m-{kind}.gguf --static" for kind in ("Q4_0", "Q8_0")]
 
     done = command("check", reference, "a/b:q4_0", env=env)
     assert (done.returncode, fetched, "int8" in done.stdout + done.stderr) == (0, ["m-Q4_0.gguf"], False), done.stdout
@@ -168,9 +194,32 @@ def test_a_generation_config_that_is_no_table(call, folders, tmp_path, content):
     assert (done.returncode, "generation_config.json is not a JSON object" in done.stderr) == (2, True)
 
 
-def test_a_path_that_is_not_utf_8(command):
+def test_a_path_that_is_not_utf_8(command, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "formats/report-1", tmp_path / "reports/latest")
     done = command("check", os.fsdecode(b"caf\xe9"))
-    assert (done.returncode, "is not UTF-8" in done.stderr) == (2, True)
+    assert (done.returncode, "is not UTF-8" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert "is not UTF-8" in load_report(tmp_path / "reports/latest").errors[0]
+
+
+def test_a_file_in_the_references_place(call, tmp_path):
+    (tmp_path / "m.gguf").touch()
+    done = call("check", "m.gguf")
+    assert (done.returncode, "m.gguf is a file. Name the original model first" in done.stderr) == (2, True)
+
+
+def test_a_files_type_given_as_a_dtype(call):
+    done = call("check", "a/b", "--dtypes", "Q4_K_M")
+    assert (done.returncode, "To run a quantized file as it is, write int8" in done.stderr) == (2, True)
+
+
+def test_a_static_pass_names_a_cached_model_and_says_first_that_no_number_was_seen(call, folders, tmp_path):
+    reference, converted = folders(LLAMA)
+    cached = shutil.copytree(reference, tmp_path / "models--owner--my-model/snapshots" / COMMIT)
+    lines = call("check", cached, converted, "--static").stdout.splitlines()
+    assert lines[1].startswith("PASS IN PART my-model · ")
+    assert lines[3].startswith("  Not examined: the numbers that it computes")
+    assert load_report(tmp_path / "reports/latest").cells[0].case == COMMIT
+    assert "A pass on the CPU" not in (tmp_path / "reports/latest/summary.md").read_text()
 
 
 def test_advice_names_the_flag_that_was_given(call, folders):

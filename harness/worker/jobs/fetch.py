@@ -66,7 +66,10 @@ def _model(context: Context, job: Fetch) -> Fetched:
                 _download(job.model, folder.name, tuple(map(glob.escape, shards)))
     files = weight_files(folder)
     if job.weights and not files:
-        raise HarnessError(f"{job.model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard.")
+        raise HarnessError(
+            f"{job.model} lacks its weights: model.safetensors, pytorch_model.bin, or a shard. "
+            "If it is a conversion, the reference is the model that it was made from."
+        )
 
     for file in files:
         if file.suffix == ".safetensors" or file.stat().st_size < _POINTER_BYTES:  # a pytorch_model.bin is a zip
