@@ -43,3 +43,9 @@ def test_each_extra_exists_and_each_link_leads_somewhere():
                     page.name,
                     anchor,
                 )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_section_stands_twice(page):
+    headings = re.findall(r"^## .*", page.read_text(), re.M)
+    assert sorted(headings) == sorted(set(headings))
