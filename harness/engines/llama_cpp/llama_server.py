@@ -24,7 +24,8 @@ class LlamaServer(Dialect):
     takes_ids = True
     neutral = Dialect.neutral | {"repeat_penalty": 1, "dry_multiplier": 0}
     advice = {
-        "template": "Start llama-server with --jinja, and without --chat-template. If it is, convert the file again.",
+        "template": "Start llama-server with --jinja, and without --chat-template. "
+        "If you already do, convert the file again.",
         "tokenizer": "Convert the file again from the reference, and start llama-server without --override-kv.",
         "start": "Set tokenizer.ggml.add_bos_token in the file as the reference has it, and start llama-server with "
         "--jinja, without --override-kv, and with the file's own template.",
