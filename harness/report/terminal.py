@@ -39,8 +39,12 @@ Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
 _FLOAT32_LEGEND = "float32: the same file, run with exact arithmetic. That is the sharper test."
-_ERROR_LEGEND = "error: how far its log-probabilities are off. Rounding explains up to 100%; 3× is three times that."
-_DISTANCE_LEGEND = "KL: its divergence from the reference. changed: how often its likeliest token is another."
+_ERROR_LEGEND = (
+    "error: how far its log-probabilities are off. Rounding in that precision explains up to 100%; 3× is 300%."
+)
+_DISTANCE_LEGEND = (
+    "KL: its divergence from the reference. changed: how often its likeliest token is another. Both include rounding."
+)
 _REHEARSED_LEGEND = "rehearsed: the engine's code for several GPUs ran on the CPU."
 
 

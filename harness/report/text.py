@@ -71,7 +71,8 @@ def _distance(cell: CellResult) -> tuple[bool, int, bool, bool]:
 
 def other_failures_text(first: CellResult, others: Sequence[CellResult]) -> str:
     names = [x.precision_and_ranks + ("" if x.variant == first.variant else f" in {x.name}") for x in others]
-    return f"It fails when run as {some_of(list(dict.fromkeys(names)), most=4)} too, most likely for the same reason."
+    more = some_of(list(dict.fromkeys(names)), most=4)
+    return f"It fails when run as {first.precision_and_ranks}, and as {more} too, most likely for the same reason."
 
 
 def text_lines(cell: CellResult) -> list[str]:

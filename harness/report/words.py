@@ -53,8 +53,8 @@ _LINKS = {
     ),
     "weights": (
         "This is not the same model: its weights are not the reference's.",
-        "Convert it again from the reference, with any adapter merged first. "
-        "If it is of another model, give that one as the first argument.",
+        "Make it again from the reference. If the fault stays, try another release of the tool that made it, "
+        "and see that the reference is the model that it was made from.",
     ),
     "tokenizer": (
         "This will not answer as the reference does: text reaches it as other tokens.",
@@ -62,7 +62,8 @@ _LINKS = {
     ),
     "settings": (
         "This will not answer as the reference does: its settings or its vocabulary differ.",
-        "Convert it again from the reference, with the newest converter. If the value stays, use another engine.",
+        "Convert it again from the reference, with the newest converter. "
+        "If the value is still wrong, correct it in the file, or report it to the converter's makers.",
     ),
     "conversion": ("This is not the same model: even in float32 its output is not the reference's.", _CONVERT_AGAIN),
     "graph": (

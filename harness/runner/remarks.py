@@ -84,7 +84,7 @@ def staging_note(ranks: Sequence[RankResult], whole: int) -> list[str]:
     if len(ranks) == 1 or whole - ranks[0].weight_bytes < _STAGING_VISIBLE or min(peaks) < _STAGING_SHARE * whole:
         return []
     return [
-        f"Every rank stages a whole copy while it loads: {size(max(peaks))} each, to keep "
+        f"Every rank stages a whole copy while it loads: it peaks at {size(max(peaks))}, to keep "
         f"{size(ranks[0].weight_bytes)}. That is {size(sum(peaks))} of host memory at {len(ranks)} ranks, and "
         f"{size(2 * sum(peaks))} at {2 * len(ranks)}."
     ]

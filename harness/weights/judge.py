@@ -21,6 +21,10 @@ SPECTRUM = 1.25
 PATTERNED_SHARE = 0.1  # of the tensors: an adapter is in every layer, where a sound file has an odd tensor or two
 NEAR = 0.5  # an unrelated tensor is about 1.4 away, and a fine-tuned one well under this
 RESHAPED = 0.05  # a converter that moves a factor from one tensor into another changes both by more
+_OTHER_CHECKPOINT = (
+    "Convert it again from the reference, with any adapter merged first. "
+    "If it is of another model, give that one as the first argument."
+)
 
 
 def wrong_tensors(tensors: Sequence[TensorComparison]) -> list[TensorComparison]:
@@ -70,7 +74,7 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
     # A factor that was moved shows in two tensors at least, and in all of their rows.
     reshaped = len(wrong) != 1 and all(x.guessed and x.error >= RESHAPED and _wrong_row(x) is None for x in wrong)
     finding = Finding("weights", Verdict.DRIFT, reason, where, kind=FaultKind.FILES, link=Link.WEIGHTS)
-    return replace(finding, may_be_a_layout=reshaped, moves_numbers=True)
+    return replace(finding, may_be_a_layout=reshaped, moves_numbers=True, advice=_OTHER_CHECKPOINT if retrained else "")
 
 
 def row_limit(bound: float) -> float:

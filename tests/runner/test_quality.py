@@ -100,4 +100,4 @@ def test_under_pytest_a_limit_on_kl_passes_q8_0_and_stops_q2_k(command, text, tm
 def test_a_limit_is_told_of_the_file_as_it_is_run(call, chat_model, ggufs):
     done = call("check", chat_model, ggufs["Q4_0"], "--max-kl", 1e-6, "--long-cap", 128)
     assert done.returncode == 1 and done.stdout.split("\n")[1].endswith("(Q4_0)"), done.stdout
-    assert "It fails when run as Q4_0 in float32 too" in done.stdout
+    assert "It fails when run as Q4_0, and as Q4_0 in float32 too" in done.stdout

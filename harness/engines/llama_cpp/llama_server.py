@@ -33,8 +33,8 @@ class LlamaServer(Dialect):
         "--dry-multiplier and --logit-bias.",
         "stopping": "Start llama-server without --ignore-eos, --n-predict and --reverse-prompt.",
         "truncation": "Start llama-server with a larger --ctx-size, or with --no-context-shift.",
-        "attention": "Start llama-server without --cache-type-k and --cache-type-v, "
-        "and with no --rope option that the model lacks.",
+        "attention": "Start llama-server without --cache-type-k and --cache-type-v. "
+        "If that does not help, remove its --rope options.",
         "cache": "Start llama-server with --no-cache-prompt.",
     }
 

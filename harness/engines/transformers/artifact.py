@@ -24,7 +24,7 @@ from harness.weights.source import Tensor
 STREAM = "stream"  # the option of `load` that leaves the matrices in their files
 _RECORDS = (RECIPE, "quant_log.csv", "training_args.bin", "trainer_state.json")
 _SECOND_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
-_NO_KERNELS = "The weights were dequantized and run in transformers, so this says nothing of a GPU's kernels for {}"
+_NO_KERNELS = "A checkpoint is dequantized to be checked, so this says nothing of a GPU's kernels for {}"
 
 
 class CheckpointWeights(NamedSource):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from harness.report.words import verdict_on_failure
 from harness.support import cache
 from tests.engines.extras import imported
 from tests.helpers import unexamined
@@ -83,6 +84,8 @@ def test_each_fault_is_named_in_each_scheme(cells_of, source, quantized, scheme,
     assert f"{UP}.weight has its packed values in the wrong order" in order.reason
     assert f"{UP}.weight is quantized, and quantization_config lists it among" in listed.reason
     assert ("q_proj.weight errs" if may_move_freely else "another checkpoint of the same architecture") in base.reason
+    assert ["adapter" in verdict_on_failure(cell)[1] for cell in (scales, order)] == [False, False]
+    assert may_move_freely or "with any adapter merged first" in verdict_on_failure(base)[1]
 
 
 def test_a_layer_that_is_left_unquantized_has_to_be_on_the_list(cells_of, quantized, tmp_path):
