@@ -144,7 +144,7 @@ def main(folder: Path) -> None:
         runs += [verdict(tuned[shares[x]], folder / f"{x}.gguf", pool, settings, static=True) for x in FILES]
         verdicts = pool.wait(runs[0]), *pool.wait(a_few_at_a_time(runs[1:], 2))
 
-    build = builds.find_build(os.environ[builds.VARIABLE])
+    build = builds.find_build(None, os.environ[builds.VARIABLE])
     os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}
     tensors = GgufWeights(read_gguf(whole)).tensors
     matrices = {name: x.read(EVERY_ROW) for name, x in tensors.items() if x.width and name.startswith(LAYERS)}

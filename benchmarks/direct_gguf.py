@@ -31,7 +31,7 @@ def largest_error(reference: str, converted: str, length: int) -> float:
 
 
 def _logits(file: Path, ids: list[int]) -> np.ndarray:
-    build = find_build(os.environ.get(VARIABLE))
+    build = find_build(None, os.environ.get(VARIABLE))
     flags = [*(f"-I{folder}" for folder in build.headers), f"-L{build.libraries}", f"-Wl,-rpath,{build.libraries}"]
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "direct")

@@ -75,8 +75,8 @@ async def row_of(family: str, pool: Pool, settings: Settings) -> list[str]:
         row += ["**crash** [convert]"] * len(TYPES) + ["–"]
     row.append(outcome(family, cells := await ran(variant := {"backend": "ctranslate2"})))
     if cells[0].failed and cells[0].trace:
-        folders = await artifact_of(reference, variant, pool, settings)
-        row[-1] += f"; directly {max(direct.largest_error(*map(str, folders), length) for length in (8, LONG)):.1g}"
+        original, folder = map(str, await artifact_of(reference, variant, pool, settings))
+        row[-1] += f"; directly {max(direct.largest_error(original, folder, length) for length in (8, LONG)):.1g}"
     return [*row, outcome(family, await ran({"backend": "transformers", "tensor_parallel": True}))]
 
 

@@ -43,7 +43,7 @@ def measured(rows: np.ndarray, kind: str) -> TensorComparison:
 
 
 def main() -> None:
-    build = builds.find_build(os.environ.get(builds.VARIABLE))
+    build = builds.find_build(None, os.environ.get(builds.VARIABLE))
     os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}
     tensors, lines = list(matrices()), []
     for kind in TYPES:

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from harness.cluster.pool import Pool
 from harness.runner.options import Settings
 from tests.helpers import artifact_of
-from tests.planted.checkpoints import SMOLLM2
+from tests.models import SMOLLM2
 
 _LLAMA = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0, "rms_norm_eps": 1e-5}
 

@@ -115,7 +115,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
         trial.outcomes = dict.fromkeys(DEGREES, "not tried: it is refused on one rank too")
         return
     for cell in sharded:
-        path = (await subject_of(whole, run, pool)).path
+        path = (await subject_of(whole, run)).artifact.path
         if cell.verdict == "pass":
             trial.outcomes[cell.ranks] = "right"
         elif (error := direct(path, cell.ranks)) is None:
@@ -125,7 +125,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
         else:
             trial.outcomes[cell.ranks] = "as on one rank" if whole.failed else f"unconfirmed {cell.verdict}"
         if trial.outcomes[cell.ranks] != "right" and cell.ran and cell.ranks == DEGREES[0] and not whole.failed:
-            subject = await subject_of(cell if cell.trace else whole, run, pool)
+            subject = await subject_of(cell if cell.trace else whole, run)
             ways = [way async for way in ways_round(replace(subject, cell=cell)) if way.works]
             trial.way_round = "; ".join(way.change + (" (not for beams)" if way.still_wrong else "") for way in ways)
     if whole.failed:

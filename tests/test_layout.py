@@ -45,6 +45,15 @@ def test_each_jobs_module_takes_that_job_and_returns_what_it_promises():
         assert (ast.unparse(run.args.args[1].annotation), returned or type(None)) == (job.__name__, promised)
 
 
+@pytest.mark.slow
+def test_the_benchmarks_call_what_the_harness_has():
+    """They take too long for CI to run, so nothing else notices when a function that they call changes."""
+    line = [sys.executable, "-m", "mypy", "--no-error-summary", "benchmarks"]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode in (0, 1) and not done.stderr, done.stdout + done.stderr
+    assert re.findall(r"^benchmarks/.*\[(?:call-arg|attr-defined|import-not-found)\]$", done.stdout, re.M) == []
+
+
 def test_the_tests_do_not_import_the_benchmarks():
     imports = re.compile(r"^\s*(from|import) benchmarks", re.M)
     assert [path for path in (ROOT / "tests").rglob("*.py") if imports.search(path.read_text())] == []
