@@ -3,7 +3,7 @@
 python -m benchmarks.checkpoints FOLDER      writes its table into docs/figures.md
 
 Quantized folders that FOLDER has are used again. "GPTQ-native" is taken only if it is there: tests/quantize.py makes
-it in an environment that has GPTQModel.
+it in an environment that has GPTQModel. On two cores that takes GPTQMODEL_CPU_WORKERS=2.
 """
 
 import shutil
