@@ -18,7 +18,7 @@ import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from benchmarks.common import DOCS, a_few_at_a_time, hardware, publish, run_case, table
+from benchmarks.common import DOCS, a_few_at_a_time, bind_llama_cpp, hardware, publish, run_case, table
 from harness.cluster.pool import Pool
 from harness.engines.llama_cpp import binding, builds
 from harness.engines.llama_cpp.file import read_gguf
@@ -144,8 +144,7 @@ def main(folder: Path) -> None:
         runs += [verdict(tuned[shares[x]], folder / f"{x}.gguf", pool, settings, static=True) for x in FILES]
         verdicts = pool.wait(runs[0]), *pool.wait(a_few_at_a_time(runs[1:], 2))
 
-    build = builds.find_build(None, os.environ[builds.VARIABLE])
-    os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}
+    bind_llama_cpp()
     tensors = GgufWeights(read_gguf(whole)).tensors
     matrices = {name: x.read(EVERY_ROW) for name, x in tensors.items() if x.width and name.startswith(LAYERS)}
     rows = [

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.case.case import Case
 from harness.cluster.pool import Pool
+from harness.engines.llama_cpp import binding, builds
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries, base_environment
@@ -64,3 +65,9 @@ def publish(page: str, section: str, text: str) -> None:
     content, count = pattern.subn(lambda match: f"{match[1]}{text}\n{match[2]}", path.read_text())
     assert count == 1, f"{path} has no section {section}"
     path.write_text(content)
+
+
+def bind_llama_cpp() -> None:
+    """Lets this process call llama.cpp, as a worker does."""
+    build = builds.find_build(None, os.environ.get(builds.VARIABLE))
+    os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}

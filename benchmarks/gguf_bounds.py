@@ -3,15 +3,14 @@
 python -m benchmarks.gguf_bounds      writes its table into docs/figures.md
 """
 
-import os
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 import transformers
 
-from benchmarks.common import publish, table
-from harness.engines.llama_cpp import binding, builds, tensor_types
+from benchmarks.common import bind_llama_cpp, publish, table
+from harness.engines.llama_cpp import tensor_types
 from harness.reference.weights import ModelWeights
 from harness.weights.comparison import TensorComparison
 from harness.weights.judge import row_limit, slope_limit
@@ -43,8 +42,7 @@ def measured(rows: np.ndarray, kind: str) -> TensorComparison:
 
 
 def main() -> None:
-    build = builds.find_build(None, os.environ.get(builds.VARIABLE))
-    os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}
+    bind_llama_cpp()
     tensors, lines = list(matrices()), []
     for kind in TYPES:
         found = [measured(rows, kind) for rows in tensors if rows.shape[1] % tensor_types.block_of(kind) == 0]
