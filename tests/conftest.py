@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -85,6 +86,11 @@ def folders(pool, settings):
     return lambda model, stored="float32": pool.wait(
         converted({"architecture": model} if "model_type" in model else model, pool, settings, stored)
     )
+
+
+@pytest.fixture
+def copy_of(folders, tmp_path):
+    return lambda model, name="folder": shutil.copytree(folders(model)[1], tmp_path / name)
 
 
 @pytest.fixture(scope="session")

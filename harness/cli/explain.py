@@ -35,7 +35,7 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
         ways = [f"Way round: {way.change}." for way in explanation.ways_round if way.works]
         of_a_server = [x.reason for x in explanation.cell.probes if explanation.cell.server and x.verdict.is_fault]
         explanation.cell.causes = [f"Cause: {sentence(reason)}" for reason in dict.fromkeys(of_a_server)]
-        explanation.cell.causes += [f"Cause: {cause.text} {_effect(cause)}" for cause in explanation.causes] + ways
+        explanation.cell.causes += [f"{cause.line} {_effect(cause)}" for cause in explanation.causes] + ways
     if explanations:
         running.publish()
     if not explanations:
@@ -48,7 +48,7 @@ def _show(explanation: Explanation) -> None:
     cell = explanation.cell
     show_block(failure_text(cell) if cell.failed else known_fault_text(cell), "red" if cell.failed else "magenta")
     for cause in explanation.causes:
-        say(f"\n  Cause: {cause.text}", "bold")
+        say(f"\n  {cause.line}", "bold")
         say(f"  {_effect(cause)}")
         if cause.advice:
             say(f"  Next: {cause.advice}")

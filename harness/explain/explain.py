@@ -100,7 +100,7 @@ async def name_cheap_causes(running: Run) -> None:
             with contextlib.suppress(Untested, HarnessError):
                 is_needless = cell.causes and test is experiments.ignored_option
                 if not is_needless and (cause := await test(await subject_of(cell, run))):
-                    cell.causes.append(f"Cause: {cause.text}")
+                    cell.causes.append(cause.line)
 
 
 def _of_every_engine(subject: Subject) -> Iterator[Hypothesis]:

@@ -64,7 +64,7 @@ async def one_way_of_serving(subject: Subject) -> Cause | None:
             both = [{name: own[name] for name in first if name in second} for own in (first, second)]
             before, after = map(subject.error_in, both)
             if before > after * CLEAR_GAIN:
-                return Cause(f"The fault shows only {when}.", before, after, without)
+                return Cause(f"The fault shows only {when}.", before, after, without, is_a_clue=True)
     return None
 
 

@@ -49,4 +49,4 @@ def from_a_length(shrunk: Shrunk) -> Cause | None:
         return None
     past = f", just past {shrunk.past}" if shrunk.past else ""
     text = f"The fault starts at a length of {shrunk.length} tokens{past}."
-    return Cause(text, shrunk.error, shrunk.shorter, f"at {shrunk.length - 1} tokens")
+    return Cause(text, shrunk.error, shrunk.shorter, f"at {shrunk.length - 1} tokens", is_a_clue=True)

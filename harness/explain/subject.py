@@ -42,6 +42,11 @@ class Cause:
     after: float | None  # with the cause taken away; none where that cannot be done
     without: str  # how it was taken away
     advice: str = ""
+    is_a_clue: bool = False  # it says when the fault shows, and not what it is
+
+    @property
+    def line(self) -> str:
+        return f"{'Clue' if self.is_a_clue else 'Cause'}: {self.text}"
 
 
 @dataclass(frozen=True)

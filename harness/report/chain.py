@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from harness.compare.verdict import Link, SkipCause, Verdict
 from harness.report.model import CellResult, ProbeResult, TensorError
+from harness.report.words import fault_place, place_in_the_files
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _APART = ("request", "tokenizer", "serving")  # they neither spoil the model's links, nor are spoilt by them
@@ -13,6 +14,7 @@ _MEANINGS = {
     "request": "Does the model get the reference's tokens, and is its choice taken as it is?",
     "tokenizer": "Does text become the reference's tokens?",
     "weights": "Is each tensor the reference's, rounded?",
+    "settings": "Are its settings and its vocabulary the reference's?",
     "conversion": "Is it the reference, in float32?",
     "graph": "Does it compute the reference, in float32 on its own weights?",
     "precision": "Does this precision add only its rounding?",
@@ -44,9 +46,13 @@ def chain_of(cell: CellResult, cells: Sequence[CellResult]) -> list[ChainLink]:
         return [y for x in cells if (x.subject, x.variant, x.libraries, x.dtype, x.ranks) == alike for y in x.probes]
 
     def of(probes: Sequence[ProbeResult], *links: Link) -> list[ProbeResult]:
-        return [probe for probe in probes if probe.link in links and probe.probe != "quality"]
+        return [x for x in probes if x.link in links and x.probe != "quality" and not place_in_the_files(x.finding())]
 
     steps = {link.value: of(cell.probes, link) for link in (Link.REQUEST, Link.TOKENIZER, Link.WEIGHTS)}
+    # A fault of the files is marked where the verdict's heading puts it.
+    for probe in (*cell.probes, *own(cell.dtype)):
+        if place := place_in_the_files(probe.finding()):
+            steps.setdefault(place, []).append(probe)
     if cell.server:
         whole = own(cell.dtype) if cell.ranks > 1 else cell.probes
         steps |= {"model": of(whole, Link.MODEL, Link.CONVERSION), "serving": of(whole, Link.SERVING)}
@@ -60,22 +66,20 @@ def chain_of(cell: CellResult, cells: Sequence[CellResult]) -> list[ChainLink]:
         if cell.dtype != "float32":
             steps["kernels" if is_rounded else "precision"] = of(own(cell.dtype), Link.PRECISION, Link.KERNELS)
     if cell.ranks > 1:
-        steps["sharding"] = cell.probes
+        steps["sharding"] = [x for x in cell.probes if not place_in_the_files(x.finding())]
 
     chain: list[ChainLink] = []
-    suspects = cell.link.partition(",")[0].split(" or ")
+    is_spoilt = False
+    suspects = fault_place(cell).partition(",")[0].split(" or ")
     for name, probes in steps.items():
         state = _state(probes)
         if name in suspects and len(suspects) > 1:
             state = "in doubt"
         elif state == "not run" and [name] == suspects and not cell.probes:
             state = "broken"
-        elif (
-            state != "not run"
-            and name not in _APART
-            and any(x.state == "broken" and x.name not in _APART for x in chain)
-        ):
+        elif state != "not run" and name not in _APART and is_spoilt:
             state = "behind a fault"
+        is_spoilt |= state == "broken" and name not in _APART
         chain.append(ChainLink(name, state, _MEANINGS[name]))
     return chain
 

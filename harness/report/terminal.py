@@ -42,8 +42,10 @@ _FLOAT32_LEGEND = "float32: the same file, run with exact arithmetic. That is th
 _ERROR_LEGEND = (
     "error: how far its log-probabilities are off. Rounding in that precision explains up to 100%; 3× is 300%."
 )
+_NO_ERROR_LEGEND = "A failure with no error: its log-probabilities are within rounding, and the fault lies elsewhere."
 _DISTANCE_LEGEND = (
-    "KL: its divergence from the reference. changed: how often its likeliest token is another. Both include rounding."
+    "KL: its divergence from the reference. changed: how often its likeliest token is another. "
+    "Both include rounding, and come before any penalty or sampling."
 )
 _REHEARSED_LEGEND = "rehearsed: the engine's code for several GPUs ran on the CPU."
 
@@ -218,6 +220,8 @@ def _show_cases(cells: Sequence[CellResult]) -> None:
         say(f"  {_FLOAT32_LEGEND}", "dim")
     if any(cell.shown_error is not None for cell in cells):
         say(f"  {_ERROR_LEGEND}", "dim")
+    if any(cell.failed and cell.used is not None and cell.shown_error is None for cell in cells):
+        say(f"  {_NO_ERROR_LEGEND}", "dim")
     if any(cell.kl is not None for cell in cells):
         say(f"  {_DISTANCE_LEGEND}", "dim")
     if any(cell.rehearsed for cell in cells):

@@ -122,8 +122,11 @@ def fault_lines(cell: CellResult) -> list[str]:
         lines, to_do = [*lines, *to_do], []
     for fault in (each.worst for each in distinct_faults(cell.findings)):
         if f"{fault.reason} [{fault.probe}]" not in cell.reason:
+            # The heading then names the file's type, and these numbers may be of its run in float32.
+            is_of_one_run = _is_of_the_file(cell) and fault.kind is not FaultKind.FILES
+            also = f"Also, run as {cell.precision}" if is_of_one_run and cell.precision != cell.file_type else "Also"
             lines += [
-                f"Also: {plainly(fault.reason)} {fault.where}".rstrip(),
+                f"{also}: {plainly(fault.reason)} {fault.where}".rstrip(),
                 fault.advice and f"To do: {fault.advice}",
             ]
     faulty = [x.probe for x in cell.probes if x.verdict.is_fault and x.kind is not FaultKind.FILES]
@@ -138,10 +141,15 @@ def failure_text(cell: CellResult, *, with_verdict: bool = True) -> str:
     log = [f"| {line}" for line in _without_tracebacks(cell.details).splitlines()]
     lines = [verdict_on_failure(cell)[0], *fault_lines(cell), *log, *unexamined_lines(cell), f"Again: {cell.again}"]
     title, place = cell.title, fault_place(cell)
-    if cell.file_type and place in ("weights", "tokenizer", "settings"):
+    if _is_of_the_file(cell):
         title = title.replace(f"({cell.precision})", f"({cell.file_type})")
     head = " · ".join(filter(None, (f"FAIL {title}", place if place != "running" else "")))
     return _block(f"{head}: {cell.verdict}" if with_verdict else head, lines)
+
+
+def _is_of_the_file(cell: CellResult) -> bool:
+    """Whether the leading fault is there in whichever precision the file is run."""
+    return bool(cell.file_type) and fault_place(cell) in ("weights", "tokenizer", "settings")
 
 
 def plainly(reason: str) -> str:

@@ -102,13 +102,19 @@ def leading_fault(cell: CellResult) -> Finding | None:
 
 def fault_place(cell: CellResult) -> str:
     """The broken link, or the part of it that the files show."""
-    if not (fault := leading_fault(cell)) or fault.kind is not FaultKind.FILES or fault.link is Link.MODEL:
-        return cell.link
+    fault = leading_fault(cell)
+    return (fault and place_in_the_files(fault)) or cell.link
+
+
+def place_in_the_files(fault: Finding) -> str:
+    """Empty for a fault that only running the model shows."""
+    if not fault.verdict.is_fault or fault.kind is not FaultKind.FILES or fault.link is Link.MODEL:
+        return ""
     if fault.link is Link.WEIGHTS or fault.verdict is Verdict.DEGENERATE:
         return "weights"
     if fault.link is Link.TOKENIZER:
         return "tokenizer"
-    return "settings" if fault.probe in ("settings", "audit") else cell.link
+    return "settings" if fault.probe in ("settings", "audit") else ""
 
 
 def verdict_on_failure(cell: CellResult) -> tuple[str, str]:

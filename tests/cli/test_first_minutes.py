@@ -180,10 +180,8 @@ def test_check_names_a_cheap_cause_by_itself(pool, settings, capsys):
     case = pool.wait(planted_case(fault, settings.report_dir.parent, pool, settings))
     show_report(run_and_name_causes(Run(pool, settings), case))
     shown = capsys.readouterr().out
-    assert ("Cause: The fault shows only" in shown, "Find the cause" in shown) == (
-        True,
-        False,
-    ), shown
+    assert "Cause: All logits are multiplied" in shown and "Clue: The fault shows only" in shown, shown
+    assert "Find the cause" not in shown
 
 
 @pytest.mark.parametrize("content", ["null", "[]"])

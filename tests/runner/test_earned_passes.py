@@ -35,11 +35,6 @@ METHODS = {
 }
 
 
-@pytest.fixture
-def copy_of(folders, tmp_path):
-    return lambda model, name="folder": shutil.copytree(folders(model)[1], tmp_path / name)
-
-
 def served(backend, folder, **load):
     load = {"engine": "ctranslate2"} | load
     return {"backend": f"tests.planted.engines:{backend}", "path": str(folder), "load": load}
