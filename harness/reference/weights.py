@@ -44,9 +44,11 @@ class Slot:
     @property
     def is_quantized(self) -> bool:
         """Whether int8 is expected to round it."""
+        if not self.name.endswith(".weight"):
+            return False  # a bias, or a vector that an embedding keeps beside its table
         if isinstance(self.module, torch.nn.Embedding):
             return not any(word in self.name for word in ("position", "wpe", "relative_attention_bias"))
-        return self.name.endswith(".weight") and (is_linear(self.module) or isinstance(self.module, torch.nn.Conv1d))
+        return is_linear(self.module) or isinstance(self.module, torch.nn.Conv1d)
 
     def reader(self) -> Callable[[Rows], Floats]:
         """A kept weight is looked up at each read, so that the reader does not hold it once another is put here."""
