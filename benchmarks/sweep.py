@@ -1,12 +1,13 @@
 """Moves each option of each architecture off its default, and writes docs/sweep.md.
 
 python -m benchmarks.sweep [MODEL_TYPE ...]             with names, it prints and does not publish
-python -m benchmarks.sweep llama.cpp [MODEL_TYPE ...]   writes docs/sweep-llama-cpp.md; it takes the extra
+python -m benchmarks.sweep llama.cpp [MODEL_TYPE ...]   writes docs/sweep-llama-cpp.md
 """
 
 import copy
 import importlib.metadata
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from ctranslate2.converters.transformers import _MODEL_LOADERS
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
 from harness.cluster.pool import Pool
+from harness.engines.llama_cpp.builds import VARIABLE, find_build
 from harness.inventory.settings import NOT_OF_THE_MODEL
 from harness.reference import architecture, miniature
 from harness.runner.options import Settings
@@ -30,7 +32,7 @@ from tests.helpers import make_case
 CONFIRMED = 2e-4
 # llama.cpp converts over a hundred architectures. These are common ones.
 FOR_LLAMA_CPP = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
-# llama-cpp-python cannot switch off ggml's float16 GELU table, so an error must also stand out from the defaults'.
+# The direct comparison cannot switch off ggml's float16 GELU table, so an error must also stand out from the defaults'.
 OVER_THE_DEFAULTS = 5
 PARTS = ("text_config", "encoder", "decoder", "rope_parameters", "full_attention", "sliding_attention")
 # Values for the options that are off by default.
@@ -130,7 +132,7 @@ async def try_one(trial: Trial, backend: str, pool: Pool) -> None:
         trial.outcome = "right" if cell.verdict == "pass" else "silent" if wrong else "refused"
         trial.remark = cell.reason
         if wrong or trial.outcome == "right":
-            converted = await ran.run.artifact(case.variants["x"])
+            converted = await ran.run.artifact(ran.prepared.targets["x"])
             trial.folders = str(await ran.prepared.reference.folder()), str(converted.path)
             trial.lengths = (8, *(len(entry.prompt) for entry in ran.prepared.golden.group("long")))
     print(trial.model_type, trial.option or "defaults", trial.outcome, trial.remark[:200], sep=" | ", flush=True)
@@ -149,7 +151,7 @@ def confirm(trial: Trial, direct: ModuleType) -> None:
     print("direct:", trial.model_type, trial.option, trial.outcome, trial.remark, flush=True)
 
 
-def page(everything: list[Trial], engine: str) -> str:
+def page(everything: list[Trial], engine: str, version: str) -> str:
     def listed(model_type: str, outcome: str) -> str:
         own = [x for x in everything if (x.model_type, x.outcome) == (model_type, outcome)]
         names = [f"`{x.option}`" if x.option else "**the defaults**" for x in own]
@@ -166,7 +168,7 @@ def page(everything: list[Trial], engine: str) -> str:
     }
     counts = [[title, sum(x.outcome == key for x in everything)] for key, title in outcomes.items()]
     parts = [
-        f"{engine} {importlib.metadata.version(engine)}, transformers {transformers.__version__}, float32, CPU.",
+        f"{engine} {version}, transformers {transformers.__version__}, float32, CPU.",
         table(["Outcome", "Configurations"], counts),
     ]
     for model_type in dict.fromkeys(x.model_type for x in everything):
@@ -177,9 +179,8 @@ def page(everything: list[Trial], engine: str) -> str:
 
 def main(names: list[str]) -> None:
     gguf = names[:1] == ["llama.cpp"]
-    backend, package, names = (
-        (names[0], "llama-cpp-python", names[1:]) if gguf else ("ctranslate2", "ctranslate2", names)
-    )
+    backend, names = (names[0], names[1:]) if gguf else ("ctranslate2", names)
+    version = find_build(None, os.environ.get(VARIABLE)).version if gguf else importlib.metadata.version(backend)
     direct = importlib.import_module("benchmarks.direct_gguf" if gguf else "benchmarks.direct")
     by_type = [list(trials(model_type)) for model_type in names or (FOR_LLAMA_CPP if gguf else model_types())]
     with Pool(2) as pool:
@@ -192,10 +193,11 @@ def main(names: list[str]) -> None:
         for trial in (x for x in (defaults, *others) if x.outcome == "silent"):
             trial.floor = floor
             confirm(trial, direct)
+    text = page(done, backend, version)
     if not names:
-        publish("sweep-llama-cpp.md" if gguf else "sweep.md", "sweep", page(done, package))
+        publish("sweep-llama-cpp.md" if gguf else "sweep.md", "sweep", text)
     Path("reports").mkdir(exist_ok=True)
-    Path("reports/sweep.md").write_text(page(done, package))
+    Path("reports/sweep.md").write_text(text)
 
 
 if __name__ == "__main__":
