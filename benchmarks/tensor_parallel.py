@@ -90,8 +90,10 @@ def direct(folder: Path, ranks: int) -> float | None:
     with tempfile.TemporaryDirectory() as scratch:
         one, many = Path(scratch, "one.npy"), Path(scratch, "many.npy")
         subprocess.run([sys.executable, script, folder, one], check=True)
-        command = [*mpirun.command(ranks), sys.executable, script, folder, many, sharding.stand_in_library()]
-        subprocess.run(command, env=mpirun.nested_variables(os.environ, ["here"]), capture_output=True, timeout=300)
+        # Open MPI's handler of signals hangs where the engine has spoilt the heap. Its timeout ends the ranks too.
+        launch = [*mpirun.command(ranks), "--mca", "opal_signal", "", "--timeout", "120"]
+        command = [*launch, sys.executable, script, folder, many, sharding.stand_in_library()]
+        subprocess.run(command, env=mpirun.nested_variables(os.environ, ["here"]), capture_output=True)
         return float(np.abs(np.load(one) - np.load(many)).max()) if many.exists() else None
 
 
