@@ -1,7 +1,9 @@
 """A comparison that shares no code with the harness: both libraries, the same ids, whole logits."""
 
 import json
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import ctranslate2
 import numpy as np
@@ -50,6 +52,26 @@ def largest_error(reference: str, converted: str, length: int) -> float:
         wanted = expected[:, : actual.shape[1]]
         errors.append(float((actual.log_softmax(-1) - wanted.log_softmax(-1)).abs().max()))
     return max(errors)
+
+
+def transformers_runs(values: dict[str, Any]) -> bool:
+    """Whether transformers alone builds this config's model and decodes with it. If so, the harness must too."""
+    ids = torch.arange(8, 16)[None]
+    with tempfile.TemporaryDirectory() as folder:
+        # A default padding id can lie outside a miniature's vocabulary.
+        Path(folder, "config.json").write_text(json.dumps(values | {"pad_token_id": 0}))
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder)
+            if config.model_type in ENCODERS:
+                transformers.AutoModel.from_config(config)(ids)
+            elif config.is_encoder_decoder:
+                model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+                model.generate(ids, max_new_tokens=2, decoder_start_token_id=0)
+            else:
+                transformers.AutoModelForCausalLM.from_config(config).generate(ids, max_new_tokens=2)
+        except Exception:
+            return False
+    return True
 
 
 def _largest_state_error(reference: str, converted: str, ids: list[int]) -> float:

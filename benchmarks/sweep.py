@@ -20,6 +20,7 @@ import transformers
 from ctranslate2.converters.transformers import _MODEL_LOADERS
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
+from benchmarks.direct import transformers_runs
 from harness.cluster.pool import Pool
 from harness.engines.llama_cpp.builds import VARIABLE, find_build
 from harness.inventory.settings import NOT_OF_THE_MODEL
@@ -125,6 +126,8 @@ async def try_one(trial: Trial, backend: str, pool: Pool) -> None:
     try:
         ran = await run_case(case, pool, Settings(device="cpu", timeout=60, report_dir=Path("reports/sweep")))
     except HarnessError as error:
+        if transformers_runs(trial.config):
+            raise
         trial.outcome, trial.remark = "no reference", str(error)
     else:
         (cell,) = ran.cells

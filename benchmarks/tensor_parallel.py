@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, table
+from benchmarks.direct import transformers_runs
 from benchmarks.sweep import CONFIRMED, PARTS, model_types, without_windows
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
@@ -109,6 +110,8 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
         run = CaseRun(prepared, settings, Libraries())
         whole, *sharded = await all_of(run.start(prepared.plan, lambda *_: None, {}).values())
     except HarnessError as error:
+        if transformers_runs(trial.config):
+            raise
         print(trial.model_type, error, flush=True)
         trial.outcomes = dict.fromkeys(DEGREES, "not tried: transformers cannot run it")
         return
