@@ -129,6 +129,8 @@ def _likely_cause(wrong: Sequence[TensorComparison]) -> str:
 
 
 def _how_it_differs(tensor: TensorComparison) -> str:
+    if tensor.slope == 0:
+        return f"{tensor.name} is all zeros"
     if tensor.fault and not _is_scaled(tensor):
         return f"{tensor.name} {tensor.fault}"
     is_an_expert = tensor.part.startswith("expert")

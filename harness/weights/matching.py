@@ -152,7 +152,8 @@ def _projected(tensor: Tensor) -> Floats:
 
 
 def _zeros_at(tensor: Tensor, start: int) -> int:
-    if tensor.width:
+    """How many zeros stand for a bias that the reference lacks. Those in a norm's scale never do."""
+    if tensor.width or tensor.name.endswith("gamma"):
         return 0
     others = np.flatnonzero(tensor.read(slice(start, None)))
     count = int(others[0]) if len(others) else tensor.rows - start

@@ -88,6 +88,32 @@ def test_a_failure_names_the_tensors_and_how_they_are_wrong(run, folder_of, edit
     assert (cell.verdict, cell.link, said in cell.reason) == ("drift", "weights", True), cell.reason
 
 
+@pytest.mark.parametrize(
+    ("model", "stored", "name"),
+    [
+        (T5, "decoder/layer_norm/gamma", "decoder.final_layer_norm.weight"),
+        (LLAMA, "decoder/layer_norm/gamma", "model.norm.weight"),
+        (LLAMA, "decoder/layer_1/ffn/layer_norm/gamma", "model.layers.1.post_attention_layernorm.weight"),
+    ],
+)
+def test_a_zeroed_norm_is_named_from_the_files_alone(run, copy_of, model, stored, name):
+    tensor_in(folder := copy_of(model), stored)[:] = 0
+    (cell,) = run(model, {"x": CT2 | {"path": str(folder)}}, static=True).cells
+    assert (cell.verdict, f"{name} is all zeros" in cell.reason) == ("drift", True), cell.reason
+
+
+def test_a_norm_that_the_reference_has_as_zeros_is_no_fault(run, folders, tmp_path):
+    def untrained(tensors):
+        for name in (name for name in tensors if "norm" in name):
+            tensors[name][:] = 0  # Gemma adds 1
+
+    gemma = LLAMA | {"model_type": "gemma", "attention_bias": False, "head_dim": 16}
+    reference = edited_checkpoint(folders(gemma)[0], tmp_path / "gemma", weights=untrained)
+    (cell,) = run({"model": str(reference)}, {"x": CT2}, static=True).cells
+    unpaired = [x.item for x in cell.not_examined if x.item.endswith(("gamma", "weight"))]
+    assert (probes(cell)["weights"], unpaired) == ("pass", [])
+
+
 def test_another_layout_of_the_same_model_is_no_fault(run, folder_of):
     def move_a_factor(tensors):
         tensors[MLP + "up_proj.weight"] *= 4
