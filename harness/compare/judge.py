@@ -271,8 +271,8 @@ def _notes(golden: Golden, trace: Trace, hides_below: float) -> list[str]:
     if golden.lacks_routes:
         notes.append("This golden has no routes, so a tie between experts can fail a sound cell. Record it again.")
     if hides_below > SUBTLE_FAULT:
-        unit = "hidden states" if facts.task == "encoder" else "log-probabilities"
-        notes.append(f"Its rounding can hide a fault that moves {unit} by up to {hides_below:.2g}.")
+        what, unit = ("hidden states", "") if facts.task == "encoder" else ("log-probabilities", " nats")
+        notes.append(f"Its rounding can hide a fault that moves {what} by up to {hides_below:.2g}{unit}.")
     return notes
 
 
@@ -283,5 +283,5 @@ def _notes_on_ties(findings: Sequence[Finding], expectation: Expectation) -> lis
     limit = for_own_routes(expectation, names).sharpest
     return [
         f"The engine's routes cannot be read. From a tie between experts on, {some_of(probes)} can hide a fault that "
-        f"moves log-probabilities by up to {limit.multiples.rms * limit.level(names).rms:.2g}."
+        f"moves log-probabilities by up to {limit.multiples.rms * limit.level(names).rms:.2g} nats."
     ]

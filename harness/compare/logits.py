@@ -106,7 +106,7 @@ def input_name(name: str) -> str:
 
 
 def share_of_limit(used: float | None) -> str:
-    """An error as every table and message gives it: a share within the limit, and a multiple beyond."""
+    """An error as messages and the page give it: a share within the limit, and a multiple beyond."""
     if used is None:
         return ""
     return f"{used:.0%}" if used <= 1 else times(used)

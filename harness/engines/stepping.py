@@ -8,7 +8,7 @@ from harness.protocol import Generation, Request, Search, Unsupported
 from harness.trace.sketch import Floats
 
 NO_LOOP = "the engine leaves the decoding loop to its caller"
-NOTE = f"Stopping was not run, as {NO_LOOP}. Its end tokens were compared instead."
+NOTE = "Its list of end tokens was compared, but not where it stops: this engine leaves that to your code."
 
 Step = Callable[[Sequence[int]], Floats]  # takes a token for each row, and gives [rows, vocabulary]
 Prefill = Callable[[Sequence[Sequence[int]], int], tuple[Floats, Step]]  # takes the prompts, and the steps to come

@@ -161,6 +161,7 @@ class CellResult(Record):
     strict: bool = False  # whether it was run under --strict
     impossible: bool = False  # skipped for a degree that the model can never have
     rehearsed: bool = False  # the engine's multi-GPU code ran on the CPU
+    files_only: bool = False  # the model was not run
     where: str = ""
     details: str = ""
     link: str = ""  # the first broken link, for a failed cell

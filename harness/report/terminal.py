@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from harness.compare.logits import share_of_limit
+from harness.compare.logits import times
 from harness.compare.verdict import FaultKind, Verdict
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
@@ -38,14 +38,12 @@ _STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magent
 Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
+_HEADER = ("", "precision", "ranks", "device", "verdict", "error", "KL", "changed")
 _FLOAT32_LEGEND = "float32: the same file, run with exact arithmetic. That is the sharper test."
-_ERROR_LEGEND = (
-    "error: how far its log-probabilities are off. Rounding in that precision explains up to 100%; 3× is 300%."
-)
-_NO_ERROR_LEGEND = "A failure with no error: its log-probabilities are within rounding, and the fault lies elsewhere."
+_ERROR_LEGEND = "error: how far its log-probabilities are off. Rounding in that precision explains up to 1×."
+_NO_FIGURES_LEGEND = "A row with no figures: no fault shows in its log-probabilities, only the one told above."
 _DISTANCE_LEGEND = (
-    "KL: its divergence from the reference. changed: how often its likeliest token is another. "
-    "Both include rounding, and come before any penalty or sampling."
+    "KL: its divergence from the reference. changed: how often its likeliest token is another. Both include rounding."
 )
 _REHEARSED_LEGEND = "rehearsed: the engine's code for several GPUs ran on the CPU."
 
@@ -185,7 +183,9 @@ def show_report(report: Report, *, verbose: bool = False, folder: Path | None = 
     show_ending(report)
     for cell, _ in first_failures(report.cells):
         is_named = cell.causes or ((fault := leading_fault(cell)) and fault.kind is FaultKind.FILES)
-        if cell.explain:
+        if cell.explain and cell.files_only:
+            say(f"To run the model too, and get a script that shows it: {cell.explain}")
+        elif cell.explain:
             say(f"{'For more, and a script that shows it' if is_named else 'Find the cause'}: {cell.explain}")
 
 
@@ -213,16 +213,18 @@ def _show_cases(cells: Sequence[CellResult]) -> None:
     for subject, grouped in itertools.groupby(cells, key=lambda cell: cell.subject):
         own = list(grouped)
         say(f"\n{subject}", "bold")
-        show_table(("", "precision", "ranks", "device", "verdict", "error", "KL", "changed"), map(_row, own))
+        columns = zip(_HEADER, *map(_row, own), strict=True)
+        header, *rows = zip(*(column for column in columns if any(column[1:])), strict=True)
+        show_table(header, rows)
         _show_notes(own)
     _show_legend(cells)
     if any(cell.dtype == "float32" and set(cell.stored) - {"float32"} for cell in cells):
         say(f"  {_FLOAT32_LEGEND}", "dim")
     if any(cell.shown_error is not None for cell in cells):
         say(f"  {_ERROR_LEGEND}", "dim")
-    if any(cell.failed and cell.used is not None and cell.shown_error is None for cell in cells):
-        say(f"  {_NO_ERROR_LEGEND}", "dim")
-    if any(cell.kl is not None for cell in cells):
+    if any(map(_fails_despite_its_figures, cells)):
+        say(f"  {_NO_FIGURES_LEGEND}", "dim")
+    if any(cell.kl is not None and not _fails_despite_its_figures(cell) for cell in cells):
         say(f"  {_DISTANCE_LEGEND}", "dim")
     if any(cell.rehearsed for cell in cells):
         say(f"  {_REHEARSED_LEGEND}", "dim")
@@ -292,17 +294,30 @@ def _remarks(cell: CellResult, *, has_a_block: bool) -> list[str]:
     ]
 
 
+def _fails_despite_its_figures(cell: CellResult) -> bool:
+    """Its figures would mislead: a penalty changes a server's answers, and none of its likeliest tokens."""
+    return cell.is_broken and cell.used is not None and cell.used <= 1
+
+
 def _row(cell: CellResult) -> Row:
+    device = "rehearsed" if cell.rehearsed else cell.device
+    figures = (
+        "" if cell.shown_error is None else _multiple(cell.shown_error),
+        "" if cell.kl is None else f"{cell.kl:.1e}",
+        "" if cell.changed_tokens is None else f"{cell.changed_tokens:.0%}",
+    )
     return (
         cell.name,
         cell.precision,
         str(cell.ranks),
-        "rehearsed" if cell.rehearsed else cell.device,
+        "" if cell.files_only else device,
         verdict_text(cell),
-        share_of_limit(cell.shown_error),
-        "" if cell.kl is None else f"{cell.kl:.1e}",
-        "" if cell.changed_tokens is None else f"{cell.changed_tokens:.0%}",
+        *(("", "", "") if _fails_despite_its_figures(cell) else figures),
     )
+
+
+def _multiple(used: float) -> str:
+    return f"{used:.2f}×" if used <= 1 else times(used)
 
 
 def _show_notes(cells: Sequence[CellResult]) -> None:

@@ -61,7 +61,7 @@ _LINKS = {
         "Convert it again from the reference, with the newest converter and no override of its tokenizer.",
     ),
     "settings": (
-        "This will not answer as the reference does: its settings or its vocabulary differ.",
+        "This will not answer as the reference does: it is set up otherwise.",
         "Convert it again from the reference, with the newest converter. "
         "If the value is still wrong, correct it in the file, or report it to the converter's makers.",
     ),

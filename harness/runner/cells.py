@@ -141,7 +141,7 @@ class CaseRun:
 
     def _result_of_files(self, cell: CellKey, files: Examined, why_not_run: str, note: str) -> CellResult:
         result = self.results.of(cell, replace(files.judged(why_not_run), notes=[note]))
-        result.stored = list(files.stored)
+        result.stored, result.files_only = list(files.stored), True
         add_tensors(result, files.inspection.tensors)
         return result
 

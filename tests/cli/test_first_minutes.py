@@ -23,7 +23,7 @@ from harness.support.spelling import sentence
 from harness.worker.jobs import fetch
 from tests.models import LLAMA
 from tests.planted.catalogue import FAULTS, planted_case
-from tests.planted.checkpoints import edited_checkpoint
+from tests.planted.checkpoints import edited_checkpoint, tensor_in
 from tests.servers.conftest import needs
 
 COMMIT = "a" * 40
@@ -218,6 +218,25 @@ def test_a_static_pass_names_a_cached_model_and_says_first_that_no_number_was_se
     assert lines[3].startswith("  Not examined: the numbers that it computes")
     assert load_report(tmp_path / "reports/latest").cells[0].case == COMMIT
     assert "A pass on the CPU" not in (tmp_path / "reports/latest/summary.md").read_text()
+
+
+def test_a_static_failure_shows_no_device_and_says_that_explain_runs_the_model(call, folders, copy_of):
+    tensor_in(folder := copy_of(LLAMA), "decoder/layer_norm/gamma")[:] *= 2
+    lines = call("check", folders(LLAMA)[0], folder, "--static").stdout.splitlines()
+    assert ["precision", "ranks", "verdict"] in [line.split() for line in lines]
+    assert lines[-1].startswith("To run the model too")
+
+
+def test_errors_have_one_unit_and_a_failure_with_right_numbers_has_no_figures(run, capsys):
+    variants = {
+        "sound": {"backend": "ctranslate2"},
+        "slips": {"backend": "tests.planted.engines:Int4", "load": {"norm": 1.001}},
+        "stops": {"backend": "tests.planted.engines:StopsOneShort", "load": {"engine": "transformers"}},
+    }
+    show_report(run(LLAMA, variants))
+    rows = {line.split()[0]: line.split()[4:] for line in capsys.readouterr().out.splitlines() if " cpu " in line}
+    assert re.fullmatch(r"0\.\d\d×", rows["sound"][1]) and re.fullmatch(r"[1-9][\d.,]*×", rows["slips"][2]), rows
+    assert rows["stops"] == ["FAIL", "mismatch"]
 
 
 def test_advice_names_the_flag_that_was_given(call, folders):

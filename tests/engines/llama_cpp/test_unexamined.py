@@ -200,7 +200,7 @@ def test_a_tensor_that_pairs_with_nothing_is_never_passed_over(made, checked, tm
 def test_the_harnesss_own_loop_is_not_shown_as_the_engines_stopping(made, checked):
     (cell,) = checked(WIDE, made(WIDE, "Q8_0")[1], strict=True)
     assert (cell.verdict, cell.in_part, probes(cell)["stopping"]) == ("pass", False, "skip")
-    assert any("leaves the decoding loop to its caller" in note for note in cell.notes)
+    assert any("but not where it stops" in note for note in cell.notes)
 
 
 def test_static_says_that_it_ran_no_model_and_is_never_a_whole_pass(made, call, tmp_path):
