@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, wrong
-from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, Gguf
+from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, STOP_ROLES, Gguf
 from harness.engines.llama_cpp.tensor_types import dequantize
 from harness.inventory import settings
 from harness.support.spelling import quoted
@@ -65,7 +65,7 @@ _CUTS_TEXT = re.compile(
     r"tokenizer\.(chat_template|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep)_token|add_space_prefix|"
     r"remove_extra_whitespaces|precompiled_charsmap|(bos|unknown|seperator|cls)_token_id))"
 )
-_STOPS = re.compile(r"tokenizer\.ggml\.(eot|eom|fim_pad|fim_rep|fim_sep)_token_id")
+_STOPS = re.compile(rf"tokenizer\.ggml\.({'|'.join(STOP_ROLES)})_token_id")
 _UNUSED = re.compile(r"tokenizer\.ggml\.(padding|mask|fim_pre|fim_suf|fim_mid|prefix|suffix|middle)_token_id")
 _POOLINGS = {0: "unset", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}  # in sentence-transformers' words
 _DEFAULT_BASE = 10_000

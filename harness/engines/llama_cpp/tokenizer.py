@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.compare.inventory import Item, harmless, not_examined, noted, wrong
 from harness.engines.llama_cpp.binding import LlamaModel
-from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, UNKNOWN, read_gguf
+from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, STOP_ROLES, UNKNOWN, read_gguf
 from harness.support.spelling import quoted
 from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.tables import Original, merges_of, table_item
@@ -94,6 +94,9 @@ class GgufTokenizer(Tokenizer):
             token for token in reference.end_ids if token < len(vocabulary) and not self._model.stops_at(token)
         ):
             yield wrong(f"the end token {quoted(vocabulary[token])}", "does not stop llama.cpp", "audit")
+        keys = {self._file.token(role): f"tokenizer.ggml.{role}_token_id" for role in reversed(STOP_ROLES)}
         for token in set(filter(self._model.stops_at, range(len(vocabulary)))) - set(reference.end_ids):
-            name, why = f"the stop at {quoted(vocabulary[token])}", "llama.cpp knows it by its spelling, in any file"
-            yield harmless(name, why) if token in reference.added else noted(name, f"There is {name}: {why}")
+            text = quoted(vocabulary[token])
+            why = f"the file's {keys[token]} names it" if token in keys else "llama.cpp knows it by its spelling"
+            name, note = f"the stop at {text}", f"llama.cpp stops at {text}, and the reference does not: {why}"
+            yield harmless(name, why) if token in reference.added else noted(name, note)
