@@ -39,7 +39,9 @@ Row = Sequence[str | Text]
 
 _QUIET_SECONDS = 5
 _HEADER = ("", "precision", "ranks", "device", "verdict", "error", "KL", "changed")
-_FLOAT32_LEGEND = "float32: the same file, run with exact arithmetic. That is the sharper test."
+_FLOAT32_LEGEND = (
+    "float32: the same file, computed in float32. That rounds far less, so the same fault is a larger multiple there."
+)
 _ERROR_LEGEND = "error: how far its log-probabilities are off. Rounding in that precision explains up to 1×."
 _NO_FIGURES_LEGEND = "A row with no figures: no fault shows in its log-probabilities, only the one told above."
 _DISTANCE_LEGEND = (
@@ -154,7 +156,8 @@ def _doing(activity: "Activity", *, in_a_log: bool = False) -> str:
         text += f", {stage}"
     is_long = activity.seconds >= _QUIET_SECONDS
     parts = [f"{duration(activity.seconds)} so far"] if in_a_log and is_long else []
-    parts += [f"{activity.share:.0%} done"] if in_a_log and is_long and activity.share else []
+    percent = round(100 * activity.share)
+    parts += [f"{percent}% done"] if in_a_log and is_long and 0 < percent < 100 else []
     # A step that has outlasted its estimate has none.
     parts += [f"about {duration(activity.left)} left"] if is_long and activity.left and activity.left >= 1 else []
     return f"{text} ({', '.join(parts)})" if parts else text

@@ -80,7 +80,8 @@ def text_lines(cell: CellResult) -> list[str]:
     greedy_failed = any(probe.probe == "greedy" and probe.verdict.is_fault for probe in cell.probes)
     if not greedy_failed or not (parted := [text for text in cell.texts if text.parts_at is not None]):
         return []
-    text = min(parted, key=lambda text: (text.parts_at, len(set(text.actual))))
+    # A reference that ends at once would look broken itself.
+    text = min(parted, key=lambda text: (len(text.expected) < 2, text.parts_at, len(set(text.actual))))
     rows = {"prompt": text.prompt, "expected": "".join(text.expected), "got": "".join(text.actual)}
     return [f"{label:<10}{quoted(_shortened(value.strip()))}" for label, value in rows.items()]
 
