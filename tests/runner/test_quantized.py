@@ -102,6 +102,14 @@ def test_a_zeroed_norm_is_named_from_the_files_alone(run, copy_of, model, stored
     assert (cell.verdict, f"{name} is all zeros" in cell.reason) == ("drift", True), cell.reason
 
 
+def test_a_zeroed_bias_outside_the_layers_is_not_examined_in_the_files_and_fails_when_run(run, copy_of):
+    tensor_in(folder := copy_of(GPT2), "decoder/layer_norm/beta")[:] = 0
+    variants = {"x": CT2 | {"path": str(folder)}}
+    (cell,) = run(GPT2, variants, static=True).cells
+    assert any("transformer.ln_f.bias" in x.item for x in cell.not_examined)
+    assert run(GPT2, variants).cells[0].verdict == "drift"
+
+
 def test_a_norm_that_the_reference_has_as_zeros_is_no_fault(run, folders, tmp_path):
     def untrained(tensors):
         for name in (name for name in tensors if "norm" in name):
