@@ -12,7 +12,7 @@ from harness.protocol import Load, Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
 from harness.reference.head import HeadModule, read_head
-from harness.reference.streamed import skip_padding
+from harness.reference.streamed import skip_padding, without_allocator_warm_up
 from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
 from harness.support.errors import HarnessError
@@ -127,7 +127,8 @@ def load_streamed(load: Load, config: Any, device: Any) -> Any:
     if VERSION >= (5, 0):
         options["experts_implementation"] = "eager"  # it takes one expert at a time
     tensors, config = StoredCheckpoint(Path(load.path)).streamed(), options.pop("config", config)
-    model = from_tensors(Path(load.path), config, load.dtype, tensors, **options)
+    with without_allocator_warm_up():
+        model = from_tensors(Path(load.path), config, load.dtype, tensors, **options)
     if load.task == "decoder":
         skip_padding(model)
     return model

@@ -4,8 +4,10 @@ transformers loads, ties and runs it like any tensor, so streaming needs no know
 lookups and stacked experts go by blocks of rows. Any other operation reads the whole tensor for that one call.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -63,6 +65,16 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
             raise HarnessError("This model changes its own weights, so it cannot be streamed. Give it more memory.")
         args, options = tree_map_only(Streamed, Streamed.whole, (args, options))
         return function(*args, **options)
+
+
+@contextlib.contextmanager
+def without_allocator_warm_up() -> Iterator[None]:
+    """Keeps transformers from reserving GPU memory for all of a model's weights, as it does under a `device_map`.
+
+    It has no option for that. A streamed model is one that does not fit, and its matrices never stay on the GPU.
+    """
+    with mock.patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_, **__: None, create=True):
+        yield
 
 
 class _Padding:
