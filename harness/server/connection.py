@@ -3,9 +3,12 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import threading
 import time
+from collections.abc import Iterable
+from html.entities import html5
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,6 +23,8 @@ _INFORMATION_SECONDS = 30  # only inference may take the run's whole timeout
 _MOST_BYTES = 64 << 20
 _MOST_SHOWN = 200  # characters
 _SHORTEST_UNIQUE_KEY = 12  # a shorter one may be a word that the model says
+_MOST_BACKSLASHES = 15  # before an escaped character, in JSON that four gateways have each put into a string
+_HIDDEN = "(the key)"
 
 
 class ServerFault(Exception):
@@ -72,6 +77,9 @@ class Connection:
         self.root, self.requests, self._timeout, self._key = root_of(url), 0, timeout, key.strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise HarnessError(f"{KEY_VARIABLE} has a character that no key has. Set it again.")
+        self._key_in_errors = _spellings(self._key)
+        is_unique = len(self._key) >= _SHORTEST_UNIQUE_KEY
+        self._key_in_answers = self._key_in_errors if is_unique else _spellings(f"Bearer {self._key}")
 
     def get(self, path: str) -> Any:
         return self._parsed(self._send("GET", path, None, min(self._timeout, _INFORMATION_SECONDS)))
@@ -86,11 +94,28 @@ class Connection:
             raise Refused(200, "it does not stream")
         return [self._parsed(each) for each in data if each != b"[DONE]"]
 
+    def lines(self, path: str, body: dict[str, Any]) -> list[Any]:
+        """The values in a stream that has one on each line."""
+        content = self._send("POST", path, json.dumps(body).encode(), self._timeout)
+        return [self._parsed(line) for line in content.splitlines() if line.strip()]
+
+    def joined(self, chunks: Iterable[str]) -> str:
+        """The text of a stream's chunks, without the key, which may span several of them."""
+        return str(self._without_key("".join(chunks)))
+
+    def _without_key(self, value: Any) -> Any:
+        """Hides the key in every string of a parsed answer."""
+        if not self._key:
+            return value
+        if isinstance(value, dict):
+            return {self._without_key(name): self._without_key(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [self._without_key(each) for each in value]
+        return self._key_in_answers.sub(_HIDDEN, value) if isinstance(value, str) else value
+
     def _parsed(self, content: bytes) -> Any:
-        if len(self._key) >= _SHORTEST_UNIQUE_KEY:
-            content = content.replace(self._key.encode(), b"(the key)")
         try:
-            return json.loads(content)
+            return self._without_key(json.loads(content))
         except (ValueError, RecursionError):
             raise ServerFault(
                 Verdict.CRASH, f"answers with something other than JSON: {self._shown(content)}"
@@ -154,10 +179,23 @@ class Connection:
         return response.status, response.headers, content
 
     def _shown(self, content: bytes) -> str:
-        text = content.decode(errors="replace")
-        return (
-            " ".join((text.replace(self._key, "(the key)") if self._key else text).split())[:_MOST_SHOWN] or "nothing"
-        )
+        text = content.decode(errors="replace").replace("\0", "")  # UTF-16 has one beside each character of a key
+        text = self._key_in_errors.sub(_HIDDEN, text) if self._key else text
+        return " ".join(text.split())[:_MOST_SHOWN] or "nothing"
+
+
+def _spellings(text: str) -> re.Pattern[str]:
+    """Matches an ASCII text in which any character may be escaped, as JSON, Python, URLs or HTML do it."""
+
+    def of_character(character: str) -> str:
+        code = ord(character)
+        escapes = [rf"\\{{1,{_MOST_BACKSLASHES}}}(?:u00|x){code:02x}", f"%(?:25)*{code:02x}"]
+        entities = [f"#0*{code};", f"#x0*{code:x};", *(name for name, x in html5.items() if x == character)]
+        escapes += [f"&(?:amp;)*(?:{'|'.join(entities)})", *([r"\+"] if character == " " else [])]
+        backslashes = "" if character.isalnum() else rf"\\{{0,{_MOST_BACKSLASHES}}}"
+        return f"(?:(?i:{'|'.join(escapes)})|{backslashes}{re.escape(character)})"
+
+    return re.compile("".join(map(of_character, text)))
 
 
 def _shut(link: socket.socket) -> None:
