@@ -17,6 +17,7 @@ from harness.trace.wording import UNREADABLE, Messages
 
 Prompt = str | list[int]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+ALLOW_RELOAD_OPTION = "--allow-reload"
 _TOPS = (20, 5, 0)  # OpenAI's own completions list 5
 _TRIAL = "Once upon a time"
 _CERTAIN = -1e-6  # the log-probability of a greedy token, where it is taken after the temperature
@@ -29,10 +30,15 @@ class Dialect:
     neutral: ClassVar[dict[str, Any]] = {"presence_penalty": 0, "frequency_penalty": 0}
     advice: ClassVar[dict[str, str]] = {}
 
-    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
+    def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
         """Takes the model's entry in /v1/models. Raises `Refused` where the server is of another kind."""
         self.connection, self.listed, self.model = connection, listed, str(listed["id"])
-        self.top, self.completes = 0, True
+        self.top, self.completes, self.allow_reload = 0, True, allow_reload
+
+    @property
+    def why_no_long_prompt(self) -> str:
+        """Why a prompt past the context would say nothing of how the model is deployed, if that is so."""
+        return ""
 
     def settle(self) -> None:
         """Finds out, with a short request, whether it completes texts, and how many log-probabilities it lists."""
@@ -78,11 +84,14 @@ class Dialect:
         is_chat = isinstance(request[0], dict)
         body = self._body(tokens, True) | {"messages" if is_chat else "prompt": request, "stream": streamed}
         path = CHAT if is_chat else COMPLETIONS
-        parts = self.connection.events(path, body) if streamed else [self.connection.post(path, body)]
-        choices = [choice for part in parts for choice in part["choices"]]
-        return "".join(
+        choices = [choice for part in self.send(path, body) for choice in part["choices"]]
+        return self.connection.joined(
             (x.get("delta") or x.get("message") or {}).get("content") or x.get("text") or "" for x in choices
         )
+
+    def send(self, path: str, body: dict[str, Any]) -> list[Any]:
+        """Sends a request that needs the model to be loaded. Returns a stream's events, or else the one answer."""
+        return self.connection.events(path, body) if body.get("stream") else [self.connection.post(path, body)]
 
     def forced(self, prompt: list[int], target: list[int]) -> list[Step]:
         raise NotImplementedError
@@ -118,7 +127,7 @@ class Dialect:
 
     def timed(self, path: str, body: dict[str, Any]) -> tuple[Any, float]:
         started = time.perf_counter()
-        return self.connection.post(path, body), time.perf_counter() - started
+        return self.send(path, body)[0], time.perf_counter() - started
 
     def _steps(self, listed: Mapping[str, Any]) -> list[Step]:
         if "tokens" not in listed:
@@ -187,16 +196,27 @@ def making_sense() -> Iterator[None]:
         raise ServerFault(Verdict.CRASH, f"gives an answer that does not follow its API: {what}") from error
 
 
-def connect(connection: Connection, model: str | None, dialects: Sequence[str]) -> Dialect:
-    """`dialects` names classes, as module:Class. Raises `ServerFault`."""
+def would_reload(reason: str, alternative: str = "") -> ServerFault:
+    """The fault for a server that cannot be asked without making it reload or evict a model."""
+    advice = f"{alternative}, or allow that" if alternative else "Allow that"
+    return ServerFault(Verdict.SKIP, f"{reason}. {advice} with {ALLOW_RELOAD_OPTION}")
+
+
+def connect(
+    connection: Connection, model: str | None, dialects: Sequence[str], *, allow_reload: bool = False
+) -> Dialect:
+    """Finds the server's dialect among `dialects`, which names classes as module:Class.
+
+    Raises `ServerFault`. Without `allow_reload`, it does so before any request that could reload or evict a model.
+    """
     with making_sense():
         listed = _find_model(connection, model)
         for name in dialects:
             with contextlib.suppress(Refused):
-                dialect: Dialect = pkgutil.resolve_name(name)(connection, listed)
+                dialect: Dialect = pkgutil.resolve_name(name)(connection, listed, allow_reload=allow_reload)
                 break
         else:
-            dialect = Dialect(connection, listed)
+            dialect = Dialect(connection, listed, allow_reload=allow_reload)
         dialect.settle()
         return dialect
 

@@ -158,6 +158,8 @@ class Questions:
         said, longest = self._heard.description, self._wording.longest
         if said.context and longest and said.context >= longest and said.cuts:
             return
+        if why := self._dialect.why_no_long_prompt:
+            raise Refused(200, why)
         unknown = min(_PAST_USUAL_CONTEXTS, (longest or _PAST_USUAL_CONTEXTS) - _PAST_THE_CONTEXT)
         length = said.context + _PAST_THE_CONTEXT if said.context else unknown
         if length > (_LONGEST_TO_REFUSE if said.cuts is False else _LONGEST_TO_CUT):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.helpers import probes
+from harness.server.connection import Connection
+from tests.helpers import eventually, probes
 from tests.servers import running
 from tests.servers.conftest import needs
 from tests.servers.proxy import proxy
@@ -26,6 +27,8 @@ def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(che
         several = check(url)
         with proxy(url, lambda exchange: sent.append(exchange) or exchange.forward()) as watched:
             plain = check(watched, "--served-model", "f32", "--strict")
+        Connection(url, 60).post("/api/generate", {"model": "f32", "keep_alive": 0})
+        assert eventually(lambda: not Connection(url, 60).get("/api/ps")["models"])
         held = check(url, "--served-model", "q8_0", "--weights", ggufs["Q8_0"], "--strict")
     assert (several.returncode, "Choose with --served-model" in several.stderr) == (2, True)
     assert (plain.returncode, probes(plain.cell)["long"], held.returncode) == (0, "pass", 0), plain.stdout + held.stdout

@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from harness.server.connection import Connection
-from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner
+from harness.compare.verdict import Verdict
+from harness.server.connection import Connection, Refused, ServerFault
+from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, would_reload
+from harness.support.spelling import quoted, some_of
 from harness.trace.answers import Answer, Description, Rendered, ServedPrecision, Token
 from harness.trace.golden import Golden
 from harness.trace.wording import Messages
@@ -38,10 +40,34 @@ class LlamaServer(Dialect):
         "cache": "Start llama-server with --no-cache-prompt.",
     }
 
-    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
+    def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
         expect_owner(listed, "llamacpp")
-        super().__init__(connection, listed)
-        self._settings = connection.get(f"/props?model={quote(self.model)}")
+        super().__init__(connection, listed, allow_reload=allow_reload)
+        is_router = "status" in listed
+        if is_router:
+            self._load()
+        self._keeps_loaded_models = is_router and not allow_reload
+        query = "&autoload=false" if self._keeps_loaded_models else ""
+        try:
+            self._settings = connection.get(f"/props?model={quote(self.model)}{query}")
+        except Refused as refusal:
+            if self._keeps_loaded_models:  # as any other server, it would be asked without autoload=false
+                raise would_reload(f"is a router, and a request could make it evict a model: {refusal}") from None
+            raise
+
+    def send(self, path: str, body: dict[str, Any]) -> list[Any]:
+        """A router would load the model again if a client's request had evicted it meanwhile."""
+        if not self._keeps_loaded_models:
+            return super().send(path, body)
+        try:
+            return super().send(f"{path}?autoload=false", body)
+        except (Refused, ServerFault):
+            status = self._statuses().get(self.model, {})
+            if status.get("value") in ("unloaded", "loading") and not status.get("failed"):
+                raise would_reload(
+                    f"has unloaded {quoted(self.model)} during the check. Loading it again could evict another model"
+                ) from None
+            raise
 
     def describe(self, golden: Golden) -> Description:
         described, defaults = super().describe(golden), self._settings["default_generation_settings"]
@@ -74,14 +100,32 @@ class LlamaServer(Dialect):
 
     def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "content": text, "add_special": True}
-        return list(map(int, self.connection.post("/tokenize", body)["tokens"]))
+        return list(map(int, self.send("/tokenize", body)[0]["tokens"]))
 
     def render(self, messages: Messages) -> Rendered:
-        text = as_string(self.connection.post("/apply-template", {"model": self.model, "messages": messages})["prompt"])
+        text = as_string(self.send("/apply-template", {"model": self.model, "messages": messages})[0]["prompt"])
         return Rendered(text, self.tokenize(text))
 
     def token(self, listed: Mapping[str, Any]) -> Token:
         return int(listed["id"])
+
+    def _load(self) -> None:
+        """Has a router load the model. It evicts a model once it has --models-max of them, and does not show that."""
+        running = {name: x["value"] for name, x in self._statuses().items() if x["value"] != "unloaded"}
+        if running and self.model not in running and not self.allow_reload:
+            raise would_reload(
+                f"has {some_of([quoted(name[:80]) for name in running])} loaded, "
+                f"which loading {quoted(self.model)} could evict",
+                "Load it yourself",
+            )
+        if running.get(self.model) in (None, "loading"):
+            try:
+                self.connection.post("/tokenize", {"model": self.model, "content": ""})  # it waits for the model
+            except Refused as refusal:
+                raise ServerFault(Verdict.SKIP, f"does not load {quoted(self.model)}: {refusal}") from None
+
+    def _statuses(self) -> dict[str, Mapping[str, Any]]:
+        return {as_string(x["id"]): x["status"] for x in self.connection.get("/v1/models")["data"]}
 
     def _precision(self, golden: Golden) -> ServedPrecision:
         """It tells only the size of the weights. Even with float32 ones, its cache is in float16."""

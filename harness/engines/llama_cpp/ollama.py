@@ -1,5 +1,6 @@
-"""Ollama's dialect. No request names `num_ctx` or `keep_alive`: they would load the model again, or unload it."""
+"""Ollama's dialect."""
 
+import contextlib
 import json
 import math
 import re
@@ -9,13 +10,15 @@ from typing import Any
 
 from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.llama_server import SAMPLING
+from harness.engines.llama_cpp.ollama_runner import RunnerGuard, parameters_of
 from harness.server.connection import Connection, Refused, ServerFault
-from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string
+from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string, would_reload
 from harness.trace.answers import Answer, Description, Rendered, ServedPrecision
 from harness.trace.golden import Golden
 from harness.trace.wording import Messages, Wording
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # its repeat penalty has differed between releases
+_DEFAULT_OWNER = "library"  # in /v1/models, of a model whose name has no namespace
 _AGAIN = "to its Modelfile, and run `ollama create` again"
 
 
@@ -23,25 +26,51 @@ class Ollama(Dialect):
     title = "Ollama"
     neutral = Dialect.neutral | {"repeat_penalty": 1}
 
-    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
-        super().__init__(connection, listed)
+    def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
+        super().__init__(connection, listed, allow_reload=allow_reload)
         try:
             self._version = as_string(connection.get("/api/version")["version"])
             self._shown = connection.post("/api/show", {"model": self.model})
             self._keys = dict(self._shown["model_info"])
-        except (ServerFault, LookupError, TypeError) as error:  # other servers answer these routes in any way
+        except (Refused, ServerFault, LookupError, TypeError) as error:  # other servers answer these routes in any way
+            if listed.get("owned_by") == _DEFAULT_OWNER and not allow_reload:
+                raise would_reload(
+                    "lists its models as Ollama does, but /api/version or /api/show does not answer, so a request "
+                    "could reload or evict a model unnoticed",
+                    "Give the URL of Ollama itself",
+                ) from error
             raise Refused(404, "it is another kind of server") from error
+        is_guarded = not (allow_reload or self._shown.get("remote_host"))  # a cloud model has no runner here
+        self._guard = RunnerGuard(connection, self.model, self._shown, self._version) if is_guarded else None
+        self._is_settled = False
+
+    @property
+    def why_no_long_prompt(self) -> str:
+        if not (self._guard and self._guard.overrides_the_modelfile):
+            return ""
+        return f"it is loaded with a context of {self._guard.context:,} tokens, which is not its Modelfile's"
+
+    def settle(self) -> None:
+        """On an idle server this waits for `describe`, so that connecting alone loads nothing.
+
+        A later connection could not always tell a runner that we loaded from a client's, and would have to stop.
+        """
+        completes = "completion" in self._shown.get("capabilities", ["completion"])
+        if not self._guard or self._guard.is_loaded or not completes:
+            super().settle()
+            self._is_settled = True
 
     def describe(self, golden: Golden) -> Description:
-        loaded = [x for x in self.connection.get("/api/ps")["models"] if x["name"] == self.model]
-        given = dict(re.findall(r"^(\w+) +(-?[\d.]+)$", self._shown.get("parameters", ""), re.M))
-        described = super().describe(golden)
+        if not self._is_settled:
+            super().settle()
+            self._is_settled = True
+        given, described = parameters_of(self._shown), super().describe(golden)
         return replace(
             described,
             package="ollama",
             version=self._version,
             precision=self._precision() if self._shown.get("tensors") else described.precision,
-            context=as_count(loaded[0].get("context_length")) if loaded else None,
+            context=self._context(),
             stored=sorted({FLOAT_TYPES.get(x["type"], str(x["type"])) for x in self._shown.get("tensors") or ()}),
             cuts=True,
             sampling=_DEFAULTS | {ours: float(given[x]) for x, ours in SAMPLING.items() if x in given},
@@ -57,8 +86,38 @@ class Ollama(Dialect):
 
     def render(self, messages: Messages) -> Rendered:
         body = {"model": self.model, "messages": messages, "stream": False, "_debug_render_only": True}
-        reply = self.connection.post("/api/chat", body | {"options": {"num_predict": 1}})
+        reply = self.send("/api/chat", body | {"options": {"num_predict": 1}})[0]  # this takes a runner too
         return Rendered(as_string(reply["_debug_info"]["rendered_template"]) if "_debug_info" in reply else None)
+
+    def text(self, request: Prompt | Messages, tokens: int, *, streamed: bool) -> str:
+        """OpenAI's routes cannot carry `num_ctx`, so Ollama's own stand in where it has to be sent."""
+        if not (self._guard and self._guard.num_ctx):
+            return super().text(request, tokens, streamed=streamed)
+        options = {"num_predict": tokens, "temperature": 0} | self.neutral
+        body = {"model": self.model, "stream": streamed, "options": options}
+        if isinstance(request, str):
+            parts = self.send("/api/generate", body | {"prompt": request})
+            return self.connection.joined(x.get("response", "") for x in parts)
+        parts = self.send("/api/chat", body | {"messages": request})
+        return self.connection.joined(x.get("message", {}).get("content", "") for x in parts)
+
+    def send(self, path: str, body: dict[str, Any]) -> list[Any]:
+        fields, options = self._guard.before_request() if self._guard else ({}, {})
+        if not path.startswith("/api/"):
+            return super().send(path, body)
+        body = body | fields | {"options": body["options"] | options}
+        parts = self.connection.lines(path, body) if body["stream"] else super().send(path, body)
+        if self._guard:
+            self._guard.after_request(parts[-1])
+        return parts
+
+    def _context(self) -> int | None:
+        if self._guard:
+            return self._guard.context
+        with contextlib.suppress(Refused):
+            loaded = [x for x in self.connection.get("/api/ps")["models"] if x["name"] == self.model]
+            return as_count(loaded[0].get("context_length")) if loaded else None
+        return None
 
     def _generate(self, path: str, request: dict[str, Any], tokens: int, neutral: bool) -> Answer:
         options = {"num_predict": tokens, "temperature": 0} | (self.neutral if neutral else {})

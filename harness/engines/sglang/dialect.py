@@ -33,9 +33,9 @@ class Sglang(Dialect):
         "cache": "Start SGLang with --disable-radix-cache.",
     }
 
-    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
+    def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
         expect_owner(listed, "sglang")
-        super().__init__(connection, listed)
+        super().__init__(connection, listed, allow_reload=allow_reload)
         try:
             self._settings = connection.get("/server_info")
         except Refused:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from harness.server.connection import Connection
+from harness.compare.verdict import Verdict
+from harness.server.connection import Connection, Refused, ServerFault
 from harness.server.dialect import COMPLETIONS, Dialect, as_string, expect_owner, step_of
 from harness.trace.answers import Description, Rendered, Step, Token
 from harness.trace.golden import Golden
@@ -24,10 +25,13 @@ class Vllm(Dialect):
         "cache": "Start vLLM with --no-enable-prefix-caching.",
     }
 
-    def __init__(self, connection: Connection, listed: Mapping[str, Any]) -> None:
+    def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
         expect_owner(listed, "vllm")
-        super().__init__(connection, listed)
+        super().__init__(connection, listed, allow_reload=allow_reload)
         self._version = as_string(connection.get("/version")["version"])
+        if self._is_sleeping():
+            # It would keep our requests in its queue, and run them when its owner wakes it.
+            raise ServerFault(Verdict.SKIP, "is asleep or paused, and a check does not wake it. Wake it up first")
 
     def describe(self, golden: Golden) -> Description:
         return replace(super().describe(golden), package="vllm", version=self._version, cuts=False)
@@ -54,6 +58,13 @@ class Vllm(Dialect):
 
     def token(self, listed: Mapping[str, Any]) -> Token:
         return int(listed["token"].removeprefix("token_id:"))
+
+    def _is_sleeping(self) -> bool:
+        """It has this route only in the development mode that also has /sleep."""
+        try:
+            return self.connection.get("/is_sleeping")["is_sleeping"] is True
+        except (Refused, ServerFault, LookupError, TypeError):  # a gateway answers an unknown route in any way
+            return False
 
     def _body(self, tokens: int, neutral: bool) -> dict[str, Any]:
         return super()._body(tokens, neutral) | {"return_tokens_as_token_ids": True}
