@@ -8,43 +8,86 @@ import peft
 import torch
 import transformers
 
-from harness.reference import architecture
+from harness.reference import architecture, half_merges
 from harness.reference.checkpoint import read_tensors
 from harness.support.errors import HarnessError
 from harness.support.files import read_table
+from harness.weights.finite import half_precision_of
+from harness.weights.types import BASE_DTYPE
 from harness.wire.failures import describe_error
 
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
-# As a share of the output's norm. Merging rounds each weight to the base's dtype.
-_MERGING_ERROR = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+_MERGING_ERROR = 1e-3  # as a share of the output's norm. Merging only changes the order of float32's sums.
+_HALF_MERGES = {"merge": False, "safe merge": True}  # by PEFT's `safe_merge`
 
 
 def merge(base: Path, adapter: Path, destination: Path) -> None:
-    """Merges the adapter in the base's own dtype, as `merge_and_unload` does for its users."""
-    saved = read_tensors(adapter.glob("adapter_model.*"))
+    """Merges the adapter in float32. For a base in half precision, it also keeps the merges in that."""
+    saved, half = read_tensors(adapter.glob("adapter_model.*")), half_precision_of(base)
     try:
-        model, unloaded = _base_for(base, read_table(adapter / "adapter_config.json"), saved)
-        _add_tokens(model, saved)
-        adapted = peft.PeftModel.from_pretrained(model, adapter).eval()
-        loaded, expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=True), _output(adapted)
-        _merged(adapted).save_pretrained(destination)
+        adapted, unloaded = _adapted(base, adapter, saved, torch.float32)
+        loaded = set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=True))
+        expected, model = _output(adapted), _merged(adapted)
+        if half:
+            setattr(model.config, BASE_DTYPE, half)
+        model.save_pretrained(destination)
         model_class = type(model)
         del model, adapted
-        actual = _output(model_class.from_pretrained(destination, torch_dtype="auto"))
+        model = model_class.from_pretrained(destination, torch_dtype=torch.float32)
+        actual = _output(model)
+        if half:
+            cast, rounded = _cast(model, getattr(torch, half))
+            del model
+            half_merges.save(destination, half, rounded, _merges_unlike(cast, base, adapter, saved, half))
     except Exception as error:
         raise HarnessError(f"The adapter cannot be merged into its base. {describe_error(error)}") from error
     # peft only warns, and would leave the base as it was.
-    if unused := sorted(saved.keys() - loaded.keys()):
+    if unused := sorted(saved.keys() - loaded):
         raise HarnessError(
             f"The adapter does not fit its base: {len(unused)} tensors have no place, such as {unused[0]}."
         )
     if random := sorted(name for name in unloaded if not any(key.endswith(name) for key in saved)):
         raise HarnessError(f"Neither the adapter nor its base has {random[0]}, so PEFT would make it up at random.")
-    if not (actual - expected).float().norm() <= _MERGING_ERROR[expected.dtype] * expected.float().norm():
+    if not (actual - expected).norm() <= _MERGING_ERROR * expected.norm():
         raise HarnessError("Merged into its base, the adapter gives other output than in PEFT. Give the merged model.")
 
 
-def _base_for(base: Path, asked: dict[str, Any], saved: dict[str, Any]) -> tuple[Any, list[str]]:
+def _adapted(base: Path, adapter: Path, saved: dict[str, Any], dtype: Any) -> tuple[Any, list[str]]:
+    """PEFT's model, and the names of the tensors that the base lacks for it."""
+    model, unloaded = _base_for(base, read_table(adapter / "adapter_config.json"), saved, dtype)
+    _add_tokens(model, saved)
+    return peft.PeftModel.from_pretrained(model, adapter).eval(), unloaded
+
+
+def _parameters(model: Any) -> dict[str, Any]:
+    return {key: getattr(module, name).detach() for key, (module, name) in half_merges.parameters_of(model).items()}
+
+
+def _cast(model: Any, dtype: Any) -> tuple[dict[str, Any], list[str]]:
+    """The model's parameters in that dtype, and the names of those that it changes."""
+    exact = _parameters(model)
+    cast = {name: x.to(dtype) for name, x in exact.items()}
+    return cast, [name for name, x in exact.items() if not torch.equal(x, cast[name].float())]
+
+
+def _merges_unlike(
+    cast: dict[str, Any], base: Path, adapter: Path, saved: dict[str, Any], half: str
+) -> dict[str, dict[str, Any]]:
+    """For each way to merge in half precision, the tensors that are not the cast's or an earlier merge's."""
+    merges: dict[str, dict[str, Any]] = {}
+    for label, is_safe in _HALF_MERGES.items():
+        own = _parameters(_merged(_adapted(base, adapter, saved, getattr(torch, half))[0], safe_merge=is_safe))
+        merges[label] = {
+            name: x.clone()  # tied tensors cannot be saved as they are
+            for name, x in own.items()
+            if x.dtype == cast[name].dtype
+            and not any(torch.equal(x, known[name]) for known in (cast, *merges.values()) if name in known)
+        }
+        del own
+    return merges
+
+
+def _base_for(base: Path, asked: dict[str, Any], saved: dict[str, Any], dtype: Any) -> tuple[Any, list[str]]:
     """The base with the head that the adapter was trained on, and the names of the tensors that it lacks for that."""
     config, options = architecture.config_in(str(base)), dict[str, Any]()
     own = (asked.get("auto_mapping") or {}).get("base_model_class") or (config.architectures or [""])[0]
@@ -56,7 +99,7 @@ def _base_for(base: Path, asked: dict[str, Any], saved: dict[str, Any]) -> tuple
     if labels and "Classification" in own and min(labels) != config.num_labels:
         options = {"num_labels": min(labels), "ignore_mismatched_sizes": True}
     model_class = getattr(transformers, own, None) or architecture.auto_class(config)
-    model, report = model_class.from_pretrained(base, torch_dtype="auto", output_loading_info=True, **options)
+    model, report = model_class.from_pretrained(base, torch_dtype=dtype, output_loading_info=True, **options)
     return model, [name for name in report["missing_keys"] if head or "pooler." not in name]
 
 
@@ -68,15 +111,15 @@ def _add_tokens(model: Any, saved: dict[str, Any]) -> None:
         model.resize_token_embeddings(max(sizes), mean_resizing=False)
 
 
-def _merged(adapted: Any) -> Any:
+def _merged(adapted: Any, *, safe_merge: bool = False) -> Any:
     """PEFT adapts an embedding and the output layer that is tied to it each by itself. Merging would mix the two."""
     model = adapted.get_base_model()
     if (outputs := model.get_output_embeddings()) is None:
-        return adapted.merge_and_unload()
+        return adapted.merge_and_unload(safe_merge=safe_merge)
     for layer in outputs.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
-    model = adapted.merge_and_unload()
+    model = adapted.merge_and_unload(safe_merge=safe_merge)
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     if torch.equal(inputs.weight, outputs.weight):
         outputs.weight = inputs.weight

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from harness.protocol import Load, Unsupported
-from harness.reference import architecture
+from harness.reference import architecture, half_merges
 from harness.reference.checkpoint import StoredCheckpoint
 from harness.reference.head import HeadModule, read_head
 from harness.reference.streamed import skip_padding, without_allocator_warm_up
@@ -36,6 +36,7 @@ def load_reference(
     options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap
     load = Load(**facts.for_loading(), path=path, dtype=dtype, device=device_for(context), threads=context.threads)
     reference = (StreamedModel if streamed else WholeModel)(replace(load, options=options))
+    half_merges.attach(Path(path), reference.model)
     for stack in reference.model.modules() if streamed else ():
         for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
             layer.register_forward_pre_hook(lambda *_: context.progress(""))  # one pass can outlast the timeout

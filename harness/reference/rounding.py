@@ -15,6 +15,7 @@ from harness.reference.weights import ModelWeights, is_linear, reading_from, row
 from harness.support.blocks import map_blocks
 from harness.trace.noise import BLOCK_NOISES, BLOCKS_8, SATURATED, is_stored_only, stored_type
 from harness.trace.sketch import Floats
+from harness.weights.merges import OF_MERGE, MergedSource
 from harness.weights.source import RoundedSource, Tensor, WeightSource
 from harness.weights.types import BUILT_IN, IntegerProduct, Kernels, Round, TensorType, in_blocks
 
@@ -54,7 +55,8 @@ def _matrix_in_blocks(steps: int, _: str, rows: Floats) -> Floats:
 
 def stored_by_recipe(model: Any, recipe: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
     """The recipe has the storage of each tensor that is rounded."""
-    return reading_from(RoundedSource(ModelWeights(model), lambda x: BUILT_IN.get(recipe.get(x.name, ""))), model)
+    source, types = MergedSource(ModelWeights(model), recipe), {x: y.split(OF_MERGE)[-1] for x, y in recipe.items()}
+    return reading_from(RoundedSource(source, lambda x: BUILT_IN.get(types.get(x.name, ""))), model)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from harness.reference.streamed import Streamed
 from harness.trace.checksums import layer_of
 from harness.trace.sketch import Floats
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
-from harness.weights.types import FLOAT32
+from harness.weights.types import BUILT_IN, FLOAT32
 
 _MATRICES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d)
 # Buffers that an engine computes for itself, where transformers keeps a table or a constant.
@@ -170,4 +170,13 @@ def _slots(model: Any) -> list[Slot]:
 def _tensor(slot: Slot) -> Tensor:
     shape, lookup = shape_as_rows(slot.module, slot.weight), isinstance(slot.module, torch.nn.Embedding)
     axes = tuple(slot.weight.shape) if len(shape) > 1 and slot.weight.ndim > 2 else ()
-    return Tensor(name=slot.name, shape=shape, axes=axes, type=FLOAT32, read=slot.reader(), is_lookup=lookup)
+    tensor = Tensor(name=slot.name, shape=shape, axes=axes, type=FLOAT32, read=slot.reader(), is_lookup=lookup)
+    merges = getattr(slot.module, "half_merges", {}).get(slot.name.rpartition(".")[2], {})
+    return replace(tensor, half_merges={name: _half_merge(slot, tensor, x) for name, x in merges.items()})
+
+
+def _half_merge(slot: Slot, tensor: Tensor, merged: Any) -> Tensor:
+    """`merged` is a weight, or the name of the dtype to round the reference's own to."""
+    if isinstance(merged, str):
+        return replace(tensor, read=lambda rows: BUILT_IN[merged].rounded(tensor.read(rows)))
+    return replace(tensor, read=partial(rows_of, slot.module, merged))

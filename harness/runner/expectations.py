@@ -28,6 +28,8 @@ from harness.trace.noise import (
 )
 from harness.trace.sketch import Sketch
 from harness.weights.by_checksum import Recipe, is_uniform
+from harness.weights.merges import only_merges
+from harness.weights.types import BASE_DTYPE
 from harness.wire.jobs import AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Loading
 
 _NO_CHECKSUMS = (
@@ -97,6 +99,18 @@ async def in_a_served_precision(prepared: Prepared, precision: ServedPrecision) 
     return expect(golden, parts[1:], *parts[:1])
 
 
+async def with_a_rounded_merge(prepared: Prepared, expectation: Expectation | NoExpectation) -> Expectation | None:
+    """The same limit, around an adapter's merge that is rounded to its base's half precision. None for other models."""
+    golden = expectation.golden
+    if not (isinstance(expectation, Expectation) and golden.declared and (half := golden.declared.values(BASE_DTYPE))):
+        return None
+    if not (run := await finite_run(prepared, BuiltInNoise(name=stored_only(half[0])))):
+        return None
+    pairs = zip(golden.entries, run.differences, strict=True)
+    entries = [replace(x, sketch=Sketch(x.sketch.values + moved, x.sketch.top)) for x, moved in pairs]
+    return Expectation(replace(expectation.limit, golden=replace(golden, entries=entries)))
+
+
 async def routes_file(prepared: Prepared, inspection: Inspection, *, searches: bool) -> str:
     """The routes of the reference with an artifact's weights, which a mixture's cells need before they run."""
     is_known = inspection.may_be_read_back and not inspection.has_stand_ins
@@ -119,6 +133,8 @@ async def _expectation(cell: LoadedCell) -> Expectation | NoExpectation:
     is_rounded = cell.rounded_types or not cell.computes_exactly
     if inspection.finding and cell.artifact.has_own_rounding and is_rounded:
         return NoExpectation(cell.golden, inspection.finding.reason)
+    if inspection.recipe and only_merges(inspection.recipe):
+        return await _of_a_half_merge(cell, inspection.recipe)
     if inspection.recipe is not None and cell.rounded_types and cell.computes_exactly:
         return await _by_recipe(cell, inspection.recipe)
 
@@ -152,6 +168,20 @@ async def _by_recipe(cell: LoadedCell, recipe: Recipe) -> Expectation | NoExpect
         return expect(golden, [run.effect.noise], same_weights=run.effect, rounding=rounding)
     why = "only some weights are rounded, and their noise takes the reference"
     return _by_types(cell, await _effects(cell), [_NO_REFERENCE], if_mixed=why)
+
+
+async def _of_a_half_merge(cell: LoadedCell, recipe: Recipe) -> Expectation | NoExpectation:
+    """For an artifact of an adapter that was merged in half precision, which its stored types do not show."""
+    stored = {name: x for name, x in recipe.items() if x != "float32"}
+    rounding = ByRecipe(recipe=stored if cell.computes_exactly else only_merges(recipe))
+    if not (run := await finite_run(cell.prepared, rounding)):
+        return NoExpectation(cell.golden, "the adapter was merged in half precision, and the reference is not here")
+    if cell.computes_exactly:
+        return expect(cell.golden, [run.effect.noise], same_weights=run.effect, rounding=rounding)
+    by_types = expect_by_types(cell.golden, cell.loaded, await _effects(cell))
+    if isinstance(by_types, NoExpectation):
+        return by_types
+    return replace(by_types, limit=replace(by_types.limit, parts=(*by_types.limit.parts, run.effect.noise)))
 
 
 async def _with_weights_read_back(

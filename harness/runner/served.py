@@ -15,7 +15,13 @@ from harness.protocol import Loaded
 from harness.report.evidence import points_to_plot
 from harness.report.model import CellResult, Cost, Effect, Evidence, OutputRow, RankResult, Texts
 from harness.runner.cells import CaseRun
-from harness.runner.expectations import LoadedCell, expectation_of, in_a_served_precision, with_own_weights
+from harness.runner.expectations import (
+    LoadedCell,
+    expectation_of,
+    in_a_served_precision,
+    with_a_rounded_merge,
+    with_own_weights,
+)
 from harness.runner.files import Examined, examine
 from harness.runner.outputs import Outputs
 from harness.runner.plan import CellKey
@@ -116,16 +122,19 @@ class ServingRun(CaseRun):
             one_rank = Unsharded(self.transcripts[key], whole.findings)
         rows = _outputs(heard, golden, self.case.expected)
         effect = Effect(what="outputs", changed=sum(row.changed for row in rows), of=len(rows)) if rows else None
-        judge = ServerJudge(heard, expectation, golden)
-        judgement = judge.judge(
-            files=findings,
-            items=items,
-            ranks=[rank.loaded for rank in asked.ranks],
-            one_rank=one_rank,
-            demands=Demands(
-                variant.limits.on_quality, Outputs(rows, effect).measures, _NO_TEXT if self.case.text else None
-            ),
+        demands = Demands(
+            variant.limits.on_quality, Outputs(rows, effect).measures, _NO_TEXT if self.case.text else None
         )
+
+        def judged(expected: Expectation | NoExpectation) -> tuple[ServerJudge, Judgement]:
+            judge, ranks = ServerJudge(heard, expected, golden), [rank.loaded for rank in asked.ranks]
+            return judge, judge.judge(files=findings, items=items, ranks=ranks, one_rank=one_rank, demands=demands)
+
+        judge, judgement = judged(expectation)
+        if not files and _drifts(judgement) and (rounded := await with_a_rounded_merge(prepared, expectation)):
+            again = judged(rounded)
+            if not _drifts(again[1]):
+                expectation, (judge, judgement) = rounded, again
 
         result = self.results.of(cell, judgement)
         result.dtype = computed if cell.dtype == AS_SERVED else cell.dtype
@@ -166,6 +175,10 @@ class ServingRun(CaseRun):
             return computed, rest
         limit = replace(expectation.limit, parts=(*expectation.limit.parts, *rest.limit.parts))
         return computed, replace(expectation, limit=limit)
+
+
+def _drifts(judgement: Judgement) -> bool:
+    return any(x.verdict is Verdict.DRIFT for x in judgement.findings)
 
 
 def _precision(said: ServedPrecision, cell: CellKey, files: Examined | None) -> ServedPrecision:

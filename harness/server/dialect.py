@@ -14,6 +14,7 @@ from harness.support.spelling import quoted, some_of
 from harness.trace.answers import Answer, Description, Rendered, ServedPrecision, Step, Token
 from harness.trace.golden import Golden
 from harness.trace.wording import UNREADABLE, Messages
+from harness.weights.types import BASE_DTYPE
 
 Prompt = str | list[int]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -182,7 +183,7 @@ def as_count(value: Any) -> int | None:
 
 def usual_dtype(golden: Golden) -> str:
     """Servers take a checkpoint's half precision, and cast float32 down."""
-    declared = golden.declared.values("dtype", "torch_dtype") if golden.declared else []
+    declared = golden.declared.values("dtype", "torch_dtype", BASE_DTYPE) if golden.declared else []
     return "float16" if "float16" in declared else "bfloat16"
 
 

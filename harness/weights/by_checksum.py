@@ -8,10 +8,11 @@ from dataclasses import replace
 from harness.trace.checksums import PLUS_ONE, Weight, layer_of
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.matching import Match, match, same_place
+from harness.weights.merges import OF_MERGE, merge_of
 from harness.weights.source import ChecksummedSource
 from harness.weights.unpaired import kind_of, sort_unpaired
 
-Recipe = dict[str, str]  # the storage of each of the reference's tensors
+Recipe = dict[str, str]  # the storage of each of the reference's tensors, after the half merge that it is of, if any
 
 
 def compare_by_checksum(
@@ -51,6 +52,8 @@ def _recipe(matches: Sequence[Match]) -> Recipe | None:
             storage = "float32" if each.storage in weight.lossless else each.storage
             # A tied tensor that is stored in two ways, or one that was shifted before it was rounded.
             shifted = weight.form == PLUS_ONE and each.storage != "float32"
+            if merge := merge_of(weight):
+                storage = f"{merge}{OF_MERGE}{storage}"
             if recipe.setdefault(weight.name, storage) != storage or shifted:
                 return None
     return recipe

@@ -14,6 +14,7 @@ from harness.weights.calibrated import SeenInputs, compare_on_grid
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import GridType
 from harness.weights.measures import compare_by_value
+from harness.weights.merges import compare_with_merges
 from harness.weights.parts import part_name
 from harness.weights.smoothing import Smoothing, find_smoothing
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource, by_share_done
@@ -75,7 +76,8 @@ class NamedPairs(WeightSource):
         self, share_done: Callable[[float], None] = lambda _: None, seen: Mapping[str, SeenInputs] | None = None
     ) -> Iterator[TensorComparison]:
         for stored in by_share_done([stored for stored, _ in self._pairs.values()], share_done):
-            yield self._compared(stored, self._pairs[stored.name][1], (seen or {}).get(stored.name))
+            compare = partial(self._compared, stored, seen=(seen or {}).get(stored.name))
+            yield compare_with_merges(self._pairs[stored.name][1], compare)
         for name, wanted in self._reference.items():
             if name not in self.tensors:
                 unpaired = Unpaired.LEFT_OUT if name.startswith(("pooler.", HEAD_MODULE)) else Unpaired.MISSING
@@ -142,15 +144,16 @@ def _cut(reference: Tensor, parts: Sequence[Tensor]) -> list[tuple[Tensor, Tenso
     width = parts[0].width
     lines = reference.width // width  # in one of the reference's rows
 
-    def part_of_reference(part: Tensor, start: int) -> Tensor:
+    def part_of(whole: Tensor, part: Tensor, start: int) -> Tensor:
         def read(rows: Rows) -> Floats:
             first, last = start // lines, (start + part.rows - 1) // lines
-            return reference.read(slice(first, last + 1)).reshape(-1, width)[start % lines :][: part.rows][rows]
+            return whole.read(slice(first, last + 1)).reshape(-1, width)[start % lines :][: part.rows][rows]
 
-        return replace(part, type=reference.type, read=read)
+        merges = {name: part_of(x, part, start) for name, x in whole.half_merges.items()}
+        return replace(part, type=whole.type, read=read, half_merges=merges)
 
     starts = accumulate((part.rows for part in parts), initial=0)
-    return [(part, part_of_reference(part, start)) for part, start in zip(parts, starts, strict=False)]
+    return [(part, part_of(reference, part, start)) for part, start in zip(parts, starts, strict=False)]
 
 
 def _joined(reference: Tensor, parts: Sequence[Tensor]) -> Tensor:

@@ -20,6 +20,7 @@ from harness.weights.grids import GridType
 from harness.weights.judge import RESHAPED
 from harness.weights.layouts import Piece
 from harness.weights.measures import compare_by_value
+from harness.weights.merges import compare_with_merges
 from harness.weights.pairing import Copy, Pairing
 from harness.weights.parts import part_name
 from harness.weights.source import Rows, Tensor, WeightSource, by_share_done, spread_rows
@@ -71,11 +72,13 @@ class PairedSource(WeightSource):
         def name_part(rows: list[int]) -> str:
             return part_name(wanted, np.unique(piece.rows[rows]).tolist(), self._config)
 
-        stored, expected = piece.compared(wanted)
-        if isinstance(stored.type, GridType):
-            compared = compare_on_grid(wanted.name, stored, expected, None if piece.lines else seen, name_part)
-        else:
-            compared = compare_by_value(wanted.name, stored, expected, name_part)
+        def compared_with(source: Tensor) -> TensorComparison:
+            stored, expected = piece.compared(source)
+            if isinstance(stored.type, GridType):
+                return compare_on_grid(wanted.name, stored, expected, None if piece.lines else seen, name_part)
+            return compare_by_value(wanted.name, stored, expected, name_part)
+
+        compared = compare_with_merges(wanted, compared_with)
         worst, first = piece.rows[[compared.worst_row, compared.first_changed_row], 0].tolist()
         return replace(compared, worst_row=worst, first_changed_row=first, guessed=wanted.name in self._guessed)
 

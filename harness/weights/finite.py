@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.support.errors import HarnessError
+from harness.support.files import read_table
 
 _BLOCK = 1 << 18  # values, so that a block stays in the CPU's cache
 # A type's word, and the bits of its exponent: numpy has no bfloat16.
@@ -30,6 +31,15 @@ def non_finite_in_safetensors(path: Path) -> dict[str, int]:
     stored = (tensor for file in files for tensor in stored_in(file))
     counts = {name: count_non_finite(content, _SAFETENSORS_TYPES.get(dtype, "")) for name, dtype, content in stored}
     return {name: count for name, count in counts.items() if count}
+
+
+def half_precision_of(folder: Path) -> str | None:
+    """The half precision that transformers loads a checkpoint in: the config's, or else that of its first tensor."""
+    config = read_table(folder / "config.json")
+    if not (dtype := config.get("dtype") or config.get("torch_dtype")):
+        kinds = (kind for file in sorted(folder.glob("*.safetensors")) for _, kind, _ in stored_in(file))
+        dtype = {"F16": "float16", "BF16": "bfloat16"}.get(next((x for x in kinds if x in ("F32", "F16", "BF16")), ""))
+    return dtype if dtype in ("float16", "bfloat16") else None
 
 
 def stored_in(path: Path) -> Iterator[tuple[str, str, NDArray[np.uint8]]]:

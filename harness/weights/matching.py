@@ -5,12 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from harness.trace.checksums import MODULUS, PROJECTIONS, Checksums, Weight, layer_of, project_rows, summary_of, sums_of
 from harness.trace.sketch import Floats
 from harness.weights.comparison import TensorComparison
+from harness.weights.merges import merge_of, stretch_of
 from harness.weights.source import ChecksummedSource, Tensor
 from harness.weights.types import BUILT_IN
 
@@ -86,14 +88,17 @@ class _Matcher:
 
     def _claim(self, part: Match) -> None:
         for weight in part.weights:
-            self._claimed |= {(weight.name, weight.form), (weight.name, "")}
+            self._claimed |= {(weight.name, stretch_of(weight)), (weight.name, "")}
 
     def _exact(self, tensor: Tensor, checksums: Checksums, start: int, part: int) -> Match | None:
         lengths = {weight.rows for weight in self._by_width[tensor.width] if start + weight.rows <= len(checksums)}
         for rows in sorted(lengths, reverse=True):
             total = int(checksums[start : start + rows].sum()) % MODULUS
-            for storage in _storages(tensor):
-                if equal := self._by_sum.get((tensor.width, rows, storage, total)):
+            # The reference's own tensor comes before a half merge that is stored alike.
+            for of_merges, storage in product((False, True), _storages(tensor)):
+                known = self._by_sum.get((tensor.width, rows, storage, total), ())
+                if equal := [x for x in known if bool(merge_of(x)) == of_merges]:
+                    equal = [x for x in equal if merge_of(x) == merge_of(equal[0])]
                     return Match(tensor.name, part, equal, storage, _exactly(tensor, equal[0]))
         return None
 
@@ -101,7 +106,7 @@ class _Matcher:
         candidates = [
             _compared(tensor, part, weight, checksums[rows := slice(start, start + weight.rows)], projected[rows])
             for weight in self._by_width[tensor.width]
-            if (weight.name, weight.form) not in self._claimed
+            if (weight.name, stretch_of(weight)) not in self._claimed
             and start + weight.rows <= len(checksums)
             and same_place(tensor.name, weight.name)
             # Outside the layers nothing is fused.

@@ -1,7 +1,7 @@
 """Named tensors, read a block of rows at a time: a checkpoint's, a rounding of those, or an artifact's."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
@@ -29,6 +29,8 @@ class Tensor:
     file: str = ""  # where an artifact has several files that each hold a copy
     axes: tuple[int, ...] = ()  # as it is stored, where a row is a whole matrix
     first_row: int = 0  # of the stored tensor, where this is a part of it
+    # Of a merged adapter's tensor: what merging in half precision makes of it, by the name of each way to do that.
+    half_merges: Mapping[str, "Tensor"] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:

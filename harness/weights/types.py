@@ -10,6 +10,7 @@ from harness.trace.sketch import Floats, Ids
 
 Round = Callable[[Floats], Floats]
 Encoded = tuple[NDArray[Any], NDArray[np.float32] | None]  # as a file has rows: their values, and a scale for each
+BASE_DTYPE = "adapter_base_dtype"  # in the config of a merged adapter: its base's dtype, if that is a half precision
 
 
 class IntegerProduct(NamedTuple):

@@ -19,6 +19,7 @@ from harness.trace.checksums import (
     sums_of,
 )
 from harness.trace.sketch import Floats
+from harness.weights.merges import OF_MERGE
 from harness.weights.source import EVERY_ROW, Tensor, by_share_done
 from harness.weights.types import BUILT_IN, FLOAT16
 
@@ -32,7 +33,10 @@ def describe_weights(model: Any, share_done: Callable[[float], None]) -> list[We
     tensors = list(dict.fromkeys(weights.tensors.values()))
     for tensor in by_share_done(tensors, share_done):
         slot = weights.slots[tensor.name]
-        described += _describe(slot, tensor, _forms(tensor.name, tensor.rows, model.config))
+        forms = _forms(tensor.name, tensor.rows, model.config)
+        described += _describe(slot, tensor, forms)
+        for merge, merged in tensor.half_merges.items():
+            described += _describe(slot, merged, {f"{merge}{OF_MERGE}{form}": x for form, x in forms.items()})
         if not tensor.width and model.config.model_type.startswith("t5gemma"):
             for loaded in (rows := tensor.read(EVERY_ROW), FLOAT16.rounded(rows)):
                 shifted = replace(tensor, read=(loaded + 1).__getitem__)

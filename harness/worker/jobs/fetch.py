@@ -17,6 +17,7 @@ from harness.support.errors import HarnessError
 from harness.support.files import digest, read_json, read_table, refuse_impostor, write_json
 from harness.support.spelling import refusal
 from harness.trace.declared import modules_in
+from harness.weights.finite import half_precision_of
 from harness.wire.failures import describe_error, is_disk_full
 from harness.wire.jobs import Fetch, Fetched
 from harness.wire.messages import Context
@@ -119,6 +120,8 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
         raise HarnessError(f"{job.model} lacks the adapter's weights: adapter_model.safetensors.")
     own = [_file_digest(path, Path(job.digests), context) for path in (adapter / _ADAPTER, *files)]
     fingerprint = base.fingerprint | {"weights": digest([base.fingerprint["weights"], own])}
+    if half_precision_of(Path(base.path)):
+        fingerprint["precision of the adapter's merge"] = "float32"
 
     def merge(folder: Path) -> None:
         from harness.reference.adapters import merge

@@ -1,0 +1,146 @@
+"""An adapter on a bfloat16 base. The reference is PEFT in float32, and people ship merges that are rounded."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness.report.model import load_report
+from harness.trace.golden import load_golden, save_golden
+from tests.engines.extras import needs
+from tests.helpers import artifact_of, probes, write_case
+from tests.models import LLAMA
+from tests.servers import running
+from tests.servers.conftest import needs as needs_server
+
+PROMPTS = {"prompts": ["▁5 ▁6 ▁7", "▁9 ▁10"], "max_new_tokens": 3, "long_cap": 128}
+TARGETS = ("q_proj", "v_proj", "down_proj", "embed_tokens")  # PEFT rounds an embedding's update before it adds it
+SAVE = """
+import pathlib, shutil, sys, numpy, peft, torch, transformers
+source, folder, spread, *targets = sys.argv[1:]
+def load(path, dtype):
+    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+def save(model, name):
+    model.save_pretrained(f"{folder}/{name}")
+    for file in pathlib.Path(source).glob("*token*"):
+        shutil.copy(file, f"{folder}/{name}")
+save(load(source, torch.bfloat16), "base")
+for seed, name in enumerate(("other adapter", "adapter")):
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules=targets)
+    model = peft.get_peft_model(load(f"{folder}/base", torch.float32), config).eval()
+    for parameter in (x for x in model.parameters() if x.requires_grad):
+        parameter.data += float(spread) * torch.randn_like(parameter)
+    model.save_pretrained(f"{folder}/{name}", save_embedding_layers=False)
+numpy.save(f"{folder}/peft.npy", model(input_ids=torch.tensor([[5, 6, 7]])).logits[0, -1].detach())
+for name, adapter, safe in ("merge", "adapter", False), ("safe", "adapter", True), ("other", "other adapter", False):
+    model = peft.PeftModel.from_pretrained(load(f"{folder}/base", torch.bfloat16), f"{folder}/{adapter}")
+    save(model.merge_and_unload(safe_merge=safe), name)
+"""
+
+
+def saved_once(folder, source, spread, *targets):
+    if not folder.exists():
+        subprocess.run([sys.executable, "-c", SAVE, source, folder, str(spread), *targets], check=True)
+    return folder
+
+
+@pytest.fixture
+def saved(folders, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp() / "half-adapters"
+    return saved_once(folder, folders(LLAMA)[0], 0.01, *TARGETS)
+
+
+@pytest.mark.slow
+def test_the_reference_is_what_peft_computes_in_float32_and_an_earlier_golden_is_stale(call, saved, tmp_path):
+    variants = {"x": {"backend": "transformers"}}
+    case = write_case(tmp_path, "a", reference={"model": str(saved / "adapter")}, inputs=PROMPTS, variants=variants)
+    assert call("record", case).returncode == 0
+    golden, logits = load_golden(file := tmp_path / "goldens/a.safetensors"), np.load(saved / "peft.npy")
+    expected = (logits - np.logaddexp.reduce(logits))[golden["prompt 1"].ids[0]]
+    assert golden["prompt 1"].sketch.values[0, 1:33] == pytest.approx(expected, abs=1e-4)
+
+    earlier = {part: golden.provenance.fingerprint[part] for part in ("config", "tokenizer", "weights", "inputs")}
+    save_golden(replace(golden, provenance=replace(golden.provenance, fingerprint=earlier)), file)
+    done = call("run", case)
+    assert (done.returncode, "is stale: the precision of the adapter's merge changed" in done.stderr) == (2, True)
+
+
+def shipped(backend, merge, quantization, *dtypes):
+    marks = [needs(backend)] if backend in ("llama.cpp", "onnxruntime") else []
+    return pytest.param(backend, merge, quantization, list(dtypes), marks=marks, id=f"{backend}-{merge}-{quantization}")
+
+
+@pytest.fixture
+def cells_of(run, pool, settings, request, tmp_path_factory):
+    def check(backend, merge, quantization, dtypes):
+        if backend == "llama.cpp":  # it takes no made-up tokenizer from a user's file
+            source, folder = request.getfixturevalue("chat_model"), tmp_path_factory.getbasetemp() / "chat-adapters"
+            saved = saved_once(folder, source, 0.01, *TARGETS)
+        else:
+            saved = request.getfixturevalue("saved")
+        path, variant = saved / merge, {"backend": backend, "dtypes": dtypes}
+        if backend != "transformers":
+            converting = variant | {"convert": {"quantization": quantization} if quantization else {}}
+            path = pool.wait(artifact_of({"model": str(path)}, converting, pool, settings))[1]
+        return run({"model": str(saved / "adapter")}, {"x": variant | {"path": str(path)}}, inputs=PROMPTS).cells
+
+    return check
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "merge", "quantization", "dtypes"),
+    [
+        shipped("transformers", "merge", None, "float32"),
+        shipped("ctranslate2", "merge", "float32", "float32"),
+        shipped("ctranslate2", "safe", "int8", "float32", "int8"),
+        shipped("llama.cpp", "safe", "Q8_0", "float32"),
+        shipped("onnxruntime", "merge", "int8", "int8"),
+    ],
+)
+def test_a_rounded_merge_passes_and_the_base_or_another_adapter_fails(cells_of, backend, merge, quantization, dtypes):
+    cells = cells_of(backend, merge, quantization, dtypes)
+    assert [cell.verdict for cell in cells] == ["pass"] * len(dtypes), [cell.reason for cell in cells]
+    (wrong,) = cells_of(backend, "base" if merge == "merge" else "other", quantization, dtypes[:1])
+    assert probes(wrong)["weights"] == "drift", wrong.reason
+
+
+def write_lora_gguf(adapter, file):
+    """It has no q_proj or k_proj, whose rows llama.cpp permutes."""
+    import gguf
+    from safetensors.numpy import load_file
+
+    writer = gguf.GGUFWriter(file, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 8)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    for key, values in load_file(adapter / "adapter_model.safetensors").items():
+        module, _, side = key.removeprefix("base_model.model.").removesuffix(".weight").rpartition(".")
+        writer.add_tensor(f"{names.get_name(module)}.weight.{side.lower()}", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file
+
+
+@needs_server("llama-server")
+@pytest.mark.slow
+def test_llama_server_passes_with_the_adapter_or_its_merge_and_fails_without(call, chat_model, tmp_path):
+    saved = saved_once(tmp_path / "saved", chat_model, 0.03, "v_proj", "o_proj", "up_proj", "down_proj")
+    for name in ("base", "merge"):
+        line = [sys.executable, running.LLAMA_CPP / "convert_hf_to_gguf.py", saved / name, "--outtype", "f32"]
+        subprocess.run([*line, "--outfile", saved / f"{name}.gguf"], check=True, capture_output=True)
+    lora = write_lora_gguf(saved / "adapter", saved / "adapter.gguf")
+
+    def verdict(model, *flags):
+        with running.llama_server(saved / f"{model}.gguf", *flags) as url:
+            call("check", saved / "adapter", url)
+        return load_report(tmp_path / "reports/latest").cells[0].verdict
+
+    served = [("base", "--lora", lora), ("merge",), ("base",)]
+    assert [verdict(*each) for each in served] == ["pass", "pass", "drift"]
