@@ -17,10 +17,9 @@ from benchmarks.common import a_few_at_a_time, publish, run_case, table
 from harness.cluster.pool import Pool
 from harness.report.model import CellResult
 from harness.runner.check import case_for_check
-from harness.runner.environments import Libraries
-from harness.runner.inspection import inspect
 from harness.runner.options import CheckOptions, Settings
 from harness.weights.comparison import TensorComparison
+from harness.weights.inspection import Inspection
 from harness.weights.judge import judge_weights
 from tests.models import SMOLLM2
 from tests.planted import schemes
@@ -37,11 +36,10 @@ async def check(
 ) -> tuple[list[CellResult], list[TensorComparison]]:
     asked = CheckOptions(reference=str(reference), converted=folder, static=static)
     ran = await run_case(case_for_check(asked, pool, settings), pool, settings)
-    (target,) = ran.prepared.targets.values()
     for cell in ran.cells:
         print(reference.name, folder.name, cell.dtype, cell.verdict, cell.reason[:200], sep=" | ", flush=True)
-    found = await inspect(ran.prepared, await ran.run.artifact(target), Libraries().for_running(target.variant))
-    return ran.cells, list(found.tensors)
+    examined = await (await ran.run.open(ran.prepared.plan[0].cell)).with_files_examined()
+    return ran.cells, list(examined.observation(Inspection).tensors)
 
 
 def smallest(tensors: list[TensorComparison], ending: str) -> str:

@@ -13,11 +13,10 @@ from harness.engines.llama_cpp import binding, builds
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries, base_environment
-from harness.runner.large import case_run
 from harness.runner.options import Settings
-from harness.runner.plan import cells_of
 from harness.runner.prepare import Prepared, prepare
 from harness.runner.run import all_of
+from harness.runner.selection import cells_of
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -31,7 +30,7 @@ class Ran:
 
 async def run_case(case: Case, pool: Pool, settings: Settings) -> Ran:
     prepared = await prepare(case, cells_of(case, settings, settings.ranks or 1), pool, settings)
-    run = case_run(prepared, settings, Libraries())
+    run = CaseRun(prepared, settings, Libraries())
     return Ran(prepared, await all_of(run.start(prepared.plan, lambda *_: None, {}).values()), run)
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from benchmarks import direct, direct_gguf
 from benchmarks.common import DOCS, a_few_at_a_time, hardware, publish, run_case, table
 from harness.cluster.pool import Pool
+from harness.core.failures import StepFailed
 from harness.engines.onnxruntime.engine import TRANSFORMERS as OLDER
 from harness.install.layers import Pin, layered
 from harness.report.model import CellResult
 from harness.runner.environments import Libraries, base_environment
 from harness.runner.options import Settings
-from harness.runner.targets import ConversionFailed
 from tests.families import FAMILIES, HELD_OUT, KINDS
 from tests.helpers import artifact_of, make_case, unexamined
 from tests.planted import new_parts
@@ -51,7 +51,7 @@ async def row_of(family: str, pool: Pool, settings: Settings) -> list[str]:
 
     try:
         await artifact_of(reference, gguf("F32"), pool, settings)
-    except ConversionFailed as error:
+    except StepFailed as error:
         print(family, "the converter raises", error.failure.reason, sep=" | ", flush=True)
         libraries = Libraries(converter=layered(base_environment(), [Pin("transformers", OLDER)], libraries.index))
     row = [f"{family}{' †' if family in HELD_OUT else ''}{'' if libraries.converter == base_environment() else ' ‡'}"]
@@ -70,7 +70,7 @@ async def row_of(family: str, pool: Pool, settings: Settings) -> list[str]:
         print(family, "planted", cell.verdict, cell.reason[:200], sep=" | ", flush=True)
         caught = "no telling" if cells[0].failed else "caught" if cell.verdict == "drift" else f"**{cell.verdict}**"
         row.append(f"{new_parts.description(family)}: {caught}")
-    except ConversionFailed as error:
+    except StepFailed as error:
         print(family, "the converter raises", error.failure.reason, sep=" | ", flush=True)
         row += ["**crash** [convert]"] * len(TYPES) + ["–"]
     row.append(outcome(family, cells := await ran(variant := {"backend": "ctranslate2"})))

@@ -37,7 +37,7 @@ async def one_seed(seed: int, pool: Pool, settings: Settings) -> list[CellResult
             await run_case(make_case("deep", {"reference": reference, "variants": variants}), pool, settings)
         ).cells
     for cell in cells:
-        routes = [probe.reason for probe in cell.probes if probe.probe == "routes"]
+        routes = [probe.reason for probe in cell.probes if probe.subject == "routes"]
         print(
             seed,
             cell.variant,

@@ -13,11 +13,10 @@ from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, tabl
 from harness.cluster.pool import Pool
 from harness.compare import limit
 from harness.compare.logits import expected_sketches
-from harness.compare.tokens import first_difference
+from harness.core.trace import Trace, first_difference, load_trace
+from harness.golden.golden import Golden
 from harness.report.model import CellResult
 from harness.runner.options import Settings
-from harness.trace.golden import Golden
-from harness.trace.trace import Trace, load_trace
 from tests.helpers import make_case
 from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.catalogue import FAULTS, INPUTS, Fault, planted_case

@@ -14,9 +14,9 @@ from random import Random
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
 from benchmarks.power import SOUND
 from harness.cluster.pool import Pool
+from harness.core.failures import StepFailed
 from harness.report.model import CellResult
 from harness.runner.options import Settings
-from harness.runner.targets import ConversionFailed
 from tests.helpers import artifact_of, make_case
 from tests.planted import one_item
 from tests.planted.artifacts import faults_for, planted_artifact
@@ -66,7 +66,7 @@ async def faulty(fault: Fault, variant: dict, pool: Pool, settings: Settings) ->
     with tempfile.TemporaryDirectory() as folder:
         try:
             case = await planted_artifact(fault, variant, Path(folder), pool, settings, seed=SEED)
-        except ConversionFailed as error:
+        except StepFailed as error:
             print(variant["backend"], fault.name, "refused", error.failure.reason, sep=" | ", flush=True)
             return None
         if case is None:

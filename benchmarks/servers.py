@@ -38,7 +38,7 @@ def check(url, *flags, name="report"):
 
 def error_of(cell):
     return next(
-        (x.reason.partition(" nats")[0].split()[-1] for x in cell.probes if x.probe == "prompts" and x.used), ""
+        (x.reason.partition(" nats")[0].split()[-1] for x in cell.probes if x.subject == "prompts" and x.used), ""
     )
 
 
@@ -84,7 +84,7 @@ def faulty():
             cell, _ = check(url)
         faults = list(
             dict.fromkeys(
-                x.reason for x in cell.probes if x.verdict.is_fault and x.probe not in ("chat", "random", "long")
+                x.reason for x in cell.probes if x.verdict.is_fault and x.subject not in ("chat", "random", "long")
             )
         )
         passes = f"It passes, off by {error_of(cell)} nats RMS"
@@ -100,11 +100,11 @@ def sound(server):
         if server == "llama-server":
             started = running.llama_server(file)
         elif server == "Ollama":
-            mended = running.mended_modelfile(json.loads((WORK / "advice.json").read_text()), file)
+            fixed = running.fixed_modelfile(json.loads((WORK / "advice.json").read_text()), file)
             started = running.ollama(
-                WORK / "home", {"mended": f"{mended}\nPARAMETER num_thread 1"}, OLLAMA_NUM_PARALLEL="4"
+                WORK / "home", {"fixed": f"{fixed}\nPARAMETER num_thread 1"}, OLLAMA_NUM_PARALLEL="4"
             )
-            flags = ["--served-model", "mended"]
+            flags = ["--served-model", "fixed"]
         else:
             started = {"SGLang": running.sglang, "vLLM": running.vllm}[server](REFERENCE, "--dtype", precision)
             flags = ["--dtypes", precision] if server == "vLLM" else []

@@ -135,7 +135,7 @@ async def try_one(trial: Trial, backend: str, pool: Pool) -> None:
         trial.outcome = "right" if cell.verdict == "pass" else "silent" if wrong else "refused"
         trial.remark = cell.reason
         if wrong or trial.outcome == "right":
-            converted = await ran.run.artifact(ran.prepared.targets["x"])
+            converted = (await ran.run.open(ran.prepared.plan[0].cell)).artifact
             trial.folders = str(await ran.prepared.reference.folder()), str(converted.path)
             trial.lengths = (8, *(len(entry.prompt) for entry in ran.prepared.golden.group("long")))
     print(trial.model_type, trial.option or "defaults", trial.outcome, trial.remark[:200], sep=" | ", flush=True)

@@ -22,15 +22,15 @@ from benchmarks.direct import transformers_runs
 from benchmarks.sweep import CONFIRMED, PARTS, model_types, without_windows
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
+from harness.core.cell import Cell
 from harness.engines.ctranslate2 import sharding
-from harness.engines.ctranslate2.hypotheses import ways_round
+from harness.engines.ctranslate2.hypotheses import workarounds
 from harness.explain.subject import subject_of
 from harness.install.index import Index
 from harness.reference import architecture, miniature
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries
 from harness.runner.options import Settings
-from harness.runner.plan import CellKey
 from harness.runner.prepare import prepare
 from harness.runner.run import all_of
 from harness.support.errors import HarnessError
@@ -104,7 +104,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
         "inputs": {"max_new_tokens": 8},
         "variants": {"ct2": {"backend": "ctranslate2", "tensor_parallel": True}},
     }
-    cells = [CellKey("ct2", "float32", ranks) for ranks in (1, *DEGREES)]
+    cells = [Cell("ct2", "float32", ranks) for ranks in (1, *DEGREES)]
     try:
         prepared = await prepare(make_case("sharded", values), cells, pool, settings)
         run = CaseRun(prepared, settings, Libraries())
@@ -131,7 +131,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
             trial.outcomes[cell.ranks] = "as on one rank" if whole.failed else f"unconfirmed {cell.verdict}"
         if trial.outcomes[cell.ranks] != "right" and cell.ran and cell.ranks == DEGREES[0] and not whole.failed:
             subject = await subject_of(cell if cell.trace else whole, run)
-            ways = [way async for way in ways_round(replace(subject, cell=cell)) if way.works]
+            ways = [way async for way in workarounds(replace(subject, cell=cell)) if way.works]
             trial.way_round = "; ".join(way.change + (" (not for beams)" if way.still_wrong else "") for way in ways)
     if whole.failed:
         trial.way_round = "none: it is wrong on one rank too"
@@ -147,7 +147,7 @@ def page(everything: list[Trial]) -> str:
     ]
     counts = Counter(re.sub(r"\*|:.*| \(.*", "", trial.outcomes[DEGREES[0]]) for trial in everything)
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-    header = ["Architecture", "Biases", "Grouped heads", *(f"{ranks} ranks" for ranks in DEGREES), "Way round"]
+    header = ["Architecture", "Biases", "Grouped heads", *(f"{ranks} ranks" for ranks in DEGREES), "Workaround"]
     return f"{hardware()}\n\nOf {len(everything)} configurations on 2 ranks: {summary}.\n\n{table(header, rows)}"
 
 

@@ -111,7 +111,7 @@ def _declared_faults() -> Iterator[VerdictCase]:
     yield VerdictCase("gelu-declared-in-float32", GELU, {"x": CT2 | BOTH | known("drift", dtypes="float32")})
     yield VerdictCase("gelu-undeclared", GELU, {"x": CT2 | BOTH})
     yield VerdictCase("gelu-misdeclared", GELU, {"x": CT2 | known("mismatch")})
-    yield VerdictCase("mended", LLAMA, {"x": CT2 | known("drift")})
+    yield VerdictCase("fixed", LLAMA, {"x": CT2 | known("drift")})
     yield VerdictCase("other-version", LLAMA, {"x": CT2 | known("drift", versions={"ctranslate2": "<4"})})
     yield VerdictCase("window-declared", WINDOWED, {"x": CT2 | BOTH | known("crash")}, SHORT)
     yield VerdictCase("epsilon-declared", T5 | {"layer_norm_epsilon": 1e-5}, {"x": CT2 | known("drift")}, SHORT)

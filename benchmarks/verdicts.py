@@ -21,10 +21,10 @@ from benchmarks.common import hardware
 from benchmarks.verdict_cases import CASES, VerdictCase
 from harness.case.case import Case, load_case
 from harness.cluster.pool import Pool
+from harness.core.failures import StepFailed
 from harness.report.model import CellResult
 from harness.runner.options import Settings
 from harness.runner.run import Run
-from harness.runner.targets import ConversionFailed
 from harness.support.errors import HarnessError
 from tests.helpers import write_case
 from tests.planted.artifacts import faults_for, planted_artifact
@@ -66,7 +66,7 @@ def in_artifact(
 ) -> tuple[Case | None, Settings]:
     try:
         return pool.wait(planted_artifact(fault, variant, folder, pool, settings)), settings
-    except ConversionFailed:
+    except StepFailed:
         return None, settings
 
 
@@ -82,8 +82,8 @@ def summary_of(cell: CellResult) -> str:
     parts = {
         "link": [cell.link] if cell.link else [],
         "skip": [cell.skip_cause] if cell.skip_cause else [],
-        "faults": sorted(f"{x.probe} {x.verdict}" for x in cell.probes if x.verdict.is_fault),
-        "not run": sorted(x.probe for x in cell.left_out),
+        "faults": sorted(f"{x.subject} {x.verdict}" for x in cell.probes if x.verdict.is_fault),
+        "not run": sorted(x.subject for x in cell.left_out),
         "not examined": [str(len(cell.not_examined))] if cell.not_examined else [],
     }
     details = [f"{title}: {', '.join(values)}" for title, values in parts.items() if values]
@@ -118,7 +118,7 @@ def main(arguments: list[str]) -> None:
                 stored[name] = now
                 STORED.write_text(json.dumps({"hardware": hardware(), "verdicts": stored}, indent=1) + "\n")
     print(f"{len(chosen)} cases, of which {changed} changed.")
-    sys.exit(bool(changed) and not stores or not chosen)
+    sys.exit((bool(changed) and not stores) or not chosen)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.compare.inventory import Item
+from harness.core.finding import Finding
+from harness.core.roundings import Address
+from harness.golden.declared import Declared
+from harness.golden.golden import Facts, Golden
+from harness.golden.sketch import vocabulary_digests
 from harness.protocol import Loaded
-from harness.trace.declared import Declared
-from harness.trace.golden import Facts, Golden
-from harness.trace.sketch import vocabulary_digests
+from harness.support.files import stamp
 from harness.weights.source import ChecksummedSource, WeightSource
 from harness.weights.types import Kernels
-from harness.wire.jobs import Address
 
 THROUGH_TRANSFORMERS = "harness.tokenizer.base:TransformersTokenizer"
 
@@ -43,7 +44,7 @@ class Artifact:
 
     @property
     def address(self) -> Address:
-        return Address(f"{type(self).__module__}:{type(self).__name__}", str(self.path))
+        return Address(f"{type(self).__module__}:{type(self).__name__}", str(self.path), stamp(self.files()))
 
     def files(self) -> list[Path]:
         return sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
@@ -52,8 +53,8 @@ class Artifact:
         """What its users call the way that it is stored, such as Q4_K_M, where no dtype says that."""
         return ""
 
-    def dtypes(self, device: str) -> list[str]:
-        """What `check` runs it in: the most exact dtype, and what production would use."""
+    def precisions(self, device: str) -> list[str]:
+        """What `check` runs it in: the most exact precision, and what production would use."""
         return ["float32"]
 
     def contents(self) -> Loaded | None:
@@ -86,7 +87,7 @@ class Artifact:
     def check_prompts(self, golden: Golden) -> None:
         """Raises HarnessError for a prompt that the engine would not run."""
 
-    def items(self, reference: Declared, originals: Path | None) -> Iterable[Item]:
+    def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
         """Its keys, side files and outputs. `weights` and `tokenizers` cover the rest.
 
         `originals` is the reference's folder, where that is at hand.
@@ -107,7 +108,9 @@ class ServedByUser(Artifact):
     def weights(self) -> WeightSource | None:
         # Reading weights back takes the reference, which an unrounded artifact can be judged without.
         weights = self._inner.weights()
-        return weights if isinstance(weights, ChecksummedSource) or self._inner.dtypes("cpu") != ["float32"] else None
+        return (
+            weights if isinstance(weights, ChecksummedSource) or self._inner.precisions("cpu") != ["float32"] else None
+        )
 
     def non_finite(self) -> dict[str, int]:
         return self._inner.non_finite()

@@ -4,7 +4,7 @@ It imports no model library. Its backend and its converter do, so it only names 
 The defaults are those of a user's backend, of which nothing is known.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,10 +13,11 @@ from pydantic import AfterValidator, StrictBool, StrictInt
 
 from harness.artifact import Artifact
 from harness.cluster.launchers import Launcher, open_mpi
+from harness.core.shape import CUDA_CONTEXT, TORCH_PROCESS, Needs, Obstacle, Shape, bytes_of
 from harness.install.environment import Environment
 from harness.install.index import Index
-from harness.support.tables import Section, Table, Text
-from harness.wire.shape import CUDA_CONTEXT, TORCH_PROCESS, Needs, Shape, bytes_of
+from harness.support.dtypes import QUANTIZED, QUANTIZED_KEY
+from harness.support.tables import Section, Table, Text, check_table
 
 CONVERTER, RUNTIME = "converter", "runtime"  # the roles of a package that does both
 REFERENCE_LIBRARIES = ("transformers", "tokenizers", "torch")
@@ -38,12 +39,17 @@ class EngineOptions(Section):
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnostic:
     """A line of `harness doctor`."""
 
     subject: str
     state: str  # "ok", "broken", or "absent" for what only some runs need
     detail: str
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    """Among an engine's `tables`, one that has to stay empty."""
 
 
 class Converter:
@@ -86,9 +92,9 @@ class Sharding:
 
     rehearsal: Rehearsal | None = None
 
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> str:
-        """Why this many ranks can never work. It is empty where they can, or where that is unknown."""
-        return ""
+    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
+        """Why this many ranks can never work. It is None where they can, or where that is unknown."""
+        return None
 
     def advice(self, shape: Shape, options: EngineOptions) -> str:
         """What `plan` adds to an obstacle."""
@@ -102,7 +108,7 @@ class Sharding:
         """The mpirun for workers that call MPI_Init themselves. Raises `Unsupported`."""
         return open_mpi(index) if options.own_mpi else None
 
-    def checks(self) -> Iterator[Check]:
+    def diagnostics(self) -> Iterator[Diagnostic]:
         yield from ()
 
 
@@ -110,14 +116,14 @@ class OneProcess(Sharding):
     def __init__(self, title: str) -> None:
         self._title = title
 
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> str:
+    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         return f"{self._title} runs in one process"
 
 
 class Installation:
     """The part that finds the library, and installs its other releases. By default it is a Python package."""
 
-    is_an_extra = True  # so a case that needs it is a wrong call without it. Otherwise its cells are skipped.
+    is_an_extra = True  # so a case that needs it is a usage error without it. Otherwise its cells are skipped.
 
     def __init__(self, package: str = "", *, imports: Sequence[str] = ()) -> None:
         self.package = package  # whose version is the engine's
@@ -176,11 +182,19 @@ class Engine:
     searches_beams = True
     explainer = "harness.explain.explainer:Explainer"
     converter: Converter | None = None  # none where it runs a checkpoint as it is
-    # Takes an artifact, a number of layers and a destination. For an engine whose float32 takes 4 bytes a parameter.
-    cutter: Callable[[Path, int, Path], None] | None = None
+    # module:function(artifact, layers, destination), for an engine whose float32 takes 4 bytes a parameter.
+    cutter = ""
+    runs_files_as_stored = False  # it has no int8 of its own, so that key stands for `QUANTIZED`
     sharding = Sharding()
     installation = Installation(imports=REFERENCE_LIBRARIES)
     usual = UsualVariant()
+    takes_tp_plan = True
+    # A dataclass for each of `load`, `convert` and `decode` whose options it knows without importing its library.
+    tables: Mapping[str, type] = {}
+
+    def precision_of(self, dtype: str) -> str:
+        """The precision that a variant means by one of its `dtypes`."""
+        return QUANTIZED if dtype == QUANTIZED_KEY and self.runs_files_as_stored else dtype
 
     def recognises(self, path: Path) -> bool:
         """Whether the path is one of its artifacts, sound or not."""
@@ -199,6 +213,10 @@ class Engine:
 
     def check_options(self, options: EngineOptions) -> None:
         """Raises ValueError for an option that would be ignored."""
+        if options.tp_plan is not None and not self.takes_tp_plan:
+            raise ValueError(f"{self.title} takes no `tp_plan`")
+        for name, kind in self.tables.items():
+            check_table(self.title, name, getattr(options, name), kind)
 
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
         """The memory of one rank. By default, that of a torch model that is split by its plan."""
@@ -211,7 +229,7 @@ class Engine:
             return Needs(TORCH_PROCESS + CUDA_CONTEXT + 4 * shape.largest_tensor, CUDA_CONTEXT + weights)
         return Needs(TORCH_PROCESS + weights)
 
-    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+    def low_memory_options(self, options: EngineOptions) -> dict[str, Any]:
         """The `load` options with which a cell takes less memory, for one that would not fit."""
         return {}
 

@@ -71,7 +71,7 @@ class Loaded:
     # the cache or state of those before).
     modes: Sequence[str] = ("forward",)
     concurrent: bool = False  # whether several threads may call `logits` at once
-    saturates: bool = False  # whether int8 products saturate at 16 bits on this CPU
+    saturates: bool = False  # whether int8 multiplications saturate at 16 bits on this CPU
     rank_bytes: int = 0  # weights on this rank
     whole_bytes: int = 0  # weights of the whole model
     split_layers: Sequence[str] = ()
@@ -105,7 +105,7 @@ class Search:
 
 @dataclass(frozen=True)
 class Generation:
-    tokens: Sequence[int]  # new tokens only, with the end token if one was reached
+    tokens: Sequence[int]  # new tokens only, with the EOS token if one was reached
     score: float | None = None  # for beams: the sum of the tokens' log-probabilities
 
 

@@ -16,8 +16,8 @@ from harness.support.errors import HarnessError
 
 if TYPE_CHECKING:
     from harness.case.case import Case
+    from harness.core.cell import Cell
     from harness.pytest_session import Session
-    from harness.runner.plan import CellKey
 
 _SESSION = pytest.StashKey["Session"]()
 _TABLES = [
@@ -62,15 +62,15 @@ class CaseCollector(pytest.File):
 
 
 class CellItem(pytest.Item):
-    def __init__(self, *, case: "Case", cell: "CellKey", **arguments: Any) -> None:
+    def __init__(self, *, case: "Case", cell: "Cell", **arguments: Any) -> None:
         super().__init__(**arguments)
         self.case, self.cell = case, cell
 
     def runtest(self) -> None:
+        everything = [(item.case, item.cell) for item in self.session.items if isinstance(item, CellItem)]
         # Under xdist every process holds every item, and runs only some.
-        peers = [self] if hasattr(self.config, "workerinput") else self.session.items
-        selected = [(item.case, item.cell) for item in peers if isinstance(item, CellItem)]
-        _session(self.config).test(self.case, self.cell, selected)
+        selected = [(self.case, self.cell)] if hasattr(self.config, "workerinput") else everything
+        _session(self.config).test(self.case, self.cell, selected, everything)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name

@@ -9,20 +9,21 @@ import pytest
 
 from harness.case.case import Case, load_case
 from harness.cluster.pool import Pool
-from harness.compare.verdict import Verdict
+from harness.core.cell import Cell
+from harness.core.finding import Verdict
 from harness.report.files import write_all
 from harness.report.model import CellResult, Report
-from harness.report.status import conclude
+from harness.report.status import with_exit_status
 from harness.report.superseding import supersede
 from harness.report.text import failure_text, left_out_text, unexamined_lines
 from harness.runner.options import Settings
-from harness.runner.plan import CellKey, cells_of
 from harness.runner.prepare import prepare
 from harness.runner.run import Run
+from harness.runner.selection import cells_of, choose_device
 from harness.support.errors import PASSED, HarnessError
 from harness.support.spelling import one_line, printable
 
-Started = dict[CellKey, asyncio.Task[CellResult]]
+Started = dict[Cell, asyncio.Task[CellResult]]
 
 
 class Session:
@@ -34,17 +35,18 @@ class Session:
         if worker := getattr(config, "workerinput", None):
             options["report_dir"] /= worker["workerid"]  # each xdist process has only some of the cells
         self._settings = Settings(**options)
-        self._selected: set[tuple[Path, str, CellKey]] = set()
-        self._reported: set[tuple[Path, str, CellKey]] = set()
-        self._sharded: set[tuple[Path, str, CellKey]] = set()
+        self._selected: set[tuple[Path, str, Cell]] = set()
+        self._reported: set[tuple[Path, str, Cell]] = set()
+        self._sharded: set[tuple[Path, str, Cell]] = set()
+        self._everything: list[tuple[Case, Cell]] = []
         self._errors: list[str] = []
         self._full_size = config.getoption("harness_full_size")
         self._stack = contextlib.ExitStack()
         self._run: Run | None = None
-        self._started: dict[tuple[Path, str, CellKey], asyncio.Task[Started]] = {}
+        self._started: dict[tuple[Path, str, Cell], asyncio.Task[Started]] = {}
         self.summary: list[str] = []
 
-    def collect(self, path: Path) -> tuple[Case, list[CellKey]]:
+    def collect(self, path: Path) -> tuple[Case, list[Cell]]:
         try:
             case = load_case(path)
         except HarnessError as error:
@@ -54,7 +56,11 @@ class Session:
         self._sharded |= {(case.folder, case.name, cell) for cell in cells if cell.ranks > 1}
         return case, cells
 
-    def test(self, case: Case, cell: CellKey, selected: list[tuple[Case, CellKey]]) -> None:
+    def test(
+        self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]], everything: list[tuple[Case, Cell]]
+    ) -> None:
+        """`selected` has the cells that this process is to run, and `everything` those of all xdist's processes."""
+        self._everything = everything
         self._selected |= {(x.folder, x.name, y) for x, y in selected}
         try:
             result = self._result(case, cell, selected)
@@ -64,8 +70,8 @@ class Session:
         self._reported.add((case.folder, case.name, cell))
         if result.failed:
             pytest.fail(failure_text(result), pytrace=False)
-        if self._settings.strict and not result.impossible:
-            missing = [f"{x.probe}: {x.reason}" for x in result.left_out if x.required]
+        if self._settings.strict and not result.is_impossible:
+            missing = [f"{x.subject}: {x.reason}" for x in result.required_left_out]
             missing += [f"{x.item} was not examined: {x.reason}" for x in result.not_examined]
             for why in missing if result.ran else [result.reason]:
                 pytest.fail(one_line(f"--harness-strict allows no skip: {why}"), pytrace=False)
@@ -79,7 +85,7 @@ class Session:
             errors = list(dict.fromkeys(self._errors))
             if not self._run:
                 if errors and self._writes:
-                    write_all(conclude(Report(errors=errors)), self._settings.report_dir)
+                    write_all(with_exit_status(Report(errors=errors)), self._settings.report_dir)
                 return PASSED
             self._run.pool.cancel()
             self._run.report.errors = errors
@@ -95,7 +101,7 @@ class Session:
             self.summary.append(one_line(f"Checked as miniatures, not at full size: {', '.join(small)}."))
         return report.exit_status
 
-    def _result(self, case: Case, cell: CellKey, selected: list[tuple[Case, CellKey]]) -> CellResult:
+    def _result(self, case: Case, cell: Cell, selected: list[tuple[Case, Cell]]) -> CellResult:
         if not self._run:
             ranks = self._settings.ranks or 1
             self._run = Run(
@@ -109,6 +115,7 @@ class Session:
             self._started |= {(each.folder, each.name, y): task for y in cells}
         return pool.wait(pool.wait(self._started[case.folder, case.name, cell])[cell])
 
-    async def _start(self, case: Case, cells: list[CellKey], run: Run) -> Started:
+    async def _start(self, case: Case, cells: list[Cell], run: Run) -> Started:
         small = self._settings.miniature or (case.reference.large and not self._full_size)
-        return run.start(await prepare(case, cells, run.pool, replace(self._settings, miniature=small)))
+        device = choose_device(self._settings, run.pool.cluster, self._everything)
+        return run.start(await prepare(case, cells, run.pool, replace(self._settings, miniature=small), device))

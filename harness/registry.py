@@ -1,4 +1,4 @@
-"""The engines, by name. Nothing else outside `harness.engines` knows one."""
+"""The engines, checks and drivers. They stand above the runner, which knows them only from here."""
 
 import contextlib
 import importlib.metadata
@@ -7,10 +7,12 @@ from functools import cache
 from pathlib import Path
 
 from harness.artifact import Artifact, ServedByUser
+from harness.backends.lookup import BACKEND_ENTRY_POINTS
+from harness.core.check import Check
+from harness.core.roundings import BackendName
 from harness.engine import Engine, EngineOptions, Installation
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
-from harness.wire.jobs import BACKEND_ENTRY_POINTS, BackendName
 
 _BUILT_IN = {
     "ctranslate2": "harness.engines.ctranslate2.engine:CTranslate2Engine",
@@ -26,8 +28,9 @@ DIALECTS = (
     "harness.engines.llama_cpp.llama_server:LlamaServer",
     "harness.engines.llama_cpp.ollama:Ollama",
 )
+DRIVERS = "harness.instances.drivers:driver_of"
 SERVER = "server"  # the backend of a variant that has a `url`, and no files that an engine knows
-REQUIRED = ("ctranslate2", "transformers")  # the others are extras, and yield their names to users' backends
+REQUIRED = ("ctranslate2", "transformers")  # the others are extras
 DEFAULT = "ctranslate2"  # converts for `check`, where neither an artifact nor --engine says which
 REFERENCE = "transformers"
 _ENTRY_POINTS = "harness.engines"
@@ -62,11 +65,23 @@ class RunningServer(Engine):
 
 def find(backend: str) -> Engine:
     """The engine of a variant's `backend`."""
-    if backend == SERVER and backend not in _users_backends():
+    if backend in _users_backends() and backend in (SERVER, *engines()):
+        raise HarnessError(
+            f"An installed package registers a backend as {backend!r}, which is the name of one of the harness's own. "
+            "Rename that entry point, and name it or its module:Class in the case."
+        )
+    if backend == SERVER:
         return RunningServer()
-    if backend in REQUIRED:
-        return _load(backend)
-    return engines()[backend] if backend in engines() and backend not in _users_backends() else UsersBackend(backend)
+    return _load(backend) if backend in _BUILT_IN else engines().get(backend) or UsersBackend(backend)
+
+
+def checks() -> list[Check]:
+    listed: list[Check] = pkgutil.resolve_name("harness.checks:CHECKS")
+    return listed
+
+
+def probe_names() -> list[str]:
+    return list(dict.fromkeys(probe.name for check in checks() for probe in check.probes))
 
 
 def backend_name(engine: Engine) -> BackendName:
@@ -102,6 +117,6 @@ def _load(name: str, target: str = "") -> Engine:
     try:
         engine: Engine = pkgutil.resolve_name(target or _BUILT_IN[name])()
     except (ImportError, AttributeError) as error:
-        raise HarnessError(f"The engine {name!r} does not import: {error}. Mend its package, or remove it.") from error
+        raise HarnessError(f"The engine {name!r} does not import: {error}. Fix its package, or remove it.") from error
     engine.name = name
     return engine

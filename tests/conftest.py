@@ -13,9 +13,9 @@ from hypothesis import settings as hypothesis_settings
 from harness import cli
 from harness.cluster.pool import Pool
 from harness.explain.explain import explain, to_explain
+from harness.golden.golden import load_golden
 from harness.runner.options import Settings
 from harness.runner.run import Run
-from harness.trace.golden import load_golden
 from tests.helpers import make_case
 from tests.planted.catalogue import FAULTS, converted, planted_case
 from tests.servers import running

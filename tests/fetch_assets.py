@@ -13,8 +13,8 @@ from harness import registry
 from harness.engine import EngineOptions
 from harness.engines.onnxruntime.engine import EXPORTER
 from harness.install.index import Index
+from harness.reference.fetch import commit_of
 from harness.runner.environments import base_environment
-from harness.worker.jobs.fetch import commit_of
 from tests.models import MINILM, SMOLLM2
 
 assets = Path(sys.argv[1])

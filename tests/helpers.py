@@ -25,7 +25,7 @@ def case_of(model, **variant):
 
 
 async def artifact_of(reference, variant, pool, settings, libraries=None):
-    """The reference's folder, and what the engine's own converter makes of it. Raises `ConversionFailed`."""
+    """The reference's folder, and what the engine's own converter makes of it. Raises `StepFailed`."""
     case = make_case("source", {"reference": reference, "variants": {"x": variant}})
     source = Reference(case, pool, settings, miniature=False)
     artifact = await target_of(case.variants["x"]).open(source, libraries or Libraries())
@@ -41,7 +41,7 @@ def verdicts(report):
 
 
 def probes(cell):
-    return {probe.probe: probe.verdict.value for probe in cell.probes}
+    return {probe.subject: probe.verdict.value for probe in cell.probes}
 
 
 def unexamined(cell):
@@ -82,24 +82,28 @@ def alive(pids):
 _RECORD = """
 import sys
 from pathlib import Path
-from harness.wire.jobs import RecordGolden, RecordingInputs
-from harness.trace.golden import Provenance
-from harness.worker import memory
-from harness.wire.messages import Context
-from harness.worker.jobs import record
+from harness import registry
+from harness.core.inputs import Inputs
+from harness.core.step import Context, ReferenceFiles
+from harness.core.worker import memory
+from harness.golden.golden import Provenance
+from harness.reference import recorder
+from harness.reference.steps import RecordingPlan, record_golden
 
-context = Context(folder=Path.cwd(), rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
-inputs = RecordingInputs(prompts=["a b"], max_new_tokens=2, long_cap=128, seeded=True, own_prompts=True)
-provenance = Provenance(model="", revision=None, fingerprint={}, versions={}, device="cpu")
+inputs = Inputs(prompts=["a b"], max_new_tokens=2, long_cap=128)
+provenance = Provenance(model="", revision=None, fingerprint={"architecture": ""}, versions={}, device="cpu")
+checks = [x for x in registry.checks() if x.part and x.part.in_file and not x.part.with_entries]
+plan = RecordingPlan(inputs=inputs, provenance=provenance, checks=checks, every_noise={every_noise})
 for path in sys.argv[1:]:  # the first pays for the imports
+    place = {"folder": Path.cwd(), "rank": 0, "ranks": 1, "threads": 1, "device": "cpu", "shared_gpu": False}
     with memory.anonymous_growth() as peak:
-        job = RecordGolden(path=path, inputs=inputs, provenance=provenance, **{options})
-        record.run(context, job)
+        record_golden(plan).run(Context(**place, timeout=1, reference=ReferenceFiles(path, {streamed})))
 print(peak.bytes)
 """
 
 
-def peak_of_recording(models, folder, **options):
+def peak_of_recording(models, folder, *, every_noise, streamed=False):
     """The memory that recording the last model adds, in a process of its own."""
-    line = [sys.executable, "-c", _RECORD.replace("{options}", repr(options)), *models]
+    program = _RECORD.replace("{every_noise}", str(every_noise)).replace("{streamed}", str(streamed))
+    line = [sys.executable, "-c", program, *models]
     return int(subprocess.run(line, cwd=folder, capture_output=True, text=True, check=True).stdout)

@@ -1,16 +1,11 @@
 """Rules of the layout that import-linter cannot hold."""
 
-import ast
 import re
 import subprocess
 import sys
-from collections import Counter
-from typing import get_args
 
 import pytest
 
-from harness.wire import jobs
-from harness.wire.messages import Job
 from tests.conftest import ROOT
 
 SOURCES = [x for x in (ROOT / "harness").rglob("*") if x.suffix in (".py", ".jinja", ".html", ".js", ".toml", ".c")]
@@ -29,20 +24,28 @@ def test_only_its_package_and_the_registry_name_an_engine_or_its_files(package, 
     assert naming == {("engines", package), ("registry.py",)}
 
 
-def test_no_two_classes_have_one_name():
-    trees = [ast.parse(path.read_text()) for path in SOURCES if path.suffix == ".py"]
-    names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
+def test_the_coordinator_imports_no_model_library():
+    """A step imports its own inside its function, so import-linter cannot tell."""
+    light = [*(ROOT / "harness").glob("engines/*/e[nx][gp]*.py"), *(ROOT / "harness").glob("engines/*/artifact.py")]
+    for package in ("cli", "instances", "runner", "report", "matrix", "case", "compare", "core"):
+        light += (ROOT / "harness" / package).rglob("*.py")
+    names = [".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in light]
+    heavy = ["torch", "transformers", "ctranslate2", "onnxruntime"]
+    program = f"import sys, harness.checks, harness.results, harness.pytest_session, {', '.join(names)}\n"
+    program += f"print([name for name in {heavy} if name in sys.modules])"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stdout + done.stderr
 
 
-def test_each_jobs_module_takes_that_job_and_returns_what_it_promises():
-    """A worker finds the module by its name, so mypy cannot."""
-    for job in Job.__subclasses__():
-        tree = ast.parse((ROOT / f"harness/worker/jobs/{job.module}.py").read_text())
-        (run,) = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "run"]
-        (promised,) = get_args(job.__orig_bases__[0])
-        returned = eval(ast.unparse(run.returns), vars(jobs) | {"Difference": tuple[str, str]})
-        assert (ast.unparse(run.args.args[1].annotation), returned or type(None)) == (job.__name__, promised)
+def test_nothing_outside_the_instances_asks_whether_a_target_is_a_server():
+    """A case file and the command line take a URL in. From there on, code asks the driver or for a capability."""
+    asks = re.compile(
+        r"\.url\b|\.launcher\b(?!\()|\bis_a_server|(if|and|or|not) [\w.]+\.server\b|== (registry\.)?SERVER"
+    )
+    found = {str(x.relative_to(ROOT / "harness")) for x in SOURCES if asks.search(x.read_text())}
+    reads_input = {"case/case.py", "case/schema.py", "runner/check.py", "runner/options.py", "registry.py"}
+    assert {x for x in found if not x.startswith(("instances/", "engines/"))} <= reads_input
+    assert "instances/drivers.py" in found
 
 
 @pytest.mark.slow

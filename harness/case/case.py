@@ -1,10 +1,8 @@
 """A case as the runner takes it: checked, with its prompts read and its paths resolved."""
 
-import hashlib
 import os
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,12 @@ from harness import registry
 from harness.case import prompts
 from harness.case.reading import read_text, read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
-from harness.case.terms import in_flags
+from harness.core.inputs import Inputs
 from harness.engine import Engine
 from harness.support.errors import HarnessError
+from harness.support.messages import Phrase, render
 from harness.support.spelling import nearest
 from harness.support.tables import explain_invalid
-from harness.wire.jobs import Prompt
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the cases inside the package; a checkout has them beside it.
@@ -39,31 +37,13 @@ class Case:
     reference: ReferenceTable
     local: bool  # whether `reference.model` is a folder, by its full path, and not a hub id
     named: dict[str, str | None]  # `model` and `revision` as they were written, to tell whose a golden is
-    prompts: list[Prompt]
-    expected: list[str | None]  # for each prompt, where a file gives any
-    audio: list[Path]
-    text: str = ""  # to measure quality on, which no golden depends on
-    source_language: str | None
-    target_language: str | None
-    max_new_tokens: int
-    long_cap: int
+    inputs: Inputs
     variants: dict[str, Variant]
     folder: Path  # what its paths and its `module:Class` backends are relative to
     command: tuple[str, ...]  # the arguments of `harness` that run it again
     has_file: bool = True
     static: bool = False  # only its files are examined, and no model is run
     packaged: bool = False  # found by name among the shipped cases, whose folder is not the user's
-
-    @cached_property
-    def inputs(self) -> dict[str, Any]:
-        """The inputs that a golden depends on. A key that is not used is left out, and so stales nothing."""
-        optional = {
-            "audio": [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.audio],
-            "source_language": self.source_language,
-            "target_language": self.target_language,
-        }
-        always = {"prompts": self.prompts, "max_new_tokens": self.max_new_tokens, "long_cap": self.long_cap}
-        return always | {key: value for key, value in optional.items() if value}
 
     @property
     def title(self) -> str:
@@ -76,17 +56,9 @@ class Case:
         """The folders in which a user's backend is looked for."""
         return str(self.folder), str(Path.cwd())
 
-    @property
-    def is_from_flags(self) -> bool:
-        return self.command[0] != "run"
-
-    @property
-    def has_servers(self) -> bool:
-        return any(variant.is_served for variant in self.variants.values())
-
-    @property
-    def own_prompts(self) -> bool:
-        return tuple(self.prompts) != prompts.BUILT_IN
+    def worded(self, phrase: Phrase, *, tags: bool = True) -> str:
+        """A message as this case's user reads it: with flags where the case was made of flags, and otherwise keys."""
+        return render(phrase, flags=self.command[0] != "run", tags=tags)
 
 
 def find_cases(names: list[str]) -> list[Case]:
@@ -131,8 +103,8 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     try:
         file = CaseFile.model_validate(values)
     except ValidationError as error:
-        problem = explain_invalid(error)
-        raise HarnessError(f"{source}: {problem}" if fields["command"][0] == "run" else in_flags(problem)) from error
+        problem = explain_invalid(error, flags=(is_of_flags := fields["command"][0] != "run"))
+        raise HarnessError(problem if is_of_flags else f"{source}: {problem}") from error
     reference, local = file.reference, False
     if named := reference.model:
         model = folder / Path(named).expanduser()
@@ -164,14 +136,17 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
         reference=reference,
         local=local,
         named={"model": named and os.path.normpath(named), "revision": reference.revision},
-        prompts=texts,
-        expected=[row.expected for row in rows],
-        audio=audio,
-        text=text,
-        source_language=inputs.source_language,
-        target_language=inputs.target_language,
-        max_new_tokens=inputs.max_new_tokens,
-        long_cap=inputs.long_cap,
+        inputs=Inputs(
+            prompts=texts,
+            own_prompts=tuple(texts) != prompts.BUILT_IN,
+            expected=[row.expected for row in rows],
+            audio=audio,
+            text=text,
+            source_language=inputs.source_language,
+            target_language=inputs.target_language,
+            max_new_tokens=inputs.max_new_tokens,
+            long_cap=inputs.long_cap,
+        ),
         variants={key: _resolved(variant, file.limits, folder) for key, variant in file.variants.items()},
         folder=folder,
         **fields,
@@ -183,8 +158,10 @@ def is_on_hub(name: str, folder: Path) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not (folder / name.partition("/")[0]).exists()
 
 
-def serving_a_file_of(engine: Engine, variant: Variant) -> Variant:
+def with_a_file_of(engine: Engine, variant: Variant) -> Variant:
     """A server's variant takes the engine of its `path`, which only then can check its `load`."""
+    if not variant.url:
+        return variant
     try:
         engine.check_options(variant)
     except ValueError as error:
@@ -201,7 +178,7 @@ def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
         if variant.url and path.exists():
             if not (owner := registry.owner_of(path)):
                 raise HarnessError(f"{path} is no model's file or folder. Name the weights that the server was given.")
-            variant = serving_a_file_of(owner, variant)
+            variant = with_a_file_of(owner, variant)
     if variant.build:
         update["build"] = str((folder / Path(variant.build).expanduser()).resolve())
     if variant.python:

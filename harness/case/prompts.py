@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from harness.case.reading import MOST_FILE_BYTES, TOO_DEEP, read_text, too_deep
 from harness.case.schema import parse_prompt
+from harness.core.inputs import Prompt
 from harness.support.errors import HarnessError
-from harness.wire.jobs import Prompt
 
 MOST_PROMPTS = 10_000
 MOST_PROMPT_CHARACTERS = 1_000_000

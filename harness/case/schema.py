@@ -16,28 +16,22 @@ from pydantic import (
 )
 
 from harness import registry
+from harness.core.conclude.known_faults import Declaration
+from harness.core.finding import Verdict
+from harness.core.inputs import Prompt
 from harness.engine import Engine, EngineOptions
-from harness.server.connection import root_of
 from harness.support.dtypes import parse_dtype
 from harness.support.spelling import nearest
 from harness.support.tables import Section, Table, Text, not_blank
-from harness.wire.jobs import Prompt
-
-PROBES = (
-    *("audit", "weights", "tokenizer", "batched", "random", "single", "forward", "cached", "prefill", "concurrent"),
-    *("repeated", "long", "long-forward", "long-cached", "long-prefill", "greedy", "stopping", "beam", "production"),
-    *("timestamps", "language", "pooled", "sharded", "ranks", "one-rank", "quality", "unoptimized", "end-to-end"),
-    *("settings", "head", "overflow", "routes", "own-routes", "chunked", "long-chunked", "activations"),
-    *("tokens", "template", "sampling", "truncation", "prompts", "chat", "cache", "streaming", "file"),
-)
+from harness.support.urls import root_of
 
 MOST_NEW_TOKENS = 4096
-MOST_LONG_CAP = 131_072
+SHORTEST_LONG_CAP, MOST_LONG_CAP = 128, 131_072
 
 
 def parse_probe(text: str) -> str:
-    if text not in PROBES:
-        raise ValueError(f"{text!r} is not a probe. {nearest(text, PROBES)}")
+    if text not in (names := registry.probe_names()):
+        raise ValueError(f"{text!r} is not a probe. {nearest(text, names)}")
     return text
 
 
@@ -112,7 +106,7 @@ class InputsTable(Section):
     source_language: Text | None = None
     target_language: Text | None = None
     max_new_tokens: Annotated[StrictInt, Field(ge=1, le=MOST_NEW_TOKENS)] = 24
-    long_cap: Annotated[StrictInt, Field(ge=128, le=MOST_LONG_CAP)] = 1024
+    long_cap: Annotated[StrictInt, Field(ge=SHORTEST_LONG_CAP, le=MOST_LONG_CAP)] = 1024
 
     @model_validator(mode="after")
     def _have_one_source(self) -> Self:
@@ -145,10 +139,10 @@ class KnownFault(Section):
     probes: Annotated[list[Annotated[str, AfterValidator(parse_probe)]], _one_or_many] = []
     devices: Annotated[list[Literal["cpu", "cuda"]], _one_or_many] = []
 
-    def holds_for(self, *, dtype: str, ranks: int, device: str, versions: dict[str, str]) -> bool:
-        return (
+    def declaration(self, *, ranks: int, device: str, versions: dict[str, str]) -> Declaration:
+        """The fault as it is declared for a cell that ran there, with these libraries."""
+        holds_here = (
             (ranks > 1 or self.verdict != "tp-drift")
-            and dtype in (self.dtypes or [dtype])
             and ranks in (self.ranks or [ranks])
             and (device in self.devices or not self.devices)
             and all(
@@ -156,12 +150,15 @@ class KnownFault(Section):
                 for package, wanted in self.versions.items()
             )
         )
+        unused = sorted(self.versions.keys() - versions.keys())
+        return Declaration(Verdict(self.verdict), self.reason, self.link, self.probes, self.dtypes, holds_here, unused)
 
 
 class Variant(EngineOptions):
     backend: Text
     url: Annotated[Text, AfterValidator(root_of)] | None = None  # of a running server, whose weights `path` may name
     served_model: Text | None = None
+    allow_reload: StrictBool = False
     dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
     tensor_parallel: StrictBool = False
     limits: Limits = Limits()
@@ -174,10 +171,6 @@ class Variant(EngineOptions):
     @property
     def converts(self) -> bool:
         return self.engine.converter is not None and not (self.path or self.url)
-
-    @property
-    def is_served(self) -> bool:
-        return bool(self.url or self.engine.launcher)
 
     @model_validator(mode="before")
     @classmethod
@@ -192,7 +185,7 @@ class Variant(EngineOptions):
 
     @model_validator(mode="after")
     def _use_every_option(self) -> Self:
-        if not self.url and (self.served_model or isinstance(self.engine, registry.RunningServer)):
+        if not self.url and (self.served_model or self.allow_reload or isinstance(self.engine, registry.RunningServer)):
             raise ValueError("a running server needs a `url`")
         if self.url:
             return self

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from harness.cluster.job_variables import launched_rank, launched_size
 from harness.report.superseding import DEFAULT_REPORT_DIR, supersede
-from harness.support.errors import INCOMPLETE, WRONG_CALL, HarnessError, ListedError
+from harness.support.errors import INCOMPLETE, USAGE_ERROR, HarnessError, ListedError
 from harness.support.spelling import one_line
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _WRITE_A_REPORT = ("run", "check", "compare", "explain", "matrix", "bisect")
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
-    world, status, problem, listed = None, WRONG_CALL, "", list[str]()
+    world, status, problem, listed = None, USAGE_ERROR, "", list[str]()
     folder = _report_folder(arguments) if launched_rank() == 0 else None
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
@@ -48,7 +48,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     if problem:
         # In one write: the ranks of a broken job all say it, and their lines would mix.
         os.write(2, "\n  ".join(map(one_line, [f"harness: {problem}", *listed])).encode() + b"\n")
-    if folder and status == WRONG_CALL and (folder / "report.json").is_file():
+    if folder and status == USAGE_ERROR and (folder / "report.json").is_file():
         from harness.report.files import record_error
 
         record_error(problem or "the command could not be run. See its output.", folder)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from harness.case.terms import flag_of
 from harness.runner.options import Options
+from harness.support.messages import flag_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 

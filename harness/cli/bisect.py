@@ -7,11 +7,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from harness import registry
 from harness.case.case import find_case
-from harness.case.schema import PROBES
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.compare.verdict import Verdict
+from harness.core.finding import Verdict
 from harness.install.index import Index
 from harness.install.layers import Pin
 from harness.matrix import matrix
@@ -20,9 +20,9 @@ from harness.matrix.versions import axis_name, package_of, parse_vary, releases_
 from harness.report.model import CellResult
 from harness.report.terminal import Display, say_lines
 from harness.runner.options import Settings
-from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
 from harness.runner.run import Run, all_of, prepare_all
+from harness.runner.selection import check_selection
 from harness.support.errors import INCOMPLETE, PASSED, HarnessError
 from harness.support.spelling import nearest
 
@@ -41,8 +41,8 @@ def bisect(
 ) -> int:
     case, axis = find_case(name), axis_name(package)
     check_selection([case], settings)
-    if probe is not None and probe not in PROBES:
-        raise HarnessError(f"--probe: {probe!r} is not a probe. {nearest(probe, PROBES)}")
+    if probe is not None and probe not in registry.probe_names():
+        raise HarnessError(f"--probe: {probe!r} is not a probe. {nearest(probe, registry.probe_names())}")
     # What changed is the question, whether or not the case knows of it.
     case = replace(case, variants={key: v.model_copy(update={"xfail": []}) for key, v in case.variants.items()})
     with Pool(settings.ranks, world, settings.max_memory) as pool, Display() as display:
@@ -103,7 +103,7 @@ def _state(cells: list[CellResult], probe: str | None) -> Verdicts | None:
         return None
     state = []
     for cell in cells:
-        verdict = next((x.verdict for x in cell.probes if x.probe == probe), Verdict.SKIP) if probe else cell.verdict
+        verdict = next((x.verdict for x in cell.probes if x.subject == probe), Verdict.SKIP) if probe else cell.verdict
         if verdict is not Verdict.SKIP:
             state.append((f"{cell.variant}-{cell.dtype}-{cell.ranks}", verdict.value))
         elif cell.failed and not cell.probes:

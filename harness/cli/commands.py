@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
-from harness.case.terms import LIMIT_OPTIONS
 from harness.cli.arguments import Against, Cases, Verbose, Wheels, takes
 from harness.report.superseding import DEFAULT_REPORT_DIR
 from harness.runner.options import CheckOptions, Settings
+from harness.support.messages import LIMIT_OPTIONS
 
 app = Typer(
     help="Is this converted or sharded model still the same model?",
@@ -121,7 +121,7 @@ def conform(context: Context, case: Annotated[str, Argument(metavar="CASE")], **
 
 @app.command()
 def doctor(context: Context) -> None:
-    """Check the MPI, the GPUs and the libraries, and say how to mend each."""
+    """Check the MPI, the GPUs and the libraries, and say how to fix each."""
     from harness.cli import doctor
 
     raise Exit(doctor.examine(context.obj))

@@ -9,16 +9,22 @@ from harness import registry
 from harness.case.case import Case, find_case, names_a_model
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.report.model import CellResult, Cost
+from harness.core.cell import Scope
+from harness.core.failures import StepFailed
+from harness.instances.backend.driver import loading
+from harness.instances.backend.timing import time_requests
+from harness.report.exhibits import Cost
+from harness.report.model import CellResult
 from harness.report.scores import scores_of
 from harness.report.terminal import Display, show_report
 from harness.runner.cells import CaseRun
 from harness.runner.check import case_with, variant_for_check
+from harness.runner.driver import driver_of
 from harness.runner.options import CheckOptions, Settings
-from harness.runner.plan import CellKey
 from harness.runner.run import Run
+from harness.support.dtypes import AS_SERVED
 from harness.support.errors import HarnessError
-from harness.wire.jobs import TimeRequests
+from harness.support.spelling import sentence
 
 _USUAL = ("float32", "int8")
 
@@ -37,7 +43,7 @@ def compare(
             for cell in report.cells:
                 if is_case or settings.dtypes or _is_as_shipped(cell, case):
                     cell.cost = pool.wait(_cost_of(cell, running.case_runs[0]))
-            unjudged = [cell.variant_and_dtype for cell in report.cells if not cell.ran and not cell.impossible]
+            unjudged = [cell.variant_and_dtype for cell in report.cells if not cell.ran and not cell.is_impossible]
             reasons = [f"{', '.join(dict.fromkeys(unjudged))} could not be judged."] if unjudged else []
             report = running.finish(named=True, ranks=settings.ranks or len(pool.cluster.resources), incomplete=reasons)
     show_report(report, verbose=verbose, folder=settings.report_dir)
@@ -46,7 +52,7 @@ def compare(
 
 def _is_as_shipped(cell: CellResult, case: Case) -> bool:
     """A quantized artifact also has a float32 cell, which only sharpens its verdict."""
-    return bool(cell.server) or cell.dtype == case.variants[cell.variant].dtypes[-1]
+    return driver_of(case.variants[cell.variant]).dtypes[-1] in (cell.dtype, AS_SERVED)
 
 
 def _case(asked: CheckOptions, artifacts: Sequence[str], pool: Pool, settings: Settings) -> Case:
@@ -68,23 +74,24 @@ def _case(asked: CheckOptions, artifacts: Sequence[str], pool: Pool, settings: S
     return replace(case_with(asked, variants), command=command)
 
 
-async def _cost_of(cell: CellResult, run: CaseRun) -> Cost:
+async def _cost_of(cell: CellResult, case_run: CaseRun) -> Cost:
     """Times the cell. Await one at a time, so that nothing else runs meanwhile."""
-    if cell.speed:
-        return cell.speed.model_copy(update={"scores": scores_of(cell, "decoder")})
-    if not cell.trace:
+    if cell.speed:  # its probes have timed it
+        return replace(cell.speed, scores=scores_of(cell, "decoder"))
+    if not cell.trace or (run := case_run.run_of(cell)[0]).cell.scope is not Scope.WHOLE:
         return Cost()
-    key, golden = CellKey(cell.variant, cell.dtype, cell.ranks), await run.prepared.recorded()
-    if run.prepared.planned(key).layers:
-        return Cost()
-    artifact = await run.artifact(run.prepared.targets[cell.variant])
-    disk = sum(file.stat().st_size for file in artifact.files() if file.is_file())
-    cost = Cost(disk_bytes=disk, scores=scores_of(cell, golden.facts.task))
-    async with run.pool.run(run.task(TimeRequests(loading=run.loading(key, artifact.path)), key)) as outcome:
-        if outcome.failure:
-            cell.notes.append(f"It could not be timed: {outcome.failure.reason.rstrip('.')}.")
-            return cost
-        timing = outcome.values[0]
-        cost.peak_bytes = sum(each.peak_bytes for each in outcome.values)
-    cost.tokens_per_second, cost.latency = timing.tokens / sum(timing.seconds), statistics.median(timing.seconds)
-    return cost
+    disk = sum(file.stat().st_size for file in run.artifact.files() if file.is_file())
+    cost = Cost(disk_bytes=disk, scores=scores_of(cell, run.recorded.golden.facts.task))
+    task = run.task(time_requests(loading(run), run.recorded.files))
+    try:
+        # Two rows have to be timed on the same number of threads.
+        timings = await run.recorded.reference.steps.run_uncached(replace(task, keeps_threads=True))
+    except StepFailed as error:
+        cell.notes.append(sentence(f"It could not be timed: {error}"))
+        return cost
+    return replace(
+        cost,
+        peak_bytes=sum(each.peak_bytes for each in timings),
+        tokens_per_second=timings[0].tokens / sum(timings[0].seconds),
+        latency=statistics.median(timings[0].seconds),
+    )

@@ -1,25 +1,28 @@
 """`harness conform`: holds each variant's backend to the protocol. Whether its numbers are right is for a run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from harness.backends.client import BackendClient
 from harness.case.case import Case, find_case
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
+from harness.core.cell import Cell, Scope
+from harness.core.failures import FailureKind, StepFailed
+from harness.instances.backend.conformance import check_conformance
+from harness.instances.backend.driver import loading
 from harness.report.terminal import say, show_table
 from harness.runner.cells import CaseRun
 from harness.runner.environments import Libraries
 from harness.runner.options import Settings
-from harness.runner.plan import CellKey, Planned, cells_of, check_selection
+from harness.runner.plan import Planned
 from harness.runner.prepare import prepare
-from harness.runner.targets import ConversionFailed
+from harness.runner.selection import cells_of, check_selection
 from harness.support.errors import FAILED, INCOMPLETE, PASSED, HarnessError
-from harness.wire.jobs import CheckConformance
-from harness.wire.messages import FailureKind
 
 
 @dataclass(frozen=True)
 class Conformance:
-    cell: CellKey
+    cell: Cell
     rules: dict[str, str] = field(default_factory=dict)  # each with how it is broken, if it is
     skip: str = ""
 
@@ -42,7 +45,6 @@ def conform(name: str, settings: Settings, world: World | None) -> int:
 
 async def conformance(case: Case, pool: Pool, settings: Settings) -> list[Conformance]:
     prepared = await prepare(case, cells_of(case, settings, 1), pool, settings)
-    await prepared.recorded()
     run = CaseRun(prepared, settings, Libraries())
     return [await _of_cell(planned, run) for planned in prepared.plan]
 
@@ -50,18 +52,19 @@ async def conformance(case: Case, pool: Pool, settings: Settings) -> list[Confor
 async def _of_cell(planned: Planned, run: CaseRun) -> Conformance:
     if planned.skip:
         return Conformance(planned.cell, skip=planned.skip)
-    if run.case.variants[planned.cell.variant].is_served:
-        return Conformance(planned.cell, skip="a server is no backend")
+    if BackendClient not in run.prepared.drivers[planned.cell.variant].offers:
+        return Conformance(planned.cell, skip="it has no backend")
     try:
-        artifact = await run.artifact(run.prepared.targets[planned.cell.variant])
-    except ConversionFailed as error:
-        return Conformance(planned.cell, skip=error.failure.reason)
-    job = CheckConformance(loading=run.loading(planned.cell, artifact.path))
-    async with run.pool.run(run.task(job, planned.cell)) as outcome:
-        if not (failure := outcome.failure):
-            return Conformance(planned.cell, outcome.values[0])
+        opened = await run.open(replace(planned.cell, scope=Scope.WHOLE))
+    except StepFailed as error:
+        return Conformance(planned.cell, skip=str(error))
+    try:
+        task = opened.task(check_conformance(loading(opened), opened.recorded.files))
+        return Conformance(planned.cell, (await run.prepared.reference.steps.run_uncached(task))[0])
+    except StepFailed as error:
+        failure = error.failure
     if failure.kind in (FailureKind.USER, FailureKind.IMPORT):
         raise HarnessError(f"{run.case.name}, variant {planned.cell.variant}: {failure.reason}")
     if failure.kind is FailureKind.UNSUPPORTED:
-        return Conformance(planned.cell, skip=failure.reason)
-    return Conformance(planned.cell, {"It loads": failure.reason})
+        return Conformance(planned.cell, skip=str(failure.reason))
+    return Conformance(planned.cell, {"It loads": str(failure.reason)})

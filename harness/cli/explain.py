@@ -8,7 +8,7 @@ from dataclasses import replace
 from harness.case.case import find_case, names_a_model
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.compare.verdict import FaultKind, Link
+from harness.core.finding import FaultKind, Link
 from harness.explain.explain import Explanation, explain, to_explain
 from harness.explain.subject import Cause
 from harness.report.terminal import Display, say, show_block, show_ending
@@ -32,9 +32,8 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
         explanations = [pool.wait(explain(cell, running.case_runs[0])) for cell in cells]
     for explanation in explanations:
         _show(explanation)
-        ways = [f"Way round: {way.change}." for way in explanation.ways_round if way.works]
-        of_a_server = [x.reason for x in explanation.cell.probes if explanation.cell.server and x.verdict.is_fault]
-        explanation.cell.causes = [f"Cause: {sentence(reason)}" for reason in dict.fromkeys(of_a_server)]
+        ways = [f"Workaround: {way.change}." for way in explanation.workarounds if way.works]
+        explanation.cell.causes = [f"Cause: {sentence(reason)}" for reason in explanation.named]
         explanation.cell.causes += [f"{cause.line} {_effect(cause)}" for cause in explanation.causes] + ways
     if explanations:
         running.publish()
@@ -52,19 +51,19 @@ def _show(explanation: Explanation) -> None:
         say(f"  {_effect(cause)}")
         if cause.advice:
             say(f"  Next: {cause.advice}")
-    for way in explanation.ways_round:
+    for way in explanation.workarounds:
         if way.works:
-            say(f"\n  Way round: {way.change}.", "bold")
+            say(f"\n  Workaround: {way.change}.", "bold")
             rest = "Beam search stays wrong; every other probe passes" if way.still_wrong else "Every probe passes"
             say(f"  Largest error: {_figure(way.before)} → {_figure(way.after)} on {cell.ranks} ranks. {rest}.")
-    is_named = any(x.verdict.is_fault and x.kind is FaultKind.FILES for x in cell.probes) or cell.server
+    is_named = any(x.verdict.is_fault and x.kind is FaultKind.FILES for x in cell.probes) or explanation.named
     say("" if explanation.causes or is_named else "\n  No hypothesis fits.")
     if explanation.causes and Link.TOKENIZER in cell.broken_links:
         say("  The tokenizer's fault is a separate one. No cause above is about it.")
     if explanation.ruled_out:
         say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")
-    if failed := [way.change for way in explanation.ways_round if not way.works]:
-        say(f"  Tried, and no way round: {'; '.join(failed)}.", "dim")
+    if failed := [way.change for way in explanation.workarounds if not way.works]:
+        say(f"  Tried, and no workaround: {'; '.join(failed)}.", "dim")
     for why in dict.fromkeys(explanation.untested.values()):
         names = [name for name, reason in explanation.untested.items() if reason == why]
         say(f"  Not tested ({why}): {'; '.join(names)}.", "dim")

@@ -9,21 +9,22 @@ from harness.case.case import Case, find_case, is_on_hub, names_a_model
 from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
+from harness.core.shape import Shape, Undivided, obstacle_text
 from harness.engine import EngineOptions
 from harness.report.terminal import Row, say, show_table
 from harness.runner.check import case_for_check, case_with
+from harness.runner.driver import driver_of
 from harness.runner.estimate import estimate
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
 from harness.runner.hub import find_on_hub
 from harness.runner.options import CheckOptions, Settings
-from harness.runner.plan import Planned, cells_of, check_selection, plan_cell
-from harness.runner.prepare import may_fall_back
+from harness.runner.plan import Planned
+from harness.runner.prepare import may_fall_back, targets_of
 from harness.runner.reference import Reference
-from harness.runner.targets import target_of
+from harness.runner.selection import cells_of, check_selection
 from harness.support.dtypes import precision_name
 from harness.support.errors import HarnessError
 from harness.support.spelling import duration, size
-from harness.wire.shape import Shape
 
 
 def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
@@ -38,9 +39,10 @@ def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
     cluster = Cluster(resources if world else resources * ranks, settings.max_memory)
     # Planning for GPUs is done on machines that have none.
     device = "cuda" if settings.device == "cuda" or (settings.device == "auto" and cluster.gpus) else "cpu"
-    targets = {name: target_of(variant) for name, variant in case.variants.items()}
+    drivers = {name: driver_of(variant) for name, variant in case.variants.items()}
+    targets = targets_of(drivers)
     cells = [
-        plan_cell(cell, targets[cell.variant], shape, cluster, device, may_rehearse=settings.device != "cuda")
+        drivers[cell.variant].plan(cell, shape, cluster, device, may_rehearse=settings.device != "cuda")
         for cell in cells_of(case, settings, ranks)
     ]
 
@@ -111,10 +113,10 @@ def _row(planned: Planned, type_name: str) -> Row:
     cell, need = planned.cell, planned.needs
     sizes = (need.host, need.host * cell.ranks, need.device, need.disk)
     here = "rehearsed on the CPU" if planned.rehearsed else "runs"
-    here += f", on its first {planned.layers} layers" if planned.layers else ""
+    here += f", on its first {cell.layers} layers" if cell.layers else ""
     here += "".join(f", with {key} = {json.dumps(value)}" for key, value in planned.load.items())
     return (
-        precision_name(type_name, cell.dtype),
+        precision_name(type_name, cell.precision),
         str(cell.ranks),
         *(size(x) if x else "" for x in sizes),
         planned.skip or here,
@@ -123,12 +125,12 @@ def _row(planned: Planned, type_name: str) -> Row:
 
 def _show_obstacles(shape: Shape, case: Case, name: str, degrees: list[int]) -> None:
     variant, sharding = case.variants[name], case.variants[name].engine.sharding
-    by_cause: dict[str, list[str]] = {}
+    by_cause: dict[Undivided | str, list[int]] = {}
     for degree in degrees:
-        cause, over, _ = sharding.obstacle(shape, variant, degree).partition(" over ")
-        by_cause.setdefault(cause + over, []).append(str(degree))
-    for cause, counts in by_cause.items():
-        say(f"  {cause}{', '.join(counts)} ranks." if cause.endswith(" over ") else f"  {cause}.")
+        if obstacle := sharding.obstacle(shape, variant, degree):
+            by_cause.setdefault(obstacle, []).append(degree)
+    for obstacle, own in by_cause.items():
+        say(f"  {obstacle_text(obstacle, *own)}.")
     working = [1] + [x for x in range(2, max(shape.heads, degrees[-1]) + 1) if not sharding.obstacle(shape, variant, x)]
     nearest = [x for x in working if x < degrees[-1]] + [x for x in working if x > degrees[-1]][:1]
     advice = sharding.advice(shape, variant)

@@ -6,30 +6,32 @@ from harness.case.case import Case, find_cases
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.movement import what_moved
+from harness.golden.golden import load_golden
+from harness.golden.store import Damaged
 from harness.report.terminal import Display, say_lines
 from harness.runner.fitting import memory_shortfall, too_little_disk
 from harness.runner.goldens import GoldenFile
 from harness.runner.options import Settings
-from harness.runner.plan import choose_device
 from harness.runner.reference import Reference
+from harness.runner.run import selected_cells
+from harness.runner.selection import choose_device
 from harness.support.errors import HarnessError
-from harness.trace.golden import load_golden
-from harness.trace.store import Damaged
 
 
 def record(names: list[str], settings: Settings, world: World | None) -> None:
     cases = find_cases(names)
     with Pool(world=world, max_memory=settings.max_memory) as pool:
+        device = choose_device(settings, pool.cluster, selected_cells(cases, pool, settings), only_records=True)
         for case in cases:
             with Display() as display:
                 pool.on_change = display.running
-                lines = pool.wait(_record(case, pool, settings))
+                lines = pool.wait(_record(case, pool, settings, device))
             say_lines([lines[0], *(f"  {line}" for line in lines[1:])])
 
 
-async def _record(case: Case, pool: Pool, settings: Settings) -> list[str]:
+async def _record(case: Case, pool: Pool, settings: Settings, device: str) -> list[str]:
     reference = Reference(case, pool, settings, miniature=settings.miniature)
-    file, old = GoldenFile(reference, pool, settings), None
+    file, old = GoldenFile(reference, settings), None
     await reference.locate()
     shape = await reference.shape()
     why = memory_shortfall(shape.reference_bytes(0), pool.cluster)
@@ -37,6 +39,6 @@ async def _record(case: Case, pool: Pool, settings: Settings) -> list[str]:
         raise HarnessError(f"{case.name} cannot be recorded here. {why}")
     with contextlib.suppress(Damaged):
         old = load_golden(file.path)
-    new = await file.record(choose_device(settings, pool.cluster))
+    new = await file.record(device)
     head = f"{reference.label}: {new.positions} positions in {file.destination}"
     return [head, *(what_moved(old, new) if old else ["There was no golden to compare it with."])]

@@ -58,3 +58,5 @@ class Activity:
     seconds: float
     share: float  # that is done
     left: float | None  # seconds, at the pace so far
+    doing: str = ""  # as its task has these two
+    is_slow: bool = False

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from harness.cluster.task import Ending, Task
+from harness.core.failures import Failure, FailureKind
+from harness.core.step import PROBE
 from harness.support.spelling import size
-from harness.wire.messages import Failure, FailureKind
 
 _CURVE_POINTS = 8
 
@@ -59,7 +60,7 @@ def _is_consequence(ending: Ending) -> bool:
 
 def _during(ending: Ending) -> str:
     stage = ending.stage or "importing"
-    return f"while {stage}" if stage.split()[0].endswith("ing") and stage != "stopping" else f"in the {stage} probe"
+    return f"in the {stage.removeprefix(PROBE)} probe" if stage.startswith(PROBE) else f"while {stage}"
 
 
 def _curve(ending: Ending) -> str:

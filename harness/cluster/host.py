@@ -11,6 +11,9 @@ import pynvml
 
 from harness.support.linux import cgroups, counter_in, read_or_empty
 
+# A driver reserves some hundreds of MiB. Memory tells of other users even in a container, which hides their processes.
+_IDLE_GPU_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -18,6 +21,7 @@ class Gpu:
     name: str
     memory: int  # free at the start
     uuid: str = ""  # the same for every rank, whatever each calls the card
+    is_in_use: bool = False  # by another process, at the start
 
     @property
     def card(self) -> str:
@@ -100,6 +104,7 @@ def _cards() -> dict[str, Gpu]:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             uuid = pynvml.nvmlDeviceGetUUID(handle)
             card = cards[str(index)] = Gpu(uuid, pynvml.nvmlDeviceGetName(handle), 0, uuid)
-            cards[str(index)] = replace(card, memory=pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            cards[str(index)] = replace(card, memory=memory.free, is_in_use=memory.used > _IDLE_GPU_BYTES)
     pynvml.nvmlShutdown()
     return cards

@@ -20,11 +20,11 @@ from harness.cluster.job_variables import launched_size
 from harness.cluster.placement import COORDINATOR, Cluster, Place
 from harness.cluster.task import Ending, Outcome, Task
 from harness.cluster.transport import POLL_SECONDS, LaunchedTransport, LocalTransport, Transport, World
+from harness.core.failures import FailureKind
+from harness.core.step import ASSIGNMENT, PROBE, Assignment, Context, write
 from harness.install.environment import Environment
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.wire import messages
-from harness.wire.messages import Assignment, Context, FailureKind
 
 T = TypeVar("T")
 
@@ -54,7 +54,8 @@ class _Scheduled:
 
     def activity(self, now: float) -> Activity:
         left = self.ends and max(self.ends - now, 0)
-        return Activity(self.task.label, self.stages.get(0, "importing"), now - self.started, self.share, left)
+        task, stage = self.task, self.stages.get(0, "importing").removeprefix(PROBE)
+        return Activity(task.title, stage, now - self.started, self.share, left, task.doing, task.is_slow)
 
 
 class Pool:
@@ -186,7 +187,7 @@ class Pool:
             failure = diagnose(job.task, endings, hung=job.hung, outgrown=job.outgrown)
             # On a full disk, a worker may not even be able to say why it failed.
             if failure and (failure.kind is FailureKind.DISK or shutil.disk_usage(job.folder).free < _FULL_DISK):
-                job.done.set_exception(HarnessError(f"{job.task.label}: {cache.full_disk_advice()}"))
+                job.done.set_exception(HarnessError(f"{job.task.title}: {cache.full_disk_advice()}"))
             else:
                 job.done.set_result(Outcome(job.folder, endings, failure, now - job.started))
 
@@ -219,10 +220,11 @@ class Pool:
         job.started = job.progressed = time.monotonic()
         for rank in range(task.ranks):
             (folder := job.folder / str(rank)).mkdir(parents=True)
+            context, packages = self._context(job, rank), tuple(task.environment.versions)
             assignment = Assignment(
-                task.job, self._context(job, rank), task.import_paths, (*task.environment.versions,)
+                task.job, context, task.import_paths, packages, task.remote_code, task.keeps_threads
             )
-            messages.write(folder / messages.ASSIGNMENT, assignment)
+            write(folder / ASSIGNMENT, assignment)
         for rank, place in enumerate(job.places):
             start = Start(
                 folder=job.folder / str(rank),
@@ -256,4 +258,5 @@ class Pool:
             shared_gpu=place.shared_gpu,
             timeout=job.task.timeout,
             env=job.task.environment.variables | env,
+            reference=job.task.reference,
         )

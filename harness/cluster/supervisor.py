@@ -14,11 +14,11 @@ import psutil
 from harness.cluster import launchers
 from harness.cluster.commands import Command, Ended, Event, Preload, Progressed, Start
 from harness.cluster.task import Ending
+from harness.core.step import SHARE, read_result
 from harness.support.files import read_json
 from harness.support.linux import die_with_parent, oom_kills
-from harness.wire.messages import SHARE, read_result
 
-_BOOT = str(Path(__file__).parents[1] / "worker" / "boot.py")
+_BOOT = str(Path(__file__).parents[1] / "core" / "worker" / "boot.py")
 _MOST_SERVERS = 4  # one with torch holds about 300 MiB
 _LOG_LINES = 60
 _LOG_BYTES = 8 << 10

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from harness.cluster.launchers import Launcher
+from harness.core.failures import Failure
+from harness.core.step import OUTPUT_FOLDER, VALUE, Job, ReferenceFiles, Result, read
 from harness.install.environment import Environment
-from harness.wire.messages import Failure, Job, Result
 
 R = TypeVar("R")
 
@@ -14,7 +15,13 @@ R = TypeVar("R")
 @dataclass(frozen=True, kw_only=True)
 class Task(Generic[R]):
     job: Job[R]
-    label: str
+    label: str  # of the model or the cell
+    doing: str = ""  # for a step that prepares one, such as "converting"
+    is_slow: bool = False  # a log hears of it at once
+    is_lasting: bool = True  # whether its result may be cached beyond this run
+    reference: ReferenceFiles | None = None
+    remote_code: bool = False  # whether a model's own code may run
+    keeps_threads: bool = False  # it takes its planned threads, however busy the machine is
     environment: Environment = field(default_factory=Environment)
     preload: tuple[str, ...] = ()  # what the fork server imports ahead
     env: dict[str, str] = field(default_factory=dict)
@@ -26,6 +33,10 @@ class Task(Generic[R]):
     counts_io: bool = True  # whether reading and writing count as progress
     memory: int = 0  # expected, a rank
     memory_limit: int | None = None  # enforced, a rank
+
+    @property
+    def title(self) -> str:
+        return f"{self.label}: {self.doing}" if self.doing else self.label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +63,12 @@ class Outcome(Generic[R]):
     failure: Failure | None
     seconds: float
 
-    @property
+    def output(self, rank: int = 0) -> Path:
+        return self.folder / str(rank) / OUTPUT_FOLDER
+
     def values(self) -> list[R]:
-        return [ending.result.value for ending in self.endings if ending.result]
+        """Each rank's value. They can be read for as long as the folder lasts."""
+        return [read(self.output(rank) / VALUE) for rank in range(len(self.endings))]
 
     @property
     def versions(self) -> dict[str, str]:

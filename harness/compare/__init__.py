@@ -1,1 +1,1 @@
-"""Judging: arrays in, a frozen result out. Nothing here prints, or touches files or processes."""
+"""Limits, and the comparisons that several checks share. Arrays go in, and a frozen result comes out."""

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.compare.limit import EXACT, FLOAT32_STEP, HALF_STEP, ROUNDED, STORED_ONLY, Limit, float32_limit
-from harness.compare.verdict import Link
+from harness.core.finding import Finding, Link, Sharpness, SkipCause, note, skipped
+from harness.core.roundings import Rounding
+from harness.golden.golden import Beam, Golden, RoundingEffect
+from harness.golden.noise import SATURATED, Noise, stored_only
+from harness.golden.routes import Routes
+from harness.golden.sketch import Floats
 from harness.protocol import Loaded
-from harness.trace.golden import Beam, Golden, RoundingEffect
-from harness.trace.noise import SATURATED, Noise, stored_only
-from harness.trace.routes import Routes
-from harness.trace.sketch import Floats
-from harness.wire.jobs import Rounding
+from harness.support.dtypes import QUANTIZED
+from harness.support.messages import Phrase
+
+_QUANTIZED_KERNELS = "int8_float32"  # the noise of a quantized file whose own kernels are not known
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,18 @@ class Expectation:
     limit: Limit  # around the golden
     same_weights: SameWeights | None = None
     link: Link = Link.CONVERSION
-    inconclusive: str = ""  # why the limit is wider than this artifact deserves, so that keeping to it is no pass
+    too_wide: str = ""  # as `Sharpness` has it
     notes: tuple[str, ...] = ()
+
+    @property
+    def sharpness(self) -> Sharpness:
+        limit = self.sharpest
+        hides_below = limit.multiples.rms * limit.level(list(self.golden.rows)).rms
+        return Sharpness(hides_below, is_exact=limit.multiples == EXACT, too_wide=self.too_wide)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(map(note, self.notes))
 
     @property
     def golden(self) -> Golden:
@@ -45,7 +59,7 @@ class Expectation:
 
     @property
     def routes(self) -> Routes | None:
-        """A mixture's."""
+        """The expected expert routing, for an MoE."""
         own = self.same_weights and self.same_weights.effect.routes
         return self.golden.routes and (own or self.golden.routes)
 
@@ -62,8 +76,13 @@ class NoExpectation:
     """The cell's numbers have nothing to be held to. Faults that need no limit still fail it."""
 
     golden: Golden
-    reason: str
+    reason: Phrase
     link: Link = Link.CONVERSION
+    sharpness = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [skipped("", SkipCause.MACHINE, self.reason)]
 
 
 def expect(
@@ -92,8 +111,9 @@ def expect(
 
 def noises_of(loaded: Loaded) -> tuple[str, list[str]]:
     """The names of the noise of computing as the model does, and of storing its weights."""
-    stored = [stored_only(dtype) for dtype in loaded.stored if dtype not in ("float32", *loaded.computed.split("_"))]
-    return SATURATED if loaded.saturates else loaded.computed, stored
+    computed = _QUANTIZED_KERNELS if loaded.computed == QUANTIZED else loaded.computed
+    stored = [stored_only(dtype) for dtype in loaded.stored if dtype not in ("float32", *computed.split("_"))]
+    return SATURATED if loaded.saturates else computed, stored
 
 
 def expect_by_types(

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.trace.golden import Golden
-from harness.trace.noise import FORCED_RMS, FORCED_WORST, RMS, SUMS_RMS, WORST, WORST_MARGIN, Noise, rms
-from harness.trace.sketch import Floats
-from harness.trace.wording import SERVED_GROUPS
+from harness.golden.golden import Golden
+from harness.golden.noise import FORCED_RMS, FORCED_WORST, RMS, SUMS_RMS, WORST, WORST_MARGIN, Noise, rms
+from harness.golden.sketch import Floats
 
 
 @dataclass(frozen=True)
@@ -78,12 +77,12 @@ class Limit:
 
     @property
     def token_tie(self) -> float:
-        """The tie for generated tokens, which the long inputs and those for servers have no part in."""
-        return self.tie([entry.name for entry in self.golden.entries if entry.group not in ("long", *SERVED_GROUPS)])
+        """The tie for generated tokens, which long inputs and a check's own inputs have no part in."""
+        return self.tie([entry.name for entry in self.golden.entries if entry.group in ("text", "random")])
 
     @property
     def route_ties(self) -> Floats:
-        """For each router of a mixture, the largest margin between two experts that rounding can turn round."""
+        """For each router of an MoE, the largest margin between two experts that rounding can turn round."""
         return np.asarray(self.multiples.rms * np.sqrt(sum(np.square(part.by_router) for part in self.parts)))
 
     def between_cells(self) -> "Limit":

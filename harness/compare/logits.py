@@ -7,11 +7,11 @@ import numpy as np
 
 from harness.compare.expectation import Expectation, SameWeights
 from harness.compare.limit import Limit
-from harness.compare.verdict import Finding, Verdict
+from harness.core.finding import Finding, Verdict
+from harness.golden.golden import Entry, Golden
+from harness.golden.noise import fold, position_errors, rms
+from harness.golden.sketch import FORCED, LOG_PROBABILITIES, REST, SUMS, Floats, Sketch, slice_edges
 from harness.support.spelling import quoted
-from harness.trace.golden import Entry, Golden
-from harness.trace.noise import fold, position_errors, rms
-from harness.trace.sketch import FORCED, LOG_PROBABILITIES, REST, SUMS, Floats, Sketch, slice_edges
 
 Sketches = Mapping[str, Sketch]
 Piece = Callable[[int], str]
@@ -89,7 +89,7 @@ def compare_logits(probe: str, actual: Sketches, expected: Sketches, expectation
     subject = (_OF_STATES if states else _MEASURES)[measure]
     if golden[names[0]].kind == "head":
         subject, where = "the outputs of its pooling or head are", f"Worst: {input_name(places[worst][0].name)}."
-    reason = f"{subject} off by {share_of_limit(used)} the limit"
+    reason = f"{subject} off by {share_of_limit(used)} what rounding explains"
     return Finding(probe, Verdict.DRIFT, reason, where, ratios, used)
 
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from harness.compare.limit import EXACT, float32_limit
 from harness.compare.logits import times
-from harness.trace.golden import Golden
-from harness.trace.noise import rms
-from harness.trace.sketch import FORCED
+from harness.golden.golden import Golden
+from harness.golden.noise import rms
+from harness.golden.sketch import FORCED
 
 
 def what_moved(old: Golden, new: Golden) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a precision costs, whether or not the cell is faithful to it, and the user's limits on that."""
+"""What a precision costs, whether or not the cell is faithful to it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,22 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.compare.verdict import FaultKind, Finding, SkipCause, Verdict, skipped
+from harness.golden.golden import Golden
+from harness.golden.sketch import FORCED, REST, TOP_COLUMNS, Floats, Sketch, kl_divergence
 from harness.support.intervals import bootstrap
-from harness.trace.golden import Golden
-from harness.trace.passages import CHANGED, KL, REFERENCE_SURPRISE, SURPRISE
-from harness.trace.sketch import FORCED, REST, TOP_COLUMNS, Floats, Sketch, kl_divergence
+from harness.support.messages import Phrase
 
-_LOGITS = "whole logits"
-# Each key of a case's `limits`: how its measure is told, and what that takes.
-LIMITS = {
-    "mean_kl": ("mean KL is {:.3g}", _LOGITS),
-    "kl_p99": ("the 99th percentile of KL is {:.3g}", _LOGITS),
-    "changed_tokens": ("the share of top tokens that changed is {:.3g}", _LOGITS),
-    "perplexity_ratio": ("perplexity is {:.4f} times the reference's", _LOGITS),
-    "changed_outputs": ("the share of outputs that changed is {:.3g}", "outputs to count: texts, labels or rankings"),
-    "min_cosine": ("the worst cosine is {:.6f}", "a sentence-transformers model's embeddings"),
-}
+# The columns of what is measured at each position.
+KL, CHANGED, SURPRISE, REFERENCE_SURPRISE = range(4)
 
 
 @dataclass(frozen=True)
@@ -45,8 +36,15 @@ class Quality:
         }
 
 
+@dataclass(frozen=True)
+class Unmeasured:
+    """Why quality could not be measured as the case asks."""
+
+    reason: Phrase
+
+
 def quality_of(sequences: Sequence[Floats], *, on_text: bool) -> Quality:
-    """Each sequence has the columns of `harness.trace.passages`."""
+    """Each sequence has one row a position, in the columns above."""
     whole, lengths = np.concatenate(sequences), [len(each) for each in sequences]
     kl, means = float(whole[:, KL].mean()), [float(each[:, KL].mean()) for each in sequences]
     with np.errstate(all="ignore"):
@@ -71,17 +69,3 @@ def divergences(expected: Floats, actual: Floats) -> Floats:
     """The KL between two sketches' values, at each position."""
     first, second = (values[:, TOP_COLUMNS.start : REST + 1].astype(np.float64) for values in (expected, actual))
     return np.maximum(kl_divergence(first, second), 0)
-
-
-def within_limits(limits: Mapping[str, float], measures: Mapping[str, float], why_no_logits: str = "") -> Finding:
-    passed = [
-        f"{LIMITS[key][0].format(measures[key])}, and {key} allows {limit:g}"
-        for key, limit in limits.items()
-        if key in measures and not (measures[key] >= limit if key == "min_cosine" else measures[key] <= limit)
-    ]
-    if passed:
-        return Finding("quality", Verdict.OVER_LIMIT, "; ".join(passed), kind=FaultKind.QUALITY)
-    for key in (key for key in limits if key not in measures):
-        why = why_no_logits if why_no_logits and LIMITS[key][1] == _LOGITS else f"it takes {LIMITS[key][1]}"
-        return skipped("quality", SkipCause.ENGINE, f"the limit {key} cannot be held: {why}")
-    return Finding("quality", Verdict.PASS)

@@ -1,4 +1,4 @@
-"""Judges a mixture. Where rounding turns a router's tie, a token moves far more than by any other noise.
+"""Judges a mixture of experts (MoE). Where rounding turns a router's tie, a token moves far more than by other noise.
 
 An engine that can be made to take the reference's routes is held to the usual limit, and its own choices to the
 reference's margins. Output that took its own routes has a wider limit, but only from a tie on.
@@ -14,27 +14,15 @@ from numpy.typing import NDArray
 from harness.compare.expectation import Expectation
 from harness.compare.limit import ROUNDED, Limit
 from harness.compare.logits import Piece, Sketches, compare_logits, place, share_of_limit
-from harness.compare.verdict import Finding, Verdict
-from harness.trace.noise import FLIPPED, position_errors, rms
-from harness.trace.routes import Routes
-from harness.trace.sketch import FORCED, Floats
-from harness.trace.trace import ProbeRun
+from harness.core.finding import Finding, Verdict
+from harness.golden.noise import FLIPPED, position_errors, rms
+from harness.golden.routes import Routes
+from harness.golden.sketch import FORCED, Floats
 
 AFTER_TIES = "after ties"  # among a finding's ratios: the share of its positions that had the wider limit
 _CLEAR = 0.6  # of the limit: rounding alone reaches about half
 _FEWEST_POSITIONS = 16  # for their mean error to mean anything
 _WORST_TO_TYPICAL = 4  # of the noise of a router's margins
-
-
-def judge_routes(probe: str, run: ProbeRun, expectation: Expectation) -> Finding:
-    assert expectation.routes
-    shares = np.array(run.overturned) / np.maximum(expectation.sharpest.route_ties, np.finfo(np.float32).tiny)
-    if (used := float(shares.max())) <= 1:
-        return Finding(probe, Verdict.PASS, run.turned, used=used)
-    reason = f"a router chooses other experts than the reference's, against a margin of {share_of_limit(used)} a tie"
-    return Finding(
-        probe, Verdict.DRIFT, reason, f"First: layer {expectation.routes.layers[(shares > 1).argmax()]}.", used=used
-    )
 
 
 def for_own_routes(expectation: Expectation, names: Sequence[str]) -> Expectation:
@@ -90,7 +78,8 @@ def compare_own_routes(
             used=max(float(used), finding.used or 0),
         )
     places = [(limit.golden[name], step) for name in names for step in range(len(actual[name]))]
-    reason = f"log-probabilities are off by {share_of_limit(used)} the limit, which no tie between experts explains"
+    reason = f"log-probabilities are off by {share_of_limit(used)} what rounding explains"
+    reason += ", and no tie between experts accounts for it"
     where = f"Worst: {place(*places[int((before if before.any() else errors).argmax())])}."
     return Finding(probe, Verdict.DRIFT, reason, where, sharp.ratios, float(used))
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from harness.golden.sketch import Floats
 from harness.protocol import Generation, Request, Search, Unsupported
-from harness.trace.sketch import Floats
 
-NO_LOOP = "the engine leaves the decoding loop to its caller"
-NOTE = "Its list of end tokens was compared, but not where it stops: this engine leaves that to your code."
+NOTE = "Its list of EOS tokens was compared, but not where it stops: this engine leaves that to your code."
 
 Step = Callable[[Sequence[int]], Floats]  # takes a token for each row, and gives [rows, vocabulary]
 Prefill = Callable[[Sequence[Sequence[int]], int], tuple[Floats, Step]]  # takes the prompts, and the steps to come

@@ -2,22 +2,17 @@
 
 import json
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from harness.cluster.task import Task
-from harness.compare.inventory import SETTINGS
-from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested, values_of
+from harness.core.finding import SETTINGS
+from harness.explain.steps import vary_options, watch_activations, watch_modules
+from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested
+from harness.golden.golden import FLOAT16_MAX
+from harness.golden.noise import rms
+from harness.golden.sketch import Floats, Sketch
 from harness.support.spelling import plural
-from harness.trace import store
-from harness.trace.golden import FLOAT16_MAX
-from harness.trace.noise import rms
-from harness.trace.sketch import Floats, Sketch
-from harness.wire.jobs import VaryOptions, WatchActivations, WatchModules
-from harness.wire.messages import Job
-
-T = TypeVar("T")
 
 _MOST_ENTRIES = 4
 _IGNORED_OPTION_ADVICE = (
@@ -34,13 +29,9 @@ async def ignored_option(subject: Subject) -> Cause | None:
         raise Untested("the engine gives no whole logits")
     before = subject.error_in(sketches)
     matches: list[tuple[Any, ...]] = []
-    path, golden = await _reference_files(subject)
-    job = VaryOptions(path=path, golden=golden, entries=list(sketches), rounding=subject.rounding)
-    async with subject.run.pool.run(await _on_reference(subject, job)) as outcome:
-        values_of(outcome)
-        changes, arrays = store.load(outcome.folder / "0" / "options.safetensors", version=1)
-    for number, change in enumerate(changes):
-        expected = {name: Sketch(arrays[f"{number}/{name}"], sketches[name].top) for name in sketches}
+    job = vary_options(subject.run.recorded.files, list(sketches), subject.rounding)
+    for change, values in await subject.on_reference(job):
+        expected = {name: Sketch(values[name], sketches[name].top) for name in sketches}
         after = subject.error_in(sketches, expected)
         if after * CLEAR_GAIN < before and subject.fits(sketches, expected):
             matches.append((after, change[0], *map(json.dumps, change[1:])))
@@ -52,7 +43,7 @@ async def ignored_option(subject: Subject) -> Cause | None:
     advice = _IGNORED_OPTION_ADVICE
     if subject.target.is_users:  # a fresh conversion has the config's value, and a user's file may not
         text = f"It computes as if `{key}` were {used}, and the reference's config says {given}."
-        if any(x.probe == SETTINGS and x.verdict.is_fault for x in subject.cell.probes):
+        if any(x.subject == SETTINGS and x.verdict.is_fault for x in subject.cell.probes):
             advice = ""  # the result above has named the file's setting, and what to do
         else:
             text += f" Either the converted model has that value, or {engine} ignores `{key}`."
@@ -62,13 +53,9 @@ async def ignored_option(subject: Subject) -> Cause | None:
 async def overflow(subject: Subject) -> Cause | None:
     if not subject.golden.facts.overflows_float16:
         return None
-    path, golden = await _reference_files(subject)
-    async with subject.run.pool.run(
-        await _on_reference(subject, WatchActivations(path=path, golden=golden))
-    ) as outcome:
-        (largest,) = values_of(outcome)
+    largest = await subject.on_reference(watch_activations(subject.run.recorded.files))
     name, peak = next((name, peak) for name, peak in largest if peak > FLOAT16_MAX)
-    (trace,) = await subject.rerun(dtype="float32")
+    (trace,) = (await subject.rerun(dtype="float32")).traces
     wider = replace(subject, trace=trace)
     if wider.wrong or not wider.errors:
         return None
@@ -79,12 +66,12 @@ async def overflow(subject: Subject) -> Cause | None:
 async def module_astray(subject: Subject) -> Cause | None:
     ranks = subject.cell.ranks
     entry = next(iter(subject.trace.probes[subject.wrong[0]].sketches)) if subject.wrong else "random 2"
-    ((order, whole),), sharded = [await _outputs(subject, degree, entry) for degree in (1, ranks)]
+    (whole,), sharded = [await _outputs(subject, degree, entry) for degree in (1, ranks)]
     agreed = 0.0
-    for name in order:
+    for name in whole:
         errors = {
             rank: error
-            for rank, (_, outputs) in enumerate(sharded)
+            for rank, outputs in enumerate(sharded)
             if name in outputs and (error := _distance(outputs[name], whole[name], rank, ranks)) is not None
         }
         if astray := [rank for rank, error in errors.items() if not error <= _ASTRAY[subject.cell.dtype]]:
@@ -97,21 +84,9 @@ async def module_astray(subject: Subject) -> Cause | None:
     return None
 
 
-async def _reference_files(subject: Subject) -> tuple[str, str]:
-    prepared = subject.run.prepared
-    return str(await prepared.reference.folder()), str(prepared.golden_file.path)
-
-
-async def _on_reference(subject: Subject, job: Job[T]) -> Task[T]:
-    prepared = subject.run.prepared
-    return await prepared.reference.task_on_weights(job, "explaining", prepared.device)
-
-
-async def _outputs(subject: Subject, ranks: int, entry: str) -> list[tuple[list[str], store.Arrays]]:
-    task = subject.task(WatchModules(loading=subject.loading, entry=entry), ranks=ranks)
-    async with subject.run.pool.run(task) as outcome:
-        values_of(outcome)
-        return [store.load(outcome.folder / str(rank) / "modules.safetensors", version=1) for rank in range(ranks)]
+async def _outputs(subject: Subject, ranks: int, entry: str) -> list[dict[str, Floats]]:
+    job = watch_modules(subject.loading, subject.run.recorded.files, entry)
+    return await subject.values_of(subject.task(job, ranks=ranks))
 
 
 def _distance(part: Floats, whole: Floats, rank: int, ranks: int) -> float | None:

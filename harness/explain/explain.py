@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.case.case import Case
-from harness.compare.verdict import FaultKind, Verdict
+from harness.core.finding import FaultKind, Link, Verdict
 from harness.explain import experiments, patterns
-from harness.explain.explainer import Explainer, Hypothesis, WayRound
+from harness.explain.explainer import Explainer, Hypothesis, Workaround
 from harness.explain.reproducer import write_reproducer
 from harness.explain.shrinking import from_a_length, from_the_second_row, shrink
 from harness.explain.subject import Cause, Subject, Untested, subject_of
@@ -26,9 +26,10 @@ from harness.support.errors import HarnessError
 class Explanation:
     cell: CellResult
     causes: list[Cause] = field(default_factory=list)
+    named: list[str] = field(default_factory=list)  # causes that its checks have found already
     ruled_out: list[str] = field(default_factory=list)
     untested: dict[str, str] = field(default_factory=dict)  # and why
-    ways_round: list[WayRound] = field(default_factory=list)
+    workarounds: list[Workaround] = field(default_factory=list)
     reproducer: Path | None = None
 
 
@@ -40,8 +41,9 @@ def to_explain(report: Report) -> list[CellResult]:
 
 async def explain(cell: CellResult, run: CaseRun) -> Explanation:
     result, folder = Explanation(cell), run.settings.report_dir
-    if cell.server:
-        return result  # its check has tried all that a server's answers can tell apart
+    if not run.prepared.drivers[cell.variant].can_be_explained:  # its checks have tried all that its answers tell apart
+        result.named = list(dict.fromkeys(str(x.reason) for x in cell.probes if x.verdict.is_fault))
+        return result
     if not cell.trace:
         result.untested["every hypothesis"] = "the worker left no output"
         return result
@@ -82,8 +84,8 @@ async def explain(cell: CellResult, run: CaseRun) -> Explanation:
             result.causes.append(outcome)
         else:
             result.ruled_out.append(name)
-    if any(probe.verdict.is_fault for probe in cell.probes) and (ways := explainer.ways_round()):
-        result.ways_round = [way async for way in ways]
+    if any(probe.verdict.is_fault for probe in cell.probes) and (ways := explainer.workarounds()):
+        result.workarounds = [way async for way in ways]
     return result
 
 
@@ -95,7 +97,7 @@ async def name_cheap_causes(running: Run) -> None:
         (run,) = (each for each in running.case_runs if each.case.name == cell.case)
         tests = [patterns.one_factor, patterns.few_slices, patterns.one_way_of_serving]
         if run.prepared.reference.is_here and not (run.prepared.shape and run.prepared.shape.is_large):
-            tests += [experiments.ignored_option] if cell.link != "sharding" else []
+            tests += [experiments.ignored_option] if cell.suspects != [Link.SHARDING] else []
         for test in tests:
             with contextlib.suppress(Untested, HarnessError):
                 is_needless = cell.causes and test is experiments.ignored_option

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.explain import experiments
+from harness.explain.observations import Shrunk
 from harness.explain.subject import Cause, Subject
-from harness.wire.jobs import Shrunk
 
 Hypothesis = tuple[str, Callable[[Subject], Awaitable[Cause | None]]]
 
 
 @dataclass(frozen=True)
-class WayRound:
+class Workaround:
     change: str
     before: float  # the largest error, in nats
     after: float
@@ -21,7 +21,7 @@ class WayRound:
 
     @property
     def works(self) -> bool:
-        """The beams of one request are a batch, so a way round a fault of batches cannot help them."""
+        """The beams of one request are a batch, so a workaround for a fault of batches cannot help them."""
         return set(self.still_wrong) <= {"beam"}
 
 
@@ -46,7 +46,7 @@ class Explainer:
     def last_hypotheses(self) -> Iterator[Hypothesis]:
         yield from ()
 
-    def ways_round(self) -> AsyncIterator[WayRound] | None:
+    def workarounds(self) -> AsyncIterator[Workaround] | None:
         return None
 
     async def script(self, shrunk: Shrunk) -> Script:

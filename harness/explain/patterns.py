@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested
-from harness.trace.noise import rms
-from harness.trace.sketch import SUMS, Floats, centring, slice_edges
+from harness.golden.noise import rms
+from harness.golden.sketch import SUMS, Floats, centring, slice_edges
 
 _MOST_SLICES = 4
 # A probe that fails, the one that differs from it in one thing alone, and that thing.

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import jinja2
 
+from harness.core.roundings import AsArtifact, BackendsPrecision, ByRecipe
 from harness.explain.explainer import Script
+from harness.explain.observations import Shrunk
 from harness.explain.subject import Subject, Untested
 from harness.support.files import write_atomically
-from harness.wire.jobs import AsArtifact, BackendsPrecision, ByRecipe, Shrunk
 
 
 async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, parent: Path) -> Path:
     cell, variant, rounding = subject.cell, subject.variant, subject.rounding
-    facts, reference = subject.golden.facts, subject.run.prepared.reference
+    facts, reference = subject.golden.facts, subject.run.recorded.reference
     if isinstance(rounding, BackendsPrecision):
         raise Untested("a script could not round the reference as the backend's own precision does")
     folder = parent / re.sub(r"[^\w.-]", "_", f"{cell.case}-{cell.variant}-{cell.dtype}-{cell.ranks}")
@@ -46,9 +47,10 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, par
         shrunk=shrunk,
         target=subject.target,
         backend=subject.loading.backend,
+        precision=subject.loading.dtype,
         recipe=rounding.recipe if isinstance(rounding, ByRecipe) else {},
         read_back=rounding.artifact if isinstance(rounding, AsArtifact) else None,
-        variables=subject.run.libraries.for_running(variant).variables | variant.env,
+        variables=subject.run.runtime.variables | variant.env,
         reference=reference,
         source=str(source),
         artifact=str(subject.artifact.path),

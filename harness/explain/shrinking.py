@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from harness.explain.subject import Cause, Subject, Untested, values_of
-from harness.wire.jobs import Shrink, Shrunk
+from harness.explain.observations import Shrunk
+from harness.explain.steps import find_smallest_input
+from harness.explain.subject import Cause, Subject, Untested
 
 # A fault that merely grows with the length passes the limit gently. One that starts there jumps.
 _JUMP = 20
@@ -16,7 +17,7 @@ async def shrink(subject: Subject) -> Shrunk:
     raised = [name for name, run in subject.trace.probes.items() if run.raised]
     modes = subject.trace.loaded.modes
     forced = ("batched", "random", "single", "pooled", "long", "repeated", *modes)
-    astray = [x.probe for x in subject.cell.probes if x.verdict.is_fault and x.probe in subject.errors]
+    astray = [x.subject for x in subject.cell.probes if x.verdict.is_fault and x.subject in subject.errors]
     probe = next((x for x in (*subject.wrong, *astray, *raised) if x.partition("-")[0] in forced), None)
     if not probe:
         raise Untested("no teacher-forced request goes wrong")
@@ -25,13 +26,9 @@ async def shrink(subject: Subject) -> Shrunk:
     names, mode = [entry.name for entry in entries], probe.rpartition("-")[2]
     mode = mode if mode in modes else modes[0]
     limit = _PEAK * subject.baseline.limit.multiples.position * subject.baseline.limit.level(names).position
-    path = str(await subject.run.prepared.reference.folder())
-    job = Shrink(
-        loading=subject.loading, reference=path, rounding=subject.rounding, entries=names, mode=mode, limit=limit
-    )
-    job = replace(job, streamed=await subject.run.prepared.reference.streams(subject.run.prepared.device))
-    async with subject.run.pool.run(subject.task(job, ranks=subject.cell.ranks)) as outcome:
-        found = values_of(outcome)[0]
+    job = find_smallest_input(subject.loading, subject.run.recorded.files, subject.rounding, names, mode, limit)
+    reference = await subject.run.recorded.reference.files(subject.run.recorded.device)
+    found, *_ = await subject.values_of(replace(subject.task(job, ranks=subject.cell.ranks), reference=reference))
     if not found:
         raise Untested("no request shows the fault in a direct comparison")
     return found

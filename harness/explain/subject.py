@@ -9,21 +9,25 @@ import numpy as np
 
 from harness.artifact import Artifact
 from harness.case.schema import Variant
-from harness.cluster.task import Outcome, Task
+from harness.cluster.task import Task
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.logits import compare_logits, expected_sketches
-from harness.compare.verdict import Verdict
+from harness.core.failures import StepFailed
+from harness.core.finding import Verdict
+from harness.core.instance import Observed
+from harness.core.roundings import Rounding
+from harness.core.step import Job
+from harness.core.trace import Trace, load_trace
+from harness.golden.golden import Golden
+from harness.golden.sketch import Sketch
+from harness.instances.backend.driver import asking, loading
+from harness.instances.backend.instance import Loading
+from harness.instances.server.expectations import with_own_weights
 from harness.report.model import CellResult
+from harness.runner.cell_run import CellRun
 from harness.runner.cells import CaseRun
 from harness.runner.environments import with_torch
-from harness.runner.expectations import with_own_weights
-from harness.runner.plan import CellKey
 from harness.runner.targets import Target
-from harness.trace.golden import Golden
-from harness.trace.sketch import Sketch
-from harness.trace.trace import Trace, load_trace
-from harness.wire.jobs import Loading, Rounding, RunProbes
-from harness.wire.messages import Job
 
 T = TypeVar("T")
 
@@ -52,7 +56,7 @@ class Cause:
 @dataclass(frozen=True)
 class Subject:
     cell: CellResult
-    run: CaseRun
+    run: CellRun
     artifact: Artifact
     trace: Trace  # rank 0's
     expectation: Expectation  # which the cell was judged by
@@ -62,7 +66,7 @@ class Subject:
 
     @property
     def target(self) -> Target:
-        return self.run.prepared.targets[self.cell.variant]
+        return self.run.driver.target
 
     @property
     def variant(self) -> Variant:
@@ -112,36 +116,45 @@ class Subject:
     @property
     def sound_on_one_rank(self) -> bool:
         """Whether one rank is right, so that neither the config nor the artifact is the cause."""
-        return any(probe.verdict is Verdict.TP_DRIFT and probe.probe in self.wrong for probe in self.cell.probes)
+        return any(probe.verdict is Verdict.TP_DRIFT and probe.subject in self.wrong for probe in self.cell.probes)
 
     @property
     def loading(self) -> Loading:
-        return self.run.loading(CellKey(self.cell.variant, self.cell.dtype, self.cell.ranks), self.artifact.path)
+        return loading(self.run)
 
     def task(self, job: Job[T], *, ranks: int = 1) -> Task[T]:
-        """Runs the job where the cell would run on that many ranks."""
-        task = replace(self.run.task(job, CellKey(self.cell.variant, self.cell.dtype, ranks)), memory_limit=None)
-        return task if isinstance(job, RunProbes) else replace(task, preload=with_torch())
+        """Runs the job where the cell would run on that many ranks, with the reference's libraries imported."""
+        return replace(self.run.task(job, ranks), memory_limit=None, preload=with_torch())
 
-    async def rerun(self, *, ranks: int = 1, **changes: Any) -> list[Trace]:
-        """The cell again, with these changes to its `loading`. One trace a rank."""
-        task = self.task(RunProbes(loading=replace(self.loading, **changes)), ranks=ranks)
-        async with self.run.pool.run(task) as outcome:
-            values_of(outcome)
-            return [load_trace(outcome.folder / str(rank) / "trace.safetensors") for rank in range(ranks)]
+    async def values_of(self, task: Task[T]) -> list[T]:
+        try:
+            return await self.run.recorded.reference.steps.run_uncached(task)
+        except StepFailed as error:
+            raise Untested(str(error)) from error
+
+    async def on_reference(self, job: Job[T]) -> T:
+        reference = self.run.recorded.reference
+        (value,) = await self.values_of(
+            await reference.with_weights(reference.task(job, "explaining"), self.run.recorded.device)
+        )
+        return value
+
+    async def rerun(self, *, ranks: int = 1, **changes: Any) -> Observed:
+        """The cell again, with these changes to its `loading`."""
+        observed = await self.run.observe(replace(await asking(self.run, ranks, **changes), memory_limit=None))
+        if observed.failure:
+            raise Untested(str(observed.failure.reason))
+        return observed
+
+    def faults_in(self, observed: Observed) -> list[str]:
+        """The probes that fail in a rerun. Its files are not examined again."""
+        evidence = replace(self.run, of_files=()).judge(observed, self.expectation)
+        return [x.subject for x in evidence.findings if x.verdict.breaks_a_link]
 
 
-async def subject_of(cell: CellResult, run: CaseRun) -> Subject:
-    run = await run.run_of(key := CellKey(cell.variant, cell.dtype, cell.ranks))
-    expectation = run.expectations[key]
+async def subject_of(cell: CellResult, case_run: CaseRun) -> Subject:
+    run, expectation = case_run.run_of(cell)
     if isinstance(expectation, NoExpectation):
-        raise Untested(expectation.reason)
-    baseline = await with_own_weights(run.prepared, expectation)
-    artifact = await run.artifact(run.prepared.targets[cell.variant])
-    return Subject(cell, run, artifact, load_trace(run.settings.report_dir / cell.trace), expectation, baseline)
-
-
-def values_of(outcome: Outcome[T]) -> list[T]:
-    if outcome.failure:
-        raise Untested(outcome.failure.reason)
-    return outcome.values
+        raise Untested(str(expectation.reason))
+    baseline = await with_own_weights(run.recorded, expectation)
+    return Subject(cell, run, run.artifact, load_trace(run.settings.report_dir / cell.trace), expectation, baseline)

@@ -23,7 +23,9 @@ def command() -> list[str]:
 
 
 def cached(source: Path, flags: Sequence[str], depends_on: str = "") -> Path:
-    return cache.entry("compiled", f"{digest([source.read_text(), flags, depends_on, platform.libc_ver()])}.so")
+    return cache.entry(
+        cache.Kind.COMPILED, f"{digest([source.read_text(), flags, depends_on, platform.libc_ver()])}.so"
+    )
 
 
 def library(source: Path, flags: Sequence[str], depends_on: str = "") -> Path:

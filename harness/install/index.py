@@ -57,7 +57,7 @@ class Index:
 
     def installed(self, name: str, requirement: str) -> Path:
         """A folder of the cache that holds this one package."""
-        path = cache.entry("packages", f"{name}-{sys.implementation.cache_tag}")
+        path = cache.entry(cache.Kind.PACKAGES, f"{name}-{sys.implementation.cache_tag}")
         if not cache.has(path):
             self._announce(f"installing {name}")
             with cache.work_folder() as folder:
@@ -77,7 +77,7 @@ class Index:
 
     def source_release(self, package: str, version: str) -> Path:
         """A folder of the cache with the unpacked source archive, of the newest release where no version is given."""
-        path = cache.entry("packages", f"{package}-{version or 'newest'}-source")
+        path = cache.entry(cache.Kind.PACKAGES, f"{package}-{version or 'newest'}-source")
         if not cache.has(path):
             finder = self._finder(no_binary=[":all:"])
             with cache.work_folder() as folder:

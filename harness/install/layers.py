@@ -43,7 +43,7 @@ def layered(base: Environment, pins: Sequence[Pin], index: Index, more: Sequence
     wheels = {pin.package: pin for pin in pins if pin.wheel}
     contents = {name: _content(pin) for name, pin in wheels.items()}
     kept = [pin.requirement for pin in pins if pin.requirement not in wanted and pin.package != "torch"]
-    resolution = cache.entry("resolutions", digest([sorted(wanted + kept), contents, _base(), sys.version]))
+    resolution = cache.entry(cache.Kind.RESOLUTIONS, digest([sorted(wanted + kept), contents, _base(), sys.version]))
     if not cache.has(resolution):
         prefer = [f"{name}=={version}" for name, version in _base().items()]
         write_json(resolution, index.resolve(wanted + kept, prefer=prefer))

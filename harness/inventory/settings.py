@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, noted, wrong
-from harness.trace.declared import Declared
+from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, harmless, not_examined, noted, wrong
+from harness.golden.declared import Declared
 
 # Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
 NOT_OF_THE_MODEL = re.compile(
@@ -48,7 +48,7 @@ _OF_LONG_INPUTS = {
 _FLOAT32_ERROR = 1e-5
 
 
-def held_to(name: str, value: Any, setting: Setting, reference: Declared) -> Item:
+def held_to(name: str, value: Any, setting: Setting, reference: Declared) -> Finding:
     expected = reference.values(*setting)
     if not reference.config and setting != WINDOW:
         return checked(name, "long", "head")
@@ -61,26 +61,26 @@ def held_to(name: str, value: Any, setting: Setting, reference: Declared) -> Ite
     return compared(name, value, expected, setting)
 
 
-def compared(name: str, value: Any, expected: Sequence[Any], setting: Setting = ()) -> Item:
+def compared(name: str, value: Any, expected: Sequence[Any], setting: Setting = ()) -> Finding:
     """`expected` has each value that is right: layers may differ, and so may a config's spellings."""
     is_sure = not _OF_LONG_INPUTS.isdisjoint(setting)
     if not expected:
-        return not_examined(name, "the reference has no such setting") if is_sure else checked(name, *BY_OUTPUT)
+        return not_examined(name, "the reference has no such setting") if is_sure else checked(name, OUTPUT)
     if any(is_same(value, each) for each in expected):
         return checked(name, SETTINGS)
     reason = f"is {shown(value)}, and the reference's is {shown(expected[0])}"
     probes = (SETTINGS, "weights") if setting in _SIZES else (SETTINGS,)
-    return Item(name, Standing.WRONG if is_sure else Standing.SUSPECT, reason, probes)
+    return wrong(name, reason, *probes, is_sure=is_sure)
 
 
-def context_length(name: str, length: Any, reference: Declared) -> Item:
+def context_length(name: str, length: Any, reference: Declared) -> Finding:
     longest = next(iter(reference.values(*LONGEST)), length)
     if length == longest:
         return checked(name, SETTINGS)
     return serving_default(name, length, longest)
 
 
-def serving_default(name: str, value: Any, expected: Any) -> Item:
+def serving_default(name: str, value: Any, expected: Any) -> Finding:
     why = "it is only a default of the serving side"
     if expected is None or is_same(value, expected):
         return harmless(name, why)
@@ -100,7 +100,7 @@ def shown(value: Any) -> str:
     return f"{value:,.7g}" if type(value) in (int, float) else "unset" if value is None else str(value)[:40]
 
 
-def _window(name: str, value: Any, expected: Sequence[Any], reference: Declared) -> Item:
+def _window(name: str, value: Any, expected: Sequence[Any], reference: Declared) -> Finding:
     if not reference.config:
         return not_examined(name, NO_CONFIG)
     if expected:

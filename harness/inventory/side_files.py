@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, checked, harmless, not_examined, wrong
+from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, harmless, not_examined, wrong
+from harness.golden.declared import Declared, end_ids_in, poolings_of
 from harness.inventory import settings
 from harness.support.files import read_json, read_table
-from harness.trace.declared import Declared, end_ids_in, poolings_of
 
 # What `generate` does unless its caller says otherwise.
 DECODING_DEFAULT = re.compile(
@@ -37,7 +37,7 @@ _CUTS_TEXT = re.compile(
 )
 
 
-def side_files(files: Sequence[Path], reference: Declared, originals: Path | None) -> Iterator[Item]:
+def side_files(files: Sequence[Path], reference: Declared, originals: Path | None) -> Iterator[Finding]:
     """`originals` is the reference's folder, where it is at hand."""
     names = [file.name for file in files]
     for name, file in zip(names, files, strict=True):
@@ -78,7 +78,7 @@ def _same_content(file: Path, original: Path) -> bool:
     return original.is_file() and filecmp.cmp(file, original, shallow=False)
 
 
-def _pooling(module: Path, reference: Declared) -> Item:
+def _pooling(module: Path, reference: Declared) -> Finding:
     name, config = f"{module.name}/config.json", read_table(module / "config.json")
     if (own := poolings_of(config)) != reference.poolings:
         return wrong(name, f"pools by {own}, and the reference by {reference.poolings}", "audit")
@@ -91,7 +91,7 @@ def _lines(file: Path) -> list[bytes]:
     return [line for line in file.read_bytes().splitlines() if not line.startswith(b"#version")]
 
 
-def _config(own: Mapping[str, Any], reference: Declared, *, decides_stops: bool) -> Iterator[Item]:
+def _config(own: Mapping[str, Any], reference: Declared, *, decides_stops: bool) -> Iterator[Finding]:
     for key, value in _flat({key: value for key, value in own.items() if key != "quantization_config"}):
         name, expected = f"config.json: {key}", reference.values(key)
         if key == "eos_token_id" and decides_stops:
@@ -113,7 +113,7 @@ def _config(own: Mapping[str, Any], reference: Declared, *, decides_stops: bool)
         elif any(settings.is_same(value, each) for each in expected) or (value is None and not expected):
             yield checked(name, SETTINGS)
         elif key == "position_embedding_type":  # which transformers 4 writes, and 5 has dropped
-            yield checked(name, *BY_OUTPUT)
+            yield checked(name, OUTPUT)
         elif DECODING_DEFAULT.search(key):
             yield settings.serving_default(name, value, reference.generation.get(key))
         elif INCIDENTAL.search(key) or settings.NOT_OF_THE_MODEL.search(key):
@@ -133,7 +133,7 @@ def _flat(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _generation(own: dict[str, Any], reference: Declared) -> Iterator[Item]:
+def _generation(own: dict[str, Any], reference: Declared) -> Iterator[Finding]:
     yield stops("generation_config.json: eos_token_id", end_ids_in(own), reference)
     for key in (key for key in own | reference.generation if key != "eos_token_id"):
         name, value = f"generation_config.json: {key}", own.get(key)
@@ -154,19 +154,19 @@ def _generation_value(key: str, reference: Declared) -> Any:
     return (reference.config | reference.written | reference.generation).get(key)
 
 
-def _first_token(name: str, key: str, value: Any, reference: Declared) -> Item:
+def _first_token(name: str, key: str, value: Any, reference: Declared) -> Finding:
     if value == (expected := _generation_value(key, reference)):
         return checked(name, SETTINGS)
     return wrong(name, f"is {settings.shown(value)}, and the reference's is {settings.shown(expected)}", "audit")
 
 
-def stops(name: str, ends: set[int], reference: Declared) -> Item:
+def stops(name: str, ends: set[int], reference: Declared) -> Finding:
     if ends - set(reference.tokenizer_ends) == reference.end_ids:
         return checked(name, SETTINGS)
     return wrong(name, f"stops at {sorted(ends)}, and the reference at {sorted(reference.end_ids)}", "audit")
 
 
-def _tokenizer_config(file: Path, originals: Path) -> Iterator[Item]:
+def _tokenizer_config(file: Path, originals: Path) -> Iterator[Finding]:
     known = [read_table(originals / name) for name in TOKENIZER_CONFIGS if (originals / name).exists()]
     for key, value in read_table(file).items():
         name, expected = f"{file.name}: {key}", [_text(table[key]) for table in known if key in table]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import registry
 from harness.case.schema import Variant
-from harness.compare.verdict import Verdict
+from harness.core.finding import Verdict
 from harness.engine import CONVERTER, REFERENCE_LIBRARIES, RUNTIME
 from harness.install.index import CannotInstall, Index
 from harness.install.layers import Pin
@@ -19,9 +19,9 @@ from harness.report.model import CellResult, Report, load_report, save_report
 from harness.report.superseding import SUPERSEDED
 from harness.runner.environments import Libraries
 from harness.runner.options import Settings
-from harness.runner.plan import check_selection
 from harness.runner.prepare import Prepared
-from harness.runner.run import Run, all_of, prepare_all
+from harness.runner.run import Run, all_of, prepare_all, selected_cells
+from harness.runner.selection import check_selection
 from harness.support.errors import HarnessError
 
 Combination = dict[str, Pin]
@@ -38,12 +38,14 @@ def run_matrix(jobs: list[MatrixJob], run: Run, index: Index, *, against: Path |
     previous = load_report(against) if against else None
     for job in jobs:
         check_selection(job.cases, job.settings)
-    work = []
+    work, everything = [], [cell for job in jobs for cell in selected_cells(job.cases, run.pool, job.settings)]
     for job in jobs:
         if job.settings.device == "cuda" and not run.pool.cluster.gpus and not chosen:
             run.note(f"The job {job.name} was not run: it needs a GPU.")
         else:
-            work.append((job, prepare_all(job.cases, run.pool, job.settings), combinations(job.axes, index)))
+            work.append(
+                (job, prepare_all(job.cases, run.pool, job.settings, everything), combinations(job.axes, index))
+            )
     previous = previous or _take_over(run, folder)
     started: list[list[asyncio.Task[CellResult]]] = []
     unexercised = []
@@ -74,7 +76,7 @@ def _unexercised(job: MatrixJob, cells: list[CellResult]) -> Iterator[str]:
 
 def _exercised(cell: CellResult, package: str) -> bool:
     converted = any(role_of(name) == CONVERTER for name in cell.versions) and package in _FOR_CONVERTING
-    probed = any(probe.probe == "tokenizer" and probe.verdict is not Verdict.SKIP for probe in cell.probes)
+    probed = any(probe.subject == "tokenizer" and probe.verdict is not Verdict.SKIP for probe in cell.probes)
     tokenized = probed and package in ("transformers", "tokenizers")
     return cell.failed or package in cell.versions or converted or tokenized
 

@@ -8,13 +8,13 @@ import peft
 import torch
 import transformers
 
+from harness.core.failures import describe_error
 from harness.reference import architecture, half_merges
 from harness.reference.checkpoint import read_tensors
 from harness.support.errors import HarnessError
 from harness.support.files import read_table
 from harness.weights.finite import half_precision_of
 from harness.weights.types import BASE_DTYPE
-from harness.wire.failures import describe_error
 
 _HEADS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
 _MERGING_ERROR = 1e-3  # as a share of the output's norm. Merging only changes the order of float32's sums.

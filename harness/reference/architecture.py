@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,14 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from harness.core.failures import describe_error
+from harness.golden.declared import EXPERTS, values_in
+from harness.golden.golden import LengthLimit
 from harness.reference.seeded_tokens import ROBERTAS
 from harness.support import trust
 from harness.support.errors import HarnessError
 from harness.support.files import read_json, write_json
-from harness.trace.declared import EXPERTS, values_in
-from harness.wire.failures import describe_error
+from harness.support.messages import SETTING, Message, Phrase
 
 AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
@@ -23,14 +24,6 @@ AUTO_CLASSES = {
     "encoder": "AutoModel",
     "speech": "AutoModelForSpeechSeq2Seq",
 }
-
-
-@dataclass(frozen=True)
-class LengthLimit:
-    """A length past which the model behaves differently."""
-
-    name: str
-    length: int
 
 
 def read_config(values: dict[str, Any]) -> Any:
@@ -123,14 +116,14 @@ def expert_count(config: Any) -> int:
 
 def length_limits(config: Any) -> list[LengthLimit]:
     keys = {
-        "sliding window": ("sliding_window", "attention_chunk_size", "window_size"),
-        "original RoPE length": ("original_max_position_embeddings",),
-        "farthest relative bucket": ("relative_attention_max_distance",),
+        LengthLimit.WINDOW: ("sliding_window", "attention_chunk_size", "window_size"),
+        LengthLimit.ROPE: ("original_max_position_embeddings",),
+        LengthLimit.BUCKET: ("relative_attention_max_distance",),
     }
     if False in settings(config, "use_sliding_window"):
-        del keys["sliding window"]
+        del keys[LengthLimit.WINDOW]
     if _stretches(config):
-        keys["original RoPE length"] += ("max_position_embeddings",)
+        keys[LengthLimit.ROPE] += ("max_position_embeddings",)
     longest = max_length(config) or float("inf")
     limits = {LengthLimit(name, value) for name, names in keys.items() for value in settings(config, *names)}
     return sorted((x for x in limits if 0 < x.length < longest), key=lambda x: (x.length, x.name))
@@ -152,9 +145,10 @@ def _stretches(config: Any) -> bool:
 def _know(values: dict[str, Any], *, own_code: bool) -> None:
     if own_code or values.get("model_type") in transformers.CONFIG_MAPPING:
         return
-    mend = "Check `model_type`, or upgrade transformers."
+    fix: Phrase = "Check `model_type`, or upgrade transformers."
     if "auto_map" in values:
-        mend = "It brings its own code, which runs only at full size, and with `trust_remote_code`."
-    raise HarnessError(
-        f"transformers {transformers.__version__} has no model type {values.get('model_type')!r}. {mend}"
-    )
+        fix = Message(
+            "It brings its own code, which runs only at full size, and with ", SETTING["trust_remote_code"], "."
+        )
+    problem = f"transformers {transformers.__version__} has no model type {values.get('model_type')!r}. "
+    raise HarnessError(Message(problem, fix))

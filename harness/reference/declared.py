@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from harness.golden.declared import Declared, modules_in, poolings_in
 from harness.reference import architecture
 from harness.support.files import read_table
-from harness.trace.declared import Declared, modules_in, poolings_in
 
 
 def declared_by(folder: Path) -> Declared:

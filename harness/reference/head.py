@@ -7,13 +7,13 @@ import numpy as np
 import torch
 import transformers
 
+from harness.golden.checksums import layer_of
+from harness.golden.declared import modules_in, poolings_in
+from harness.golden.head import ACTIVATIONS, POOLINGS, Head, Layer, pool
 from harness.protocol import Unsupported
 from harness.reference.checkpoint import read_tensors
 from harness.support import trust
 from harness.support.files import read_table
-from harness.trace.checksums import layer_of
-from harness.trace.declared import modules_in, poolings_in
-from harness.trace.head import ACTIVATIONS, POOLINGS, Head, Layer, pool
 
 
 class HeadModule(torch.nn.Module):  # type: ignore[misc]

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 import transformers
 
+from harness.backends.capabilities import TorchModules
+from harness.core.step import Context
+from harness.golden.golden import Facts
+from harness.golden.head import HEAD_MODULE
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture, half_merges
 from harness.reference.checkpoint import StoredCheckpoint
@@ -15,12 +19,10 @@ from harness.reference.head import HeadModule, read_head
 from harness.reference.streamed import skip_padding, without_allocator_warm_up
 from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
+from harness.support.dtypes import dtype_name
 from harness.support.errors import HarnessError
 from harness.support.files import read_table
-from harness.trace.golden import Facts
-from harness.trace.head import HEAD_MODULE
 from harness.weights.schemes import known_scheme
-from harness.wire.messages import Context
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -30,9 +32,9 @@ def device_for(context: Context) -> str:
     return "cuda" if context.device == "cuda" and torch.cuda.is_available() else "cpu"
 
 
-def load_reference(
-    path: str, facts: Facts, context: Context, dtype: str = "float32", *, streamed: bool, **options: Any
-) -> "WholeModel":
+def load_reference(context: Context, facts: Facts, dtype: str = "float32", **options: Any) -> "WholeModel":
+    assert context.reference, "the step was started without the reference"
+    path, streamed = context.reference.path, context.reference.streamed
     options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap
     load = Load(**facts.for_loading(), path=path, dtype=dtype, device=device_for(context), threads=context.threads)
     reference = (StreamedModel if streamed else WholeModel)(replace(load, options=options))
@@ -94,7 +96,7 @@ def load_whole(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
 class WholeModel:
     def __init__(self, load: Load) -> None:
         if load.dtype not in _DTYPES:
-            raise Unsupported(f"transformers does not compute in {load.dtype}")
+            raise Unsupported(f"transformers does not compute in {dtype_name(load.dtype)}")
         torch.set_num_threads(load.threads)
         torch.set_grad_enabled(False)
         # TF32 would give float32 the noise of float16.
@@ -102,9 +104,10 @@ class WholeModel:
         self._load = load
         self._device = torch.device("cuda", cuda.local_rank()) if load.device == "cuda" else torch.device("cpu")
         self.config = architecture.config_in(load.path)
-        self._notes = _mend_alibi(self.config)
+        self._notes = _fix_alibi(self.config)
         self.model = self.load_model(load).eval().requires_grad_(False)  # for every thread
         self.task = TASKS[load.task](self.model, load, self._device)
+        self.capabilities = (TorchModules, *self.task.capabilities)
 
     def load_model(self, load: Load) -> Any:
         options = dict(load.options)
@@ -135,7 +138,7 @@ def load_streamed(load: Load, config: Any, device: Any) -> Any:
     return model
 
 
-def _mend_alibi(config: Any) -> list[str]:
+def _fix_alibi(config: Any) -> list[str]:
     """transformers rounds Falcon's ALiBi to bfloat16 even in float32, which moves logits by up to a nat."""
     if config.model_type != "falcon" or not config.alibi:
         return []

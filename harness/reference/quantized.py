@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.golden.sketch import Floats
 from harness.support.errors import HarnessError
-from harness.trace.sketch import Floats
 from harness.weights import schemes
 from harness.weights.grids import FP8, WHOLE, GridType, by_groups, integers, table
 from harness.weights.schemes import Format, Scheme

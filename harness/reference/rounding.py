@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from harness.golden.noise import BLOCK_NOISES, BLOCKS_8, SATURATED, is_stored_only, stored_type
+from harness.golden.sketch import Floats
 from harness.protocol import Precision
 from harness.reference.routers import is_a_router
 from harness.reference.weights import ModelWeights, is_linear, reading_from, rows_of, shape_as_rows, wrapping
 from harness.support.blocks import map_blocks
-from harness.trace.noise import BLOCK_NOISES, BLOCKS_8, SATURATED, is_stored_only, stored_type
-from harness.trace.sketch import Floats
 from harness.weights.merges import OF_MERGE, MergedSource
 from harness.weights.source import RoundedSource, Tensor, WeightSource
 from harness.weights.types import BUILT_IN, IntegerProduct, Kernels, Round, TensorType, in_blocks

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.golden.checksums import layer_of
+from harness.golden.routes import Routing, keys_of
+from harness.golden.sketch import Ids
 from harness.reference import architecture
 from harness.reference.weights import text_modules
-from harness.trace.checksums import layer_of
-from harness.trace.routes import Routing, keys_of
-from harness.trace.sketch import Ids
 
 
 class Routers:

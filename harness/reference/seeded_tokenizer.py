@@ -4,9 +4,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from harness.golden.whisper_settings import END, NO_TIMESTAMPS
 from harness.reference.seeded_tokens import LANGUAGES, NAMES, WHISPER
 from harness.support.files import write_json
-from harness.trace.whisper_settings import END, NO_TIMESTAMPS
 
 
 def write_tokenizer(folder: Path, model_type: str, size: int, special: dict[str, int]) -> None:

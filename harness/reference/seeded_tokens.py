@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from harness.trace.whisper_settings import END, NO_TIMESTAMPS
+from harness.golden.whisper_settings import END, NO_TIMESTAMPS
 
 ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")  # these count positions on from their padding's id
 NAMES = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "unk": "<unk>"}

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.golden import stream
+from harness.golden.sketch import Floats
 from harness.support.files import write_json
-from harness.trace import stream
-from harness.trace.sketch import Floats
 from harness.weights.types import BFLOAT16
 
 # Default initialisation hides faults: attention is flat, biases are zero, and norms do nothing.

@@ -10,24 +10,26 @@ import torch
 import transformers
 from transformers.generation import logits_process
 
-from harness.probes.batches import chunks, padded
-from harness.probes.client import NO_HEAD, Inapplicable
+from harness.backends.batches import chunks, padded
+from harness.backends.capabilities import ForcedRoutes, OwnHead
+from harness.backends.client import NO_HEAD, Inapplicable
+from harness.golden import whisper_settings
+from harness.golden.golden import ANY_TOKEN
+from harness.golden.head import HEAD_MODULE
+from harness.golden.routes import Routing
+from harness.golden.sketch import Floats
 from harness.protocol import Encoding, Generation, Load, Request, Search
 from harness.reference import architecture
 from harness.reference.routers import Routers
 from harness.reference.weights import text_modules
 from harness.support.errors import HarnessError
 from harness.tokenizer.tokenizing import load_tokenizer, vocabulary_of
-from harness.trace import whisper_settings
-from harness.trace.golden import ANY_TOKEN
-from harness.trace.head import HEAD_MODULE
-from harness.trace.routes import Routing
-from harness.trace.sketch import Floats
 
 
 class ModelTask:
     """A task's part of the backend: the methods that its probes call."""
 
+    capabilities: tuple[type, ...] = ()
     modes: tuple[str, ...] = ("forward",)
 
     def __init__(self, model: Any, load: Load, device: Any) -> None:
@@ -43,6 +45,9 @@ class ModelTask:
 
 
 class Encoder(ModelTask):
+    capabilities = (OwnHead,)
+    gives_states, leaves_normalizing = True, False
+
     def head(self, requests: Sequence[Request]) -> list[Floats]:
         if not hasattr(self._model, HEAD_MODULE):
             raise Inapplicable(NO_HEAD)
@@ -98,7 +103,7 @@ class _Generating(ModelTask):
         options |= {"eos_token_id": ends or None, "max_new_tokens": search.max_new_tokens}
         tokens, result = self._generate(requests, processors, **options)
         scores = result.sequences_scores.tolist() if search.beams > 1 else [None] * len(tokens)
-        # What follows the end token is the batch's padding.
+        # What follows the EOS token is the batch's padding.
         lengths = [next((i + 1 for i, token in enumerate(row) if token in ends), len(row)) for row in tokens]
         return [Generation(row[:length], score) for row, length, score in zip(tokens, lengths, scores, strict=True)]
 
@@ -133,6 +138,8 @@ class _Generating(ModelTask):
 
 
 class Decoder(_Generating):
+    capabilities = (ForcedRoutes,)
+
     def __init__(self, model: Any, load: Load, device: Any) -> None:
         super().__init__(model, load, device)
         self.routers = Routers(model)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.golden.checksums import layer_of
+from harness.golden.sketch import Floats
 from harness.reference.streamed import Streamed
-from harness.trace.checksums import layer_of
-from harness.trace.sketch import Floats
 from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource
 from harness.weights.types import BUILT_IN, FLOAT32
 

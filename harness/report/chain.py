@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.compare.verdict import Link, SkipCause, Verdict
-from harness.report.model import CellResult, ProbeResult, TensorError
-from harness.report.words import fault_place, place_in_the_files
+from harness.core.finding import LINKS_IN_FILES, Finding, Link, SkipCause, Verdict
+from harness.report.exhibits import TensorError
+from harness.report.model import CellResult
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _APART = ("request", "tokenizer", "serving")  # they neither spoil the model's links, nor are spoilt by them
@@ -41,36 +41,29 @@ class WeightsMap:
 def chain_of(cell: CellResult, cells: Sequence[CellResult]) -> list[ChainLink]:
     """An earlier link is tested by the variant's cell in float32, or on one rank."""
 
-    def own(dtype: str) -> list[ProbeResult]:
+    def own(dtype: str) -> list[Finding]:
         alike = (cell.subject, cell.variant, cell.libraries, dtype, 1)
         return [y for x in cells if (x.subject, x.variant, x.libraries, x.dtype, x.ranks) == alike for y in x.probes]
 
-    def of(probes: Sequence[ProbeResult], *links: Link) -> list[ProbeResult]:
-        return [x for x in probes if x.link in links and x.probe != "quality" and not place_in_the_files(x.finding())]
+    def of(probes: Sequence[Finding], *links: Link) -> list[Finding]:
+        return [x for x in probes if x.link in links and x.subject != "quality"]
 
-    steps = {link.value: of(cell.probes, link) for link in (Link.REQUEST, Link.TOKENIZER, Link.WEIGHTS)}
-    # A fault of the files is marked where the verdict's heading puts it.
-    for probe in (*cell.probes, *own(cell.dtype)):
-        if place := place_in_the_files(probe.finding()):
-            steps.setdefault(place, []).append(probe)
-    if cell.server:
-        whole = own(cell.dtype) if cell.ranks > 1 else cell.probes
-        steps |= {"model": of(whole, Link.MODEL, Link.CONVERSION), "serving": of(whole, Link.SERVING)}
-    steps = {name: probes for name, probes in steps.items() if probes}
-    if not cell.server:
-        is_rounded = any(probe.link in (Link.GRAPH, Link.KERNELS) for probe in cell.probes)
-        exact = of(own("float32"), Link.CONVERSION, Link.GRAPH)
-        steps["graph" if is_rounded else "conversion"] = exact or [
-            x for x in of(cell.probes, Link.CONVERSION) if x.verdict.is_fault
-        ]
+    on_one_rank = own(cell.dtype) if cell.ranks > 1 else cell.probes
+    steps = {link: of([*cell.probes, *on_one_rank], link) for link in (Link.REQUEST, Link.TOKENIZER, Link.WEIGHTS)}
+    steps[Link.SETTINGS] = [x for x in of(cell.probes, Link.SETTINGS) if x.verdict.is_fault]
+    steps |= {link: of(on_one_rank, link) for link in (Link.MODEL, Link.SERVING)}
+    steps = {link: probes for link, probes in steps.items() if probes}
+    if cell.tests is not Link.MODEL:
+        on_own_weights = cell.tests in (Link.GRAPH, Link.KERNELS)
+        steps[Link.GRAPH if on_own_weights else Link.CONVERSION] = of(own("float32"), Link.CONVERSION, Link.GRAPH)
         if cell.dtype != "float32":
-            steps["kernels" if is_rounded else "precision"] = of(own(cell.dtype), Link.PRECISION, Link.KERNELS)
+            steps[Link.KERNELS if on_own_weights else Link.PRECISION] = of(on_one_rank, Link.PRECISION, Link.KERNELS)
     if cell.ranks > 1:
-        steps["sharding"] = [x for x in cell.probes if not place_in_the_files(x.finding())]
+        steps[Link.SHARDING] = [x for x in cell.probes if x.link not in LINKS_IN_FILES]
 
     chain: list[ChainLink] = []
     is_spoilt = False
-    suspects = fault_place(cell).partition(",")[0].split(" or ")
+    suspects = cell.suspects
     for name, probes in steps.items():
         state = _state(probes)
         if name in suspects and len(suspects) > 1:
@@ -84,12 +77,12 @@ def chain_of(cell: CellResult, cells: Sequence[CellResult]) -> list[ChainLink]:
     return chain
 
 
-def _state(probes: Sequence[ProbeResult]) -> str:
-    if any(probe.verdict.is_fault and probe.verdict is not Verdict.OVER_LIMIT for probe in probes):
+def _state(probes: Sequence[Finding]) -> str:
+    if any(probe.verdict.breaks_a_link for probe in probes):
         return "broken"
     waited = any(probe.skip_cause is SkipCause.EARLIER_STEP for probe in probes)
-    of_files = all(probe.probe in ("audit", "settings") for probe in probes if probe.verdict is Verdict.PASS)
-    return "not run" if of_files or (waited and all(probe.used is None for probe in probes)) else "sound"
+    has_passed = any(probe.verdict is Verdict.PASS for probe in probes)
+    return "not run" if not has_passed or (waited and all(probe.used is None for probe in probes)) else "sound"
 
 
 def weights_map(cell: CellResult) -> WeightsMap | None:

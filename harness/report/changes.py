@@ -7,11 +7,11 @@ import numpy as np
 from packaging.version import Version
 
 from harness.compare.quality import divergences
-from harness.compare.verdict import Verdict
+from harness.core.finding import Verdict
+from harness.core.trace import ProbeRun, Trace, load_trace
+from harness.golden.store import Damaged
 from harness.report.model import CellResult, Change, Report
 from harness.support.errors import HarnessError
-from harness.trace.store import Damaged
-from harness.trace.trace import ProbeRun, Trace, load_trace
 
 # Sound cells of one model differ by less than this between machines and versions.
 _GROWTH = 1.5

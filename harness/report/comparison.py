@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.compare.quality import Quality
+from harness.report.exhibits import Cost, OutputRow, Score
 from harness.report.grid import word
-from harness.report.model import CellResult, Cost, OutputRow, Score
+from harness.report.model import CellResult
 from harness.report.scores import share_interval
 
 MOST_DIFFS = 200  # a row; outputs.csv has all
@@ -50,7 +51,7 @@ def compared(cells: Sequence[CellResult]) -> list[ComparedRow]:
 def method(rows: Sequence[ComparedRow]) -> list[str]:
     has_expected = any(score.of_reference is not None for row in rows for score in row.cost.scores)
     lines = [*_METHOD, _AGAINST_EXPECTED] if has_expected else list(_METHOD)
-    if measured := next((row.cell.quality for row in rows if row.cell.quality), None):
+    if measured := next((row.cell.quality for row in rows if row.cell.quality and row.cell.quality.tokens), None):
         lines.append((_ON_TEXT if measured.on_text else _ON_PROMPTS).format(measured.tokens))
     return lines
 
@@ -64,7 +65,9 @@ def tables(rows: Sequence[ComparedRow]) -> list[tuple[list[str], list[list[str]]
         [row.name, row.verdict, _changed(row.cell), *(_score(row.cost.scores, *measure) for measure in measures)]
         for row in rows
     ]
-    distances = [[row.name, *_distances(row.cell.quality)] for row in rows if row.cell.quality]
+    distances = [
+        [row.name, *_distances(row.cell.quality)] for row in rows if row.cell.quality and row.cell.quality.tokens
+    ]
     cost = [[row.name, *_costs(row.cost)] for row in rows]
     return [
         (["", "verdict", f"{what} changed", *headings], quality),

@@ -7,13 +7,12 @@ import numpy as np
 
 from harness.compare.expectation import Expectation
 from harness.compare.logits import expected_sketches, place
-from harness.compare.tokens import first_difference
-from harness.compare.verdict import Finding
-from harness.report.model import Evidence, Position, Texts
-from harness.trace.golden import Golden
-from harness.trace.noise import position_errors
-from harness.trace.sketch import FORCED, Floats
-from harness.trace.trace import ProbeRun, Trace
+from harness.core.check import Evidence
+from harness.core.trace import ProbeRun, Trace, first_difference
+from harness.golden.golden import Golden
+from harness.golden.noise import position_errors
+from harness.golden.sketch import FORCED, Floats
+from harness.report.exhibits import ErrorPlot, Position, Texts
 
 _MOST_POINTS = 400
 _MOST_TEXTS = 8
@@ -22,12 +21,13 @@ _WORST_POSITIONS = 3
 _TOP_TOKENS = 3
 
 
-def evidence_of(expectation: Expectation, trace: Trace, findings: Sequence[Finding]) -> Evidence | None:
+def error_plot(evidence: Evidence) -> ErrorPlot | None:
     """The errors of the probe that came closest to its limit, or went farthest past it."""
-    measured = [x for x in findings if x.used is not None and trace.probes.get(x.probe, ProbeRun()).sketches]
-    if not measured:
+    expectation, trace = evidence.expectation, evidence.traces[0]
+    measured = [x for x in evidence.findings if x.probe and x.used is not None and evidence.run(x.probe).sketches]
+    if not (measured and isinstance(expectation, Expectation)):
         return None
-    probe = max(measured, key=lambda finding: finding.used or 0).probe
+    probe = max(measured, key=lambda finding: finding.used or 0).subject
     golden, sketches, limit = expectation.golden, trace.probes[probe].sketches, expectation.sharpest
     expected, forced_only = expected_sketches(golden, sketches), next(iter(sketches.values())).forced_only
     difference = np.concatenate([sketches[name].values - expected[name].values for name in sketches])
@@ -43,7 +43,7 @@ def evidence_of(expectation: Expectation, trace: Trace, findings: Sequence[Findi
         tokens = [(trace.piece(int(entry.ids[step, k])), wanted[1 + k], actual[1 + k]) for k in range(_TOP_TOKENS)]
         top = trace.piece(int(sketches[entry.name].top[step]))
         worst.append(Position(place=place(entry, step), tokens=tokens, top=top))
-    return Evidence(
+    return ErrorPlot(
         probe=probe,
         errors=points_to_plot(errors),
         limit=limit.multiples.position * limit.level(list(sketches), forced_only=forced_only).position,

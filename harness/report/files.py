@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.report.formats import as_csv, as_junit, as_markdown, outputs_csv
 from harness.report.html import as_html
 from harness.report.model import Report, load_report, save_report
-from harness.report.status import conclude
+from harness.report.status import with_exit_status
 from harness.report.superseding import DRAWN_FORMS, supersede
 from harness.support.errors import HarnessError
 from harness.support.files import write_atomically
@@ -19,7 +19,7 @@ _FORMS = dict(zip(DRAWN_FORMS, (as_html, as_junit, as_markdown, as_csv, outputs_
 def write_all(report: Report, folder: Path) -> None:
     save_report(report, folder)
     for name, render in _FORMS.items():
-        write_atomically(folder / name, render(report))
+        write_atomically(folder / name, render(report), durable=False)  # `harness report` draws them again
 
 
 def record_error(message: str, folder: Path) -> None:
@@ -27,7 +27,7 @@ def record_error(message: str, folder: Path) -> None:
     with contextlib.suppress(HarnessError):
         report = load_report(folder)
         report.errors, report.incomplete = [printable(message)], []
-        write_all(conclude(report), folder)
+        write_all(with_exit_status(report), folder)
 
 
 @contextlib.contextmanager

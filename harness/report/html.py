@@ -1,6 +1,7 @@
 """One page that holds everything, its plotting library included, and so works offline."""
 
 import importlib.util
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -11,23 +12,15 @@ from harness.report import comparison
 from harness.report.chain import chain_of, weights_map
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import by_variant, fault_lines, first_failures, plainly
+from harness.report.text import by_variant, fault_lines, first_failures, known_fault_lines
 from harness.report.words import verdict_on_failure
-from harness.support.spelling import printable
+from harness.support.spelling import printable, sentence
 
 
 def as_html(report: Report) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
     numbers = {id(cell): number for number, cell in enumerate(report.cells)}
     of_variant = {(own[0].subject, own[0].variant): own for own in by_variant(report.cells)}
-    return environment.get_template("report.html").render(
+    return _template().render(
         report=report,
         conclusion=conclusion(report),
         grids=grids(report.cells),
@@ -41,12 +34,26 @@ def as_html(report: Report) -> str:
         comparison=comparison,
         compared=comparison.compared(report.cells),
         fault_lines=fault_lines,
-        plainly=plainly,
+        known_fault_lines=known_fault_lines,
+        sentence=sentence,
         state=_state,
         share=share_of_limit,
         mebibytes=lambda count: f"{count / 2**20:,.0f} MiB" if count else "",
         plotly=Markup(_plotly()),
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    return environment.get_template("report.html")
 
 
 def _state(cell: CellResult) -> str:

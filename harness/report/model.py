@@ -2,68 +2,67 @@
 
 import contextlib
 import hashlib
-import re
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    WrapSerializer,
+)
 
 from harness.compare.quality import Quality
-from harness.compare.verdict import FaultKind, Finding, Link, SkipCause, Verdict
-from harness.support.dtypes import precision_name
+from harness.core.conclude.conclusion import Conclusion
+from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict
+from harness.report.exhibits import Cost, Effect, ErrorPlot, OutputRow, TensorError, Texts
+from harness.report.migrate import LAYOUT, migrate
 from harness.support.errors import INCOMPLETE, HarnessError
 from harness.support.files import read_json, write_atomically
 from harness.support.spelling import counted
 
-FORMAT = 1
+FORMAT = 1  # of the documented fields, which have only ever been added to. `layout` counts changes to the others.
+_OF_A_PROBE = [each.name for each in fields(Probe) if each.name != "name"]
 
 
 class Record(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
 
-class ProbeResult(Record):
-    probe: str
-    verdict: Verdict
-    reason: str = ""
-    where: str = ""
-    ratios: dict[str, float] = {}
-    used: float | None = None
-    kind: FaultKind = FaultKind.NUMBERS
-    skip_cause: SkipCause | None = None
-    required: bool = False
-    link: Link = Link.CONVERSION
-    moves_numbers: bool = False
-    advice: str = ""
+def _from_one_table(stored: Any) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    probe = {key: stored[key] for key in _OF_A_PROBE if key in stored} | {"name": stored.get("probe")}
+    return stored | {"subject": stored.get("probe"), "probe": probe}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _link_of_an_older_report(cls, values: Any) -> Any:
-        """Older reports name no link for a probe. Two probes have the name of theirs."""
-        if isinstance(values, dict) and values.get("probe") in (Link.TOKENIZER, Link.WEIGHTS):
-            return {"link": values["probe"]} | values
-        return values
 
-    @classmethod
-    def of(cls, finding: Finding) -> Self:
-        return cls.model_validate(vars(finding))
+def _as_one_table(finding: Finding, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    stored = serialize(finding)
+    probe = stored.pop("probe")
+    return {"probe": stored.pop("subject"), **stored, **{key: probe[key] for key in _OF_A_PROBE}}
 
-    def finding(self) -> Finding:
-        return Finding(**self.model_dump(exclude={"required"}))
+
+# A probe's finding, with its messages in words. It is stored as one table, whose `probe` is the probe's name.
+StoredFinding = Annotated[Finding, BeforeValidator(_from_one_table), WrapSerializer(_as_one_table)]
 
 
 class Unexamined(Record):
     item: str
     reason: str
+    never_asked: bool = False  # the run ended before any of its probes
 
 
-class TensorError(Record):
-    name: str
-    error: float | None  # as a share of the reference's norm; none where it could not be read
-    bound: float = 0  # the most that its type's rounding makes of that
-    wrong: bool = False
+class KnownFaultSeen(Record):
+    reason: str  # as the case declares it
+    seen: list[str]
+    link: str = ""
 
 
 class RankResult(Record):
@@ -77,66 +76,6 @@ class RankResult(Record):
     probe_seconds: float = 0  # in the engine
     curve: list[tuple[float, int]] = []  # seconds, anonymous bytes
     log: str = ""
-
-
-class Position(Record):
-    place: str
-    tokens: list[tuple[str, float, float]]  # the reference's best: text, expected, here
-    top: str
-
-
-class Evidence(Record):
-    probe: str
-    errors: list[float]  # nats by position; where there are many, the largest of each stretch
-    limit: float
-    worst: list[Position]
-
-
-class Texts(Record):
-    prompt: str
-    expected: list[str]
-    actual: list[str]
-    parts_at: int | None
-
-
-class OutputRow(Record):
-    """One input's whole output: a text, a label, a score, or an embedding's nearest neighbour."""
-
-    input: str
-    reference_output: str | None  # none where only the engine's own front end can make it
-    output: str
-    expected: str | None = None  # as the user's prompt file has it
-
-    @property
-    def changed(self) -> bool:
-        return self.reference_output is not None and self.output != self.reference_output
-
-
-class Effect(Record):
-    """What users would see change."""
-
-    what: str  # "outputs", "labels", "rankings" or "nearest neighbours"
-    changed: int
-    of: int
-
-
-class Score(Record):
-    measure: str  # "chrF", "WER", "accuracy" or "worst cosine"
-    against: str  # "reference" or "expected"
-    value: float
-    # 95%. Against the expected texts, it is that of the difference from the reference's own score.
-    interval: tuple[float, float] | None = None
-    of_reference: float | None = None
-
-
-class Cost(Record):
-    """A row of `harness compare`."""
-
-    tokens_per_second: float | None = None
-    latency: float | None = None  # the median, in seconds
-    peak_bytes: int | None = None
-    disk_bytes: int | None = None
-    scores: list[Score] = []
 
 
 class Change(Record):
@@ -159,14 +98,20 @@ class CellResult(Record):
     failed: bool = False  # also true for a pass where a known fault was declared
     skip_cause: SkipCause | None = None
     strict: bool = False  # whether it was run under --strict
-    impossible: bool = False  # skipped for a degree that the model can never have
     rehearsed: bool = False  # the engine's multi-GPU code ran on the CPU
     files_only: bool = False  # the model was not run
     where: str = ""
     details: str = ""
-    link: str = ""  # the first broken link, for a failed cell
-    again: str = ""
+    summary: str = ""  # the reason, without the name of its probe
+    cause: int | None = None  # the index of the probe that the reason tells of
+    tests: Link = Link.CONVERSION  # the link that its output tests
+    link: str = ""  # for a failed cell: the first broken link of the chain, or several that no cell tells apart
+    suspects: list[Link] = []  # those, or the part of the files in which the fault was found
+    known_fault: KnownFaultSeen | None = None
+    again: str = ""  # the command that runs it again
+    explain: str = ""  # the command that looks for its cause
     notes: list[str] = []
+    clues: list[str] = []  # those of the notes that belong beside a failure
 
     backend: str = ""
     case_shown_as: str = ""
@@ -174,25 +119,24 @@ class CellResult(Record):
     server: str = ""  # the kind of server that was asked
     requests: int = 0
     speed: Cost | None = None  # a server's, on the probes' own requests
+    precision: str = ""  # for people, such as "Q4_K_M in float32"
     file_type: str = ""  # as its users call it, such as Q4_K_M
     is_reference: bool = False  # plain transformers on the reference's own files
     converted: bool = True  # false where the converter itself failed
     recorded_with: dict[str, str] = {}
     stored: list[str] = []
     computed: str = ""
-    probes: list[ProbeResult] = []
+    probes: list[StoredFinding] = []
     checked: dict[str, list[str]] = {}  # the items of the artifact and the reference, by probe
     harmless: dict[str, list[str]] = {}  # by reason
     not_examined: list[Unexamined] = []
-    kl: float | None = None
-    changed_tokens: float | None = None
     quality: Quality | None = None
     hides_below: float | None = None
     whole_bytes: int = 0
     by_rank: list[RankResult] = []
     seconds: float = 0
     tensors: list[TensorError] = []
-    evidence: Evidence | None = None
+    evidence: ErrorPlot | None = None
     texts: list[Texts] = []
     outputs: list[OutputRow] = []
     effect: Effect | None = None
@@ -224,19 +168,16 @@ class CellResult(Record):
         return self.shown_as or self.variant
 
     @property
-    def precision(self) -> str:
-        if self.device == "server":
-            return self.file_type or (self.dtype if self.computed else "as served")
-        return precision_name(self.file_type, self.dtype)
-
-    @property
     def precision_and_ranks(self) -> str:
         return self.precision + (f" on {self.ranks} ranks" if self.ranks > 1 else "")
 
     @property
     def title(self) -> str:
+        return self.title_in(self.precision)
+
+    def title_in(self, precision: str) -> str:
         ranks = f"{self.ranks} ranks" + (", with the CPU standing in for GPUs" if self.rehearsed else "")
-        name = self.name if self.name == self.precision else f"{self.name} ({self.precision})"
+        name = self.name if self.name == precision else f"{self.name} ({precision})"
         parts = (self.subject, name, ranks if self.ranks > 1 else "", self.libraries)
         return " · ".join(filter(None, parts))
 
@@ -245,37 +186,48 @@ class CellResult(Record):
         return self.name if self.precision.lower() in self.name.lower() else f"{self.name} {self.precision}"
 
     @property
-    def explain(self) -> str:
-        """The command that looks for this cell's cause."""
-        explained, count = re.subn(r"^harness (run|check) ", "harness explain ", self.again.replace(" --static", ""))
-        return explained if count and self.is_broken and not self.server else ""
-
-    @property
     def is_broken(self) -> bool:
-        return self.verdict.is_fault and self.verdict is not Verdict.OVER_LIMIT
+        return self.verdict.breaks_a_link
 
     @property
     def ran(self) -> bool:
         return self.verdict is not Verdict.SKIP
 
     @property
-    def findings(self) -> list[Finding]:
-        return [probe.finding() for probe in self.probes]
+    def is_impossible(self) -> bool:
+        """Whether it was skipped for a number of ranks that the model can never have."""
+        return self.skip_cause is SkipCause.NOT_APPLICABLE
 
     @property
-    def broken_links(self) -> set[Link]:
+    def kl(self) -> float | None:
+        return self.quality.kl if self.quality else None
+
+    @property
+    def changed_tokens(self) -> float | None:
+        return self.quality.changed_tokens if self.quality else None
+
+    @property
+    def broken_links(self) -> set[Link | None]:
         return {probe.link for probe in self.probes if probe.verdict.is_fault}
 
+    def conclusion(self) -> Conclusion:
+        """What the cells behind it in the chain of links are told of it."""
+        return Conclusion(verdict=self.verdict, findings=self.probes)
+
     @property
-    def left_out(self) -> list[ProbeResult]:
+    def left_out(self) -> list[Finding]:
         """The probes that apply to this cell and did not run."""
         skips = [probe for probe in self.probes if probe.verdict is Verdict.SKIP]
         return [probe for probe in skips if probe.skip_cause is not SkipCause.NOT_APPLICABLE] if self.ran else []
 
     @property
+    def required_left_out(self) -> list[Finding]:
+        return [finding for finding in self.left_out if finding.probe and finding.probe.required]
+
+    @property
     def in_part(self) -> bool:
         """Whether a required probe did not run, or an item was not examined."""
-        return self.ran and (bool(self.not_examined) or any(probe.required for probe in self.left_out))
+        return self.ran and bool(self.not_examined or self.required_left_out)
 
     @property
     def under_test(self) -> bool:
@@ -295,12 +247,13 @@ class CellResult(Record):
 
 class Report(Record):
     format: int = FORMAT
+    layout: int = LAYOUT
     created: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     exit_status: int = INCOMPLETE
     finished: bool = True
     changes: list[Change] | None = None  # none where there was no earlier run to compare with
     incomplete: list[str] = []  # why not all that was asked for ran
-    errors: list[str] = []  # wrong calls, case files or installations
+    errors: list[str] = []  # usage errors, and wrong case files or installations
     notes: list[str] = []
     cells: list[CellResult] = []
 
@@ -312,13 +265,16 @@ class Report(Record):
         return f"{counts['pass']} passed{partly}, {counts['failed']} failed{known}, {counts['skip']} skipped"
 
 
+def link_text(suspects: Sequence[Link]) -> str:
+    return f"{' or '.join(suspects)}, not separated" if len(suspects) > 1 else "".join(suspects)
+
+
 def save_report(report: Report, folder: Path) -> None:
     write_atomically(folder / "report.json", report.model_dump_json() + "\n")
 
 
-def keep_trace(trace: Path, folder: Path) -> str:
-    """Named by its content, so that it never replaces a trace that an earlier report still names."""
-    content = trace.read_bytes()
+def keep_trace(content: bytes, folder: Path) -> str:
+    """A trace is named by its content, so that it never replaces one that an earlier report still names."""
     name = f"traces/{hashlib.sha256(content).hexdigest()[:24]}.trace"
     write_atomically(folder / name, content)
     return name
@@ -344,7 +300,9 @@ def load_report(path: Path) -> Report:
     if found > FORMAT:
         raise HarnessError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade it.")
     try:
-        return Report.model_validate(values)
+        return Report.model_validate(migrate(values))
     except ValidationError as error:
         first = error.errors()[0]
         raise HarnessError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise HarnessError(f"{path} is damaged: its cells are not those of any report ({error!r}).") from error

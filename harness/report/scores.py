@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from harness.report.model import CellResult, Effect, Score
+from harness.report.exhibits import Effect, Score
+from harness.report.model import CellResult
 from harness.support.intervals import bootstrap
 
 _Z = 1.96

@@ -1,10 +1,11 @@
 """Runs that use one report folder at the same time. Its report has them all, and `runs/` has each by itself."""
 
 import contextlib
-import fcntl
 import time
 import uuid
 from pathlib import Path
+
+import filelock
 
 from harness.report.files import write_all
 from harness.report.merge import merge
@@ -22,9 +23,7 @@ class ReportFolder:
 
     def save(self, report: Report, *, final: bool) -> None:
         write_atomically(self._own, report.model_dump_json())
-        with (self._own.parent / ".lock").open("w") as lock:
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with filelock.FileLock(self._own.parent / ".lock"):
             if others := self._others():
                 report = merge([(each, self._folder) for each in (report, *others)], self._folder)
             if final:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.compare.verdict import SkipCause
+from harness.core.finding import SkipCause
 from harness.report.model import CellResult, Report
-from harness.support.errors import FAILED, INCOMPLETE, PASSED, WRONG_CALL
+from harness.support.errors import FAILED, INCOMPLETE, PASSED, USAGE_ERROR
 from harness.support.spelling import some_of
 
 
 def exit_status(cells: Sequence[CellResult], *, errors: Sequence[str] = (), incomplete: Sequence[str] = ()) -> int:
     """`incomplete` has what only the run knows, such as a miniature in place of the model that was asked for."""
     if errors:
-        return WRONG_CALL
+        return USAGE_ERROR
     if any(cell.failed or cell.verdict.is_fault for cell in cells):
         return FAILED
     return INCOMPLETE if incomplete or any(shortfalls(cells)) else PASSED
@@ -22,7 +22,7 @@ def shortfalls(cells: Sequence[CellResult]) -> Iterator[str]:
     if any(cell.skip_cause is SkipCause.UNFINISHED for cell in cells):
         yield "the run was interrupted."
         return
-    possible = [cell for cell in cells if not cell.impossible and cell.skip_cause is not SkipCause.NOT_APPLICABLE]
+    possible = [cell for cell in cells if not cell.is_impossible]
     tested = [cell for cell in possible if cell.under_test]
     if not any(cell.ran for cell in cells):
         yield "no cell ran."
@@ -36,13 +36,13 @@ def shortfalls(cells: Sequence[CellResult]) -> Iterator[str]:
     if count := sum(not cell.ran for cell in strict):
         yield f"--strict allows no skip, and there were {count}."
     sound = [cell for cell in strict if not cell.failed]
-    if missing := dict.fromkeys(probe.probe for cell in sound for probe in cell.left_out if probe.required):
+    if missing := dict.fromkeys(finding.subject for cell in sound for finding in cell.required_left_out):
         yield f"--strict needs every required probe, and these did not run: {', '.join(missing)}."
     if items := list(dict.fromkeys(each.item for cell in sound if cell.ran for each in cell.not_examined)):
         yield f"--strict needs every item examined, and these were not: {some_of(items)}."
 
 
-def conclude(report: Report) -> Report:
+def with_exit_status(report: Report) -> Report:
     """Sets the exit status, and adds the reasons for it that the cells show."""
     report.exit_status = exit_status(report.cells, errors=report.errors, incomplete=report.incomplete)
     reasons = report.errors or shortfalls(report.cells)

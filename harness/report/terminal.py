@@ -1,16 +1,18 @@
 """The live display, and the closing table."""
 
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
 from rich.text import Text
 
 from harness.compare.logits import times
-from harness.compare.verdict import FaultKind, Verdict
+from harness.core.finding import FaultKind, Verdict
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
@@ -19,7 +21,6 @@ from harness.report.text import (
     failure_text,
     first_failures,
     is_sound,
-    known_fault_notes,
     known_fault_text,
     left_out_text,
     other_failures_text,
@@ -75,14 +76,17 @@ def say_lines(lines: Iterable[str], style: str = "") -> None:
 
 def show_table(header: Row, rows: Iterable[Row]) -> None:
     """Plain columns that never wrap or cut: the last one may be long, and logs have no width."""
-    table = [[cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
-    for number, row in enumerate(table):
-        line = Text("  ", style="dim" if number == 0 else "")
-        for cell, width in zip(row, widths, strict=True):
-            line += cell + " " * (width - cell.cell_len + 2)
-        line.rstrip()
-        say(line)
+
+    def plain(row: Row) -> list[Text]:
+        return [cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row]
+
+    table = Table(*(Column(title) for title in plain(header)), box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for row in rows:
+        table.add_row(*plain(row))
+    for line in Console(width=sys.maxsize).render_lines(table, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        say(text)
 
 
 def verdict_text(cell: CellResult) -> Text:
@@ -129,8 +133,7 @@ class Display:
                 self._steps[activity.label], completed=activity.share, description=one_line(_doing(activity))
             )
         for activity in activities if self._bar.disable else ():
-            known_to_be_slow = activity.label.endswith(("recording", "converting"))
-            if activity.seconds >= self._next_line.get(activity.label, 0 if known_to_be_slow else _QUIET_SECONDS):
+            if activity.seconds >= self._next_line.get(activity.label, 0 if activity.is_slow else _QUIET_SECONDS):
                 self._next_line[activity.label] = activity.seconds + min(max(_QUIET_SECONDS, activity.seconds / 2), 60)
                 self.note(_doing(activity, in_a_log=True))
 
@@ -150,9 +153,9 @@ class Display:
 
 def _doing(activity: "Activity", *, in_a_log: bool = False) -> str:
     text, stage = activity.label, activity.stage
-    if ": " not in text:
+    if not activity.doing:
         text += f": {stage or 'starting'}"
-    elif stage not in ("", "starting", "importing") and not text.endswith(stage):
+    elif stage not in ("", "starting", "importing", activity.doing):
         text += f", {stage}"
     is_long = activity.seconds >= _QUIET_SECONDS
     parts = [f"{duration(activity.seconds)} so far"] if in_a_log and is_long else []
@@ -208,8 +211,8 @@ def _show_verdicts(cells: Sequence[CellResult], *, passes_too: bool) -> None:
         show_block(known_fault_text(next(alike)), "magenta")
     for own in by_variant(cells) if passes_too else ():
         if is_sound(own):
-            text = pass_text(own)
-            show_block(text, "green" if text.startswith("PASS ") and "\n  Not " not in text else "yellow")
+            text, is_whole = pass_text(own)
+            show_block(text, "green" if is_whole else "yellow")
 
 
 def _show_cases(cells: Sequence[CellResult]) -> None:
@@ -260,7 +263,7 @@ def _show_grids(report: Report) -> None:
         if len(set(texts.values())) == 1:
             texts = {f"{subject} · {variant}": next(iter(texts.values()))}
         reasons += [f"{title}: {text}" for title, text in texts.items() if text]
-    batched = [probe for cell in report.cells for probe in cell.probes if probe.probe == "batched"]
+    batched = [probe for cell in report.cells for probe in cell.probes if probe.subject == "batched"]
     scored = any(probe.ratios and "slice" not in probe.ratios for probe in batched)
     say()
     _show_legend(report.cells)
@@ -284,16 +287,15 @@ def show_ending(report: Report) -> None:
 def _remarks(cell: CellResult, *, has_a_block: bool) -> list[str]:
     """`has_a_block`: its variant's verdict, above the table, has told what was left out."""
     if not cell.ran:
-        return [] if has_a_block and not cell.impossible else [f"Skipped: {cell.reason.rstrip('.')}."]
-    sharded = [f"{x.reason}." for x in cell.probes if x.probe == "sharded" and x.verdict is Verdict.PASS]
+        return [] if has_a_block and not cell.is_impossible else [f"Skipped: {cell.reason.rstrip('.')}."]
+    sharded = [f"{x.reason}." for x in cell.probes if x.subject == "sharded" and x.verdict is Verdict.PASS]
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
     stored = [f"Stored as {', '.join(rounded)}."] if rounded and not cell.file_type else []
-    notes = [note for note in cell.notes if note not in known_fault_notes(cell)]
     is_told = cell.failed or (has_a_block and cell.in_part)
     return [
         *sharded,
         *stored,
-        *filter(None, [*([] if is_told else [left_out_text(cell), *unexamined_lines(cell)]), *notes]),
+        *filter(None, [*([] if is_told else [left_out_text(cell), *unexamined_lines(cell)]), *cell.notes]),
     ]
 
 

@@ -3,42 +3,41 @@
 import re
 from collections.abc import Sequence
 
-from harness.compare.faults import distinct_faults
-from harness.compare.inventory import WHOLE_MODEL
-from harness.compare.verdict import FaultKind, Link, SkipCause, Verdict
-from harness.report.model import CellResult, ProbeResult
-from harness.report.words import fault_place, leading_fault, probe_words, verdict_on_failure, verdict_on_pass
+from harness.core.conclude.faults import distinct_faults
+from harness.core.finding import LINKS_IN_FILES, WHOLE_MODEL, FaultKind, Finding, Link, SkipCause, Verdict
+from harness.report.model import CellResult, link_text
+from harness.report.words import leading_fault, probe_words, verdict_on_failure, verdict_on_pass
 from harness.support.spelling import one_line, quoted, sentence, some_of
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
-SEEN, SEE = "Seen: ", "See "  # how the notes on a known fault start
 _NUMBERS = "the numbers that it computes"
-_PROBE_TAG = re.compile(r" \[[a-z-]+\](?=$|[.;])")
 
 
-def probe_line(probe: ProbeResult) -> str:
+def probe_line(probe: Finding) -> str:
     used = f"error at {probe.used:.0%} of the limit" if probe.used is not None and probe.verdict is Verdict.PASS else ""
-    return one_line(f"{probe.probe:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, probe.reason)))}".rstrip())
+    return one_line(
+        f"{probe.subject:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, str(probe.reason))))}".rstrip()
+    )
 
 
 def left_out_text(cell: CellResult) -> str:
     """The probes that did not run, by reason."""
     by_reason: dict[str, list[str]] = {}
     for probe in cell.left_out:
-        by_reason.setdefault(probe.reason, []).append(probe_words(probe.probe))
+        by_reason.setdefault(str(probe.reason), []).append(probe_words(probe))
     return " ".join(f"Not run: {', '.join(names)} ({reason})." for reason, names in by_reason.items())
 
 
 def unexamined_lines(cell: CellResult) -> list[str]:
     """A line for each reason. All that a fault kept from running is one item, or it would bury the fault."""
-    waited = [x.reason for x in cell.probes if cell.failed and x.skip_cause is SkipCause.EARLIER_STEP]
+    waited = [str(x.reason) for x in cell.probes if cell.failed and x.skip_cause is SkipCause.EARLIER_STEP]
     waited += [x.reason for x in cell.not_examined if cell.failed and x.item == WHOLE_MODEL]
     has_numbers = any(x.used is not None and x.link is not Link.SERVING for x in cell.probes)
     by_reason = {waited[0]: [_NUMBERS]} if waited and not has_numbers else {}
     for each in sorted(cell.not_examined, key=lambda x: x.item != WHOLE_MODEL) if cell.ran else ():
-        if each.reason not in waited and not (cell.failed and each.reason.endswith("probe did not run")):
+        if each.reason not in waited and not (cell.failed and each.never_asked):
             by_reason.setdefault(each.reason, []).append(_NUMBERS if each.item == WHOLE_MODEL else each.item)
     return [f"Not examined: {some_of(names, most=6)} ({reason})." for reason, names in by_reason.items()]
 
@@ -58,7 +57,8 @@ def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, list[C
     """For each broken link, the cell nearest to it, and the others that fail behind it."""
     groups: dict[tuple[str, ...], list[CellResult]] = {}
     for cell in (cell for cell in cells if cell.failed):
-        groups.setdefault((cell.subject, cell.link, "" if cell.link == "reference" else cell.variant), []).append(cell)
+        variant = "" if cell.suspects == [Link.REFERENCE] else cell.variant
+        groups.setdefault((cell.subject, cell.link, variant), []).append(cell)
     return [(first, others) for first, *others in (sorted(group, key=_distance) for group in groups.values())]
 
 
@@ -77,7 +77,7 @@ def other_failures_text(first: CellResult, others: Sequence[CellResult]) -> str:
 
 def text_lines(cell: CellResult) -> list[str]:
     """The output that leaves the reference's soonest, where greedy decoding went wrong."""
-    greedy_failed = any(probe.probe == "greedy" and probe.verdict.is_fault for probe in cell.probes)
+    greedy_failed = any(probe.subject == "greedy" and probe.verdict.is_fault for probe in cell.probes)
     if not greedy_failed or not (parted := [text for text in cell.texts if text.parts_at is not None]):
         return []
     # A reference that ends at once would look broken itself.
@@ -90,50 +90,54 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MOST_SHOWN else text[: _MOST_SHOWN - 1] + "…"
 
 
-def known_fault_notes(cell: CellResult) -> list[str]:
-    return [note for note in cell.notes if cell.verdict is Verdict.XFAIL and note.startswith((SEEN, SEE))]
+def known_fault_lines(cell: CellResult) -> list[str]:
+    if not (known := cell.known_fault):
+        return []
+    seen = [sentence(f"Seen: {each}") for each in known.seen]
+    return [sentence(known.reason), *text_lines(cell), *seen, *([f"See {known.link}"] if known.link else [])]
 
 
 def known_fault_text(cell: CellResult) -> str:
     said = "This is not the same model. The case file declares the fault as known, so the run does not fail."
-    lines = [said, plainly(cell.reason.partition(": ")[2]), *text_lines(cell), *map(plainly, known_fault_notes(cell))]
-    return _block(f"XFAIL {cell.title}", lines)
+    return _block(f"XFAIL {cell.title}", [said, *known_fault_lines(cell)])
 
 
-def pass_text(cells: Sequence[CellResult]) -> str:
-    """Takes one variant's cells, none of which has a fault."""
+def pass_text(cells: Sequence[CellResult]) -> tuple[str, bool]:
+    """The block for one variant's cells, none of which has a fault, and whether it is a whole pass."""
     first, ran = cells[0], [cell for cell in cells if cell.ran]
     name = f"{first.name} ({first.file_type})" if first.file_type else first.name
     lines = [line for cell in ran for line in (*unexamined_lines(cell), cell.in_part and left_out_text(cell)) if line]
     lines += [
-        f"Not run{f' as {x.precision_and_ranks}' if ran else ''}: {x.reason.rstrip('.')}."
+        f"Not run{f' as {x.precision_and_ranks}' if ran else ''}: {x.summary.rstrip('.')}."
         for x in cells
-        if not x.ran and not (ran and x.impossible)
+        if not x.ran and not (ran and x.is_impossible)
     ]
     word = "SKIP" if not ran else "PASS IN PART" if lines else "PASS"
-    return _block(f"{word} {first.subject} · {name}", [verdict_on_pass(cells), *dict.fromkeys(lines)])
+    return _block(f"{word} {first.subject} · {name}", [verdict_on_pass(cells), *dict.fromkeys(lines)]), bool(
+        ran and not lines
+    )
 
 
 def fault_lines(cell: CellResult) -> list[str]:
-    """What is wrong, and what to do. A server's faults each have a mend of their own."""
+    """What is wrong, and what to do. A server's faults each have a fix of their own."""
     leading, (_, advice) = leading_fault(cell), verdict_on_failure(cell)
-    lines = [plainly(cell.reason), cell.where, *text_lines(cell)]
+    lines = [sentence(cell.summary), cell.where, *text_lines(cell)]
     to_do = [f"To do: {advice}"] if advice else []
     if leading and leading.advice:
         lines, to_do = [*lines, *to_do], []
-    for fault in (each.worst for each in distinct_faults(cell.findings)):
-        if f"{fault.reason} [{fault.probe}]" not in cell.reason:
+    for fault in (each.worst for each in distinct_faults(cell.probes)):
+        if cell.cause is None or fault is not cell.probes[cell.cause]:
             # The heading then names the file's type, and these numbers may be of its run in float32.
             is_of_one_run = _is_of_the_file(cell) and fault.kind is not FaultKind.FILES
             also = f"Also, run as {cell.precision}" if is_of_one_run and cell.precision != cell.file_type else "Also"
             lines += [
-                f"{also}: {plainly(fault.reason)} {fault.where}".rstrip(),
-                fault.advice and f"To do: {fault.advice}",
+                f"{also}: {sentence(str(fault.reason))} {fault.where}".rstrip(),
+                f"To do: {fault.advice}" if fault.advice else "",
             ]
-    faulty = [x.probe for x in cell.probes if x.verdict.is_fault and x.kind is not FaultKind.FILES]
-    if 0 < len(faulty) <= 3 and not cell.server and not cell.causes and cell.is_broken:
+    faulty = [x for x in cell.probes if x.verdict.is_fault and x.kind is not FaultKind.FILES]
+    if 0 < len(faulty) <= 3 and cell.trace and not cell.causes and cell.is_broken:
         lines.append(f"It shows only in: {', '.join(map(probe_words, faulty))}.")
-    lines += [*cell.causes, *(note for note in cell.notes if "overflows" in note), *to_do]
+    lines += [*cell.causes, *cell.clues, *to_do]
     return list(filter(None, lines))
 
 
@@ -141,21 +145,14 @@ def failure_text(cell: CellResult, *, with_verdict: bool = True) -> str:
     """`with_verdict`: no table beside it has the verdict's name."""
     log = [f"| {line}" for line in _without_tracebacks(cell.details).splitlines()]
     lines = [verdict_on_failure(cell)[0], *fault_lines(cell), *log, *unexamined_lines(cell), f"Again: {cell.again}"]
-    title, place = cell.title, fault_place(cell)
-    if _is_of_the_file(cell):
-        title = title.replace(f"({cell.precision})", f"({cell.file_type})")
-    head = " · ".join(filter(None, (f"FAIL {title}", place if place != "running" else "")))
+    title = cell.title_in(cell.file_type) if _is_of_the_file(cell) else cell.title
+    head = " · ".join(filter(None, (f"FAIL {title}", link_text([x for x in cell.suspects if x is not Link.RUNNING]))))
     return _block(f"{head}: {cell.verdict}" if with_verdict else head, lines)
 
 
 def _is_of_the_file(cell: CellResult) -> bool:
     """Whether the leading fault is there in whichever precision the file is run."""
-    return bool(cell.file_type) and fault_place(cell) in ("weights", "tokenizer", "settings")
-
-
-def plainly(reason: str) -> str:
-    """A stored reason as a sentence, without the name of its probe."""
-    return sentence(_PROBE_TAG.sub("", reason).replace("× the limit", "× what rounding explains"))
+    return bool(cell.file_type) and any(link in LINKS_IN_FILES for link in cell.suspects)
 
 
 def _without_tracebacks(log: str) -> str:

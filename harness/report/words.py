@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from harness.compare.faults import distinct_faults
-from harness.compare.verdict import FaultKind, Finding, Link, Verdict
+from harness.core.conclude.faults import distinct_faults
+from harness.core.finding import FaultKind, Finding, Link, Verdict
 from harness.report.model import CellResult
 
 VERDICTS = {
@@ -14,31 +14,6 @@ VERDICTS = {
     Verdict.MISMATCH: "the tokens that it takes or gives are not the reference's",
     Verdict.OVER_LIMIT: "it is past a limit on quality that you set",
     Verdict.XFAIL: "a fault that the case file declares as known",
-}
-# A probe that is not here has a name that says it.
-_PROBES = {
-    "audit": "the audit of its vocabulary",
-    "batched": "batched prompts",
-    "random": "random tokens",
-    "single": "single requests",
-    "forward": "one forward pass",
-    "cached": "cached decoding",
-    "chunked": "chunked prompts",
-    "concurrent": "concurrent requests",
-    "repeated": "repeated requests",
-    "long": "long inputs",
-    "greedy": "greedy decoding",
-    "beam": "beam search",
-    "production": "your production decoding",
-    "pooled": "the pooled output",
-    "sharded": "the proof that it was sharded",
-    "ranks": "agreement between ranks",
-    "one-rank": "agreement with one rank",
-    "routes": "the routes to experts",
-    "own-routes": "output on its own routes to experts",
-    "end-to-end": "whole recordings, end-to-end",
-    "prompts": "log-probabilities on the prompts",
-    "chat": "log-probabilities in a chat",
 }
 _CONVERT_AGAIN = (
     "Convert it again from the reference, with the newest converter. "
@@ -61,7 +36,7 @@ _LINKS = {
         "Convert it again from the reference, with the newest converter and no override of its tokenizer.",
     ),
     "settings": (
-        "This will not answer as the reference does: it is set up otherwise.",
+        "This will not answer as the reference does: its settings differ from the reference's.",
         "Convert it again from the reference, with the newest converter. "
         "If the value is still wrong, correct it in the file, or report it to the converter's makers.",
     ),
@@ -76,7 +51,7 @@ _LINKS = {
         "It is the same model on one rank, but not when it is split over several.",
         "Serve it on one rank, or try another release of the engine. Converting it again will not help.",
     ),
-    "request": ("This server does not answer as the reference does: it is set up otherwise.", ""),
+    "request": ("This server's settings differ from the reference's.", ""),
     "model": (
         "This server does not compute what the reference does.",
         "Check which weights it serves, and in which precision.",
@@ -90,36 +65,18 @@ _UNFINISHED = {
 }
 
 
-def probe_words(probe: str) -> str:
-    length, _, mode = probe.partition("-")
-    return f"long inputs by {_PROBES.get(mode, mode)}" if length == "long" and mode else _PROBES.get(probe, probe)
+def probe_words(finding: Finding) -> str:
+    return (finding.probe and finding.probe.title) or finding.subject
 
 
 def leading_fault(cell: CellResult) -> Finding | None:
-    faults = distinct_faults(cell.findings)
+    faults = distinct_faults(cell.probes)
     return faults[0].worst if faults else None
-
-
-def fault_place(cell: CellResult) -> str:
-    """The broken link, or the part of it that the files show."""
-    fault = leading_fault(cell)
-    return (fault and place_in_the_files(fault)) or cell.link
-
-
-def place_in_the_files(fault: Finding) -> str:
-    """Empty for a fault that only running the model shows."""
-    if not fault.verdict.is_fault or fault.kind is not FaultKind.FILES or fault.link is Link.MODEL:
-        return ""
-    if fault.link is Link.WEIGHTS or fault.verdict is Verdict.DEGENERATE:
-        return "weights"
-    if fault.link is Link.TOKENIZER:
-        return "tokenizer"
-    return "settings" if fault.probe in ("settings", "audit") else ""
 
 
 def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
     """Whether it is the same model, and what to do."""
-    place, fault = fault_place(cell), leading_fault(cell)
+    suspects, fault = cell.suspects, leading_fault(cell)
     has_right_numbers = cell.used is not None and cell.used <= 1
     if not cell.verdict.is_fault:
         return "No fault was found, but the case file expects one.", "Remove or narrow the variant's `xfail`."
@@ -137,25 +94,24 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
     if fault and fault.kind is FaultKind.FILES and fault.verdict is Verdict.DEGENERATE:
         advice = "Copy it again. If that does not help, make it again, and look for an overflow in that step."
         return "This is not the same model: it is damaged, with NaN or infinity in its weights.", advice
-    if place not in _LINKS:
-        steps = place.partition(",")[0]
+    if len(suspects) != 1 or suspects[0] not in _LINKS:
         return (
-            f"This is not the same model. The fault lies in its {steps}.",
+            f"This is not the same model. The fault lies in its {' or '.join(suspects)}.",
             "Run it in float32 on one rank, to tell which.",
         )
-    said, advice = _LINKS[place]
-    if cell.server and (count := len(distinct_faults(cell.findings))) > 1:
+    said, advice = _LINKS[suspects[0]]
+    if (count := len(distinct_faults(cell.probes))) > 1 and cell.tests is Link.MODEL:
         said += f" It has {count} faults."
-    if place == "tokenizer":
+    if suspects == [Link.TOKENIZER]:
         said += " Given the right tokens, no fault shows in its numbers." if has_right_numbers else ""
-    return said, (fault and fault.advice) or advice
+    return said, str(fault.advice if fault else "") or advice
 
 
 def verdict_on_pass(cells: Sequence[CellResult]) -> str:
     """Takes one variant's cells, none of which has a fault."""
     if not (ran := [cell for cell in cells if cell.ran]):
         return "It is not known whether this is the same model: it could not be checked here."
-    if any(cell.in_part for cell in ran) or any(not cell.ran and not cell.impossible for cell in cells):
+    if any(cell.in_part for cell in ran) or any(not cell.ran and not cell.is_impossible for cell in cells):
         return "No fault was found in what was examined, but that is not all of it."
     if ran[0].miniature:
         return "A small model of the same architecture stays the same model. The real weights were not run."

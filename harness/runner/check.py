@@ -11,9 +11,10 @@ from harness.engine import EngineOptions
 from harness.reference.checkpoint_files import weight_files
 from harness.runner.hub import find_on_hub
 from harness.runner.options import CheckOptions, Settings
-from harness.runner.plan import choose_device
-from harness.server.connection import is_url
+from harness.runner.selection import choose_device
+from harness.support.dtypes import dtype_name
 from harness.support.errors import HarnessError
+from harness.support.urls import is_url
 
 
 def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
@@ -36,8 +37,8 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
         )
     if asked.url:
         return _served(asked, settings)
-    if asked.weights or asked.served_model:
-        raise HarnessError("--weights and --served-model are for a server. Give its URL, or leave them out.")
+    if asked.weights or asked.served_model or asked.allow_reload:
+        raise HarnessError("--weights, --served-model and --allow-reload are for a server. Give its URL, or drop them.")
     if asked.converted and is_on_hub(str(asked.converted), Path.cwd()):
         model = find_on_hub(str(asked.converted), asked.command_for)
         named = None if model.engine.name == registry.REFERENCE else model.engine.name
@@ -50,7 +51,8 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
         raise HarnessError("--static runs no model, so it has nothing to shard. Leave out --ranks, or --static.")
     variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": sharded}
     if asked.converted:
-        dtypes = engine.open(asked.converted, EngineOptions()).dtypes(choose_device(settings, pool.cluster))
+        precisions = engine.open(asked.converted, EngineOptions()).precisions(choose_device(settings, pool.cluster))
+        dtypes = list(map(dtype_name, precisions))
         return variant | {"path": str(asked.converted), "dtypes": dtypes[-1:] if asked.static else dtypes}
     return variant | {"convert": engine.converter.serving(settings.dtypes) if engine.converter else {}}
 
@@ -60,7 +62,7 @@ def _served(asked: CheckOptions, settings: Settings) -> dict[str, Any]:
         if given:
             raise HarnessError(f"A running server is asked as it is, so {flag} does not apply. Leave it out.")
     keys = {"url": asked.url, "served_model": asked.served_model, "path": asked.weights and str(asked.weights)}
-    return {key: value for key, value in keys.items() if value}
+    return {key: value for key, value in (keys | {"allow_reload": asked.allow_reload}).items() if value}
 
 
 def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:

@@ -8,9 +8,9 @@ from harness.case.schema import Variant
 from harness.install.environment import Environment, environment_of
 from harness.install.index import Index
 
-WITHOUT_TORCH = ("harness.worker.jobs.cell",)
+WITHOUT_TORCH = ("harness.checks", "harness.instances.server.instance", "harness.reference.fetch")
 _REFERENCE = (
-    "harness.worker.jobs.record",
+    *(f"harness.reference.{name}" for name in ("recorder", "rounded", "describe", "seed", "unread_keys")),
     "transformers.modeling_utils",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",

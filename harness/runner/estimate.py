@@ -7,12 +7,12 @@ from functools import cache
 
 import numpy as np
 
+from harness.backends.batches import MOST_ROWS
 from harness.case.case import Case
 from harness.cluster.placement import Cluster
-from harness.probes.batches import MOST_ROWS
+from harness.core.shape import Shape
 from harness.runner.plan import Planned, disk_of
 from harness.runner.targets import Target
-from harness.wire.shape import Shape
 
 _CHARACTERS_A_TOKEN = 4
 _OTHER_POSITIONS = 420  # of the random and long inputs, with their padding
@@ -41,16 +41,16 @@ def estimate(
     workers = [planned.needs.host * planned.cell.ranks for planned in cells]
     workers += [shape.reference_bytes(cluster.least_memory), *(x.needs(shape).host for x in used.values())]
 
-    text = sum(len(str(prompt)) // _CHARACTERS_A_TOKEN + case.max_new_tokens for prompt in case.prompts)
-    # A position takes only some of a mixture's weights, and a pass over a batch nearly all.
+    text = sum(len(str(prompt)) // _CHARACTERS_A_TOKEN + case.inputs.max_new_tokens for prompt in case.inputs.prompts)
+    # A position takes only some of an MoE's weights, and a pass over a batch nearly all.
     every_weight = shape.parameters / shape.products_a_position
-    generating = text + every_weight * _A_PASS * case.max_new_tokens * -(-len(case.prompts) // MOST_ROWS)
+    generating = text + every_weight * _A_PASS * case.inputs.max_new_tokens * -(-len(case.inputs.prompts) // MOST_ROWS)
     forced = text + _OTHER_POSITIONS + every_weight * 4 * _A_PASS
     recording, probing = generating + 2 * forced, generating + _PROBE_POSITIONS
     positions = recording + every_weight * sum(_JUDGING_WEIGHTS + _CONVERTING * (not x.is_users) for x in used.values())
     for planned in cells:
-        share = shape.cut_down(planned.layers).parameters / shape.parameters if planned.layers else 1
-        positions += share * (probing + forced + (recording if planned.layers else 0))
+        share = shape.cut_down(planned.cell.layers).parameters / shape.parameters if planned.cell.layers else 1
+        positions += share * (probing + forced + (recording if planned.cell.layers else 0))
     results = _REPORT + _A_POSITION * (text + _OTHER_POSITIONS) * (1 + len(cells))
     cores = len(cluster.hosts[0].cpus)
     seconds = _START_SECONDS + positions * shape.products_a_position / (cores * _products_a_second())

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from harness.cluster.placement import Cluster
+from harness.core.shape import Shape
 from harness.runner.environments import Libraries
 from harness.runner.plan import Planned, disk_of, disk_shortfall
 from harness.runner.reference import Reference
 from harness.runner.targets import Target
 from harness.support.dtypes import precision_name
 from harness.support.spelling import counted, size
-from harness.wire.shape import Shape
 
 
 def too_large(plan: Sequence[Planned], shape: Shape, targets: Mapping[str, Target], cluster: Cluster) -> str:
@@ -22,7 +22,7 @@ def too_large(plan: Sequence[Planned], shape: Shape, targets: Mapping[str, Targe
         own = [planned for planned in plan if planned.cell.variant == name]
         if all(planned.skip for planned in own) and (large := [planned for planned in own if planned.too_large]):
             least = min(large, key=lambda planned: planned.needs.host * planned.cell.ranks + planned.needs.device)
-            precision = precision_name(targets[name].type_name, least.cell.dtype)
+            precision = precision_name(targets[name].type_name, least.cell.precision)
             return f"{start} For {name} ({precision}) on {counted(least.cell.ranks, 'rank')}, {least.skip}."
     return ""
 
@@ -46,5 +46,5 @@ def too_little_disk(
     if not disk_shortfall(download=download, cached=seeding + disk_of(cells)):
         return ""
     # Only now, since finding a conversion may install its converter.
-    cells = [x for x in cells if x.layers or not targets[x.cell.variant].is_made(reference, Libraries())]
+    cells = [x for x in cells if x.cell.layers or not targets[x.cell.variant].is_made(reference, Libraries())]
     return disk_shortfall(download=download, cached=seeding + disk_of(cells))

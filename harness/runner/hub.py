@@ -13,7 +13,6 @@ from harness.support.errors import HarnessError, ListedError
 from harness.support.files import read_table
 from harness.support.spelling import refusal, size
 from harness.weights.schemes import known_scheme
-from harness.wire.failures import describe_error
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class HubModel:
             try:
                 paths[name] = Path(hf_hub_download(self.repository, name))
             except Exception as error:  # the hub's errors have no common base across its releases
-                raise HarnessError(refusal(f"{self.repository}/{name}", describe_error(error))) from error
+                raise HarnessError(refusal(f"{self.repository}/{name}", error)) from error
             is_a_checkpoint = name == "config.json" and self.engine.name == registry.REFERENCE
             if is_a_checkpoint and (scheme := known_scheme(read_table(paths[name]))):
                 scheme.check_installed()
@@ -76,7 +75,7 @@ def _files_of(repository: str, name: str) -> dict[str, int]:
     try:
         return {x.path: x.size for x in HfApi().list_repo_tree(repository, recursive=True) if hasattr(x, "size")}
     except Exception as error:
-        problem = describe_error(error)
+        problem = error
     try:
         cached = [x.refs["main"] for x in scan_cache_dir().repos if x.repo_id == repository and "main" in x.refs]
     except CacheNotFound:

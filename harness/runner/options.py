@@ -8,12 +8,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
-from harness.case.terms import LIMIT_OPTIONS, flag_of
 from harness.report.superseding import DEFAULT_REPORT_DIR
-from harness.server.connection import is_url, root_of
 from harness.support.dtypes import parse_dtype
 from harness.support.errors import HarnessError
+from harness.support.messages import LIMIT_OPTIONS, flag_of
 from harness.support.spelling import nearest
+from harness.support.urls import is_url, root_of
 
 DEVICES = ("auto", "cpu", "cuda")
 DEFAULT_TIMEOUT = 600.0
@@ -116,6 +116,7 @@ class CheckOptions(Options):
     engine: str | None = option(None, str, "The engine. Default: the one whose artifact CONVERTED is.", "NAME")
     served_model: str | None = option(None, str, "For a URL that serves several models.", "NAME")
     weights: Path | None = option(None, Path, "For a URL: the file or folder that it should be serving.", "PATH")
+    allow_reload: bool = option(False, bool, "For a URL: go on where asking would reload or evict a model.")
     revision: str | None = option(None, str, "The hub model's branch, tag or commit.", "REV")
     prompts: Path | None = option(None, Path, "A .txt, .jsonl, .csv or .tsv file.", "FILE")
     audio: Sequence[Path] = option((), Path, "For Whisper: WAV, FLAC or MP3. Repeatable.", "FILE|FOLDER", repeated=True)

@@ -1,4 +1,4 @@
-"""Which cells a case has, which of them cannot run here and why, and what the rest need."""
+"""Which cells cannot run here and why, and what the others need."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -6,41 +6,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from harness.case.case import Case
-from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
-from harness.compare.verdict import SkipCause
+from harness.core.cell import Cell, Scope
+from harness.core.finding import SkipCause
+from harness.core.shape import Needs, Shape, obstacle_text
 from harness.engine import Engine
-from harness.runner.options import Settings
 from harness.runner.targets import Target
 from harness.support import cache
-from harness.support.dtypes import AS_SERVED
-from harness.support.errors import HarnessError
-from harness.support.spelling import counted, nearest, size
-from harness.wire.shape import LIGHT_PROCESS, Needs, Shape
-
-
-@dataclass(frozen=True)
-class CellKey:
-    variant: str
-    dtype: str
-    ranks: int
-
-    @property
-    def id(self) -> str:
-        return f"{self.variant}-{self.dtype}-{self.ranks}"
+from harness.support.spelling import counted, size
 
 
 @dataclass(frozen=True)
 class Planned:
-    cell: CellKey
+    cell: Cell
     needs: Needs = Needs()  # noqa: RUF009
     skip: str = ""  # why it cannot run
     skip_cause: SkipCause = SkipCause.MACHINE
     too_large: bool = False
     rehearsed: bool = False  # on the CPU, for lack of GPUs
     load: Mapping[str, Any] = field(default_factory=dict)  # options that it needs to fit
-    layers: int = 0  # where only the first ones fit
 
     @property
     def never(self) -> bool:
@@ -48,57 +32,23 @@ class Planned:
         return bool(self.skip) and self.skip_cause is SkipCause.NOT_APPLICABLE
 
 
-def cells_of(case: Case, settings: Settings, ranks: int) -> list[CellKey]:
-    """--dtypes picks among the variants' own; one that no variant lists is tried on all of them."""
-    variants = {name: v for name, v in case.variants.items() if name in (settings.variants or case.variants)}
-    listed = {dtype for variant in variants.values() for dtype in _dtypes_of(variant)}
-    return [
-        CellKey(name, dtype, degree)
-        for name, variant in variants.items()
-        for dtype in settings.dtypes or _dtypes_of(variant)
-        if dtype in variant.dtypes or dtype not in listed or _dtypes_of(variant) == [AS_SERVED]
-        for degree in range(1, (ranks if variant.tensor_parallel else 1) + 1)
-    ]
-
-
-def _dtypes_of(variant: Variant) -> list[str]:
-    return [AS_SERVED] if variant.url and "dtypes" not in variant.model_fields_set else variant.dtypes
-
-
-def check_selection(cases: list[Case], settings: Settings) -> None:
-    known = sorted({name for case in cases for name in case.variants})
-    for name in settings.variants:
-        if name not in known:
-            raise HarnessError(f"No case here has a variant {name!r}. {nearest(name, known)}")
-
-
-def choose_device(settings: Settings, cluster: Cluster) -> str:
-    if settings.device == "cuda" and not cluster.gpus:
-        raise HarnessError(
-            "--device cuda finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
-        )
-    return "cuda" if settings.device != "cpu" and cluster.gpus else "cpu"
-
-
 def plan_cell(
-    cell: CellKey, target: Target, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool = True
+    cell: Cell, target: Target, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool = True
 ) -> Planned:
     """Refuses only what is known not to work."""
     engine = target.variant.engine
-    if target.variant.url:
-        return Planned(cell, Needs(LIGHT_PROCESS))
-    if shape and shape.task not in engine.tasks and not target.is_users:  # the user's artifact is a wrong call
+    if shape and shape.task not in engine.tasks and not target.is_users:  # the user's artifact is a usage error
         served = f"{engine.title} is checked only on these kinds of model: {', '.join(engine.tasks)}"
         return Planned(cell, skip=served, skip_cause=SkipCause.ENGINE)
     if shape and cell.ranks > 1 and (never := engine.sharding.obstacle(shape, target.variant, cell.ranks)):
-        return Planned(cell, skip=never, skip_cause=SkipCause.NOT_APPLICABLE)
+        return Planned(cell, skip=obstacle_text(never, cell.ranks), skip_cause=SkipCause.NOT_APPLICABLE)
     gpus = cluster.gpus_of_one_launcher if device == "cuda" else 0
     rehearsal = engine.sharding.rehearsal if cell.ranks > max(gpus, 1) else None
     device = "cpu" if rehearsal and may_rehearse else device
     planned = Planned(cell, needs_of(cell, target, shape, device) if shape else Needs())
     if rehearsal and not may_rehearse:
         return replace(planned, skip=_too_few_gpus(cell, engine, gpus, cluster))
-    if rehearsal and (why := rehearsal.obstacle(cell.dtype, cell.ranks)):
+    if rehearsal and (why := rehearsal.obstacle(cell.precision, cell.ranks)):
         return replace(planned, skip=why)
     if device == "cuda" and sum(len(host.ranks) for host in cluster.hosts if host.gpus) < cell.ranks:
         return replace(planned, skip=f"it needs {counted(cell.ranks, 'rank')} with a GPU, and the job has fewer")
@@ -109,27 +59,29 @@ def plan_cell(
 def _fitted(whole: Planned, target: Target, shape: Shape, cluster: Cluster, device: str) -> Planned:
     """The cell as it is, or else in a way that takes less memory."""
     cell, variant, ways = whole.cell, target.variant, [whole]
-    if load := variant.engine.leaner(variant):
-        leaner = variant.model_copy(update={"load": variant.load | load})
-        needs = variant.engine.needs(shape, leaner, cell.dtype, cell.ranks, device)
+    if load := variant.engine.low_memory_options(variant):
+        smaller = variant.model_copy(update={"load": variant.load | load})
+        needs = variant.engine.needs(shape, smaller, cell.precision, cell.ranks, device)
         ways.append(replace(whole, needs=replace(needs, disk=whole.needs.disk), load=load))
     if (
         variant.engine.cutter
-        and cell.dtype == "float32"
+        and cell.scope is Scope.WHOLE
+        and cell.precision == "float32"
         and shape.task != "speech"
         and shape.first_layers < shape.layers
     ):
         cut = shape.cut_down(shape.first_layers)
         disk = whole.needs.disk + target.size(shape) * cut.parameters // shape.parameters
-        ways.append(replace(whole, needs=replace(needs_of(cell, target, cut, device), disk=disk), layers=cut.layers))
+        first_layers = replace(cell, scope=Scope.FIRST_LAYERS, layers=cut.layers)
+        ways.append(replace(whole, cell=first_layers, needs=replace(needs_of(cell, target, cut, device), disk=disk)))
     for way in ways:
         if not (shortfall := _shortfall(way, target.needs(shape).host, cluster)):
             return way
     return replace(ways[-1], skip=shortfall, too_large=True)
 
 
-def needs_of(cell: CellKey, target: Target, shape: Shape, device: str) -> Needs:
-    needs = target.variant.engine.needs(shape, target.variant, cell.dtype, cell.ranks, device)
+def needs_of(cell: Cell, target: Target, shape: Shape, device: str) -> Needs:
+    needs = target.variant.engine.needs(shape, target.variant, cell.precision, cell.ranks, device)
     return replace(needs, disk=target.needs(shape).disk or needs.disk)
 
 
@@ -160,7 +112,7 @@ def _existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-def _too_few_gpus(cell: CellKey, engine: Engine, gpus: int, cluster: Cluster) -> str:
+def _too_few_gpus(cell: Cell, engine: Engine, gpus: int, cluster: Cluster) -> str:
     why = f"{engine.title}'s tensor parallel needs {cell.ranks} GPUs, and there are {gpus}"
     if any(host.partitioned for host in cluster.hosts):
         why += " that every rank of a host can see: give srun --gpus-per-node, not --gpus-per-task"

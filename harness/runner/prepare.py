@@ -2,27 +2,30 @@
 
 import contextlib
 import hashlib
-import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 from harness import registry
-from harness.case.case import Case, is_on_hub, serving_a_file_of
+from harness.case.case import Case, is_on_hub, with_a_file_of
+from harness.case.schema import SHORTEST_LONG_CAP
 from harness.cluster.pool import Pool
+from harness.core.cell import Cell, Scope
+from harness.core.shape import LARGE, Shape
+from harness.golden.golden import Golden, GoldenFiles
+from harness.runner.driver import Driver, driver_of
 from harness.runner.environments import base_environment, with_torch
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
 from harness.runner.goldens import GoldenFile
 from harness.runner.hub import find_on_hub
 from harness.runner.options import Settings
-from harness.runner.plan import CellKey, Planned, choose_device, plan_cell
-from harness.runner.reference import Reference, Unavailable
-from harness.runner.targets import Target, UsersArtifact, target_of
-from harness.server.connection import KEY_VARIABLE, Connection, ServerFault
-from harness.server.dialect import connect
+from harness.runner.plan import Planned
+from harness.runner.recorded import Recorded, recorded_in_cache, recording_plan
+from harness.runner.reference import FirstLayers, Reference, Unavailable
+from harness.runner.selection import choose_device
+from harness.runner.targets import Target, UsersArtifact
+from harness.support.dtypes import AS_SERVED, precision_name
 from harness.support.errors import HarnessError
-from harness.trace.golden import Golden
-from harness.wire.shape import LARGE, Shape
 
 _SMALL_FILES = LARGE // 4  # bytes, at two bits a parameter
 
@@ -32,7 +35,7 @@ class Prepared:
     reference: Reference
     golden_file: GoldenFile
     golden: Golden | None  # none until it is recorded
-    targets: dict[str, Target]  # by variant
+    drivers: dict[str, Driver]  # by variant
     plan: list[Planned]
     device: str
     notes: list[str] = field(default_factory=list)
@@ -43,22 +46,45 @@ class Prepared:
     def golden_digest(self) -> str:
         return hashlib.sha256(self.golden_file.path.read_bytes()).hexdigest()[:16]
 
-    def planned(self, cell: CellKey) -> Planned:
+    def planned(self, cell: Cell) -> Planned:
         return next((planned for planned in self.plan if planned.cell == cell), Planned(cell))
 
-    async def recorded(self) -> Golden:
-        """The golden, recorded once for all the cells that wait for it."""
-        key = f"record {self.golden_file.destination}"
-        self.golden = self.golden or await self.reference.once(key, lambda: self.golden_file.record(self.device))
-        return self.golden
+    def is_reference(self, name: str) -> bool:
+        """Whether the variant is plain transformers, on the reference's own files."""
+        variant, target = self.drivers[name].variant, self.drivers[name].target
+        return variant.backend == registry.REFERENCE and not (target.has_own_files or variant.load or variant.env)
 
-    def with_case(self, **changes: Any) -> "Prepared":
-        return self.with_reference(self.reference.for_case(replace(self.reference.case, has_file=False, **changes)))
+    def shown_as(self, name: str) -> str:
+        """The variant's file, address or engine, where no case file gave it a name."""
+        case, driver = self.reference.case, self.drivers[name]
+        if case.command[0] != "check":
+            return ""
+        if driver.address or not (path := driver.variant.path):
+            return driver.address or driver.variant.backend
+        return case.command[2] if is_on_hub(case.command[2], case.folder) else Path(path).name
 
-    def with_reference(self, reference: Reference) -> "Prepared":
-        """The same run for another form of its case, whose golden lies in the cache."""
-        golden_file = GoldenFile(reference, reference.pool, replace(reference.settings, frozen=False, goldens=None))
-        return replace(self, reference=reference, golden_file=golden_file, golden=golden_file.load())
+    def label_of(self, cell: Cell) -> str:
+        precision = precision_name(self.drivers[cell.variant].target.type_name, cell.precision)
+        ranks = f" · {cell.ranks} ranks" if cell.ranks > 1 else ""
+        name = self.shown_as(cell.variant) or cell.variant
+        return name + ("" if cell.precision == AS_SERVED else f" ({precision})") + ranks
+
+    async def recorded(self, cell: Cell) -> Recorded:
+        """The golden of the cell's scope, recorded once for all the cells that wait for it."""
+        reference, inputs, scope, device = self.reference, self.reference.case.inputs, cell.scope, self.device
+        if scope is Scope.WHOLE or (scope is Scope.FILES and (self.golden or reference.case.static)):
+            self.golden = self.golden or await reference.steps.once("record", lambda: self.golden_file.record(device))
+            files = GoldenFiles(self.golden_digest, self.golden_file.path)
+            return Recorded(reference, inputs, self.golden, files, device)
+        await reference.folder()
+        inputs = replace(inputs, text="")
+        if scope is Scope.SAMPLE:
+            inputs = replace(inputs, prompts=inputs.prompts[:1], max_new_tokens=1, long_cap=SHORTEST_LONG_CAP)
+        elif scope is Scope.FIRST_LAYERS:
+            reference = FirstLayers(reference, cell.layers)
+        offers = self.drivers[cell.variant].offers
+        plan = await recording_plan(reference, inputs, offers, stays_in_cache=True, runs_model=scope is not Scope.FILES)
+        return await recorded_in_cache(reference, plan, device)
 
 
 class _NotHere(Exception):
@@ -69,21 +95,25 @@ class _DoesNotFit(_NotHere):
     pass
 
 
-async def prepare(case: Case, cells: list[CellKey], pool: Pool, settings: Settings) -> Prepared:
+async def prepare(case: Case, cells: list[Cell], pool: Pool, settings: Settings, device: str = "") -> Prepared:
+    """`device` is the one chosen for the whole run, where that has other cases too."""
+    device = device or choose_device(settings, pool.cluster, [(case, cell) for cell in cells])
     case = _with_hub_files(case, {cell.variant for cell in cells})
-    targets = {cell.variant: target_of(case.variants[cell.variant]) for cell in cells}
-    for name, target in targets.items():
-        if target.variant.engine.installation.is_an_extra and (lacking := _lacking(target)):
+    drivers = {cell.variant: driver_of(case.variants[cell.variant]) for cell in cells}
+    for name, driver in drivers.items():
+        if driver.variant.engine.installation.is_an_extra and (lacking := _lacking(driver.target)):
             raise HarnessError(lacking)
-        target.check(case.name, name)
-        if url := target.variant.url:
-            _check_server(url, target.variant.served_model, settings.timeout)
+        driver.target.check(case.name, name)
+        try:
+            driver.verify(settings.timeout)
+        except HarnessError as error:
+            raise HarnessError(case.worded(error.phrase)) from None
     try:
-        return await _prepare(Reference(case, pool, settings, miniature=settings.miniature), targets, cells, settings)
+        return await _prepare(Reference(case, pool, settings, miniature=settings.miniature), drivers, cells, device)
     except _NotHere as reason:
-        if isinstance(reason, _DoesNotFit) and not may_fall_back(targets, settings):
+        if isinstance(reason, _DoesNotFit) and not may_fall_back(targets_of(drivers), settings):
             raise HarnessError(f"{case.name} cannot run here. {reason}") from reason
-        prepared = await _prepare(Reference(case, pool, settings, miniature=True), targets, cells, settings)
+        prepared = await _prepare(Reference(case, pool, settings, miniature=True), drivers, cells, device)
         prepared.notes.append(f"{case.name} cannot run at full size here, so its miniature runs. {reason}")
         prepared.fell_back = True
         return prepared
@@ -94,7 +124,7 @@ def _with_hub_files(case: Case, names: set[str]) -> Case:
     for name, variant in ((x, variants[x]) for x in sorted(names)):
         if variant.path and is_on_hub(variant.path, case.folder):
             model = find_on_hub(variant.path, lambda file: f'path = "{file}"')
-            variant = serving_a_file_of(model.engine, variant) if variant.url else variant
+            variant = with_a_file_of(model.engine, variant)
             variants[name] = variant.model_copy(update={"path": str(model.fetch(variant))})
     return replace(case, variants=variants)
 
@@ -103,12 +133,8 @@ def _lacking(target: Target) -> str:
     return "" if target.variant.python else target.variant.engine.installation.lacks(target.variant)
 
 
-def _check_server(url: str, model: str | None, timeout: float) -> None:
-    """A server that cannot be asked at all is a wrong call. One that fails later gets a verdict."""
-    try:
-        connect(Connection(url, timeout, os.environ.get(KEY_VARIABLE, "")), model, registry.DIALECTS)
-    except ServerFault as fault:
-        raise HarnessError(f"The server at {url} {fault.reason.rstrip('.')}.") from None
+def targets_of(drivers: dict[str, Driver]) -> dict[str, Target]:
+    return {name: driver.target for name, driver in drivers.items()}
 
 
 def may_fall_back(targets: dict[str, Target], settings: Settings) -> bool:
@@ -116,18 +142,16 @@ def may_fall_back(targets: dict[str, Target], settings: Settings) -> bool:
     return not (settings.miniature or settings.max_memory or all(target.is_users for target in targets.values()))
 
 
-async def _prepare(
-    reference: Reference, targets: dict[str, Target], cells: list[CellKey], settings: Settings
-) -> Prepared:
-    case, pool, notes = reference.case, reference.pool, []
+async def _prepare(reference: Reference, drivers: dict[str, Driver], cells: list[Cell], device: str) -> Prepared:
+    case, pool, settings, notes = reference.case, reference.pool, reference.settings, []
+    targets, golden_file = targets_of(drivers), GoldenFile(reference, settings)
     all_made = all(target.is_users for target in targets.values())
-    device, golden_file = choose_device(settings, pool.cluster), GoldenFile(reference, pool, settings)
     # A golden and a converted folder are enough: no weights, no config, and no transformers.
     self_sufficient = all_made and all(cell.ranks == 1 for cell in cells)
 
     def planned(shape: Shape | None) -> list[Planned]:
         plan = [
-            plan_cell(cell, targets[cell.variant], shape, pool.cluster, device, may_rehearse=settings.device != "cuda")
+            drivers[cell.variant].plan(cell, shape, pool.cluster, device, may_rehearse=settings.device != "cuda")
             for cell in cells
         ]
         absent = {name: _lacking(target).rstrip(".") for name, target in targets.items()}
@@ -179,7 +203,7 @@ async def _prepare(
     if reference.miniature:
         skip = "it has the full-size model, and this is the miniature"
         plan = [Planned(x.cell, skip=skip) if targets[x.cell.variant].is_users else x for x in plan]
-    return Prepared(reference, golden_file, golden, targets, plan, device, notes, shape=shape)
+    return Prepared(reference, golden_file, golden, drivers, plan, device, notes, shape=shape)
 
 
 async def _shape_if_large(reference: Reference, targets: dict[str, Target]) -> Shape | None:

@@ -1,36 +1,39 @@
-"""A case's reference model: where it is, what it is like, and the jobs that run on it."""
+"""A case's reference model: where it is, what it is like, and the steps that run on it."""
 
-import asyncio
-import copy
+import contextlib
 import os
 import re
-from collections.abc import Callable, Coroutine
-from dataclasses import asdict, is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness import registry
 from harness.case.case import Case
-from harness.case.terms import in_flags
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task
+from harness.core.failures import Failure, FailureKind, NotMeasured, StepFailed
+from harness.core.finding import SkipCause
+from harness.core.shape import Shape
+from harness.core.step import VALUE, Job, ReferenceFiles, read
+from harness.install.environment import Environment
 from harness.reference import seeded_tokens
+from harness.reference.fetch import Fetch, fetch
+from harness.reference.step_values import Seeding
+from harness.reference.steps import check_quantizer, cut_reference, describe, find_unread_keys, seed
 from harness.runner.environments import WITHOUT_TORCH, base_environment, with_torch
 from harness.runner.options import Settings
+from harness.runner.steps import Steps
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.support.files import digest, read_json, read_table, write_json
-from harness.support.spelling import refusal
-from harness.trace.declared import Declared
+from harness.support.files import digest, read_json, read_table
 from harness.weights.schemes import known_scheme
-from harness.wire import jobs
-from harness.wire.messages import Failure, FailureKind, Job
-from harness.wire.shape import Shape
 
 T = TypeVar("T")
 
 ALWAYS_STREAM = "HARNESS_STREAM"  # a variable that has even a small model streamed
+
 _TOKEN_KEY = re.compile("_token_id$|_ids$|suppress_tokens$")
+_NOT_HERE = "it takes the reference's weights, and they are not here"
 
 
 class Unavailable(HarnessError):
@@ -43,30 +46,20 @@ class Reference:
         self.seeded = miniature or not case.reference.model
         self.revision: str | None = None
         self.fingerprint: dict[str, str] = {}  # lacks what could not be seen from here
-        self.pool, self.settings = pool, settings
+        self.pool, self.settings, self.steps = pool, settings, Steps(pool)
         self.path: Path | None = None  # once its config and tokenizer are here
         self.assembled = False  # from several sources, so that `path` is all that names it
         self.is_merged = False  # from an adapter and its base
-        self._begun: dict[str, asyncio.Future[Any]] = {}
+        self._seeding: Task[None] | None = None
 
     @property
     def label(self) -> str:
         return f"{self.case.title} (miniature)" if self.miniature else self.case.title
 
     @property
-    def _own_start(self) -> int | None:
-        """A start token that the case gives a seeded model, where seeding would have chosen another."""
-        typed = self.case.reference.architecture
-        return seeded_tokens.own_start(typed) if typed and not self.miniature else None
-
-    @property
     def is_here(self) -> bool:
         """Whether its weights need no download, and no seeding. Locate it first."""
-        return self._seeded_path.exists() if self.seeded else "weights" in self.fingerprint
-
-    @property
-    def _seeded_path(self) -> Path:
-        return cache.result("seeded", self.fingerprint, base_environment().identity)
+        return self.steps.entry(self._seeding).exists() if self._seeding else "weights" in self.fingerprint
 
     @property
     def _recipe(self) -> int:
@@ -74,23 +67,23 @@ class Reference:
 
     async def locate(self) -> None:
         """Takes as much of the fingerprint as can be had without downloading weights."""
-        if self.seeded:
-            recipe = [await self.config(), self.miniature, self.case.reference.seed, self._recipe]
-            if self._own_start is not None:
-                recipe.append(self._own_start)
-            self.fingerprint = {"architecture": digest(recipe)}
-        else:
+        if not self.seeded:
             await self._fetch(weights=False)
+            return
+        config, given = await self.config(), self.case.reference
+        # A start token that the case gives, where seeding would have chosen another.
+        start = seeded_tokens.own_start(given.architecture) if given.architecture and not self.miniature else None
+        recipe = [config, self.miniature, given.seed, self._recipe, *([] if start is None else [start])]
+        self.fingerprint = {"architecture": digest(recipe)}
+        seeding = Seeding(config=config, miniature=self.miniature, seed=given.seed, recipe=self._recipe, start=start)
+        self._seeding = self.task(seed(seeding), "seeding")
 
     async def config(self) -> dict[str, Any]:
         """The full-size model's."""
-        if self.case.reference.architecture and (self.seeded or not self.path):
-            return self.case.reference.architecture
-        if (
-            self.case.local
-            and (file := Path(self.case.reference.model or "", "config.json")).is_file()
-            and not self.path
-        ):
+        given = self.case.reference
+        if given.architecture and (self.seeded or not self.path):
+            return given.architecture
+        if self.case.local and (file := Path(given.model or "", "config.json")).is_file() and not self.path:
             return read_table(file)  # fetching would hash its weights
         await self._fetch(weights=False)
         assert self.path
@@ -102,33 +95,35 @@ class Reference:
             config = config | {"dtype": "bfloat16" if self._recipe == 2 else "float32", "quantization_config": None}
         folder = self.path or (self.case.reference.model if self.case.local else None)
         code = str(folder) if folder and self.case.reference.trust_remote_code and not self.seeded else None
-        return Shape(**await self._described(jobs.Describe(config=config, path=code)))
-
-    async def declared(self, folder: Path) -> Declared:
-        """It is empty where transformers is not here to read the folder."""
-        task = self.task(jobs.ReadDeclared(path=str(folder)), "describing")
-        path = cache.result("declared", self.fingerprint, task.environment.identity)
-        if not task.environment.versions.get("transformers") or await self.cached(path, task):
-            return Declared()
-        return Declared(**read_json(path))
+        return await self.run(describe(config, code), "describing")
 
     async def folder(self) -> Path:
         """The model with its weights, downloaded or seeded if need be."""
         if self.seeded:
-            return await self.once("seed", self._seed)
+            await self.locate()
+            assert self._seeding
+            return await self.folder_of(self._seeding) / "model"
         if "weights" not in self.fingerprint or self.case.local:
-            await self.once("quantizer", self._check_quantizer)
+            await self._check_quantizer()
         if "weights" not in self.fingerprint:
             await self._fetch(weights=True)
         assert self.path
         return self.path
+
+    async def small_files(self) -> Path | None:
+        """The folder with its config and tokenizer, if that is at hand. Nothing is downloaded for this."""
+        if not self.seeded:
+            return self.path
+        with contextlib.suppress(HarnessError):
+            return await self.folder() if base_environment().versions.get("transformers") else None
+        return None
 
     async def architecture_notes(self) -> list[str]:
         """Values of `[reference.architecture]` that a seeded model does not have. A mistyped key is an error."""
         typed = self.case.reference.architecture
         if not typed or not self.seeded:
             return []
-        unread = await self._described(jobs.FindUnreadKeys(config=typed))
+        unread = await self.run(find_unread_keys(typed), "describing")
         notes = [f"{typed['model_type']} does not read `{key}`, so it changes nothing." for key in unread]
         seeded = read_json(await self.folder() / "config.json")
         for key in () if self.miniature else (key for key in typed if _TOKEN_KEY.search(key)):
@@ -137,83 +132,101 @@ class Reference:
                 notes.append(f"`{key} = {typed[key]}` cannot be kept: the seeded model {instead}.")
         return [f"{self.case.name}: {note}" for note in notes]
 
-    def task(self, job: Job[T], doing: str) -> Task[T]:
+    def task(
+        self, job: Job[T], doing: str, environment: Environment | None = None, *, takes_torch: bool = True
+    ) -> Task[T]:
         return Task(
-            job=replace(job, remote_code=self.case.reference.trust_remote_code),
-            label=f"{self.label}: {doing}",
-            environment=base_environment(),
-            preload=with_torch(),
+            job=job,
+            label=self.label,
+            doing=doing,
+            remote_code=self.case.reference.trust_remote_code,
+            environment=environment or base_environment(),
+            preload=with_torch() if takes_torch else WITHOUT_TORCH,
+            import_paths=self.case.import_paths,
             timeout=self.settings.timeout,
         )
 
-    async def streams(self, device: str) -> bool:
-        shape, cluster = await self.shape(), self.pool.cluster
+    async def files(self, device: str = "cpu") -> ReferenceFiles:
+        """The model as a worker on that device is to load it."""
+        folder, shape, cluster = await self.folder(), await self.shape(), self.pool.cluster
         room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else cluster.least_memory
-        return shape.streams(room) or (shape.streamable and bool(os.environ.get(ALWAYS_STREAM)))
+        return ReferenceFiles(str(folder), shape.streams(room) or bool(shape.streamable and os.getenv(ALWAYS_STREAM)))
 
-    async def task_on_weights(self, job: Job[T], doing: str, device: str = "cpu") -> Task[T]:
-        """The task for a job that loads the model."""
-        shape, streamed = await self.shape(), await self.streams(device)
-        memory = shape.streaming_bytes if streamed or device == "cuda" else shape.kept_bytes
-        return replace(self.task(replace(job, streamed=streamed), doing), device=device, memory=memory)
+    async def with_weights(self, task: Task[T], device: str = "cpu") -> Task[T]:
+        """The task, for a step that loads the model. Its arguments have to identify the model, as a golden does."""
+        files, shape = await self.files(device), await self.shape()
+        memory = shape.streaming_bytes if files.streamed or device == "cuda" else shape.kept_bytes
+        return replace(task, reference=files, device=device, memory=memory)
 
-    def for_case(self, case: Case) -> "Reference":
-        """The same model under other inputs. The two share all that either has begun."""
-        other = copy.copy(self)
-        other.case = case
-        return other
+    async def run(self, job: Job[T], doing: str, *, takes_torch: bool = True) -> T:
+        """The value of a step that does not load the model."""
+        value: T = read(await self.folder_of(self.task(job, doing, takes_torch=takes_torch)) / VALUE)
+        return value
 
-    async def cached(self, path: Path, task: Task[Any], file: str = "") -> Failure | None:
-        """Runs the task unless `path` exists, and keeps there a file that it wrote, or else its value as JSON."""
+    async def measure(self, job: Job[T], doing: str, environment: Environment | None = None) -> T:
+        """The value of a step that loads the model. Raises `NotMeasured`."""
+        value: T = read(await self.measured(self.task(job, doing, environment)) / VALUE)
+        return value
 
-        async def run() -> Failure | None:
-            async with self.pool.run(task) as outcome:
-                if outcome.failure:
-                    return outcome.failure
-                task.environment.confirm(outcome.versions)
-                if file:
-                    cache.publish(outcome.folder / "0" / file, path)
-                else:
-                    value = outcome.values[0]
-                    write_json(path, asdict(value) if is_dataclass(value) and not isinstance(value, type) else value)
-            return None
+    async def measured(self, task: Task[Any], device: str = "cpu", *, takes_weights: bool = True) -> Path:
+        """The folder of a step that reads the model, which is not fetched for a cached one. Raises `NotMeasured`."""
+        if cache.has(path := self.steps.entry(task)):
+            return path
+        try:
+            if takes_weights:
+                task = await self.with_weights(task, device)
+            elif folder := await self.small_files():
+                task = replace(task, reference=ReferenceFiles(str(folder), streamed=False))
+            else:
+                raise NotMeasured(_NOT_HERE, SkipCause.MACHINE)
+        except HarnessError as error:
+            raise NotMeasured(_NOT_HERE, SkipCause.MACHINE) from error
+        try:
+            return await self.steps.folder(task)
+        except StepFailed as error:
+            if error.failure.kind is FailureKind.UNSUPPORTED or not takes_weights:
+                raise NotMeasured(error.failure.reason, SkipCause.ENGINE) from error
+            raise self.error(error.failure, task) from error
 
-        return None if cache.has(path) else await self.once(str(path), run)
-
-    def raise_for(self, failure: Failure | None, verb: str) -> None:
+    def error(self, failure: Failure, task: Task[Any]) -> HarnessError:
         """Without its reference a case has no cell to give a verdict on, so a failure is an error."""
-        if failure and failure.kind is FailureKind.USER:
-            raise HarnessError(
-                f"{self.case.name}: {in_flags(failure.reason) if self.case.is_from_flags else failure.reason}"
-            )
-        if failure:
-            raise HarnessError(f"{self.case.name}: could not {verb} the reference: {failure.reason}")
+        start = "" if failure.kind is FailureKind.USER else f"{task.doing} failed for the reference: "
+        return HarnessError(f"{self.case.name}: {start}{self.case.worded(failure.reason)}")
+
+    async def folder_of(self, task: Task[Any]) -> Path:
+        try:
+            return await self.steps.folder(task)
+        except StepFailed as error:
+            raise self.error(error.failure, task) from error
 
     async def _fetch(self, *, weights: bool) -> None:
-        reference, model = self.case.reference, self.case.reference.model or ""
+        given, model = self.case.reference, self.case.reference.model or ""
 
-        async def fetch() -> None:
+        async def run() -> None:
             if self.case.local and (owner := registry.owner_of(folder := Path(model))) and not _has_checkpoint(folder):
                 raise HarnessError(f"{model} is a {owner.title} folder. The reference is the Hugging Face model.")
-            job = jobs.Fetch(
+            asked = Fetch(
                 model=model,
                 local=self.case.local,
-                revision=self.revision or reference.revision,
+                revision=self.revision or given.revision,
                 weights=weights,
-                digests=str(cache.root() / "digests"),
-                assembled=str(cache.result("assembled", base_environment().identity)),
-                tokenizer=reference.tokenizer,
+                digests=str(cache.folder(cache.Kind.DIGESTS)),
+                assembled=str(
+                    cache.entry(cache.Kind.ASSEMBLED, digest([cache.own_version(), base_environment().identity]))
+                ),
+                tokenizer=given.tokenizer,
             )
-            async with self.pool.run(replace(self.task(job, "fetching"), preload=WITHOUT_TORCH)) as outcome:
-                if outcome.failure and outcome.failure.kind is FailureKind.UNSUPPORTED:
-                    raise Unavailable(refusal(model, outcome.failure.reason))
-                self.raise_for(outcome.failure, "fetch")
-                found = outcome.values[0]
+            try:
+                (found,) = await self.steps.run_uncached(task := self.task(fetch(asked), "fetching", takes_torch=False))
+            except StepFailed as error:
+                if error.failure.kind is FailureKind.UNSUPPORTED:
+                    raise Unavailable(error.failure.reason) from error
+                raise self.error(error.failure, task) from error
             self.path, self.assembled, self.is_merged = Path(found.path), found.assembled, found.is_merged
             if not self.seeded:
                 self.revision, self.fingerprint = found.revision, found.fingerprint
 
-        await self.once(f"fetch {weights}", fetch)
+        await self.steps.once(("fetch", weights), run)
 
     async def _check_quantizer(self) -> None:
         """Refuses a quantized checkpoint whose package is not installed, before it is downloaded."""
@@ -221,29 +234,27 @@ class Reference:
         if scheme := known_scheme(config := await self.config()):
             scheme.check_installed()
         elif quantization := config.get("quantization_config"):
-            async with self.pool.run(self.task(jobs.CheckQuantizer(config=quantization), "describing")) as outcome:
-                self.raise_for(outcome.failure, "describe")
+            await self.folder_of(replace(self.task(check_quantizer(quantization), "describing"), is_lasting=False))
 
-    async def _described(self, job: Job[Any]) -> Any:
-        task = self.task(job, "describing")
-        path = cache.result("shapes", job.module, asdict(task.job), task.environment.identity)
-        self.raise_for(await self.cached(path, task), "describe")
-        return read_json(path)
 
-    async def _seed(self) -> Path:
-        await self.locate()
-        config, seed = await self.config(), self.case.reference.seed
-        job = jobs.Seed(config=config, miniature=self.miniature, seed=seed, recipe=self._recipe, start=self._own_start)
-        task = self.task(job, "seeding")
-        self.raise_for(await self.cached(self._seeded_path, task, "model"), "seed")
-        return self._seeded_path
+class FirstLayers(Reference):
+    """The same checkpoint, under a config with fewer layers. The whole one has to be fetched first."""
 
-    async def once(self, key: str, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Runs `start` for the first caller with this key. Later callers get the same result."""
-        if key not in self._begun:
-            self._begun[key] = asyncio.ensure_future(start())
-        result: T = await self._begun[key]
-        return result
+    def __init__(self, whole: Reference, layers: int) -> None:
+        super().__init__(whole.case, whole.pool, whole.settings, miniature=whole.miniature)
+        self._whole, self._layers, self.steps, self.path = whole, layers, whole.steps, whole.path
+        self.fingerprint, self.is_merged = whole.fingerprint | {"layers": str(layers)}, whole.is_merged
+
+    @property
+    def label(self) -> str:
+        return f"{super().label} (first {self._layers} layers)"
+
+    async def shape(self) -> Shape:
+        return (await self._whole.shape()).cut_down(self._layers)
+
+    async def folder(self) -> Path:
+        job = cut_reference((await self._whole.folder()).resolve(), self.fingerprint, self._layers)
+        return await self.folder_of(self.task(job, "cutting", takes_torch=False)) / "model"
 
 
 def _has_checkpoint(folder: Path) -> bool:

@@ -1,39 +1,28 @@
-"""Makes a cell's result of its judgement, and of what was observed as it ran."""
+"""Has a cell concluded, and puts the conclusion into words for the report."""
 
-import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-
-from packaging.version import Version
 
 from harness import registry
-from harness.case.case import is_on_hub
-from harness.case.terms import in_flags, in_keys
-from harness.cluster.task import Outcome
-from harness.compare.coverage import required_probes
-from harness.compare.expectation import Expectation, NoExpectation
-from harness.compare.inventory import Item, Standing
-from harness.compare.judge import Judgement
-from harness.compare.verdict import Link, SkipCause, Verdict
-from harness.report.evidence import evidence_of, texts_of
-from harness.report.model import CellResult, ProbeResult, RankResult, TensorError, Unexamined
-from harness.runner.environments import Libraries, base_environment
-from harness.runner.options import Settings
-from harness.runner.outputs import Outputs
-from harness.runner.plan import CellKey
+from harness.compare.quality import Quality
+from harness.core.cell import Cell, Scope
+from harness.core.conclude.conclude import conclude
+from harness.core.conclude.conclusion import Conclusion, EarlierCells
+from harness.core.finding import Finding, SkipCause, Verdict
+from harness.core.instance import RankState
+from harness.core.trace import trace_bytes
+from harness.engine import RUNTIME
+from harness.report.evidence import error_plot
+from harness.report.exhibits import Cost, ErrorPlot, Outputs, TensorErrors
+from harness.report.model import CellResult, KnownFaultSeen, RankResult, Unexamined, keep_trace, link_text
+from harness.runner.endings import Ran
+from harness.runner.environments import Libraries
+from harness.runner.options import DEFAULT_TIMEOUT, Settings
 from harness.runner.prepare import Prepared
-from harness.runner.remarks import again, staging_note
 from harness.support.dtypes import AS_SERVED, precision_name
-from harness.support.errors import HarnessError
-from harness.trace.trace import Trace
-from harness.weights.comparison import TensorComparison, Unpaired
-from harness.weights.judge import wrong_tensors
-from harness.wire.jobs import Measured
-from harness.wire.messages import Failure, FailureKind
 
-_MOST_NOTES = 8  # report.json has the rest
-_INTERFACE_ERRORS = ("AttributeError", "ImportError", "KeyError", "TypeError", "ValueError")
+_MOST_NOTES = 8  # on harmless items; report.json has the rest
 
 
 class ResultMaker:
@@ -41,161 +30,166 @@ class ResultMaker:
 
     def __init__(self, prepared: Prepared, settings: Settings, libraries: Libraries) -> None:
         self._prepared, self._settings, self._libraries = prepared, settings, libraries
+        self._case = prepared.reference.case
 
-    def of(self, cell: CellKey, judgement: Judgement, *, device: str = "", converted: bool = True) -> CellResult:
-        prepared, target = self._prepared, self._prepared.targets[cell.variant]
-        variant, rehearsal = target.variant, target.variant.engine.sharding.rehearsal
-        device = device or ("cpu" if prepared.planned(cell).rehearsed else prepared.device)
-        sharded_on_cpu = cell.ranks > 1 and device == "cpu" and converted and judgement.verdict is not Verdict.SKIP
-        is_altered = target.has_own_files or variant.url or variant.load or variant.env
-        unexamined = _by_reason(judgement.items, Standing.NOT_EXAMINED)
-        noted = list(dict.fromkeys(f"{x.reason}." for x in judgement.items if x.standing is Standing.NOTED))[
-            :_MOST_NOTES
+    def unjudged(self, ran: Ran) -> CellResult:
+        """The result of a cell that has no golden and no versions, since nothing of it was begun."""
+        return self._result(ran, conclude(ran.judged), ran.judged.cell, {})
+
+    def of(self, ran: Ran, earlier: EarlierCells) -> CellResult:
+        prepared, observed, cell = self._prepared, ran.observed, ran.judged.cell
+        driver, recorded_with = (
+            prepared.drivers[cell.variant],
+            prepared.golden.provenance.versions if prepared.golden else {},
+        )
+        if cell.precision == AS_SERVED and observed.traces:
+            cell = replace(cell, precision=observed.traces[0].loaded.computed)
+        versions = driver.target.versions(self._libraries) | dict(observed.versions)
+        converting = {engine.installation.package for engine in registry.engines().values() if engine.converter}
+        by_role = versions | {f"{name}.{RUNTIME}": x for name, x in versions.items() if name in converting}
+        declarations = [
+            x.declaration(ranks=cell.ranks, device=self._device(ran), versions=by_role) for x in driver.variant.xfail
         ]
-        # Advice names a setting as this user gives it.
-        said = in_flags if prepared.reference.case.is_from_flags else in_keys
-        findings = [replace(x, reason=said(x.reason), advice=said(x.advice)) for x in judgement.findings]
-        return CellResult(
-            case_shown_as=prepared.reference.case.title,
-            shown_as=self._shown_as(cell),
-            file_type=target.type_name,
-            case=prepared.reference.case.name,
+        transformers = recorded_with.get("transformers")
+        judged = replace(
+            ran.judged,
+            cell=cell,
+            is_rounded=not set(observed.stored) <= {"float32"},
+            is_reference=prepared.is_reference(cell.variant),
+            as_recorded=versions.get("transformers", transformers) == transformers,
+        )
+        result = self._result(ran, conclude(judged, earlier, declarations, ran.fresh), cell, versions)
+        result.recorded_with, result.golden = recorded_with, prepared.golden_digest if prepared.golden else ""
+        return result
+
+    def _result(self, ran: Ran, conclusion: Conclusion, cell: Cell, versions: dict[str, str]) -> CellResult:
+        prepared, case, observed, planned = self._prepared, self._case, ran.observed, ran.judged.cell
+        driver, device, worded = prepared.drivers[cell.variant], self._device(ran), case.worded
+        is_rehearsed = (
+            cell.ranks > 1 and device == "cpu" and ran.judged.converted and conclusion.verdict is not Verdict.SKIP
+        )
+        rehearsal = driver.variant.engine.sharding.rehearsal if is_rehearsed else None
+        findings = [replace(x, reason=worded(x.reason), advice=worded(x.advice)) for x in conclusion.findings]
+        items, notes = (
+            [x for x in findings if x.is_item],
+            [x for x in findings if not x.subject and x.verdict is Verdict.PASS],
+        )
+        noted = list(dict.fromkeys(f"{x.reason}." for x in items if x.is_shown))[:_MOST_NOTES]
+        unexamined = {(x.subject, str(x.reason)): x for x in items if x.verdict is Verdict.SKIP and not x.is_harmless}
+        file_type, known = driver.target.type_name or observed.file_type, conclusion.known_fault
+        seen, command = [worded(x, tags=False) for x in known.seen] if known else [], self._command(planned)
+        can_be_explained = (
+            conclusion.verdict.breaks_a_link and command[0] in ("run", "check") and driver.can_be_explained
+        )
+        result = CellResult(
+            case=case.name,
+            case_shown_as=case.title,
             variant=cell.variant,
+            shown_as=prepared.shown_as(cell.variant),
             dtype=cell.dtype,
+            precision=precision_name(file_type, (planned if file_type else cell).precision),
+            file_type=file_type,
             ranks=cell.ranks,
             device=device,
             miniature=prepared.reference.miniature,
-            backend=variant.backend,
-            is_reference=variant.backend == registry.REFERENCE and not is_altered,
-            converted=converted,
-            rehearsed=sharded_on_cpu and rehearsal is not None,
+            backend=driver.variant.backend,
+            is_reference=prepared.is_reference(cell.variant),
+            converted=ran.judged.converted,
+            rehearsed=rehearsal is not None,
+            files_only=cell.scope is Scope.FILES and ran.evidence is not None,
             strict=self._settings.strict,
-            versions={},
+            versions=versions,
             asked=self._libraries.asked,
-            again=self.again(cell),
-            verdict=judgement.verdict,
-            failed=judgement.verdict.is_fault,
-            reason=said(judgement.reason),
-            where=judgement.where,
-            skip_cause=judgement.skip_cause,
-            impossible=judgement.skip_cause is SkipCause.NOT_APPLICABLE,
-            probes=[ProbeResult.of(finding) for finding in findings],
-            kl=judgement.quality.kl if judgement.quality else None,
-            changed_tokens=judgement.quality.changed_tokens if judgement.quality else None,
-            quality=judgement.quality,
-            hides_below=judgement.hides_below,
-            checked=_by_reason(judgement.items, Standing.CHECKED),
-            harmless=_by_reason(judgement.items, Standing.HARMLESS, Standing.NOTED),
-            not_examined=[Unexamined(item=x, reason=said(why)) for why, names in unexamined.items() for x in names],
-            notes=[*map(said, (*noted, *judgement.notes)), *([rehearsal.note] if rehearsal and sharded_on_cpu else [])],
+            untestable=ran.untestable,
+            again=shlex.join(["harness", *command]),
+            explain=shlex.join(["harness", "explain", *(x for x in command[1:] if x != "--static")]) * can_be_explained,
+            verdict=conclusion.verdict,
+            failed=conclusion.failed,
+            reason=worded(conclusion.reason),
+            summary=worded(conclusion.reason, tags=False),
+            where=conclusion.where,
+            details=ran.log or observed.log,
+            skip_cause=conclusion.skip_cause,
+            tests=ran.judged.tests,
+            link=link_text(conclusion.links),
+            suspects=list(conclusion.suspects),
+            cause=next((at for at, x in enumerate(conclusion.probes) if x is conclusion.cause), None),
+            known_fault=KnownFaultSeen(reason=known.reason, seen=seen, link=known.link) if known else None,
+            probes=[finding for finding in findings if finding.probe],
+            hides_below=conclusion.hides_below,
+            checked=_grouped([(x.checked_by[0], x) for x in items if x.checked_by]),
+            harmless=_grouped([(str(x.reason), x) for x in items if x.is_harmless]),
+            not_examined=[
+                Unexamined(item=item, reason=why, never_asked=x.skip_cause is SkipCause.UNFINISHED)
+                for (item, why), x in unexamined.items()
+            ],
+            notes=[*noted, *(str(x.reason) for x in notes), *([rehearsal.note] if rehearsal else [])],
+            clues=[str(x.reason) for x in notes if x.is_shown],
+            server=observed.server,
+            requests=observed.requests,
+            seconds=observed.seconds,
+            by_rank=list(map(_rank_result, observed.ranks)),
+            whole_bytes=observed.ranks[0].loaded.whole_bytes if observed.ranks else 0,
+        )
+        self._add_measurements(result, ran)
+        return result
+
+    def _add_measurements(self, result: CellResult, ran: Ran) -> None:
+        if not (evidence := ran.evidence):
+            return
+        outputs = evidence.get(Outputs) or Outputs()
+        result.outputs, result.effect, result.worst_cosine = outputs.rows, outputs.effect, outputs.worst_cosine
+        result.texts, result.speed, result.tensors = (
+            outputs.texts,
+            evidence.get(Cost),
+            list(evidence.get(TensorErrors) or ()),
+        )
+        # How far the first layers' output is from the reference's says nothing of the whole model.
+        result.quality = evidence.get(Quality) if ran.judged.cell.scope is Scope.WHOLE else None
+        result.stored = list(ran.observed.stored)
+        if evidence.traces:
+            trace = evidence.traces[0]
+            result.computed, result.evidence = trace.loaded.computed, evidence.get(ErrorPlot) or error_plot(evidence)
+            if self._prepared.drivers[result.variant].can_be_explained:
+                result.trace = keep_trace(trace_bytes(trace), self._settings.report_dir)
+
+    def _device(self, ran: Ran) -> str:
+        return ran.observed.device or (
+            "cpu" if self._prepared.planned(ran.judged.cell).rehearsed else self._prepared.device
         )
 
-    def label(self, cell: CellKey) -> str:
-        precision = precision_name(self._prepared.targets[cell.variant].type_name, cell.dtype)
-        ranks = f" · {cell.ranks} ranks" if cell.ranks > 1 else ""
-        return (self._shown_as(cell) or cell.variant) + ("" if cell.dtype == AS_SERVED else f" ({precision})") + ranks
-
-    def _shown_as(self, cell: CellKey) -> str:
-        case = self._prepared.reference.case
-        if case.command[0] != "check":
-            return ""
-        variant = case.variants[cell.variant]
-        if variant.path and not variant.url:
-            return case.command[2] if is_on_hub(case.command[2], case.folder) else Path(variant.path).name
-        return variant.url or variant.backend
-
-    def again(self, cell: CellKey) -> str:
-        return again(self._prepared, cell, self._settings, self._libraries.options)
-
-    def skip(self, cell: CellKey, cause: SkipCause, reason: str) -> CellResult:
-        return self.of(cell, Judgement(verdict=Verdict.SKIP, reason=reason, skip_cause=cause))
-
-    def untestable(self, cell: CellKey, step: str, reason: str) -> CellResult:
-        """A matrix has asked for versions that cannot "install", "convert" or "run"."""
-        result = self.skip(cell, SkipCause.EARLIER_STEP, f"cannot {step}: {reason}")
-        result.untestable = step
-        return result
-
-    def of_failure(self, cell: CellKey, failure: Failure, step: str) -> CellResult:
-        """The worker that was to "convert" or "run" has failed. Raises HarnessError where that is no verdict."""
-        in_matrix, kind, reason = bool(self._libraries.asked), failure.kind, failure.reason
-        where = f"{self._prepared.reference.case.name}, variant {cell.variant}"
-        if in_matrix and (kind is FailureKind.USER or (step == "convert" and self._versions_clash(failure))):
-            result = self.untestable(cell, step, reason.removeprefix("the worker raised while converting: "))
-        elif kind is FailureKind.USER:
-            raise HarnessError(f"{where}: {reason}")
-        elif kind is FailureKind.IMPORT and not in_matrix:
-            raise HarnessError(f"{where}: {reason}. Install what it lacks.")
-        elif kind is FailureKind.UNSUPPORTED:
-            result = self.skip(cell, SkipCause.ENGINE, reason)
-        else:
-            if kind is FailureKind.IMPORT:
-                kind, reason = FailureKind.CRASH, f"the release installs, but {reason}"
-            result = self.of(cell, Judgement(verdict=Verdict(kind), reason=reason), converted=step != "convert")
-        result.converted = step != "convert"
-        result.details = "" if result.skip_cause is SkipCause.ENGINE else failure.details
-        return result
-
-    def _versions_clash(self, failure: Failure) -> bool:
-        """Whether an older release trips over another's interface. A new one that breaks is what a nightly is for."""
-        installed, converting = base_environment().versions, self._libraries.converter.versions
-        older = any(Version(converting[name]) < Version(Version(version).public) for name, version in installed.items())
-        return failure.kind is FailureKind.UNSUPPORTED or (older and failure.exception in _INTERFACE_ERRORS)
+    def _command(self, cell: Cell) -> list[str]:
+        """The arguments of `harness` that run the cell again."""
+        case, settings, matrix = self._case, self._settings, self._libraries.options
+        words = ["matrix" if matrix else case.command[0], *case.command[1:], *matrix]
+        if case.has_file or len(case.variants) > 1:
+            words += ["--variants", cell.variant]
+        # The key of a quantized file's cell is not its type, and would only puzzle.
+        is_only_a_key = self._prepared.drivers[cell.variant].target.type_name and not (case.has_file or settings.dtypes)
+        if cell.precision != AS_SERVED and not is_only_a_key:
+            words += ["--dtypes", cell.dtype]
+        if cell.ranks > 1:
+            words += ["--ranks", str(cell.ranks)]
+        if self._prepared.reference.miniature:
+            words.append("--miniature")
+        if settings.device != "auto":
+            words += ["--device", settings.device]
+        if settings.timeout != DEFAULT_TIMEOUT:
+            words += ["--timeout", f"{settings.timeout:g}"]
+        if settings.max_memory:
+            words += ["--max-memory", f"{settings.max_memory / (1 << 30):.6g}GiB"]
+        return words + (["--goldens", str(settings.goldens)] if settings.goldens else [])
 
 
-def _by_reason(items: Sequence[Item], *standings: Standing) -> dict[str, list[str]]:
-    """A checked item's reason is its probe."""
+def _grouped(items: Sequence[tuple[str, Finding]]) -> dict[str, list[str]]:
     names: dict[str, dict[str, None]] = {}
-    for item in (item for item in items if item.standing in standings):
-        names.setdefault(item.reason or item.probes[0], {})[item.name] = None
-    return {reason: list(own) for reason, own in names.items()}
+    for key, item in items:
+        names.setdefault(key, {})[item.subject] = None
+    return {key: list(own) for key, own in names.items()}
 
 
-def add_tensors(result: CellResult, tensors: Sequence[TensorComparison]) -> None:
-    has_a_fault = Link.WEIGHTS in result.broken_links
-    wrong = {x.name for x in wrong_tensors(tensors)} | {
-        x.name for x in tensors if x.unpaired == Unpaired.MISSING or x.misplaced_as
-    }
-    result.tensors = [
-        TensorError(
-            name=x.name,
-            error=None if x.unpaired or not math.isfinite(x.error) else float(f"{x.error:.3g}"),
-            bound=float(f"{x.bound:.3g}"),
-            wrong=bool(x.non_finite) or (has_a_fault and x.name in wrong),
-        )
-        for x in tensors
-        if x.unpaired not in (Unpaired.EXTRA, Unpaired.LEFT_OUT)
-    ]
-
-
-def add_measurements(result: CellResult, outcome: Outcome[Measured], traces: Sequence[Trace]) -> None:
-    loaded = traces[0].loaded
-    result.stored, result.computed, result.whole_bytes = list(loaded.stored), loaded.computed, loaded.whole_bytes
-    result.by_rank = [
-        RankResult(
-            weight_bytes=max(trace.loaded.rank_bytes, 0),
-            split_layers=len(trace.loaded.split_layers),
-            load_peak_bytes=measured.load_peak_bytes,
-            resident_bytes=measured.resident_bytes,
-            device_bytes=measured.device_bytes,
-            gpu=measured.gpu,
-            load_seconds=measured.load_seconds,
-            probe_seconds=measured.probe_seconds,
-            curve=ending.curve,
-            log=ending.log,
-        )
-        for measured, trace, ending in zip(outcome.values, traces, outcome.endings, strict=True)
-    ]
-    result.notes += staging_note(result.by_rank, loaded.whole_bytes)
-    if why := outcome.values[0].lacks_cuda:
-        result.notes.append(f"The backend cannot use this machine's GPU, so it ran on the CPU: {why}.")
-
-
-def add_outputs(result: CellResult, expectation: Expectation | NoExpectation, trace: Trace, outputs: Outputs) -> None:
-    for probe in result.probes:
-        probe.required = probe.probe in required_probes(expectation.golden.facts.task, trace.loaded)
-    if isinstance(expectation, Expectation):
-        result.evidence = evidence_of(expectation, trace, result.findings)
-    result.texts = texts_of(expectation.golden, trace)
-    result.outputs, result.effect, result.worst_cosine = outputs.rows, outputs.effect, outputs.worst_cosine
-    result.notes += outputs.notes
+def _rank_result(rank: RankState) -> RankResult:
+    measured = {name: value for name, value in vars(rank).items() if name != "loaded"}
+    return RankResult(
+        weight_bytes=max(rank.loaded.rank_bytes, 0), split_layers=len(rank.loaded.split_layers), **measured
+    )

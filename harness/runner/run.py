@@ -7,20 +7,21 @@ from typing import TypeVar
 
 from harness.case.case import Case
 from harness.cluster.pool import Pool
-from harness.compare.verdict import SkipCause
-from harness.report.blame import blame
+from harness.core.cell import Cell
+from harness.core.finding import SkipCause
 from harness.report.model import CellResult, Report
 from harness.report.sharing import ReportFolder
-from harness.report.status import conclude, exit_status
+from harness.report.status import exit_status, with_exit_status
 from harness.report.superseding import UNFINISHED
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun
+from harness.runner.endings import skip
 from harness.runner.environments import Libraries
 from harness.runner.estimate import estimate
-from harness.runner.large import case_run
 from harness.runner.options import Settings
-from harness.runner.plan import CellKey, Planned, cells_of, check_selection
-from harness.runner.prepare import Prepared, prepare
+from harness.runner.plan import Planned
+from harness.runner.prepare import Prepared, prepare, targets_of
+from harness.runner.selection import cells_of, check_selection, choose_device
 from harness.support.errors import HarnessError
 from harness.support.spelling import duration, size
 
@@ -37,13 +38,10 @@ class Run:
         self.report = Report(finished=False, incomplete=[UNFINISHED])
         self.resumable: dict[str, CellResult] = {}  # results to keep, by their identity
         self._folder = ReportFolder(settings.report_dir)
-        self._runs: list[tuple[CaseRun, slice]] = []
+        self.case_runs: list[CaseRun] = []
+        self._rows: list[slice] = []  # of each one's cells in the report
         if display:
             pool.on_change = display.running
-
-    @property
-    def case_runs(self) -> list[CaseRun]:
-        return [run for run, _ in self._runs]
 
     def run_cases(self, cases: list[Case], *, named: bool = True) -> Report:
         check_selection(cases, self.settings)
@@ -61,24 +59,24 @@ class Run:
         *,
         plan: list[Planned] | None = None,
         settings: Settings | None = None,
-    ) -> dict[CellKey, asyncio.Task[CellResult]]:
-        run = case_run(prepared, settings or self.settings, libraries or Libraries())
+    ) -> dict[Cell, asyncio.Task[CellResult]]:
+        run = CaseRun(prepared, settings or self.settings, libraries or Libraries(), self.case_runs)
         plan, cells = plan or prepared.plan, self.report.cells
         rows = {planned.cell: row for row, planned in enumerate(plan, len(cells))}
-        self._runs.append((run, slice(len(cells), len(cells) + len(plan))))
-        cells += [run.results.skip(cell, SkipCause.UNFINISHED, _NOT_RUN) for cell in rows]
+        self.case_runs.append(run)
+        self._rows.append(slice(len(cells), len(cells) + len(plan)))
+        cells += [run.results.unjudged(skip(cell, SkipCause.UNFINISHED, _NOT_RUN)) for cell in rows]
         for note in prepared.notes:
             self.note(note)
         if self._display:
             self._display.expect(len(cells))
         if self._display and prepared.shape and prepared.shape.is_large and not (prepared.golden or run.case.static):
-            total = estimate(run.case, prepared.shape, plan, prepared.targets, self.pool.cluster)
+            total = estimate(run.case, prepared.shape, plan, targets_of(prepared.drivers), self.pool.cluster)
             expected = f"about {duration(total.seconds)} on this CPU, and {size(total.memory)} of memory"
             self._display.note(f"{prepared.reference.label}: a first run takes {expected}.")
 
-        def keep(key: CellKey, result: CellResult) -> None:
+        def keep(key: Cell, result: CellResult) -> None:
             cells[rows[key]] = result
-            blame([cell for cell in cells if cell.case == result.case])
             if result.identity not in self.resumable:
                 self.save()
             if self._display:
@@ -102,7 +100,7 @@ class Run:
         self._folder.save(self.report.model_copy(update={"cells": cells}), final=False)
 
     def publish(self) -> None:
-        self._folder.save(conclude(self.report), final=True)
+        self._folder.save(with_exit_status(self.report), final=True)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -122,7 +120,7 @@ class Run:
         """`named`: the cases were asked for by name, so a miniature is not what was asked for. So were `ranks`."""
         report, reasons = self.report, list(incomplete)
         report.finished = all(cell.skip_cause is not SkipCause.UNFINISHED for cell in report.cells)
-        for run, rows in self._runs:
+        for run, rows in zip(self.case_runs, self._rows, strict=True):
             if run.prepared.fell_back and (named or run.settings.strict):
                 reasons.append(f"only the miniature of {run.case.name} ran. Pass --miniature if that is enough.")
             reasons += self._unused_gpus(run, report.cells[rows])
@@ -141,18 +139,26 @@ class Run:
         gpus = len(self.pool.cluster.gpus)
         for name in dict.fromkeys(cell.variant for cell in cells):
             sharded = [cell for cell in cells if cell.variant == name and 1 < cell.ranks <= gpus]
-            wanted = any(not cell.impossible for cell in sharded) if sharded else run.settings.ranks is None
+            wanted = any(not cell.is_impossible for cell in sharded) if sharded else run.settings.ranks is None
             possible = run.prepared.device == "cuda" and gpus > 1 and run.case.variants[name].tensor_parallel
             if possible and wanted and not any(cell.ran and cell.device == "cuda" for cell in sharded):
                 why = "See its skips." if sharded else f"Pass --ranks {gpus}."
                 yield f"the variant {name} of {run.case.name} was not sharded, though there are {gpus} GPUs. {why}"
 
 
-def prepare_all(cases: list[Case], pool: Pool, settings: Settings) -> list[Prepared]:
-    ranks = settings.ranks or len(pool.cluster.resources)
-    chosen = [(case, cells) for case in cases if (cells := cells_of(case, settings, ranks))]
+def selected_cells(cases: list[Case], pool: Pool, settings: Settings) -> list[tuple[Case, Cell]]:
+    return [(x, cell) for x in cases for cell in cells_of(x, settings, settings.ranks or len(pool.cluster.resources))]
+
+
+def prepare_all(
+    cases: list[Case], pool: Pool, settings: Settings, beside: Sequence[tuple[Case, Cell]] = ()
+) -> list[Prepared]:
+    """`beside` has the run's other cells, which bear on its choice of a device."""
+    selected = selected_cells(cases, pool, settings)
+    device = choose_device(settings, pool.cluster, [*selected, *beside])
+    chosen = [(case, cells) for case in cases if (cells := [cell for each, cell in selected if each is case])]
     try:
-        return pool.wait(all_of(prepare(case, cells, pool, settings) for case, cells in chosen))
+        return pool.wait(all_of(prepare(case, cells, pool, settings, device) for case, cells in chosen))
     except BaseException:
         pool.cancel()
         raise

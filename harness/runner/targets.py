@@ -1,28 +1,22 @@
-"""What a variant runs: the reference's checkpoint, an artifact of the user's, a conversion, or a server."""
+"""The files that a variant runs: the reference's checkpoint, an artifact of the user's, or a conversion."""
 
-import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.artifact import Artifact
+from harness.backends.converting import convert
 from harness.case.schema import Variant
+from harness.cluster.task import Task
+from harness.core.shape import Needs, Shape
+from harness.core.step import ReferenceFiles
 from harness.engine import CONVERTER, Converter
 from harness.install.environment import Environment
 from harness.runner.environments import Libraries
 from harness.runner.reference import Reference
-from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.support.files import stamp
-from harness.wire.jobs import Convert
-from harness.wire.messages import Failure
-from harness.wire.shape import Needs, Shape
-
-
-class ConversionFailed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+from harness.support.files import digest, stamp
 
 
 class Target:
@@ -60,7 +54,7 @@ class Target:
         return {}
 
     async def open(self, reference: Reference, libraries: Libraries) -> Artifact:
-        """Makes it first, if need be. Raises `ConversionFailed`."""
+        """Makes it first, if need be. Raises `StepFailed`."""
         raise NotImplementedError
 
 
@@ -97,18 +91,10 @@ class UsersArtifact(Target):
         return self._artifact
 
 
-class Url(Target):
-    """A running server whose files are not at hand."""
-
-    is_users, has_own_files = True, False
-
-    async def open(self, reference: Reference, libraries: Libraries) -> Artifact:
-        return Artifact(Path(os.devnull))
-
-
 class Conversion(Target):
-    def __init__(self, variant: Variant, converter: Converter) -> None:
-        self.variant, self._converter = variant, converter
+    def __init__(self, variant: Variant, converter: Converter, options: dict[str, Any]) -> None:
+        """`options` is the converter's table."""
+        self.variant, self._converter = variant.model_copy(update={"path": None, "convert": options}), converter
         self._opened: dict[Path, Artifact] = {}  # a matrix has one for each converter
 
     @property
@@ -127,27 +113,22 @@ class Conversion(Target):
         return {f"{package}.{CONVERTER}": version, package: version, "transformers": held.get("transformers", "")}
 
     async def open(self, reference: Reference, libraries: Libraries) -> Artifact:
-        source, environment = await reference.folder(), self.environment(libraries)
-        job = Convert(converter=self._converter.function, path=str(source), options=self._options(reference))
-        path = self._path(reference, libraries)
+        source = ReferenceFiles(str(await reference.folder()), streamed=False)
         memory = self.needs(await reference.shape()).host
-        task = replace(reference.task(job, "converting"), environment=environment, memory=memory)
-        if failure := await reference.cached(path, task, "model"):
-            raise ConversionFailed(failure)
+        task = replace(self._task(reference, libraries), reference=source, memory=memory, is_slow=True)
+        path = await reference.steps.folder(task) / "model"
         if path not in self._opened:
             self._opened[path] = self.variant.engine.open(path, self.variant)
         return self._opened[path]
 
     def is_made(self, reference: Reference, libraries: Libraries) -> bool:
-        return self._path(reference, libraries).exists()
+        return reference.steps.entry(self._task(reference, libraries)).exists()
 
-    def _path(self, reference: Reference, libraries: Libraries) -> Path:
-        files, identity = stamp(self._files(reference).values()), self.environment(libraries).identity
-        how = [self._converter.function, self._options(reference), files, identity]
-        return cache.result("conversions", reference.fingerprint, how)
-
-    def _options(self, reference: Reference) -> dict[str, Any]:
-        return self.variant.convert | {key: str(file) for key, file in self._files(reference).items()}
+    def _task(self, reference: Reference, libraries: Libraries) -> Task[None]:
+        files = self._files(reference)
+        options = self.variant.convert | {key: str(file) for key, file in files.items()}
+        job = convert(self._converter.function, options, digest([reference.fingerprint, stamp(files.values())]))
+        return reference.task(job, "converting", self.environment(libraries))
 
     def _files(self, reference: Reference) -> dict[str, Path]:
         """The files that the `convert` table names."""
@@ -162,7 +143,5 @@ class Conversion(Target):
 def target_of(variant: Variant) -> Target:
     if variant.path:
         return UsersArtifact(variant)
-    if variant.url:
-        return Url(variant)
     converter = variant.engine.converter
-    return Conversion(variant, converter) if converter else ReferenceCheckpoint(variant)
+    return Conversion(variant, converter, variant.convert) if converter else ReferenceCheckpoint(variant)

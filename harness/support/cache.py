@@ -1,7 +1,6 @@
 """Where conversions, seeded models and the goldens of `check` are kept."""
 
 import contextlib
-import fcntl
 import functools
 import glob
 import os
@@ -9,25 +8,46 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
+from enum import StrEnum
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from harness.support.errors import HarnessError
 from harness.support.files import digest
+
+_LOCK = ".lock"
 
 
 def root() -> Path:
     return Path(os.environ.get("HARNESS_CACHE") or platformdirs.user_cache_dir("model-harness")).resolve()
 
 
-def entry(kind: str, name: str) -> Path:
-    return root() / kind / name
+class Kind(StrEnum):
+    """The cache's folders. Each step has one of its own, inside `STEPS`."""
+
+    STEPS = "steps"
+    ASSEMBLED = "assembled"
+    PACKAGES = "packages"
+    COMPILED = "compiled"
+    RESOLUTIONS = "resolutions"
+    DIGESTS = "digests"
+    WORK = "work"
+    GOLDENS = "goldens"
 
 
-def result(kind: str, *depends_on: object) -> Path:
-    """The entry for a result that the harness's own code has a part in, which is then part of its key."""
-    return entry(kind, digest([own_version(), *depends_on]))
+def folder(kind: Kind) -> Path:
+    return root() / kind
+
+
+def entry(kind: Kind, name: str) -> Path:
+    return folder(kind) / name
+
+
+def step_entry(step: str, *depends_on: object) -> Path:
+    """The entry for a step's result. The harness's own code is part of its key, so an upgrade measures again."""
+    return entry(Kind.STEPS, step) / digest([own_version(), *depends_on])
 
 
 @functools.cache
@@ -49,24 +69,23 @@ def has(path: Path) -> bool:
 def work_folder() -> Iterator[Path]:
     """A scratch folder inside the cache, so that what is made in it is published by a rename."""
     try:
-        (root() / "work").mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}@{socket.gethostname()}@", dir=root() / "work"))
+        folder(Kind.WORK).mkdir(parents=True, exist_ok=True)
+        path = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}@{socket.gethostname()}@", dir=folder(Kind.WORK)))
     except OSError as error:
         raise HarnessError(f"Cannot write to {root()}: {error.strerror}. Set HARNESS_CACHE.") from error
-    with _locked(folder):
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    try:
+        with filelock.FileLock(path / _LOCK):
+            yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def clear_abandoned_work() -> None:
-    """What killed runs left on this host. The lock tells of a run in another container, whose pid means nothing."""
-    for folder in (root() / "work").glob(f"*@{glob.escape(socket.gethostname())}@*"):
-        if not Path("/proc", folder.name.partition("@")[0]).exists():
-            with contextlib.suppress(OSError), _locked(folder) as ours:
-                if ours:
-                    shutil.rmtree(folder)
+    """Deletes what killed runs left on this host. A run in another container holds its lock, and has no pid here."""
+    for path in folder(Kind.WORK).glob(f"*@{glob.escape(socket.gethostname())}@*"):
+        if not Path("/proc", path.name.partition("@")[0]).exists():
+            with contextlib.suppress(OSError), filelock.FileLock(path / _LOCK, blocking=False):
+                shutil.rmtree(path)
 
 
 def full_disk_advice() -> str:
@@ -74,20 +93,6 @@ def full_disk_advice() -> str:
         f"the disk is full (no space left for {root()}, or for the hub's cache). "
         "Run `harness cache --prune`, or set HARNESS_CACHE and HF_HOME to a larger disk."
     )
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            yield not isinstance(error, BlockingIOError)  # some network file systems have no such locks
-        else:
-            yield True
-    finally:
-        os.close(descriptor)
 
 
 def publish(made: Path, destination: Path) -> None:

@@ -5,7 +5,10 @@ import re
 from harness.support.spelling import nearest
 
 DTYPES = ("float32", "float16", "bfloat16", "int8", "int8_float32", "int8_float16", "int8_bfloat16")
-AS_SERVED = "served"  # the dtype of a running server's cell, until the server has been asked
+# Two precisions that are no dtypes.
+QUANTIZED = "quantized"  # a quantized file, computed with its engine's own kernels for its types
+AS_SERVED = "served"  # whatever a running server computes in, until it has been asked
+QUANTIZED_KEY = "int8"  # how case files, test ids and reports spell `QUANTIZED`
 _ALIASES = {
     **dict.fromkeys(("fp32", "f32", "float"), "float32"),
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
@@ -23,12 +26,14 @@ def parse_dtype(text: str) -> str:
     return dtype
 
 
-def precision_name(file_type: str, dtype: str) -> str:
-    """A cell's precision for people. "int8" is only the key of the cell that runs a quantized file as it is."""
+def dtype_name(precision: str) -> str:
+    """A precision as users spell it under `dtypes`."""
+    return QUANTIZED_KEY if precision == QUANTIZED else precision
+
+
+def precision_name(file_type: str, precision: str) -> str:
+    """A cell's precision for people, such as "Q4_K_M" or "Q4_K_M in float32"."""
     if not file_type:
-        return dtype
-    return (
-        file_type
-        if dtype in ("int8", AS_SERVED) or _ALIASES.get(file_type.lower()) == dtype
-        else f"{file_type} in {dtype}"
-    )
+        return "as served" if precision == AS_SERVED else dtype_name(precision)
+    is_as_stored = precision in (QUANTIZED, AS_SERVED) or _ALIASES.get(file_type.lower()) == precision
+    return file_type if is_as_stored else f"{file_type} in {precision}"

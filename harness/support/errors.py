@@ -1,10 +1,17 @@
 """The exit statuses, and the one error that users are meant to see."""
 
-PASSED, FAILED, WRONG_CALL, INCOMPLETE = range(4)
+from harness.support.messages import Phrase
+
+PASSED, FAILED, USAGE_ERROR, INCOMPLETE = range(4)
 
 
 class HarnessError(Exception):
-    """A wrong call, case file or installation. The message names the cause and the mend."""
+    """A usage error, or a wrong case file or installation. The message names the cause and the fix."""
+
+    @property
+    def phrase(self) -> Phrase:
+        phrase: Phrase = self.args[0]
+        return phrase
 
 
 class BrokenLibrary(HarnessError):

@@ -18,15 +18,17 @@ _IMPOSTORS: dict[tuple[bytes, ...], str] = {
 }
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
+    """A file that is not `durable` is whole for other processes, and need not outlast a power cut."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -34,8 +36,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise HarnessError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value))
+def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
+    write_atomically(path, json.dumps(value), durable=durable)
 
 
 def read_json(path: Path) -> Any:

@@ -49,12 +49,13 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def refusal(model: str, error: str) -> str:
+def refusal(model: str, error: Exception) -> str:
     """Why the hub does not give a model, from its client's error."""
-    if "GatedRepo" in error:
+    if type(error).__name__ == "GatedRepoError":  # by name, as its module differs between the hub's releases
         return f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN."
-    mend, said = "Check the name, the network and HF_TOKEN.", textwrap.shorten(error.partition(". ")[0], 200)
-    return f"{model} is not a file or folder here, and the hub does not give it. {mend} ({said})"
+    fix = "Check the name, the network and HF_TOKEN."
+    said = textwrap.shorten(f"{type(error).__name__}: {error}".partition(". ")[0], 200)
+    return f"{model} is not a file or folder here, and the hub does not give it. {fix} ({said})"
 
 
 def extra_command(extra: str) -> str:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import tokenizers
 
-from harness.compare.inventory import Item, not_examined
+from harness.core.finding import Finding, not_examined
+from harness.core.inputs import Prompt
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.tokenizer.tables import Original, configured_tokens, tokenizer_json_items
 from harness.tokenizer.tokenizing import load_tokenizer, tokenize
-from harness.wire.jobs import Prompt
 
 
 class Tokenizer:
@@ -38,7 +38,7 @@ class Tokenizer:
         """Whether the engine cuts such text otherwise with any artifact. `items` then lists that as not examined."""
         return False
 
-    def items(self, reference: Original) -> Iterable[Item]:
+    def items(self, reference: Original) -> Iterable[Finding]:
         """Its tables, each held to the reference's."""
         return []
 
@@ -59,7 +59,7 @@ class TransformersTokenizer(Tokenizer):
     def encode_prompts(self, prompts: list[Prompt], source: str | None, target: str | None) -> list[list[int]]:
         return tokenize(self._tokenizer, prompts, source, target)
 
-    def items(self, reference: Original) -> Iterable[Item]:
+    def items(self, reference: Original) -> Iterable[Finding]:
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if self._tokenizer.chat_template != reference.loaded.chat_template and not self.chat_template:
             yield not_examined("the chat template", "it is missing, or is several that are not the reference's")
@@ -86,7 +86,7 @@ class TokenizerFiles(Tokenizer):
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def items(self, reference: Original) -> Iterable[Item]:
+    def items(self, reference: Original) -> Iterable[Finding]:
         yield from tokenizer_json_items(self._tokenizer, reference)
         if self.folder:
             try:

@@ -7,15 +7,15 @@ from typing import Any
 
 import tokenizers
 
-from harness.compare.inventory import Item, Standing, checked, wrong
+from harness.core.finding import Finding, checked, wrong
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.support.spelling import common_start, quoted
 from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.request import TokenizerRequest
 from harness.tokenizer.tables import Original
 from harness.tokenizer.templates import template_item
 from harness.tokenizer.tokenizing import load_tokenizer
-from harness.wire.jobs import CompareTokenizers
 
 Difference = tuple[str, str]  # what is wrong, and an example
 Allowed = Sequence[Sequence[list[int]]]  # for each text, the ids that may be given for it
@@ -40,14 +40,14 @@ _RESAVED = (
 
 
 def compare_tokenizers(
-    own: Tokenizer, job: CompareTokenizers, progress: Callable[[str], None]
-) -> tuple[list[Difference], list[Item]]:
+    own: Tokenizer, job: TokenizerRequest, progress: Callable[[str], None]
+) -> tuple[list[Difference], list[Finding]]:
     original = Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids)
     encode = as_trained(original.folder, original.loaded)
     differences = _on_texts(own, original.loaded, encode, job, progress)
     template = template_item(own, original.loaded, job.prompts)
-    if template and template.standing is Standing.WRONG:  # a fault of its own, whatever else is wrong
-        differences.append((f"{template.name} {template.reason}", ""))
+    if template and template.verdict.is_fault:  # a fault of its own, whatever else is wrong
+        differences.append((f"{template.subject} {template.reason}", ""))
     progress("comparing tokens")
     return differences, [
         *filter(None, [template]),
@@ -60,7 +60,7 @@ def _on_texts(
     own: Tokenizer,
     reference: Any,
     encode: Callable[..., list[int]],
-    job: CompareTokenizers,
+    job: TokenizerRequest,
     progress: Callable[[str], None],
 ) -> list[Difference]:
     if prompts := own.encode_prompts(job.prompts, *job.languages):
@@ -133,7 +133,7 @@ def _other_ids(
 
 def _start_and_end(own: Tokenizer, encode: Callable[..., list[int]], reference: Any) -> Iterator[Difference]:
     if own.start_token is not None and reference.bos_token and own.start_token != reference.bos_token:
-        yield f"the start token is {quoted(own.start_token)}, not {quoted(reference.bos_token)}", ""
+        yield f"the BOS token is {quoted(own.start_token)}, not {quoted(reference.bos_token)}", ""
     if own.may_be_resaved and hasattr(reference, "src_lang"):
         return  # the caller sets the language, and a copy only has the last one that was set
     # tokenizer_config.json can overrule tokenizer.json here, so either answer is the reference's.
@@ -141,10 +141,10 @@ def _start_and_end(own: Tokenizer, encode: Callable[..., list[int]], reference: 
     actual = own.encode("a", add_special_tokens=True)
     if actual not in expected and own.encode("a", add_special_tokens=False) == encode("a", add_special_tokens=False):
         wanted, got = (quoted(reference.decode(ids)) for ids in (expected[0], actual))
-        yield "its tokenizer adds other start or end tokens to a text", f"{wanted} expected, {got} here."
+        yield "its tokenizer adds other BOS or EOS tokens to a text", f"{wanted} expected, {got} here."
 
 
-def _added_tokens(own: Tokenizer, reference: Original, encode: Callable[..., list[int]], tokens: int) -> Item:
+def _added_tokens(own: Tokenizer, reference: Original, encode: Callable[..., list[int]], tokens: int) -> Finding:
     """Each must be found inside a text, as a chat template puts it there."""
     for token, added in reference.loaded.added_tokens_decoder.items():
         if token >= tokens:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from harness.compare.inventory import Item, checked, harmless, not_examined, wrong
+from harness.core.finding import Finding, checked, harmless, not_examined, wrong
 from harness.support.spelling import common_start, quoted
 
 _DIFFERS = "it differs from the reference's, though not on the texts that were tried"
@@ -36,7 +36,7 @@ class Original:
         return {int(token): bool(added.special) for token, added in self.loaded.added_tokens_decoder.items()}
 
 
-def table_item(name: str, own: Sequence[Any], expected: Sequence[Any] | None) -> Item:
+def table_item(name: str, own: Sequence[Any], expected: Sequence[Any] | None) -> Finding:
     if expected is None:
         return not_examined(name, "the reference has no such table")
     if list(own) == list(expected):
@@ -52,7 +52,7 @@ def merges_of(form: dict[str, Any]) -> list[str] | None:
     return merges and [x if isinstance(x, str) else " ".join(y.replace(" ", "Ġ") for y in x) for x in merges]
 
 
-def tokenizer_json_items(tokenizer: Any, reference: Original) -> Iterator[Item]:
+def tokenizer_json_items(tokenizer: Any, reference: Original) -> Iterator[Finding]:
     own, forms = json.loads(tokenizer.to_str()), reference.forms
     if merges := merges_of(own):
         yield table_item("tokenizer.json: merges", merges, merges_of(forms[0]) if forms else None)
@@ -66,7 +66,7 @@ def tokenizer_json_items(tokenizer: Any, reference: Original) -> Iterator[Item]:
             yield not_examined(name, _DIFFERS)
 
 
-def configured_tokens(loaded: Any, reference: Original) -> Item:
+def configured_tokens(loaded: Any, reference: Original) -> Finding:
     """The added tokens as transformers has them, once tokenizer_config.json has had its say."""
     name = "tokenizer_config.json: added_tokens_decoder"
     own, expected = (

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from harness.compare.inventory import Item, checked, not_examined, wrong
+from harness.core.finding import Finding, checked, not_examined, wrong
+from harness.core.inputs import Prompt
 from harness.support.spelling import common_start, quoted, some_of
 from harness.tokenizer.base import Tokenizer
-from harness.wire.jobs import Prompt
 
 Message = dict[str, Any]
 Conversation = tuple[list[Message], dict[str, Any]]  # with the template's options
@@ -44,7 +44,7 @@ _REFUSAL = re.compile(r"\s*\{\{-?\s*raise_exception")
 _SHOWN = 40  # characters
 
 
-def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Item | None:
+def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Finding | None:
     if not getattr(reference, "chat_template", None):
         return not_examined(_NAME, "the reference has none") if own.chat_template else None
     if own.chat_template is None:
@@ -57,7 +57,7 @@ def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Item
     plain = [*_PLAIN, *(prompt for prompt in prompts if isinstance(prompt, list))]
     conversations: list[Conversation] = [(x, {"add_generation_prompt": y}) for x in plain for y in (True, False)]
     rarer = list(_rarer(templates[0])) if templates[0] != templates[1] else []
-    # What the reference itself refuses, a mended template may serve.
+    # What the reference itself refuses, a fixed template may serve.
     conversations += [each for each in rarer if _rendered(reference, each, templates[0]) is not None]
     for conversation in conversations:
         expected = _rendered(reference, conversation, templates[0])
@@ -67,7 +67,7 @@ def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Item
             at = max(0, common_start(expected, actual) - _SHOWN // 4)
             example = f"{quoted(expected[at:][:_SHOWN])} expected, {quoted(actual[at:][:_SHOWN])} here"
             return wrong(
-                "its chat template", f"renders a conversation otherwise than the reference's: {example}", "tokenizer"
+                "its chat template", f"renders a conversation differently than the reference's: {example}", "tokenizer"
             )
     if rarer and (
         missed := [x for template in templates for x in _not_taken(reference, template, conversations + rarer)]

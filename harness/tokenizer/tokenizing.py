@@ -4,10 +4,10 @@ from typing import Any
 
 import transformers
 
+from harness.core.failures import describe_error
+from harness.core.inputs import Prompt
 from harness.support import trust
 from harness.support.errors import HarnessError
-from harness.wire.failures import describe_error
-from harness.wire.jobs import Prompt
 
 
 def load_tokenizer(path: str) -> Any:

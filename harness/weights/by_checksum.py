@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.trace.checksums import PLUS_ONE, Weight, layer_of
+from harness.golden.checksums import PLUS_ONE, Weight, layer_of
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.matching import Match, match, same_place
 from harness.weights.merges import OF_MERGE, merge_of

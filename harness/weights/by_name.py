@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.trace.head import HEAD_MODULE
-from harness.trace.sketch import Floats
+from harness.golden.head import HEAD_MODULE
+from harness.golden.sketch import Floats
 from harness.weights.calibrated import SeenInputs, compare_on_grid
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import GridType
@@ -40,7 +40,7 @@ class NamedSource(WeightSource):
 class NamedPairs(WeightSource):
     def __init__(self, reference: Mapping[str, Tensor], artifact: NamedSource, config: Any) -> None:
         self._reference, self._artifact, self._config = reference, artifact, config
-        self.is_merged = False  # the reference is: another merge of the same adapter may round otherwise
+        self.is_merged = False  # the reference is: another merge of the same adapter may round differently
         self._parts = {name: _cut(reference[name], artifact.parts(name)) for name in self.tensors}
         self._pairs = {stored.name: (stored, wanted) for own in self._parts.values() for stored, wanted in own}
 

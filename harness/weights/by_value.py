@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.trace.checksums import layer_of
-from harness.trace.sketch import Floats
+from harness.golden.checksums import layer_of
+from harness.golden.sketch import Floats
 from harness.weights.calibrated import SeenInputs, compare_on_grid
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import GridType

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.compare.inventory import Item, checked, not_examined, noted
+from harness.core.finding import Finding, checked, not_examined, noted
+from harness.golden.sketch import Floats
 from harness.support.blocks import map_blocks
-from harness.trace.sketch import Floats
 from harness.weights.comparison import TensorComparison
 from harness.weights.grids import WHOLE, GridType, InputRounding, Moves, plainly_rounded
 from harness.weights.measures import compare_by_value
@@ -145,7 +145,7 @@ def range_fault(rounding: InputRounding, rows: Floats, low: float, high: float) 
     return f"clips: {said}" if covered < CLIPS and own > HARM * best else ""
 
 
-def items_of_grids(tensors: Sequence[TensorComparison]) -> Iterator[Item]:
+def items_of_grids(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
     """Which test the matrices had, and how much it can hide."""
     by_test: dict[tuple[str, bool], list[TensorComparison]] = {}
     for tensor in (tensor for tensor in tensors if tensor.plain_output_error):

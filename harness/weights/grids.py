@@ -7,7 +7,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from harness.trace.sketch import Floats, Ids
+from harness.golden.sketch import Floats, Ids
 from harness.weights.source import Rows
 from harness.weights.types import Round, TensorType
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.compare.verdict import FaultKind, Finding, Link, Verdict
+from harness.core.finding import FaultKind, Finding, Link, Verdict
+from harness.golden.checksums import layer_of
 from harness.support.spelling import counted, some_of
-from harness.trace.checksums import layer_of
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import Moves
 
@@ -43,7 +43,7 @@ def wrong_tensors(tensors: Sequence[TensorComparison]) -> list[TensorComparison]
 
 
 def _redone_among(found: Sequence[TensorComparison]) -> Callable[[TensorComparison], bool]:
-    """Another build or tool may round otherwise. One tensor that comes out the same shows that this one does not."""
+    """Another build or tool may round differently. One tensor that comes out the same shows that this one does not."""
     same_quantizer = any(x.changed_rows == 0 and not x.deterministic for x in found)
     return lambda tensor: tensor.changed_rows is not None and (tensor.deterministic or same_quantizer)
 
@@ -74,7 +74,12 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
     # A factor that was moved shows in two tensors at least, and in all of their rows.
     reshaped = len(wrong) != 1 and all(x.guessed and x.error >= RESHAPED and _wrong_row(x) is None for x in wrong)
     finding = Finding("weights", Verdict.DRIFT, reason, where, kind=FaultKind.FILES, link=Link.WEIGHTS)
-    return replace(finding, may_be_a_layout=reshaped, moves_numbers=True, advice=_OTHER_CHECKPOINT if retrained else "")
+    return replace(
+        finding,
+        in_doubt="some tensors" if reshaped else "",
+        moves_numbers=True,
+        advice=_OTHER_CHECKPOINT if retrained else "",
+    )
 
 
 def row_limit(bound: float) -> float:

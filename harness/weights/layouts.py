@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from harness.trace.sketch import Floats, Ids
+from harness.golden.sketch import Floats, Ids
 from harness.weights.source import Rows, Tensor
 from harness.weights.types import BFLOAT16, FLOAT16, TensorType, rows_where
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.golden.sketch import Floats, Ids
 from harness.support.blocks import row_blocks
-from harness.trace.sketch import Floats, Ids
 from harness.weights.layouts import DECAY, PLUS_ONE, Lines, Piece, Placement, Transform, as_slice
 from harness.weights.source import Tensor, spread_rows
 

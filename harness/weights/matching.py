@@ -9,8 +9,17 @@ from itertools import product
 
 import numpy as np
 
-from harness.trace.checksums import MODULUS, PROJECTIONS, Checksums, Weight, layer_of, project_rows, summary_of, sums_of
-from harness.trace.sketch import Floats
+from harness.golden.checksums import (
+    MODULUS,
+    PROJECTIONS,
+    Checksums,
+    Weight,
+    layer_of,
+    project_rows,
+    summary_of,
+    sums_of,
+)
+from harness.golden.sketch import Floats
 from harness.weights.comparison import TensorComparison
 from harness.weights.merges import merge_of, stretch_of
 from harness.weights.source import ChecksummedSource, Tensor

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from harness.golden.sketch import Floats
 from harness.support.blocks import map_blocks, row_blocks
-from harness.trace.sketch import Floats
 from harness.weights import rounding_tests
 from harness.weights.comparison import TensorComparison
 from harness.weights.judge import PART_MULTIPLE, SMALLEST_PART_SLOPE, WRONG_BLOCK, slope_limit

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from harness.trace.checksums import Weight
+from harness.golden.checksums import Weight
 from harness.weights.comparison import TensorComparison
 from harness.weights.source import Tensor, WeightSource
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.trace.checksums import layer_of
-from harness.trace.sketch import Floats
+from harness.golden.checksums import layer_of
+from harness.golden.sketch import Floats
 from harness.weights.layouts import DECAY, PLUS_ONE, Piece, Placement, in_place, scaled_by
 from harness.weights.learning import LearnedLayout, learn_layout
 from harness.weights.source import Tensor, WeightSource, spread_rows

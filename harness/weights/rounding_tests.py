@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.trace.sketch import Floats
+from harness.golden.sketch import Floats
 
 RUN = 16  # neighbouring weights that share a scale in every type
 _HALF_STEP = 0.502  # with float32's own error in working the step out

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from harness.golden.checksums import layer_of
+from harness.golden.sketch import Floats
 from harness.support.blocks import row_blocks
-from harness.trace.checksums import layer_of
-from harness.trace.sketch import Floats
 from harness.weights.source import EVERY_ROW, Rows, Tensor, spread_rows
 
 Pairs = Mapping[str, tuple[Tensor, Tensor]]  # the stored tensor, and the reference's

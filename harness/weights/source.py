@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from harness.golden.checksums import Checksums
+from harness.golden.sketch import Floats, Ids
 from harness.support.blocks import row_blocks
-from harness.trace.checksums import Checksums
-from harness.trace.sketch import Floats, Ids
 from harness.weights.types import TensorType
 
 Rows = slice | Ids

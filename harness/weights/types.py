@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.trace.sketch import Floats, Ids
+from harness.golden.sketch import Floats, Ids
 
 Round = Callable[[Floats], Floats]
 Encoded = tuple[NDArray[Any], NDArray[np.float32] | None]  # as a file has rows: their values, and a scale for each

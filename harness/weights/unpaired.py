@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
-from harness.trace.checksums import layer_of
-from harness.trace.head import HEAD_MODULE
+from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
+from harness.golden.checksums import layer_of
+from harness.golden.head import HEAD_MODULE
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.source import Tensor
 
@@ -37,17 +37,17 @@ def sort_unpaired(
         yield TensorComparison(name=stored.name, rows=stored.rows, width=stored.width, unpaired=Unpaired.EXTRA)
 
 
-def items_of(tensors: Sequence[TensorComparison]) -> Iterator[Item]:
+def items_of(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
     yield checked("the weights", "weights")
     for kind in dict.fromkeys(kind_of(tensor.name) for tensor in tensors if tensor.rearranged):
-        yield checked(f"the converter's order of the values in {kind}", *BY_OUTPUT)
+        yield checked(f"the converter's order of the values in {kind}", OUTPUT)
     for tensor in tensors:
         if tensor.unpaired == Unpaired.UNREAD:
             yield not_examined(f"the reference's {tensor.name}", "the harness cannot find it in the artifact")
         elif tensor.unpaired == Unpaired.LEFT_OUT:
             yield harmless(f"the reference's {tensor.name}", "the artifact leaves that head to your code")
         elif tensor.unpaired == Unpaired.EXTRA and tensor.size < _FEWEST_VALUES:
-            yield checked(f"tensor {tensor.name}", *BY_OUTPUT)
+            yield checked(f"tensor {tensor.name}", OUTPUT)
         elif tensor.unpaired == Unpaired.EXTRA:
             yield not_examined(f"tensor {tensor.name}", "it pairs with none of the reference's")
 

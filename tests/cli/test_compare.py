@@ -5,7 +5,8 @@ import json
 
 import sacrebleu
 
-from harness.report.model import CellResult, Effect, OutputRow
+from harness.report.exhibits import Effect, OutputRow
+from harness.report.model import CellResult
 from harness.report.scores import scores_of, share_interval
 from tests.models import GPT2, LLAMA
 

@@ -15,12 +15,12 @@ from harness import registry
 from harness.case.prompts import read_rows
 from harness.engines.llama_cpp import builds
 from harness.explain.explain import run_and_name_causes
+from harness.reference.fetch import fetch
 from harness.report.model import load_report
 from harness.report.terminal import show_report
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
 from harness.support.spelling import sentence
-from harness.worker.jobs import fetch
 from tests.models import LLAMA
 from tests.planted.catalogue import FAULTS, planted_case
 from tests.planted.checkpoints import edited_checkpoint, tensor_in
@@ -255,7 +255,7 @@ def test_an_adapter_whose_base_is_gated_names_the_base(tmp_path, monkeypatch):
         raise fetch.Unsupported("GatedRepoError: 401 Client Error")
 
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "a/base"}')
-    monkeypatch.setattr(fetch, "_download", gated)
+    monkeypatch.setattr("harness.reference.fetch._download", gated)
     job = fetch.Fetch(model=str(tmp_path), local=True, revision=None, weights=True, digests="", assembled="")
     with pytest.raises(fetch.HarnessError, match="a/base is gated. Accept its terms"):
         fetch._model(None, job)

@@ -4,12 +4,12 @@ import pynvml
 
 from harness.cluster import host
 from harness.cluster.task import Task
-from harness.wire.messages import Job
+from harness.core.step import Job
 from tests.clusters import GIB, cluster, one_card_a_task
 
 
 def task(ranks, **more):
-    return Task(job=Job(), label="", timeout=1, ranks=ranks, **more)
+    return Task(job=Job("", "", (), {}), label="", timeout=1, ranks=ranks, **more)
 
 
 def test_ranks_that_each_see_their_own_card_as_gpu_0_have_two_cards():
@@ -44,7 +44,7 @@ def test_visible_gpus_are_read_from_the_driver(monkeypatch):
     def memory(index):
         if index:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return SimpleNamespace(free=100)
+        return SimpleNamespace(used=1 << 30, free=100)
 
     driver = {
         "nvmlInit": lambda: None,
@@ -61,3 +61,5 @@ def test_visible_gpus_are_read_from_the_driver(monkeypatch):
     for visible, found in (("1,0", [second, first]), ("GPU-b", [second]), ("-1,0", []), ("", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert [(gpu.name, gpu.memory, gpu.uuid) for gpu in host.find_gpus()] == found
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert host.find_gpus()[0].is_in_use

@@ -9,9 +9,9 @@ import pytest
 from harness.cluster import host
 from harness.cluster.diagnosis import diagnose
 from harness.cluster.task import Ending, Task
-from harness.runner.plan import cells_of
+from harness.core.step import Job
+from harness.runner.selection import cells_of
 from harness.support import linux
-from harness.wire.messages import Job
 from tests.helpers import alive, eventually, verdicts, write_case
 from tests.models import T5
 
@@ -69,7 +69,7 @@ def test_a_skipped_collective_never_passes(run, two_ranks_only):
 
 
 def test_a_kill_is_oom_only_on_evidence(tmp_path, monkeypatch):
-    task = Task(job=Job(), label="", timeout=1)
+    task = Task(job=Job("", "", (), {}), label="", timeout=1)
     for evidence, kind in ((True, "oom"), (False, "crash")):
         assert diagnose(task, [Ending(code=-9, kernel_killed=evidence)], hung=False).kind == kind
     monkeypatch.setattr(linux, "cgroups", lambda _: [tmp_path])

@@ -7,12 +7,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.backends.client import BackendClient
+from harness.checks.audit import Audit
+from harness.checks.decoding.check import Decoding
+from harness.checks.logits import ShortInputs
+from harness.checks.sharding import RanksAgree, Sharded
 from harness.compare.expectation import expect_by_types
-from harness.compare.judge import OneRank, judge
-from harness.compare.verdict import Verdict
+from harness.core.cell import Cell
+from harness.core.check import Evidence, OneRank, judge
+from harness.core.conclude.conclude import conclude
+from harness.core.conclude.conclusion import Judged
+from harness.core.finding import Verdict
+from harness.core.inputs import Inputs
+from harness.core.instance import TextGeneration
+from harness.core.trace import Output, ProbeRun, Trace
+from harness.golden.sketch import TOP_COLUMNS, Sketch, sketch, top_ids
 from harness.protocol import Loaded
-from harness.trace.sketch import TOP_COLUMNS, Sketch, sketch, top_ids
-from harness.trace.trace import Output, ProbeRun, Trace
 
 computed = st.sampled_from(["float32", "float16", "bfloat16", "int8_float32", "int8_bfloat16"])
 seeds = st.integers(0, 2**32 - 1)
@@ -42,7 +52,17 @@ def trace_of(golden, logits, dtype, outputs=None):
 
 def judged(golden, traces, **more):
     effects = {name: golden.effect_of(name) for name in golden.noise}
-    return judge(expect_by_types(golden, traces[0].loaded, effects), traces, **more)
+    evidence = Evidence(
+        golden=golden,
+        expectation=expect_by_types(golden, traces[0].loaded, effects),
+        inputs=Inputs(prompts=[], max_new_tokens=0, long_cap=0),
+        offers=frozenset([BackendClient, TextGeneration]),
+        traces=traces,
+        ranks=[trace.loaded for trace in traces],
+        **more,
+    )
+    findings = judge([Audit(), ShortInputs(), Decoding(), Sharded(), RanksAgree()], evidence).findings
+    return conclude(Judged(cell=Cell("x", traces[0].loaded.computed, len(traces)), findings=findings))
 
 
 def verdict(golden, logits, dtype, outputs=None):
@@ -62,7 +82,7 @@ def test_a_constant_on_a_positions_logits_changes_nothing(world, dtype, seed, sc
     shifted = {name: rows + shift * generator.random((len(rows), 1)) for name, rows in moved.items()}
     before, after = (judged(golden, [trace_of(golden, each, dtype)]) for each in (moved, shifted))
     assert after.verdict is before.verdict
-    assert after.findings[1].used == pytest.approx(before.findings[1].used, rel=1e-3, abs=5e-3)
+    assert after.probes[1].used == pytest.approx(before.probes[1].used, rel=1e-3, abs=5e-3)
 
 
 @given(dtype=computed, seed=seeds, share=st.floats(0.001, 1))
@@ -96,12 +116,12 @@ def test_output_cut_short_without_an_end_token_never_passes(world, dtype, data):
     assert verdict(golden, logits, dtype, {entry.name: entry.target[:kept]}) is Verdict.MISMATCH
 
 
-@pytest.mark.parametrize("second", ["a word", "the end token"])
+@pytest.mark.parametrize("second", ["a word", "the EOS token"])
 @pytest.mark.parametrize(("gap", "expected"), [(1e-7, Verdict.PASS), (1e-2, Verdict.MISMATCH)])
 def test_greedy_output_may_part_only_at_a_tie(world, second, gap, expected):
     golden, logits = world
     entry, end = max(golden.group("text"), key=lambda entry: len(entry.target)), golden.facts.end_ids[0]
-    rival = end if second == "the end token" else 99
+    rival = end if second == "the EOS token" else 99
     rows = logits[entry.name].copy()
     rows[2, rival] = rows[2].max() - gap
     ids = top_ids(rows, golden.facts.width)
@@ -127,7 +147,7 @@ def test_a_cell_with_no_logits_is_a_skip(world):
 
 def test_a_precision_with_no_measured_noise_is_a_skip(world):
     judgement = judged(world[0], [trace_of(*world, "int16")])
-    assert (judgement.verdict, judgement.reason) == (Verdict.SKIP, "the golden has no noise for int16")
+    assert (judgement.verdict, "the golden has no noise for int16" in str(judgement.reason)) == (Verdict.SKIP, True)
 
 
 def test_a_sharded_cell_is_held_to_its_one_rank_cell_too(world):
@@ -142,8 +162,8 @@ def test_a_sharded_cell_is_held_to_its_one_rank_cell_too(world):
         loaded = replace(exact.loaded, rank_bytes=1, whole_bytes=2, split_layers=["layers.0.q"])
         return Trace(loaded=loaded, probes={"batched": ProbeRun(sketches=sketches)})
 
-    step = 0.9 / judged(golden, [moved(1.0)]).findings[1].used
-    assert judged(golden, [moved(step)] * 2, one_rank=OneRank(moved(step), [])).verdict is Verdict.PASS
-    opposed = judged(golden, [moved(step)] * 2, one_rank=OneRank(moved(-step), []))
+    step = 0.9 / judged(golden, [moved(1.0)]).probes[1].used
+    assert judged(golden, [moved(step)] * 2, one_rank=OneRank(moved(step), True)).verdict is Verdict.PASS
+    opposed = judged(golden, [moved(step)] * 2, one_rank=OneRank(moved(-step), True))
     assert opposed.verdict is Verdict.TP_DRIFT
-    assert "against the run on one rank" in opposed.reason
+    assert "against the run on one rank" in str(opposed.reason)

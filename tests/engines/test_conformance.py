@@ -39,7 +39,7 @@ def test_each_rule_can_be_broken(broken_rules, folders):
         "EditsItsPrompts": "Requests are left",
         "ReusesItsBuffer": "An answer outlasts",
         "RunsOneOver": "Output stops at the limit",
-        "IgnoresGivenEndToken": "Output stops at a given end token",
+        "IgnoresGivenEndToken": "Output stops at a given EOS token",
         "RaisesInOneProbe": "Beam search",
     }
     served = {"path": str(folders(LLAMA)[1]), "load": {"engine": "ctranslate2"}}

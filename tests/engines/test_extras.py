@@ -19,13 +19,10 @@ def test_without_its_extra_an_engine_gives_the_pip_command(command, tmp_path, fi
     assert (done.returncode, bool(re.search(rf"Run: pip install .*\[{extra}\]", done.stderr))) == (2, True), done.stderr
 
 
-def test_a_backend_that_a_user_registered_keeps_its_name(command, folders, tmp_path):
+def test_a_backend_may_not_be_registered_under_an_engines_name(command, tmp_path):
     (installed := tmp_path / "mine-1.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    names = ("llama.cpp", "onnxruntime")
-    lines = [f"{name} = tests.planted.engines:Engine" for name in names]
-    (installed / "entry_points.txt").write_text("\n".join(["[harness.backends]", *lines]))
-    own = {"path": str(folders(LLAMA)[1]), "load": {"engine": "ctranslate2"}}
-    write_case(tmp_path, "x", reference={"architecture": LLAMA}, variants={x: own | {"backend": x} for x in names})
+    (installed / "entry_points.txt").write_text("[harness.backends]\nonnxruntime = tests.planted.engines:Engine")
+    write_case(tmp_path, "x", reference={"architecture": LLAMA}, variants={"x": {"backend": "onnxruntime"}})
     done = command("run", "x", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
-    assert (done.returncode, "2 passed" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert (done.returncode, "registers a backend as 'onnxruntime'" in done.stderr) == (2, True), done.stderr

@@ -78,7 +78,7 @@ def test_reproducers_of_state_speech_and_encoders(explained, fault):
     assert reproduce(explained(fault)) == (1, "FAULT")
 
 
-def test_a_nan_weight_comes_first_and_its_reproducer_passes_once_it_is_mended(explained, folders, tmp_path):
+def test_a_nan_weight_comes_first_and_its_reproducer_passes_once_it_is_fixed(explained, folders, tmp_path):
     # The name would run as code if it entered the script as text.
     folder = shutil.copytree(folders(T5)[1], tmp_path / '"\'\'\'"""\nraise SystemExit(7) # {{ x }} \\')
     plant_nan(folder)

@@ -12,13 +12,14 @@ from harness.install.layers import Pin
 from harness.matrix.jobs import MatrixJob, load_jobs
 from harness.matrix.matrix import run_matrix
 from harness.matrix.versions import environment_with, parse_vary
+from harness.reference.step_values import Seeding
+from harness.reference.steps import seed
 from harness.runner.environments import base_environment
 from harness.runner.options import Settings
 from harness.runner.reference import Reference
 from harness.runner.run import Run
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.wire.jobs import Seed
 from tests.conftest import ASSETS, ROOT
 from tests.helpers import case_of
 from tests.models import LLAMA, T5
@@ -115,10 +116,10 @@ def test_transformers_4_seeds_the_same_weights_and_matches_the_golden(pool, fold
     reference = Reference(case_of(model), pool, Settings(), miniature=False)
 
     async def seeded():
-        task = reference.task(Seed(config=model, miniature=False, seed=0), "seeding")
+        task = reference.task(seed(Seeding(config=model, miniature=False, seed=0, recipe=1, start=None)), "seeding")
         async with pool.run(replace(task, environment=older)) as outcome:
             assert outcome.versions["transformers"] == "4.57.6"
-            return (outcome.folder / "0/model/model.safetensors").read_bytes()
+            return (outcome.output() / "model/model.safetensors").read_bytes()
 
     assert pool.wait(seeded()) == (folders(model)[0] / "model.safetensors").read_bytes()
     (cell,) = matrix(case_of(model, backend="transformers"), "transformers=4.57.6").cells

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.trace import stream
+from harness.golden import stream
 from tests.helpers import artifact_of, make_case
 from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, split_vocabulary, swap

@@ -9,7 +9,7 @@ import safetensors.numpy
 from huggingface_hub import snapshot_download
 
 from harness.engines.ctranslate2.folder import read_folder
-from harness.trace import stream
+from harness.golden import stream
 from tests.models import SMOLLM2
 
 

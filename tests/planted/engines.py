@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from harness import registry
+from harness.backends import lookup
 from harness.protocol import Encoding, Generation, Precision, Request, Unsupported
-from harness.worker import backends
 
 
 class Engine:
@@ -18,7 +18,9 @@ class Engine:
         options = dict(load.options)
         self.load = load
         engine = registry.find(options.pop("engine", "transformers"))
-        self.inner = backends.find(registry.backend_name(engine))(replace(load, options=options))
+        self.inner = lookup.find(registry.backend_name(engine))(
+            replace(load, options=options, dtype=engine.precision_of(load.dtype))
+        )
 
     def describe(self):
         return self.inner.describe()
@@ -403,3 +405,10 @@ class NoisyInInt8(Engine):
 
     def logits(self, requests, mode):
         return [row * (1 if self.load.dtype == "float32" else 1.5) for row in super().logits(requests, mode)]
+
+
+class CannotCount(Engine):
+    """Wrong only on a prompt of consecutive ids, which no built-in probe sends."""
+
+    def generate(self, prompts, search):
+        return super().generate([x[::-1] if len(x) > 6 and set(np.diff(x)) == {1} else x for x in prompts], search)

@@ -18,6 +18,10 @@ class Mixture(Transformers):
 class WithHiddenRoutes(Mixture):
     """As an engine whose routers cannot be watched."""
 
+    def __init__(self, load):
+        super().__init__(load)
+        self.capabilities = ()
+
     def __getattr__(self, name):
         if name == "route_by":
             raise AttributeError(name)

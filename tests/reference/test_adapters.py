@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
+from harness.golden.golden import load_golden
 from harness.support.errors import HarnessError
-from harness.trace.golden import load_golden
 from tests.models import BERT, LLAMA
 
 TIED = LLAMA | {"tie_word_embeddings": True, "attention_bias": False}

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from harness.golden.golden import load_golden, save_golden
 from harness.report.model import load_report
-from harness.trace.golden import load_golden, save_golden
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import LLAMA

@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from harness.checks.weights import CHECKSUMS
 from harness.compare.limit import float32_limit
+from harness.golden.noise import RMS, position_errors, rms
 from harness.runner.goldens import GoldenFile
 from harness.runner.reference import ALWAYS_STREAM, Reference
-from harness.trace.noise import RMS, position_errors, rms
 from harness.weights.finite import stored_in
 from tests.helpers import make_case, peak_of_recording, verdicts
 from tests.models import BERT, GPT2, LLAMA, MIXTURE, T5, WHISPER
@@ -39,8 +40,8 @@ def both(pool, settings, reference, monkeypatch, tmp_path):
         for name, value in (("kept", ""), ("streamed", "1")):
             monkeypatch.setenv(ALWAYS_STREAM, value)
             own = reference(table, inputs)
-            assert pool.wait(own.streams("cpu")) == bool(value)
-            yield pool.wait(GoldenFile(own, pool, replace(settings, goldens=tmp_path / name)).record("cpu"))
+            assert pool.wait(own.files()).streamed == bool(value)
+            yield pool.wait(GoldenFile(own, replace(settings, goldens=tmp_path / name)).record("cpu"))
 
     return record
 
@@ -50,8 +51,8 @@ def assert_alike(kept, streamed):
     differences = [x.sketch.values - y.sketch.values for x, y in zip(kept.entries, streamed.entries, strict=True)]
     noise = float32_limit(kept).level([entry.name for entry in kept.entries]).rms
     assert rms(position_errors(np.concatenate(differences))) < 2 * noise
-    assert [(x.name, x.sums, x.expected) for x in kept.weights] == [
-        (x.name, x.sums, x.expected) for x in streamed.weights
+    assert [(x.name, x.sums, x.expected) for x in kept.part(CHECKSUMS)] == [
+        (x.name, x.sums, x.expected) for x in streamed.part(CHECKSUMS)
     ]
     assert kept.noise.keys() == streamed.noise.keys()
     for name, noise in kept.noise.items():

@@ -4,7 +4,6 @@ import pytest
 
 from harness.report.chain import chain_of
 from harness.report.terminal import show_report
-from harness.report.words import fault_place
 from tests.models import LLAMA, T5
 from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import edit_json, plant_nan
@@ -20,7 +19,7 @@ def test_a_wrong_end_token_breaks_the_settings_alone(run, copy_of, capsys):
     report = run(LLAMA, {"x": {"backend": "ctranslate2", "path": str(folder), "dtypes": ["float32", "int8"]}})
     for cell in report.cells:
         broken = [name for name, state in states(cell, report).items() if state == "broken"]
-        assert broken == [fault_place(cell)] == ["settings"]
+        assert broken == cell.suspects == ["settings"]
     show_report(report)
     assert "no fault shows in its log-probabilities" in capsys.readouterr().out
 

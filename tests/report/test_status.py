@@ -3,11 +3,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.compare.verdict import SkipCause, Verdict
-from harness.report.model import CellResult, ProbeResult
+from harness.core.finding import Finding, Probe, SkipCause, Verdict
+from harness.report.model import CellResult
 from harness.report.status import exit_status
 
 causes = st.sampled_from(list(SkipCause))
+
+
+def skipped_probe(cause, *, required):
+    return Finding("x", Verdict.SKIP, skip_cause=cause, probe=Probe("x", required=required))
 
 
 @st.composite
@@ -22,7 +26,7 @@ def cell(draw, verdicts=tuple(Verdict), **fixed):
         "converted": verdict is not Verdict.SKIP or draw(st.booleans()),
         "failed": verdict.is_fault,
         "skip_cause": draw(causes) if verdict is Verdict.SKIP else None,
-        "probes": [ProbeResult(probe="x", verdict="skip", skip_cause=x, required=y) for x, y in skips],
+        "probes": [skipped_probe(x, required=y) for x, y in skips],
     }
     plain = {"variant": "x", "dtype": "float32", "device": "cpu", "miniature": False, "versions": {}, "reason": ""}
     return CellResult(verdict=verdict, **plain | values | fixed)
@@ -61,7 +65,7 @@ def test_so_is_one_in_which_only_the_reference_ran(cells):
 
 @given(st.data(), causes.filter(lambda x: x is not SkipCause.NOT_APPLICABLE))
 def test_under_strict_a_missing_required_probe_or_cell_is_never_0(data, cause):
-    missing = [ProbeResult(probe="greedy", verdict="skip", skip_cause=cause, required=True)]
+    missing = [skipped_probe(cause, required=True)]
     lacking = cell(SOUND, strict=True, probes=missing) | cell(SKIP, strict=True, skip_cause=cause)
     assert exit_status(data.draw(among(cell(), lacking))) != 0
 

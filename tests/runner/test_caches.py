@@ -26,14 +26,16 @@ def test_two_runs_at_once_share_the_cache_with_one_that_was_killed_while_convert
         )
 
     def converting():
-        return any(b"Convert" in path.read_bytes() for path in tmp_path.glob("cache/work/*/*/0/assignment.pickle"))
+        return any(
+            b"backends.converting" in path.read_bytes() for path in tmp_path.glob("cache/work/*/*/0/assignment.pickle")
+        )
 
     with start("killed") as killed:
         assert eventually(converting, 180)
         killed.send_signal(signal.SIGKILL)
     with start("a") as first, start("b") as second:
         assert (first.wait(300), second.wait(300)) == (0, 0)
-    assert [len(list(tmp_path.glob(pattern))) for pattern in ("cache/conversions/*", "goldens/x.*")] == [1, 1]
+    assert [len(list(tmp_path.glob(pattern))) for pattern in ("cache/steps/convert/*", "goldens/x.*")] == [1, 1]
 
 
 def test_a_conversion_is_reused_only_for_the_same_weights_and_options(pool, settings, folders, tmp_path):
@@ -45,7 +47,7 @@ def test_a_conversion_is_reused_only_for_the_same_weights_and_options(pool, sett
 
     model = shutil.copytree(folders(LLAMA)[0], tmp_path / "model")
     first = conversion(model)
-    assert first.parent.parent == cache.root()
+    assert first.is_relative_to(cache.root())
     assert conversion(shutil.copytree(model, tmp_path / "moved")) == first
     assert conversion(model, quantization="int8") != first
     shutil.copytree(edited_checkpoint(model, tmp_path / "tuned", weights=nudge), model, dirs_exist_ok=True)
@@ -53,7 +55,7 @@ def test_a_conversion_is_reused_only_for_the_same_weights_and_options(pool, sett
 
 
 def test_no_result_is_taken_from_another_version_of_the_harness(run, monkeypatch):
-    kinds = {"seeded", "shapes", "conversions", "weights"}
+    kinds = {"seed", "describe", "convert", "match_checksums"}
     variants = {"x": CT2 | {"convert": {"quantization": "int8"}}}
     run(LLAMA, variants)
     asked, has = [], cache.has

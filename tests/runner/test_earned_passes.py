@@ -48,7 +48,7 @@ def test_a_backend_with_one_bad_method_never_passes_in_silence(run, folders, tas
     variants = {f"{m}: {s}": served("OneBadMethod", folders(model)[1], method=m, slip=s) for m, s in slips}
     for cell in run(model, variants).cells:
         if cell.variant.endswith("unsupported"):
-            assert not cell.ran or [probe for probe in cell.left_out if probe.required], cell.variant
+            assert not cell.ran or [probe for probe in cell.left_out if probe.probe.required], cell.variant
         else:
             assert cell.verdict == ("crash" if cell.variant.endswith("raises") else "mismatch"), cell.variant
     with pytest.raises(HarnessError, match="describe.. returns a Loaded"):
@@ -103,7 +103,7 @@ def test_a_shuffled_source_vocabulary_is_a_mismatch(run, copy_of):
 @pytest.mark.parametrize(
     ("name", "change", "finding"),
     [
-        ("generation_config.json", lambda x: x.update(eos_token_id=[1, 40]), "the end tokens are"),
+        ("generation_config.json", lambda x: x.update(eos_token_id=[1, 40]), "the EOS tokens are"),
         ("generation_config.json", lambda x: x.update(decoder_start_token_id=9), "the decoder's start token is"),
         ("tokenizer.json", lambda x: x.update(normalizer=DROPS_A_WORD), "its tokenizer gives other ids"),
     ],
@@ -128,7 +128,7 @@ def test_a_declared_fault_excuses_no_other(run, folders, copy_of):
     edit_vocabulary(two, lambda tokens: swap(tokens, 500, 501))
     variants = {
         "just that": declaring("drift", CT2 | {"path": str(drifting)}),
-        "and an end token": declaring("drift", CT2 | {"path": str(both)}),
+        "and an EOS token": declaring("drift", CT2 | {"path": str(both)}),
         "two in the audit": declaring("mismatch", CT2 | {"path": str(two)}),
         "and a wrong stop": declaring("drift", served("DriftsAndStopsShort", folders(LLAMA)[1])),
         "and drift": declaring("crash", served("RaisesInBeamsAndDrifts", folders(LLAMA)[1])),
@@ -136,7 +136,7 @@ def test_a_declared_fault_excuses_no_other(run, folders, copy_of):
     }
     cells = run(LLAMA, variants).cells
     assert [cell.failed for cell in cells] == [False, True, True, True, True, True]
-    assert "the end token is" in cells[1].reason and "Also: Log-probabilities" in failure_text(cells[1])
+    assert "the EOS token is" in cells[1].reason and "Also: Log-probabilities" in failure_text(cells[1])
 
 
 def test_a_junk_vocabulary_comes_before_the_crash_that_it_causes(run, copy_of):

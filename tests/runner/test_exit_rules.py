@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.case.schema import PROBES
+from harness.registry import probe_names
 from harness.report.model import load_report
 from harness.runner.run import Run
 from tests.helpers import case_of, write_case
@@ -53,13 +53,13 @@ def test_a_declared_crash_does_not_excuse_drift(run):
     assert (alone.verdict, both.failed, "known fault does not cover" in both.reason) == ("xfail", True, True)
 
 
-def test_a_declaration_that_lists_probes_need_not_list_those_added_since(run):
+def test_drift_that_is_declared_by_its_probes_covers_the_setting_behind_it(run):
     listed = "cached forward prefill batched random single concurrent repeated greedy stopping beam"
     listed += " long long-prefill long-forward"
     assert run(GELU, {"x": CT2 | known("drift", probes=listed.split())}).cells[0].verdict == "xfail"
 
 
-@pytest.mark.parametrize("narrowed", [{"dtypes": "float32"}, {"probes": [x for x in PROBES if x != "settings"]}])
+@pytest.mark.parametrize("narrowed", [{"dtypes": "float32"}, {"probes": [x for x in probe_names() if x != "settings"]}])
 def test_a_declared_setting_keeps_its_xfail_where_only_its_value_shows_it(run, folders, narrowed):
     variant = CT2 | {"path": str(folders(GPT2 | {"activation_function": "gelu"})[1]), "dtypes": ["float32", "int8"]}
     assert [cell.verdict for cell in run(GPT2, {"x": variant | known("drift", **narrowed)}).cells] == ["xfail"] * 2

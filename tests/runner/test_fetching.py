@@ -10,10 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from harness.core.step import Context
+from harness.reference.fetch import Fetch, fetch
 from harness.support.errors import HarnessError
-from harness.wire.jobs import Fetch
-from harness.wire.messages import Context
-from harness.worker.jobs import fetch
 from tests.models import LLAMA, T5
 from tests.planted.checkpoints import edit_json, edited_checkpoint
 
@@ -33,10 +32,10 @@ def test_shards_of_any_name_and_a_target_vocabulary_are_downloaded(tmp_path, mon
             (folder / name).write_text(hub[name])
         return folder
 
-    monkeypatch.setattr(fetch, "_download", download)
+    monkeypatch.setattr("harness.reference.fetch._download", download)
     context = Context(folder=tmp_path, rank=0, ranks=1, threads=1, device="cpu", shared_gpu=False, timeout=1)
     folders = {"digests": str(tmp_path), "assembled": str(tmp_path)}
-    found = fetch.run(context, Fetch(model="a/b", local=False, revision=None, weights=True, **folders))
+    found = fetch(Fetch(model="a/b", local=False, revision=None, weights=True, **folders)).run(context)
     assert {path.name for path in (tmp_path / "commit").iterdir()} == hub.keys() - {"unused.safetensors"}
     assert {"weights", "target vocabulary"} < found.fingerprint.keys()
 
@@ -65,7 +64,7 @@ def test_a_mirror_whose_branch_is_ahead_of_its_files_gives_the_commit_that_from_
     with HTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        program = f"from {fetch.__name__} import _download; print(_download('a/b', None, ('*.json',)).name)"
+        program = "from harness.reference.fetch import _download; print(_download('a/b', None, ('*.json',)).name)"
         done = subprocess.run([sys.executable, "-c", program], env=os.environ | hub, capture_output=True, text=True)
         server.shutdown()
     assert done.stdout.strip() == served, done.stderr

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from harness.case.case import load_case
+from harness.golden.golden import load_golden
 from harness.runner.check import case_for_check
 from harness.runner.options import CheckOptions
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
-from harness.trace.golden import load_golden
 from tests.conftest import ROOT
 from tests.helpers import unexamined, write_case
 from tests.models import GPT2, LLAMA, T5
@@ -121,7 +121,7 @@ def test_a_golden_and_a_folder_are_enough(project, run):
         (LLAMA | {"vocab_size": 700}, "another vocabulary"),
     ],
 )
-def test_a_conversion_of_another_model_is_a_wrong_call(run, folders, other, difference, tmp_path):
+def test_a_conversion_of_another_model_is_a_usage_error(run, folders, other, difference, tmp_path):
     def respell(tokens):
         tokens[:] = [token.replace("▁", "Ġ") for token in tokens]
 
@@ -167,8 +167,8 @@ def test_the_variants_options_reach_the_engine(run):
         "steered": CT2 | {"decode": {"beam_size": 4, "repetition_penalty": 2}},
     }
     cut, steered = run(T5, variants).cells
-    assert [probe.probe for probe in cut.probes if probe.verdict != "pass"] == ["long", "long-forward"]
-    assert (steered.verdict, "production" in [probe.probe for probe in steered.probes]) == ("pass", True)
+    assert [probe.subject for probe in cut.probes if probe.verdict != "pass"] == ["long", "long-forward"]
+    assert (steered.verdict, "production" in [probe.subject for probe in steered.probes]) == ("pass", True)
 
 
 def test_a_prompt_too_long_for_the_model_is_never_cut(run):
@@ -180,7 +180,7 @@ def test_long_probes_cross_each_limit_or_name_it(run):
     model, inputs = LLAMA | {"model_type": "mistral", "sliding_window": 1100}, {"prompts": "a b", "max_new_tokens": 2}
     (capped,) = run(model, {"x": CT2}, inputs=inputs).cells
     assert (capped.verdict, capped.in_part) == ("pass", True)
-    assert unexamined(capped) == {"the sliding window of 1,100 tokens": "no probe reaches it; set long_cap to 1140"}
+    assert unexamined(capped) == {"the sliding window of 1,100 tokens": "no probe reaches it; set `long_cap` to 1140"}
     (raised,) = run(model, {"x": CT2}, inputs=inputs | {"long_cap": 1140}).cells
     assert (raised.failed, raised.not_examined) == (True, [])
 
@@ -225,4 +225,4 @@ def test_a_generation_config_that_samples_raises_no_alarm(run, folders, tmp_path
         {"model": str(model)}, {"x": CT2, "y": {"backend": "transformers"}}, inputs={"prompts": ["▁5 ▁6", "▁9"]}
     )
     assert report.exit_status == 0
-    assert "several end tokens" in report.cells[0].notes[0]
+    assert "several EOS tokens" in report.cells[0].notes[0]

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from harness.cluster.pool import Pool
+from harness.core.shape import Needs, Shape
 from harness.explain.explain import explain
 from harness.runner import plan
 from harness.runner.options import Settings
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
-from harness.wire.shape import Needs, Shape
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, make_case, probes, unexamined, verdicts
 from tests.models import LLAMA, T5

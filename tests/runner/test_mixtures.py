@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.trace.golden import load_golden, save_golden
-from harness.trace.routes import keys_of
+from harness.golden.golden import load_golden, save_golden
+from harness.golden.routes import ROUTES, keys_of
 from tests.helpers import artifact_of, probes
 from tests.models import LLAMA, MIXTURE
 from tests.planted.checkpoints import edited_checkpoint
@@ -22,7 +22,7 @@ def planted(backend, *faults, **more):
 
 
 def reason_of(cell, probe):
-    return next(each.reason for each in cell.probes if each.probe == probe)
+    return next(each.reason for each in cell.probes if each.subject == probe)
 
 
 def test_a_tokens_key_is_frozen_and_does_not_depend_on_padding():
@@ -68,7 +68,7 @@ def test_a_tie_that_turns_in_float32_passes_and_one_that_was_no_tie_does_not(run
     assert (hidden.verdict, any("From a tie between experts on" in x for x in hidden.notes)) == ("pass", True)
 
     golden = load_golden(file := next((tmp_path / "goldens").iterdir()))
-    save_golden(replace(golden, routes=replace(golden.routes, margins=np.ones_like(golden.routes.margins))), file)
+    save_golden(golden.with_part(ROUTES, replace(golden.routes, margins=np.ones_like(golden.routes.margins))), file)
     watched, hidden = run(tied, variants, inputs=PROMPTS, goldens=tmp_path / "goldens").cells
     assert (probes(watched)["routes"], probes(watched)["batched"], hidden.verdict) == ("drift", "pass", "drift")
 
@@ -81,13 +81,15 @@ def test_ranks_take_the_same_routes(run):
     assert probes(cells[-1])["routes"] == "tp-drift"
 
 
-def test_a_golden_from_before_routes_is_used_as_it_is_and_says_so(run, tmp_path):
+def test_a_golden_from_before_routes_gets_them_or_says_that_it_lacks_them(run, tmp_path):
     case = (MIXTURE, {"x": {"backend": "transformers"}})
     run(*case, inputs=PROMPTS, goldens=tmp_path / "goldens")
     golden = load_golden(file := next((tmp_path / "goldens").iterdir()))
-    save_golden(replace(golden, routes=None, has_routes=False), file)
+    save_golden(replace(golden, parts={name: x for name, x in golden.parts.items() if name != ROUTES.name}), file)
     (cell,) = run(*case, inputs=PROMPTS, goldens=tmp_path / "goldens").cells
-    assert (cell.verdict, "routes" in probes(cell), "Record it again." in cell.notes[-1]) == ("pass", False, True)
+    assert (cell.verdict, probes(cell)["routes"]) == ("pass", "pass")
+    (cell,) = run(*case, inputs=PROMPTS, goldens=tmp_path / "goldens", frozen=True).cells
+    assert (cell.verdict, "routes" in probes(cell), "Record it again." in str(cell.notes)) == ("pass", False, True)
 
 
 def test_a_state_is_probed_in_chunks_and_after_another_request(run):

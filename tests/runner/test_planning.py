@@ -5,11 +5,13 @@ import pytest
 from harness.case.case import find_case
 from harness.cluster.host import Gpu
 from harness.cluster.pool import Pool
+from harness.core.cell import Cell
 from harness.runner import plan
 from harness.runner.options import Settings
-from harness.runner.plan import CellKey, cells_of, plan_cell
+from harness.runner.plan import plan_cell
 from harness.runner.reference import Reference
 from harness.runner.run import Run
+from harness.runner.selection import cells_of
 from harness.runner.targets import target_of
 from harness.support.errors import HarnessError
 from tests.clusters import GIB, cluster, one_card_a_task
@@ -51,7 +53,7 @@ def test_the_planner_agrees_with_real_runs(run, model, reason):
     report = run(model, variants, inputs=SHORT, ranks=2, strict=True)
     planned = report.cells[1]
     if reason:
-        assert (planned.verdict, planned.impossible, reason in planned.reason) == ("skip", True, True)
+        assert (planned.verdict, planned.is_impossible, reason in planned.reason) == ("skip", True, True)
         assert report.cells[3].verdict in ("crash", "tp-drift")
         assert report.incomplete == []
     else:
@@ -75,7 +77,7 @@ def test_gpt_oss_is_planned_with_its_experts_split_and_its_checkpoint_packed(poo
     case = find_case("gpt-oss-120b")
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
     planned = plan_cell(
-        CellKey("attention", "bfloat16", 8), target_of(case.variants["attention"]), shape, cluster((8, 8)), "cuda"
+        Cell("attention", "bfloat16", 8), target_of(case.variants["attention"]), shape, cluster((8, 8)), "cuda"
     )
     assert (planned.skip, 27 * GIB < planned.needs.device < 32 * GIB) == ("", True)
     assert 60 * GIB < shape.checkpoint_bytes < 62 * GIB
@@ -124,7 +126,7 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
 
     def planned(ranks, hosts, **options):
         return plan_cell(
-            CellKey("ct2", "float32", ranks), target_of(case.variants["ct2"]), shape, hosts, "cuda", **options
+            Cell("ct2", "float32", ranks), target_of(case.variants["ct2"]), shape, hosts, "cuda", **options
         )
 
     def skip(ranks, hosts):
@@ -133,7 +135,7 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
     small = cluster((2, 2))
     small.hosts[0].gpus = [Gpu(str(index), "card", 24 * GIB) for index in range(2)]
     assert skip(2, cluster((2, 2))) == skip(2, small) == ""
-    assert (skip(1, small), planned(1, small).layers, planned(2, small).layers) == ("", 2, 0)
+    assert (skip(1, small), planned(1, small).cell.layers, planned(2, small).cell.layers) == ("", 2, 0)
     small.hosts[0].gpus = [Gpu("0", "card", 2 * GIB)]
     assert "on a GPU, and 2.0 GiB are free" in skip(1, small)
     assert "needs 2 GPUs, and there are 1" in skip(2, cluster((2, 1)))

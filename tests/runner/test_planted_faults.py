@@ -85,7 +85,7 @@ def test_only_the_declared_verdict_is_excused(run, folders):
         "right": declaring("mismatch", versions={"ctranslate2": ">=4"}),
         "other": declaring("drift"),
         "elsewhere": declaring("mismatch", versions={"ctranslate2": "<4"}),
-        "mended": declaring("mismatch", "tests.planted.engines:Engine"),
+        "fixed": declaring("mismatch", "tests.planted.engines:Engine"),
     }
     cells = run(LLAMA, variants).cells
     assert [(cell.verdict, cell.failed) for cell in cells] == [

@@ -28,7 +28,7 @@ def text(folders, tmp_path):
 def test_a_limit_stops_a_faithful_cell_and_blames_no_link(run, limits):
     report = run(LLAMA, {"x": CT2 | {"limits": limits}})
     assert (verdicts(report), report.exit_status) == ({"x-float32-1": "pass", "x-int8-1": "over-limit"}, 1)
-    assert f"{next(iter(limits))} allows" in report.cells[1].reason
+    assert f"`{next(iter(limits))}` allows" in report.cells[1].reason
     assert (report.cells[1].link, report.cells[1].explain) == ("", "")
 
 
@@ -78,7 +78,7 @@ def test_logits_that_are_not_finite_on_the_text_fail_with_no_limit(run, text):
     assert (cell.verdict, cell.reason) == ("degenerate", "logits are not finite on the text [quality]")
 
 
-def test_a_text_that_cannot_serve_is_a_wrong_call(run, text):
+def test_a_text_that_cannot_serve_is_a_usage_error(run, text):
     with pytest.raises(HarnessError, match="only a decoder continues a text"):
         run(T5, {"x": CT2}, inputs={"text": str(text)})
     text.write_text("a b")

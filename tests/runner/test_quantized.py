@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from harness.case.case import load_case
+from harness.checks.weights import CHECKSUMS
 from harness.engines.ctranslate2.artifact import ConvertedFolder
+from harness.golden.golden import load_golden
 from harness.runner.check import case_for_check
 from harness.runner.options import CheckOptions
 from harness.runner.run import Run
-from harness.trace.golden import load_golden
 from harness.weights.by_checksum import compare_by_checksum
 from harness.weights.judge import judge_weights
 from tests.conftest import ROOT
@@ -50,7 +51,7 @@ def test_a_sound_folder_is_held_to_float32s_limit_in_every_stored_type(run, mode
 @pytest.mark.parametrize("stored", ["bfloat16", "int8_float32", "int8_bfloat16"])
 def test_weights_that_were_rounded_twice_are_not_checked_and_no_false_alarm(run, stored):
     (cell,) = run(LLAMA, {"x": CT2 | {"convert": {"quantization": stored, "load_as_float16": True}}}, strict=True).cells
-    assert (cell.verdict, [(x.probe, x.link) for x in cell.left_out]) == ("pass", [("weights", "weights")])
+    assert (cell.verdict, [(x.subject, x.link) for x in cell.left_out]) == ("pass", [("weights", "weights")])
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5, BERT, WHISPER], ids=lambda model: model["model_type"])
@@ -146,7 +147,7 @@ def test_the_graph_and_the_kernels_are_told_apart(run, folder_of, folders):
         ("drift", "kernels"),
     ]
     assert (probes(cells[1])["batched"], probes(cells[1])["settings"]) == ("pass", "drift")
-    links = [{x.link for x in cell.probes if x.probe in ("batched", "greedy")} for cell in cells]
+    links = [{x.link for x in cell.probes if x.subject in ("batched", "greedy")} for cell in cells]
     assert links == [{"graph"}, {"kernels"}, {"graph"}, {"kernels"}]
     assert [any("can hide a fault" in note for note in cell.notes) for cell in cells] == [False, True, False, True]
     # What is shown leaves out the weights' own rounding, as the verdict does.
@@ -227,13 +228,15 @@ def test_the_real_flan_t5_as_int8(pool, settings, folders, explained, tmp_path):
 
     artifact, golden = ConvertedFolder(scaled), load_golden(ROOT / "goldens/flan-t5-small.safetensors")
     tracemalloc.start()
-    assert "is scaled by 1.02" in judge_weights(compare_by_checksum(artifact.weights(), golden.weights)[0]).reason
+    assert (
+        "is scaled by 1.02" in judge_weights(compare_by_checksum(artifact.weights(), golden.part(CHECKSUMS))[0]).reason
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < max(tensor.size for tensor in artifact.folder.tensors.values())
 
 
-def test_a_known_fault_that_rounding_hides_is_not_taken_for_mended(run, folders):
+def test_a_known_fault_that_rounding_hides_is_not_taken_for_fixed(run, folders):
     served = {"backend": "ctranslate2", "dtypes": ["float32", "int8"]}
     served["path"] = str(folders(model := T5 | {"layer_norm_epsilon": 1e-5})[1])
     declared = {"verdict": "drift", "reason": "the converter ignores the epsilon"}

@@ -12,11 +12,11 @@ import pytest
 import soundfile
 
 from harness import registry
+from harness.backends import audio
+from harness.core.worker import threads
 from harness.engine import EngineOptions
-from harness.probes import audio
+from harness.golden.text import as_text
 from harness.support.errors import HarnessError
-from harness.trace.text import as_text
-from harness.worker import threads
 from tests.engines.extras import imported
 from tests.helpers import probes
 from tests.models import BERT, LLAMA, WHISPER
@@ -68,7 +68,7 @@ def test_a_reranker_takes_pairs_and_fails_without_their_token_types(run, saved, 
     dropping = {"backend": "tests.planted.engines:IgnoresTokenTypes", "path": str(folders(reference)[1])}
     variants = {"sound": CT2, "dropping": dropping | {"load": {"engine": "ctranslate2"}}}
     sound, wrong = run(reference, variants, inputs={"prompts": PAIRS}).cells
-    assert (sound.verdict, sound.effect.model_dump()) == ("pass", {"what": "rankings", "changed": 0, "of": 3})
+    assert (sound.verdict, vars(sound.effect)) == ("pass", {"what": "rankings", "changed": 0, "of": 3})
     assert (probes(wrong)["batched"], wrong.effect.changed > 0) == ("drift", True)
     with pytest.raises(HarnessError, match="Only encoders take pairs"):
         run(LLAMA, {"x": CT2}, inputs={"prompts": PAIRS})

@@ -26,7 +26,7 @@ def check(call, chat_model, tmp_path):
     def check_server(url, *flags):
         done = call("check", chat_model, url, *flags)
         done.cell = load_report(tmp_path / "reports/latest").cells[0] if done.returncode != 2 else None
-        done.faults = {x.probe: x.reason for x in done.cell.probes if x.verdict.is_fault} if done.cell else {}
+        done.faults = {x.subject: x.reason for x in done.cell.probes if x.verdict.is_fault} if done.cell else {}
         return done
 
     return check_server

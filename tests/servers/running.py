@@ -101,7 +101,7 @@ def vllm(model, *flags):
     )
 
 
-def mended_modelfile(advice, file):
+def fixed_modelfile(advice, file):
     """Does what the advice of a failed check of Ollama says."""
     lines = re.findall(r'TEMPLATE """.*?"""|(?<=`)PARAMETER [^`]*', "\n".join(advice))
     return "\n".join([f"FROM {file}", *lines])

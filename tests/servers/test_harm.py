@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from harness import registry
-from harness.server.connection import KEY_VARIABLE, Connection, Refused, ServerFault
-from harness.server.dialect import ALLOW_RELOAD_OPTION, CHAT, COMPLETIONS, connect
+from harness.instances.server.connection import Connection, Refused, ServerFault
+from harness.instances.server.dialect import CHAT, COMPLETIONS, connect
+from harness.support.urls import KEY_VARIABLE
 from tests.helpers import eventually, probes
 from tests.servers import running
 from tests.servers.conftest import needs
@@ -86,7 +87,7 @@ class TestOllama:
         with proxy(ollama.url, lambda exchange: paths.append(exchange.path) or exchange.forward()) as url:
             done = check(url, "--served-model", "plain")
         assert (done.returncode, ollama.state(), set(paths) & set(INFERENCE)) == (2, before, set())
-        assert '"other:latest" loaded' in done.stderr and ALLOW_RELOAD_OPTION in done.stderr
+        assert '"other:latest" loaded' in done.stderr and "--allow-reload" in done.stderr
         connected(ollama.url, "plain", allow_reload=True)
         assert [x["name"] for x in ollama.loaded()] == ["plain:latest"]
 
@@ -128,7 +129,7 @@ class TestOllama:
     def test_a_context_that_is_shown_cut_to_the_models_length_stops_it(self, ollama):
         ollama.load("plain", num_ctx=10_000)
         before = ollama.state()
-        with pytest.raises(ServerFault, match=f"does not show the num_ctx.*{ALLOW_RELOAD_OPTION}"):
+        with pytest.raises(ServerFault, match="does not show the num_ctx.*allow_reload"):
             connected(ollama.url, "plain")
         assert ollama.state() == before
 
@@ -138,7 +139,7 @@ class TestOllama:
         dialect = connected(ollama.url, "plain")
         ollama.load(model, **options)
         before = ollama.state()
-        with pytest.raises(ServerFault, match=f"during the check.*{ALLOW_RELOAD_OPTION}") as raised:
+        with pytest.raises(ServerFault, match="during the check.*allow_reload") as raised:
             dialect.complete("Hi", 1)
         assert (raised.value.verdict, ollama.state()) == ("skip", before)
 
@@ -157,7 +158,7 @@ class TestOllama:
     @pytest.mark.parametrize("hidden", ["/api/ps", "/api/"])
     def test_a_gateway_that_hides_what_is_loaded_stops_it(self, ollama, hidden):
         with proxy(ollama.url, lambda x: (404, "{}") if x.path.startswith(hidden) else x.forward()) as url:
-            with pytest.raises(ServerFault, match=ALLOW_RELOAD_OPTION):
+            with pytest.raises(ServerFault, match="allow_reload"):
                 connected(url, "plain")
             assert not ollama.loaded()
             assert connected(url, "plain", allow_reload=True).complete("Hi", 1).generated == 1
@@ -185,7 +186,7 @@ class TestRouter:
         self.load(router, "Q8_0")
         done = check(router, "--served-model", "F32")
         assert (done.returncode, self.loaded(router)) == (2, ["Q8_0"])
-        assert '"Q8_0" loaded' in done.stderr and ALLOW_RELOAD_OPTION in done.stderr
+        assert '"Q8_0" loaded' in done.stderr and "--allow-reload" in done.stderr
         connected(router, "F32", allow_reload=True)
         assert self.loaded(router) == ["F32"]
 
@@ -205,7 +206,7 @@ class TestRouter:
             lambda: dialect.tokenize("Hi"),
             lambda: dialect.render(messages),
         ):
-            with pytest.raises(ServerFault, match=f"during the check.*{ALLOW_RELOAD_OPTION}"):
+            with pytest.raises(ServerFault, match="during the check.*allow_reload"):
                 ask()
         assert self.loaded(router) == ["Q8_0"]
 

@@ -27,15 +27,15 @@ def test_a_sound_server_passes_whole_in_few_requests(check, ggufs, kind):
     ("flags", "probe", "cause", "advice"),
     [
         ("--no-jinja --chat-template chatml", "template", "drops the default system prompt", "--chat-template"),
-        ("--override-kv tokenizer.ggml.add_bos_token=bool:true", "tokens", "a start token before", "add_bos_token"),
+        ("--override-kv tokenizer.ggml.add_bos_token=bool:true", "tokens", "a BOS token before", "add_bos_token"),
         ("--override-kv tokenizer.ggml.pre=str:default", "tokens", "another tokenizer", "--override-kv"),
-        ("--ignore-eos", "stopping", "the end token", "--ignore-eos"),
+        ("--ignore-eos", "stopping", "the EOS token", "--ignore-eos"),
         ("--repeat-penalty 1.1", "sampling", "repetition penalty of 1.1", "--repeat-penalty"),
         ("-fa on -ctk q4_0 -ctv q4_0", "prompts", "log-probabilities are off", "cache"),
         ("--rope-freq-base 5000", "prompts", "the fault lies in attention", "--rope"),
     ],
 )
-def test_each_fault_is_named_with_its_mend(check, ggufs, flags, probe, cause, advice):
+def test_each_fault_is_named_with_its_fix(check, ggufs, flags, probe, cause, advice):
     with running.llama_server(ggufs["F32"], *flags.split()) as url:
         done = check(url)
     assert (done.returncode, cause in done.faults.get(probe, ""), advice in done.stdout) == (1, True, True), done.stdout
@@ -48,7 +48,7 @@ def test_a_doubled_start_token(check, ggufs, chat_model, tmp_path):
     template = json.loads((chat_model / "tokenizer_config.json").read_text())["chat_template"]
     (tmp_path / "t.jinja").write_text("{{ bos_token }}" + template)
     with running.llama_server(ggufs["F32"], "--chat-template-file", tmp_path / "t.jinja") as url:
-        assert check(url).faults == {"template": "llama-server doubles the start token of a conversation"}
+        assert check(url).faults == {"template": "llama-server doubles the BOS token of a conversation"}
 
 
 def test_with_its_file_a_4_bit_server_is_held_sharply(check, ggufs):

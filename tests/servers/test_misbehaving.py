@@ -49,7 +49,7 @@ def test_without_log_probabilities_its_text_is_judged_and_the_rest_is_not_examin
     [
         (adding(repeat_penalty=1.3), "sampling", "a repetition penalty"),
         (adding(temperature=2, top_k=5, min_p=0), "sampling", "does not take its likeliest token"),
-        (adding(logit_bias=[[2, False]]), "stopping", "ignores the end token"),
+        (adding(logit_bias=[[2, False]]), "stopping", "ignores the EOS token"),
         (adding(stop=[" the", " of", " and", " to", " in", " is", " it", " was"]), "stopping", "stops before"),
         (lambda body: body.update(max_tokens=min(body["max_tokens"], 5)), "stopping", "a limit of its own"),
         (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.server.connection import Connection
+from harness.instances.server.connection import Connection
 from tests.helpers import eventually, probes
 from tests.servers import running
 from tests.servers.conftest import needs
@@ -20,10 +20,10 @@ def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(che
     assert ("convert_hf_to_gguf.py" in comes.stdout, probes(comes.cell)["prompts"]) == (True, "skip")
 
     sent = []
-    mended = {
-        kind.lower(): running.mended_modelfile([comes.stdout], ggufs[kind]) + ONE_THREAD for kind in ("F32", "Q8_0")
+    fixed = {
+        kind.lower(): running.fixed_modelfile([comes.stdout], ggufs[kind]) + ONE_THREAD for kind in ("F32", "Q8_0")
     }
-    with running.ollama(tmp_path / "home", mended) as url:
+    with running.ollama(tmp_path / "home", fixed) as url:
         several = check(url)
         with proxy(url, lambda exchange: sent.append(exchange) or exchange.forward()) as watched:
             plain = check(watched, "--served-model", "f32", "--strict")

@@ -36,12 +36,12 @@ def judged(isolated):
 @pytest.mark.parametrize("text", ["Tools: ", "<seen>", "<call>", "<why>", "<quiet>", "<think>"])
 def test_a_change_in_any_branch_is_found(judged, text):
     item = judged(TEMPLATE.replace(text, f"{text}!"))
-    assert (item.standing, "renders a conversation otherwise" in item.reason) == ("wrong", True)
+    assert (item.verdict, "renders a conversation differently" in item.reason) == ("mismatch", True)
 
 
 def test_another_spelling_passes_only_where_every_branch_was_taken(judged):
-    assert judged(f"{{# A comment. #}}{TEMPLATE}").standing == "checked"
+    assert judged(f"{{# A comment. #}}{TEMPLATE}").verdict == "pass"
     rare = "{% if messages | length == 40 %}long{% endif %}"
-    assert judged(TEMPLATE + rare, TEMPLATE + rare).standing == "checked"
+    assert judged(TEMPLATE + rare, TEMPLATE + rare).verdict == "pass"
     for item in (judged(TEMPLATE + rare), judged(TEMPLATE, TEMPLATE + rare)):
-        assert (item.standing, "messages | length == 40" in item.reason) == ("not examined", True)
+        assert (item.skip_cause, "messages | length == 40" in item.reason) == ("engine", True)

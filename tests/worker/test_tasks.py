@@ -10,10 +10,10 @@ import safetensors.numpy
 import soundfile
 import soxr
 
-from harness.probes import audio
+from harness.backends import audio
+from harness.golden.golden import load_golden, save_golden
 from harness.support.errors import HarnessError
 from harness.support.files import digest
-from harness.trace.golden import load_golden, save_golden
 from tests.helpers import probes, verdicts
 from tests.models import BERT, GPT2, LLAMA, M2M, WHISPER
 from tests.planted.checkpoints import edit_json, edited_checkpoint

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from harness.artifact import Artifact, TokenizerSource, plain_difference
-from harness.compare.inventory import Item
+from harness.core.finding import Finding
 from harness.engines.ctranslate2 import whisper_folder
 from harness.engines.ctranslate2.folder import ROPE_TABLES, Folder, read_folder
 from harness.engines.ctranslate2.inventory import folder_items
+from harness.golden.checksums import Checksums, row_checksums
+from harness.golden.declared import Declared
+from harness.golden.golden import Facts, Golden
 from harness.protocol import Loaded, Unsupported
 from harness.support.errors import HarnessError
-from harness.trace.checksums import Checksums, row_checksums
-from harness.trace.declared import Declared
-from harness.trace.golden import Facts, Golden
 from harness.weights.finite import count_non_finite
 from harness.weights.source import EVERY_ROW, ChecksummedSource, Rows, Tensor
 from harness.weights.types import BUILT_IN, Encoded
@@ -34,7 +34,7 @@ class ConvertedFolder(Artifact):
         self.path, self.folder, self._convert = path, read_folder(path), convert or {}
         self._vocabulary = self.folder.vocabulary()
 
-    def dtypes(self, device: str) -> list[str]:
+    def precisions(self, device: str) -> list[str]:
         if "int8" in self.folder.stored:
             return ["float32", "int8"]
         halves = [dtype for dtype in self.folder.stored if dtype.endswith("float16") and device == "cuda"]
@@ -46,7 +46,7 @@ class ConvertedFolder(Artifact):
         special = {role: _index(vocabulary, tokens[key]) for role, key in _ROLES.items() if tokens.get(key)}
         notes, settings, defects = [], {}, list[str]()
         if folder.task == "encoder":
-            # Its config also names a start and an end token, which are defaults that nothing reads.
+            # Its config also names a BOS and an EOS token, which are defaults that nothing reads.
             special = {role: token for role, token in special.items() if role == "unk"}
         if folder.flag("decoder/start_from_zero_embedding"):
             special.pop("start", None)  # Marian's names one, and never reads it
@@ -101,7 +101,7 @@ class ConvertedFolder(Artifact):
         matrices = {x.dtype for name, x in weights.items() if len(x.shape) == 2 and name.endswith("/weight")}
         return len(matrices) > 1 or len({x.dtype for x in weights.values() if "float" in x.dtype}) > 1
 
-    def items(self, reference: Declared, originals: Path | None) -> Iterable[Item]:
+    def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
         return folder_items(self.folder, reference, originals)
 
     def other_model(self, facts: Facts) -> str:

@@ -10,6 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harness.backends.capabilities import SpeechFrontEnd
+from harness.core.shape import bytes_of
+from harness.core.trace import UNCOUNTED
 from harness.engines.ctranslate2 import stand_in
 from harness.engines.ctranslate2.artifact import ConvertedFolder
 from harness.engines.ctranslate2.folder import FolderTensor, without_added_tokens
@@ -18,8 +21,6 @@ from harness.engines.ctranslate2.tasks import TASKS, EngineTask, ct2
 from harness.protocol import Load, Loaded, Unsupported
 from harness.support import cuda
 from harness.support.errors import HarnessError
-from harness.trace.trace import UNCOUNTED
-from harness.wire.shape import bytes_of
 
 # The `decode` options that the harness sets itself.
 _LENGTHS = ("max_length", "max_decoding_length")
@@ -27,6 +28,8 @@ _OURS = (*_LENGTHS, "asynchronous", "return_alternatives", "return_end_token", "
 
 
 class CTranslate2:
+    capabilities = (SpeechFrontEnd,)
+
     def __init__(self, load: Load) -> None:
         supported = ct2.get_supported_compute_types(load.device)
         if load.dtype not in supported:
@@ -75,10 +78,10 @@ class CTranslate2:
         kept = round(sum(size * shares[name] for name, size in sizes.items()))
         notes = []
         if saturates:
-            notes.append("This CPU's int8 products saturate at 16 bits, which the limit allows for.")
+            notes.append("This CPU's int8 multiplications saturate at 16 bits, which the limit allows for.")
         if len(load.end_ids) > 1 and load.task != "encoder" and "end_token" not in load.decode:
             ends = [self._task.vocabulary[token] for token in load.end_ids]
-            notes.append(f"The model has several end tokens and a folder names one. Decode with end_token={ends}.")
+            notes.append(f"The model has several EOS tokens and a folder names one. Decode with end_token={ends}.")
         files = self._artifact.contents()
         return replace(
             files,

@@ -11,11 +11,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness.artifact import small_files_beside
+from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, UsualVariant
 from harness.engines.ctranslate2.artifact import ConvertedFolder
-from harness.engines.ctranslate2.cutting import cut_down
 from harness.engines.ctranslate2.sharding import TensorParallel
-from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 
 _FIRST_VARIANT = """\
 # ct2: the reference converted to CTranslate2, as you would ship it.
@@ -65,10 +64,11 @@ class CTranslate2Engine(Engine):
     backend = "harness.engines.ctranslate2.backend:CTranslate2"
     explainer = "harness.engines.ctranslate2.explainer:CTranslate2Explainer"
     converter = CTranslate2Converter()
-    cutter = staticmethod(cut_down)
+    cutter = "harness.engines.ctranslate2.cutting:cut_down"
     sharding = TensorParallel()
     installation = CTranslate2Installation("ctranslate2")
     usual = UsualVariant("ct2", ("float32", "float16", "int8"))
+    takes_tp_plan = False
 
     def recognises(self, path: Path) -> bool:
         return (path / "model.bin").is_file()
@@ -81,10 +81,6 @@ class CTranslate2Engine(Engine):
 
     def open(self, path: Path, options: EngineOptions) -> ConvertedFolder:
         return ConvertedFolder(path, options.convert)
-
-    def check_options(self, options: EngineOptions) -> None:
-        if options.tp_plan is not None:
-            raise ValueError("CTranslate2 takes no `tp_plan`")
 
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
         held = shape.held(ranks, lambda name: ".*." in name)

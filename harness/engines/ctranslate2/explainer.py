@@ -1,13 +1,13 @@
-"""CTranslate2's own hypotheses, ways round and reproducer."""
+"""CTranslate2's own hypotheses, workarounds and reproducer."""
 
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from harness.engines.ctranslate2 import hypotheses, sharding
 from harness.engines.ctranslate2.folder import read_folder
-from harness.explain.explainer import Explainer, Hypothesis, Script, WayRound
+from harness.explain.explainer import Explainer, Hypothesis, Script, Workaround
+from harness.explain.observations import Shrunk
 from harness.explain.subject import Untested
-from harness.wire.jobs import RunProbes, Shrunk
 
 
 class CTranslate2Explainer(Explainer):
@@ -20,14 +20,14 @@ class CTranslate2Explainer(Explainer):
         if self.subject.target.is_users and not self.subject.sound_on_one_rank:
             yield "a folder that differs from a fresh conversion", hypotheses.unlike_a_fresh_conversion
 
-    def ways_round(self) -> AsyncIterator[WayRound] | None:
-        return hypotheses.ways_round(self.subject) if self.subject.cell.ranks > 1 else None
+    def workarounds(self) -> AsyncIterator[Workaround] | None:
+        return hypotheses.workarounds(self.subject) if self.subject.cell.ranks > 1 else None
 
     async def script(self, shrunk: Shrunk) -> Script:
         subject, folder = self.subject, read_folder(self.subject.artifact.path)
         if folder.adds_to_source("bos") or folder.adds_to_source("eos"):
             raise Untested("this folder adds tokens to each source, so a script could not send the ids that fail")
-        mpirun = subject.task(RunProbes(loading=subject.loading), ranks=subject.cell.ranks).own_mpi
+        mpirun = subject.run.asking(subject.loading).own_mpi
         given_start = folder.special_tokens().get("decoder_start_token", "") is None
         values = {"given_start": given_start, "mpirun": mpirun and str(mpirun.path), "flags": sharding.FLAGS}
         return Script(Path(__file__).with_name("reproducer.py.jinja"), values, (sharding.SOURCE,) if mpirun else ())

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.backends.capabilities import Word
+from harness.core.failures import describe_error
 from harness.engines.ctranslate2.tasks import ct2
 from harness.engines.ctranslate2.whisper_folder import TOKENIZER
-from harness.probes.end_to_end import Word
+from harness.golden.sketch import Floats
 from harness.protocol import Load, Unsupported
 from harness.support.spelling import extra_command
-from harness.trace.sketch import Floats
-from harness.wire.failures import describe_error
 
 
 class FasterWhisper:

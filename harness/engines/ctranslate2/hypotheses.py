@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from harness.compare.judge import judge
-from harness.compare.verdict import Verdict
+from harness.core.failures import StepFailed
+from harness.core.trace import Trace
 from harness.engines.ctranslate2.folder import Folder, read_folder, with_config
-from harness.explain.explainer import WayRound
+from harness.explain.explainer import Workaround
 from harness.explain.subject import Cause, Subject, Untested
-from harness.runner.targets import ConversionFailed, target_of
+from harness.runner.targets import Conversion
 from harness.support import cache
 from harness.support.spelling import counted
-from harness.trace.trace import Trace
 
 _MOST_NAMES = 6
 
@@ -26,7 +25,7 @@ async def non_finite_weights(subject: Subject) -> Cause | None:
         return None
     text = f"Weights are not finite: {_listed([f'{count:,} in {name}' for name, count in counts.items()])}."
     try:
-        after = _error(subject, *await subject.rerun(path=str(await _fresh(subject))))
+        after = _error(subject, *(await subject.rerun(path=str(await _fresh(subject)))).traces)
     except Untested:
         after = None
     return Cause(text, _error(subject, subject.trace), after, "with a fresh conversion")
@@ -37,11 +36,10 @@ async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
     fresh = read_folder(await _fresh(subject))
     if not (differences := _differences(folder, fresh)):
         return None
-    (trace,) = await subject.rerun(path=str(fresh.path))
-    if judge(subject.expectation, [trace]).verdict is not Verdict.PASS:
+    if subject.faults_in(observed := await subject.rerun(path=str(fresh.path))):
         return None
     text = f"The folder differs from a fresh conversion, which passes: {'; '.join(differences)}."
-    return Cause(text, _error(subject, subject.trace), _error(subject, trace), "with the fresh conversion")
+    return Cause(text, _error(subject, subject.trace), _error(subject, *observed.traces), "with the fresh conversion")
 
 
 async def split_at_the_wrong_rows(subject: Subject) -> Cause | None:
@@ -61,7 +59,7 @@ async def split_at_the_wrong_rows(subject: Subject) -> Cause | None:
     return Cause(text, subject.largest_error, None, "")
 
 
-async def ways_round(subject: Subject) -> AsyncIterator[WayRound]:
+async def workarounds(subject: Subject) -> AsyncIterator[Workaround]:
     folder = read_folder(subject.artifact.path)
     grouped = not folder.config.get("multi_query_attention")
     with cache.work_folder() as scratch:
@@ -73,23 +71,23 @@ async def ways_round(subject: Subject) -> AsyncIterator[WayRound]:
         yield await _tried(subject, "send one request at a time, or decode with max_batch_size=1", decode=decode)
 
 
-async def _tried(subject: Subject, change: str, **loading: Any) -> WayRound:
+async def _tried(subject: Subject, change: str, **loading: Any) -> Workaround:
     try:
-        traces = await subject.rerun(ranks=subject.cell.ranks, **loading)
+        observed = await subject.rerun(ranks=subject.cell.ranks, **loading)
     except Untested:
-        return WayRound(change, subject.largest_error, math.inf, ["loading"])
-    wrong = [finding.probe for finding in judge(subject.expectation, traces).findings if finding.verdict.is_fault]
-    return WayRound(change, subject.largest_error, replace(subject, trace=traces[0]).largest_error, wrong)
+        return Workaround(change, subject.largest_error, math.inf, ["loading"])
+    return Workaround(change, subject.largest_error, _error(subject, observed.traces[0]), subject.faults_in(observed))
 
 
 async def _fresh(subject: Subject) -> Path:
     """A new conversion that is stored as the folder is, so that equal weights are equal bytes."""
     stored = "_".join(sorted(read_folder(subject.artifact.path).stored, key=lambda dtype: dtype != "int8"))
-    variant = subject.variant.model_copy(update={"path": None, "convert": {"quantization": stored}})
+    assert subject.variant.engine.converter
+    conversion = Conversion(subject.variant, subject.variant.engine.converter, {"quantization": stored})
     try:
-        return (await subject.run.artifact(target_of(variant))).path
-    except ConversionFailed as error:
-        raise Untested(f"no fresh conversion: {error.failure.reason}") from error
+        return (await conversion.open(subject.run.recorded.reference, subject.run.libraries)).path
+    except StepFailed as error:
+        raise Untested(f"no fresh conversion: {error}") from error
 
 
 def _error(subject: Subject, trace: Trace) -> float:

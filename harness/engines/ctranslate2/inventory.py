@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
+from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
 from harness.engines.ctranslate2.folder import ROPE_TABLES, Folder
 from harness.engines.ctranslate2.whisper_folder import FEATURES
+from harness.golden.declared import Declared
 from harness.inventory import settings
 from harness.inventory.side_files import side_files
-from harness.trace.declared import Declared
 from harness.weights.types import BUILT_IN
 
 _SETTINGS = {
@@ -50,7 +50,7 @@ _AUDITED = re.compile(
 _OWN_FILES = re.compile(r"model\.bin|config\.json|(\w+_)?vocabulary\.(json|txt)")
 
 
-def folder_items(folder: Folder, reference: Declared, originals: Path | None) -> Iterator[Item]:
+def folder_items(folder: Folder, reference: Declared, originals: Path | None) -> Iterator[Finding]:
     for name, tensor in folder.tensors.items():
         if name.endswith(ROPE_TABLES):
             yield _rope_table(folder, name, reference)
@@ -66,7 +66,7 @@ def folder_items(folder: Folder, reference: Declared, originals: Path | None) ->
     yield from side_files(others, reference, originals)
 
 
-def _rope_table(folder: Folder, name: str, reference: Declared) -> Item:
+def _rope_table(folder: Folder, name: str, reference: Declared) -> Finding:
     """The converter rounds it as it does the weights."""
     setting, kind = _SETTINGS[name.rpartition("/")[2]], BUILT_IN[folder.tensors[name].dtype]
     values = kind.decoded(folder.content(name).view(kind.name.replace("bfloat", "uint")), None).tolist()
@@ -74,7 +74,7 @@ def _rope_table(folder: Folder, name: str, reference: Declared) -> Item:
     return settings.compared(f"model.bin: {name}", values, expected, setting)
 
 
-def _scalar(folder: Folder, name: str, value: Any, reference: Declared) -> Item:
+def _scalar(folder: Folder, name: str, value: Any, reference: Declared) -> Finding:
     key, label = name.rpartition("/")[2], f"model.bin: {name}"
     if key == "sliding_window" and not value:
         return checked(label, "long")  # a layer of full attention, among others that slide
@@ -91,7 +91,7 @@ def _scalar(folder: Folder, name: str, value: Any, reference: Declared) -> Item:
     if key == "pooler_activation":
         return checked(label, "pooled")
     if key in _OF_EVERY_TOKEN or key in _SETTINGS:
-        return checked(label, *BY_OUTPUT)
+        return checked(label, OUTPUT)
     return checked(label, "audit") if _AUDITED.search(key) else not_examined(label)
 
 
@@ -103,12 +103,10 @@ def _why_unread(folder: Folder, key: str) -> str:
     return ""
 
 
-def _config_key(folder: Folder, key: str, value: Any, reference: Declared) -> Item:
+def _config_key(folder: Folder, key: str, value: Any, reference: Declared) -> Finding:
     name = f"config.json: {key}"
     if key == "layer_norm_epsilon":
-        return (
-            checked(name, *BY_OUTPUT) if value is None else settings.held_to(name, value, settings.EPSILON, reference)
-        )
+        return checked(name, OUTPUT) if value is None else settings.held_to(name, value, settings.EPSILON, reference)
     if key.startswith("quantization_") and not value:  # some releases write AWQ's keys for every model
         return checked(name, "weights")
     if (key == "bos_token" and not folder.adds_to_source("bos")) or (key == "eos_token" and folder.task == "encoder"):

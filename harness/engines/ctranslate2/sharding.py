@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.cluster import launchers
-from harness.engine import Check, EngineOptions, Rehearsal, Sharding
+from harness.core.shape import Obstacle, Shape, undivided
+from harness.engine import Diagnostic, EngineOptions, Rehearsal, Sharding
 from harness.engines.ctranslate2 import stand_in
 from harness.install import compiler
 from harness.install.index import Index
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
-from harness.wire.shape import Shape, undivided
 
 SOURCE = Path(__file__).with_name("stand_in.c")
 FLAGS = ("-O2", "-shared", "-fPIC", "-fexceptions")  # the wheel's exceptions pass through it
@@ -20,7 +20,7 @@ DTYPES = ("float32", "int8", "int8_float32")
 
 
 def _no_stand_in() -> str:
-    """Why this machine cannot have the stand-in library, with the mend."""
+    """Why this machine cannot have the stand-in library, with the fix."""
     if platform.machine() != "x86_64":
         return "only CTranslate2's x86-64 wheels have tensor parallel: use such a machine"
     if not compiler.cached(SOURCE, _LINKED).exists() and not compiler.command():
@@ -53,7 +53,7 @@ class StandInRehearsal(Rehearsal):
 class TensorParallel(Sharding):
     rehearsal = StandInRehearsal()
 
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> str:
+    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         counts = {
             "heads": shape.heads,
             "key/value heads": shape.kv_heads,  # which the engine divides unchecked
@@ -69,15 +69,17 @@ class TensorParallel(Sharding):
     def launcher(self, options: EngineOptions, index: Index) -> launchers.Launcher:
         return launchers.open_mpi(index)
 
-    def checks(self) -> Iterator[Check]:
+    def diagnostics(self) -> Iterator[Diagnostic]:
         try:
             if mpirun := launchers.find_open_mpi():
-                yield Check("Open MPI", "ok", f"{mpirun.path}: {mpirun.version}")
+                yield Diagnostic("Open MPI", "ok", f"{mpirun.path}: {mpirun.version}")
             else:
-                yield Check("Open MPI", "absent", "CTranslate2's tensor parallel will use a private one, in the cache.")
+                yield Diagnostic(
+                    "Open MPI", "absent", "CTranslate2's tensor parallel will use a private one, in the cache."
+                )
         except HarnessError as error:
-            yield Check("Open MPI", "broken", str(error))
+            yield Diagnostic("Open MPI", "broken", str(error))
         if why := _no_stand_in():
-            yield Check("rehearsal", "absent", f"{why}.")
+            yield Diagnostic("rehearsal", "absent", f"{why}.")
         else:
-            yield Check("rehearsal", "ok", "CTranslate2's tensor parallel can be run without GPUs")
+            yield Diagnostic("rehearsal", "ok", "CTranslate2's tensor parallel can be run without GPUs")

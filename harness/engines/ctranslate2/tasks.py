@@ -8,9 +8,9 @@ import numpy as np
 
 from harness.engines.ctranslate2 import stand_in  # noqa: F401  (it has to load before the wheel)
 from harness.engines.ctranslate2.folder import Folder
+from harness.golden import whisper_settings
+from harness.golden.sketch import Floats
 from harness.protocol import Encoding, Generation, Load, Request, Search, Unsupported
-from harness.trace import whisper_settings
-from harness.trace.sketch import Floats
 
 
 def _import_runtime() -> Any:
@@ -82,7 +82,7 @@ class TranslatorTask(EngineTask):
             options = {key: value for key, value in self._neutral.items() if key != "end_token"}
             results = self._engine.score_batch(sources, [self._start + target for target in targets], **options)
             for target, result in zip(targets, results, strict=True):
-                yield np.array(result.log_probs[self._skip :][: len(target)], np.float32)  # it appends the end token
+                yield np.array(result.log_probs[self._skip :][: len(target)], np.float32)  # it appends the EOS token
             return
         results = self._engine.translate_batch(
             sources,
@@ -127,7 +127,7 @@ class GeneratorTask(EngineTask):
             for request, logits in zip(requests, _array(self._engine.forward_batch(rows)), strict=True):
                 yield logits[len(request.prompt) - 1 :][: len(request.target)]
             return
-        # An end token's logit would be masked along a forced prefix.
+        # An EOS token's logit would be masked along a forced prefix.
         options = {"return_logits_vocab": True, "end_token": []}
         if mode == "cached":
             start = 1
@@ -187,7 +187,7 @@ class WhisperTask(EngineTask):
         if search.beams > 1:
             options |= {"return_scores": True, "length_penalty": 0, **_UNSUPPRESSED}
         limit, end = search.max_new_tokens, self._ids[whisper_settings.END]
-        # It never returns the end token, so output that is short of the limit is taken to have reached it.
+        # It never returns the EOS token, so output that is short of the limit is taken to have reached it.
         results = [(x.sequences_ids[0], x.scores[:1]) for x in self._generate(requests, limit, **options)]
         return [Generation([*ids, end] if len(ids) < limit else ids, *score) for ids, score in results]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.engines.ctranslate2.folder import Folder
+from harness.golden import whisper_settings
 from harness.support.files import digest, read_json
-from harness.trace import whisper_settings
 
 TOKENIZER, FEATURES = "tokenizer.json", "preprocessor_config.json"
 _DEFAULT_MELS = 80

@@ -8,16 +8,16 @@ from typing import Any
 import gguf
 
 from harness.artifact import Artifact, TokenizerSource, plain_difference
-from harness.compare.inventory import Item
+from harness.core.finding import Finding
 from harness.engines.llama_cpp.file import FLOAT_TYPES, read_gguf
 from harness.engines.llama_cpp.inventory import file_items
-from harness.engines.llama_cpp.settings import read_settings
+from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.engines.llama_cpp.tensor_types import GgmlKernels
 from harness.engines.llama_cpp.weights import GgufWeights
+from harness.golden.declared import Declared
+from harness.golden.golden import Facts
 from harness.protocol import Loaded
 from harness.support.errors import HarnessError
-from harness.trace.declared import Declared
-from harness.trace.golden import Facts
 from harness.weights.finite import count_non_finite
 
 
@@ -48,7 +48,7 @@ class GgufModel(Artifact):
         most, named = max(sizes, key=sizes.__getitem__), names.get(self._file.metadata.get("general.file_type", -1))
         return named if named and named not in FLOAT_TYPES and sizes.keys() - FLOAT_TYPES.keys() else most
 
-    def dtypes(self, device: str) -> list[str]:
+    def precisions(self, device: str) -> list[str]:
         return ["float32", self._file.production_dtype]
 
     def contents(self) -> Loaded:
@@ -65,7 +65,7 @@ class GgufModel(Artifact):
         return GgufWeights(self._file)
 
     def kernels(self, options: Mapping[str, Any]) -> GgmlKernels:
-        return GgmlKernels(read_settings(options), gelu_by_tanh=self._file.has_exact_gelu)
+        return GgmlKernels(LlamaSettings(**options), gelu_by_tanh=self._file.has_exact_gelu)
 
     def non_finite(self) -> dict[str, int]:
         floats = [tensor for tensor in self._file.tensors.values() if tensor.type in FLOAT_TYPES]
@@ -75,5 +75,5 @@ class GgufModel(Artifact):
         width = self._file.tensors["token_embd.weight"].shape[-1]
         return plain_difference(facts, task=self._file.task, width=width, vocabulary=self._file.vocabulary)
 
-    def items(self, reference: Declared, originals: Path | None) -> Iterable[Item]:
+    def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
         return file_items(self._file, reference)

@@ -9,16 +9,18 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from harness.backends.batches import MOST_ROWS, chunks
+from harness.backends.capabilities import ForcedRoutes, NoDecodingLoop, OwnHead
+from harness.backends.client import NO_HEAD, Inapplicable
 from harness.engines import stepping
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.binding import LlamaContext, LlamaModel
 from harness.engines.llama_cpp.file import read_gguf
-from harness.engines.llama_cpp.settings import EXACT, read_settings
-from harness.probes.batches import MOST_ROWS, chunks
-from harness.probes.client import NO_HEAD, Inapplicable
+from harness.engines.llama_cpp.settings import EXACT, LlamaSettings
+from harness.golden.routes import Routing
+from harness.golden.sketch import Floats
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
-from harness.trace.routes import Routing
-from harness.trace.sketch import Floats
+from harness.support.dtypes import dtype_name
 
 _ALL_LAYERS = 999
 _CONTEXT_STEP = 256
@@ -26,14 +28,16 @@ _GELU = "In float32, GELU was computed exactly. llama.cpp approximates it, which
 
 
 class LlamaCpp:
-    has_no_loop = stepping.NO_LOOP
+    capabilities = (NoDecodingLoop, OwnHead, ForcedRoutes)
+    gives_states = True
     leaves_normalizing = True  # to its tools, which do it by default
 
     def __init__(self, load: Load) -> None:
         self._load, self._file, self._exact = load, read_gguf(Path(load.path)), load.dtype == "float32"
         if load.dtype not in ("float32", self._file.production_dtype):
-            raise Unsupported(f"llama.cpp computes this file in {self._file.production_dtype}, and not {load.dtype}")
-        settings = read_settings(dict(load.options) | (EXACT if self._exact else {}))
+            own, asked = map(dtype_name, (self._file.production_dtype, load.dtype))
+            raise Unsupported(f"llama.cpp computes this file in {own}, and not {asked}")
+        settings = LlamaSettings(**dict(load.options) | (EXACT if self._exact else {}))
         threads, self._repacks = settings.threads or load.threads, settings.repack
         on_gpu = load.device == "cuda" and not self._exact  # its CUDA kernels use TF32 and half precision
         self._model = LlamaModel(self._file.parts[0], gpu_layers=_ALL_LAYERS if on_gpu else 0, repack=settings.repack)
@@ -59,7 +63,7 @@ class LlamaCpp:
         if self._exact and self._file.has_exact_gelu:
             notes.append(_GELU)
         loaded = Loaded(
-            computed="int8_float32" if self._load.dtype == "int8" else self._load.dtype,
+            computed=self._load.dtype,
             stored=self._file.stored,
             concurrent=True,
             rank_bytes=size,

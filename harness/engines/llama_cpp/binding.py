@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from harness.engines.llama_cpp.routes import RouteWatcher
+from harness.golden.routes import Routing
+from harness.golden.sketch import Floats
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
-from harness.trace.routes import Routing
-from harness.trace.sketch import Floats
 
 # The coordinator finds the build, and tells its workers.
 BINDING, LIBRARIES, CONVERTER_SCRIPT = "HARNESS_LLAMA_BINDING", "HARNESS_LLAMA_LIBRARIES", "HARNESS_LLAMA_CONVERTER"

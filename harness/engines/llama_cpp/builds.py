@@ -171,7 +171,7 @@ def conda_releases() -> list[str]:
 
 def conda_build(version: str) -> Path:
     """conda-forge's, since PyPI has llama.cpp only as source, and that takes many minutes a release to build."""
-    path = cache.entry("packages", f"llama.cpp-{version}")
+    path = cache.entry(cache.Kind.PACKAGES, f"llama.cpp-{version}")
     if not cache.has(path):
         with cache.work_folder() as folder:
             _micromamba("create", "--yes", "--prefix", str(folder / "build"), f"llama.cpp={version}=cpu*")

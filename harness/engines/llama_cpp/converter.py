@@ -10,13 +10,13 @@ from typing import Any
 
 import safetensors.torch
 
+from harness.core.failures import describe_error
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.file import CONTROL, NORMAL
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.weights.finite import stored_in
-from harness.wire.failures import describe_error
 
 _WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16")
 

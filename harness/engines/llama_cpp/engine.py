@@ -5,25 +5,26 @@ import os
 import platform
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
 from harness.artifact import Artifact
-from harness.engine import Converter, Engine, EngineOptions, Installation, OneProcess, UsualVariant
+from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
+from harness.engine import Converter, Engine, EngineOptions, Installation, NoOptions, OneProcess, UsualVariant
 from harness.engines.llama_cpp import binding, builds
 from harness.engines.llama_cpp.file import MAGIC, GgufTensor, read_gguf, split_parts
-from harness.engines.llama_cpp.settings import read_settings
+from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.install.environment import Environment
 from harness.install.index import Index
+from harness.support.dtypes import QUANTIZED, QUANTIZED_KEY
 from harness.support.errors import HarnessError
 from harness.support.files import digest, stamp
 from harness.support.spelling import extra_command
-from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 
-_STORED_FOR = {"int8": "Q8_0", "bfloat16": "BF16", "float16": "F16"}
+_STORED_FOR = {QUANTIZED_KEY: "Q8_0", "bfloat16": "BF16", "float16": "F16"}
 _REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")  # with AVX2
 _NO_MODEL = re.compile("mmproj|imatrix", re.I)
 _COPIES_OF_LOGITS = 2  # the context's and ours
@@ -65,6 +66,11 @@ class LlamaCppInstallation(Installation):
         return {builds.VARIABLE: str(builds.conda_build(version))}
 
 
+@dataclass(frozen=True)
+class ConvertOptions:
+    quantization: str = "F32"  # the build's own converter knows which there are
+
+
 class LlamaCppConverter(Converter):
     function = "harness.engines.llama_cpp.converter:convert"
 
@@ -93,10 +99,12 @@ class LlamaCppEngine(Engine):
     tasks = ("decoder", "encoder")
     backend = "harness.engines.llama_cpp.backend:LlamaCpp"
     converter = LlamaCppConverter()
-    searches_beams = False
+    searches_beams, runs_files_as_stored = False, True
     sharding = OneProcess(title)
     installation = LlamaCppInstallation("llama-cpp", imports=("gguf",))
-    usual = UsualVariant("gguf", ("float32", "int8"))
+    usual = UsualVariant("gguf", ("float32", QUANTIZED_KEY))
+    takes_tp_plan = False
+    tables = {"load": LlamaSettings, "convert": ConvertOptions, "decode": NoOptions}  # samplers are not the model
 
     def recognises(self, path: Path) -> bool:
         if path.is_file():
@@ -115,13 +123,6 @@ class LlamaCppEngine(Engine):
 
         return GgufModel(path)
 
-    def check_options(self, options: EngineOptions) -> None:
-        read_settings(options.load)
-        if options.decode or options.tp_plan is not None:
-            raise ValueError("llama.cpp takes no `decode` and no `tp_plan`: its samplers are not part of the model")
-        if unknown := options.convert.keys() - {"quantization"}:
-            raise ValueError(f"llama.cpp's `convert` takes only `quantization`, and not {min(unknown)!r}")
-
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
         """The file is mapped, and takes no memory but for what is repacked."""
         working = LIGHT_PROCESS + _COPIES_OF_LOGITS * shape.logits_bytes + _CACHED_TOKENS * shape.cache_bytes_a_token
@@ -136,12 +137,12 @@ class LlamaCppEngine(Engine):
         if not builds.is_at_hand(options.build):
             return Needs(working + repacked)
         libraries = _build_for(options, Environment()).libraries
-        repacks = dtype == "int8" and read_settings(options.load).repack and builds.repacks(libraries)
+        repacks = dtype == QUANTIZED and options.load.get("repack", LlamaSettings.repack) and builds.repacks(libraries)
         # BLAS takes the whole output layer in float32.
         widened = 4 * shape.vocabulary * shape.width if any(libraries.glob("libggml-blas*")) else 0
         return Needs(working + widened + (repacked if repacks else 0))
 
-    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+    def low_memory_options(self, options: EngineOptions) -> dict[str, Any]:
         return {} if "repack" in options.load else {"repack": False}
 
     def first_variant(self, shape: Shape) -> str:

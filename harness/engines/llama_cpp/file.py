@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.support.dtypes import QUANTIZED
 from harness.support.errors import HarnessError
 from harness.support.files import refuse_impostor
 
@@ -95,7 +96,7 @@ class Gguf:
     def production_dtype(self) -> str:
         """ggml rounds a product's other side to suit the weight's type. Even for float32 the cache is float16."""
         if set(self.stored) - set(FLOAT_TYPES.values()):
-            return "int8"
+            return QUANTIZED
         return "bfloat16" if "bfloat16" in self.stored else "float16"
 
     def token(self, role: str) -> int | None:
@@ -122,9 +123,9 @@ def split_parts(path: Path) -> list[Path]:
 
 def read_gguf(path: Path) -> Gguf:
     parts = parts_of(path)
-    mend = "Copy every part of the split model." if len(parts) > 1 else "Give the file that the converter wrote."
+    fix = "Copy every part of the split model." if len(parts) > 1 else "Give the file that the converter wrote."
     if missing := [part for part in parts if not part.is_file()]:
-        raise HarnessError(f"There is no file {missing[0]}. {mend}")
+        raise HarnessError(f"There is no file {missing[0]}. {fix}")
     headers = [_header(part) for part in parts]
     metadata, tensors = headers[0][0], {x.name: x for _, own in headers for x in own}
     if metadata.get("split.count", 0) > len(parts):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.compare.inventory import BY_OUTPUT, SETTINGS, Item, Standing, checked, harmless, not_examined, wrong
+from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, harmless, not_examined, wrong
 from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, STOP_ROLES, Gguf
 from harness.engines.llama_cpp.tensor_types import dequantize
+from harness.golden.declared import EXPERTS, Declared
 from harness.inventory import settings
 from harness.support.spelling import quoted
-from harness.trace.declared import EXPERTS, Declared
 
 # By the rest of a key, after the architecture's name.
 _SETTINGS = {
@@ -71,7 +71,7 @@ _POOLINGS = {0: "unset", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}  # in s
 _DEFAULT_BASE = 10_000
 
 
-def file_items(file: Gguf, reference: Declared) -> Iterator[Item]:
+def file_items(file: Gguf, reference: Declared) -> Iterator[Finding]:
     own = f"{file.architecture}."
     for key, value in file.metadata.items():
         if key.startswith(own) and key != f"{own}pooling_type":
@@ -82,37 +82,37 @@ def file_items(file: Gguf, reference: Declared) -> Iterator[Item]:
         yield settings.held_to(f"{own}rope.freq_base, by default,", _DEFAULT_BASE, settings.ROPE_BASE, reference)
     if file.metadata.get(f"{own}rope.scaling.type") == "yarn" and False in reference.values("truncate"):
         reason = "is rounded to whole dimensions by llama.cpp, with any file, and the reference has truncate = false"
-        yield Item("YaRN's correction range", Standing.SUSPECT, reason, (SETTINGS,))
+        yield wrong("YaRN's correction range", reason, SETTINGS, is_sure=False)
     yield from _rope_tables(file, reference)
     yield from _pooling(file, reference)
 
 
-def _of_the_model(key: str, rest: str, value: Any, reference: Declared) -> Item:
+def _of_the_model(key: str, rest: str, value: Any, reference: Declared) -> Finding:
     if rest == "context_length":
         return settings.context_length(key, value, reference)
     if rest.startswith(("attention.head_count_kv", "attention.key_", "attention.value_")) and reference.values(
         "kv_lora_rank"
     ):
-        return checked(key, *BY_OUTPUT)  # latent attention is stored as one wide head
+        return checked(key, OUTPUT)  # latent attention is stored as one wide head
     if isinstance(value, list) and rest in _SETTINGS:
-        return checked(key, *BY_OUTPUT) if "window" not in rest else not_examined(key)  # by layer
+        return checked(key, OUTPUT) if "window" not in rest else not_examined(key)  # by layer
     if value == 0 and rest in ("feed_forward_length", "attention.head_count"):
         return checked(key, "weights")  # a state space has neither
     if rest == "n_deepstack_layers":
         return harmless(key, "only images use it")
     if rest in _SETTINGS:
         return settings.held_to(key, value, _SETTINGS[rest], reference)
-    return checked(key, *BY_OUTPUT) if _OF_EVERY_TOKEN.fullmatch(rest) else not_examined(key)
+    return checked(key, OUTPUT) if _OF_EVERY_TOKEN.fullmatch(rest) else not_examined(key)
 
 
-def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Item:
+def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Finding:
     if _DESCRIBES.fullmatch(key):
         return harmless(key, "it only describes the model")
     if key.startswith("general.sampling."):
         name = key.rpartition(".")[2]
         return settings.serving_default(key, value, reference.generation.get(_SAMPLING.get(name, name), "unset"))
     if key == "general.architecture":
-        return checked(key, *BY_OUTPUT)
+        return checked(key, OUTPUT)
     if key in (
         "general.alignment",
         "split.no",
@@ -132,8 +132,8 @@ def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Item:
     return checked(key, "tokenizer") if _CUTS_TEXT.fullmatch(key) else not_examined(key)
 
 
-def _stop(file: Gguf, key: str, token: Any, reference: Declared) -> Item:
-    """llama.cpp stops at each of these, beside the end token."""
+def _stop(file: Gguf, key: str, token: Any, reference: Declared) -> Finding:
+    """llama.cpp stops at each of these, beside the EOS token."""
     if token in (*reference.end_ids, file.token("eos")):
         return checked(key, SETTINGS)
     if not isinstance(token, int) or not 0 <= token < len(file.token_types):
@@ -146,7 +146,7 @@ def _stop(file: Gguf, key: str, token: Any, reference: Declared) -> Item:
     )
 
 
-def _rope_tables(file: Gguf, reference: Declared) -> Iterator[Item]:
+def _rope_tables(file: Gguf, reference: Declared) -> Iterator[Finding]:
     scaled, long, short = ROPE_TABLES
     tables = {
         x.name: dequantize(x.content(), x.type)[0].tolist() for x in file.tensors.values() if x.name in ROPE_TABLES
@@ -169,7 +169,7 @@ def _llama3_factors(reference: Declared, count: int) -> list[float]:
     return list((1 / np.interp(turns, [low, high], [1 / factor, 1])).tolist())
 
 
-def _pooling(file: Gguf, reference: Declared) -> Iterator[Item]:
+def _pooling(file: Gguf, reference: Declared) -> Iterator[Finding]:
     key, pooling = f"{file.architecture}.pooling_type", _POOLINGS.get(file.pooling, str(file.pooling))
     if reference.poolings == [pooling]:
         yield checked(key, SETTINGS)

@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from harness.compare.verdict import Verdict
-from harness.server.connection import Connection, Refused, ServerFault
-from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, would_reload
+from harness.core.finding import Verdict
+from harness.golden.golden import Golden
+from harness.instances.server.answers import Answer, Description, Messages, Rendered, ServedPrecision, Token
+from harness.instances.server.connection import Connection, Refused, ServerFault
+from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, would_reload
 from harness.support.spelling import quoted, some_of
-from harness.trace.answers import Answer, Description, Rendered, ServedPrecision, Token
-from harness.trace.golden import Golden
-from harness.trace.wording import Messages
 
 SAMPLING = {"repeat_penalty": "repetition_penalty"} | {x: x for x in ("temperature", "top_k", "top_p", "min_p")}
 SAMPLING |= {x: x for x in ("presence_penalty", "frequency_penalty", "dry_multiplier")}
@@ -95,7 +94,7 @@ class LlamaServer(Dialect):
             cached=as_count(reply["timings"].get("cache_n")),
             seconds=seconds,
         )
-        # It lists the end token, so one step too few is that of a part of a character.
+        # It lists the EOS token, so one step too few is that of a part of a character.
         return aligned(answer) if len(answer.steps) == answer.generated else replace(answer, steps=[])
 
     def tokenize(self, text: str) -> list[int]:

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from harness.checks.serving.texts import RequestTexts, texts_in
 from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.llama_server import SAMPLING
 from harness.engines.llama_cpp.ollama_runner import RunnerGuard, parameters_of
-from harness.server.connection import Connection, Refused, ServerFault
-from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string, would_reload
-from harness.trace.answers import Answer, Description, Rendered, ServedPrecision
-from harness.trace.golden import Golden
-from harness.trace.wording import Messages, Wording
+from harness.golden.golden import Golden
+from harness.instances.server.answers import Answer, Description, Messages, Rendered, ServedPrecision
+from harness.instances.server.connection import Connection, Refused, ServerFault
+from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, would_reload
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # its repeat penalty has differed between releases
 _DEFAULT_OWNER = "library"  # in /v1/models, of a model whose name has no namespace
@@ -152,8 +152,8 @@ class Ollama(Dialect):
         )
 
     def _advice(self, golden: Golden) -> dict[str, str]:
-        wording, name = golden.wording or Wording(), self._keys.get("tokenizer.ggml.pre")
-        penalty = golden.declared.generation.get("repetition_penalty", 1) if golden.declared else 1
+        wording, name = texts_in(golden), self._keys.get("tokenizer.ggml.pre")
+        penalty = golden.declared.generation.get("repetition_penalty", 1)
         convert = (
             "Convert the model with llama.cpp's convert_hf_to_gguf.py, and name that file after FROM in the Modelfile."
         )
@@ -162,18 +162,18 @@ class Ollama(Dialect):
             "tokenizer": f"Its pre-tokenizer is `{name}`, as Ollama sets it when it imports safetensors. {convert}"
             if name == "default"
             else convert,
-            "start": "Take the start token out of the Modelfile's TEMPLATE: Ollama adds it where the file says so.",
+            "start": "Take the BOS token out of the Modelfile's TEMPLATE: Ollama adds it where the file says so.",
             "template": f'Add this line {_AGAIN}. It does not support tool calls: TEMPLATE """{template}"""'
             if template
             else f"Add a TEMPLATE that writes what the reference's does {_AGAIN}.",
             "sampling": f"Add `PARAMETER repeat_penalty {penalty:g}` {_AGAIN}. Remove any other penalty.",
-            "stopping": "Remove each `PARAMETER stop` from its Modelfile that is not one of the model's end tokens.",
+            "stopping": "Remove each `PARAMETER stop` from its Modelfile that is not one of the model's EOS tokens.",
             "truncation": f"Add `PARAMETER num_ctx {wording.longest or 'N'}` {_AGAIN}.",
             "attention": "Start Ollama without OLLAMA_KV_CACHE_TYPE.",
         }
 
 
-def _go_template(wording: Wording) -> str:
+def _go_template(wording: RequestTexts) -> str:
     """A template in Go's language, from what the reference's wrote between the messages of three conversations."""
     by_roles = {"".join(x["role"][0] for x in chat.messages): chat for chat in reversed(wording.chats)}
     if not {"u", "su", "uau"} <= by_roles.keys() or by_roles["u"].another_day:

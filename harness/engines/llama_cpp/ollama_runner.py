@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from harness.server.connection import Connection, Refused
-from harness.server.dialect import as_count, as_string, would_reload
+from harness.instances.server.connection import Connection, Refused
+from harness.instances.server.dialect import as_count, as_string, would_reload
 from harness.support.spelling import quoted, some_of
 
 _OTHER_RUNNER_OPTIONS = ("num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.trace.routes import Routing, token_terms
-from harness.trace.sketch import Ids
+from harness.golden.routes import Routing, token_terms
+from harness.golden.sketch import Ids
 
 # It takes a graph's tokens, with a width of 0, and then each router's experts, which it may change.
 WATCHER = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int32), ctypes.c_int, ctypes.c_int)

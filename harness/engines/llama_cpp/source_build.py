@@ -44,7 +44,9 @@ def source(index: Index, release: str = RELEASE) -> Path:
 def folder() -> Path:
     """It is built for this CPU's instructions, and a cache may be shared between machines."""
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
-    return cache.entry("packages", f"llama.cpp-{RELEASE}-{digest([features and features[0], platform.libc_ver()])[:8]}")
+    return cache.entry(
+        cache.Kind.PACKAGES, f"llama.cpp-{RELEASE}-{digest([features and features[0], platform.libc_ver()])[:8]}"
+    )
 
 
 def built() -> Path:

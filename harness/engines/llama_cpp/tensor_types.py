@@ -11,7 +11,7 @@ import numpy as np
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.settings import LlamaSettings
-from harness.trace.sketch import Floats, Ids
+from harness.golden.sketch import Floats, Ids
 from harness.weights.rounding_tests import RUN, off_the_nearest_step, out_of_order
 from harness.weights.source import Rows, spread_rows
 from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, in_blocks, rows_where

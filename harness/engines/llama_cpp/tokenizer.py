@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.compare.inventory import Item, harmless, not_examined, noted, wrong
+from harness.core.finding import Finding, harmless, not_examined, noted, wrong
 from harness.engines.llama_cpp.binding import LlamaModel
 from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, STOP_ROLES, UNKNOWN, read_gguf
 from harness.support.spelling import quoted
@@ -37,9 +37,9 @@ class GgufTokenizer(Tokenizer):
     def is_known_to_differ(self, text: str) -> bool:
         return self._is_word_piece and any(unicodedata.category(x) == "Mn" or "가" <= x <= "힣" for x in text)
 
-    def items(self, reference: Original) -> Iterator[Item]:
+    def items(self, reference: Original) -> Iterator[Finding]:
         if self._is_word_piece:
-            why = "llama.cpp's WordPiece cuts it otherwise, with any file; give such prompts if you need them"
+            why = "llama.cpp's WordPiece cuts it differently, with any file; give such prompts if you need them"
             yield not_examined("text in Hangul, or with combining marks", why)
         yield from self._types(reference)
         metadata, forms = self._file.metadata, reference.forms
@@ -55,7 +55,7 @@ class GgufTokenizer(Tokenizer):
         if self._file.task == "decoder":
             yield from self._stops(reference)
 
-    def _types(self, reference: Original) -> Iterator[Item]:
+    def _types(self, reference: Original) -> Iterator[Finding]:
         kinds, has_bytes = self._file.token_types, self._file.metadata.get("tokenizer.ggml.model") == "llama"
         for token, text in enumerate(self._file.vocabulary[: len(reference.loaded)]):
             kind, special = kinds[token], reference.added.get(token)
@@ -77,7 +77,7 @@ class GgufTokenizer(Tokenizer):
             elif special and kind not in (CONTROL, UNKNOWN):
                 yield noted(name, f"llama.cpp prints {name}, which the reference's tokenizer can skip")
 
-    def _scores(self, scores: list[float], reference: Original) -> Item:
+    def _scores(self, scores: list[float], reference: Original) -> Finding:
         import sentencepiece
 
         files = sorted(reference.folder.glob("*.model"))
@@ -88,12 +88,12 @@ class GgufTokenizer(Tokenizer):
         expected = [(text, pieces.get_score(pieces.piece_to_id(text))) for text, _ in words]
         return table_item("tokenizer.ggml.scores", words, expected)
 
-    def _stops(self, reference: Original) -> Iterator[Item]:
+    def _stops(self, reference: Original) -> Iterator[Finding]:
         vocabulary = self._file.vocabulary
         for token in (
             token for token in reference.end_ids if token < len(vocabulary) and not self._model.stops_at(token)
         ):
-            yield wrong(f"the end token {quoted(vocabulary[token])}", "does not stop llama.cpp", "audit")
+            yield wrong(f"the EOS token {quoted(vocabulary[token])}", "does not stop llama.cpp", "audit")
         keys = {self._file.token(role): f"tokenizer.ggml.{role}_token_id" for role in reversed(STOP_ROLES)}
         for token in set(filter(self._model.stops_at, range(len(vocabulary)))) - set(reference.end_ids):
             text = quoted(vocabulary[token])

@@ -10,9 +10,9 @@ import numpy as np
 
 from harness.engines.llama_cpp.file import ROPE_TABLES, Gguf, GgufTensor
 from harness.engines.llama_cpp.tensor_types import GgmlType, dequantize, input_rounding
+from harness.golden.checksums import layer_of
+from harness.golden.sketch import Floats
 from harness.protocol import Unsupported
-from harness.trace.checksums import layer_of
-from harness.trace.sketch import Floats
 from harness.weights.source import Rows, Tensor, WeightSource
 
 

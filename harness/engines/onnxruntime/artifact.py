@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.artifact import Artifact, TokenizerSource
-from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
+from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
 from harness.engines.onnxruntime import genai
 from harness.engines.onnxruntime.graphs import (
     BLOCKS,
@@ -27,12 +27,13 @@ from harness.engines.onnxruntime.graphs import (
 from harness.engines.onnxruntime.layout import layout_of
 from harness.engines.onnxruntime.quantized import INT8_PRODUCTS, StaticAttention, rounds_attention
 from harness.engines.onnxruntime.weights import OnnxWeights
+from harness.golden.declared import Declared
+from harness.golden.golden import Facts
 from harness.inventory.side_files import KNOWN, side_files
 from harness.protocol import Loaded
+from harness.support.dtypes import QUANTIZED
 from harness.support.errors import HarnessError
 from harness.support.files import read_json, read_table
-from harness.trace.declared import Declared
-from harness.trace.golden import Facts
 from harness.weights.types import Kernels
 
 STATES = ("last_hidden_state", "token_embeddings")
@@ -65,9 +66,9 @@ class Export(Artifact):
             *filter(None, map(self.layout.beside, (*KNOWN, genai.CONFIG))),
         ]
 
-    def items(self, reference: Declared, originals: Path | None) -> Iterator[Item]:
+    def items(self, reference: Declared, originals: Path | None) -> Iterator[Finding]:
         for graph in self.graphs:
-            yield checked(f"the graph of {graph.path.name}", *BY_OUTPUT)
+            yield checked(f"the graph of {graph.path.name}", OUTPUT)
             yield from (self._output(graph, name) for name in graph.outputs)
             yield from (_table(name, values) for name, values in tables(graph))
             yield from genai.table_items(graph)
@@ -103,7 +104,7 @@ class Export(Artifact):
             ]
         yield from side_files(sorted(set(beside) - own), reference, originals)
 
-    def _output(self, graph: Graph, output: str) -> Item:
+    def _output(self, graph: Graph, output: str) -> Finding:
         name = f"the output {output}"
         if output.startswith("present"):
             return checked("the outputs of the cache", "prefill")
@@ -118,9 +119,9 @@ class Export(Artifact):
     def type_name(self) -> str:
         return " and ".join(f"int{bits}" for bits in sorted(self._of_blocks("bits")))
 
-    def dtypes(self, device: str) -> list[str]:
+    def precisions(self, device: str) -> list[str]:
         in_int8 = self._schemes - {FLOAT32, FLOAT16, BLOCKS} or INT8_PRODUCTS in self._of_blocks("accuracy_level")
-        production = "int8" if in_int8 else FLOAT16 if self._has_float16 else FLOAT32
+        production = QUANTIZED if in_int8 else FLOAT16 if self._has_float16 else FLOAT32
         return list(dict.fromkeys([FLOAT32, production])) if self.runs_exactly else [production]
 
     def contents(self) -> Loaded:
@@ -202,10 +203,10 @@ class Export(Artifact):
         return sorted(ids, key=ids.__getitem__)
 
 
-def _table(name: str, values: NDArray[Any]) -> Item:
+def _table(name: str, values: NDArray[Any]) -> Finding:
     """Tracing stores the positions, default token types and the causal mask. Inputs reach only their start."""
     rows = values.squeeze()
     is_mask = rows.ndim == 2 and np.array_equal(rows, np.tri(*rows.shape))
     if is_mask or np.array_equal(rows, np.arange(rows.size)) or not rows.any():
-        return checked(f"the constant {name}", *BY_OUTPUT)
+        return checked(f"the constant {name}", OUTPUT)
     return not_examined(f"the constant {name}", "it pairs with none of the reference's tensors")

@@ -8,25 +8,30 @@ from pathlib import Path
 
 import onnxruntime
 
+from harness.backends.capabilities import NoDecodingLoop, OwnHead, StoredScales, UnoptimizedGraph, WatchedOverflow
 from harness.engines import stepping
 from harness.engines.onnxruntime.artifact import STATES, Export
 from harness.engines.onnxruntime.graphs import STATIC_INT8, can_saturate
 from harness.engines.onnxruntime.overflow import OverflowWatch
 from harness.engines.onnxruntime.ranges import RangeWatch
-from harness.engines.onnxruntime.rewriting import PRODUCTS, sites_of
+from harness.engines.onnxruntime.rewriting import MATMUL, sites_of
 from harness.engines.onnxruntime.session import CUDA, Changes
 from harness.engines.onnxruntime.tasks import TASKS
+from harness.golden.sketch import Floats
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
-from harness.trace.sketch import Floats
+from harness.support.dtypes import QUANTIZED, dtype_name
 
 
 class OnnxRuntime:
-    has_no_loop = stepping.NO_LOOP
+    capabilities = (NoDecodingLoop, OwnHead, UnoptimizedGraph, WatchedOverflow, StoredScales)
+    leaves_normalizing = False
 
     def __init__(self, load: Load) -> None:
         self._load, self._export = load, Export(Path(load.path))
-        if load.dtype not in (dtypes := self._export.dtypes(load.device)):
-            raise Unsupported(f"ONNX Runtime computes this export in {dtypes[-1]}, and not {load.dtype}")
+        if load.dtype not in (dtypes := self._export.precisions(load.device)):
+            raise Unsupported(
+                f"ONNX Runtime computes this export in {dtype_name(dtypes[-1])}, and not {dtype_name(load.dtype)}"
+            )
         self._task = TASKS[load.task](self._export.layout, load, load.options.get("optimization", "all"))
         self.gives_states = not set(STATES).isdisjoint(self._task.main.outputs)
 
@@ -50,7 +55,7 @@ class OnnxRuntime:
             )
         return replace(
             self._export.contents(),
-            computed="int8_float32" if self._load.dtype == "int8" else self._load.dtype,
+            computed=self._load.dtype,
             modes=self._task.modes,
             concurrent=True,
             saturates=saturates,
@@ -85,11 +90,11 @@ class OnnxRuntime:
         return self._watching(RangeWatch)
 
     def rounded_operators(self) -> list[str]:
-        """Those whose activations have a stored scale, with the matrix products first."""
+        """Those whose activations have a stored scale, with the matrix multiplications first."""
         operators = {
             site.operator for graph in self._export.graphs if graph.scheme == STATIC_INT8 for site in sites_of(graph)
         }
-        return [PRODUCTS, *sorted(operators - {PRODUCTS})] if operators else []
+        return [MATMUL, *sorted(operators - {MATMUL})] if operators else []
 
     def rounding_only(self, operators: Collection[str]) -> contextlib.AbstractContextManager[None]:
         return self.unoptimized(Changes(rounded=operators))
@@ -105,6 +110,6 @@ class OnnxRuntime:
 
     def _saturates(self) -> bool:
         on_x86 = self._load.device == "cpu" and platform.machine() == "x86_64"
-        if self._load.dtype != "int8" or not on_x86 or "_vnni" in Path("/proc/cpuinfo").read_text():
+        if self._load.dtype != QUANTIZED or not on_x86 or "_vnni" in Path("/proc/cpuinfo").read_text():
             return False
         return any(map(can_saturate, self._export.graphs))

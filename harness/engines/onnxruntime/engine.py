@@ -2,35 +2,23 @@
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.artifact import Artifact, small_files_beside
-from harness.engine import Converter, Engine, EngineOptions, Installation, OneProcess, UsualVariant
+from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
+from harness.engine import Converter, Engine, EngineOptions, Installation, NoOptions, OneProcess, UsualVariant
 from harness.engines.onnxruntime.layout import graphs_by_model, graphs_in
 from harness.install.environment import Environment
 from harness.install.index import CannotInstall, Index
 from harness.install.layers import Pin, layered
+from harness.support.dtypes import QUANTIZED_KEY
 from harness.support.errors import HarnessError
-from harness.support.spelling import extra_command, nearest
-from harness.wire.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
+from harness.support.spelling import extra_command
 
 # Optimum's exporter does not run under transformers 5, so it has an environment of its own.
 EXPORTER, TRANSFORMERS = {"optimum-onnx": "0.1.0", "optimum": "2.1.0"}, "4.57.6"
-# Each option's type, or its values.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "load": {
-        "provider": str,
-        "provider_options": dict,
-        "session": dict,
-        "threads": int,
-        "fold_constants": bool,
-        "optimization": ("none", "basic", "extended", "all"),
-    },
-    "convert": {"quantization": ("int8", "float16"), "cache": bool, "opset": int},
-    "decode": {},
-}
 _FIRST_VARIANT = """\
 # An ONNX export on ONNX Runtime.
 # [variants.onnx]
@@ -38,11 +26,28 @@ _FIRST_VARIANT = """\
 # path = "../onnx/model.onnx"   # without it, Optimum exports the reference"""
 
 
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    provider: str | None = None
+    provider_options: dict[str, Any] | None = None
+    session: dict[str, Any] | None = None
+    threads: int | None = None
+    fold_constants: bool | None = None
+    optimization: Literal["none", "basic", "extended", "all"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions:
+    quantization: Literal["int8", "float16"] | None = None
+    cache: bool | None = None
+    opset: int | None = None
+
+
 class OptimumExporter(Converter):
     function = "harness.engines.onnxruntime.converter:convert"
 
     def storing(self, dtype: str) -> dict[str, Any]:
-        return {"quantization": dtype} if dtype in _OPTIONS["convert"]["quantization"] else {}
+        return {"quantization": dtype} if dtype in ("int8", "float16") else {}
 
     def needs(self, shape: Shape, options: EngineOptions) -> Needs:
         return Needs(TORCH_PROCESS + 12 * shape.parameters, disk=8 * shape.parameters)
@@ -70,10 +75,12 @@ class OnnxRuntimeEngine(Engine):
     tasks = ("decoder", "encoder-decoder", "encoder")
     backend = "harness.engines.onnxruntime.backend:OnnxRuntime"
     converter = OptimumExporter()
-    searches_beams = False
+    searches_beams, runs_files_as_stored = False, True
     sharding = OneProcess(title)
     installation = OnnxRuntimeInstallation("onnxruntime", imports=("onnx",))
-    usual = UsualVariant("onnx", ("float32", "int8"))
+    usual = UsualVariant("onnx", ("float32", QUANTIZED_KEY))
+    takes_tp_plan = False
+    tables = {"load": LoadOptions, "convert": ConvertOptions, "decode": NoOptions}  # the harness does the decoding
 
     def recognises(self, path: Path) -> bool:
         return bool(graphs_in(path)) if path.is_dir() else path.suffix.lower() == ".onnx"
@@ -94,19 +101,6 @@ class OnnxRuntimeEngine(Engine):
 
         return Export(path)
 
-    def check_options(self, options: EngineOptions) -> None:
-        if options.tp_plan is not None:
-            raise ValueError("ONNX Runtime takes no `tp_plan`")
-        for table, known in _OPTIONS.items():
-            for key, value in getattr(options, table).items():
-                if key not in known:
-                    hint = nearest(key, list(known)) if known else "The harness does the decoding."
-                    raise ValueError(f"ONNX Runtime has no {table} option {key!r}. {hint}")
-                if isinstance(known[key], tuple) and value not in known[key]:
-                    raise ValueError(f"`{key}` is {value!r}. Choose from: {', '.join(known[key])}")
-                if isinstance(known[key], type) and type(value) is not known[key]:
-                    raise ValueError(f"`{key}` is {value!r}, and should be of type {known[key].__name__}")
-
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
         weights = 2 * shape.parameters * bytes_of(dtype)  # the optimized graph, and the unoptimized beside it
         if not options.load.get("fold_constants", True):
@@ -115,7 +109,7 @@ class OnnxRuntimeEngine(Engine):
             return Needs(LIGHT_PROCESS + CUDA_CONTEXT + weights // 2, CUDA_CONTEXT + weights)
         return Needs(LIGHT_PROCESS + weights)
 
-    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+    def low_memory_options(self, options: EngineOptions) -> dict[str, Any]:
         return {} if "fold_constants" in options.load else {"fold_constants": False}
 
     def _stored_bytes(self, shape: Shape, options: EngineOptions) -> int:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.compare.inventory import BY_OUTPUT, Item, checked, harmless, not_examined
+from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
 from harness.engines.onnxruntime.graphs import Graph, initializers, rope_tables
+from harness.golden.declared import Declared, end_ids_in
 from harness.inventory import settings
 from harness.inventory.side_files import stops
 from harness.support.files import read_table
-from harness.trace.declared import Declared, end_ids_in
 
 CONFIG = "genai_config.json"
 _SETTINGS = {
@@ -26,7 +26,7 @@ _UNUSED = ("bos_token_id", "pad_token_id", "type", "session_options")
 _ANGLE_ERROR = 0.05  # of float32's angles at a hundred thousand positions
 
 
-def config_items(file: Path, graph: Graph, reference: Declared) -> Iterator[Item]:
+def config_items(file: Path, graph: Graph, reference: Declared) -> Iterator[Finding]:
     config = read_table(file)
     model = dict(config.get("model", {}))
     yield stops(f"{CONFIG}: eos_token_id", end_ids_in(model), reference)
@@ -40,7 +40,7 @@ def config_items(file: Path, graph: Graph, reference: Declared) -> Iterator[Item
         elif key in _UNUSED:
             yield harmless(name, "the model's output does not depend on it")
         elif _names_the_graphs_own(key, value, graph):
-            yield checked(name, *BY_OUTPUT)
+            yield checked(name, OUTPUT)
         else:
             yield not_examined(name)
     for key, value in config.get("search", {}).items():
@@ -54,11 +54,11 @@ def _names_the_graphs_own(key: str, value: Any, graph: Graph) -> bool:
     return key == "filename" and bool(value == graph.path.name)
 
 
-def table_items(graph: Graph) -> Iterator[Item]:
+def table_items(graph: Graph) -> Iterator[Finding]:
     """Inputs reach only a table's start. The rest has to go on turning as that does."""
     stored = initializers(graph.model)
     for names in rope_tables(graph.model):
         cosines, sines = (graph.array(stored[name]).astype(np.float32) for name in names)
         turns, name = cosines + 1j * sines, f"the tables {' and '.join(names)}"
         is_regular = np.abs(turns[1:] - turns[:-1] * turns[1] / turns[0]).max() <= _ANGLE_ERROR
-        yield checked(name, *BY_OUTPUT) if is_regular else not_examined(name, "their angles do not grow evenly")
+        yield checked(name, OUTPUT) if is_regular else not_examined(name, "their angles do not grow evenly")

@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import NDArray
 
 from harness.engines.onnxruntime.graphs import Graph
-from harness.trace.golden import FLOAT16_MAX
+from harness.golden.golden import FLOAT16_MAX
 
 # Infinity spoils what these give. A tanh only saturates, and a softmax takes minus infinity for a mask.
 _SPOILT = ("ReduceMean", "ReduceSum", "ReduceL2", "MatMul", "Gemm", "Sqrt", "LayerNormalization", "Softmax")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.engines.onnxruntime.graphs import Graph, attributes, initializers, nodes
-from harness.trace.sketch import Floats, Ids
+from harness.golden.sketch import Floats, Ids
 from harness.weights.grids import GridType, InputRounding, by_groups, integers
 from harness.weights.source import Rows, Tensor
 from harness.weights.types import IntegerProduct, Kernels, TensorType, rows_where

@@ -10,7 +10,7 @@ import onnx
 
 from harness.engines.onnxruntime.graphs import Graph, initializers, nodes, subgraphs
 
-PRODUCTS = "MatMul"
+MATMUL = "MatMul"
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Site:
     """An activation that a static graph rounds."""
 
     node: Any  # its QuantizeLinear
-    operator: str  # that gives it, or `PRODUCTS` where a matrix product gives or takes it
+    operator: str  # that gives it, or `MATMUL` where a matrix multiplication gives or takes it
     module: str
     lacks_relu: bool  # the quantizer has dropped a ReLU, whose work the range does
 
@@ -34,10 +34,10 @@ def sites_of(graph: Graph) -> list[Site]:
     for node in (x for x in every if x.op_type == "QuantizeLinear" and x.input[0] not in stored):
         source = giver.get(node.input[0], node)
         beside = [source, *(x for again in takers.get(node.output[0], ()) for x in takers.get(again.output[0], ()))]
-        product = next((x for x in beside[::-1] if x.op_type in (PRODUCTS, "Gemm")), None)
+        product = next((x for x in beside[::-1] if x.op_type in (MATMUL, "Gemm")), None)
         module = ".".join((product or source).name.strip("/").split("/")[:-1]) or (product or source).name
         lacks_relu = "Relu" in node.input[0].rpartition("/")[2] and source.op_type != "Relu"
-        sites.append(Site(node, PRODUCTS if product else source.op_type, module or node.input[0], lacks_relu))
+        sites.append(Site(node, MATMUL if product else source.op_type, module or node.input[0], lacks_relu))
     return sites
 
 

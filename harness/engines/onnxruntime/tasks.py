@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
+from harness.backends.batches import padded
+from harness.backends.client import NO_HEAD, Inapplicable, Misshapen
 from harness.engines.onnxruntime.artifact import HEADS, STATES
 from harness.engines.onnxruntime.layout import Layout
 from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, Changes, GraphSession
 from harness.engines.stepping import Step
-from harness.probes.batches import padded
-from harness.probes.client import NO_HEAD, Inapplicable, Misshapen
+from harness.golden.sketch import Floats
 from harness.protocol import Encoding, Load, Request
 from harness.support.files import read_table
-from harness.trace.sketch import Floats
 
 
 class OnnxTask:

@@ -20,8 +20,8 @@ from harness.engines.onnxruntime.graphs import (
 )
 from harness.engines.onnxruntime.layout import Layout
 from harness.engines.onnxruntime.quantized import BY_BATCH, Int8Weights, in_blocks, static_rounding
+from harness.golden.sketch import Floats
 from harness.protocol import Unsupported
-from harness.trace.sketch import Floats
 from harness.weights.grids import InputRounding
 from harness.weights.source import Rows, Tensor, WeightSource
 from harness.weights.types import FLOAT16, FLOAT32, TensorType, rows_where

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from harness.server.connection import Connection, Refused
-from harness.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, step_of
+from harness.golden.golden import Golden
+from harness.instances.server.answers import Answer, Description, Messages, Rendered, ServedPrecision, Step
+from harness.instances.server.connection import Connection, Refused
+from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, step_of
 from harness.support.dtypes import parse_dtype
-from harness.trace.answers import Answer, Description, Rendered, ServedPrecision, Step
-from harness.trace.golden import Golden
-from harness.trace.wording import Messages
 
 # The bits of a blockwise integer type that errs as much. FP8 has three of mantissa.
 _BITS = {"fp8": 5.5, "int8": 6, "w8a8": 6}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from harness import registry
 from harness.artifact import Artifact
+from harness.core.shape import CUDA_CONTEXT, Needs, Obstacle, Shape, bytes_of, undivided
 from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualVariant
-from harness.wire.shape import CUDA_CONTEXT, Needs, Shape, bytes_of, undivided
 
 _RANK_PROCESS, _OTHER_PROCESSES = 800 << 20, 1400 << 20  # before any weights; the others tokenize and serve HTTP
 _CACHED_TOKENS = 4096
@@ -16,7 +16,7 @@ _SET_BY_THE_HARNESS |= dict.fromkeys(("host", "port", "api_key"), "a free port o
 
 
 class SglangSharding(Sharding):
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> str:
+    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         """On a CPU it would pad the heads, and so run what no GPU does. More ranks than key/value heads share them."""
         counts = {"heads": shape.heads, "key/value heads": 0 if ranks % max(shape.kv_heads, 1) == 0 else shape.kv_heads}
         return undivided(counts | {"feed-forward columns": 0 if shape.model_type == "gpt_oss" else shape.ffn}, ranks)
@@ -37,7 +37,7 @@ class SglangInstallation(Installation):
 class SglangEngine(Engine):
     title = "SGLang"
     tasks = ("decoder",)
-    backend = launcher = "harness.engines.sglang.launcher:SglangServer"
+    launcher = "harness.engines.sglang.launcher:SglangServer"
     searches_beams = False
     sharding = SglangSharding()
     installation = SglangInstallation("sglang")

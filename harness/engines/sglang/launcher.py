@@ -17,15 +17,16 @@ from typing import Any
 
 import psutil  # SGLang needs it too
 
-from harness.compare.verdict import Verdict
+from harness.core.finding import Verdict
+from harness.core.instance import RankState
+from harness.instances.server.connection import ServerFault
+from harness.instances.server.launching import Launch
 from harness.protocol import Loaded, Unsupported
-from harness.server.connection import KEY_VARIABLE, ServerFault
-from harness.server.launching import Launch
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.support.linux import die_with_parent, oom_kills
 from harness.support.spelling import size
-from harness.wire.jobs import ServerRank
+from harness.support.urls import KEY_VARIABLE
 
 # These need none of SGLang's compiled kernels, which exist for few CPUs. A variant's `load` table overrules them.
 _ON_A_CPU = {"attention_backend": "torch_native", "sampling_backend": "pytorch", "grammar_backend": "none"}
@@ -36,6 +37,10 @@ _RAISED = re.compile(r"^(?:\w+\.)*\w*(?:Error|Exception)\b.*", re.M)
 _POLL_SECONDS, _CURVE_SECONDS, _IMPORT_SECONDS = 0.05, 0.5, 180
 _GROWTH = 8 << 20  # bytes
 _LOG_LINES = 40
+
+
+class _Killed(ServerFault):
+    """A rank was killed from outside, so an exception in the log is only what the others made of that."""
 
 
 class SglangServer:
@@ -78,12 +83,12 @@ class SglangServer:
                 raise ServerFault(Verdict.HANG, f"makes no progress for {patience:g} s while it starts")
             time.sleep(4 * _POLL_SECONDS)
 
-    def ranks(self) -> list[ServerRank]:
+    def ranks(self) -> list[RankState]:
         ranks = []
         for rank, curve in enumerate(self._curves):
             held = read_json(file) if (file := self._folder / f"rank-{rank}.json").exists() else {}
             held.pop("pid", None)
-            ranks.append(ServerRank(Loaded(computed=self._launch.load.dtype, **held), curve))
+            ranks.append(RankState(loaded=Loaded(computed=self._launch.load.dtype, **held), curve=curve))
         return ranks
 
     def cause_of(self, fault: ServerFault) -> tuple[ServerFault, str]:
@@ -94,9 +99,9 @@ class SglangServer:
         lines = [line for line in log.splitlines() if "Ignore import error" not in line]
         tail = "\n".join(line[:300] for line in lines[-_LOG_LINES:])
         if self._fault:
-            raised = _RAISED.search("\n".join(lines)) if "killed" not in self._fault.reason else None
+            raised = _RAISED.search("\n".join(lines)) if not isinstance(self._fault, _Killed) else None
             is_oom = raised and "out of memory" in raised[0].lower()
-            reason = self._fault.reason + (f": {raised[0][:300]}" if raised else "")
+            reason = str(self._fault.reason) + (f": {raised[0][:300]}" if raised else "")
             return ServerFault(Verdict.OOM if is_oom else self._fault.verdict, reason), tail
         states = "; ".join(f"rank {rank} is {_state(x)}" for rank, x in sorted(self._ranks.items()))
         return ServerFault(fault.verdict, f"SGLang {fault.reason}" + (f": {states}" if states else "")), tail
@@ -159,10 +164,11 @@ class SglangServer:
         ended = {rank: _signal_of(x) for rank, x in self._ranks.items() if _state(x) == "gone"}
         for rank, signal in sorted(ended.items(), key=lambda pair: not pair[1]):
             if oom_kills() > self._oom_kills:
-                return ServerFault(Verdict.OOM, f"the kernel killed SGLang's rank {rank} for memory")
+                return _Killed(Verdict.OOM, f"the kernel killed SGLang's rank {rank} for memory")
             # Where a rank raises, SGLang itself kills the others.
-            how = f"was killed by signal {signal}" if signal and len(ended) == 1 else "ended"
-            return ServerFault(Verdict.CRASH, f"SGLang's rank {rank} {how}")
+            if signal and len(ended) == 1:
+                return _Killed(Verdict.CRASH, f"SGLang's rank {rank} was killed by signal {signal}")
+            return ServerFault(Verdict.CRASH, f"SGLang's rank {rank} ended")
         if (status := self._server.poll()) is not None:
             return ServerFault(Verdict.CRASH, f"SGLang exited with status {status}")
         return None

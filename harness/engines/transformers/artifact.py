@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.artifact import Artifact, TokenizerSource
-from harness.compare.inventory import SETTINGS, Item, checked, harmless, not_examined, noted, wrong
+from harness.core.finding import SETTINGS, Finding, checked, harmless, not_examined, noted, wrong
+from harness.golden.declared import Declared
+from harness.golden.golden import Facts
 from harness.inventory import settings
 from harness.inventory.side_files import side_files
 from harness.protocol import Loaded, Unsupported
 from harness.reference.checkpoint_files import weight_files
+from harness.support.dtypes import QUANTIZED
 from harness.support.files import read_table
-from harness.trace.declared import Declared
-from harness.trace.golden import Facts
 from harness.weights.by_name import NamedSource
 from harness.weights.comparison import TensorComparison
 from harness.weights.finite import non_finite_in_safetensors
@@ -63,8 +64,8 @@ class Checkpoint(Artifact):
     def type_name(self) -> str:
         return self.scheme.name if self.scheme else ""
 
-    def dtypes(self, device: str) -> list[str]:
-        return ["float32", "int8"] if self.scheme and self.scheme.rounds_inputs else ["float32"]
+    def precisions(self, device: str) -> list[str]:
+        return ["float32", QUANTIZED] if self.scheme and self.scheme.rounds_inputs else ["float32"]
 
     def contents(self) -> Loaded | None:
         return Loaded(computed="", stored=[self.scheme.name]) if self.scheme else None
@@ -86,7 +87,7 @@ class Checkpoint(Artifact):
         is_another = widths and facts.embedding_width not in widths
         return f"its width is {widths[0]}, and the reference's is {facts.embedding_width}" if is_another else ""
 
-    def items(self, reference: Declared, originals: Path | None) -> Iterator[Item]:
+    def items(self, reference: Declared, originals: Path | None) -> Iterator[Finding]:
         weights, others = weight_files(self.path), []
         for file in self.files():
             if file in weights or (file.name.endswith(".index.json") and len(weights) > 0):
@@ -99,7 +100,7 @@ class Checkpoint(Artifact):
                 others.append(file)
         for item in side_files(others, reference, originals):
             # Saving may rename the class, and the probe loads the one that is named.
-            yield checked(item.name, "tokenizer") if item.name.endswith(": tokenizer_class") else item
+            yield checked(item.subject, "tokenizer") if item.subject.endswith(": tokenizer_class") else item
         if self._unknown:
             yield not_examined("config.json: quantization_config", self._unknown)
         if self.scheme:
@@ -107,7 +108,7 @@ class Checkpoint(Artifact):
             yield noted("its kernels", _NO_KERNELS.format(self.scheme.name))
 
 
-def _quantization_config(scheme: Scheme) -> Iterator[Item]:
+def _quantization_config(scheme: Scheme) -> Iterator[Finding]:
     for key, value in scheme.config.items():
         name = f"quantization_config: {key}"
         if key in ("quant_method", *scheme.read_keys):
@@ -121,7 +122,7 @@ def _quantization_config(scheme: Scheme) -> Iterator[Item]:
             yield not_examined(f"quantization_config: {name}'s output_activations")
 
 
-def _second_config(file: Path, scheme: Scheme) -> Iterator[Item]:
+def _second_config(file: Path, scheme: Scheme) -> Iterator[Finding]:
     """Some engines read this one, and others config.json."""
     for key, value in read_table(file).items():
         name, expected = f"{file.name}: {key}", scheme.config.get(key)

@@ -14,6 +14,7 @@ from harness.protocol import Load, Loaded, Unsupported
 from harness.reference import architecture
 from harness.reference.model import WholeModel, load_streamed
 from harness.reference.rounding import rounding_inputs
+from harness.support.dtypes import QUANTIZED
 from harness.tokenizer import tokenizing
 from harness.weights.schemes import scheme_in
 
@@ -22,7 +23,7 @@ class Transformers(WholeModel):
     def __init__(self, load: Load) -> None:
         folder, options = Path(load.path), dict(load.options)
         scheme, self._streams = scheme_in(folder), options.pop(STREAM, False)
-        self._rounds_inputs = load.dtype == "int8" and bool(scheme and scheme.rounds_inputs)
+        self._rounds_inputs = load.dtype == QUANTIZED and bool(scheme and scheme.rounds_inputs)
         if self._rounds_inputs and load.ranks > 1:
             raise Unsupported("rounded activations are simulated only on one rank")
         super().__init__(replace(load, options=options, dtype="float32" if self._rounds_inputs else load.dtype))
@@ -52,7 +53,7 @@ class Transformers(WholeModel):
             special["start"] = architecture.start_id(declared, self.config)
         dtype = str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch.")
         return Loaded(
-            computed="int8_float32" if self._rounds_inputs else dtype,
+            computed=QUANTIZED if self._rounds_inputs else dtype,
             modes=self.task.modes,
             concurrent=self._load.ranks == 1 and not self._streams,
             rank_bytes=share.rank_bytes,

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.artifact import small_files_beside
+from harness.core.shape import Needs, Obstacle, Shape, undivided
 from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualVariant
 from harness.engines.transformers.artifact import STREAM, Checkpoint
 from harness.reference.checkpoint_files import WEIGHTS, weight_files
-from harness.wire.shape import Needs, Shape, undivided
+from harness.support.dtypes import QUANTIZED
 
 _ALSO_SHOWS = "# It also shows what an upgrade of transformers changes."
 _QUERY = ("q_proj", "q", "query")
@@ -22,7 +23,7 @@ _SET_BY_THE_HARNESS = {
 
 
 class PlannedSharding(Sharding):
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> str:
+    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         if not (plan := shape.tp_plan | (options.tp_plan or {})):
             return f"transformers has no plan to shard {shape.model_type}; give the variant a `tp_plan`"
         by_output = {name.rpartition(".")[2] for name, style in plan.items() if style == "colwise"}
@@ -45,6 +46,7 @@ class PlannedSharding(Sharding):
 class TransformersEngine(Engine):
     backend = "harness.engines.transformers.backend:Transformers"
     explainer = "harness.engines.transformers.explainer:TransformersExplainer"
+    runs_files_as_stored = True
     sharding = PlannedSharding()
     installation = Installation("transformers", imports=("tokenizers", "torch"))
     usual = UsualVariant("sharded", ("float32", "bfloat16"))
@@ -68,9 +70,9 @@ class TransformersEngine(Engine):
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
         if options.load.get(STREAM) and ranks == 1 and device == "cpu":
             return Needs(shape.streaming_bytes + 24 * shape.largest_linear * bool(options.path))
-        return super().needs(shape, options, "float32" if dtype == "int8" else dtype, ranks, device)
+        return super().needs(shape, options, "float32" if dtype == QUANTIZED else dtype, ranks, device)
 
-    def leaner(self, options: EngineOptions) -> dict[str, Any]:
+    def low_memory_options(self, options: EngineOptions) -> dict[str, Any]:
         """Only for a checkpoint that is being checked: on the reference's own files, loading is what is tested."""
         return {STREAM: True} if options.path and STREAM not in options.load else {}
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harness.core.failures import describe_error
 from harness.protocol import Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
@@ -14,7 +15,6 @@ from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import GridType
 from harness.weights.source import Tensor
 from harness.weights.types import TensorType
-from harness.wire.failures import describe_error
 
 
 class LoadedWeights:

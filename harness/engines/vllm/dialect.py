@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from harness.compare.verdict import Verdict
-from harness.server.connection import Connection, Refused, ServerFault
-from harness.server.dialect import COMPLETIONS, Dialect, as_string, expect_owner, step_of
-from harness.trace.answers import Description, Rendered, Step, Token
-from harness.trace.golden import Golden
-from harness.trace.wording import Messages
+from harness.core.finding import Verdict
+from harness.golden.golden import Golden
+from harness.instances.server.answers import Description, Messages, Rendered, Step, Token
+from harness.instances.server.connection import Connection, Refused, ServerFault
+from harness.instances.server.dialect import COMPLETIONS, Dialect, as_string, expect_owner, step_of
 
 
 class Vllm(Dialect):

@@ -2,22 +2,21 @@
 
 from typing import Any
 
-from harness.probes import audio
-from harness.probes.client import BackendClient
+from harness.backends import audio
+from harness.backends.client import BackendClient
+from harness.core.inputs import Inputs
+from harness.golden.golden import Choices, Input, LengthLimit
+from harness.golden.head import Head
 from harness.reference.recording.inputs import InputBuilder
-from harness.reference.recording.served import ServedRecording
 from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
-from harness.trace.golden import Beam, Choices, Entry, Input
-from harness.trace.head import Head
-from harness.wire.jobs import RecordingInputs
 
 
 class Recording:
     takes_audio = takes_pairs = False
     audio_shape: tuple[int, ...] = ()
 
-    def __init__(self, path: str, config: Any, given: RecordingInputs) -> None:
+    def __init__(self, path: str, config: Any, given: Inputs, *, seeded: bool) -> None:
         if given.audio and not self.takes_audio:
             raise HarnessError(f"A {config.model_type} model takes text, not audio. Give it prompts.")
         if given.own_prompts and self.takes_audio:
@@ -25,18 +24,16 @@ class Recording:
         if not self.takes_pairs and any(isinstance(prompt, dict) for prompt in given.prompts):
             raise HarnessError(f"Only encoders take pairs of texts, and this is a {config.model_type} model.")
         self._config, self._given, self.tokenizer = config, given, tokenizing.load_tokenizer(path)
-        self._path = path
+        self._path, self._seeded = path, seeded
         self._declared = tokenizing.declared_generation(path, config)
-        self._source = InputBuilder(config, self.tokenizer)
+        self.source = InputBuilder(config, self.tokenizer)
         self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
         self.prompts: list[Input] = []  # those that are text, as ids
         self.prefix: list[int] = []
         self.start_id: int | None = None
         self.clips: dict[str, audio.Samples] = {}
-        self.unreached: list[str] = []
-        self.beams: list[Beam] = []
+        self.unreached: list[LengthLimit] = []
         self.choices: list[Choices] = []
-        self.served: ServedRecording | None = None
         self.set_up()
 
     @property
@@ -63,15 +60,12 @@ class Recording:
     def width(self, outputs: int, inputs: list[Input]) -> int:
         return outputs
 
-    def search(self, client: BackendClient, entries: list[Entry]) -> None:
-        """Records what depends on the entries."""
-
     def _text(self, *, new_tokens: int) -> list[Input]:
         given = self._given
         texts = [tokenizing.plain_text(prompt) for prompt in given.prompts]
-        if given.seeded:
+        if self._seeded:
             # A seeded model knows no words, so each word stands for one id.
-            rows = [[self._source.draw(word, 1)[0] for word in text.split()] for text in texts]
+            rows = [[self.source.draw(word, 1)[0] for word in text.split()] for text in texts]
         else:
             rows = tokenizing.tokenize(self.tokenizer, given.prompts, given.source_language, given.target_language)
-        return self._source.text(texts, rows, new_tokens)
+        return self.source.text(texts, rows, new_tokens)

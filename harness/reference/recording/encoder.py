@@ -3,17 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
-from harness.probes.client import BackendClient
+from harness.backends.client import BackendClient
+from harness.core.inputs import Prompt
+from harness.golden.declared import modules_in
+from harness.golden.golden import Input
+from harness.golden.head import Head
 from harness.protocol import Unsupported
 from harness.reference import architecture
 from harness.reference.head import read_head
 from harness.reference.recording.common import Recording
 from harness.reference.recording.inputs import RANDOM_PROMPTS
 from harness.tokenizer import tokenizing
-from harness.trace.declared import modules_in
-from harness.trace.golden import Input
-from harness.trace.head import Head
-from harness.wire.jobs import Prompt
 
 # An input has one pooled output, so its noise needs more inputs than the other probes have.
 POOLED_PROMPTS = 24
@@ -28,13 +28,13 @@ class EncoderRecording(Recording):
     def _with_token_types(self, item: Input, prompt: Prompt) -> Input:
         if not isinstance(prompt, dict) or getattr(self._config, "type_vocab_size", 1) < 2:
             return item
-        if self._given.seeded:
+        if self._seeded:
             return replace(item, token_types=[int(x >= len(prompt["text"].split())) for x in range(len(item.prompt))])
         return replace(item, token_types=tokenizing.token_types(self.tokenizer, prompt))
 
     def inputs(self, client: BackendClient) -> list[Input]:
         random = [self._drawn(f"random {n}", "random", length) for n, length in enumerate(RANDOM_PROMPTS, 1)]
-        long, self.unreached = self._source.long(self._given.long_cap)
+        long, self.unreached = self.source.long(self._given.long_cap)
         items = [*self.prompts, *random, *(self._drawn(x.name, "long", len(x.prompt)) for x in long)]
         states = [replace(item, kind="states", target=item.prompt) for item in items]
         short = [self._drawn(f"short {n}", "", 2 + n % 8) for n in range(1, POOLED_PROMPTS + 1)]
@@ -50,7 +50,7 @@ class EncoderRecording(Recording):
 
     def _drawn(self, name: str, group: str, length: int) -> Input:
         """The second half is the second sentence of a pair, where the model knows of pairs."""
-        prompt = self._source.draw(f"{name}/prompt", min(length, self._source.longest or length))
+        prompt = self.source.draw(f"{name}/prompt", min(length, self.source.longest or length))
         # sentence-transformers embeds one text at a time, and its exports take no token types.
         takes_pairs = not modules_in(Path(self._path)) or any(item.token_types for item in self.prompts)
         paired = takes_pairs and getattr(self._config, "type_vocab_size", 1) > 1

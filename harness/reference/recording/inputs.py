@@ -1,11 +1,12 @@
 """The token ids that a golden is recorded on: the user's text, random ids, and long inputs."""
 
+from dataclasses import replace
 from typing import Any
 
+from harness.golden import stream
+from harness.golden.golden import Input, LengthLimit
 from harness.reference import architecture
 from harness.support.errors import HarnessError
-from harness.trace import stream
-from harness.trace.golden import Input
 
 # Four rows of 16 give each probe the 64 positions that its noise is pooled over.
 RANDOM_PROMPTS = (2, 7, 19, 40)
@@ -53,7 +54,7 @@ class InputBuilder:
             for number, length in enumerate(RANDOM_PROMPTS, 1)
         ]
 
-    def long(self, cap: int, *, spare: int = 0) -> tuple[list[Input], list[str]]:
+    def long(self, cap: int, *, spare: int = 0) -> tuple[list[Input], list[LengthLimit]]:
         """Inputs just past each of the model's limits, and the limits that are out of reach."""
         room = min(cap, self.longest - spare) if self.longest else cap
         shapes, unreached = {self._fitted(LONG_PROMPT + PAST_LIMIT, LONG_TARGET, room)}, []
@@ -61,13 +62,12 @@ class InputBuilder:
             past = limit.length + PAST_LIMIT
             needed = past if self._two_sided else past + LIMIT_TARGET
             if needed > room:
-                mend = f"; set long_cap to {needed}" if needed <= (self.longest or needed) else ""
-                unreached.append(f"the {limit.name} of {limit.length:,} tokens{mend}")
+                unreached.append(replace(limit, long_cap=needed if needed <= (self.longest or needed) else 0))
             elif self._two_sided:
                 shapes.add((past, past))
             else:
                 shapes.add((past, LIMIT_TARGET))
-                if limit.name == "sliding window":
+                if limit.name == LengthLimit.WINDOW:
                     # A cache that fills up while decoding takes another path than a long prompt.
                     shapes.add((max(2, limit.length - LIMIT_TARGET // 2), LIMIT_TARGET))
         # A longer target on the same prompt covers a shorter one.

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.reference.weights import ModelWeights, Slot
-from harness.support.blocks import map_blocks
-from harness.trace.checksums import (
+from harness.golden.checksums import (
     PLUS_ONE,
     Checksums,
     Weight,
@@ -18,7 +16,9 @@ from harness.trace.checksums import (
     summary_of,
     sums_of,
 )
-from harness.trace.sketch import Floats
+from harness.golden.sketch import Floats
+from harness.reference.weights import ModelWeights, Slot
+from harness.support.blocks import map_blocks
 from harness.weights.merges import OF_MERGE
 from harness.weights.source import EVERY_ROW, Tensor, by_share_done
 from harness.weights.types import BUILT_IN, FLOAT16

@@ -70,19 +70,19 @@ def test_a_collective_left_out_of_the_stand_in_fails(run, edited_stand_in, dtype
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "mend"),
+    ("old", "new", "fix"),
     [
         ("9ReduceAllclE", "9ReduceAllcxE", "lacks the symbol _ZNK11ctranslate23ops9ReduceAllcx"),
         ("#define _GNU_SOURCE", "#error no headers", "cannot build the stand-in library"),
     ],
 )
-def test_a_stand_in_that_does_not_fit_is_a_skip(run, edited_stand_in, old, new, mend):
+def test_a_stand_in_that_does_not_fit_is_a_skip(run, edited_stand_in, old, new, fix):
     edited_stand_in(old, new)
     cell = run(PLAIN_LLAMA, {"x": SHARDED}, ranks=2).cells[1]
-    assert (cell.verdict, cell.rehearsed, mend in cell.reason, "install" in cell.reason) == ("skip", False, True, True)
+    assert (cell.verdict, cell.rehearsed, fix in cell.reason, "install" in cell.reason) == ("skip", False, True, True)
 
 
-def test_without_a_compiler_it_is_a_skip_that_gives_the_mend(run, edited_stand_in, monkeypatch):
+def test_without_a_compiler_it_is_a_skip_that_gives_the_fix(run, edited_stand_in, monkeypatch):
     edited_stand_in("#define _GNU_SOURCE", "#define _GNU_SOURCE /* not in the cache */")
     monkeypatch.setenv("CC", "no-such-compiler")
     report = run(PLAIN_LLAMA, {"x": SHARDED}, ranks=2, strict=True)
@@ -144,7 +144,7 @@ def test_explain_names_the_way_round_for_a_gpt2_and_its_reproducer_exits_1_only_
     done = command("explain", model, folder, "--ranks", 2, "--prompts", "prompts.txt")
     assert (done.returncode, "standing in for GPUs · sharding: tp-drift" in done.stdout) == (1, True)
     assert "The engine takes 192 rows for queries" in done.stdout
-    assert 'Way round: set "multi_query_attention": false' in done.stdout
+    assert 'Workaround: set "multi_query_attention": false' in done.stdout
     assert "on 2 ranks. Every probe passes." in done.stdout
 
     def reproduce(**env):
@@ -162,4 +162,4 @@ def test_explain_says_that_t5_goes_wrong_from_a_batchs_second_row(explained):
     explanation = explained(case_of(T5, tensor_parallel=True))
     (cause,) = explanation.causes
     assert "only from a batch's second row" in cause.text
-    assert [(way.works, way.still_wrong) for way in explanation.ways_round][1:] == [(True, ["beam"])]
+    assert [(way.works, way.still_wrong) for way in explanation.workarounds][1:] == [(True, ["beam"])]

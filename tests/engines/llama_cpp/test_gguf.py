@@ -10,10 +10,10 @@ import pytest
 from harness import registry
 from harness.engine import EngineOptions
 from harness.engines.llama_cpp.builds import Build
+from harness.golden import stream
 from harness.runner.run import Run
 from harness.support import cache
 from harness.support.errors import HarnessError
-from harness.trace import stream
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, make_case, probes, verdicts
 from tests.models import GPT2, LLAMA, MIXTURE, T5
@@ -37,7 +37,7 @@ def served(path, dtypes=("float32",)):
 
 
 def reason(cell, probe):
-    return " ".join(each.reason for each in cell.probes if each.probe == probe)
+    return " ".join(each.reason for each in cell.probes if each.subject == probe)
 
 
 @pytest.fixture
@@ -139,8 +139,8 @@ def test_the_files_own_tokenizer_end_token_and_template_are_audited(run, made, t
     _, file = made(model, "Q4_0")
     template = json.loads((model / "tokenizer_config.json").read_text())["chat_template"]
     changes = {
-        "the end token is": {"tokenizer.ggml.eos_token_id": 0},
-        "the start token is": {"tokenizer.ggml.bos_token_id": 0},
+        "the EOS token is": {"tokenizer.ggml.eos_token_id": 0},
+        "the BOS token is": {"tokenizer.ggml.bos_token_id": 0},
         "tokenizer.ggml.pre, is llama-bpe": {"tokenizer.ggml.pre": "llama-bpe"},
         "chat template renders": {"tokenizer.chat_template": template.replace("assistant\n", "assistant \n")},
     }
@@ -213,6 +213,6 @@ def test_weights_are_read_again_for_another_build_whose_quantizer_may_differ(run
     run(WIDE, variants)
     monkeypatch.setattr(cache, "has", lambda path: asked.append((path.parent.name, path.exists())) or has(path))
     run(WIDE, variants)
-    assert ("rounded", False) not in asked
+    assert ("run_rounded", False) not in asked
     monkeypatch.setattr(Build, "stamp", "built again")
-    assert (verdicts(run(WIDE, variants)), ("rounded", False) in asked) == ({"x-float32-1": "pass"}, True)
+    assert (verdicts(run(WIDE, variants)), ("run_rounded", False) in asked) == ({"x-float32-1": "pass"}, True)

@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from harness.engines.llama_cpp.file import read_gguf
+from harness.golden.checksums import layer_of
 from harness.report.model import load_report
-from harness.trace.checksums import layer_of
 from tests.conftest import ROOT
 from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, unexamined

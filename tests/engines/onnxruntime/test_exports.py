@@ -74,9 +74,9 @@ def test_transformers_js_layout_with_external_data(run, made, tmp_path):
     model = onnx.load(made(BERT, quantization="int8")[1] / "model.onnx")
     onnx.save(model, file := folder / "model_quantized.onnx", save_as_external_data=True, location="weights_data")
     engine = registry.for_check(None, folder.parent)
-    assert [engine.open(x, EngineOptions()).dtypes("cpu") for x in (folder.parent, file)] == [
+    assert [engine.open(x, EngineOptions()).precisions("cpu") for x in (folder.parent, file)] == [
         ["float32"],
-        ["float32", "int8"],
+        ["float32", "quantized"],
     ]
     report = run(BERT, {"folder": served(folder.parent), "file": served(file, ["float32", "int8"])})
     assert set(verdicts(report).values()) == {"pass"}

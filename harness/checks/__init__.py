@@ -1,0 +1,53 @@
+"""The checks. Each lives in one file or folder, with its probes, its part of the golden and its messages."""
+
+from harness.checks.audit import Audit
+from harness.checks.decoding.check import Decoding
+from harness.checks.encoder import EncoderOutputs
+from harness.checks.graph import Activations, Overflow, Unoptimized
+from harness.checks.logits import LongInputs, ShortInputs
+from harness.checks.quality.distance import Distance
+from harness.checks.quality.limits import Limits
+from harness.checks.quality.outputs import VisibleOutputs
+from harness.checks.routes import ExpertRouting, OwnRoutes
+from harness.checks.serving.consistency import Consistency, OneRankLogProbs
+from harness.checks.serving.defaults import Defaults
+from harness.checks.serving.logprobs import LogProbs
+from harness.checks.serving.requests import Requests
+from harness.checks.serving.served_weights import ServedWeights
+from harness.checks.serving.truncation import Truncation
+from harness.checks.settings import Settings
+from harness.checks.sharding import RanksAgree, Sharded
+from harness.checks.speech.check import Speech
+from harness.checks.tokenizer import Tokenizer
+from harness.checks.weights import Weights
+from harness.core.check import Check
+
+# In the order in which they are recorded, asked and judged. A check can read the findings of those before it.
+CHECKS: list[Check] = [
+    Audit(),
+    ShortInputs(),
+    OwnRoutes(),
+    Unoptimized(),
+    Overflow(),
+    Activations(),
+    Decoding(),
+    Speech(),
+    EncoderOutputs(),
+    LongInputs(),  # late, since a long request can spoil those after it
+    Requests(),
+    LogProbs(),
+    Defaults(),
+    Consistency(),
+    Truncation(),  # its prompt can push all others out of a server's cache
+    ExpertRouting(),  # after every check that adds inputs or runs the routers
+    Sharded(),
+    RanksAgree(),
+    OneRankLogProbs(),
+    Tokenizer(),
+    Weights(),
+    Settings(),
+    ServedWeights(),
+    VisibleOutputs(),
+    Distance(),
+    Limits(),
+]

@@ -1,0 +1,1 @@
+"""Generated text: greedy output, stopping and beam search."""

@@ -1,0 +1,1 @@
+"""What a precision costs, and the user's limits on that."""

@@ -1,0 +1,152 @@
+"""Holds a server to itself: from its prefix cache, among other requests, streamed, and on several ranks."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from harness.checks.serving import numbers
+from harness.checks.serving.asking import FEW_TOKENS, Asker, until_refused
+from harness.checks.serving.heard import GREEDY, LONG, NO_NUMBERS, PROMPTS, RANDOM, Heard, refused
+from harness.checks.serving.texts import FIRST
+from harness.checks.sharding import NO_ONE_RANK, ONE_RANK
+from harness.core.check import Evidence, ModelCheck, Question
+from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, checked, skipped
+from harness.core.instance import Instance
+from harness.golden.golden import Golden
+from harness.instances.server.answers import UNREADABLE, Answer, Messages
+from harness.instances.server.client import NO_COMPLETIONS, ServerClient
+from harness.instances.server.connection import BrokenCharacter, Refused
+from harness.instances.server.dialect import Prompt
+from harness.support.messages import Message
+from harness.support.spelling import common_start, quoted
+
+Pairs = list[tuple[Answer, Answer]]  # one request, in two ways
+Tries = tuple[list[str], list[str]]  # one request's texts: whole, and streamed
+
+CACHE = Probe[Pairs]("cache")
+CONCURRENT = Probe[Pairs]("concurrent", "concurrent requests")
+STREAMING = Probe[list[Tries]]("streaming")
+
+AT_A_TIME = 4
+_FEW_PROMPTS = 8
+_FRESH_PROMPTS = 3
+_FRESH_TOKENS = 96  # several blocks of any prefix cache
+_STREAM_TRIES = 4  # two runs need not agree, so only a difference that keeps coming back is the stream's
+_TO_ECHO = "雪 снег 🙂 雪 снег 🙂 雪 снег 🙂"  # a model goes on with characters that take several tokens
+_SHOWN = 24  # characters
+
+
+class Consistency(ModelCheck):
+    probes = (CACHE, CONCURRENT, STREAMING)
+    link = Link.SERVING
+    needs = (ServerClient,)
+
+    def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
+        asker = Asker(instance, golden)
+        yield CACHE, lambda: until_refused(_cold_and_warm(asker))
+        yield CONCURRENT, lambda: _alone_and_together(asker, instance.answer(GREEDY) or {})
+        yield STREAMING, lambda: list(_streams(asker))
+
+    def judge(self, evidence: Evidence) -> Iterator[Finding]:
+        heard, pairs = Heard(evidence), evidence.answer(CACHE) or []
+        fresh = [entry.name for entry in heard.golden.entries if entry.group in ("random", "long")]
+        problem = "a prompt that is in its prefix cache gets other numbers than when it was new"
+        # No golden has a new prompt's noise, and the odd one is five times as touchy. A fault shows on most.
+        cache = _on_most(heard, CACHE, [pairs[at : at + 2] for at in range(0, len(pairs), 2)], fresh, problem)
+        is_unused = cache.verdict is Verdict.PASS and all(warm.cached == 0 for _, warm in pairs)
+        yield skipped(CACHE.name, SkipCause.NOT_APPLICABLE, "the server used no prefix cache") if is_unused else cache
+        problem = "a request among others gets other numbers than alone"
+        yield _on_most(heard, CONCURRENT, [evidence.answer(CONCURRENT) or []], list(heard.greedy), problem)
+        yield refused(evidence, STREAMING) or _judge_streams(evidence.answer(STREAMING) or [])
+        yield checked("the prefix cache", CACHE.name)
+        yield checked("requests among others", CONCURRENT.name)
+        yield checked("streamed text", STREAMING.name)
+
+
+class OneRankLogProbs(ModelCheck):
+    """The log-probabilities of a server on several ranks, against its own on one."""
+
+    probes = (ONE_RANK,)
+    link = Link.SHARDING
+    needs = (ServerClient,)
+
+    def judge(self, evidence: Evidence) -> Iterator[Finding]:
+        if len(evidence.ranks) < 2:
+            return
+        heard, one = Heard(evidence), evidence.one_rank
+        listings = [
+            numbers.between(f"{name}, token {at + 1}", step, heard.positions(probe)[name][at])
+            for probe in ((PROMPTS, RANDOM, LONG) if one and one.is_sound else ())
+            for name, steps in (replace(evidence, traces=[one.trace] if one else []).answer(probe) or {}).items()
+            for at, step in steps.items()
+            if at in heard.positions(probe).get(name, {})
+        ]
+        if listings and heard.expectation:
+            entries = [entry.name for entry in heard.golden.entries if entry.group != FIRST]
+            yield numbers.between_occasions(ONE_RANK.name, listings, entries, heard.expectation)
+        elif not one:
+            yield skipped(ONE_RANK.name, SkipCause.EARLIER_STEP, NO_ONE_RANK)
+
+
+def _cold_and_warm(asker: Asker) -> Iterator[tuple[Answer, Answer]]:
+    """New tokens give a cold prefix with no flush. A branch then leaves only part of it to be used again."""
+    for _ in range(_FRESH_PROMPTS if asker.dialect.top else 0):
+        prompt = asker.fresh(_FRESH_TOKENS)
+        cold = asker.ask(prompt, 4)
+        yield cold, asker.ask(prompt, 4)
+        asker.ask(prompt[: 2 * len(prompt) // 3] + asker.fresh(_FRESH_TOKENS // 3), 1)  # type: ignore[operator]
+        yield cold, asker.ask(prompt, 4)
+
+
+def _alone_and_together(asker: Asker, greedy: dict[str, Answer]) -> Pairs:
+    if not asker.dialect.completes:
+        raise Refused(404, NO_COMPLETIONS)
+
+    def again(name: str) -> Answer:
+        return asker.continued(asker.golden[name], 0, min(FEW_TOKENS, len(asker.golden[name].target)))
+
+    alone = list(greedy.items())[:_FEW_PROMPTS]
+    alone *= -(-AT_A_TIME // max(len(alone), 1))
+    with ThreadPoolExecutor(AT_A_TIME) as pool:
+        together = list(pool.map(again, (name for name, _ in alone)))
+    return [(first, second) for (_, first), second in zip(alone, together, strict=True)]
+
+
+def _streams(asker: Asker) -> Iterator[Tries]:
+    requests: list[Prompt | Messages] = [chat.messages for chat in asker.texts.chats[:1]]
+    if asker.dialect.completes:
+        requests.append(_TO_ECHO if asker.texts.texts or not asker.dialect.takes_ids else asker.fresh(8))
+    for request in requests:
+        whole, streamed = list[str](), list[str]()
+        with contextlib.suppress(BrokenCharacter):
+            while len(whole) < _STREAM_TRIES and not set(whole) & set(streamed):
+                asker.client.progress()
+                whole.append(asker.dialect.text(request, 2 * FEW_TOKENS, streamed=False).rstrip(UNREADABLE))
+                streamed.append(asker.dialect.text(request, 2 * FEW_TOKENS, streamed=True).rstrip(UNREADABLE))
+            yield whole, streamed
+
+
+def _on_most(heard: Heard, probe: Probe[Pairs], parts: list[Pairs], entries: list[str], problem: str) -> Finding:
+    """The median of the findings on these parts."""
+    found = filter(None, (heard.against_itself(probe.name, numbers.against_itself(part), entries) for part in parts))
+    if not (ranked := sorted(found, key=lambda x: (x.verdict.is_fault, x.used or 0))):
+        return refused(heard.evidence, probe) or skipped(probe.name, SkipCause.ENGINE, heard.why_no_limit or NO_NUMBERS)
+    if not (finding := ranked[(len(ranked) - 1) // 2]).verdict.is_fault:
+        return finding
+    reason, advice = Message(f"{problem}: ", finding.reason), heard.said.advice.get(probe.name, "")
+    return replace(finding, reason=reason, kind=FaultKind.SERVER, advice=advice)
+
+
+def _judge_streams(streams: list[Tries]) -> Finding:
+    for whole, streamed in (x for x in streams if not set(x[0]) & set(x[1])):
+        if len(set(whole)) > 1:
+            return skipped(STREAMING.name, SkipCause.ENGINE, "its answers differ from one request to the next")
+        at = max(0, common_start(whole[0], streamed[0]) - _SHOWN // 3)
+        where = f"{quoted(whole[0][at:][:_SHOWN])} whole, {quoted(streamed[0][at:][:_SHOWN])} streamed."
+        reason = "streamed text is not the text that the same request gets whole"
+        advice = "Check whatever passes the stream on, such as a proxy, and then the server's own release."
+        return Finding(STREAMING.name, Verdict.MISMATCH, reason, where, kind=FaultKind.SERVER, advice=advice)
+    if not streams:
+        return skipped(STREAMING.name, SkipCause.ENGINE, "no request could be streamed")
+    return Finding(STREAMING.name, Verdict.PASS, "streamed text is the whole text")

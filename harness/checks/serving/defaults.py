@@ -1,0 +1,92 @@
+"""What a client gets that sets only the temperature: the server's default penalties, and where it stops."""
+
+import statistics
+from collections.abc import Iterator
+
+from harness.checks.serving import generated, numbers
+from harness.checks.serving.asking import Asker, until_refused
+from harness.checks.serving.heard import GREEDY, NO_TEXTS, OTHER_TOKENS, Heard, refused
+from harness.core.check import Evidence, ModelCheck, Question
+from harness.core.finding import Finding, Link, Probe, SkipCause, checked, noted, skipped
+from harness.core.instance import Instance
+from harness.golden.golden import Golden
+from harness.instances.server.answers import UNREADABLE, Answer
+from harness.instances.server.client import ServerClient
+from harness.report.exhibits import Cost, Effect, OutputRow, Outputs, Texts
+from harness.support.spelling import common_start, some_of
+
+SAMPLING = Probe[dict[str, Answer]]("sampling")
+STOPPING = Probe[None]("stopping", generates=True)
+_MOST_TEXTS = 8
+_SAME_DEFAULT = 1e-4  # servers keep their defaults in float32
+
+
+class Defaults(ModelCheck):
+    probes = (SAMPLING, STOPPING)
+    link = Link.REQUEST
+    needs = (ServerClient,)
+
+    def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
+        asker = Asker(instance, golden)
+        answers = ((x.name, asker.continued(x, 0, len(x.target), neutral=False)) for x in asker.prompts)
+        yield SAMPLING, lambda: until_refused(answers, dict)
+
+    def judge(self, evidence: Evidence) -> Iterator[object]:
+        heard, by_default = Heard(evidence), evidence.answer(SAMPLING) or {}
+        yield from _findings(heard, by_default)
+        yield from (checked("the sampling defaults", SAMPLING.name), checked("where it stops", STOPPING.name))
+        declared = evidence.golden.declared.generation
+        if other := [
+            f"{key} {value:g} for {declared[key]:g}"
+            for key, value in heard.said.sampling.items()
+            if declared.get(key) is not None and abs(declared[key] - value) > _SAME_DEFAULT
+        ]:
+            said = f"A request that sets none gets other defaults than the reference's: {some_of(other)}"
+            yield noted("its defaults", said)
+        yield _outputs(by_default, evidence)
+        # These prompts were asked once before, which is their warm-up.
+        if answers := [answer for answer in by_default.values() if answer.generated]:
+            seconds = [answer.seconds for answer in answers]
+            tokens = sum(answer.generated or 0 for answer in answers)
+            yield Cost(tokens_per_second=tokens / sum(seconds), latency=statistics.median(seconds))
+
+
+def _findings(heard: Heard, by_default: dict[str, Answer]) -> Iterator[Finding]:
+    if not heard.neutral:
+        why = heard.evidence.run(GREEDY).skipped or (OTHER_TOKENS if heard.texts.texts else NO_TEXTS)
+        yield from (skipped(probe.name, SkipCause.EARLIER_STEP, why) for probe in (SAMPLING, STOPPING))
+        return
+    limit = None if heard.is_misled or heard.unevenness else heard.limit
+    pairs = [(heard.greedy[name], answer) for name, answer in by_default.items() if name in heard.greedy]
+    moved = heard.against_itself(SAMPLING.name, numbers.against_itself(pairs), list(heard.greedy))
+    answers = [(heard.golden[name], answer) for name, answer in by_default.items()]
+    yield refused(heard.evidence, SAMPLING) or generated.judge_sampling(
+        answers, heard.neutral, limit, heard.golden, heard.said, moved
+    )
+    yield generated.judge_stops(heard.neutral, limit, heard.golden, heard.said)
+
+
+def _outputs(by_default: dict[str, Answer], evidence: Evidence) -> Outputs:
+    entries = evidence.golden.group("text")
+    wanted = dict(zip((entry.name for entry in entries), evidence.inputs.expected, strict=False))
+    rows = [
+        OutputRow(
+            input=x.text,
+            reference_output=text.strip(),
+            output=answer.text.rstrip(UNREADABLE).strip(),
+            expected=wanted.get(x.name),
+        )
+        for x in entries
+        if (answer := by_default.get(x.name)) and answer.text is not None
+        if (text := generated.reference_text(x, evidence.golden)) is not None
+    ]
+    effect = Effect(what="outputs", changed=sum(row.changed for row in rows), of=len(rows)) if rows else None
+    return Outputs(
+        rows, effect, texts=list(map(_side_by_side, sorted(rows, key=lambda x: not x.changed)[:_MOST_TEXTS]))
+    )
+
+
+def _side_by_side(row: OutputRow) -> Texts:
+    expected, actual = ([f"{word} " for word in text.split(" ")] for text in (row.reference_output or "", row.output))
+    parts_at = common_start(expected, actual) if row.changed else None
+    return Texts(prompt=row.input[:300], expected=expected, actual=actual, parts_at=parts_at)

@@ -1,0 +1,98 @@
+"""What several checks of a server share: its answers, and how far they can be judged."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from harness.checks.serving import numbers
+from harness.checks.serving.asking import on_target
+from harness.checks.serving.texts import FIRST, REQUEST_TEXTS, texts_in
+from harness.compare.expectation import Expectation, NoExpectation
+from harness.compare.routes import for_own_routes
+from harness.core.check import Evidence
+from harness.core.finding import Finding, Probe, SkipCause, Verdict, skipped
+from harness.golden.golden import Entry
+from harness.golden.noise import rms
+from harness.instances.server.answers import Answer, ChatAnswer, Description, Positions
+from harness.support.messages import Phrase
+
+TOKENS = Probe[list[list[int] | int]]("tokens")  # for each of the golden's texts: its ids, or their count
+TEMPLATE = Probe[list[ChatAnswer]]("template")
+GREEDY = Probe[dict[str, Answer]]("greedy", "greedy decoding", suffices=True, generates=True)  # with no penalties
+PROMPTS = Probe[Positions]("prompts", "log-probabilities on the prompts", sees_every_token=True)
+CHAT = Probe[Positions]("chat", "log-probabilities in a chat", sees_every_token=True)
+RANDOM = Probe[Positions]("random", "random tokens", sees_every_token=True)
+LONG = Probe[Positions]("long", "long inputs", sees_every_token=True, is_long=True)
+FIRST_TOKENS = Probe[Positions](FIRST)
+NUMBERS = (PROMPTS, CHAT, RANDOM, LONG)
+
+NO_TEXTS = "the golden was recorded for no server; record it again, with the reference at hand"
+NO_NUMBERS = "the server lists no log-probabilities"
+OTHER_TOKENS = "the model is given other tokens"
+CLEARLY_LESS = 3  # with a quantized cache, the error on one token was 6 to 12 times less; with other weights, no less
+
+
+class Heard:
+    """A view of the evidence. Its `golden` has the served file's weights, if those are known."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        said, expectation = evidence.get(Description), evidence.expectation
+        assert said
+        self.evidence, self.said, self.golden, self.texts = (
+            evidence,
+            said,
+            expectation.golden,
+            texts_in(evidence.golden),
+        )
+        self.has_texts = REQUEST_TEXTS.name in evidence.golden.parts
+        self.expectation = expectation if isinstance(expectation, Expectation) else None
+        self.why_no_limit: Phrase = expectation.reason if isinstance(expectation, NoExpectation) else ""
+        self.limit = for_own_routes(self.expectation, list(self.golden.rows)).limit if self.expectation else None
+        self.greedy = evidence.answer(GREEDY) or {}
+        self._failed = [finding.probe for finding in evidence.findings if finding.verdict.is_fault]
+        # An answer says nothing of the model if the model was asked something else.
+        self.is_misled = TOKENS in self._failed and not said.takes_ids
+
+    @cached_property
+    def chats(self) -> list[tuple[Entry, Answer]]:
+        """The answers to those conversations that reached the model as the golden has them."""
+        is_asked_rightly = TOKENS not in self._failed and TEMPLATE not in self._failed
+        return [
+            (self.golden[chat.entry], got.answer)
+            for chat, got in zip(self.texts.chats, self.evidence.answer(TEMPLATE) or (), strict=False)
+            if got.answer and is_asked_rightly and not chat.another_day and len(chat.today.ids) == 1
+        ]
+
+    @property
+    def neutral(self) -> list[tuple[Entry, Answer]]:
+        """Every answer that was generated with the server's penalties switched off."""
+        return [*((self.golden[name], answer) for name, answer in self.greedy.items()), *self.chats]
+
+    def positions(self, probe: Probe[Positions]) -> Positions:
+        if probe is CHAT:
+            return {entry.name: on_target(entry, answer, self.texts) for entry, answer in self.chats}
+        return self.evidence.answer(probe) or {}
+
+    def errors(self, probe: Probe[Positions]) -> list[float]:
+        return [listing.error for listing in numbers.against_golden(self.positions(probe), self.golden)]
+
+    @cached_property
+    def unevenness(self) -> float:
+        """How far, in nats, a model whose numbers are wrong may also differ from itself. It is 0 for a sound one."""
+        drifting = [x.probe for x in self.evidence.findings if x.verdict is Verdict.DRIFT]
+        wrong = [error for probe in NUMBERS if probe in drifting for error in self.errors(probe)]
+        return CLEARLY_LESS * float(np.median(wrong)) if wrong else 0
+
+    def against_itself(self, name: str, listings: list[numbers.Listing], entries: list[str]) -> Finding | None:
+        """Holds the server's numbers on one occasion to those on another, under the noise of these entries."""
+        if not (listings and self.expectation):
+            return None
+        finding = numbers.between_occasions(name, listings, entries, self.expectation)
+        if finding.verdict is Verdict.DRIFT and rms(np.array([x.error for x in listings])) < self.unevenness:
+            return skipped(name, SkipCause.EARLIER_STEP, "the model's own error would hide it")
+        return finding
+
+
+def refused(evidence: Evidence, probe: Probe[Any]) -> Finding | None:
+    return skipped(probe.name, SkipCause.ENGINE, why) if (why := evidence.run(probe).skipped) else None

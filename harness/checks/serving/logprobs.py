@@ -1,0 +1,141 @@
+"""The model link: a server's top log-probabilities, and its greedy text, against the reference's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from harness.checks.serving import generated, numbers
+from harness.checks.serving.asking import Asker, until_refused
+from harness.checks.serving.heard import (
+    CHAT,
+    CLEARLY_LESS,
+    FIRST_TOKENS,
+    GREEDY,
+    LONG,
+    NO_NUMBERS,
+    NO_TEXTS,
+    NUMBERS,
+    OTHER_TOKENS,
+    PROMPTS,
+    RANDOM,
+    Heard,
+    refused,
+)
+from harness.checks.serving.texts import FIRST, LONG_TEXT
+from harness.compare.quality import Unmeasured
+from harness.core.check import Evidence, ModelCheck, Question
+from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict, checked, not_examined, noted, skipped
+from harness.core.instance import Instance
+from harness.golden.golden import Golden
+from harness.golden.noise import rms
+from harness.instances.server.answers import Positions
+from harness.instances.server.client import ServerClient
+from harness.report.evidence import points_to_plot
+from harness.report.exhibits import ErrorPlot
+from harness.support.messages import SETTING, Message, Phrase
+from harness.support.spelling import counted
+
+_NO_TEXT = "a server lists too few log-probabilities for a text's own tokens"
+
+
+class LogProbs(ModelCheck):
+    probes = (*NUMBERS, GREEDY)
+    link = Link.MODEL
+    needs = (ServerClient,)
+
+    def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
+        asker = Asker(instance, golden)
+        yield (
+            GREEDY,
+            lambda: until_refused(((x.name, asker.continued(x, 0, len(x.target))) for x in asker.prompts), dict),
+        )
+        yield PROMPTS, lambda: {x: asker.follow(golden[x], y) for x, y in (instance.answer(GREEDY) or {}).items()}
+        yield RANDOM, lambda: asker.positions(golden.group("random"))
+        yield LONG, lambda: asker.positions([*golden.group("long"), *golden.group(LONG_TEXT)])
+        yield FIRST_TOKENS, lambda: asker.positions(golden.group(FIRST))
+
+    def judge(self, evidence: Evidence) -> Iterator[object]:
+        heard = Heard(evidence)
+        findings = {probe: _numbers(heard, probe) for probe in NUMBERS}
+        wrong = [probe for probe, finding in findings.items() if finding.verdict is Verdict.DRIFT]
+        cause, advice = _likely_cause(heard, wrong) if wrong else ("", "")
+        for probe, finding in findings.items():
+            yield replace(finding, reason=Message(finding.reason, cause), advice=advice) if probe in wrong else finding
+        yield _text(heard)
+        yield from _items(heard)
+
+        measured = [probe for probe, finding in findings.items() if finding.used is not None]
+        if measured and heard.expectation:
+            worst = max(measured, key=lambda probe: findings[probe].used or 0)
+            limit = numbers.position_limit(heard.expectation.limit, list(heard.positions(worst)))
+            yield ErrorPlot(probe=worst.name, errors=points_to_plot(heard.errors(worst)), limit=limit, worst=[])
+        quality = numbers.quality_of_positions({} if heard.is_misled else heard.positions(PROMPTS), evidence.golden)
+        yield from filter(None, [quality])
+        if evidence.inputs.text or not quality:
+            yield Unmeasured(_NO_TEXT if evidence.inputs.text else NO_NUMBERS)
+
+
+def _numbers(heard: Heard, probe: Probe[Positions]) -> Finding:
+    if refusal := refused(heard.evidence, probe):
+        return refusal
+    if not heard.said.top:
+        return skipped(probe.name, SkipCause.ENGINE, NO_NUMBERS)
+    if heard.is_misled or not heard.expectation:
+        return skipped(probe.name, SkipCause.EARLIER_STEP, heard.why_no_limit or OTHER_TOKENS)
+    positions = {name: steps for name, steps in heard.positions(probe).items() if steps}
+    if listings := numbers.against_golden(positions, heard.golden):
+        return numbers.judge_listings(probe.name, listings, list(positions), heard.expectation)
+    if probe is CHAT or (probe is RANDOM and not heard.said.takes_ids):
+        return skipped(probe.name, SkipCause.NOT_APPLICABLE, "the server cannot be given these inputs")
+    return skipped(probe.name, SkipCause.ENGINE, "the server gave no log-probabilities for these inputs")
+
+
+def _likely_cause(heard: Heard, wrong: list[Probe[Positions]]) -> tuple[str, Phrase]:
+    """What to add to the reason, and the advice.
+
+    On a prompt of one token, attention has no choice to get wrong, and other weights err as much as anywhere.
+    """
+    first, others = heard.errors(FIRST_TOKENS), [error for probe in wrong for error in heard.errors(probe)]
+    attention, assumed = heard.said.advice.get("attention"), heard.said.precision.assumed
+    if first and CLEARLY_LESS * np.median(first) < rms(np.array(others)):
+        cause = (
+            f"; a prompt of one token errs only by {np.median(first):.2g}, so the fault lies in attention, "
+            "most often in a quantized KV cache"
+        )
+        return cause, attention or "Check the type of its KV cache, and its RoPE settings."
+    return "", Message(
+        *("It may serve other weights: add ", SETTING["path"], " with its file, to find out."),
+        f" The limit is a guess, as {assumed}." if assumed else "",
+        f" If the weights are right, suspect a quantized KV cache. {attention}" if attention else "",
+    )
+
+
+def _text(heard: Heard) -> Finding:
+    if ill := generated.degenerate(heard.neutral, heard.golden):
+        return ill
+    if heard.is_misled or not heard.limit:
+        return skipped(GREEDY.name, SkipCause.EARLIER_STEP, heard.why_no_limit or OTHER_TOKENS)
+    readable = [
+        (x, y) for x, y in heard.neutral if (y.text is not None if x.name in heard.texts.spellings else y.steps)
+    ]
+    if not readable:
+        why = "no prompt could be put to it" if heard.has_texts else NO_TEXTS
+        return refused(heard.evidence, GREEDY) or skipped(GREEDY.name, SkipCause.ENGINE, why)
+    return generated.judge_text(GREEDY.name, readable, heard.limit)
+
+
+def _items(heard: Heard) -> Iterator[Finding]:
+    yield checked("long inputs", LONG.name)
+    asked = {entry.name for entry, _ in heard.neutral}
+    for entry in (x for x in heard.golden.group("text") if x.name not in asked):
+        yield not_examined(entry.name, "the server cannot be given its very tokens, or it is too long for it")
+    for name, steps in heard.positions(LONG).items():
+        if not steps and not heard.is_misled and (heard.said.takes_ids or name in heard.texts.spellings):
+            yield not_examined(
+                f"an input of {len(heard.golden[name].prompt):,} tokens", "the server cannot be given it"
+            )
+    for name in (name for name, answer in heard.greedy.items() if answer.text is None):
+        yield not_examined(f"the text for {name}", "the server did not send it")
+    if heard.said.unsent:
+        yield noted("its errors", f"It failed on {counted(heard.said.unsent, 'answer')} with a broken character")

@@ -1,0 +1,54 @@
+"""What a server says of its weights: whether they are the named file's, and what a limit without the file can hide."""
+
+from collections.abc import Iterator
+
+from harness.checks.audit import Contents
+from harness.checks.serving.heard import PROMPTS
+from harness.core.check import Evidence, ModelCheck
+from harness.core.finding import FaultKind, Finding, Link, Probe, Verdict, not_examined, note
+from harness.instances.server.answers import Description
+from harness.instances.server.client import ServerClient
+from harness.support.messages import SETTING, Message
+from harness.support.spelling import size
+
+FILE = Probe[None]("file")
+_SAME_SIZE = 1e-3
+
+
+class ServedWeights(ModelCheck):
+    probes = (FILE,)
+    link = Link.MODEL
+    needs = (ServerClient,)
+
+    def judge(self, evidence: Evidence) -> Iterator[Finding]:
+        said, contents = evidence.get(Description), evidence.get(Contents)
+        assert said and contents
+        precision, other_file = said.precision, list(_other_file(said, contents))
+        yield from other_file
+        if precision.is_coarse and not contents.has_own_files:
+            why = f"at about {precision.bits:.0f} bits, rounding could hide a fine-tune; give the file with "
+            yield not_examined("its weights", Message(why, SETTING["path"]))
+        is_as_the_file_says = contents.has_own_files and evidence.traces[0].loaded.computed != precision.dtype
+        if precision.assumed and not is_as_the_file_says:
+            what = f"weights of about {precision.bits:.0f} bits" if precision.bits else precision.dtype
+            assumed = f"The limit assumes {what}, as {precision.assumed}. To change that, give "
+            yield note(Message(assumed, SETTING["path"], " or ", SETTING["dtypes"], "."))
+        measured = next((finding for finding in evidence.findings if finding.probe is PROMPTS), None)
+        if measured and measured.sharpness and not any(x.verdict.is_fault for x in (*evidence.findings, *other_file)):
+            hidden = f"A fault below {measured.sharpness.hides_below:.2g} would pass."
+            yield note(Message("Its log-probabilities are off by ", measured.reason, f". {hidden}"))
+
+
+def _other_file(said: Description, contents: Contents) -> Iterator[Finding]:
+    """A finer file than the one that was named would keep to its limit, so only what the server tells can show it."""
+    if not (own := contents.loaded):
+        return
+    if said.weight_bytes and own.whole_bytes and abs(said.weight_bytes / own.whole_bytes - 1) > _SAME_SIZE:
+        difference = f"its weights take {size(said.weight_bytes)}, and the file's {size(own.whole_bytes)}"
+    elif said.stored and own.stored and set(said.stored) != set(own.stored):
+        difference = f"its tensors are {', '.join(said.stored)}, and the file's {', '.join(own.stored)}"
+    else:
+        return
+    reason = f"{said.title} serves another file than {contents.name}: {difference}"
+    advice = "Start it on that file, or name the one that it serves."
+    yield Finding(FILE.name, Verdict.MISMATCH, reason, kind=FaultKind.FILES, advice=advice)

@@ -1,0 +1,71 @@
+"""What a server's requests are held to: the work of the reference's tokenizer and template, kept in a golden."""
+
+from dataclasses import dataclass, field
+
+from harness.golden.golden import Golden
+from harness.golden.noise import BLOCK_NOISES
+from harness.golden.parts import Part
+from harness.instances.server.answers import Messages
+from harness.instances.server.client import ServerClient
+
+# The groups of the entries that this part adds to a golden.
+CHAT, ENDING, FIRST, LONG_TEXT = "chat", "ending", "first", "long text"
+
+
+@dataclass(frozen=True)
+class Sample:
+    text: str
+    ids: list[list[int]]  # transformers' first. tokenizer.json's are as right, where the two differ.
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """A conversation, as the reference's template writes it."""
+
+    entry: str
+    messages: Messages
+    today: Sample
+    another_day: Sample | None  # for a template that writes the date
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """An entry's prompt and target as one text."""
+
+    text: str
+    starts: list[int]  # where each token of the target starts, and then where the last one ends
+    is_exact: list[bool]  # for each token of the target, whether the text before it is cut into the entry's own ids
+
+    def before(self, step: int) -> str | None:
+        return self.text[: self.starts[step]] if self.is_exact[step] else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestTexts:
+    """What the reference's tokenizer and template make of texts. It is empty for a seeded model."""
+
+    texts: list[Sample] = field(default_factory=list)
+    chats: list[Rendering] = field(default_factory=list)
+    spellings: dict[str, Spelling] = field(default_factory=dict)  # by entry
+    pieces: dict[int, str] = field(default_factory=dict)  # the text of each id that the entries name
+    added: list[int] = field(default_factory=list)  # the special and added ones among those, which servers may hide
+    start_token: str = ""
+    adds_start: bool = False  # whether the tokenizer puts it before every text
+    longest: int | None = None  # the most tokens that the model takes
+
+    def piece(self, token: int) -> str:
+        return self.pieces.get(token, f"<id {token}>")
+
+
+REQUEST_TEXTS = Part[RequestTexts](
+    "requests",
+    RequestTexts,
+    wanted_by=ServerClient,
+    applies=lambda golden, _: golden.facts.task == "decoder",
+    with_entries=True,
+    noises=BLOCK_NOISES,
+)
+
+
+def texts_in(golden: Golden) -> RequestTexts:
+    return golden.part(REQUEST_TEXTS) or RequestTexts()

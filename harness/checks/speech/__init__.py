@@ -1,0 +1,1 @@
+"""Whisper: transcripts, language detection, and whole recordings."""

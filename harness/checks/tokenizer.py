@@ -1,0 +1,99 @@
+"""The tokenizer link: whether text becomes the reference's ids where a variant runs."""
+
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.artifact import THROUGH_TRANSFORMERS, TokenizerSource
+from harness.backends.client import BackendClient
+from harness.core.check import Evidence, FileCheck
+from harness.core.failures import FailureKind, StepFailed
+from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, skipped
+from harness.core.roundings import Address
+from harness.core.step import Context, step
+from harness.golden.golden import Golden
+from harness.support.files import stamp
+from harness.tokenizer.request import TokenizerRequest
+
+if TYPE_CHECKING:
+    from harness.install.environment import Environment
+    from harness.runner.recorded import Files
+
+TOKENIZER = Probe[None]("tokenizer")
+_NO_REFERENCE = "it takes transformers, and the reference's tokenizer"
+
+
+@dataclass(frozen=True)
+class Tokenizers:
+    """What was found of each tokenizer that the artifact's users have."""
+
+    findings: list[Finding]
+
+
+class Tokenizer(FileCheck):
+    probes = (TOKENIZER,)
+    link = Link.TOKENIZER
+
+    async def ask(self, files: "Files") -> Tokenizers:
+        sources = [] if files.recorded.golden.is_seeded else files.artifact.tokenizers()  # it knows no words
+        return Tokenizers([finding for source in sources for finding in await _compare(files, source)])
+
+    def judge(self, evidence: Evidence) -> Iterator[Finding]:
+        yield from (evidence.get(Tokenizers) or Tokenizers([])).findings
+
+
+async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
+    reference, golden, inputs = files.recorded.reference, files.recorded.golden, files.recorded.inputs
+    # An engine that is sent ids has its text tokenized by the reference's files, under the transformers beside it.
+    is_in_question = source.path or (
+        BackendClient in files.offers and _may_tokenize_differently(files.converter, golden)
+    )
+    if source.opener != THROUGH_TRANSFORMERS:
+        environment, original = files.with_engine, reference.path
+    elif golden.facts.task != "speech" and is_in_question:
+        # With no reference here, the prompts' ids in the golden are still something to be held to.
+        environment, original = files.converter, reference.path or source.path
+    else:
+        return []
+    if not original or not (version := environment.versions.get("transformers")):
+        return [skipped(TOKENIZER.name, SkipCause.MACHINE, _NO_REFERENCE)]
+    own_files = stamp(files.artifact.files()) if source.path else ""
+    request = TokenizerRequest(
+        title="its tokenizer" if source.path else f"transformers {version}",
+        reference=str(original),
+        fingerprint=reference.fingerprint.get("tokenizer", ""),
+        prompts=inputs.prompts,
+        recorded=[entry.prompt for entry in golden.group("text")],
+        languages=(inputs.source_language, inputs.target_language),
+        end_ids=golden.facts.end_ids,
+        tokens=golden.facts.tokens,
+    )
+    job = compare_tokenizer(Address(source.opener, str(source.path or original), own_files), request)
+    try:
+        differences, items = await reference.steps.run(reference.task(job, "tokenizing", environment))
+    except StepFailed as error:
+        if error.failure.kind is FailureKind.UNSUPPORTED:
+            return [skipped(TOKENIZER.name, SkipCause.ENGINE, error.failure.reason)]
+        return [Finding(TOKENIZER.name, Verdict.CRASH, f"with {request.title}: {error}", kind=FaultKind.FILES)]
+    wrong = [Finding(TOKENIZER.name, Verdict.MISMATCH, why, where, kind=FaultKind.FILES) for why, where in differences]
+    sound = Finding(TOKENIZER.name, Verdict.PASS, f"{request.title} gives the reference's ids")
+    return (wrong or [sound]) + (items if source.path and reference.path else [])
+
+
+def _may_tokenize_differently(environment: "Environment", golden: Golden) -> bool:
+    """Whether the reference's own tokenizer could give other ids here than it gave for the golden."""
+    same_release = environment.versions.get("transformers") == golden.provenance.versions.get("transformers")
+    return not same_release or any("tokenizers" in Path(overlay).name for overlay in environment.overlays)
+
+
+@step
+def compare_tokenizer(
+    context: Context, tokenizer: Address, request: TokenizerRequest
+) -> tuple[list[tuple[str, str]], list[Finding]]:
+    """Each way in which a tokenizer differs from the reference's, with an example; and its items."""
+    from harness.tokenizer.comparison import compare_tokenizers
+
+    context.progress("tokenizing")
+    return compare_tokenizers(pkgutil.resolve_name(tokenizer.opener)(Path(tokenizer.path)), request, context.progress)

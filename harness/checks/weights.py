@@ -1,0 +1,150 @@
+"""The weights link: compares an artifact's tensors with the reference's, by checksum or by value."""
+
+import asyncio
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from harness.artifact import open_address
+from harness.core.check import Evidence, FileCheck
+from harness.core.failures import NotMeasured
+from harness.core.finding import Link, Probe, SkipCause, skipped
+from harness.core.roundings import Address, AsArtifact
+from harness.core.step import Context, step
+from harness.golden.checksums import STORAGES, Weight
+from harness.golden.golden import GoldenFiles
+from harness.golden.parts import Packed, Part
+from harness.protocol import Unsupported
+from harness.report.exhibits import TensorError, TensorErrors
+from harness.weights.by_checksum import compare_by_checksum, is_uniform
+from harness.weights.calibrated import items_of_grids
+from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.inspection import Inspection
+from harness.weights.judge import judge_weights, wrong_tensors
+from harness.weights.source import ChecksummedSource
+from harness.weights.unpaired import items_of
+
+if TYPE_CHECKING:
+    from harness.reference.recorder import Recorder
+    from harness.runner.recorded import Files
+
+WEIGHTS = Probe[None]("weights")
+
+
+class _ChecksumTable(Part[list[Weight]]):
+    """Stored as a table, which takes 200 bytes a tensor."""
+
+    def pack(self, value: list[Weight] | None) -> Packed:
+        weights = value or []
+        arrays = {
+            "/sums": np.array([[x.sums.get(name, (0, 0)) for name in STORAGES] for x in weights], np.uint32),
+            "/summaries": np.array([[x.norm, *x.projections] for x in weights], np.float32),
+        }
+        return Packed([[x.name, x.rows, x.width, x.form, x.quantized, x.expected, x.lossless] for x in weights], arrays)
+
+    def unpack(self, packed: Packed) -> list[Weight]:
+        return [
+            Weight(
+                name=name,
+                rows=rows,
+                width=width,
+                form=form,
+                quantized=quantized,
+                expected=expected,
+                lossless=tuple(lossless),
+                sums=dict(zip(STORAGES, map(tuple, packed.arrays["/sums"][index].tolist()), strict=True)),
+                norm=float(packed.arrays["/summaries"][index, 0]),
+                projections=packed.arrays["/summaries"][index, 1:],
+            )
+            for index, (name, rows, width, form, quantized, expected, lossless) in enumerate(packed.description)
+        ]
+
+
+CHECKSUMS = _ChecksumTable("checksums", list[Weight], wanted_by=ChecksummedSource, per_model=True)
+
+
+class Weights(FileCheck):
+    probes = (WEIGHTS,)
+    link = Link.WEIGHTS
+    part, needs_its_part = CHECKSUMS, False
+
+    def record(self, reference: "Recorder") -> list[Weight]:
+        from harness.reference.recording.weights import describe_weights
+
+        return describe_weights(reference.model, reference.share_done)
+
+    async def ask(self, files: "Files") -> Inspection:
+        artifact, source, skip = files.artifact, None, None
+        try:
+            source = artifact.weights()
+            if isinstance(source, ChecksummedSource):
+                return await self._by_checksum(files)
+            if source:
+                return await _by_value(files)
+        except Unsupported as error:
+            skip = skipped(WEIGHTS.name, SkipCause.ENGINE, str(error))
+        except NotMeasured as error:
+            skip = skipped(WEIGHTS.name, error.cause, error.reason)
+        non_finite = await asyncio.to_thread(artifact.non_finite)  # other cells are supervised meanwhile
+        return Inspection(non_finite, skip, lacks_checksums=isinstance(source, ChecksummedSource))
+
+    async def _by_checksum(self, files: "Files") -> Inspection:
+        recorded = await files.recorded.with_part(self)
+        job = match_checksums(recorded.of_the_model, files.artifact.address)
+        return await recorded.reference.run(job, "judging the weights", takes_torch=False)
+
+    def judge(self, evidence: Evidence) -> Iterator[object]:
+        inspection = evidence.get(Inspection) or Inspection()
+        if inspection.finding:
+            yield inspection.finding
+            yield from (*items_of(inspection.tensors), *items_of_grids(inspection.tensors))
+        yield _errors(inspection.tensors, has_a_fault=bool(inspection.finding and inspection.finding.verdict.is_fault))
+
+
+@step
+def match_checksums(_: Context, files: GoldenFiles, address: Address) -> Inspection:
+    artifact = open_address(address)
+    if non_finite := artifact.non_finite():
+        return Inspection(non_finite)
+    source = artifact.weights()
+    assert isinstance(source, ChecksummedSource)
+    tensors, recipe = compare_by_checksum(source, weights := files.load().part(CHECKSUMS) or [])
+    uniform_in = [dtype for dtype in STORAGES if recipe and is_uniform(recipe, weights, dtype)]
+    return Inspection({}, judge_weights(tensors), tensors, recipe, uniform_in=uniform_in)
+
+
+@step
+def compare_values(
+    context: Context, files: GoldenFiles, artifact: Address, *, is_merged: bool
+) -> list[TensorComparison]:
+    from harness.reference.compare_weights import compare_tensors
+
+    return compare_tensors(context, files.load(), artifact, is_merged=is_merged)
+
+
+async def _by_value(files: "Files") -> Inspection:
+    artifact, recorded, environment = files.artifact, files.recorded, files.with_engine
+    golden = recorded.files if artifact.is_held_to_activations else recorded.of_the_model
+    job = compare_values(golden, artifact.address, is_merged=recorded.reference.is_merged)
+    tensors = await recorded.reference.measure(job, "judging the weights", environment)
+    # A tensor that is all NaN resembles none of the reference's, and goes by the artifact's name for it.
+    non_finite = {x.name: x.non_finite for x in tensors if x.non_finite} or await asyncio.to_thread(artifact.non_finite)
+    finding = None if non_finite else judge_weights(tensors)
+    return Inspection(non_finite, finding, tensors, read_back=AsArtifact(artifact=artifact.address))
+
+
+def _errors(tensors: Sequence[TensorComparison], *, has_a_fault: bool) -> TensorErrors:
+    wrong = {x.name for x in wrong_tensors(tensors)}
+    wrong |= {x.name for x in tensors if x.unpaired == Unpaired.MISSING or x.misplaced_as}
+    return TensorErrors(
+        TensorError(
+            name=x.name,
+            error=None if x.unpaired or not math.isfinite(x.error) else float(f"{x.error:.3g}"),
+            bound=float(f"{x.bound:.3g}"),
+            wrong=bool(x.non_finite) or (has_a_fault and x.name in wrong),
+        )
+        for x in tensors
+        if x.unpaired not in (Unpaired.EXTRA, Unpaired.LEFT_OUT)
+    )

@@ -1,0 +1,39 @@
+"""Sorts a cell's failed probes into distinct faults."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.core.finding import FaultKind, Finding, Link, gravest
+from harness.support.messages import Message, Phrase, ProbeTag
+
+_EACH_ITS_OWN = (FaultKind.FILES, FaultKind.SERVER)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: FaultKind
+    findings: Sequence[Finding]
+
+    @property
+    def worst(self) -> Finding:
+        return gravest(self.findings)
+
+
+def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
+    """The faults behind these findings, with the likeliest cause first."""
+    failed = [finding for finding in findings if finding.verdict.is_fault]
+    failed = [finding for finding in failed if not (finding.probe and finding.probe.is_secondary)] or failed
+    # Wrong numbers explain wrong tokens. They do not explain a wrong stop.
+    with_tokens = FaultKind.NUMBERS if any(x.kind is FaultKind.NUMBERS for x in failed) else FaultKind.STOPPING
+    faults = [Fault(finding.kind, [finding]) for finding in failed if finding.kind in _EACH_ITS_OWN]
+    for kind in FaultKind:
+        own = [x for x in failed if (with_tokens if x.kind is FaultKind.TOKENS else x.kind) is kind]
+        if own and kind not in _EACH_ITS_OWN:
+            faults.append(Fault(kind, own))
+    # The other probes are sent the golden's ids, so a tokenizer is the cause of nothing that they show.
+    return sorted(faults, key=lambda fault: fault.worst.link is Link.TOKENIZER)
+
+
+def tagged(finding: Finding) -> Phrase:
+    """A finding's reason, with the name of its probe."""
+    return Message(finding.reason, ProbeTag(finding.subject)) if finding.probe else finding.reason

@@ -1,0 +1,110 @@
+"""Applies a variant's `xfail`. Only the very fault that is declared is excused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from harness.core.cell import Cell
+from harness.core.conclude.conclusion import Conclusion, SeenFault
+from harness.core.conclude.faults import Fault, distinct_faults, tagged
+from harness.core.finding import LINKS_IN_FILES, SETTINGS, SUBTLE_FAULT, FaultKind, Finding, Link, Verdict, note
+from harness.support.messages import Message
+
+_MAY_BE_HIDDEN = "The case's known fault does not show here, which this precision's rounding may explain."
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One `xfail` of a cell's variant."""
+
+    verdict: Verdict
+    reason: str = ""
+    link: str = ""  # to its report
+    probes: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    holds_here: bool = True  # for the cell's ranks, device and versions
+    unused_packages: Sequence[str] = ()  # those whose versions it names, and which the cell does not use
+
+
+def with_known_faults(
+    conclusion: Conclusion, cell: Cell, declarations: Sequence[Declaration], fresh: Sequence[Finding]
+) -> Conclusion:
+    """A declared fault is an `xfail`. Another fault still fails, and so does a pass: the declaration is out of date."""
+    findings, verdict = conclusion.findings, conclusion.verdict
+    declared = [x for x in declarations if x.holds_here and cell.dtype in (x.dtypes or [cell.dtype])]
+    if not declared and {x.subject for x in findings if x.verdict.is_fault} == {SETTINGS}:
+        # A wrong setting is in every dtype, and a case may have declared it only where its output shows it.
+        declared = [x for x in declarations if x.holds_here and x.verdict is Verdict.DRIFT]
+    unused = sorted({package for each in declarations for package in each.unused_packages})
+    if conclusion.failed and not declared and unused:
+        hint = f"The known fault is declared for {', '.join(unused)}, which this variant does not use."
+        return replace(conclusion, where=" ".join(filter(None, (conclusion.where, hint))))
+    if not declared or verdict is Verdict.SKIP:
+        return conclusion
+    matching = next((each for each in declared if verdict.is_declared_by(each.verdict)), None)
+    if matching and (other := unexcused(findings, declared, fresh)):
+        reason = Message(tagged(other[0]), "; the case's known fault does not cover that")
+        return replace(conclusion, reason=reason, where=other[0].where, cause=other[0])
+    if matching:
+        seen = SeenFault(matching.reason, [tagged(fault.worst) for fault in distinct_faults(findings)], matching.link)
+        known = f"known {matching.verdict}: {matching.reason}"
+        return replace(conclusion, verdict=Verdict.XFAIL, failed=False, reason=known, known_fault=seen)
+    is_too_coarse = (conclusion.hides_below or 0) > SUBTLE_FAULT and cell.precision != "float32"
+    if verdict is Verdict.PASS and is_too_coarse and not any(each.dtypes for each in declared):
+        return replace(conclusion, findings=[*findings, note(_MAY_BE_HIDDEN)])
+    outcome = "it passed; narrow the declaration's `versions`" if verdict is Verdict.PASS else conclusion.reason
+    return replace(conclusion, failed=True, reason=Message(f"the case declares {declared[0].verdict}, but ", outcome))
+
+
+def unexcused(
+    findings: Sequence[Finding], declarations: Sequence[Declaration], fresh: Sequence[Finding] = ()
+) -> list[Finding]:
+    """A declaration that names probes excuses those. One that names none excuses one fault, with what follows.
+
+    `fresh` has the findings of a fresh conversion. If that fails too, the declared fault is the library's, and a
+    fault that only the user's files have is a second one.
+    """
+    named = {probe for declaration in declarations for probe in declaration.probes}
+    left = distinct_faults(findings)
+    for declaration in (x for x in declarations if not x.probes):
+        if cause := next((fault for fault in left if fault.worst.verdict.is_declared_by(declaration.verdict)), None):
+            left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
+    # Drift in a probe of the output also covers the wrong setting behind it.
+    of_files = {finding.subject for finding in findings if finding.link in LINKS_IN_FILES}
+    is_drift_named = any(x.verdict is Verdict.DRIFT and set(x.probes) - of_files for x in declarations)
+    covered = named | {SETTINGS} if is_drift_named else named
+    own = [finding for fault in left for finding in fault.findings if finding.probe and finding.subject not in covered]
+    if any(finding.verdict.is_fault for finding in fresh):
+        shared = [_identity(finding) for finding in fresh if finding.verdict.is_fault]
+        own += [x for x in findings if x.moves_numbers and _identity(x) not in shared and x.subject not in named]
+    return own
+
+
+def _identity(finding: Finding) -> object:
+    """What makes two findings the same fault. The errors of wrong weights differ from one precision to the next."""
+    return finding.subject, "" if finding.link is Link.WEIGHTS else finding.reason
+
+
+def _follows(fault: Fault, cause: Fault, findings: Sequence[Finding]) -> bool:
+    if cause.kind is FaultKind.FILES:
+        return fault.kind is not FaultKind.FILES and fault.worst.verdict.is_declared_by(cause.worst.verdict)
+    if cause.kind is FaultKind.EXCEPTION:
+        return fault.kind is FaultKind.NUMBERS and _has_the_same_cause(fault, cause, findings)
+    # The decoder's start token is the one wrong token that moves every number.
+    is_the_start_token = fault.worst.moves_numbers and fault.worst.verdict is Verdict.MISMATCH
+    explains_the_drift = is_the_start_token and cause.worst.verdict is Verdict.DRIFT
+    return cause.kind is FaultKind.NUMBERS and (fault.kind is FaultKind.QUALITY or explains_the_drift)
+
+
+def _has_the_same_cause(numbers: Fault, raised: Fault, findings: Sequence[Finding]) -> bool:
+    """A request that raises in one code path often goes wrong in another. It does not make every answer wrong."""
+    if not _lengths(raised):
+        return False
+    if all(finding.link is Link.SHARDING for finding in numbers.findings):
+        return True  # one rank is right
+    some_are_right = any(finding.verdict is Verdict.PASS and finding.used is not None for finding in findings)
+    return some_are_right and _lengths(numbers) <= _lengths(raised)
+
+
+def _lengths(fault: Fault) -> set[bool]:
+    """Whether the fault shows on long teacher-forced inputs, on short ones, or on both."""
+    return {x.probe.is_long for x in fault.findings if x.probe and not x.probe.generates}

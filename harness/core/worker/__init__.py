@@ -1,0 +1,1 @@
+"""The process that runs one step, and the fork server that starts it."""

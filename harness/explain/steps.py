@@ -1,0 +1,75 @@
+"""The steps of `explain`'s experiments."""
+
+from functools import partial
+from typing import Any
+
+from harness.backends import lookup
+from harness.backends.capabilities import TorchModules, declared_by
+from harness.backends.client import client_for
+from harness.core.roundings import Rounding
+from harness.core.step import Context, step
+from harness.explain.observations import Shrunk, Varied
+from harness.golden.golden import GoldenFiles
+from harness.golden.sketch import Floats
+from harness.instances.backend.instance import Loading
+from harness.protocol import Unsupported
+
+
+@step
+def find_smallest_input(
+    context: Context,
+    loading: Loading,
+    files: GoldenFiles,
+    rounding: Rounding | None,
+    names: list[str],
+    mode: str,
+    limit: float,
+) -> Shrunk | None:
+    """Shrinks the entries of these names for as long as the engine's error stays over the limit."""
+    from harness.explain.smallest_input import smallest_input
+
+    return smallest_input(context, loading, files.load(), rounding, names, mode, limit)
+
+
+@step
+def vary_options(context: Context, files: GoldenFiles, entries: list[str], rounding: Rounding | None) -> list[Varied]:
+    """Runs the reference with one value of its config changed at a time."""
+    from harness.explain.varied_options import with_each_option_changed
+
+    return with_each_option_changed(context, files.load(), entries, rounding)
+
+
+@step
+def watch_activations(context: Context, files: GoldenFiles) -> list[tuple[str, float]]:
+    """The reference's largest activation in each module, in the order in which they run."""
+    from harness.reference.activations import watching_activations
+    from harness.reference.model import load_reference
+
+    reference = load_reference(context, (golden := files.load()).facts)
+    with watching_activations(reference.model) as largest:
+        for _ in client_for(reference, golden).by_group(golden.entries):
+            context.progress("explaining")
+    return list(largest.items())
+
+
+@step
+def watch_modules(context: Context, loading: Loading, files: GoldenFiles, entry: str) -> dict[str, Floats]:
+    """Every module's output for one request, on one rank of a cell, in the order in which they run."""
+    import torch
+
+    backend_class, load = loading.backend_and_load(context, golden := files.load())
+    backend, outputs = backend_class(load), dict[str, Floats]()
+    if TorchModules not in declared_by(backend):
+        raise Unsupported("the backend declares no torch modules that could be watched")
+
+    def keep(name: str, _module: Any, _inputs: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if torch.is_tensor(output) and output.is_floating_point() and name not in outputs:
+            whole = output.full_tensor() if hasattr(output, "full_tensor") else output
+            outputs[name] = whole.float().cpu().clone().numpy()
+
+    for name, module in backend.model.named_modules():
+        module.register_forward_hook(partial(keep, name))
+    client_for(backend, golden).sketches([golden[entry]], "forward")
+    lookup.close(backend)
+    return outputs

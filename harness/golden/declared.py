@@ -1,0 +1,73 @@
+"""What a reference's files say of its behaviour, which an artifact's settings are held to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.golden.head import POOLINGS
+from harness.golden.parts import Part
+from harness.support.errors import HarnessError
+from harness.support.files import read_json, read_table
+
+EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+OTHER_MODALITIES = {"vision_config": "vision tower", "audio_config": "audio tower"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declared:
+    """It is empty where neither the reference nor its golden says."""
+
+    config: dict[str, Any] = field(default_factory=dict)  # as transformers reads it, with its defaults
+    written: dict[str, Any] = field(default_factory=dict)  # config.json as it is
+    generation: dict[str, Any] = field(default_factory=dict)
+    modules: list[str] = field(default_factory=list)  # sentence-transformers', by their kinds
+    poolings: list[str] = field(default_factory=list)
+    tokenizer_ends: list[int] = field(default_factory=list)  # EOS tokens that only its tokenizer names
+
+    def values(self, *keys: str) -> list[Any]:
+        return [*values_in(self.config, keys), *values_in(self.written, keys)]
+
+    @property
+    def end_ids(self) -> set[int]:
+        return end_ids_in(self.generation or self.config | self.written)
+
+
+DECLARED = Part[Declared]("settings", Declared, takes_weights=False, per_model=True)
+
+
+def values_in(config: dict[str, Any], keys: tuple[str, ...]) -> Iterator[Any]:
+    """The values of these keys anywhere in a config's text model, nested ones included."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from () if key in OTHER_MODALITIES else values_in(value, keys)
+        elif key in keys and value is not None:
+            yield value
+
+
+def end_ids_in(config: dict[str, Any]) -> set[int]:
+    ends = config.get("eos_token_id")
+    return {token for token in (ends if isinstance(ends, list) else [ends]) if isinstance(token, int)}
+
+
+def modules_in(folder: Path) -> dict[str, str]:
+    """The kind of each of sentence-transformers' modules, by its folder."""
+    if not (file := folder / "modules.json").exists():
+        return {}
+    try:
+        return {module["path"]: module["type"].rpartition(".")[2] for module in read_json(file)}
+    except (LookupError, TypeError, AttributeError) as error:
+        raise HarnessError(f"{file} is not a list of modules, each with a `path` and a `type`.") from error
+
+
+def poolings_in(folder: Path) -> list[str]:
+    files = [folder / path / "config.json" for path, kind in modules_in(folder).items() if kind == "Pooling"]
+    return poolings_of(read_table(files[0])) if files and files[0].exists() else []
+
+
+def poolings_of(config: dict[str, Any]) -> list[str]:
+    if named := config.get("pooling_mode"):
+        return [named] if isinstance(named, str) else list(named)
+    names = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
+    chosen = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    return sorted((names.get(name, name) for name in chosen), key=lambda name: (*POOLINGS, name).index(name))

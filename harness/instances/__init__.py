@@ -1,0 +1,1 @@
+"""Running models. Each kind has an `Instance`, which lives in a worker, and a `Driver`, which the runner asks."""

@@ -1,0 +1,79 @@
+"""What a server said of itself, and what it answered."""
+
+from dataclasses import dataclass, field
+
+UNREADABLE = "\ufffd"  # what a token decodes to if it is part of a character
+
+Messages = list[dict[str, str]]
+Token = int | str  # an id, or its text where the server gives no ids
+
+
+@dataclass(frozen=True)
+class Step:
+    """One position: the token that was chosen or forced, and the best few."""
+
+    token: Token
+    logprob: float
+    top: dict[Token, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    text: str | None  # none where the server took it apart, into reasoning or calls of tools
+    steps: list[Step]  # one for each token, or none at all. A server may leave out the EOS token's.
+    asked: int  # the most tokens that it was allowed
+    generated: int | None
+    prompt_tokens: int | None
+    stopped: bool  # by itself, and not at a limit
+    cached: int | None = None  # tokens of the prompt that came from its prefix cache
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A conversation, as the server would give it to the model."""
+
+    text: str | None = None
+    ids: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class ChatAnswer:
+    rendered: Rendered
+    answer: Answer | None
+    refusal: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedPrecision:
+    dtype: str  # what it computes in, apart from quantized matrix multiplications
+    bits: float | None = None  # of its weights, where they are quantized
+    name: str = ""  # of the stored type, if the server gives one
+    assumed: str = ""  # why it is a guess
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether its weights have fewer than 8 bits, to the nearest one."""
+        return bool(self.bits and self.bits < 7.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    title: str
+    package: str = ""
+    version: str = ""
+    model: str
+    precision: ServedPrecision
+    weight_bytes: int | None = None
+    stored: list[str] = field(default_factory=list)  # the types of its tensors
+    context: int | None = None  # the most tokens that it takes
+    cuts: bool | None = None  # whether, by its settings, it cuts a longer prompt and says nothing
+    sampling: dict[str, float] = field(default_factory=dict)  # its defaults, under transformers' names
+    ignores_end: bool = False  # by its settings
+    takes_ids: bool = False
+    top: int = 0  # how many log-probabilities it lists a position
+    advice: dict[str, str] = field(default_factory=dict)  # what to change on this server, by probe
+    unsent: int = 0  # answers that it failed on, as they had a broken character
+
+
+Positions = dict[str, dict[int, Step]]  # by entry, and by the step of its target

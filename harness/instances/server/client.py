@@ -1,0 +1,37 @@
+"""The capability to put requests to a model through a server's API."""
+
+from collections.abc import Callable, Sequence
+
+from harness.golden.golden import Golden
+from harness.instances.server.answers import Answer
+from harness.instances.server.connection import BrokenCharacter, Refused
+from harness.instances.server.dialect import Dialect, Prompt
+from harness.protocol import Generation, Search
+
+NO_COMPLETIONS = "the server takes only conversations"
+
+
+class ServerClient:
+    """A request that the server does not take raises `Refused`, which skips the probe."""
+
+    def __init__(self, dialect: Dialect, golden: Golden, progress: Callable[[], None]) -> None:
+        self.dialect, self.description, self.progress = dialect, dialect.describe(golden), progress
+        self.unsent = 0  # answers that the server failed on, as they had a broken character
+
+    def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
+        """Decodes greedily. `neutral` switches off the penalties that the server has by default."""
+        if not self.dialect.completes:
+            raise Refused(404, NO_COMPLETIONS)
+        self.progress()
+        try:
+            return self.dialect.complete(prompt, tokens, neutral=neutral)
+        except BrokenCharacter:
+            self.unsent += 1
+            return Answer(text=None, steps=[], asked=tokens, generated=None, prompt_tokens=None, stopped=False)
+
+    def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
+        """`TextGeneration`, for a server that takes ids and lists them."""
+        if search != Search(max_new_tokens=search.max_new_tokens):
+            raise Refused(400, "the server is only asked to decode greedily, up to its own EOS token")
+        answers = [self.complete(list(prompt), search.max_new_tokens) for prompt in prompts]
+        return [Generation([int(step.token) for step in answer.steps]) for answer in answers]

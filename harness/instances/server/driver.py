@@ -1,0 +1,200 @@
+"""Has a server asked, and works out from its own words, or from its file, what it should give."""
+
+import os
+import socket
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from harness import registry
+from harness.artifact import Artifact
+from harness.cluster.placement import Cluster
+from harness.compare.expectation import Expectation, NoExpectation
+from harness.core.cell import Cell
+from harness.core.finding import Link, Verdict
+from harness.core.instance import Observed, Opener
+from harness.core.shape import LIGHT_PROCESS, Needs, Shape
+from harness.instances.expectations import LoadedCell, expectation_of
+from harness.instances.server.answers import Description, ServedPrecision
+from harness.instances.server.client import ServerClient
+from harness.instances.server.connection import ServerFault
+from harness.instances.server.expectations import in_a_served_precision, with_a_rounded_merge, with_own_weights
+from harness.instances.server.instance import Launching, Url
+from harness.protocol import Loaded
+from harness.runner.cell_run import CellRun
+from harness.runner.driver import Driver
+from harness.runner.environments import WITHOUT_TORCH, Libraries
+from harness.runner.plan import Planned
+from harness.runner.reference import Reference
+from harness.runner.targets import Target, UsersArtifact
+from harness.support.dtypes import AS_SERVED, QUANTIZED
+from harness.support.errors import HarnessError
+from harness.support.messages import Message
+from harness.weights.types import BASE_DTYPE
+
+
+class _ServerDriver(Driver):
+    offers = frozenset([ServerClient])
+
+    def link_of(self, cell: Cell) -> Link:
+        return Link.MODEL
+
+    def opener(self, run: CellRun) -> Opener:
+        raise NotImplementedError
+
+    async def ask(self, run: CellRun) -> tuple[Observed, Expectation | NoExpectation | None]:
+        if run.recorded.golden.facts.task != "decoder":
+            case = run.prepared.reference.case.name
+            raise HarnessError(f"{case}: a server is checked only on a model that continues text, a decoder.")
+        # A request's own timeout comes first, as it can say more. Backing off may take as long again.
+        task = replace(run.asking(self.opener(run)), timeout=3 * run.settings.timeout + 200, memory_limit=None)
+        observed = await run.observe(replace(task, preload=WITHOUT_TORCH, counts_io=True))
+        if not observed.traces:
+            return replace(observed, server=self.variant.engine.title), None
+        (said,), has_file = observed.details, bool(self.variant.path)
+        assert isinstance(said, Description)
+        precision = _precision(said.precision, run.cell, has_file=has_file)
+        if has_file:
+            computed, expectation = await _held_to_the_file(run, precision)
+        else:
+            computed = QUANTIZED if precision.bits else precision.dtype
+            expectation = await in_a_served_precision(run.recorded, precision)
+        observed = replace(
+            observed,
+            traces=[replace(observed.traces[0], loaded=Loaded(computed=computed))],
+            details=[replace(said, precision=precision)],
+            stored=run.stored,
+            file_type=precision.name or (f"about {precision.bits:.0f} bits" if precision.bits else ""),
+        )
+        if not has_file and isinstance(expectation, Expectation):
+            expectation = await _of_the_nearest_merge(run, observed, expectation)
+        return observed, replace(expectation, link=Link.MODEL)
+
+
+class LaunchedServerDriver(_ServerDriver):
+    """A server that the harness starts for each cell."""
+
+    def opener(self, run: CellRun) -> Opener:
+        return Launching(
+            launcher=self.variant.engine.launcher,
+            path=str(run.artifact.path),
+            dtype=run.cell.precision,
+            options=run.load_options,
+            dialects=registry.DIALECTS,
+            timeout=run.settings.timeout,
+            memory_limit=self.variant.limits.host_memory,
+        )
+
+
+class _NoFiles(Target):
+    is_users, has_own_files = True, False
+
+    async def open(self, reference: Reference, libraries: Libraries) -> Artifact:
+        return Artifact(Path(os.devnull))
+
+
+class RunningServerDriver(_ServerDriver):
+    """A server that the user runs. The variant's `path`, if it has one, names the weights that it should serve."""
+
+    takes_a_device = is_repeatable = False
+
+    @cached_property
+    def target(self) -> Target:
+        return UsersArtifact(self.variant) if self.variant.path else _NoFiles(self.variant)
+
+    @property
+    def dtypes(self) -> list[str]:
+        return self.variant.dtypes if "dtypes" in self.variant.model_fields_set else [AS_SERVED]
+
+    @property
+    def address(self) -> str:
+        return self.variant.url or ""
+
+    def verify(self, timeout: float) -> None:
+        """A server that cannot be asked at all is a usage error. One that fails later gets a verdict."""
+        try:
+            self._url(timeout).connect()
+        except ServerFault as fault:
+            raise HarnessError(Message(f"The server at {self.address} ", fault.reason, ".")) from None
+
+    def may_hold_a_gpu_of(self, cluster: Cluster) -> bool:
+        """A server in a container here has an address of its own, so a GPU that is in use counts too."""
+        host = urlsplit(self.address).hostname or ""
+        is_here = host in (each.name for each in cluster.hosts) or _is_this_hosts(host)
+        return is_here or any(gpu.is_in_use for gpu in cluster.gpus)
+
+    def plan(self, cell: Cell, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool) -> Planned:
+        return Planned(cell, Needs(LIGHT_PROCESS))
+
+    def with_a_fresh_conversion(self) -> None:
+        return None
+
+    def opener(self, run: CellRun) -> Opener:
+        return self._url(run.settings.timeout)
+
+    async def ask(self, run: CellRun) -> tuple[Observed, Expectation | NoExpectation | None]:
+        observed, expectation = await super().ask(run)
+        return replace(
+            observed, device="server", server=observed.server if observed.traces else "the server"
+        ), expectation
+
+    def _url(self, timeout: float) -> Url:
+        variant = self.variant
+        return Url(
+            url=self.address,
+            model=variant.served_model,
+            dialects=registry.DIALECTS,
+            timeout=timeout,
+            allow_reload=variant.allow_reload,
+        )
+
+
+def _is_this_hosts(host: str) -> bool:
+    """Only an address of this host's own can be bound. Nothing is sent, and nothing listens."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as unused:
+            unused.bind(address)
+    except OSError:
+        return False
+    return True
+
+
+def _precision(said: ServedPrecision, cell: Cell, *, has_file: bool) -> ServedPrecision:
+    """The user's word, or the file, comes before a guess."""
+    if cell.precision == AS_SERVED:
+        return replace(said, assumed="") if has_file and said.bits else said
+    if cell.precision == QUANTIZED or cell.precision.startswith("int8"):
+        return replace(said, bits=said.bits or 8)
+    return replace(said, dtype=cell.precision, assumed="", bits=said.bits if cell.precision != "float32" else None)
+
+
+async def _of_the_nearest_merge(run: CellRun, observed: Observed, expectation: Expectation) -> Expectation:
+    """A server may apply an adapter exactly, or serve a merge that was rounded. Either is the same model."""
+
+    def drifts(expected: Expectation) -> bool:
+        return any(finding.verdict is Verdict.DRIFT for finding in run.judge(observed, expected).findings)
+
+    if not (expectation.golden.declared.values(BASE_DTYPE) and drifts(expectation)):
+        return expectation
+    rounded = await with_a_rounded_merge(run.recorded, expectation)
+    return rounded if rounded and not drifts(rounded) else expectation
+
+
+async def _held_to_the_file(run: CellRun, precision: ServedPrecision) -> tuple[str, Expectation | NoExpectation]:
+    """The precision that the server computes the file in, and what it should then give."""
+    artifact, own = run.artifact, run.artifact.precisions("cpu")[-1]
+    computed = own if artifact.has_own_rounding and own != "float32" else precision.dtype
+    expectation = await expectation_of(LoadedCell(run, Loaded(computed=computed, stored=run.stored)))
+    if isinstance(expectation, NoExpectation):
+        return computed, expectation
+    expectation = await with_own_weights(run.recorded, expectation)
+    if computed != QUANTIZED or not artifact.computes_as_the_reference:
+        return computed, expectation
+    # Between its quantized matrix multiplications, a server computes in its own dtype.
+    rest = await in_a_served_precision(run.recorded, ServedPrecision(dtype=precision.dtype))
+    if isinstance(rest, NoExpectation):
+        return computed, rest
+    limit = replace(expectation.limit, parts=(*expectation.limit.parts, *rest.limit.parts))
+    return computed, replace(expectation, limit=limit)

@@ -1,0 +1,57 @@
+"""What a server should give, whose answers can only be held to whole sketches of the reference."""
+
+from dataclasses import replace
+
+from harness.compare.expectation import Expectation, NoExpectation, expect
+from harness.core.roundings import BuiltInNoise
+from harness.golden.golden import Golden
+from harness.golden.noise import BLOCKS_4, BLOCKS_8, stored_only
+from harness.golden.routes import ROUTES
+from harness.golden.sketch import Sketch
+from harness.instances.expectations import effect_of
+from harness.instances.server.answers import ServedPrecision
+from harness.reference.step_values import RoundedRun
+from harness.runner.recorded import Recorded
+from harness.support.messages import SETTING, Message
+from harness.weights.types import BASE_DTYPE
+
+_FEWEST_BITS = 3
+
+
+async def with_own_weights(recorded: Recorded, expectation: Expectation) -> Expectation:
+    """The expectation whose golden is the reference's output with the artifact's weights, where that can be had."""
+    same, golden = expectation.same_weights, expectation.golden
+    if not (same and same.rounding and (rounded := await recorded.finite_run(same.rounding))):
+        return expectation
+    return Expectation(replace(same.limit, golden=_moved(golden, rounded).with_part(ROUTES, expectation.routes)))
+
+
+async def in_a_served_precision(recorded: Recorded, precision: ServedPrecision) -> Expectation | NoExpectation:
+    """For a server whose files are not at hand. Each bit less doubles the noise of its weights."""
+    golden, parts = recorded.golden, []
+    factors = {precision.dtype: 1.0} if precision.dtype != "float32" else {}
+    if precision.bits and precision.bits < _FEWEST_BITS:
+        return NoExpectation(
+            golden, Message("weights of so few bits say nothing without their file; give it with ", SETTING["path"])
+        )
+    if precision.bits:
+        factors |= {BLOCKS_8: 1.0} | ({BLOCKS_4: 2 ** (4 - precision.bits)} if precision.is_coarse else {})
+    for name, factor in factors.items():
+        if not (effect := await effect_of(recorded, name)):
+            return NoExpectation(golden, "the golden has no noise for its precision, and the reference is not here")
+        parts.append(effect.noise.scaled(factor))
+    return expect(golden, parts[1:], *parts[:1])
+
+
+async def with_a_rounded_merge(recorded: Recorded, expectation: Expectation) -> Expectation | None:
+    """The same limit, around an adapter's merge that is rounded to its base's half precision. None for other models."""
+    half = expectation.golden.declared.values(BASE_DTYPE)
+    if not (half and (run := await recorded.finite_run(BuiltInNoise(name=stored_only(half[0]))))):
+        return None
+    return Expectation(replace(expectation.limit, golden=_moved(expectation.golden, run)))
+
+
+def _moved(golden: Golden, run: RoundedRun) -> Golden:
+    """The golden, with the output of the rounded reference in the place of its own."""
+    pairs = zip(golden.entries, run.differences, strict=True)
+    return replace(golden, entries=[replace(x, sketch=Sketch(x.sketch.values + by, x.sketch.top)) for x, by in pairs])

@@ -1,0 +1,74 @@
+"""Runs the reference with a rounding that its golden does not have."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.artifact import open_address
+from harness.backends import lookup
+from harness.backends.client import client_for
+from harness.core.roundings import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding
+from harness.core.step import Context
+from harness.golden.golden import Golden, RoundingEffect
+from harness.golden.noise import fold, measure_noise
+from harness.golden.parts import save_parts
+from harness.golden.routes import ROUTES, Routing
+from harness.protocol import Unsupported
+from harness.reference import rounding
+from harness.reference.beams import search_again
+from harness.reference.model import load_reference
+from harness.reference.step_values import PARTS_FILE, RoundedRun
+from harness.reference.weights import ModelWeights, reading_from
+from harness.weights.by_name import NamedPairs, NamedSource
+from harness.weights.by_value import PairedSource
+
+
+def run_with(context: Context, golden: Golden, asked: Rounding, *, searches: bool) -> RoundedRun:
+    dtype = rounding.loaded_dtype(asked.name) if isinstance(asked, BuiltInNoise) else "float32"
+    reference = load_reference(context, golden.facts, dtype)
+    client = client_for(reference, golden, context.progress)
+    # Rounded weights are another model, with routes of its own. Rounded activations are noise on those routes.
+    routing = Routing(golden.routes, follows=asked.computing)
+    with applied(asked, reference.model), client.routed_by(routing if golden.routes else None):
+        part = 0.7 if searches else 1
+        differences, overturned = client.differences(golden.entries, lambda share: context.share_done(part * share))
+        searches = searches and all(np.isfinite(each).all() for each in differences)
+        beams = search_again(client, golden.beams, golden.entries) if searches else []
+    with np.errstate(all="ignore"):
+        noise = measure_noise(differences, [entry.group for entry in golden.entries], overturned)
+        shifts = {entry.name: fold(moved) for entry, moved in zip(golden.entries, differences, strict=True)}
+    if routes := routing.routes():
+        noise = replace(noise, by_router=routing.moved)
+    save_parts({ROUTES.name: ROUTES.pack(routes)} if routes else {}, context.output / PARTS_FILE)
+    return RoundedRun(differences, RoundingEffect(noise, shifts, beams, routes))
+
+
+@contextlib.contextmanager
+def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        match asked:
+            case BuiltInNoise():
+                stack.enter_context(rounding.in_built_in_precision(model, asked.name))
+            case ByRecipe():
+                stack.enter_context(rounding.stored_by_recipe(model, asked.recipe))
+            case BackendsPrecision():
+                precision = lookup.precisions(lookup.find(asked.backend))[asked.name]
+                stack.enter_context(rounding.in_backends_precision(model, precision, computing=asked.computing))
+            case AsArtifact():
+                stack.enter_context(reading_from(source := paired(asked.artifact, model), model))
+                if asked.computing:
+                    kernels = open_address(asked.artifact).kernels(asked.options)
+                    stack.enter_context(rounding.with_kernels(model, source, kernels, saturating=asked.saturates))
+        yield
+
+
+def paired(artifact: Address, model: Any) -> PairedSource | NamedPairs:
+    if not (weights := open_address(artifact).weights()):
+        raise Unsupported("the artifact gives no weights")
+    reference = ModelWeights(model).untied_parameters()
+    if isinstance(weights, NamedSource):
+        return NamedPairs(reference, weights, model.config.get_text_config())
+    return PairedSource(reference, weights, model.config)

@@ -1,0 +1,30 @@
+"""What the steps on the reference take and leave, for the modules that do their work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.golden.golden import RoundingEffect
+from harness.golden.sketch import Floats
+
+GOLDEN_FILE, PARTS_FILE = "golden.safetensors", "parts.safetensors"  # in a step's output
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seeding:
+    config: dict[str, Any]
+    miniature: bool
+    seed: int
+    recipe: int
+    start: int | None  # the decoder's start token, where the case gives one
+
+
+@dataclass(frozen=True)
+class RoundedRun:
+    differences: list[Floats]  # from the golden's sketches, by entry
+    effect: RoundingEffect
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(difference).all() for difference in self.differences)

@@ -1,0 +1,157 @@
+"""A golden along with its reference, from which all that the golden lacks is recorded on first use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from harness import registry
+from harness.artifact import Artifact
+from harness.core.check import Check
+from harness.core.failures import NotMeasured
+from harness.core.finding import SkipCause
+from harness.core.inputs import Inputs
+from harness.core.roundings import BackendsPrecision, Rounding
+from harness.core.step import VALUE, read
+from harness.golden.golden import Golden, GoldenFiles, Provenance, load_golden
+from harness.golden.parts import Part, load_parts
+from harness.install.environment import Environment
+from harness.reference.step_values import GOLDEN_FILE, PARTS_FILE, RoundedRun
+from harness.reference.steps import RecordingPlan, record_golden, record_part, run_rounded
+from harness.runner.reference import Reference
+from harness.support.files import digest
+from harness.support.messages import Phrase
+
+_NO_INPUTS = Inputs(prompts=[], max_new_tokens=0, long_cap=0)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    reference: Reference
+    inputs: Inputs
+    golden: Golden
+    files: GoldenFiles
+    device: str  # that a golden is recorded on
+    missing: Mapping[str, Phrase] = field(default_factory=dict)  # the parts that could not be had, and why
+
+    @property
+    def of_the_model(self) -> GoldenFiles:
+        """The golden's files, for a step whose result does not depend on the inputs."""
+        provenance = self.golden.provenance
+        return replace(self.files, digest=digest([provenance.fingerprint | {"inputs": ""}, provenance.versions]))
+
+    async def with_parts_for(self, offers: frozenset[type]) -> "Recorded":
+        """The golden with each part that a check wants of an instance with these capabilities, or why it has not."""
+        recorded, owners = self, [(check, check.part) for check in registry.checks() if check.part]
+        # Whether a part applies can depend on the config, which is the part that takes no weights.
+        for check, part in sorted(owners, key=lambda pair: pair[1].takes_weights):
+            if part.is_wanted_by(offers) and part.applies(recorded.golden, self.inputs):
+                try:
+                    recorded = await recorded.with_part(check)
+                except NotMeasured as error:
+                    recorded = replace(recorded, missing={**recorded.missing, part.name: error.reason})
+        return recorded
+
+    async def with_part(self, check: Check) -> "Recorded":
+        """The one rule for a missing part: it is recorded from the reference, into the cache. No golden is changed.
+
+        Raises `NotMeasured`.
+        """
+        part, reference = check.part, self.reference
+        if part is None or part.name in self.golden.parts:
+            return self
+        if part.with_entries:
+            return await self._with_entries_for(part)
+        job = record_part(*((self.of_the_model, _NO_INPUTS) if part.per_model else (self.files, self.inputs)), check)
+        task = reference.task(job, f"recording the {part.name}")
+        return self._with_file(await reference.measured(task, takes_weights=part.takes_weights))
+
+    async def _with_entries_for(self, part: Part[Any]) -> "Recorded":
+        if self.reference.settings.frozen:
+            raise NotMeasured("--frozen forbids recording a golden", SkipCause.MACHINE)
+        checks = [x for x in registry.checks() if x.part and (x.part is part or x.part.name in self.golden.parts)]
+        plan = RecordingPlan(inputs=self.inputs, provenance=self.golden.provenance, checks=checks)
+        task = self.reference.task(record_golden(plan, self.files), "recording")
+        path = await self.reference.measured(replace(task, is_slow=True), self.device) / GOLDEN_FILE
+        return replace(self, golden=load_golden(path), files=GoldenFiles(path.parent.name, path))
+
+    def _with_file(self, folder: Path) -> "Recorded":
+        golden = replace(self.golden, parts={**self.golden.parts, **load_parts(folder / PARTS_FILE)})
+        return replace(self, golden=golden, files=replace(self.files, parts=(*self.files.parts, folder / PARTS_FILE)))
+
+    async def rounded(
+        self, rounding: Rounding, environment: Environment | None = None, *, searches: bool | None = None
+    ) -> tuple[RoundedRun, GoldenFiles]:
+        """A run of the reference with that rounding, and the golden's files with the expert routing that it took.
+
+        By default the beams are searched again where only weights are rounded. Raises `NotMeasured`.
+        """
+        searches = bool(self.golden.beams) and (not rounding.computing if searches is None else searches)
+        doing = "measuring the kernels' noise" if rounding.computing else "running on rounded weights"
+        task = self.reference.task(run_rounded(self.files, rounding, searches=searches), doing, environment)
+        # A user's backend may have changed since the last run.
+        folder = await self.reference.measured(replace(task, is_lasting=not isinstance(rounding, BackendsPrecision)))
+        return read(folder / VALUE), replace(self._with_file(folder).files, digest=folder.name)
+
+    async def finite_run(self, rounding: Rounding) -> RoundedRun | None:
+        try:
+            run, _ = await self.rounded(rounding)
+        except NotMeasured:
+            return None
+        return run if run.is_finite else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Files:
+    """What a `FileCheck` is asked on."""
+
+    recorded: Recorded
+    artifact: Artifact
+    has_own_files: bool  # other than the reference's
+    runs_on_reference_code: bool
+    offers: frozenset[type]  # the capabilities of the instance that is to run them
+    converter: Environment  # the one that made them, and whose transformers tokenizes for them
+    with_engine: Environment  # the reference's libraries, and the engine's build
+
+
+async def recording_plan(
+    reference: Reference, inputs: Inputs, offers: frozenset[type], *, stays_in_cache: bool, runs_model: bool = True
+) -> RecordingPlan:
+    """What to record, for instances with these capabilities.
+
+    A golden that stays in the cache has its reference nearby, so optional parts and noises wait for their first use.
+    For a small, dense, seeded model it is quicker to take all at once.
+    """
+    await reference.folder()  # which completes its fingerprint
+    case, shape = reference.case, await reference.shape()
+
+    def is_recorded(part: Part[Any]) -> bool:
+        can_wait = part.with_entries or (stays_in_cache and shape.is_large)
+        return part.in_file and (runs_model or not part.takes_weights) and (part.is_wanted_by(offers) or not can_wait)
+
+    provenance = Provenance(
+        model=Path(case.reference.model or "").name if case.local else case.reference.model or "seeded",
+        revision=reference.revision,
+        fingerprint=reference.fingerprint | {"inputs": inputs.digest},
+        named=case.named,
+        versions={},
+        device="",
+    )
+    has_lazy_noise = (shape.is_large or (stays_in_cache and shape.experts)) if reference.seeded else stays_in_cache
+    checks = [check for check in registry.checks() if check.part and is_recorded(check.part)]
+    return RecordingPlan(
+        inputs=inputs, provenance=provenance, checks=checks, every_noise=not has_lazy_noise, runs_model=runs_model
+    )
+
+
+async def recorded_in_cache(reference: Reference, plan: RecordingPlan, device: str) -> Recorded:
+    """A golden for a cell whose scope is less than the whole model."""
+    task = reference.task(record_golden(plan), "recording" if plan.runs_model else "reading the reference")
+    folder = await reference.folder_of(await reference.with_weights(replace(task, is_slow=plan.runs_model), device))
+    return Recorded(
+        reference,
+        plan.inputs,
+        load_golden(folder / GOLDEN_FILE),
+        GoldenFiles(folder.name, folder / GOLDEN_FILE),
+        device,
+    )

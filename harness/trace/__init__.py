@@ -1,1 +1,0 @@
-"""Sketches, traces and goldens, and their files. Shared by workers and the comparator."""

@@ -1,1 +1,0 @@
-"""A worker's process, and its jobs."""
