@@ -17,6 +17,7 @@ test: $(VENV)/assets/done
 	$(PYTEST) -m 'not slow' $(TESTS)
 
 test-all: $(VENV)/assets/done
+	$(BIN)/python -m tests.fetch_llama_cpp $(VENV)/assets
 	$(PYTEST) -m slow $(TESTS)
 
 # SGLang's and vLLM's ranks listen on every interface, so this runs in a network that has only loopback.
@@ -41,9 +42,8 @@ lint: install
 install: $(VENV)/installed
 
 # Every engine. llama.cpp comes from HARNESS_LLAMA_CPP or PATH, and is otherwise built from source.
-extras: install
-	$(PIP) --editable '.[onnx,checkpoints,faster-whisper,llama-cpp]'
-	rm -f $(VENV)/assets/done
+extras: $(VENV)/wheel-extras
+	$(PIP) --editable '.[llama-cpp]'
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -51,7 +51,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PIP) --editable '.[$(EXTRAS)]'
 	touch $@
 
-# All that the tests would otherwise download: both MPIs, old releases, and two real models.
-$(VENV)/assets/done: $(VENV)/installed tests/fetch_assets.py
+# The extras that are only wheels.
+$(VENV)/wheel-extras: $(VENV)/installed
+	$(PIP) --editable '.[onnx,checkpoints,faster-whisper]'
+	touch $@
+
+# All that the tests would otherwise download: both MPIs, old releases, and three real models.
+$(VENV)/assets/done: $(VENV)/wheel-extras tests/fetch_assets.py
 	$(BIN)/python -m tests.fetch_assets $(VENV)/assets
 	touch $@

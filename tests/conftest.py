@@ -12,14 +12,19 @@ from hypothesis import settings as hypothesis_settings
 
 from harness import cli
 from harness.cluster.pool import Pool
+from harness.cluster.task import Task
 from harness.explain.explain import explain, to_explain
 from harness.golden.golden import load_golden
+from harness.runner.environments import base_environment, with_torch
 from harness.runner.options import Settings
 from harness.runner.run import Run
-from tests.helpers import make_case
+from harness.runner.steps import Steps
+from tests.helpers import made_once, make_case
 from tests.planted.catalogue import FAULTS, converted, planted_case
+from tests.programs import lacking
+from tests.scripts import run_script
 from tests.servers import running
-from tests.servers.chat_model import write_chat_model
+from tests.servers.chat_model import WRITE_CHAT_MODEL
 
 ROOT = Path(__file__).parents[1]
 ASSETS = Path(sys.prefix) / "assets"
@@ -29,6 +34,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs a program is left to `make test-all`, and skips where the program is not installed."""
+    for item in items:
+        programs = {name for mark in item.iter_markers("needs") for name in mark.args}
+        if programs := programs | ({"llama-server"} if "ggufs" in item.fixturenames else set()):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.skipif(bool(why := lacking(*sorted(programs))), reason=why))
+        if {"page", "slurm"} & set(item.fixturenames):  # these fixtures look for Chromium and Slurm themselves
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -163,16 +180,35 @@ def explained(pool, settings, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def chat_model(tmp_path_factory, isolated):
-    return write_chat_model(tmp_path_factory.mktemp("served") / "chat")
+def script(pool):
+    """As `python -c`, for a program that takes torch."""
+
+    def run_program(program, *arguments):
+        job = run_script(program, list(map(str, arguments)))
+        task = Task(job=job, label="script", timeout=300, environment=base_environment(), preload=with_torch())
+        pool.wait(Steps(pool).run_uncached(task))
+
+    return run_program
+
+
+@pytest.fixture
+def merging_with_torch_imported(monkeypatch):
+    """Fetching seldom takes torch, so each adapter's merge would import it anew."""
+    monkeypatch.setattr("harness.runner.reference.WITHOUT_TORCH", with_torch())
 
 
 @pytest.fixture(scope="session")
-def ggufs(chat_model):
-    files = {kind: chat_model.parent / f"{kind}.gguf" for kind in ("F32", "Q8_0", "Q4_0")}
-    convert = [sys.executable, running.LLAMA_CPP / "convert_hf_to_gguf.py", chat_model, "--outtype", "f32"]
-    subprocess.run([*convert, "--outfile", files["F32"]], check=True, capture_output=True)
-    for kind in ("Q8_0", "Q4_0"):
-        line = [running.LLAMA_CPP / "llama-quantize", files["F32"], files[kind], kind]
-        subprocess.run(line, check=True, capture_output=True)
-    return files
+def chat_model(script):
+    return made_once("chat", lambda folder: script(WRITE_CHAT_MODEL, folder, 0))
+
+
+@pytest.fixture(scope="session")
+def ggufs(chat_model, script):
+    def convert(folder):
+        folder.mkdir()
+        script(running.CONVERT, chat_model, "--outtype", "f32", "--outfile", folder / "F32.gguf")
+        for kind in ("Q8_0", "Q4_0"):
+            line = [running.LLAMA_CPP / "llama-quantize", folder / "F32.gguf", folder / f"{kind}.gguf", kind]
+            subprocess.run(line, check=True, capture_output=True)
+
+    return {file.stem: file for file in made_once("ggufs", convert).iterdir()}

@@ -4,12 +4,14 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import psutil
 
 from harness.case.case import build_case
 from harness.runner.environments import Libraries
 from harness.runner.reference import Reference
 from harness.runner.targets import target_of
+from harness.support import cache
 from harness.weights.source import Tensor
 from harness.weights.types import FLOAT32
 
@@ -30,6 +32,15 @@ async def artifact_of(reference, variant, pool, settings, libraries=None):
     source = Reference(case, pool, settings, miniature=False)
     artifact = await target_of(case.variants["x"]).open(source, libraries or Libraries())
     return await source.folder(), artifact.path
+
+
+def made_once(name, make):
+    """A folder that all test processes share, and that the first to ask makes."""
+    (folder := cache.root() / "made by the tests" / name).parent.mkdir(exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            make(folder)
+    return folder
 
 
 def tensor_of(rows, kind=FLOAT32):

@@ -14,7 +14,6 @@ from harness.golden import store
 from harness.golden.golden import FORMAT, load_golden, save_golden
 from harness.report.model import load_report
 from tests.conftest import ROOT
-from tests.engines.extras import needs
 from tests.helpers import probes
 from tests.models import GPT2
 
@@ -45,15 +44,14 @@ RELEASED_PYTEST_FLAGS = (
 )
 
 
+@pytest.mark.slow
 def test_the_first_releases_program_cases_goldens_and_backend_work_unchanged(tmp_path):
     project = shutil.copytree(FORMATS / "release-1", tmp_path / "project")
     done = subprocess.run([sys.executable, "program.py"], cwd=project, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(
-    "extras", [[], pytest.param(["gguf", "onnx"], marks=needs("llama.cpp", "onnxruntime"))], ids=len
-)
+@pytest.mark.parametrize("extras", [[], pytest.param(["gguf", "onnx"], marks=pytest.mark.needs("llama.cpp"))], ids=len)
 @pytest.mark.slow
 def test_the_second_releases_program_cases_goldens_report_and_backend_work_unchanged(tmp_path, extras):
     project = shutil.copytree(FORMATS / "release-2", tmp_path / "project")

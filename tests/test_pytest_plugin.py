@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import pytest
+
 from tests.conftest import ROOT
 from tests.helpers import write_case
 from tests.models import LLAMA
@@ -23,6 +25,7 @@ def test_one_test_a_cell(command, tmp_path):
     assert "10 tests collected" in listed
 
 
+@pytest.mark.slow
 def test_k_selects_what_really_runs_and_a_large_case_runs_its_miniature(command, tmp_path):
     shipped(tmp_path, "flan-t5-xxl")
     done = command("cases", "--ranks", 2, "--frozen", "-k", "ct2-float32", "-rs", module="pytest")

@@ -108,7 +108,7 @@ class Pool:
 
     def preload(self, environment: Environment, modules: tuple[str, ...]) -> None:
         """Has the first rank import what a later task will need, while it serves the earlier ones."""
-        if not (warm := self._warm.setdefault(repr((environment, modules, {})), set())):
+        if not (warm := self._warm.setdefault(repr((environment.python, environment.overlays, modules, {})), set())):
             warm.add(0)
             self._transport.send(0, Preload(folder=self.folder, environment=environment, env={}, preload=modules))
 
@@ -205,7 +205,8 @@ class Pool:
             if sum(len(places) for _, places in running) == len(self.cluster.resources):
                 break
             task = job.task
-            warm = self._warm.setdefault(repr((task.environment, task.preload, task.env)), set())
+            server = task.environment.python, task.environment.overlays, task.preload, task.env
+            warm = self._warm.setdefault(repr(server), set())
             if places := self.cluster.place(task, running, warm):
                 job.places = places
                 warm.update(place.rank for place in places)

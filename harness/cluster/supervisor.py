@@ -70,7 +70,7 @@ class Supervisor:
         server = self._server(start)
         assert server.stdin
         with contextlib.suppress(BrokenPipeError):  # a server that died shows as a worker that never started
-            server.stdin.write(json.dumps(str(folder)).encode() + b"\n")
+            server.stdin.write(json.dumps([str(folder), start.environment.imports]).encode() + b"\n")
         return server
 
     def _server(self, asked: Preload) -> subprocess.Popen[bytes]:

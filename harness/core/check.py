@@ -147,9 +147,10 @@ def judge(checks: Sequence[Check], evidence: Evidence) -> Evidence:
 
 def _without_its_part(check: Check, evidence: Evidence) -> list[Finding]:
     assert check.part
-    if why := evidence.missing.get(check.part.name):
-        return [skipped(probe.name, SkipCause.MACHINE, why) for probe in check.probes]
-    return []  # the part does not apply to this model
+    if not check.part.applies(evidence.golden, evidence.inputs):
+        return []
+    why = evidence.missing.get(check.part.name, f"the golden has no part {check.part.name!r}")
+    return [skipped(probe.name, SkipCause.MACHINE, why) for probe in check.probes]
 
 
 def _completed(finding: Finding, check: Check, tested: Link, sharpness: Sharpness | None) -> Finding:

@@ -23,6 +23,7 @@ class Environment:
     versions: dict[str, str] = field(default_factory=dict)  # what it should hold
     variables: dict[str, str] = field(default_factory=dict)  # which name what is not a Python package
     build: str = ""  # changes when one of its libraries does, even under the same version
+    imports: tuple[str, ...] = ()  # slow ones that its workers need, which their fork server does for them once
 
     @property
     def identity(self) -> str:

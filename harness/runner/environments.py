@@ -34,7 +34,8 @@ def base_environment(python: str | None = None) -> Environment:
 
 def base_with_build(runtime: Environment) -> Environment:
     """The base environment, for a job that needs the reference's libraries and also calls an engine's build."""
-    return replace(base_environment(), variables=runtime.variables, build=base_environment().build + runtime.build)
+    base = base_environment()
+    return replace(base, variables=runtime.variables, build=base.build + runtime.build, imports=runtime.imports)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,6 @@ from tests.checks.counting import CONTINUATION, PROMPT, Counting
 from tests.helpers import probes, write_case
 from tests.models import LLAMA
 from tests.servers import running
-from tests.servers.conftest import needs
 from tests.servers.proxy import proxy
 
 INPUTS = {"prompts": ["▁5 ▁6 ▁7"], "max_new_tokens": 4, "long_cap": 128}
@@ -34,14 +33,14 @@ def case(folders, tmp_path):
     sound = {"backend": "ctranslate2", "path": str(converted)}
     wrong = sound | {"backend": "tests.planted.engines:CannotCount", "load": {"engine": "ctranslate2"}}
     variants = {"sound": sound, "wrong": wrong}
-    return load_case(write_case(tmp_path, "x", reference={"model": "../model"}, inputs=INPUTS, variants=variants))
+    return write_case(tmp_path, "x", reference={"model": "../model"}, inputs=INPUTS, variants=variants)
 
 
 def test_it_is_recorded_and_then_judges_a_file_from_the_golden_alone(run, case, add_check, settings, tmp_path):
     add_check()
-    run(case, variants=None, dtypes=("float32",))
+    run(load_case(case))
     shutil.rmtree(tmp_path / "model")
-    report = run(case, frozen=True)
+    report = run(load_case(case), frozen=True)
     sound, wrong = load_report(settings.report_dir).cells
     assert (probes(sound)["counting"], sound.verdict, faults(wrong), report.exit_status) == (
         "pass",
@@ -58,23 +57,23 @@ def test_it_is_recorded_and_then_judges_a_file_from_the_golden_alone(run, case, 
 
 
 def test_a_golden_from_before_it_gets_its_part_and_stays_as_it_is(run, case, add_check, tmp_path):
-    assert run(case).exit_status == 0
+    assert run(load_case(case)).exit_status == 0
     recorded = (tmp_path / "goldens/x.safetensors").read_bytes()
     add_check()
-    assert list(map(faults, run(case, frozen=True).cells)) == [[], ["counting"]]
+    assert list(map(faults, run(load_case(case), frozen=True).cells)) == [[], ["counting"]]
     assert (tmp_path / "goldens/x.safetensors").read_bytes() == recorded
 
 
 def test_without_its_part_and_the_reference_it_is_skipped_and_says_why(run, case, add_check, tmp_path, monkeypatch):
-    run(case)
+    run(load_case(case))
     shutil.rmtree(tmp_path / "model")
     monkeypatch.setattr("harness.support.cache.own_version", lambda: "one that has cached nothing")
     add_check()
-    (left_out,) = [x for x in run(case, frozen=True).cells[0].left_out if x.subject == "counting"]
+    (left_out,) = [x for x in run(load_case(case), frozen=True).cells[0].left_out if x.subject == "counting"]
     assert "the reference's weights" in left_out.reason
 
 
-@needs("llama-server")
+@pytest.mark.needs("llama-server")
 def test_it_judges_a_server(run, chat_model, ggufs, add_check):
     def miscounts(exchange):
         if exchange.body and exchange.body.get("prompt") == PROMPT:

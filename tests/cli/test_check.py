@@ -31,6 +31,7 @@ def check(call, tmp_path):
     return run_check
 
 
+@pytest.mark.slow
 def test_a_sound_conversion_passes(check, command, folders):
     done, report = check(folders({"model": MODEL})[1], by=command)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1 passed, 0 failed, 0 skipped")
@@ -63,7 +64,12 @@ def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check,
     old = Libraries(converter=environment_with([Pin("ctranslate2", "4.8.5")], Index(ASSETS / "wheels")))
     done, report = check(pool.wait(artifact_of({"model": MODEL}, {"backend": "ctranslate2"}, pool, settings, old))[1])
     (cell,) = report["cells"]
-    assert (done.returncode, cell["verdict"], cell["link"], cell["changed_tokens"]) == (1, "drift", "conversion", 0)
+    assert (done.returncode, cell["verdict"], cell["link"], cell["quality"]["changed_tokens"]) == (
+        1,
+        "drift",
+        "conversion",
+        0,
+    )
     assert {"probe": "greedy", "verdict": "pass", "reason": ""}.items() <= next(
         x for x in cell["probes"] if x["probe"] == "greedy"
     ).items()

@@ -15,7 +15,7 @@ from harness import registry
 from harness.case.prompts import read_rows
 from harness.engines.llama_cpp import builds
 from harness.explain.explain import run_and_name_causes
-from harness.reference.fetch import fetch
+from harness.reference import fetch
 from harness.report.model import load_report
 from harness.report.terminal import show_report
 from harness.runner.run import Run
@@ -24,7 +24,6 @@ from harness.support.spelling import sentence
 from tests.models import LLAMA
 from tests.planted.catalogue import FAULTS, planted_case
 from tests.planted.checkpoints import edited_checkpoint, tensor_in
-from tests.servers.conftest import needs
 
 COMMIT = "a" * 40
 
@@ -117,7 +116,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
-@needs("llama-server")
+@pytest.mark.needs("llama-server")
 def test_a_file_on_the_hub_is_fetched_alone_and_goes_by_its_own_type(command, hub, chat_model, ggufs):
     (files, env, fetched), reference, file = hub, chat_model, ggufs["Q4_0"]
     files["a/b"] = {"m-Q4_0.gguf": file.read_bytes(), "m-Q8_0.gguf": b"GGUF", "mmproj-F16.gguf": b"GGUF"}

@@ -35,6 +35,7 @@ def cells(folder):
 
 
 @pytest.mark.parametrize("mpi", LIBRARIES)
+@pytest.mark.slow
 def test_a_case_runs_on_two_ranks_under_each_mpi(command, tmp_path, mpi):
     done = command(*SHARDED, module="harness.run", before=mpirun(mpi), env=library(mpi))
     assert (done.returncode, done.stdout.count("2 passed, 0 failed, 0 skipped")) == (0, 1)

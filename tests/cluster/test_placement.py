@@ -44,7 +44,7 @@ def test_visible_gpus_are_read_from_the_driver(monkeypatch):
     def memory(index):
         if index:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return SimpleNamespace(used=1 << 30, free=100)
+        return SimpleNamespace(used=8 << 30, free=100)
 
     driver = {
         "nvmlInit": lambda: None,

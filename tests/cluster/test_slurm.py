@@ -70,7 +70,6 @@ def slurm(tmp_path_factory):
             daemon.wait(30)
 
 
-@pytest.mark.slow
 def test_a_step_with_pmi_runs_ctranslate2s_own_job_inside_it(slurm, command, tmp_path):
     done = command(*CASE, module="harness.run", before=["srun", "-n", "2", "--mpi=pmi2"], env=slurm | MPICH)
     assert done.returncode == 0, done.stderr

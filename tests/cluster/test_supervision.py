@@ -45,6 +45,7 @@ def two_ranks_only(monkeypatch):
         ("CannotAllocate", "oom", "rank 1 raised", "Memory: "),
     ],
 )
+@pytest.mark.slow
 def test_an_accident_becomes_a_verdict(run, two_ranks_only, settings, tmp_path, name, verdict, reason, details):
     other = {"backend": "ctranslate2"}
     run(T5, {"other": other})  # recording and converting are not what the short timeout is for

@@ -29,6 +29,7 @@ def installed(tmp_path, monkeypatch):
     assert len(Path(numpy_engine.__file__).read_text().splitlines()) <= 150
 
 
+@pytest.mark.slow
 def test_check_knows_its_artifact_and_plan_its_limits(installed, command, folders, tmp_path):
     numpy_engine.convert(model := folders(GPT2)[0], tmp_path / "exported", {})
     (tmp_path / "p.txt").write_text("▁5 ▁6 ▁7\n▁8 ▁9\n")
@@ -39,6 +40,7 @@ def test_check_knows_its_artifact_and_plan_its_limits(installed, command, folder
     assert "numpy-gpt (numpy-gpt, cpu)" in planned and "Numpy GPT runs in one process." in planned
 
 
+@pytest.mark.slow
 def test_its_own_quantized_type_gets_the_weights_link_and_a_sharp_graph(installed, command, folders, tmp_path):
     model = folders(GPT2)[0]
     wrong_row = edited_checkpoint(

@@ -10,7 +10,6 @@ from random import Random
 import pytest
 
 from harness.support.errors import HarnessError
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, unexamined
 from tests.models import GPT2, LLAMA, T5
 from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer
@@ -28,8 +27,8 @@ CHAT = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 4915
         ("ctranslate2", LLAMA, {"quantization": "int8"}),
         ("ctranslate2", T5, {}),
         ("transformers", LLAMA, None),
-        pytest.param("llama.cpp", CHAT, {"quantization": "Q4_K_M"}, marks=needs("llama.cpp")),
-        pytest.param("onnxruntime", GPT2, {}, marks=needs("onnxruntime")),
+        pytest.param("llama.cpp", CHAT, {"quantization": "Q4_K_M"}, marks=pytest.mark.needs("llama.cpp")),
+        pytest.param("onnxruntime", GPT2, {}),
     ],
     ids=["ctranslate2-int8", "ctranslate2-t5", "transformers", "llama.cpp", "onnxruntime"],
 )

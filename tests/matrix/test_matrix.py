@@ -59,6 +59,7 @@ def test_a_historical_fault_in_the_matrix_and_by_bisection(call, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_an_old_translator_is_judged_by_its_scores_and_its_gpu_fault_is_noted(matrix):
     (wheel,) = WHEELS.glob("ctranslate2-4.2.1-*")
     report = matrix(case_of(T5), f"ctranslate2={wheel}", "transformers=4.57.6")
@@ -71,6 +72,7 @@ def test_an_old_translator_is_judged_by_its_scores_and_its_gpu_fault_is_noted(ma
     assert any("4.2.1 has a known GPU fault" in note and "<pad>" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_a_pair_that_cannot_convert_is_no_verdict_and_the_rest_go_on(matrix):
     report = matrix(case_of(LLAMA), f"ctranslate2.converter=4.6.3,{base_environment().versions['ctranslate2']}")
     assert [(cell.verdict, cell.untestable) for cell in report.cells] == [("skip", "convert"), ("pass", "")]

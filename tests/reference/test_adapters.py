@@ -1,15 +1,16 @@
 """Adapters as people save them. The reference has to be what PEFT itself computes."""
 
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from harness.golden.golden import load_golden
 from harness.support.errors import HarnessError
+from tests.helpers import made_once
 from tests.models import BERT, LLAMA
+
+pytestmark = pytest.mark.usefixtures("merging_with_torch_imported")
 
 TIED = LLAMA | {"tie_word_embeddings": True, "attention_bias": False}
 PROMPTS = {"prompts": ["▁5 ▁6 ▁7", "▁9 ▁10"], "max_new_tokens": 3}
@@ -42,14 +43,12 @@ save("scorer", llama, "SequenceClassification", labels={"num_labels": 3})
 
 
 @pytest.fixture
-def saved(folders, tmp_path_factory):
-    folder = tmp_path_factory.getbasetemp() / "adapters"
-    if not folder.exists():
-        subprocess.run([sys.executable, "-c", SAVE, folders(TIED)[0], folders(BERT)[0], folder], check=True)
-    return folder
+def saved(folders, script):
+    return made_once("adapters", lambda folder: script(SAVE, folders(TIED)[0], folders(BERT)[0], folder))
 
 
 @pytest.mark.parametrize("name", ["output", "embedding", "kept-tied", "saved-modules", "resized", "new-rows"])
+@pytest.mark.slow
 def test_an_adapter_of_a_tied_decoder_is_what_peft_computes(run, saved, name, tmp_path):
     report = run(
         {"model": str(saved / name)}, {"x": {"backend": "ctranslate2"}}, inputs=PROMPTS, goldens=tmp_path / "g"
@@ -62,18 +61,18 @@ def test_an_adapter_of_a_tied_decoder_is_what_peft_computes(run, saved, name, tm
     assert report.cells[0].verdict == "pass", report.cells[0].reason
 
 
-def test_what_merge_and_unload_makes_of_a_tied_output_layer_fails(run, saved, folders, tmp_path):
-    script = "import sys, peft; peft.AutoPeftModelForCausalLM.from_pretrained(sys.argv[1]).merge_and_unload()"
+@pytest.mark.slow
+def test_what_merge_and_unload_makes_of_a_tied_output_layer_fails(run, saved, folders, script, tmp_path):
+    program = "import sys, peft; peft.AutoPeftModelForCausalLM.from_pretrained(sys.argv[1]).merge_and_unload()"
     merged = shutil.copytree(folders(TIED)[0], tmp_path / "merged")
-    subprocess.run(
-        [sys.executable, "-c", f"{script}.save_pretrained(sys.argv[2])", saved / "embedding", merged], check=True
-    )
+    script(f"{program}.save_pretrained(sys.argv[2])", saved / "embedding", merged)
     variants = {"x": {"backend": "ctranslate2", "path": str(folders({"model": str(merged)})[1])}}
     (cell,) = run({"model": str(saved / "embedding")}, variants, inputs=PROMPTS).cells
     assert (cell.verdict, "lm_head.weight" in cell.reason) == ("drift", True), cell.reason
 
 
 @pytest.mark.parametrize("name", ["classifier", "scorer"])
+@pytest.mark.slow
 def test_an_adapter_for_classification_brings_its_head(run, saved, name, tmp_path):
     report = run(
         {"model": str(saved / name)}, {"x": {"backend": "transformers"}}, inputs=PROMPTS, goldens=tmp_path / "g"
@@ -82,6 +81,7 @@ def test_an_adapter_for_classification_brings_its_head(run, saved, name, tmp_pat
     assert (cell.verdict, cell.outputs[0].output) == ("pass", f"LABEL_{label}")
 
 
+@pytest.mark.slow
 def test_a_head_that_was_not_saved_is_refused(run, saved, tmp_path):
     from safetensors.numpy import load_file, save_file
 

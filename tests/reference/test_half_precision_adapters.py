@@ -1,7 +1,5 @@
 """An adapter on a bfloat16 base. The reference is PEFT in float32, and people ship merges that are rounded."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +7,11 @@ import pytest
 
 from harness.golden.golden import load_golden, save_golden
 from harness.report.model import load_report
-from tests.engines.extras import needs
-from tests.helpers import artifact_of, probes, write_case
+from tests.helpers import artifact_of, made_once, probes, write_case
 from tests.models import LLAMA
 from tests.servers import running
-from tests.servers.conftest import needs as needs_server
+
+pytestmark = pytest.mark.usefixtures("merging_with_torch_imported")
 
 PROMPTS = {"prompts": ["▁5 ▁6 ▁7", "▁9 ▁10"], "max_new_tokens": 3, "long_cap": 128}
 TARGETS = ("q_proj", "v_proj", "down_proj", "embed_tokens")  # PEFT rounds an embedding's update before it adds it
@@ -41,16 +39,9 @@ for name, adapter, safe in ("merge", "adapter", False), ("safe", "adapter", True
 """
 
 
-def saved_once(folder, source, spread, *targets):
-    if not folder.exists():
-        subprocess.run([sys.executable, "-c", SAVE, source, folder, str(spread), *targets], check=True)
-    return folder
-
-
 @pytest.fixture
-def saved(folders, tmp_path_factory):
-    folder = tmp_path_factory.getbasetemp() / "half-adapters"
-    return saved_once(folder, folders(LLAMA)[0], 0.01, *TARGETS)
+def saved(folders, script):
+    return made_once("half-adapters", lambda folder: script(SAVE, folders(LLAMA)[0], folder, 0.01, *TARGETS))
 
 
 @pytest.mark.slow
@@ -69,7 +60,7 @@ def test_the_reference_is_what_peft_computes_in_float32_and_an_earlier_golden_is
 
 
 def shipped(backend, merge, quantization, *dtypes):
-    marks = [needs(backend)] if backend in ("llama.cpp", "onnxruntime") else []
+    marks = [pytest.mark.needs(backend)] if backend == "llama.cpp" else []
     return pytest.param(backend, merge, quantization, list(dtypes), marks=marks, id=f"{backend}-{merge}-{quantization}")
 
 
@@ -128,13 +119,11 @@ def write_lora_gguf(adapter, file):
     return file
 
 
-@needs_server("llama-server")
-@pytest.mark.slow
-def test_llama_server_passes_with_the_adapter_or_its_merge_and_fails_without(call, chat_model, tmp_path):
-    saved = saved_once(tmp_path / "saved", chat_model, 0.03, "v_proj", "o_proj", "up_proj", "down_proj")
+@pytest.mark.needs("llama-server")
+def test_llama_server_passes_with_the_adapter_or_its_merge_and_fails_without(call, chat_model, script, tmp_path):
+    script(SAVE, chat_model, saved := tmp_path / "saved", 0.03, "v_proj", "o_proj", "up_proj", "down_proj")
     for name in ("base", "merge"):
-        line = [sys.executable, running.LLAMA_CPP / "convert_hf_to_gguf.py", saved / name, "--outtype", "f32"]
-        subprocess.run([*line, "--outfile", saved / f"{name}.gguf"], check=True, capture_output=True)
+        script(running.CONVERT, saved / name, "--outtype", "f32", "--outfile", saved / f"{name}.gguf")
     lora = write_lora_gguf(saved / "adapter", saved / "adapter.gguf")
 
     def verdict(model, *flags):

@@ -7,7 +7,6 @@ from harness.report.terminal import show_report
 from tests.models import LLAMA, T5
 from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import edit_json, plant_nan
-from tests.servers.conftest import needs
 
 
 def states(cell, report):
@@ -31,8 +30,7 @@ def test_nan_in_a_file_breaks_the_weights(run, copy_of):
     assert (chain["weights"], chain["conversion"]) == ("broken", "behind a fault")
 
 
-@pytest.mark.slow
-@needs("llama-server")
+@pytest.mark.needs("llama-server")
 def test_numbers_behind_a_wrong_setting_say_which_run_they_are_of(run, chat_model, ggufs, tmp_path, capsys):
     edited_gguf(ggufs["Q4_0"], file := tmp_path / "m.gguf", metadata={"llama.rope.freq_base": 10.0})
     variant = {"backend": "llama.cpp", "path": str(file), "dtypes": ["float32", "int8"]}

@@ -10,7 +10,6 @@ from tests.clusters import GIB, cluster
 from tests.helpers import make_case
 from tests.models import LLAMA
 from tests.servers import running
-from tests.servers.conftest import needs
 
 HERE, FILE = {"url": "http://127.0.0.1:1"}, {"backend": "ctranslate2"}
 ELSEWHERE = {"url": "http://192.0.2.1"}  # reserved for documentation, and nothing is sent to it
@@ -39,7 +38,7 @@ def test_an_idle_gpu_is_taken_beside_a_server_on_another_host():
     assert device_for(ELSEWHERE, FILE) == "cuda"
 
 
-@needs("llama-server")
+@pytest.mark.needs("llama-server")
 def test_no_worker_of_a_check_on_the_serving_host_is_given_its_gpu(run, pool, chat_model, ggufs, tmp_path, monkeypatch):
     monkeypatch.setattr(pool.cluster.hosts[0], "gpus", [Gpu("GPU-served", "card", 8 * GIB, is_in_use=True)])
     given, context = [], pool._context

@@ -12,7 +12,6 @@ from harness.runner import plan
 from harness.runner.options import Settings
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, make_case, probes, unexamined, verdicts
 from tests.models import LLAMA, T5
 from tests.planted.artifacts import edited_gguf
@@ -117,7 +116,7 @@ def test_a_large_model_with_a_wrong_weight_fails_before_anything_is_recorded(run
     assert "the check stopped at the fault in its files" in report.cells[0].notes[0]
 
 
-@needs("llama.cpp")
+@pytest.mark.needs("llama.cpp")
 def test_a_large_models_doubtful_setting_is_settled_by_a_short_run(run, made, large, tmp_path):
     sound = made(GGUF) / "model.gguf"
     wrong = edited_gguf(sound, tmp_path / "wrong.gguf", metadata={"llama.rope.freq_base": 10100.0})
@@ -166,7 +165,7 @@ def test_plan_takes_a_config_and_no_weights(call, folders, tmp_path):
     assert re.search(r"Memory: \d+ MiB.*\nDisk: \d+ MiB.\nTime: about \d+ s", done.stdout), done.stdout
 
 
-@needs("llama.cpp")
+@pytest.mark.needs("llama.cpp")
 def test_a_large_golden_gets_its_beams_and_checksums_when_an_engine_needs_them(run, large):
     model = {"architecture": DEEP, "seed": 32}
     (first,) = run(model, {"x": GGUF}, inputs=SHORT, dtypes=("float32",)).cells

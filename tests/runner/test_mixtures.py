@@ -73,6 +73,7 @@ def test_a_tie_that_turns_in_float32_passes_and_one_that_was_no_tie_does_not(run
     assert (probes(watched)["routes"], probes(watched)["batched"], hidden.verdict) == ("drift", "pass", "drift")
 
 
+@pytest.mark.slow
 def test_ranks_take_the_same_routes(run):
     variants = planted(WATCHED, "none", "one rank", tensor_parallel=True)
     variants["none"]["dtypes"] = ["float32", "bfloat16"]

@@ -30,7 +30,7 @@ def workers_memory(process):
 @pytest.mark.slow
 def test_the_planned_memory_is_within_a_quarter_of_the_real(pool, settings, monkeypatch):
     text = (ROOT / "cases/flan-t5-xxl.toml").read_text()
-    text += '[inputs]\nprompts = "Hello"\nmax_new_tokens = 4\n'
+    text += '[inputs]\nprompts = "Hello"\nmax_new_tokens = 2\nlong_cap = 128\n'
     for large, base in TO_BASE.items():
         text = text.replace(large, base)
     project = cache.root() / "needs"  # a golden in the cache is recorded with float32's noise alone

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from harness.report.text import failure_text
-from tests.engines.extras import imported
 from tests.helpers import artifact_of, probes
 from tests.models import BERT
 from tests.planted.checkpoints import edit_json, edited_checkpoint
@@ -31,8 +30,6 @@ def lowercasing_bert(folders, folder):
 @pytest.mark.parametrize("backend", ["ctranslate2", "onnxruntime"])
 @pytest.mark.slow
 def test_they_are_held_to_the_references(run, folders, pool, settings, tmp_path, backend):
-    if backend == "onnxruntime":
-        imported(backend)
     model = lowercasing_bert(folders, tmp_path / "model")
     _, converted = pool.wait(artifact_of({"model": str(model)}, {"backend": backend}, pool, settings))
     edits = {

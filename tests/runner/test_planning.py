@@ -22,6 +22,7 @@ SHARDED = {"backend": "transformers", "tensor_parallel": True}
 SHORT = {"prompts": "Once upon a time", "max_new_tokens": 4}
 
 
+@pytest.mark.slow
 def test_gpt_oss_on_16_ranks_offline(command):
     done = command("plan", "gpt-oss-120b", "--ranks", 16)
     assert done.returncode == 0
@@ -29,6 +30,7 @@ def test_gpt_oss_on_16_ranks_offline(command):
     assert "Degrees that work: 1, 2, 4, 8. The gathering plan" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_bart_like_model_is_planned_by_its_heads(run):
     report = run(BART, {"x": {"backend": "ctranslate2", "tensor_parallel": True}}, ranks=2)
     assert list(verdicts(report).values()) == ["pass", "pass"]
@@ -90,6 +92,7 @@ def test_a_download_is_measured_against_the_hubs_disk(monkeypatch):
     assert "2.0 GiB of disk at /dev/shm/hub" in plan.disk_shortfall(download=2 * GIB)
 
 
+@pytest.mark.slow
 def test_the_gather_of_ranks_that_share_a_gpu_is_exact(run):
     backend = "tests.planted.shards:GathersThroughHost"
     plan = find_case("gpt-oss-120b").variants["gathering"].tp_plan
@@ -98,6 +101,7 @@ def test_the_gather_of_ranks_that_share_a_gpu_is_exact(run):
     assert all("gathered through the host" in rank.log for rank in report.cells[1].by_rank)
 
 
+@pytest.mark.slow
 def test_a_plan_that_splits_only_the_output_layer_is_not_sharding(run):
     model = {key: LLAMA[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")}
     model |= {"model_type": "gpt_oss", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -107,6 +111,7 @@ def test_a_plan_that_splits_only_the_output_layer_is_not_sharding(run):
     assert "no layer of any block" in report.cells[1].reason
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_run_here_falls_back_to_its_miniature(run, pool, monkeypatch):
     case, options = find_case("flan-t5-xxl"), {"variants": ("ct2",), "dtypes": ("float32",), "frozen": True}
     for memory, cause in ((24 * GIB, "GiB of host memory, and 24.0 GiB are free"), (512 * GIB, "hub does not give")):
@@ -156,6 +161,7 @@ def test_cuda_never_falls_back(run, pool, monkeypatch):
     assert (cell.verdict, cell.device) == ("pass", "cpu")
 
 
+@pytest.mark.slow
 def test_gpus_that_were_there_and_not_used_leave_the_run_incomplete(run, pool, monkeypatch):
     monkeypatch.setattr(pool.cluster.hosts[0], "gpus", [Gpu(f"GPU-none{x}", "card", 80 * GIB) for x in range(2)])
     report = run(LLAMA | {"attention_bias": False}, {"x": {"backend": "ctranslate2", "tensor_parallel": True}}, ranks=2)

@@ -41,6 +41,7 @@ def test_sound_cells_pass(model, run):
     assert hiding == [False, True, False, True]
 
 
+@pytest.mark.slow
 def test_a_long_output_that_repeats_itself_raises_no_alarm_when_it_runs_alone(run):
     variants = {"x": CT2 | {"convert": {"quantization": "int8"}, "dtypes": ["float32", "int8"]}}
     tied = T5 | {"tie_word_embeddings": True, "feed_forward_proj": "relu"}

@@ -6,7 +6,6 @@ import random
 import pytest
 
 from harness.support.errors import HarnessError
-from tests.engines.extras import needs
 from tests.helpers import verdicts, write_case
 from tests.models import BERT, LLAMA, T5
 from tests.planted.checkpoints import as_embedder
@@ -57,6 +56,7 @@ def test_a_limit_on_the_cosine(call, folders, tmp_path):
     assert statuses == [0, 1]
 
 
+@pytest.mark.slow
 def test_compare_measures_on_the_text_and_exits_1_only_past_a_limit(call, folders, text, tmp_path):
     line = ("compare", folders(LLAMA)[0], "--text", text, "--max-new-tokens", 4)
     done = call(*line)
@@ -86,8 +86,7 @@ def test_a_text_that_cannot_serve_is_a_usage_error(run, text):
         run(LLAMA, {"x": CT2}, inputs={"text": str(text)})
 
 
-@needs("llama.cpp")
-@pytest.mark.slow
+@pytest.mark.needs("llama.cpp")
 def test_under_pytest_a_limit_on_kl_passes_q8_0_and_stops_q2_k(command, text, tmp_path):
     variants = {x: {"backend": "llama.cpp", "dtypes": "int8", "convert": {"quantization": x}} for x in ("Q8_0", "Q2_K")}
     tables = {"inputs": {"text": str(text)}, "limits": {"mean_kl": 0.05}, "variants": variants}

@@ -40,6 +40,7 @@ def folder_of(folders, tmp_path):
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5, GPT2, M2M, BERT, WHISPER], ids=lambda model: model["model_type"])
+@pytest.mark.slow
 def test_a_sound_folder_is_held_to_float32s_limit_in_every_stored_type(run, model):
     options = [{"quantization": x} for x in ("int8", "float16", "bfloat16", "int8_bfloat16")]
     options.append({"quantization": "int8_float16", "load_as_float16": True})

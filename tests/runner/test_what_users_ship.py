@@ -17,8 +17,7 @@ from harness.core.worker import threads
 from harness.engine import EngineOptions
 from harness.golden.text import as_text
 from harness.support.errors import HarnessError
-from tests.engines.extras import imported
-from tests.helpers import probes
+from tests.helpers import made_once, probes
 from tests.models import BERT, LLAMA, WHISPER
 from tests.planted.checkpoints import edit_json, edited_checkpoint
 
@@ -44,11 +43,8 @@ model.merge_and_unload().save_pretrained(shutil.copytree(llama, f"{folder}/merge
 
 
 @pytest.fixture
-def saved(folders, tmp_path_factory):
-    folder = tmp_path_factory.getbasetemp() / "shipped"
-    if not folder.exists():
-        subprocess.run([sys.executable, "-c", SAVE, folders(BERT)[0], folders(LLAMA)[0], folder], check=True)
-    return folder
+def saved(folders, script):
+    return made_once("shipped", lambda folder: script(SAVE, folders(BERT)[0], folders(LLAMA)[0], folder))
 
 
 def test_the_references_head_is_applied_and_said_to_be(run, saved):
@@ -110,6 +106,7 @@ def test_a_checkpoint_without_a_tokenizer_borrows_one(run, folders, tmp_path):
     assert run({"model": str(bare), "tokenizer": str(source)}, {"x": CT2}, inputs={"prompts": "▁5 ▁6"}).exit_status == 0
 
 
+@pytest.mark.slow
 def test_whisper_folders_that_faster_whisper_cannot_use_fail_by_name(run, folders, tmp_path):
     model = WHISPER | {"num_mel_bins": 128}
     edits = {
@@ -130,8 +127,8 @@ def test_whisper_folders_that_faster_whisper_cannot_use_fail_by_name(run, folder
     assert run(model, {"x": CT2 | {"path": str(tmp_path / "128 mels")}}).cells[0].verdict == "pass"
 
 
+@pytest.mark.slow
 def test_whisper_tiny_through_faster_whisper_on_a_folder_of_audio(run, folders, tmp_path):
-    imported("faster_whisper")
     reference, clip = {"model": "openai/whisper-tiny"}, audio.clip(audio.BUILT_IN, {})
     (tmp_path / "audio").mkdir()
     soundfile.write(

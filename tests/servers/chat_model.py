@@ -10,6 +10,11 @@ WORDS = (
     "were when we there can an your which their said if do will each about how up out them then she many some so these"
 )
 
+WRITE_CHAT_MODEL = f"""
+import pathlib, sys, {__name__}
+{__name__}.write_chat_model(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
+"""
+
 
 def write_chat_model(folder, seed=0):
     """It says a few common words, so it repeats some. It ends after the answer that a golden has it finish."""

@@ -1,16 +1,7 @@
-import os
-import shutil
-
 import pytest
 
 from harness.report.model import load_report
 from tests.servers import running
-
-
-def needs(*names, variable="HARNESS_TEST_EXTRAS"):
-    lacking = [name for name in names if not running.is_installed(name)]
-    assert not (lacking and os.environ.get(variable) and shutil.which("micromamba")), lacking
-    return pytest.mark.skipif(bool(lacking), reason=f"it takes {lacking}: make test-servers")
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,6 @@ from harness.instances.server.dialect import CHAT, COMPLETIONS, connect
 from harness.support.urls import KEY_VARIABLE
 from tests.helpers import eventually, probes
 from tests.servers import running
-from tests.servers.conftest import needs
 from tests.servers.proxy import proxy
 
 ONE_THREAD = "\nPARAMETER num_thread 1"
@@ -69,7 +68,7 @@ def ollama(ollama_server):
     return ollama_server
 
 
-@needs("llama-server", "ollama")
+@pytest.mark.needs("llama-server", "ollama")
 class TestOllama:
     @pytest.mark.slow
     def test_a_model_that_a_client_pinned_is_checked_as_it_is_loaded(self, check, ollama):
@@ -164,7 +163,7 @@ class TestOllama:
             assert connected(url, "plain", allow_reload=True).complete("Hi", 1).generated == 1
 
 
-@needs("llama-server")
+@pytest.mark.needs("llama-server")
 class TestRouter:
     @pytest.fixture
     def router(self, ggufs, tmp_path):
@@ -265,8 +264,7 @@ def test_a_short_key_is_hidden_in_an_echoed_header_and_left_in_the_models_text()
         assert Connection(url, 10, "a/b").get("/v1/models") == ["(the key)", "a/b"]
 
 
-@needs("llama-server")
-@pytest.mark.slow
+@pytest.mark.needs("llama-server")
 def test_no_report_has_a_key_that_was_echoed_in_answers_and_across_a_streams_chunks(
     command, chat_model, sound, tmp_path
 ):

@@ -8,10 +8,9 @@ import pytest
 from harness.report.model import load_report
 from tests.helpers import probes, unexamined, write_case
 from tests.servers import running
-from tests.servers.chat_model import write_chat_model
-from tests.servers.conftest import needs
+from tests.servers.chat_model import WRITE_CHAT_MODEL
 
-pytestmark = needs("llama-server")
+pytestmark = pytest.mark.needs("llama-server")
 
 
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
@@ -60,8 +59,8 @@ def test_with_its_file_a_4_bit_server_is_held_sharply(check, ggufs):
     assert "serves another file" in other.faults["file"] and "prompts" in other.faults
 
 
-def test_another_model_fails_and_so_does_its_file(call, sound, ggufs, tmp_path):
-    other = write_chat_model(tmp_path / "other", seed=1)
+def test_another_model_fails_and_so_does_its_file(call, sound, ggufs, script, tmp_path):
+    script(WRITE_CHAT_MODEL, other := tmp_path / "other", 1)
     links = []
     for flags in ([], ["--weights", ggufs["F32"]]):
         done = call("check", other, sound, *flags)

@@ -9,10 +9,9 @@ import pytest
 
 from tests.helpers import probes, unexamined
 from tests.servers import running
-from tests.servers.conftest import needs
 from tests.servers.proxy import only_openai, proxy
 
-pytestmark = needs("llama-server")
+pytestmark = pytest.mark.needs("llama-server")
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 

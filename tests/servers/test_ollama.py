@@ -5,10 +5,9 @@ import pytest
 from harness.instances.server.connection import Connection
 from tests.helpers import eventually, probes
 from tests.servers import running
-from tests.servers.conftest import needs
 from tests.servers.proxy import proxy
 
-pytestmark = needs("llama-server", "ollama")
+pytestmark = pytest.mark.needs("llama-server", "ollama")
 ONE_THREAD = "\nPARAMETER num_thread 1"  # two spin against each other beside another test
 
 

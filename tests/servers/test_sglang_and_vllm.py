@@ -8,11 +8,10 @@ import pytest
 from tests.helpers import probes, verdicts
 from tests.models import LLAMA
 from tests.servers import running
-from tests.servers.conftest import needs
 from tests.servers.install import HERE
 
 pytestmark = [
-    needs("sglang", "vllm", variable="HARNESS_TEST_SERVERS"),
+    pytest.mark.needs("sglang", "vllm"),
     pytest.mark.skipif(
         not os.environ.get("HARNESS_TEST_SERVERS"), reason="it takes a network of its own: make test-servers"
     ),

@@ -1,12 +1,11 @@
 """The ONNX backend of the docs, that very file."""
 
 import shutil
-import subprocess
-import sys
+
+import pytest
 
 from harness.case.case import load_case
 from tests.conftest import ROOT
-from tests.engines.extras import needs
 from tests.helpers import probes, write_case
 from tests.models import GPT2
 from tests.planted.checkpoints import edited_checkpoint
@@ -32,11 +31,11 @@ for path in sys.argv[1:]:
 """
 
 
-@needs("onnxruntime")
-def test_the_onnx_backend_by_its_class_and_by_an_entry_point(run, folders, tmp_path):
+@pytest.mark.slow
+def test_the_onnx_backend_by_its_class_and_by_an_entry_point(run, folders, tmp_path, script):
     sound = edited_checkpoint(folders(GPT2)[0], tmp_path / "sound")
     wrong = edited_checkpoint(sound, tmp_path / "wrong", config={"activation_function": "gelu"})
-    subprocess.run([sys.executable, "-c", EXPORT, sound, wrong], check=True, capture_output=True)
+    script(EXPORT, sound, wrong)
     variants = {
         "sound": {"backend": "onnx_backend:OnnxDecoder", "path": "../sound", "dtypes": ["float32", "int8"]},
         "wrong": {"backend": "onnx", "path": "../wrong"},

@@ -19,7 +19,15 @@ from harness.support.linux import die_with_parent
 
 
 def serve(modules: list[str]) -> None:
-    """Reads one rank's folder a line, until the supervisor closes the pipe or dies."""
+    """Reads one rank's folder a line, with more modules to import, until the supervisor closes the pipe or dies."""
+    _import(modules)
+    for line in sys.stdin:
+        folder, more = json.loads(line)
+        _import(more)
+        _fork(Path(folder))
+
+
+def _import(modules: list[str]) -> None:
     gc.disable()  # collecting while importing torch and transformers takes a fifth of the time
     for name in modules:
         # The job that needs the module will fail on it again, and that failure is reported.
@@ -27,8 +35,6 @@ def serve(modules: list[str]) -> None:
             importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    for line in sys.stdin:
-        _fork(Path(json.loads(line)))
 
 
 def run_mpi_rank(task: Path) -> None:

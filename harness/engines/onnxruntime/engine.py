@@ -61,13 +61,17 @@ class OptimumExporter(Converter):
             exporter = [str(index.installed(f"{name}-{x}", f"{name}=={x}")) for name, x in EXPORTER.items()]
         except CannotInstall as error:
             raise HarnessError(f"Optimum's exporter cannot be installed: {error}") from error
-        return replace(older, overlays=(*exporter, *older.overlays), versions=older.versions | EXPORTER)
+        overlays, versions = (*exporter, *older.overlays), older.versions | EXPORTER
+        return replace(older, overlays=overlays, versions=versions, imports=("optimum.exporters.onnx.__main__",))
 
 
 class OnnxRuntimeInstallation(Installation):
     def lacks(self, options: EngineOptions) -> str:
         found = importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxruntime")
         return "" if found else f"ONNX Runtime is not installed. Run: {extra_command('onnx')}"
+
+    def environment(self, options: EngineOptions, base: Environment) -> Environment:
+        return replace(base, imports=("onnx",))  # it takes half a second
 
 
 class OnnxRuntimeEngine(Engine):

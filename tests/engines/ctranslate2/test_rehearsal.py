@@ -38,6 +38,7 @@ def edited_stand_in(tmp_path, monkeypatch):
     return edit
 
 
+@pytest.mark.slow
 def test_a_small_llama_passes_on_2_and_4_ranks_and_each_rank_counts_its_share(settings):
     variants = {"x": SHARDED | {"dtypes": ["float32", "int8", "float16"]}}
     case = make_case("x", {"reference": {"architecture": PLAIN_LLAMA}, "variants": variants})
@@ -90,6 +91,7 @@ def test_without_a_compiler_it_is_a_skip_that_gives_the_fix(run, edited_stand_in
     assert "install gcc, or set CC" in report.cells[1].reason
 
 
+@pytest.mark.slow
 def test_a_user_of_mpich_gets_a_private_open_mpi(pool, settings, monkeypatch):
     monkeypatch.delenv("HARNESS_OPENMPI")
     monkeypatch.setattr(launchers, "find_open_mpi", lambda: None)

@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from tests.engines.extras import needs
 from tests.families import FAMILIES, YARN
 from tests.helpers import artifact_of, probes, unexamined
 from tests.planted import new_parts
 from tests.planted.artifacts import edited_gguf, swap_experts
 from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer, with_mxfp4_experts
 
-pytestmark = needs("llama.cpp")
+pytestmark = pytest.mark.needs("llama.cpp")
 INPUTS = {"prompts": ["one two three", "four five", "six seven one two", "one two four"], "max_new_tokens": 16}
 slow = pytest.mark.slow
 

@@ -14,14 +14,13 @@ from harness.golden import stream
 from harness.runner.run import Run
 from harness.support import cache
 from harness.support.errors import HarnessError
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, make_case, probes, verdicts
 from tests.models import GPT2, LLAMA, MIXTURE, T5
 from tests.planted.artifacts import edited_gguf, planted_artifact
 from tests.planted.catalogue import FAULTS, Fault
 from tests.planted.checkpoints import edited_checkpoint, swap, with_a_real_tokenizer
 
-pytestmark = needs("llama.cpp")
+pytestmark = pytest.mark.needs("llama.cpp")
 
 # K types need rows of 256.
 WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False}

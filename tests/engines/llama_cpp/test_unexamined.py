@@ -13,13 +13,12 @@ from harness.engines.llama_cpp.file import read_gguf
 from harness.golden.checksums import layer_of
 from harness.report.model import load_report
 from tests.conftest import ROOT
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, unexamined
 from tests.models import BERT, LLAMA, MINILM
 from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import as_embedder, edited_checkpoint, swap, with_a_real_tokenizer, with_adapter
 
-pytestmark = [needs("llama.cpp"), pytest.mark.slow]
+pytestmark = pytest.mark.needs("llama.cpp")
 
 WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False}
 PHI3 = {key: x for key, x in WIDE.items() if key != "attention_bias"} | {"model_type": "phi3", "sliding_window": 4096}

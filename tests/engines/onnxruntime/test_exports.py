@@ -7,14 +7,11 @@ import pytest
 from harness import registry
 from harness.engine import EngineOptions
 from harness.support.errors import HarnessError
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, verdicts
 from tests.models import BERT, GPT2, T5
 from tests.planted.artifacts import frozen_export
 from tests.planted.catalogue import fine_tune
 from tests.planted.checkpoints import edited_checkpoint
-
-pytestmark = needs("onnxruntime")
 
 
 def exported(dtypes=("float32",), **convert):
@@ -35,6 +32,7 @@ def made(pool, settings):
 
 
 @pytest.mark.parametrize("model", [GPT2, T5, BERT], ids=lambda model: model["model_type"])
+@pytest.mark.slow
 def test_sound_exports_pass_in_each_scheme(run, model):
     variants = {"plain": exported(), "int8": exported(["float32", "int8"], quantization="int8")}
     if model is GPT2:
@@ -49,6 +47,7 @@ def test_sound_exports_pass_in_each_scheme(run, model):
 @pytest.mark.parametrize(
     ("model", "name"), [(GPT2, "position_ids"), (GPT2, "attention_mask"), (BERT, "attention_mask")]
 )
+@pytest.mark.slow
 def test_what_tracing_froze_fails_in_a_batch_only(run, made, tmp_path, model, name):
     (cell,) = run(model, {"x": served(frozen_export(made(model)[1], tmp_path / "frozen", name))}).cells
     assert (cell.failed, probes(cell)["random"], probes(cell)["single"]) == (True, "drift", "pass")
@@ -83,6 +82,7 @@ def test_transformers_js_layout_with_external_data(run, made, tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
+@pytest.mark.slow
 def test_the_quantizers_own_defaults_pass_with_or_without_vnni(run, made, tmp_path, weights):
     from onnxruntime import quantization
 

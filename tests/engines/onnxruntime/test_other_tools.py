@@ -5,14 +5,14 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.conftest import ASSETS
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, unexamined
 from tests.models import BERT, LLAMA
 from tests.planted.artifacts import edited_export
 from tests.planted.checkpoints import edit_json, edited_checkpoint
 
-pytestmark = needs("onnxruntime")
 QWEN2 = {key: value for key, value in LLAMA.items() if key != "attention_bias"} | {"model_type": "qwen2"}
 QWEN2 |= {"max_position_embeddings": 2048}
 FUSE = """
@@ -48,6 +48,7 @@ def scale_the_keys(width):
     return change
 
 
+@pytest.mark.slow
 def test_an_export_of_onnxruntime_genai_is_examined_whole(run, folders, tmp_path):
     sound = built_by_genai(folders(QWEN2)[0], tmp_path / "sound", "fp32")
     keys, stop = edited_export(sound, tmp_path / "keys", scale_the_keys(32)), shutil.copytree(sound, tmp_path / "stop")
@@ -62,6 +63,7 @@ def test_an_export_of_onnxruntime_genai_is_examined_whole(run, folders, tmp_path
     assert "model.layers.0.self_attn.k_proj.weight is scaled by 1.05" in cells[1].reason
 
 
+@pytest.mark.slow
 def test_fused_attention_in_float16_is_paired_by_its_parts(run, folders, pool, settings, tmp_path):
     # Optimum's graph is fused only where it was traced with eager attention.
     eager = edited_checkpoint(folders(BERT)[0], tmp_path / "eager", config={"attn_implementation": "eager"})

@@ -2,20 +2,17 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from harness.engines.onnxruntime.layout import layout_of
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, probes, unexamined
 from tests.models import BERT, GPT2, LLAMA, T5
 from tests.planted.artifacts import add_output, edited_export
 from tests.planted.checkpoints import as_embedder, edit_json, edited_checkpoint
 
-pytestmark = [needs("onnxruntime"), pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 INPUTS = {"prompts": ["▁5 ▁6 ▁7 ▁8", "▁9 ▁10"], "max_new_tokens": 4, "long_cap": 128}
 RERANKER = """
@@ -78,14 +75,14 @@ def test_a_sentence_embedding_is_the_exports_own(made, checked, tmp_path):
     assert (unknown.verdict, list(unexamined(unknown))) == ("pass", ["the output embedding"])
 
 
-def test_a_reranker_that_gives_only_logits_is_judged_by_them(made, checked, tmp_path):
+def test_a_reranker_that_gives_only_logits_is_judged_by_them(made, checked, tmp_path, script):
     import onnx
     from onnxruntime.quantization import quantize_dynamic
     from safetensors.numpy import load_file
 
     source, export = made(BERT)
     model = edited_checkpoint(source, tmp_path / "reranker")
-    subprocess.run([sys.executable, "-c", RERANKER, source, model], check=True, capture_output=True)
+    script(RERANKER, source, model)
     tensors = load_file(model / "model.safetensors")
 
     def with_head(activation):

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from tests.conftest import ASSETS
-from tests.engines.extras import needs
 from tests.helpers import artifact_of, unexamined
 from tests.models import BERT
 from tests.planted.artifacts import edited_export
 from tests.planted.checkpoints import edited_checkpoint
 from tests.quantize_onnx import BLOCKS, quantized_export
 
-pytestmark = needs("onnxruntime")
 ROWS = [np.random.default_rng(length).integers(4, 512, length).tolist() for length in range(8, 136, 4)]
 
 

@@ -1,14 +1,11 @@
 """Hugging Face folders as artifacts: cast, and quantized by llm-compressor, auto-round and bitsandbytes."""
 
-import fcntl
 import shutil
 
 import pytest
 
 from harness.report.words import verdict_on_failure
-from harness.support import cache
-from tests.engines.extras import imported
-from tests.helpers import unexamined
+from tests.helpers import made_once, unexamined
 from tests.models import LLAMA
 from tests.planted import schemes
 from tests.planted.checkpoints import edit_json
@@ -28,13 +25,7 @@ def source(folders):
 @pytest.fixture
 def quantized(source):
     """The tools start slowly, so one test makes every scheme for all."""
-    imported("compressed_tensors")
-    folder = cache.root() / "quantized by the tests"
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            schemes.quantize(source, folder, *SCHEMES, *OTHERS, "rotated")
-    return folder
+    return made_once("quantized", lambda folder: schemes.quantize(source, folder, *SCHEMES, *OTHERS, "rotated"))
 
 
 @pytest.fixture
@@ -59,6 +50,7 @@ def test_a_cast_checkpoint_passes_and_one_with_a_changed_matrix_does_not(cells_o
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, *OTHERS])
+@pytest.mark.slow
 def test_a_sound_folder_passes_with_no_option_and_nothing_unexamined(call, source, quantized, scheme):
     done = call("check", source, quantized / scheme, "--strict", "--max-new-tokens", 8, "--long-cap", 128)
     said = " ".join(done.stdout.split())
@@ -68,6 +60,7 @@ def test_a_sound_folder_passes_with_no_option_and_nothing_unexamined(call, sourc
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.slow
 def test_each_fault_is_named_in_each_scheme(cells_of, source, quantized, scheme, tmp_path):
     sound = quantized / scheme
     scales, order, listed = cells_of(
@@ -88,6 +81,7 @@ def test_each_fault_is_named_in_each_scheme(cells_of, source, quantized, scheme,
     assert may_move_freely or "with any adapter merged first" in verdict_on_failure(base)[1]
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_left_unquantized_has_to_be_on_the_list(cells_of, quantized, tmp_path):
     folder = shutil.copytree(quantized / "W4A16", tmp_path / "unlisted")
     edit_json(folder / "config.json", lambda config: config["quantization_config"].update(ignore=[]))
@@ -96,6 +90,7 @@ def test_a_layer_that_is_left_unquantized_has_to_be_on_the_list(cells_of, quanti
 
 
 @pytest.mark.parametrize("scheme", ["FP8-static", "W8A8-static"])
+@pytest.mark.slow
 def test_an_input_scale_that_clips_or_is_far_too_wide_names_its_module(cells_of, quantized, scheme, tmp_path):
     narrow, wide = cells_of(
         *(edited(quantized / scheme, tmp_path / str(x), schemes.input_scale_times(UP, x)) for x in (0.2, 50))
@@ -104,6 +99,7 @@ def test_an_input_scale_that_clips_or_is_far_too_wide_names_its_module(cells_of,
     assert wide.failed and f"{UP}.weight has an input scale that is far too wide" in wide.reason
 
 
+@pytest.mark.slow
 def test_calibration_that_does_clearly_worse_than_rounding_fails(cells_of, quantized, tmp_path):
     def move_by_a_step(tensors):
         import torch
@@ -116,21 +112,25 @@ def test_calibration_that_does_clearly_worse_than_rounding_fails(cells_of, quant
     assert cell.failed and f"{UP}.weight errs" in cell.reason and "times as much as plain rounding" in cell.reason
 
 
+@pytest.mark.slow
 def test_a_row_that_is_lost_is_seen_among_moved_weights(cells_of, quantized, tmp_path):
     (cell,) = cells_of(edited(quantized / "GPTQ", tmp_path / "row", lambda x: x[f"{UP}.weight_scale"][7].zero_()))
     assert cell.failed and f"{UP}.weight has one wrong row, number 7" in cell.reason
 
 
+@pytest.mark.slow
 def test_rotations_are_named_and_never_pass(call, source, quantized):
     done = call("check", source, quantized / "rotated")
     assert done.returncode == 3 and "compressed-tensors with rotations" in " ".join(done.stdout.split())
 
 
+@pytest.mark.slow
 def test_a_quantized_reference_is_dequantized_and_the_report_says_so(call, quantized):
     done = call("check", quantized / "W4A16", "--engine", "transformers")
     assert done.returncode == 0 and "dequantized" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_streamed_folder_gets_the_same_verdicts(run, source, quantized):
     variant = {"backend": "transformers", "path": str(quantized / "FP8"), "dtypes": ["float32", "int8"]}
     cells = run({"model": str(source)}, {"x": variant | {"load": {"stream": True}}}, inputs={"long_cap": 128}).cells
