@@ -19,12 +19,12 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from benchmarks.common import DOCS, a_few_at_a_time, bind_llama_cpp, hardware, publish, run_case, table
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.engines.llama_cpp import binding, builds
 from harness.engines.llama_cpp.file import read_gguf
 from harness.engines.llama_cpp.tensor_types import GgmlType, dequantize
 from harness.engines.llama_cpp.weights import GgufWeights
-from harness.runner.options import Settings
 from harness.weights.judge import judge_weights
 from harness.weights.measures import compare_by_value
 from harness.weights.source import EVERY_ROW, Tensor

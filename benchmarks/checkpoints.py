@@ -14,10 +14,10 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.report.model import CellResult
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions, Settings
 from harness.weights.comparison import TensorComparison
 from harness.weights.inspection import Inspection
 from harness.weights.judge import judge_weights

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.case.case import Case
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.engines.llama_cpp import binding, builds
 from harness.report.model import CellResult
 from harness.runner.cells import CaseRun
-from harness.runner.environments import Libraries, base_environment
-from harness.runner.options import Settings
 from harness.runner.prepare import Prepared, prepare
 from harness.runner.run import all_of
 from harness.runner.selection import cells_of
+from harness.sources.environments import Libraries, base_environment
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from benchmarks import direct, direct_gguf
 from benchmarks.common import DOCS, a_few_at_a_time, hardware, publish, run_case, table
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.failures import StepFailed
 from harness.engines.onnxruntime.engine import TRANSFORMERS as OLDER
 from harness.install.layers import Pin, layered
 from harness.report.model import CellResult
-from harness.runner.environments import Libraries, base_environment
-from harness.runner.options import Settings
+from harness.sources.environments import Libraries, base_environment
 from tests.families import FAMILIES, HELD_OUT, KINDS
 from tests.helpers import artifact_of, make_case, unexamined
 from tests.planted import new_parts

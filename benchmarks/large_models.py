@@ -9,8 +9,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
-from harness.runner.options import Settings
 from tests.helpers import artifact_of
 from tests.models import SMOLLM2
 

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.report.model import CellResult
-from harness.runner.options import Settings
 from tests.families import MIXTURES
 from tests.helpers import artifact_of, make_case
 from tests.planted.artifacts import edited_gguf, swap_experts

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.compare import limit
 from harness.compare.logits import expected_sketches
 from harness.core.trace import Trace, first_difference, load_trace
 from harness.golden.golden import Golden
 from harness.report.model import CellResult
-from harness.runner.options import Settings
 from tests.helpers import make_case
 from tests.models import BART, BERT, GPT2, LLAMA, M2M, T5, WHISPER
 from tests.planted.catalogue import FAULTS, INPUTS, Fault, planted_case

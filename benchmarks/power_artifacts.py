@@ -13,10 +13,10 @@ from random import Random
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
 from benchmarks.power import SOUND
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.failures import StepFailed
 from harness.report.model import CellResult
-from harness.runner.options import Settings
 from tests.helpers import artifact_of, make_case
 from tests.planted import one_item
 from tests.planted.artifacts import faults_for, planted_artifact

@@ -13,8 +13,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.common import publish, run_case, table
 from benchmarks.large_models import tool
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
-from harness.runner.options import Settings
 from tests.helpers import artifact_of, make_case
 from tests.models import SMOLLM2
 

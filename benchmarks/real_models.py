@@ -10,8 +10,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.common import a_few_at_a_time, hardware, publish, run_case, table
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
-from harness.runner.options import Settings
 from tests.helpers import make_case
 
 BOTH = ["float32", "int8"]

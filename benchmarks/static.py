@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks.common import hardware, publish
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
-from harness.runner.options import Settings
 from tests.helpers import artifact_of
 from tests.planted.checkpoints import with_a_real_tokenizer
 

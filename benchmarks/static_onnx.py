@@ -10,9 +10,9 @@ from pydoc_data.topics import topics
 import transformers
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions, Settings
 from tests.helpers import artifact_of
 from tests.models import MINILM
 from tests.quantize_onnx import BLOCKS, STATIC, quantized_export

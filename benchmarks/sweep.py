@@ -21,11 +21,11 @@ from ctranslate2.converters.transformers import _MODEL_LOADERS
 
 from benchmarks.common import a_few_at_a_time, publish, run_case, table
 from benchmarks.direct import transformers_runs
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.engines.llama_cpp.builds import VARIABLE, find_build
 from harness.inventory.settings import NOT_OF_THE_MODEL
 from harness.reference import architecture, miniature
-from harness.runner.options import Settings
 from harness.support.errors import HarnessError
 from tests.helpers import make_case
 

@@ -20,6 +20,7 @@ import numpy as np
 from benchmarks.common import a_few_at_a_time, hardware, publish, table
 from benchmarks.direct import transformers_runs
 from benchmarks.sweep import CONFIRMED, PARTS, model_types, without_windows
+from harness.case.options import Settings
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell
@@ -29,10 +30,9 @@ from harness.explain.subject import subject_of
 from harness.install.index import Index
 from harness.reference import architecture, miniature
 from harness.runner.cells import CaseRun
-from harness.runner.environments import Libraries
-from harness.runner.options import Settings
 from harness.runner.prepare import prepare
 from harness.runner.run import all_of
+from harness.sources.environments import Libraries
 from harness.support.errors import HarnessError
 from tests.helpers import make_case
 

@@ -20,10 +20,10 @@ from typing import Any
 from benchmarks.common import hardware
 from benchmarks.verdict_cases import CASES, VerdictCase
 from harness.case.case import Case, load_case
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.failures import StepFailed
 from harness.report.model import CellResult
-from harness.runner.options import Settings
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
 from tests.helpers import write_case

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.runner.options import Settings
+from harness.case.options import Settings
 from harness.support.errors import HarnessError
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.case.case import Case, load_case
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell
 from harness.core.finding import Verdict
@@ -16,7 +17,6 @@ from harness.report.model import CellResult, Report
 from harness.report.status import with_exit_status
 from harness.report.superseding import supersede
 from harness.report.text import failure_text, left_out_text, unexamined_lines
-from harness.runner.options import Settings
 from harness.runner.prepare import prepare
 from harness.runner.run import Run
 from harness.runner.selection import cells_of, choose_device

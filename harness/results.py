@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.case.case import find_cases
+from harness.case.options import CheckOptions, Settings, refuse_unknown
 from harness.cluster.pool import Pool
 from harness.explain.explain import run_and_name_causes
 from harness.report import model
@@ -14,7 +15,6 @@ from harness.report.formats import row_of
 from harness.report.superseding import DEFAULT_REPORT_DIR
 from harness.report.text import failure_text, first_failures
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions, Settings, refuse_unknown
 from harness.runner.run import Run
 from harness.support.errors import PASSED, HarnessError
 

@@ -11,14 +11,14 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from harness import cli
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task
 from harness.explain.explain import explain, to_explain
 from harness.golden.golden import load_golden
-from harness.runner.environments import base_environment, with_torch
-from harness.runner.options import Settings
 from harness.runner.run import Run
-from harness.runner.steps import Steps
+from harness.sources.environments import base_environment, with_torch
+from harness.sources.steps import Steps
 from tests.helpers import made_once, make_case
 from tests.planted.catalogue import FAULTS, converted, planted_case
 from tests.programs import lacking
@@ -194,7 +194,7 @@ def script(pool):
 @pytest.fixture
 def merging_with_torch_imported(monkeypatch):
     """Fetching seldom takes torch, so each adapter's merge would import it anew."""
-    monkeypatch.setattr("harness.runner.reference.WITHOUT_TORCH", with_torch())
+    monkeypatch.setattr("harness.sources.reference.WITHOUT_TORCH", with_torch())
 
 
 @pytest.fixture(scope="session")

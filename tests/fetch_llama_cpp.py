@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import registry
 from harness.engine import EngineOptions
 from harness.install.index import Index
-from harness.runner.environments import base_environment
+from harness.sources.environments import base_environment
 
 llama_cpp = registry.find("llama.cpp")
 if not llama_cpp.installation.lacks(EngineOptions()):

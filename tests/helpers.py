@@ -8,9 +8,9 @@ import filelock
 import psutil
 
 from harness.case.case import build_case
-from harness.runner.environments import Libraries
-from harness.runner.reference import Reference
-from harness.runner.targets import target_of
+from harness.sources.environments import Libraries
+from harness.sources.reference import Reference
+from harness.sources.targets import target_of
 from harness.support import cache
 from harness.weights.source import Tensor
 from harness.weights.types import FLOAT32

@@ -15,7 +15,7 @@ from harness.support.spelling import quoted
 from harness.weights.inspection import Inspection
 
 if TYPE_CHECKING:
-    from harness.runner.recorded import Files
+    from harness.sources.recorded import Files
 
 _ROLES = {"end": "EOS", "start": "decoder's start", "bos": "BOS", "unk": "unknown"}
 _ADDED_AT = {"source_start": 0, "source_end": -1}

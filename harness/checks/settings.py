@@ -27,7 +27,7 @@ from harness.weights.schemes import known_scheme
 
 if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
-    from harness.runner.recorded import Files
+    from harness.sources.recorded import Files
 
 _OF_WHISPER = ("lang_to_id", "task_to_id", "is_multilingual", "alignment_heads")
 _SAME_AT_EVERY_LENGTH = {"llama3", "yarn", "linear"}  # kinds of RoPE

@@ -19,7 +19,7 @@ from harness.tokenizer.request import TokenizerRequest
 
 if TYPE_CHECKING:
     from harness.install.environment import Environment
-    from harness.runner.recorded import Files
+    from harness.sources.recorded import Files
 
 TOKENIZER = Probe[None]("tokenizer")
 _NO_REFERENCE = "it takes transformers, and the reference's tokenizer"

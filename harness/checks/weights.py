@@ -28,7 +28,7 @@ from harness.weights.unpaired import items_of
 
 if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
-    from harness.runner.recorded import Files
+    from harness.sources.recorded import Files
 
 WEIGHTS = Probe[None]("weights")
 

@@ -1,4 +1,4 @@
-"""Gives commands the options that `harness.runner.options` declares, and has the arguments that several share."""
+"""Gives commands the options that `harness.case.options` declares, and has the arguments that several share."""
 
 from collections.abc import Callable, Collection
 from inspect import Parameter, signature
@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from harness.runner.options import Options
+from harness.case.options import Options
 from harness.support.messages import flag_of
 
 F = TypeVar("F", bound=Callable[..., Any])

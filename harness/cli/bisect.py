@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from harness import registry
 from harness.case.case import find_case
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.core.finding import Verdict
@@ -19,7 +20,6 @@ from harness.matrix.bisection import Boundary, carrier, first_change
 from harness.matrix.versions import axis_name, package_of, parse_vary, releases_of, roles_of
 from harness.report.model import CellResult
 from harness.report.terminal import Display, say_lines
-from harness.runner.options import Settings
 from harness.runner.prepare import Prepared
 from harness.runner.run import Run, all_of, prepare_all
 from harness.runner.selection import check_selection

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
+from harness.case.options import CheckOptions, Settings
 from harness.cli.arguments import Against, Cases, Verbose, Wheels, takes
 from harness.report.superseding import DEFAULT_REPORT_DIR
-from harness.runner.options import CheckOptions, Settings
 from harness.support.messages import LIMIT_OPTIONS
 
 app = Typer(

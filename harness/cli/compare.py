@@ -7,6 +7,7 @@ from typing import Any
 
 from harness import registry
 from harness.case.case import Case, find_case, names_a_model
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.core.cell import Scope
@@ -20,7 +21,6 @@ from harness.report.terminal import Display, show_report
 from harness.runner.cells import CaseRun
 from harness.runner.check import case_with, variant_for_check
 from harness.runner.driver import driver_of
-from harness.runner.options import CheckOptions, Settings
 from harness.runner.run import Run
 from harness.support.dtypes import AS_SERVED
 from harness.support.errors import HarnessError

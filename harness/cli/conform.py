@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from harness.backends.client import BackendClient
 from harness.case.case import Case, find_case
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.core.cell import Cell, Scope
@@ -12,11 +13,10 @@ from harness.instances.backend.conformance import check_conformance
 from harness.instances.backend.driver import loading
 from harness.report.terminal import say, show_table
 from harness.runner.cells import CaseRun
-from harness.runner.environments import Libraries
-from harness.runner.options import Settings
 from harness.runner.plan import Planned
 from harness.runner.prepare import prepare
 from harness.runner.selection import cells_of, check_selection
+from harness.sources.environments import Libraries
 from harness.support.errors import FAILED, INCOMPLETE, PASSED, HarnessError
 
 

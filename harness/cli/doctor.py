@@ -6,16 +6,16 @@ from rich.text import Text
 
 from harness import registry
 from harness.backends.lookup import try_backend
+from harness.case.options import DEFAULT_TIMEOUT
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task
 from harness.cluster.transport import World
 from harness.engine import Diagnostic, Engine, EngineOptions
 from harness.report.terminal import show_table
-from harness.runner.environments import WITHOUT_TORCH, base_environment
-from harness.runner.options import DEFAULT_TIMEOUT
-from harness.runner.plan import free_disk
+from harness.sources.environments import WITHOUT_TORCH, base_environment
 from harness.support import cache
+from harness.support.disk import free_disk
 from harness.support.errors import PASSED, USAGE_ERROR, HarnessError
 from harness.support.spelling import size
 

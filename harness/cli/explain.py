@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 from harness.case.case import find_case, names_a_model
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.core.finding import FaultKind, Link
@@ -14,7 +15,6 @@ from harness.explain.subject import Cause
 from harness.report.terminal import Display, say, show_block, show_ending
 from harness.report.text import failure_text, known_fault_text
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions, Settings
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
 from harness.support.spelling import sentence

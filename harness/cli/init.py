@@ -6,11 +6,11 @@ import shlex
 from pathlib import Path
 
 from harness import registry
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.report.terminal import say
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions, Settings
-from harness.runner.reference import Reference
+from harness.sources.reference import Reference
 from harness.support.errors import HarnessError
 from harness.support.files import write_atomically
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.case.case import find_cases
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.install.index import Index
@@ -12,7 +13,6 @@ from harness.matrix import matrix
 from harness.matrix.jobs import MatrixJob, load_jobs
 from harness.matrix.versions import parse_vary
 from harness.report.terminal import Display, show_report
-from harness.runner.options import Settings
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
 

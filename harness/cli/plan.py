@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness import registry
 from harness.case.case import Case, find_case, is_on_hub, names_a_model
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
@@ -16,12 +17,11 @@ from harness.runner.check import case_for_check, case_with
 from harness.runner.driver import driver_of
 from harness.runner.estimate import estimate
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
-from harness.runner.hub import find_on_hub
-from harness.runner.options import CheckOptions, Settings
 from harness.runner.plan import Planned
 from harness.runner.prepare import may_fall_back, targets_of
-from harness.runner.reference import Reference
 from harness.runner.selection import cells_of, check_selection
+from harness.sources.hub import find_on_hub
+from harness.sources.reference import Reference
 from harness.support.dtypes import precision_name
 from harness.support.errors import HarnessError
 from harness.support.spelling import duration, size

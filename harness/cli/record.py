@@ -3,18 +3,19 @@
 import contextlib
 
 from harness.case.case import Case, find_cases
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.movement import what_moved
 from harness.golden.golden import load_golden
 from harness.golden.store import Damaged
 from harness.report.terminal import Display, say_lines
+from harness.runner.driver import offered_in
 from harness.runner.fitting import memory_shortfall, too_little_disk
-from harness.runner.goldens import GoldenFile
-from harness.runner.options import Settings
-from harness.runner.reference import Reference
 from harness.runner.run import selected_cells
 from harness.runner.selection import choose_device
+from harness.sources.goldens import GoldenFile
+from harness.sources.reference import Reference
 from harness.support.errors import HarnessError
 
 
@@ -39,6 +40,6 @@ async def _record(case: Case, pool: Pool, settings: Settings, device: str) -> li
         raise HarnessError(f"{case.name} cannot be recorded here. {why}")
     with contextlib.suppress(Damaged):
         old = load_golden(file.path)
-    new = await file.record(device)
+    new = await file.record(device, offered_in(case))
     head = f"{reference.label}: {new.positions} positions in {file.destination}"
     return [head, *(what_moved(old, new) if old else ["There was no golden to compare it with."])]

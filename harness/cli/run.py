@@ -1,12 +1,12 @@
 """`harness run` and `harness check`."""
 
 from harness.case.case import find_cases
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.explain.explain import run_and_name_causes
 from harness.report.terminal import Display, show_report
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions, Settings
 from harness.runner.run import Run
 
 

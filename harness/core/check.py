@@ -18,7 +18,7 @@ from harness.support.messages import Phrase
 if TYPE_CHECKING:
     from harness.compare.expectation import Expectation, NoExpectation
     from harness.reference.recorder import Recorder
-    from harness.runner.recorded import Files
+    from harness.sources.recorded import Files
 
 T = TypeVar("T")
 

@@ -26,8 +26,8 @@ from harness.instances.server.expectations import with_own_weights
 from harness.report.model import CellResult
 from harness.runner.cell_run import CellRun
 from harness.runner.cells import CaseRun
-from harness.runner.environments import with_torch
-from harness.runner.targets import Target
+from harness.sources.environments import with_torch
+from harness.sources.targets import Target
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ from harness.golden.noise import (
 )
 from harness.protocol import Loaded
 from harness.runner.cell_run import CellRun
-from harness.runner.recorded import Recorded
+from harness.sources.recorded import Recorded
 from harness.support.messages import Message
 from harness.weights.by_checksum import Recipe
 from harness.weights.inspection import Inspection

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from pydantic import Field, StrictBool, StrictInt, ValidationError
 
 from harness.case.case import Case, find_case
+from harness.case.options import Settings
 from harness.case.reading import read_toml
 from harness.case.schema import Dtypes, Texts
 from harness.matrix.versions import Axes, parse_axes
-from harness.runner.options import Settings
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
 from harness.support.tables import Section, explain_invalid

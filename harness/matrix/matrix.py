@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import registry
+from harness.case.options import Settings
 from harness.case.schema import Variant
 from harness.core.finding import Verdict
 from harness.engine import CONVERTER, REFERENCE_LIBRARIES, RUNTIME
@@ -17,11 +18,10 @@ from harness.matrix.versions import Axes, environment_with, package_of, releases
 from harness.report.changes import what_changed
 from harness.report.model import CellResult, Report, load_report, save_report
 from harness.report.superseding import SUPERSEDED
-from harness.runner.environments import Libraries
-from harness.runner.options import Settings
 from harness.runner.prepare import Prepared
 from harness.runner.run import Run, all_of, prepare_all, selected_cells
 from harness.runner.selection import check_selection
+from harness.sources.environments import Libraries
 from harness.support.errors import HarnessError
 
 Combination = dict[str, Pin]

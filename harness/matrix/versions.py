@@ -13,7 +13,7 @@ from harness.engine import CONVERTER, RUNTIME, Installation
 from harness.install.environment import Environment
 from harness.install.index import Index
 from harness.install.layers import Pin, layered
-from harness.runner.environments import base_environment
+from harness.sources.environments import base_environment
 from harness.support.errors import HarnessError
 
 _LAST = re.compile(r"last[: -]?([1-9]\d?)")

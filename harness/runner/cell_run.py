@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from harness import registry
 from harness.artifact import Artifact
 from harness.backends.converting import cut_artifact
+from harness.case.options import Settings
 from harness.cluster.task import Task
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell, Scope
@@ -18,10 +19,9 @@ from harness.golden.golden import GoldenFiles
 from harness.install.environment import Environment
 from harness.protocol import Loaded
 from harness.runner.driver import Driver
-from harness.runner.environments import WITHOUT_TORCH, Libraries, base_with_build, with_torch
-from harness.runner.options import Settings
 from harness.runner.prepare import Prepared
-from harness.runner.recorded import Files, Recorded
+from harness.sources.environments import WITHOUT_TORCH, Libraries, base_with_build, with_torch
+from harness.sources.recorded import Files, Recorded
 from harness.support.errors import HarnessError
 
 T = TypeVar("T")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from harness.case.options import Settings
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell, Scope
 from harness.core.check import OneRank
@@ -18,11 +19,10 @@ from harness.report.model import CellResult
 from harness.runner.cell_run import CellRun
 from harness.runner.driver import Driver
 from harness.runner.endings import Ran, ended_by, skip, untestable
-from harness.runner.environments import Libraries
-from harness.runner.options import Settings
 from harness.runner.plan import Planned
 from harness.runner.prepare import Prepared
 from harness.runner.results import ResultMaker
+from harness.sources.environments import Libraries
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import digest, stamp

@@ -6,12 +6,12 @@ from typing import Any
 
 from harness import registry
 from harness.case.case import Case, build_case, is_on_hub
+from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.engine import EngineOptions
 from harness.reference.checkpoint_files import weight_files
-from harness.runner.hub import find_on_hub
-from harness.runner.options import CheckOptions, Settings
 from harness.runner.selection import choose_device
+from harness.sources.hub import find_on_hub
 from harness.support.dtypes import dtype_name
 from harness.support.errors import HarnessError
 from harness.support.urls import is_url

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from harness import registry
+from harness.case.case import Case
 from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
 from harness.compare.expectation import Expectation, NoExpectation
@@ -13,7 +14,7 @@ from harness.core.finding import Link
 from harness.core.instance import Observed
 from harness.core.shape import Shape
 from harness.runner.plan import Planned, plan_cell
-from harness.runner.targets import Conversion, Target, target_of
+from harness.sources.targets import Conversion, Target, target_of
 
 if TYPE_CHECKING:
     from harness.runner.cell_run import CellRun
@@ -77,3 +78,8 @@ class Driver:
 def driver_of(variant: Variant) -> Driver:
     driver: Driver = pkgutil.resolve_name(registry.DRIVERS)(variant)
     return driver
+
+
+def offered_in(case: Case) -> frozenset[type]:
+    """The capabilities of all of the case's variants, which its one golden has to serve."""
+    return frozenset[type]().union(*(driver_of(variant).offers for variant in case.variants.values()))

@@ -12,7 +12,7 @@ from harness.core.conclude.conclusion import Judged
 from harness.core.failures import Failure, FailureKind
 from harness.core.finding import FaultKind, Finding, Probe, SkipCause, Verdict, skipped
 from harness.core.instance import Observed
-from harness.runner.environments import Libraries, base_environment
+from harness.sources.environments import Libraries, base_environment
 from harness.support.errors import HarnessError
 from harness.support.messages import Message, Phrase
 

@@ -12,7 +12,7 @@ from harness.case.case import Case
 from harness.cluster.placement import Cluster
 from harness.core.shape import Shape
 from harness.runner.plan import Planned, disk_of
-from harness.runner.targets import Target
+from harness.sources.targets import Target
 
 _CHARACTERS_A_TOKEN = 4
 _OTHER_POSITIONS = 420  # of the random and long inputs, with their padding

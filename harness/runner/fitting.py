@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from harness.cluster.placement import Cluster
 from harness.core.shape import Shape
-from harness.runner.environments import Libraries
-from harness.runner.plan import Planned, disk_of, disk_shortfall
-from harness.runner.reference import Reference
-from harness.runner.targets import Target
+from harness.runner.plan import Planned, disk_of
+from harness.sources.environments import Libraries
+from harness.sources.reference import Reference
+from harness.sources.targets import Target
+from harness.support.disk import disk_shortfall
 from harness.support.dtypes import precision_name
 from harness.support.spelling import counted, size
 

@@ -1,9 +1,7 @@
 """Which cells cannot run here and why, and what the others need."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from harness.cluster.placement import Cluster
@@ -11,8 +9,7 @@ from harness.core.cell import Cell, Scope
 from harness.core.finding import SkipCause
 from harness.core.shape import Needs, Shape, obstacle_text
 from harness.engine import Engine
-from harness.runner.targets import Target
-from harness.support import cache
+from harness.sources.targets import Target
 from harness.support.spelling import counted, size
 
 
@@ -89,27 +86,6 @@ def disk_of(plan: Sequence[Planned]) -> int:
     """A variant's cells share their files."""
     variants = {planned.cell.variant for planned in plan}
     return sum(max(x.needs.disk for x in plan if x.cell.variant == name) for name in variants)
-
-
-def free_disk(folder: Path | None = None) -> int:
-    """The free bytes on the disk that has the folder, or would have it. By default, the cache's."""
-    return shutil.disk_usage(_existing(folder or cache.root())).free
-
-
-def disk_shortfall(*, download: int, cached: int = 0) -> str:
-    """Downloads go to the hub's cache and conversions to ours, which may be on another disk."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    hub, ours = Path(HF_HUB_CACHE).absolute(), cache.root()
-    one_disk = _existing(hub).stat().st_dev == _existing(ours).stat().st_dev
-    for folder, need in [(hub, download + cached)] if one_disk else [(hub, download), (ours, cached)]:
-        if need > (free := free_disk(folder)):
-            return f"It needs {size(need)} of disk at {folder}, and {size(free)} are free."
-    return ""
-
-
-def _existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def _too_few_gpus(cell: Cell, engine: Engine, gpus: int, cluster: Cluster) -> str:

@@ -3,27 +3,27 @@
 import contextlib
 import hashlib
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from harness import registry
 from harness.case.case import Case, is_on_hub, with_a_file_of
+from harness.case.options import Settings
 from harness.case.schema import SHORTEST_LONG_CAP
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell, Scope
 from harness.core.shape import LARGE, Shape
 from harness.golden.golden import Golden, GoldenFiles
-from harness.runner.driver import Driver, driver_of
-from harness.runner.environments import base_environment, with_torch
+from harness.runner.driver import Driver, driver_of, offered_in
 from harness.runner.fitting import memory_shortfall, too_large, too_little_disk
-from harness.runner.goldens import GoldenFile
-from harness.runner.hub import find_on_hub
-from harness.runner.options import Settings
 from harness.runner.plan import Planned
-from harness.runner.recorded import Recorded, recorded_in_cache, recording_plan
-from harness.runner.reference import FirstLayers, Reference, Unavailable
 from harness.runner.selection import choose_device
-from harness.runner.targets import Target, UsersArtifact
+from harness.sources.environments import base_environment, with_torch
+from harness.sources.goldens import GoldenFile
+from harness.sources.hub import find_on_hub
+from harness.sources.recorded import Recorded, recorded_in_cache, recording_plan
+from harness.sources.reference import FirstLayers, Reference, Unavailable
+from harness.sources.targets import Target, UsersArtifact
 from harness.support.dtypes import AS_SERVED, precision_name
 from harness.support.errors import HarnessError
 
@@ -73,7 +73,8 @@ class Prepared:
         """The golden of the cell's scope, recorded once for all the cells that wait for it."""
         reference, inputs, scope, device = self.reference, self.reference.case.inputs, cell.scope, self.device
         if scope is Scope.WHOLE or (scope is Scope.FILES and (self.golden or reference.case.static)):
-            self.golden = self.golden or await reference.steps.once("record", lambda: self.golden_file.record(device))
+            record = partial(self.golden_file.record, device, offered_in(reference.case))
+            self.golden = self.golden or await reference.steps.once("record", record)
             files = GoldenFiles(self.golden_digest, self.golden_file.path)
             return Recorded(reference, inputs, self.golden, files, device)
         await reference.folder()

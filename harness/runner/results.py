@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness import registry
+from harness.case.options import DEFAULT_TIMEOUT, Settings
 from harness.compare.quality import Quality
 from harness.core.cell import Cell, Scope
 from harness.core.conclude.conclude import conclude
@@ -17,9 +18,8 @@ from harness.report.evidence import error_plot
 from harness.report.exhibits import Cost, ErrorPlot, Outputs, TensorErrors
 from harness.report.model import CellResult, KnownFaultSeen, RankResult, Unexamined, keep_trace, link_text
 from harness.runner.endings import Ran
-from harness.runner.environments import Libraries
-from harness.runner.options import DEFAULT_TIMEOUT, Settings
 from harness.runner.prepare import Prepared
+from harness.sources.environments import Libraries
 from harness.support.dtypes import AS_SERVED, precision_name
 
 _MOST_NOTES = 8  # on harmless items; report.json has the rest

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from harness.case.case import Case
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell
 from harness.core.finding import SkipCause
@@ -16,12 +17,11 @@ from harness.report.superseding import UNFINISHED
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun
 from harness.runner.endings import skip
-from harness.runner.environments import Libraries
 from harness.runner.estimate import estimate
-from harness.runner.options import Settings
 from harness.runner.plan import Planned
 from harness.runner.prepare import Prepared, prepare, targets_of
 from harness.runner.selection import cells_of, check_selection, choose_device
+from harness.sources.environments import Libraries
 from harness.support.errors import HarnessError
 from harness.support.spelling import duration, size
 

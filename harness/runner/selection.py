@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from harness.case.case import Case
+from harness.case.options import Settings
 from harness.cluster.placement import Cluster
 from harness.core.cell import Cell, Scope
 from harness.runner.driver import driver_of
-from harness.runner.options import Settings
 from harness.support.dtypes import AS_SERVED
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.runner.reference import FirstLayers, Reference
+from harness.sources.reference import FirstLayers, Reference
 from harness.support import cache
 from tests.helpers import make_case
 from tests.models import LLAMA

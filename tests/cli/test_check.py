@@ -9,7 +9,7 @@ import pytest
 from harness.install.index import Index
 from harness.install.layers import Pin
 from harness.matrix.versions import environment_with
-from harness.runner.environments import Libraries
+from harness.sources.environments import Libraries
 from tests.conftest import ASSETS, ROOT
 from tests.helpers import artifact_of
 from tests.models import LLAMA

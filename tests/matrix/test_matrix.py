@@ -7,6 +7,7 @@ import pytest
 
 from harness import registry
 from harness.case.case import find_case
+from harness.case.options import Settings
 from harness.install.index import Index
 from harness.install.layers import Pin
 from harness.matrix.jobs import MatrixJob, load_jobs
@@ -14,10 +15,9 @@ from harness.matrix.matrix import run_matrix
 from harness.matrix.versions import environment_with, parse_vary
 from harness.reference.step_values import Seeding
 from harness.reference.steps import seed
-from harness.runner.environments import base_environment
-from harness.runner.options import Settings
-from harness.runner.reference import Reference
 from harness.runner.run import Run
+from harness.sources.environments import base_environment
+from harness.sources.reference import Reference
 from harness.support import cache
 from harness.support.errors import HarnessError
 from tests.conftest import ASSETS, ROOT

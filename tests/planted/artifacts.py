@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 
 from harness.engines.llama_cpp.file import read_gguf
-from harness.runner.environments import Libraries
+from harness.sources.environments import Libraries
 from tests.helpers import artifact_of, make_case
 from tests.planted.catalogue import FAULTS, INPUTS, MODELS, Fault
 from tests.planted.checkpoints import edit_json, edited_checkpoint, swap

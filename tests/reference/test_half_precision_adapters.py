@@ -65,11 +65,11 @@ def shipped(backend, merge, quantization, *dtypes):
 
 
 @pytest.fixture
-def cells_of(run, pool, settings, request, tmp_path_factory):
+def cells_of(run, pool, settings, request, script):
     def check(backend, merge, quantization, dtypes):
         if backend == "llama.cpp":  # it takes no made-up tokenizer from a user's file
-            source, folder = request.getfixturevalue("chat_model"), tmp_path_factory.getbasetemp() / "chat-adapters"
-            saved = saved_once(folder, source, 0.01, *TARGETS)
+            source = request.getfixturevalue("chat_model")
+            saved = made_once("chat-adapters", lambda folder: script(SAVE, source, folder, 0.01, *TARGETS))
         else:
             saved = request.getfixturevalue("saved")
         path, variant = saved / merge, {"backend": backend, "dtypes": dtypes}

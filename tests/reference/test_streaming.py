@@ -10,8 +10,9 @@ import pytest
 from harness.checks.weights import CHECKSUMS
 from harness.compare.limit import float32_limit
 from harness.golden.noise import RMS, position_errors, rms
-from harness.runner.goldens import GoldenFile
-from harness.runner.reference import ALWAYS_STREAM, Reference
+from harness.runner.driver import offered_in
+from harness.sources.goldens import GoldenFile
+from harness.sources.reference import ALWAYS_STREAM, Reference
 from harness.weights.finite import stored_in
 from tests.helpers import make_case, peak_of_recording, verdicts
 from tests.models import BERT, GPT2, LLAMA, MIXTURE, T5, WHISPER
@@ -41,7 +42,9 @@ def both(pool, settings, reference, monkeypatch, tmp_path):
             monkeypatch.setenv(ALWAYS_STREAM, value)
             own = reference(table, inputs)
             assert pool.wait(own.files()).streamed == bool(value)
-            yield pool.wait(GoldenFile(own, replace(settings, goldens=tmp_path / name)).record("cpu"))
+            yield pool.wait(
+                GoldenFile(own, replace(settings, goldens=tmp_path / name)).record("cpu", offered_in(own.case))
+            )
 
     return record
 

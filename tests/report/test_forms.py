@@ -11,12 +11,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 import harness
+from harness.case.options import Settings
 from harness.report.changes import what_changed
 from harness.report.evidence import points_to_plot
 from harness.report.files import write_all
 from harness.report.merge import merge
 from harness.report.terminal import show_report
-from harness.runner.options import Settings
 from harness.runner.run import Run
 from tests.helpers import make_case, write_case
 from tests.models import LLAMA

@@ -2,8 +2,8 @@
 
 import pytest
 
+from harness.case.options import Settings
 from harness.cluster.host import Gpu
-from harness.runner.options import Settings
 from harness.runner.selection import cells_of, choose_device
 from harness.support.errors import HarnessError
 from tests.clusters import GIB, cluster

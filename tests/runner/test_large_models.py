@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.shape import Needs, Shape
 from harness.explain.explain import explain
 from harness.runner import plan
-from harness.runner.options import Settings
 from harness.runner.run import Run
+from harness.support import disk
 from harness.support.errors import HarnessError
 from tests.helpers import artifact_of, make_case, probes, unexamined, verdicts
 from tests.models import LLAMA, T5
@@ -86,11 +87,11 @@ def test_a_run_that_cannot_fit_is_refused_with_what_it_needs_and_then_fits_in_th
 def test_a_run_is_refused_before_it_fills_the_disk(run, monkeypatch):
     case, variants = {"architecture": DEEP, "seed": 31}, {"x": INT8}
     with monkeypatch.context() as patch, pytest.raises(HarnessError, match=r"It needs \d+ MiB of disk at"):
-        patch.setattr(plan, "free_disk", lambda folder: 1000)
+        patch.setattr(disk, "free_disk", lambda folder: 1000)
         patch.setattr("harness.runner.prepare.may_fall_back", lambda *_: False)
         run(case, variants, inputs=SHORT)
     assert run(case, variants, inputs=SHORT, dtypes=("int8",)).exit_status == 0
-    monkeypatch.setattr(plan, "free_disk", lambda folder: 1000)
+    monkeypatch.setattr(disk, "free_disk", lambda folder: 1000)
     report = run(case, variants, inputs=SHORT, dtypes=("int8",))  # all is made, so it takes no more
     assert (report.exit_status, report.cells[0].miniature) == (0, False)
 

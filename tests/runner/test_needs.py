@@ -11,8 +11,8 @@ import pytest
 
 from harness.case.case import load_case
 from harness.engines.ctranslate2.engine import cpu_is_intel
-from harness.runner.reference import Reference
 from harness.runner.run import Run
+from harness.sources.reference import Reference
 from harness.support import cache
 from tests.conftest import ROOT
 

@@ -3,16 +3,16 @@ from dataclasses import replace
 import pytest
 
 from harness.case.case import find_case
+from harness.case.options import Settings
 from harness.cluster.host import Gpu
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell
-from harness.runner import plan
-from harness.runner.options import Settings
 from harness.runner.plan import plan_cell
-from harness.runner.reference import Reference
 from harness.runner.run import Run
 from harness.runner.selection import cells_of
-from harness.runner.targets import target_of
+from harness.sources.reference import Reference
+from harness.sources.targets import target_of
+from harness.support import disk
 from harness.support.errors import HarnessError
 from tests.clusters import GIB, cluster, one_card_a_task
 from tests.helpers import make_case, verdicts
@@ -87,9 +87,9 @@ def test_gpt_oss_is_planned_with_its_experts_split_and_its_checkpoint_packed(poo
 
 def test_a_download_is_measured_against_the_hubs_disk(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "/dev/shm/hub")
-    monkeypatch.setattr(plan, "free_disk", lambda folder: GIB if folder.name == "hub" else 100 * GIB)
-    assert plan.disk_shortfall(download=GIB, cached=50 * GIB) == ""
-    assert "2.0 GiB of disk at /dev/shm/hub" in plan.disk_shortfall(download=2 * GIB)
+    monkeypatch.setattr(disk, "free_disk", lambda folder: GIB if folder.name == "hub" else 100 * GIB)
+    assert disk.disk_shortfall(download=GIB, cached=50 * GIB) == ""
+    assert "2.0 GiB of disk at /dev/shm/hub" in disk.disk_shortfall(download=2 * GIB)
 
 
 @pytest.mark.slow

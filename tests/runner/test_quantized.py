@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from harness.case.case import load_case
+from harness.case.options import CheckOptions
 from harness.checks.weights import CHECKSUMS
 from harness.engines.ctranslate2.artifact import ConvertedFolder
 from harness.golden.golden import load_golden
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions
 from harness.runner.run import Run
 from harness.weights.by_checksum import compare_by_checksum
 from harness.weights.judge import judge_weights

@@ -13,7 +13,7 @@ from harness.core.trace import Trace
 from harness.engines.ctranslate2.folder import Folder, read_folder, with_config
 from harness.explain.explainer import Workaround
 from harness.explain.subject import Cause, Subject, Untested
-from harness.runner.targets import Conversion
+from harness.sources.targets import Conversion
 from harness.support import cache
 from harness.support.spelling import counted
 

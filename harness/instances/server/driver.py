@@ -24,10 +24,10 @@ from harness.instances.server.instance import Launching, Url
 from harness.protocol import Loaded
 from harness.runner.cell_run import CellRun
 from harness.runner.driver import Driver
-from harness.runner.environments import WITHOUT_TORCH, Libraries
 from harness.runner.plan import Planned
-from harness.runner.reference import Reference
-from harness.runner.targets import Target, UsersArtifact
+from harness.sources.environments import WITHOUT_TORCH, Libraries
+from harness.sources.reference import Reference
+from harness.sources.targets import Target, UsersArtifact
 from harness.support.dtypes import AS_SERVED, QUANTIZED
 from harness.support.errors import HarnessError
 from harness.support.messages import Message

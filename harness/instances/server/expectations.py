@@ -11,7 +11,7 @@ from harness.golden.sketch import Sketch
 from harness.instances.expectations import effect_of
 from harness.instances.server.answers import ServedPrecision
 from harness.reference.step_values import RoundedRun
-from harness.runner.recorded import Recorded
+from harness.sources.recorded import Recorded
 from harness.support.messages import SETTING, Message
 from harness.weights.types import BASE_DTYPE
 

@@ -13,8 +13,8 @@ from harness.core.shape import Needs, Shape
 from harness.core.step import ReferenceFiles
 from harness.engine import CONVERTER, Converter
 from harness.install.environment import Environment
-from harness.runner.environments import Libraries
-from harness.runner.reference import Reference
+from harness.sources.environments import Libraries
+from harness.sources.reference import Reference
 from harness.support.errors import HarnessError
 from harness.support.files import digest, stamp
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from harness import registry
 from harness.case.case import Case
+from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task
 from harness.core.failures import Failure, FailureKind, NotMeasured, StepFailed
@@ -20,9 +21,8 @@ from harness.reference import seeded_tokens
 from harness.reference.fetch import Fetch, fetch
 from harness.reference.step_values import Seeding
 from harness.reference.steps import check_quantizer, cut_reference, describe, find_unread_keys, seed
-from harness.runner.environments import WITHOUT_TORCH, base_environment, with_torch
-from harness.runner.options import Settings
-from harness.runner.steps import Steps
+from harness.sources.environments import WITHOUT_TORCH, base_environment, with_torch
+from harness.sources.steps import Steps
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import digest, read_json, read_table

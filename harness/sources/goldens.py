@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.case.case import Case
+from harness.case.options import Settings
 from harness.golden.golden import Golden, Provenance, load_golden
 from harness.golden.store import Damaged
 from harness.reference.step_values import GOLDEN_FILE
 from harness.reference.steps import record_golden
-from harness.runner.driver import driver_of
-from harness.runner.options import Settings
-from harness.runner.recorded import recording_plan
-from harness.runner.reference import Reference
+from harness.sources.recorded import recording_plan
+from harness.sources.reference import Reference
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import digest, refuse_impostor, write_atomically
@@ -98,10 +97,9 @@ class GoldenFile:
             return False
         return then.revision is not None and _same_names(self._reference.case, then)
 
-    async def record(self, device: str) -> Golden:
-        """Records in the base environment, and never under an upgrade that is being tested."""
+    async def record(self, device: str, offers: frozenset[type]) -> Golden:
+        """Records for instances with these capabilities. It never does so under an upgrade that is being tested."""
         reference, case = self._reference, self._reference.case
-        offers = frozenset[type]().union(*(driver_of(variant).offers for variant in case.variants.values()))
         stays = self.destination.is_relative_to(cache.root()) and not self._settings.goldens
         plan = await recording_plan(reference, self._inputs, offers, stays_in_cache=stays, runs_model=not case.static)
         task = reference.task(record_golden(plan), "recording" if plan.runs_model else "reading the reference")

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from harness.case.case import find_case
-from harness.runner.options import Settings
-from harness.runner.reference import Reference
+from harness.case.options import Settings
+from harness.sources.reference import Reference
 from tests.helpers import peak_of_recording
 from tests.models import LLAMA
 

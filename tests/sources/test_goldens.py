@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from harness.case.case import load_case
+from harness.case.options import CheckOptions
 from harness.golden.golden import load_golden
 from harness.runner.check import case_for_check
-from harness.runner.options import CheckOptions
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
 from tests.conftest import ROOT

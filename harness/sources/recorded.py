@@ -18,7 +18,7 @@ from harness.golden.parts import Part, load_parts
 from harness.install.environment import Environment
 from harness.reference.step_values import GOLDEN_FILE, PARTS_FILE, RoundedRun
 from harness.reference.steps import RecordingPlan, record_golden, record_part, run_rounded
-from harness.runner.reference import Reference
+from harness.sources.reference import Reference
 from harness.support.files import digest
 from harness.support.messages import Phrase
 

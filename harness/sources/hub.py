@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import registry
 from harness.case.case import HUB_NAME
 from harness.engine import Engine, EngineOptions
-from harness.runner.plan import disk_shortfall
+from harness.support.disk import disk_shortfall
 from harness.support.errors import HarnessError, ListedError
 from harness.support.files import read_table
 from harness.support.spelling import refusal, size
