@@ -59,6 +59,7 @@ def test_the_second_releases_program_cases_goldens_report_and_backend_work_uncha
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_the_third_releases_program_cases_goldens_and_reports_work_unchanged(tmp_path):
     project = shutil.copytree(FORMATS / "release-3", tmp_path / "project")
     done = subprocess.run([sys.executable, "program.py"], cwd=project, capture_output=True, text=True)

@@ -134,6 +134,7 @@ def test_work_that_a_kill_left_is_cleared_and_a_running_ones_is_not():
             assert (left.exists(), running.exists(), elsewhere.exists()) == (False, True, True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named(command, tmp_path):
     (tmp_path / "small").mkdir()
     mounted = [

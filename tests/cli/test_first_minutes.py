@@ -250,11 +250,14 @@ def test_a_markdown_fence_is_no_prompt(tmp_path, name, row):
 
 
 def test_an_adapter_whose_base_is_gated_names_the_base(tmp_path, monkeypatch):
+    class GatedRepoError(OSError):
+        pass
+
     def gated(*_):
-        raise fetch.Unsupported("GatedRepoError: 401 Client Error")
+        raise GatedRepoError("401 Client Error")
 
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "a/base"}')
-    monkeypatch.setattr("harness.reference.fetch._download", gated)
+    monkeypatch.setattr(fetch, "commit_of", gated)
     job = fetch.Fetch(model=str(tmp_path), local=True, revision=None, weights=True, digests="", assembled="")
     with pytest.raises(fetch.HarnessError, match="a/base is gated. Accept its terms"):
         fetch._model(None, job)

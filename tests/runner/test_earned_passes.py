@@ -58,6 +58,7 @@ def test_a_backend_with_one_bad_method_never_passes_in_silence(run, folders, tas
 @pytest.mark.parametrize(
     ("model", "backend"), [(GPT2, "LosesItsWay"), (T5, "LosesItsWay"), (WHISPER, "TranscribesNonsenseAfterATie")]
 )
+@pytest.mark.slow
 def test_nonsense_after_a_tie_is_a_mismatch_in_int8(run, folders, model, backend):
     (cell,) = run(model, {"x": served(backend, folders(model)[1]) | {"dtypes": "int8"}}).cells
     assert (cell.verdict, probes(cell)["batched"], probes(cell)["greedy"]) == ("mismatch", "pass", "mismatch")

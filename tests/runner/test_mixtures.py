@@ -33,6 +33,7 @@ def test_a_tokens_key_is_frozen_and_does_not_depend_on_padding():
 
 
 @pytest.mark.parametrize("backend", [WATCHED, HIDDEN])
+@pytest.mark.slow
 def test_each_fault_of_routing_fails_and_a_sound_mixture_passes(run, backend):
     faults = ("an expert too few", "no normalisation", "scale", "no shared expert", "no bias")
     variants = planted(backend, "none", dtypes=["float32", "bfloat16", "float16"]) | planted(backend, *faults)
@@ -93,6 +94,7 @@ def test_a_golden_from_before_routes_gets_them_or_says_that_it_lacks_them(run, t
     assert (cell.verdict, "routes" in probes(cell), "Record it again." in str(cell.notes)) == ("pass", False, True)
 
 
+@pytest.mark.slow
 def test_a_state_is_probed_in_chunks_and_after_another_request(run):
     model = {"model_type": "mamba2", "vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 2, "num_heads": 2}
     model |= {"state_size": 8, "n_groups": 1, "chunk_size": 16}

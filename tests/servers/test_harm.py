@@ -70,7 +70,6 @@ def ollama(ollama_server):
 
 @pytest.mark.needs("llama-server", "ollama")
 class TestOllama:
-    @pytest.mark.slow
     def test_a_model_that_a_client_pinned_is_checked_as_it_is_loaded(self, check, ollama):
         ollama.load("long", num_ctx=1024)
         before = ollama.state()
@@ -90,7 +89,6 @@ class TestOllama:
         connected(ollama.url, "plain", allow_reload=True)
         assert [x["name"] for x in ollama.loaded()] == ["plain:latest"]
 
-    @pytest.mark.slow
     def test_an_idle_server_loads_the_model_once_with_its_own_options(self, check, ollama):
         sent, runners = [], set()
 
@@ -186,10 +184,9 @@ class TestRouter:
         done = check(router, "--served-model", "F32")
         assert (done.returncode, self.loaded(router)) == (2, ["Q8_0"])
         assert '"Q8_0" loaded' in done.stderr and "--allow-reload" in done.stderr
-        connected(router, "F32", allow_reload=True)
-        assert self.loaded(router) == ["F32"]
+        allowed = check(router, "--served-model", "F32", "--allow-reload")
+        assert (allowed.returncode, self.loaded(router)) == (0, ["F32"]), allowed.stdout + allowed.stderr
 
-    @pytest.mark.slow
     def test_an_idle_router_loads_the_model(self, check, router):
         done = check(router, "--served-model", "F32")
         assert (done.returncode, self.loaded(router)) == (0, ["F32"]), done.stdout + done.stderr

@@ -97,6 +97,7 @@ def test_check_takes_no_golden_for_a_reference_that_only_has_a_like_name(
             check(absent)
 
 
+@pytest.mark.slow
 def test_a_shipped_golden_is_stale_for_another_revision(run, folders, tmp_path):
     shutil.copytree(ROOT / "goldens", tmp_path / "goldens", ignore=shutil.ignore_patterns("[!f]*", "fault*"))
     variants = {"x": CT2 | {"path": str(folders({"model": "google/flan-t5-small"})[1])}}
@@ -176,6 +177,7 @@ def test_a_prompt_too_long_for_the_model_is_never_cut(run):
         run(GPT2, {"x": CT2}, inputs={"prompts": ["short", "word " * 1010]})
 
 
+@pytest.mark.slow
 def test_long_probes_cross_each_limit_or_name_it(run):
     model, inputs = LLAMA | {"model_type": "mistral", "sliding_window": 1100}, {"prompts": "a b", "max_new_tokens": 2}
     (capped,) = run(model, {"x": CT2}, inputs=inputs).cells
@@ -185,6 +187,7 @@ def test_long_probes_cross_each_limit_or_name_it(run):
     assert (raised.failed, raised.not_examined) == (True, [])
 
 
+@pytest.mark.slow
 def test_falcons_alibi_is_not_held_to_transformers_rounding_of_it(run):
     # bfloat16 holds neither 12 heads' slopes nor positions past 256.
     model = {"model_type": "falcon", "vocab_size": 512, "hidden_size": 96, "num_attention_heads": 12, "alibi": True}

@@ -53,6 +53,7 @@ def test_what_tracing_froze_fails_in_a_batch_only(run, made, tmp_path, model, na
     assert (cell.failed, probes(cell)["random"], probes(cell)["single"]) == (True, "drift", "pass")
 
 
+@pytest.mark.slow
 def test_another_checkpoint_and_a_wrong_graph_fail_in_int8(run, made, tmp_path):
     source, _ = made(BERT)
     base = edited_checkpoint(source, tmp_path / "base", weights=fine_tune)
