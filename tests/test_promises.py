@@ -94,7 +94,8 @@ def test_a_sample_of_each_format_opens():
     traces = [load_trace(path) for path in (first, FORMATS / "trace-2.safetensors")]
     assert [bool(trace.probes["greedy"].outputs[0].behind) for trace in traces] == [False, True]
     assert load_trace(FORMATS / "trace-3.safetensors").probes["routes"].overturned == [0, 0]
-    assert load_golden(FORMATS / "golden-4.safetensors").routes.experts.shape[1:] == (2, 2)
+    for number in (4, 6):
+        assert load_golden(FORMATS / f"golden-{number}.safetensors").routes.experts.shape[1:] == (2, 2)
     assert texts_in(load_golden(FORMATS / "golden-5.safetensors")).chats[0].today.text.endswith("assistant\n")
     goldens = [load_golden(FORMATS / f"golden-{number}.safetensors") for number in (1, 2, 3)]
     assert all("model" in golden.provenance.named for golden in goldens)

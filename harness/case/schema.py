@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from harness import registry
+from harness.core.check import ModelCheck
 from harness.core.conclude.known_faults import Declaration
 from harness.core.finding import Verdict
 from harness.core.inputs import Prompt
@@ -151,7 +152,9 @@ class KnownFault(Section):
             )
         )
         unused = sorted(self.versions.keys() - versions.keys())
-        return Declaration(Verdict(self.verdict), self.reason, self.link, self.probes, self.dtypes, holds_here, unused)
+        of_output = {x.name for check in registry.checks() if isinstance(check, ModelCheck) for x in check.probes}
+        given = Verdict(self.verdict), self.reason, self.link, self.probes, self.dtypes
+        return Declaration(*given, holds_here, unused, names_the_output=not of_output.isdisjoint(self.probes))
 
 
 class Variant(EngineOptions):

@@ -5,6 +5,7 @@ from harness.checks.decoding.check import Decoding
 from harness.checks.encoder import EncoderOutputs
 from harness.checks.graph import Activations, Overflow, Unoptimized
 from harness.checks.logits import LongInputs, ShortInputs
+from harness.checks.merges import HalfMerges
 from harness.checks.quality.distance import Distance
 from harness.checks.quality.limits import Limits
 from harness.checks.quality.outputs import VisibleOutputs
@@ -46,6 +47,7 @@ CHECKS: list[Check] = [
     Tokenizer(),
     Weights(),
     Settings(),
+    HalfMerges(),
     ServedWeights(),
     VisibleOutputs(),
     Distance(),

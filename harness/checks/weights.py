@@ -23,7 +23,9 @@ from harness.weights.calibrated import items_of_grids
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.inspection import Inspection
 from harness.weights.judge import judge_weights, wrong_tensors
+from harness.weights.merges import as_shipped
 from harness.weights.source import ChecksummedSource
+from harness.weights.types import BASE_DTYPE
 from harness.weights.unpaired import items_of
 
 if TYPE_CHECKING:
@@ -110,8 +112,10 @@ def match_checksums(_: Context, files: GoldenFiles, address: Address) -> Inspect
         return Inspection(non_finite)
     source = artifact.weights()
     assert isinstance(source, ChecksummedSource)
-    tensors, recipe = compare_by_checksum(source, weights := files.load().part(CHECKSUMS) or [])
+    tensors, recipe = compare_by_checksum(source, weights := (golden := files.load()).part(CHECKSUMS) or [])
     uniform_in = [dtype for dtype in STORAGES if recipe and is_uniform(recipe, weights, dtype)]
+    if recipe and not uniform_in and (half := golden.declared.values(BASE_DTYPE)):
+        recipe = as_shipped(recipe, weights, half[0])
     return Inspection({}, judge_weights(tensors), tensors, recipe, uniform_in=uniform_in)
 
 

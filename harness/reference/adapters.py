@@ -73,15 +73,14 @@ def _cast(model: Any, dtype: Any) -> tuple[dict[str, Any], list[str]]:
 def _merges_unlike(
     cast: dict[str, Any], base: Path, adapter: Path, saved: dict[str, Any], half: str
 ) -> dict[str, dict[str, Any]]:
-    """For each way to merge in half precision, the tensors that are not the cast's or an earlier merge's."""
+    """For each way to merge in half precision, the tensors that are not the cast's."""
     merges: dict[str, dict[str, Any]] = {}
     for label, is_safe in _HALF_MERGES.items():
         own = _parameters(_merged(_adapted(base, adapter, saved, getattr(torch, half))[0], safe_merge=is_safe))
         merges[label] = {
             name: x.clone()  # tied tensors cannot be saved as they are
             for name, x in own.items()
-            if x.dtype == cast[name].dtype
-            and not any(torch.equal(x, known[name]) for known in (cast, *merges.values()) if name in known)
+            if x.dtype == cast[name].dtype and not torch.equal(x, cast[name])
         }
         del own
     return merges

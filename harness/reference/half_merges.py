@@ -12,9 +12,10 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
+from harness.weights.merges import CAST
+
 # It lies beside the reference's weights, under a name that no loader takes for a shard.
 _FILE = "half-merges.tensors"
-CAST = "cast merge"  # the reference's own tensor, rounded
 
 
 def save(folder: Path, dtype: str, rounded: list[str], merges: Mapping[str, Mapping[str, Any]]) -> None:

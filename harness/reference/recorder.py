@@ -12,6 +12,7 @@ from harness.backends.batches import batches
 from harness.backends.client import BackendClient
 from harness.core.check import Check
 from harness.core.inputs import Inputs
+from harness.core.roundings import Rounding
 from harness.core.step import Context
 from harness.core.worker import memory
 from harness.core.worker.process import imported_versions
@@ -35,6 +36,8 @@ from harness.reference.model import device_for, load_reference
 from harness.reference.recording import RECORDINGS
 from harness.reference.recording.common import Recording
 from harness.reference.recording.text import with_greedy_targets
+from harness.reference.rounded import measure
+from harness.reference.step_values import RoundedRun
 from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
 
@@ -89,6 +92,12 @@ class Recorder:
         self.golden = replace(self.golden, entries=entries)
         if largest and largest[peak := max(largest, key=largest.__getitem__)] > self.golden.facts.largest_activation:
             self._learn(largest_activation=largest[peak], largest_activation_at=peak)
+
+    def rounded(self, asked: Rounding) -> RoundedRun:
+        """A run of the entries with that rounding. The reference is loaded again after it."""
+        run = measure(self.client, self.golden, asked, lambda _: None, searches=bool(self.golden.beams))
+        self._load("float32")
+        return run
 
     def record_parts(self, checks: Sequence[Check]) -> None:
         for check in checks:

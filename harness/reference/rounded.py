@@ -1,7 +1,7 @@
 """Runs the reference with a rounding that its golden does not have."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.artifact import open_address
 from harness.backends import lookup
-from harness.backends.client import client_for
+from harness.backends.client import BackendClient, client_for
 from harness.core.roundings import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding
 from harness.core.step import Context
 from harness.golden.golden import Golden, RoundingEffect
@@ -28,13 +28,22 @@ from harness.weights.by_value import PairedSource
 
 def run_with(context: Context, golden: Golden, asked: Rounding, *, searches: bool) -> RoundedRun:
     dtype = rounding.loaded_dtype(asked.name) if isinstance(asked, BuiltInNoise) else "float32"
-    reference = load_reference(context, golden.facts, dtype)
-    client = client_for(reference, golden, context.progress)
+    client = client_for(load_reference(context, golden.facts, dtype), golden, context.progress)
+    run = measure(client, golden, asked, context.share_done, searches=searches)
+    routes = run.effect.routes
+    save_parts({ROUTES.name: ROUTES.pack(routes)} if routes else {}, context.output / PARTS_FILE)
+    return run
+
+
+def measure(
+    client: BackendClient, golden: Golden, asked: Rounding, share_done: Callable[[float], None], *, searches: bool
+) -> RoundedRun:
+    """Runs the client's model with that rounding. It may leave the model's weights rounded."""
     # Rounded weights are another model, with routes of its own. Rounded activations are noise on those routes.
     routing = Routing(golden.routes, follows=asked.computing)
-    with applied(asked, reference.model), client.routed_by(routing if golden.routes else None):
+    with applied(asked, client.backend.model), client.routed_by(routing if golden.routes else None):
         part = 0.7 if searches else 1
-        differences, overturned = client.differences(golden.entries, lambda share: context.share_done(part * share))
+        differences, overturned = client.differences(golden.entries, lambda share: share_done(part * share))
         searches = searches and all(np.isfinite(each).all() for each in differences)
         beams = search_again(client, golden.beams, golden.entries) if searches else []
     with np.errstate(all="ignore"):
@@ -42,7 +51,6 @@ def run_with(context: Context, golden: Golden, asked: Rounding, *, searches: boo
         shifts = {entry.name: fold(moved) for entry, moved in zip(golden.entries, differences, strict=True)}
     if routes := routing.routes():
         noise = replace(noise, by_router=routing.moved)
-    save_parts({ROUTES.name: ROUTES.pack(routes)} if routes else {}, context.output / PARTS_FILE)
     return RoundedRun(differences, RoundingEffect(noise, shifts, beams, routes))
 
 

@@ -11,12 +11,12 @@ from harness.core.check import Check
 from harness.core.failures import NotMeasured
 from harness.core.finding import SkipCause
 from harness.core.inputs import Inputs
-from harness.core.roundings import BackendsPrecision, Rounding
+from harness.core.roundings import BackendsPrecision, ByRecipe, Rounding
 from harness.core.step import VALUE, read
 from harness.golden.golden import Golden, GoldenFiles, Provenance, load_golden
 from harness.golden.parts import Part, load_parts
 from harness.install.environment import Environment
-from harness.reference.step_values import GOLDEN_FILE, PARTS_FILE, RoundedRun
+from harness.reference.step_values import GOLDEN_FILE, MERGES, PARTS_FILE, RoundedRun
 from harness.reference.steps import RecordingPlan, record_golden, record_part, run_rounded
 from harness.sources.reference import Reference
 from harness.support.files import digest
@@ -94,6 +94,9 @@ class Recorded:
         return read(folder / VALUE), replace(self._with_file(folder).files, digest=folder.name)
 
     async def finite_run(self, rounding: Rounding) -> RoundedRun | None:
+        for merge in self.golden.part(MERGES) or ():
+            if rounding == ByRecipe(recipe=merge.recipe):
+                return merge.run
         try:
             run, _ = await self.rounded(rounding)
         except NotMeasured:

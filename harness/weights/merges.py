@@ -1,6 +1,6 @@
 """Recognises tensors that were made from an adapter's merge in half precision, and not from the reference's own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from harness.weights.comparison import TensorComparison
 from harness.weights.source import Tensor, WeightSource
 
 OF_MERGE = "/"  # stands between the name of a merge and a form or a storage, as in "safe merge/int8"
+CAST = "cast merge"  # the reference's own tensor, rounded
 
 
 def compare_with_merges(wanted: Tensor, compare: Callable[[Tensor], TensorComparison]) -> TensorComparison:
@@ -38,6 +39,44 @@ def stretch_of(weight: Weight) -> str:
 def only_merges(recipe: Mapping[str, str]) -> dict[str, str]:
     """The recipe that takes the same half merges, and rounds nothing further."""
     return {name: f"{x.partition(OF_MERGE)[0]}{OF_MERGE}float32" for name, x in recipe.items() if OF_MERGE in x}
+
+
+def shipped_recipes(weights: Sequence[Weight], half: str) -> list[dict[str, str]]:
+    """The recipes of each merge as it is, and stored in each other type. Those that repeat one are left out."""
+    table, recipes = _by_merge(weights), dict[object, dict[str, str]]()
+    for merge in dict.fromkeys(merge for merge, _ in table if merge):
+        for dtype in ("float32", "float16", "bfloat16", "int8"):
+            recipe = {}
+            for name in (name for own, name in table if not own):
+                source = next(x for x in (merge, CAST, "") if (x, name) in table)
+                weight = table[source, name]
+                is_rounded = weight.quantized if dtype == "int8" else weight.expected and dtype not in weight.lossless
+                recipe[name] = f"{source}{OF_MERGE}" * bool(source) + (dtype if is_rounded else "float32")
+            values = tuple(_values(table, name, storage, half) for name, storage in recipe.items())
+            recipes.setdefault(values, {name: x for name, x in recipe.items() if x != "float32"})
+    return list(recipes.values())
+
+
+def as_shipped(recipe: dict[str, str], weights: Sequence[Weight], half: str) -> dict[str, str]:
+    """The one of `shipped_recipes` that gives the same tensors, or else the recipe itself."""
+    table = _by_merge(weights)
+
+    def is_the_same(other: dict[str, str]) -> bool:
+        pairs = ((name, storage, other.get(name, "float32")) for name, storage in recipe.items())
+        return all(_values(table, name, own, half) == _values(table, name, theirs, half) for name, own, theirs in pairs)
+
+    return next(filter(is_the_same, shipped_recipes(weights, half)), recipe)
+
+
+def _by_merge(weights: Sequence[Weight]) -> dict[tuple[str, str], Weight]:
+    return {(merge_of(weight), weight.name): weight for weight in weights if not stretch_of(weight)}
+
+
+def _values(table: Mapping[tuple[str, str], Weight], name: str, storage: str, half: str) -> object:
+    """A checksum that is equal for equal values, whichever merge and storage they come from."""
+    merge, _, dtype = storage.rpartition(OF_MERGE)
+    weight = table[merge, name]
+    return weight.sums.get(half if dtype == "float32" and half in weight.lossless else dtype)
 
 
 class MergedSource(WeightSource):

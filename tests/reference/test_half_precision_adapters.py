@@ -1,10 +1,12 @@
 """An adapter on a bfloat16 base. The reference is PEFT in float32, and people ship merges that are rounded."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from harness.case.case import load_case
 from harness.golden.golden import load_golden, save_golden
 from harness.report.model import load_report
 from tests.helpers import artifact_of, made_once, probes, write_case
@@ -99,6 +101,22 @@ def test_a_rounded_merge_passes_and_the_base_or_another_adapter_fails(cells_of, 
     assert probes(wrong)["weights"] == "drift", wrong.reason
 
 
+@pytest.mark.slow
+def test_a_golden_alone_holds_each_rounded_merge_to_float32s_limit(run, saved, folders, tmp_path, monkeypatch):
+    adapter, variants = shutil.copytree(saved / "adapter", tmp_path / "adapter"), {}
+    for merge, stored in (("merge", "float32"), ("merge", "int8"), ("safe", "float16"), ("safe", "int8")):
+        path = str(folders({"model": str(saved / merge)}, stored)[1])
+        variants[f"{merge} {stored}"] = {"backend": "ctranslate2", "path": path}
+    variants["off"] = variants["safe int8"] | {"backend": "tests.planted.engines:WrongWhenAlone"}
+    variants["off"]["load"] = {"engine": "ctranslate2"}
+    case = write_case(tmp_path, "a", reference={"model": "../adapter"}, inputs=PROMPTS, variants=variants)
+    run(load_case(case), dtypes=("float32",))
+    shutil.rmtree(adapter)
+    monkeypatch.setattr("harness.support.cache.own_version", lambda: "one that has cached nothing")
+    cells = run(load_case(case), frozen=True).cells
+    assert [(x.verdict, x.hides_below < 1e-3) for x in cells] == [("pass", True)] * 4 + [("drift", True)]
+
+
 def write_lora_gguf(adapter, file):
     """It has no q_proj or k_proj, whose rows llama.cpp permutes."""
     import gguf
@@ -122,14 +140,18 @@ def write_lora_gguf(adapter, file):
 @pytest.mark.needs("llama-server")
 def test_llama_server_passes_with_the_adapter_or_its_merge_and_fails_without(call, chat_model, script, tmp_path):
     script(SAVE, chat_model, saved := tmp_path / "saved", 0.03, "v_proj", "o_proj", "up_proj", "down_proj")
-    for name in ("base", "merge"):
+    for name in ("base", "merge", "safe"):
         script(running.CONVERT, saved / name, "--outtype", "f32", "--outfile", saved / f"{name}.gguf")
     lora = write_lora_gguf(saved / "adapter", saved / "adapter.gguf")
 
     def verdict(model, *flags):
         with running.llama_server(saved / f"{model}.gguf", *flags) as url:
-            call("check", saved / "adapter", url)
+            write_case(tmp_path, "a", reference={"model": "../adapter"}, inputs=inputs, variants={"x": {"url": url}})
+            call("run", "a")
         return load_report(tmp_path / "reports/latest").cells[0].verdict
 
-    served = [("base", "--lora", lora), ("merge",), ("base",)]
-    assert [verdict(*each) for each in served] == ["pass", "pass", "drift"]
+    shutil.copytree(saved / "adapter", tmp_path / "adapter")
+    inputs = {"max_new_tokens": 6, "long_cap": 128}
+    assert verdict("base", "--lora", lora) == "pass"
+    shutil.rmtree(tmp_path / "adapter")  # the golden is enough
+    assert [verdict(model) for model in ("merge", "safe", "base")] == ["pass", "pass", "drift"]

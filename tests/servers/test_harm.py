@@ -58,6 +58,7 @@ def _environment(process):
 def ollama_server(ggufs, tmp_path_factory):
     plain = f"FROM {ggufs['F32']}{ONE_THREAD}"
     modelfiles = {"plain": plain, "long": plain + WHOLE_CONTEXT, "other": f"FROM {ggufs['Q8_0']}{ONE_THREAD}"}
+    modelfiles["short"] = f"{plain}\nPARAMETER num_ctx 512"
     with running.ollama(tmp_path_factory.mktemp("ollama"), modelfiles, OLLAMA_MAX_LOADED_MODELS="1") as url:
         yield OllamaClient(url)
 
@@ -77,7 +78,13 @@ class TestOllama:
         assert (ollama.state(), before[0][0]["context_length"], len(before[1])) == (before, 1024, 1)
         assert [probes(done.cell)[x] for x in ("prompts", "streaming")] == ["pass", "pass"], done.stdout
         # The Modelfile has the model's whole length, so the client's short context is no fault of it.
-        assert probes(done.cell)["truncation"] == "skip"
+        assert probes(done.cell)["truncation"] == "pass"
+
+    def test_a_short_context_in_the_modelfile_fails_although_the_runner_has_a_long_one(self, check, ollama):
+        ollama.load("long")
+        before = ollama.state()
+        done = check(ollama.url, "--served-model", "short")
+        assert ("cuts a prompt at 512 tokens" in done.faults["truncation"], ollama.state()) == (True, before)
 
     def test_another_loaded_model_stops_it_unless_that_is_allowed(self, check, ollama):
         ollama.load("other")

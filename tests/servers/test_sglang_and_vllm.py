@@ -5,6 +5,7 @@ import os
 import psutil
 import pytest
 
+from harness.runner.selection import cells_of
 from tests.helpers import probes, verdicts
 from tests.models import LLAMA
 from tests.servers import running
@@ -62,10 +63,9 @@ def test_a_declared_fault_of_every_rank_is_not_blamed_on_sharding(run):
     ids=["killed", "stopped", "memory"],
 )
 def test_a_rank_that_ends_or_stalls_is_a_verdict(run, monkeypatch, variant, verdict, cause):
-    from harness.runner import plan
     from harness.runner import run as running_cases
 
-    monkeypatch.setattr(running_cases, "cells_of", lambda *arguments: plan.cells_of(*arguments)[1:])
+    monkeypatch.setattr(running_cases, "cells_of", lambda *arguments: cells_of(*arguments)[1:])
     (cell,) = run(MODEL, {"x": variant}, ranks=2, timeout=20).cells
     assert (cell.verdict, cause in cell.reason) == (verdict, True), cell.reason
 

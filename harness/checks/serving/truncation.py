@@ -40,10 +40,8 @@ class Truncation(ModelCheck):
 
 def _send_a_long_prompt(asker: Asker) -> tuple[int, int | None] | None:
     said, longest = asker.client.description, asker.texts.longest
-    if said.context and longest and said.context >= longest and said.cuts:
-        return None
-    if why := asker.client.dialect.why_no_long_prompt:
-        raise Refused(200, why)
+    if said.default_context or (said.context and longest and said.context >= longest and said.cuts):
+        return None  # its settings decide
     unknown = min(_PAST_USUAL_CONTEXTS, (longest or _PAST_USUAL_CONTEXTS) - _PAST_THE_CONTEXT)
     length = said.context + _PAST_THE_CONTEXT if said.context else unknown
     if length > (_LONGEST_TO_REFUSE if said.cuts is False else _LONGEST_TO_CUT):
@@ -72,10 +70,11 @@ def _judge(long_prompt: tuple[int, int | None] | None, said: Description, longes
             return passed("truncation", f"it takes a prompt of {taken:,} tokens")
         reason = f"{said.title} cuts a long prompt, and gives no error: it took {taken:,} of {sent:,} tokens{takes}"
         return request_fault("truncation", reason, "", said)
-    if said.context and longest and said.context >= longest:
+    context = said.default_context or said.context
+    if context and longest and context >= longest:
         return passed("truncation", f"it takes the model's whole length of {longest:,} tokens")
     if said.cuts:
-        reason = f"{said.title} cuts a prompt at {said.context:,} tokens, and gives no error{takes}"
+        reason = f"{said.title} cuts a prompt at {context:,} tokens, and gives no error{takes}"
         return request_fault("truncation", reason, "That is by its settings. No such prompt was sent.", said)
     if said.cuts is False:
         return passed("truncation", "by its settings it refuses a prompt that is too long")

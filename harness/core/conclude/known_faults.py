@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from harness.core.cell import Cell
 from harness.core.conclude.conclusion import Conclusion, SeenFault
 from harness.core.conclude.faults import Fault, distinct_faults, tagged
-from harness.core.finding import LINKS_IN_FILES, SETTINGS, SUBTLE_FAULT, FaultKind, Finding, Link, Verdict, note
+from harness.core.finding import SETTINGS, SUBTLE_FAULT, FaultKind, Finding, Link, Verdict, note
 from harness.support.messages import Message
 
 _MAY_BE_HIDDEN = "The case's known fault does not show here, which this precision's rounding may explain."
@@ -23,6 +23,7 @@ class Declaration:
     dtypes: Sequence[str] = ()
     holds_here: bool = True  # for the cell's ranks, device and versions
     unused_packages: Sequence[str] = ()  # those whose versions it names, and which the cell does not use
+    names_the_output: bool = False  # one of its probes asks the running model
 
 
 def with_known_faults(
@@ -69,9 +70,7 @@ def unexcused(
         if cause := next((fault for fault in left if fault.worst.verdict.is_declared_by(declaration.verdict)), None):
             left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
     # Drift in a probe of the output also covers the wrong setting behind it.
-    of_files = {finding.subject for finding in findings if finding.link in LINKS_IN_FILES}
-    is_drift_named = any(x.verdict is Verdict.DRIFT and set(x.probes) - of_files for x in declarations)
-    covered = named | {SETTINGS} if is_drift_named else named
+    covered = named | {SETTINGS for x in declarations if x.verdict is Verdict.DRIFT and x.names_the_output}
     own = [finding for fault in left for finding in fault.findings if finding.probe and finding.subject not in covered]
     if any(finding.verdict.is_fault for finding in fresh):
         shared = [_identity(finding) for finding in fresh if finding.verdict.is_fault]

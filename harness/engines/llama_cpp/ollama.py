@@ -20,6 +20,7 @@ from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count,
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # its repeat penalty has differed between releases
 _DEFAULT_OWNER = "library"  # in /v1/models, of a model whose name has no namespace
 _AGAIN = "to its Modelfile, and run `ollama create` again"
+_MAYBE_A_CLIENTS = " It was already loaded with this context. If a client chose that, unload it and check it again."
 
 
 class Ollama(Dialect):
@@ -44,12 +45,6 @@ class Ollama(Dialect):
         self._guard = RunnerGuard(connection, self.model, self._shown, self._version) if is_guarded else None
         self._is_settled = False
 
-    @property
-    def why_no_long_prompt(self) -> str:
-        if not (self._guard and self._guard.overrides_the_modelfile):
-            return ""
-        return f"it is loaded with a context of {self._guard.context:,} tokens, which is not its Modelfile's"
-
     def settle(self) -> None:
         """On an idle server this waits for `describe`, so that connecting alone loads nothing.
 
@@ -71,6 +66,7 @@ class Ollama(Dialect):
             version=self._version,
             precision=self._precision() if self._shown.get("tensors") else described.precision,
             context=self._context(),
+            default_context=self._guard.overridden_context if self._guard else None,
             stored=sorted({FLOAT_TYPES.get(x["type"], str(x["type"])) for x in self._shown.get("tensors") or ()}),
             cuts=True,
             sampling=_DEFAULTS | {ours: float(given[x]) for x, ours in SAMPLING.items() if x in given},
@@ -168,7 +164,8 @@ class Ollama(Dialect):
             else f"Add a TEMPLATE that writes what the reference's does {_AGAIN}.",
             "sampling": f"Add `PARAMETER repeat_penalty {penalty:g}` {_AGAIN}. Remove any other penalty.",
             "stopping": "Remove each `PARAMETER stop` from its Modelfile that is not one of the model's EOS tokens.",
-            "truncation": f"Add `PARAMETER num_ctx {wording.longest or 'N'}` {_AGAIN}.",
+            "truncation": f"Add `PARAMETER num_ctx {wording.longest or 'N'}` {_AGAIN}."
+            + (_MAYBE_A_CLIENTS if self._guard and self._guard.may_be_a_clients_context else ""),
             "attention": "Start Ollama without OLLAMA_KV_CACHE_TYPE.",
         }
 

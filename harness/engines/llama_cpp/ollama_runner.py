@@ -42,10 +42,15 @@ class RunnerGuard:
         return self._runner[1] if self._runner else None
 
     @property
-    def overrides_the_modelfile(self) -> bool:
-        """Whether the runner's context is a client's choice, where the Modelfile has another."""
+    def overridden_context(self) -> int | None:
+        """The Modelfile's context, where a client has loaded the runner with another."""
         own = _own_context(self._shown)
-        return bool(own and self.num_ctx and not self._is_shown_as(own, self.context))
+        return own if own and self.num_ctx and not self._is_shown_as(own, self.context) else None
+
+    @property
+    def may_be_a_clients_context(self) -> bool:
+        """Without one in the Modelfile, it is the server's default or a client's. Ollama does not say which."""
+        return bool(self.num_ctx and not _own_context(self._shown))
 
     def before_request(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Reads /api/ps again, and returns the fields and the options to add to the request."""

@@ -67,6 +67,7 @@ class Description:
     weight_bytes: int | None = None
     stored: list[str] = field(default_factory=list)  # the types of its tensors
     context: int | None = None  # the most tokens that it takes
+    default_context: int | None = None  # what a plain request gets, where a client has had it loaded with another
     cuts: bool | None = None  # whether, by its settings, it cuts a longer prompt and says nothing
     sampling: dict[str, float] = field(default_factory=dict)  # its defaults, under transformers' names
     ignores_end: bool = False  # by its settings

@@ -44,11 +44,6 @@ class Dialect:
         self.connection, self.listed, self.model = connection, listed, str(listed["id"])
         self.top, self.completes, self.allow_reload = 0, True, allow_reload
 
-    @property
-    def why_no_long_prompt(self) -> str:
-        """Why a prompt past the context would say nothing of how the model is deployed, if that is so."""
-        return ""
-
     def settle(self) -> None:
         """Finds out, with a short request, whether it completes texts, and how many log-probabilities it lists."""
         refusals = []

@@ -19,7 +19,7 @@ from harness.instances.expectations import LoadedCell, expectation_of
 from harness.instances.server.answers import Description, ServedPrecision
 from harness.instances.server.client import ServerClient
 from harness.instances.server.connection import ServerFault
-from harness.instances.server.expectations import in_a_served_precision, with_a_rounded_merge, with_own_weights
+from harness.instances.server.expectations import in_a_served_precision, with_own_weights, with_rounded_merges
 from harness.instances.server.instance import Launching, Url
 from harness.protocol import Loaded
 from harness.runner.cell_run import CellRun
@@ -178,8 +178,7 @@ async def _of_the_nearest_merge(run: CellRun, observed: Observed, expectation: E
 
     if not (expectation.golden.declared.values(BASE_DTYPE) and drifts(expectation)):
         return expectation
-    rounded = await with_a_rounded_merge(run.recorded, expectation)
-    return rounded if rounded and not drifts(rounded) else expectation
+    return next((x for x in await with_rounded_merges(run.recorded, expectation) if not drifts(x)), expectation)
 
 
 async def _held_to_the_file(run: CellRun, precision: ServedPrecision) -> tuple[str, Expectation | NoExpectation]:

@@ -1,19 +1,20 @@
 """What a server should give, whose answers can only be held to whole sketches of the reference."""
 
+import contextlib
 from dataclasses import replace
 
+from harness import registry
 from harness.compare.expectation import Expectation, NoExpectation, expect
-from harness.core.roundings import BuiltInNoise
+from harness.core.failures import NotMeasured
 from harness.golden.golden import Golden
-from harness.golden.noise import BLOCKS_4, BLOCKS_8, stored_only
+from harness.golden.noise import BLOCKS_4, BLOCKS_8
 from harness.golden.routes import ROUTES
 from harness.golden.sketch import Sketch
 from harness.instances.expectations import effect_of
 from harness.instances.server.answers import ServedPrecision
-from harness.reference.step_values import RoundedRun
+from harness.reference.step_values import MERGES, RoundedRun
 from harness.sources.recorded import Recorded
 from harness.support.messages import SETTING, Message
-from harness.weights.types import BASE_DTYPE
 
 _FEWEST_BITS = 3
 
@@ -43,12 +44,13 @@ async def in_a_served_precision(recorded: Recorded, precision: ServedPrecision) 
     return expect(golden, parts[1:], *parts[:1])
 
 
-async def with_a_rounded_merge(recorded: Recorded, expectation: Expectation) -> Expectation | None:
-    """The same limit, around an adapter's merge that is rounded to its base's half precision. None for other models."""
-    half = expectation.golden.declared.values(BASE_DTYPE)
-    if not (half and (run := await recorded.finite_run(BuiltInNoise(name=stored_only(half[0]))))):
-        return None
-    return Expectation(replace(expectation.limit, golden=_moved(expectation.golden, run)))
+async def with_rounded_merges(recorded: Recorded, expectation: Expectation) -> list[Expectation]:
+    """The same limit, around each of an adapter's merges in its base's half precision."""
+    (check,) = [check for check in registry.checks() if check.part is MERGES]
+    with contextlib.suppress(NotMeasured):
+        recorded = await recorded.with_part(check)
+    runs = [merge.run for merge in recorded.golden.part(MERGES) or () if merge.run.differences]
+    return [Expectation(replace(expectation.limit, golden=_moved(expectation.golden, run))) for run in runs]
 
 
 def _moved(golden: Golden, run: RoundedRun) -> Golden:
