@@ -36,7 +36,7 @@ async def artifact_of(reference, variant, pool, settings, libraries=None):
 
 def made_once(name, make):
     """A folder that all test processes share, and that the first to ask makes."""
-    (folder := cache.root() / "made by the tests" / name).parent.mkdir(exist_ok=True)
+    (folder := cache.root() / "made-by-tests" / name).parent.mkdir(exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             make(folder)
