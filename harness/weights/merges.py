@@ -50,7 +50,9 @@ def shipped_recipes(weights: Sequence[Weight], half: str) -> list[dict[str, str]
             for name in (name for own, name in table if not own):
                 source = next(x for x in (merge, CAST, "") if (x, name) in table)
                 weight = table[source, name]
-                is_rounded = weight.quantized if dtype == "int8" else weight.expected and dtype not in weight.lossless
+                # What is not in half precision is a buffer, which engines compute anew.
+                is_cast = half in weight.lossless and dtype not in weight.lossless
+                is_rounded = weight.quantized if dtype == "int8" else is_cast
                 recipe[name] = f"{source}{OF_MERGE}" * bool(source) + (dtype if is_rounded else "float32")
             values = tuple(_values(table, name, storage, half) for name, storage in recipe.items())
             recipes.setdefault(values, {name: x for name, x in recipe.items() if x != "float32"})

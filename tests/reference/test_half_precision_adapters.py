@@ -26,7 +26,9 @@ def save(model, name):
     model.save_pretrained(f"{folder}/{name}")
     for file in pathlib.Path(source).glob("*token*"):
         shutil.copy(file, f"{folder}/{name}")
-save(load(source, torch.bfloat16), "base")
+base = load(source, torch.bfloat16)
+base.get_input_embeddings().weight.data[-1, 0] = 1e-7  # float16 has to round it
+save(base, "base")
 for seed, name in enumerate(("other adapter", "adapter")):
     torch.manual_seed(seed)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules=targets)
