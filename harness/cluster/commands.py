@@ -1,11 +1,17 @@
 """What the coordinator and the ranks' supervisors tell each other. A worker is known by its folder."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.cluster.launchers import Launcher
 from harness.cluster.task import Ending
 from harness.install.environment import Environment
+
+
+def fork_server_key(environment: Environment, env: dict[str, str], preload: tuple[str, ...]) -> str:
+    """Workers with the same key can be forked from one server."""
+    return json.dumps([environment.python, environment.overlays, env, preload])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,5 +64,5 @@ class Activity:
     seconds: float
     share: float  # that is done
     left: float | None  # seconds, at the pace so far
-    doing: str = ""  # as its task has these two
-    is_slow: bool = False
+    doing: str = ""  # for a step that prepares a cell, such as "converting"
+    is_slow: bool = False  # a log hears of it at once

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
-from harness.cluster.commands import Activity, Ended, Event, Preload, Progressed, Start, Stop
+from harness.cluster.commands import Activity, Ended, Event, Preload, Progressed, Start, Stop, fork_server_key
 from harness.cluster.diagnosis import diagnose, succeeded
 from harness.cluster.host import tree_memory
 from harness.cluster.job_variables import launched_size
@@ -108,7 +108,7 @@ class Pool:
 
     def preload(self, environment: Environment, modules: tuple[str, ...]) -> None:
         """Has the first rank import what a later task will need, while it serves the earlier ones."""
-        if not (warm := self._warm.setdefault(repr((environment.python, environment.overlays, modules, {})), set())):
+        if not (warm := self._warm.setdefault(fork_server_key(environment, {}, modules), set())):
             warm.add(0)
             self._transport.send(0, Preload(folder=self.folder, environment=environment, env={}, preload=modules))
 
@@ -205,8 +205,7 @@ class Pool:
             if sum(len(places) for _, places in running) == len(self.cluster.resources):
                 break
             task = job.task
-            server = task.environment.python, task.environment.overlays, task.preload, task.env
-            warm = self._warm.setdefault(repr(server), set())
+            warm = self._warm.setdefault(fork_server_key(task.environment, task.env, task.preload), set())
             if places := self.cluster.place(task, running, warm):
                 job.places = places
                 warm.update(place.rank for place in places)

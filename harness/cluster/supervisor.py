@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from harness.cluster import launchers
-from harness.cluster.commands import Command, Ended, Event, Preload, Progressed, Start
+from harness.cluster.commands import Command, Ended, Event, Preload, Progressed, Start, fork_server_key
 from harness.cluster.task import Ending
 from harness.core.step import SHARE, read_result
 from harness.support.files import read_json
@@ -75,7 +75,7 @@ class Supervisor:
 
     def _server(self, asked: Preload) -> subprocess.Popen[bytes]:
         python = asked.environment.python
-        key = json.dumps([python, asked.environment.overlays, asked.env, asked.preload])
+        key = fork_server_key(asked.environment, asked.env, asked.preload)
         server = self._servers.pop(key, None)
         if not server or server.poll() is not None:
             server = _spawn([python, _BOOT, "serve", *asked.preload], _worker_variables(asked), asked.folder / "log")

@@ -22,10 +22,9 @@ class TextGeneration(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankState:
-    """What one rank of a model held, and how long it took."""
+class RankUsage:
+    """What one rank of a model held, and how long it took. Reports store these fields under these names."""
 
-    loaded: Loaded
     load_peak_bytes: int = 0  # growth of anonymous memory while loading
     resident_bytes: int = 0  # PSS after the first probe
     device_bytes: int | None = None
@@ -34,6 +33,11 @@ class RankState:
     probe_seconds: float = 0  # in the engine
     curve: list[tuple[float, int]] = field(default_factory=list)  # seconds, anonymous bytes
     log: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankState(RankUsage):
+    loaded: Loaded
 
 
 @dataclass(frozen=True, kw_only=True)

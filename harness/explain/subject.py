@@ -57,12 +57,15 @@ class Cause:
 class Subject:
     cell: CellResult
     run: CellRun
-    artifact: Artifact
     trace: Trace  # rank 0's
     expectation: Expectation  # which the cell was judged by
     # What hypotheses are tested against. Where the reference can be given the artifact's rounded weights, its golden
     # is that reference's output, and their rounding is no part of any error.
     baseline: Expectation
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.run.artifact
 
     @property
     def target(self) -> Target:
@@ -157,4 +160,4 @@ async def subject_of(cell: CellResult, case_run: CaseRun) -> Subject:
     if isinstance(expectation, NoExpectation):
         raise Untested(str(expectation.reason))
     baseline = await with_own_weights(run.recorded, expectation)
-    return Subject(cell, run, run.artifact, load_trace(run.settings.report_dir / cell.trace), expectation, baseline)
+    return Subject(cell, run, load_trace(run.settings.report_dir / cell.trace), expectation, baseline)

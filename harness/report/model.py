@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +22,7 @@ from pydantic import (
 from harness.compare.quality import Quality
 from harness.core.conclude.conclusion import Conclusion
 from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict
+from harness.core.instance import RankUsage
 from harness.report.exhibits import Cost, Effect, ErrorPlot, OutputRow, TensorError, Texts
 from harness.report.migrate import LAYOUT, migrate
 from harness.support.errors import INCOMPLETE, HarnessError
@@ -65,17 +66,10 @@ class KnownFaultSeen(Record):
     link: str = ""
 
 
-class RankResult(Record):
+@dataclass(frozen=True, kw_only=True)
+class RankResult(RankUsage):
     weight_bytes: int = 0
     split_layers: int = 0
-    load_peak_bytes: int = 0  # growth of anonymous memory while loading
-    resident_bytes: int = 0  # PSS after the first probe
-    device_bytes: int | None = None
-    gpu: str | None = None
-    load_seconds: float = 0
-    probe_seconds: float = 0  # in the engine
-    curve: list[tuple[float, int]] = []  # seconds, anonymous bytes
-    log: str = ""
 
 
 class Change(Record):

@@ -113,9 +113,8 @@ def pass_text(cells: Sequence[CellResult]) -> tuple[str, bool]:
         if not x.ran and not (ran and x.is_impossible)
     ]
     word = "SKIP" if not ran else "PASS IN PART" if lines else "PASS"
-    return _block(f"{word} {first.subject} · {name}", [verdict_on_pass(cells), *dict.fromkeys(lines)]), bool(
-        ran and not lines
-    )
+    block = _block(f"{word} {first.subject} · {name}", [verdict_on_pass(cells), *dict.fromkeys(lines)])
+    return block, bool(ran and not lines)
 
 
 def fault_lines(cell: CellResult) -> list[str]:

@@ -81,6 +81,7 @@ class ResultMaker:
         can_be_explained = (
             conclusion.verdict.breaks_a_link and command[0] in ("run", "check") and driver.can_be_explained
         )
+        explain = shlex.join(["harness", "explain", *(x for x in command[1:] if x != "--static")])
         result = CellResult(
             case=case.name,
             case_shown_as=case.title,
@@ -102,7 +103,7 @@ class ResultMaker:
             asked=self._libraries.asked,
             untestable=ran.untestable,
             again=shlex.join(["harness", *command]),
-            explain=shlex.join(["harness", "explain", *(x for x in command[1:] if x != "--static")]) * can_be_explained,
+            explain=explain if can_be_explained else "",
             verdict=conclusion.verdict,
             failed=conclusion.failed,
             reason=worded(conclusion.reason),

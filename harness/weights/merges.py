@@ -53,7 +53,8 @@ def shipped_recipes(weights: Sequence[Weight], half: str) -> list[dict[str, str]
                 # What is not in half precision is a buffer, which engines compute anew.
                 is_cast = half in weight.lossless and dtype not in weight.lossless
                 is_rounded = weight.quantized if dtype == "int8" else is_cast
-                recipe[name] = f"{source}{OF_MERGE}" * bool(source) + (dtype if is_rounded else "float32")
+                storage = dtype if is_rounded else "float32"
+                recipe[name] = f"{source}{OF_MERGE}{storage}" if source else storage
             values = tuple(_values(table, name, storage, half) for name, storage in recipe.items())
             recipes.setdefault(values, {name: x for name, x in recipe.items() if x != "float32"})
     return list(recipes.values())

@@ -148,12 +148,12 @@ class Ollama(Dialect):
         )
 
     def _advice(self, golden: Golden) -> dict[str, str]:
-        wording, name = texts_in(golden), self._keys.get("tokenizer.ggml.pre")
+        texts, name = texts_in(golden), self._keys.get("tokenizer.ggml.pre")
         penalty = golden.declared.generation.get("repetition_penalty", 1)
         convert = (
             "Convert the model with llama.cpp's convert_hf_to_gguf.py, and name that file after FROM in the Modelfile."
         )
-        template = _go_template(wording)
+        template = _go_template(texts)
         return {
             "tokenizer": f"Its pre-tokenizer is `{name}`, as Ollama sets it when it imports safetensors. {convert}"
             if name == "default"
@@ -164,18 +164,18 @@ class Ollama(Dialect):
             else f"Add a TEMPLATE that writes what the reference's does {_AGAIN}.",
             "sampling": f"Add `PARAMETER repeat_penalty {penalty:g}` {_AGAIN}. Remove any other penalty.",
             "stopping": "Remove each `PARAMETER stop` from its Modelfile that is not one of the model's EOS tokens.",
-            "truncation": f"Add `PARAMETER num_ctx {wording.longest or 'N'}` {_AGAIN}."
+            "truncation": f"Add `PARAMETER num_ctx {texts.longest or 'N'}` {_AGAIN}."
             + (_MAYBE_A_CLIENTS if self._guard and self._guard.may_be_a_clients_context else ""),
             "attention": "Start Ollama without OLLAMA_KV_CACHE_TYPE.",
         }
 
 
-def _go_template(wording: RequestTexts) -> str:
+def _go_template(texts: RequestTexts) -> str:
     """A template in Go's language, from what the reference's wrote between the messages of three conversations."""
-    by_roles = {"".join(x["role"][0] for x in chat.messages): chat for chat in reversed(wording.chats)}
+    by_roles = {"".join(x["role"][0] for x in chat.messages): chat for chat in reversed(texts.chats)}
     if not {"u", "su", "uau"} <= by_roles.keys() or by_roles["u"].another_day:
         return ""
-    start = wording.start_token if wording.adds_start else ""
+    start = texts.start_token if texts.adds_start else ""
     (opening, answering), (system, after_system, _), (_, answered, after_answer, _) = (
         _between(by_roles[roles].today.text.removeprefix(start), by_roles[roles].messages)
         for roles in ("u", "su", "uau")
