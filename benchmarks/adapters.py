@@ -79,7 +79,7 @@ async def verdict(model: Path, file: Path, pool: Pool, settings: Settings, *, st
         *(f"{x.verdict} {x.reason[:150]} {x.not_examined[3 * static :]}" for x in cells),
         flush=True,
     )
-    return ", ".join(dict.fromkeys(f"{x.verdict}{' in part' * (x.in_part and not static)}" for x in cells))
+    return ", ".join(dict.fromkeys(x.verdict for x in cells))
 
 
 def smallest_adapter(file: Path, matrices: dict[str, np.ndarray]) -> str:

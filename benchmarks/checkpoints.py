@@ -70,7 +70,7 @@ async def row(sound: Path, source: Path, scratch: Path, pool: Pool, settings: Se
     }
     return [
         sound.name,
-        "; ".join(f"{x.verdict}{' in part' * x.in_part}, {x.used or 0:.0%}" for x in cells),
+        "; ".join(f"{x.verdict}, {x.used or 0:.0%}" for x in cells),
         f"{cells[-1].kl or 0:.2g}",
         f"{max(x.output_error / x.plain_output_error for x in tensors if x.plain_output_error):.2f}",
         f"{sum(cell.failed and words in cell.reason for words, cell in named.items())} of {len(named)}",

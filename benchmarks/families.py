@@ -35,9 +35,9 @@ def outcome(family: str, cells: list[CellResult]) -> str:
         print(family, cell.title, cell.verdict, cell.reason[:200], gaps or "", sep=" | ", flush=True)
     if failed := [cell for cell in cells if cell.failed]:
         return f"**{failed[0].verdict}** [{failed[0].reason.rpartition('[')[2][:-1] if failed[0].trace else 'load'}]"
-    if any(cell.verdict != "pass" for cell in cells):
+    if not all(cell.ran for cell in cells):
         return "–"
-    return f"pass{' in part' if gaps else ''}, {max(cell.used or 0 for cell in cells):.0%}"
+    return f"{'inconclusive' if gaps else 'pass'}, {max(cell.used or 0 for cell in cells):.0%}"
 
 
 async def row_of(family: str, pool: Pool, settings: Settings) -> list[str]:

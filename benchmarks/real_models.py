@@ -57,7 +57,7 @@ async def row(model: str, variants: dict[str, dict], pool: Pool, settings: Setti
     inputs = {"prompts": PAIRS} if "marco" in model else {}
     case = make_case(Path(model).name, {"reference": {"model": model}, "inputs": inputs, "variants": variants})
     cells = (await run_case(case, pool, settings)).cells
-    for cell in (cell for cell in cells if cell.verdict != "pass" or cell.in_part):
+    for cell in (cell for cell in cells if cell.verdict != "pass"):
         print(cell.title, cell.verdict, cell.reason, cell.not_examined, sep=" | ", flush=True)
     passed, unexamined = sum(x.verdict == "pass" for x in cells), {y.item for x in cells for y in x.not_examined}
     used = max(cell.used or 0 for cell in cells)

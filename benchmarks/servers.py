@@ -31,7 +31,7 @@ def check(url, *flags, name="report"):
     done = subprocess.run([*line, *flags], capture_output=True, text=True)
     assert done.returncode in (0, 1), done.stdout + done.stderr
     (cell,) = load_report(WORK / name).cells
-    if done.returncode or cell.in_part:
+    if done.returncode:
         print(done.stdout, flush=True)
     return cell, time.monotonic() - started
 
@@ -46,7 +46,7 @@ def repeated(url, *flags):
     first, seconds = check(url, *flags)
     with ThreadPoolExecutor(3) as pool:
         cells = [first, *pool.map(lambda n: check(url, *flags, name=f"report-{n}")[0], range(1, REPEATS))]
-    whole = sum(cell.verdict == "pass" and not cell.in_part for cell in cells)
+    whole = sum(cell.verdict == "pass" for cell in cells)
     worst = f"{max(cell.used or 0 for cell in cells):.0%}"
     return [
         f"{whole} of {REPEATS}",

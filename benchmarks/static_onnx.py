@@ -29,9 +29,9 @@ def main() -> None:
         done = pool.wait(a_few_at_a_time([run_case(case, pool, settings) for case in cases], 2))
     rows = []
     for scheme, ran in zip(schemes, done, strict=True):
-        cell = next((x for x in ran.cells[::-1] if x.verdict != "pass" or x.in_part), ran.cells[-1])
+        cell = next((x for x in ran.cells[::-1] if x.verdict != "pass"), ran.cells[-1])
         name = f"static int8: {scheme}" if scheme in STATIC else scheme
-        rows.append([name, f"{cell.verdict}{' in part' * cell.in_part}", f"{cell.worst_cosine:.2f}"])
+        rows.append([name, cell.verdict, f"{cell.worst_cosine:.2f}"])
         print(*rows[-1], cell.reason, sep=" | ")
     publish("figures.md", "static-onnx", table(["Quantized as", "Verdict", "Worst cosine"], rows))
 

@@ -24,7 +24,7 @@ from benchmarks.direct import transformers_runs
 from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.engines.llama_cpp.builds import VARIABLE, find_build
-from harness.inventory.settings import NOT_OF_THE_MODEL
+from harness.explain.varied_options import NOT_WORTH_VARYING
 from harness.reference import architecture, miniature
 from harness.support.errors import HarnessError
 from tests.helpers import make_case
@@ -78,7 +78,7 @@ def options(values: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tupl
     for key, value in values.items():
         if key in PARTS and isinstance(value, dict):
             yield from options(value, (*path, key))
-        elif NOT_OF_THE_MODEL.search(key):
+        elif NOT_WORTH_VARYING.search(key):
             continue
         elif key in WHEN_UNSET and (value is None or key == "sliding_window"):
             yield (*path, key), WHEN_UNSET[key]

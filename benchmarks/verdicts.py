@@ -83,7 +83,7 @@ def summary_of(cell: CellResult) -> str:
         "link": [cell.link] if cell.link else [],
         "skip": [cell.skip_cause] if cell.skip_cause else [],
         "faults": sorted(f"{x.subject} {x.verdict}" for x in cell.probes if x.verdict.is_fault),
-        "not run": sorted(x.subject for x in cell.left_out),
+        "not run": sorted(x.subject for x in cell.probes if cell.ran and x.skip_cause not in (None, "not-applicable")),
         "not examined": [str(len(cell.not_examined))] if cell.not_examined else [],
     }
     details = [f"{title}: {', '.join(values)}" for title, values in parts.items() if values]

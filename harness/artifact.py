@@ -87,8 +87,16 @@ class Artifact:
     def check_prompts(self, golden: Golden) -> None:
         """Raises HarnessError for a prompt that the engine would not run."""
 
+    def model_config(self) -> Path | None:
+        """Its Hugging Face config.json, if it has one."""
+        return None
+
+    def may_hold(self, tower: str) -> bool:
+        """Whether it may have the reference's tower for images or audio, by that tower's key in a config."""
+        return True
+
     def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
-        """Its keys, side files and outputs. `weights` and `tokenizers` cover the rest.
+        """Its keys, side files and outputs. `weights`, `tokenizers` and `model_config` cover the rest.
 
         `originals` is the reference's folder, where that is at hand.
         """
@@ -111,6 +119,9 @@ class ServedByUser(Artifact):
         return (
             weights if isinstance(weights, ChecksummedSource) or self._inner.precisions("cpu") != ["float32"] else None
         )
+
+    def may_hold(self, tower: str) -> bool:
+        return self._inner.may_hold(tower)
 
     def non_finite(self) -> dict[str, int]:
         return self._inner.non_finite()

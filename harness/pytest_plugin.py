@@ -31,6 +31,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("harness", "model regression cases")
     for name, default, how in Settings.declared():
         form = {"action": "store_true"} if how.parse is bool else {"type": how.parse, "metavar": how.metavar}
+        if how.repeated:
+            form, default = form | {"action": "append"}, []
         if how.pytest_flag:
             group.addoption(how.pytest_flag, dest=f"harness_{name}", default=default, help=how.help, **form)
     full_size = "Run large cases at full size, not as miniatures."

@@ -16,7 +16,7 @@ from harness.report.files import write_all
 from harness.report.model import CellResult, Report
 from harness.report.status import with_exit_status
 from harness.report.superseding import supersede
-from harness.report.text import failure_text, left_out_text, unexamined_lines
+from harness.report.text import failure_text, pass_text, unexamined_lines
 from harness.runner.prepare import prepare
 from harness.runner.run import Run
 from harness.runner.selection import cells_of, choose_device
@@ -70,11 +70,11 @@ class Session:
         self._reported.add((case.folder, case.name, cell))
         if result.failed:
             pytest.fail(failure_text(result), pytrace=False)
-        if self._settings.strict and not result.is_impossible:
-            missing = [f"{x.subject}: {x.reason}" for x in result.required_left_out]
-            missing += [f"{x.item} was not examined: {x.reason}" for x in result.not_examined]
-            for why in missing if result.ran else [result.reason]:
-                pytest.fail(one_line(f"--harness-strict allows no skip: {why}"), pytrace=False)
+        if result.is_inconclusive:
+            pytest.fail(pass_text([result], accept_flag="--harness-accept")[0], pytrace=False)
+        if self._settings.strict and not result.is_impossible and (result.accepted or not result.ran):
+            why = f"{', '.join(result.accepted)} was not examined" if result.ran else result.reason
+            pytest.fail(one_line(f"--harness-strict allows no skip: {why}"), pytrace=False)
         if result.verdict is Verdict.XFAIL:
             pytest.xfail(one_line(result.reason))
         if result.verdict is Verdict.SKIP:
@@ -92,11 +92,11 @@ class Session:
             unreported = ["the session ended before all its cells had run."] if self._selected - self._reported else []
             # Cells that -k has left out, or that another xdist process runs, may be the sharded ones.
             ranks = 1 if self._sharded - self._selected else self._settings.ranks or 1
-            report = self._run.finish(named=True, ranks=ranks, incomplete=[] if errors else unreported)
-        in_part = [f"{cell.title}: {left_out_text(cell)}" for cell in report.cells if cell.left_out]
-        in_part += [f"{cell.title}: {line}" for cell in report.cells for line in unexamined_lines(cell)]
+            report = self._run.finish(ranks=ranks, incomplete=[] if errors else unreported)
+        passed = [cell for cell in report.cells if cell.accepted and not (cell.failed or cell.is_inconclusive)]
+        accepted = [f"{cell.title}: {line}" for cell in passed for line in unexamined_lines(cell)]
         incomplete = [f"Incomplete: {reason}" for reason in report.incomplete]
-        self.summary = [one_line(line) for line in (*in_part, *report.notes, *incomplete)]
+        self.summary = [one_line(line) for line in (*accepted, *report.notes, *incomplete)]
         if small := dict.fromkeys(cell.case for cell in report.cells if cell.miniature):
             self.summary.append(one_line(f"Checked as miniatures, not at full size: {', '.join(small)}."))
         return report.exit_status

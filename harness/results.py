@@ -13,7 +13,7 @@ from harness.report import model
 from harness.report.files import superseding
 from harness.report.formats import row_of
 from harness.report.superseding import DEFAULT_REPORT_DIR
-from harness.report.text import failure_text, first_failures
+from harness.report.text import failure_text, first_failures, pass_text
 from harness.runner.check import case_for_check
 from harness.runner.run import Run
 from harness.support.errors import PASSED, HarnessError
@@ -63,6 +63,7 @@ class Results:
         __tracebackhide__ = True
         if self.exit_status != PASSED:
             failures = [failure_text(cell) for cell, _ in first_failures(self._report.cells)]
+            failures += [pass_text([cell])[0] for cell in self._report.cells if cell.is_inconclusive]
             incomplete = [f"Incomplete: {reason}" for reason in self._report.incomplete]
             raise AssertionError("\n".join([*failures, *incomplete, self._report.tally()]))
 
@@ -73,7 +74,7 @@ def run_cases(*cases: Location, **options: Any) -> Results:
         refuse_unknown(options, Settings)
         settings, found = Settings.read(options), find_cases([fspath(case) for case in cases])
         with Pool(settings.ranks, max_memory=settings.max_memory) as pool:
-            return _results(Run(pool, settings).run_cases(found, named=bool(cases)))
+            return _results(Run(pool, settings).run_cases(found))
 
 
 def check(reference: Location, converted: Location | None = None, **options: Any) -> Results:

@@ -146,6 +146,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
             target_language=inputs.target_language,
             max_new_tokens=inputs.max_new_tokens,
             long_cap=inputs.long_cap,
+            reaches_cap="long_cap" in inputs.model_fields_set,
         ),
         variants={key: _resolved(variant, file.limits, folder) for key, variant in file.variants.items()},
         folder=folder,

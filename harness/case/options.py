@@ -73,7 +73,10 @@ class Settings(Options):
         False, bool, "Run a small seeded model of the same architecture.", pytest_flag="--miniature"
     )
     frozen: bool = option(False, bool, "Never record a missing golden.", pytest_flag="--frozen")
-    strict: bool = option(False, bool, "Allow no skipped cell or required probe.", pytest_flag="--harness-strict")
+    strict: bool = option(False, bool, "Allow no skipped cell, and no accepted gap.", pytest_flag="--harness-strict")
+    accept: Sequence[str] = option(
+        (), str, "Go on without what a result names. Repeatable.", "NAME", repeated=True, pytest_flag="--harness-accept"
+    )
     max_memory: int | None = option(
         None,
         str,
@@ -124,18 +127,18 @@ class CheckOptions(Options):
     target_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
     max_new_tokens: int | None = option(None, int, "The longest output. Default: 24.", "N")
     tokenizer: str | None = option(None, str, "For a checkpoint that was saved without one.", "MODEL")
-    long_cap: int | None = option(None, int, "The longest probe. Default: 1024.", "TOKENS")
+    long_cap: int | None = option(None, int, "Probe an input of this length, if the model takes it.", "TOKENS")
     trust_remote_code: bool = option(False, bool, "Run code that comes with the model.")
     static: bool = option(False, bool, "Give only what the files show, and run no model.")
     text: Path | None = option(None, Path, "Measure a decoder's KL and perplexity on this text.", "FILE")
-    max_kl: float | None = option(None, float, "Fail past this mean KL.", "NATS")
+    max_kl: float | None = option(None, float, "Fail past this mean KL. Default: 1.", "NATS")
     max_kl_p99: float | None = option(None, float, "Fail past this 99th percentile of KL.", "NATS")
     max_changed_tokens: float | None = option(None, float, "Fail if more top tokens change: 0 to 1.", "SHARE")
     max_perplexity_ratio: float | None = option(None, float, "Fail past this multiple of the reference's.", "RATIO")
     max_changed_outputs: float | None = option(
         None, float, "Fail if more texts, labels or rankings change: 0 to 1.", "SHARE"
     )
-    min_cosine: float | None = option(None, float, "Fail if an embedding is farther from the reference's.", "COSINE")
+    min_cosine: float | None = option(None, float, "Fail below this cosine to the reference. Default: 0.8.", "COSINE")
 
     @property
     def target(self) -> str:

@@ -18,6 +18,7 @@ from pydantic import (
 from harness import registry
 from harness.core.check import ModelCheck
 from harness.core.conclude.known_faults import Declaration
+from harness.core.conclude.sizes import DEFAULT_LIMITS
 from harness.core.finding import Verdict
 from harness.core.inputs import Prompt
 from harness.engine import Engine, EngineOptions
@@ -139,6 +140,9 @@ class KnownFault(Section):
     ranks: Annotated[list[StrictInt], _one_or_many] = []
     probes: Annotated[list[Annotated[str, AfterValidator(parse_probe)]], _one_or_many] = []
     devices: Annotated[list[Literal["cpu", "cuda"]], _one_or_many] = []
+    # Its size, as results print it.
+    mean_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
 
     def declaration(self, *, ranks: int, device: str, versions: dict[str, str]) -> Declaration:
         """The fault as it is declared for a cell that ran there, with these libraries."""
@@ -154,7 +158,8 @@ class KnownFault(Section):
         unused = sorted(self.versions.keys() - versions.keys())
         of_output = {x.name for check in registry.checks() if isinstance(check, ModelCheck) for x in check.probes}
         given = Verdict(self.verdict), self.reason, self.link, self.probes, self.dtypes
-        return Declaration(*given, holds_here, unused, names_the_output=not of_output.isdisjoint(self.probes))
+        sizes = self.model_dump(include=set(DEFAULT_LIMITS), exclude_none=True)
+        return Declaration(*given, holds_here, unused, not of_output.isdisjoint(self.probes), sizes)
 
 
 class Variant(EngineOptions):
@@ -166,6 +171,7 @@ class Variant(EngineOptions):
     tensor_parallel: StrictBool = False
     limits: Limits = Limits()
     xfail: Annotated[list[KnownFault], _one_or_many] = []
+    accept: Texts = []  # the gaps that it may have, by the names that results give them
 
     @property
     def engine(self) -> Engine:

@@ -1,6 +1,7 @@
 """The checks. Each lives in one file or folder, with its probes, its part of the golden and its messages."""
 
 from harness.checks.audit import Audit
+from harness.checks.controls import Controls
 from harness.checks.decoding.check import Decoding
 from harness.checks.encoder import EncoderOutputs
 from harness.checks.graph import Activations, Overflow, Unoptimized
@@ -9,12 +10,15 @@ from harness.checks.merges import HalfMerges
 from harness.checks.quality.distance import Distance
 from harness.checks.quality.limits import Limits
 from harness.checks.quality.outputs import VisibleOutputs
+from harness.checks.quality.sizes import OutputSize
+from harness.checks.reach import Reach
 from harness.checks.routes import ExpertRouting, OwnRoutes
 from harness.checks.serving.consistency import Consistency, OneRankLogProbs
 from harness.checks.serving.defaults import Defaults
 from harness.checks.serving.logprobs import LogProbs
 from harness.checks.serving.requests import Requests
 from harness.checks.serving.served_weights import ServedWeights
+from harness.checks.serving.signatures import Signatures
 from harness.checks.serving.truncation import Truncation
 from harness.checks.settings import Settings
 from harness.checks.sharding import RanksAgree, Sharded
@@ -35,8 +39,10 @@ CHECKS: list[Check] = [
     Speech(),
     EncoderOutputs(),
     LongInputs(),  # late, since a long request can spoil those after it
+    Reach(),
     Requests(),
     LogProbs(),
+    Signatures(),
     Defaults(),
     Consistency(),
     Truncation(),  # its prompt can push all others out of a server's cache
@@ -48,8 +54,10 @@ CHECKS: list[Check] = [
     Weights(),
     Settings(),
     HalfMerges(),
+    Controls(),
     ServedWeights(),
     VisibleOutputs(),
     Distance(),
+    OutputSize(),
     Limits(),
 ]

@@ -33,7 +33,7 @@ class Contents:
 class Audit(FileCheck):
     """It audits what each rank of a backend has loaded, and otherwise what can be read from the files."""
 
-    probes = (Probe[None]("audit", "the audit of its vocabulary"),)
+    probes = (Probe[None]("audit", "the audit of its vocabulary", required=False),)
     link = Link.SETTINGS
 
     async def ask(self, files: "Files") -> Contents:

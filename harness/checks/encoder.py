@@ -1,7 +1,6 @@
 """An encoder's pooled output, and the output of its own head."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from harness.backends.capabilities import OwnHead
 from harness.backends.client import NO_HEAD, BackendClient, Inapplicable
@@ -12,9 +11,10 @@ from harness.core.instance import Instance
 from harness.core.trace import ProbeRun
 from harness.golden.golden import Golden
 from harness.protocol import EncoderBackend
+from harness.weights.unpaired import NO_POOLER
 
-POOLED = Probe[None]("pooled", "the pooled output")
-HEAD = Probe[None]("head", sees_every_token=True)
+POOLED = Probe[None]("pooled", "the pooled output", required=False)
+HEAD = Probe[None]("head", "the output of its head", sees_every_token=True)
 
 
 class EncoderOutputs(ModelCheck):
@@ -29,8 +29,12 @@ class EncoderOutputs(ModelCheck):
                 raise Inapplicable(NO_HEAD)
             return client.forced(golden.group("head"), client.loaded.modes[0])
 
-        if pooled := golden.group("pooled"):
-            yield POOLED, partial(client.forced, pooled, client.loaded.modes[0])
+        def pooled() -> ProbeRun:
+            if not golden.group("pooled"):
+                raise Inapplicable(NO_POOLER)
+            return client.forced(golden.group("pooled"), client.loaded.modes[0])
+
+        yield POOLED, pooled
         if golden.group("head"):
             yield HEAD, head
 

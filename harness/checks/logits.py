@@ -10,7 +10,7 @@ import numpy as np
 from harness.backends.client import BackendClient, Inapplicable
 from harness.compare.expectation import Expectation
 from harness.compare.probes import judge_forced, on_every_rank
-from harness.core.check import Evidence, ModelCheck, Question
+from harness.core.check import Evidence, LongestInput, ModelCheck, Question
 from harness.core.finding import SUBTLE_FAULT, Finding, Probe, note
 from harness.core.instance import Instance
 from harness.core.trace import ProbeRun
@@ -28,14 +28,14 @@ _MODES = {
     "prefill": "prefill",
     "chunked": "chunked prompts",
 }
-BATCHED = Probe[None]("batched", "batched prompts", required=True, sees_every_token=True)
-RANDOM = Probe[None]("random", "random tokens", required=True)
-SINGLE = Probe[None]("single", "single requests", required=True)
-BY_MODE = {mode: Probe[None](mode, title, required=True) for mode, title in _MODES.items()}
-CONCURRENT = Probe[None]("concurrent", "concurrent requests")
-LONG = Probe[None]("long", "long inputs", required=True, is_long=True)
+BATCHED = Probe[None]("batched", "batched prompts", sees_every_token=True)
+RANDOM = Probe[None]("random", "random tokens")
+SINGLE = Probe[None]("single", "single requests")
+BY_MODE = {mode: Probe[None](mode, title) for mode, title in _MODES.items()}
+CONCURRENT = Probe[None]("concurrent", "concurrent requests", required=False)
+LONG = Probe[None]("long", "long inputs", is_long=True)
 LONG_BY_MODE = {x: replace(LONG, name=f"long-{x}", title=f"long inputs by {title}") for x, title in _MODES.items()}
-REPEATED = Probe[None]("repeated", "repeated requests", required=True)
+REPEATED = Probe[None]("repeated", "repeated requests")
 
 
 def batched_entries(golden: Golden) -> list[Entry]:
@@ -98,8 +98,11 @@ class LongInputs(ModelCheck):
                 yield LONG_BY_MODE[mode], partial(client.forced, long, mode, alone=True)
         yield REPEATED, partial(client.forced, random, modes[0])
 
-    def judge(self, evidence: Evidence) -> Iterator[Finding]:
-        return on_every_rank(evidence, self.probes, judge_forced)
+    def judge(self, evidence: Evidence) -> Iterator[Finding | LongestInput]:
+        yield from on_every_rank(evidence, self.probes, judge_forced)
+        yield LongestInput(
+            evidence.golden.longest(x for run in evidence.traces[0].probes.values() for x in run.sketches)
+        )
 
 
 def _concurrent(instance: Instance, entries: list[Entry]) -> ProbeRun:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
 
 OWN_ROUTES = Probe[None]("own-routes", "output on its own expert routing", forces_routes=False)
-CHOICES = Probe[None]("routes", "expert routing", forces_routes=False)
+CHOICES = Probe[None]("routes", "expert routing", required=False, forces_routes=False)
 _NO_ROUTES = "This golden has no expert routing, so a tie between experts can fail a sound cell. Record it again."
 
 

@@ -15,13 +15,15 @@ from harness.core.finding import (
     Link,
     Probe,
     checked,
-    harmless,
     not_examined,
-    noted,
+    note,
+    out_of_scope,
 )
 from harness.golden.declared import DECLARED, OTHER_MODALITIES, Declared
 from harness.golden.golden import Facts, LengthLimit
-from harness.inventory.side_files import DECODING_DEFAULT, INCIDENTAL
+from harness.inventory import generation, model_config
+from harness.reference.steps import resolve_configs
+from harness.support.files import read_table
 from harness.support.messages import SETTING, Message
 from harness.weights.schemes import known_scheme
 
@@ -35,10 +37,7 @@ _SAME_AT_EVERY_LENGTH = {"llama3", "yarn", "linear"}  # kinds of RoPE
 
 @dataclass(frozen=True)
 class Inventory:
-    of_artifact: list[Finding]
-    facts: Facts
-    declared: Declared
-    same_code: bool  # the variant runs on the library that the reference does
+    items: list[Finding]
 
 
 class Settings(FileCheck):
@@ -53,47 +52,67 @@ class Settings(FileCheck):
 
     async def ask(self, files: "Files") -> Inventory:
         golden = files.recorded.golden
-        declared = replace(golden.declared, tokenizer_ends=sorted(set(golden.facts.end_ids) - golden.declared.end_ids))
+        facts, own_ends = golden.facts, sorted(set(golden.facts.end_ids) - golden.declared.end_ids)
+        declared = replace(golden.declared, tokenizer_ends=own_ends, special_ids=list(facts.special_ids.values()))
         originals = await files.recorded.reference.small_files() if files.has_own_files else None
         items = await asyncio.to_thread(lambda: list(files.artifact.items(declared, originals)))
+        items += await _config_items(files, declared)
         if golden.is_seeded:
             wordless = "a seeded model knows no words"
-            items = [harmless(x.subject, wordless) if Link.TOKENIZER in x.checked_by[:1] else x for x in items]
-        return Inventory(items, golden.facts, declared, files.runs_on_reference_code)
+            items = [out_of_scope(x.subject, wordless) if Link.TOKENIZER in x.checked_by[:1] else x for x in items]
+        return Inventory([*items, *_reference_items(files, declared, items)])
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
-        if found := evidence.get(Inventory):
-            yield from found.of_artifact
-            yield from reference_items(found.facts, found.declared, found.of_artifact, same_code=found.same_code)
+        yield from (evidence.get(Inventory) or Inventory([])).items
 
 
-def reference_items(
-    facts: Facts, reference: Declared, artifact: Sequence[Finding], *, same_code: bool
-) -> Iterator[Finding]:
+async def _config_items(files: "Files", reference: Declared) -> list[Finding]:
+    if not ((file := files.artifact.model_config()) and reference.written):
+        return []
+    configs = [read_table(file), reference.written]
+    if model_config.differences(*configs) and files.with_engine.versions.get("transformers"):
+        configs = await files.recorded.reference.run(resolve_configs(configs), "reading the config")
+    return list(model_config.config_items(*configs))
+
+
+def _reference_items(files: "Files", reference: Declared, artifact: Sequence[Finding]) -> Iterator[Finding]:
     """The items of the reference itself that bear on its behaviour."""
+    facts = files.recorded.golden.facts
     yield checked(WHOLE_MODEL, OUTPUT)
-    if same_code:
-        yield from (noted(str(x), Message(f"No probe reaches {x}", _how_to_reach(x))) for x in facts.unreached)
+    if files.runs_on_reference_code:
+        yield from (out_of_scope(str(x), "it has the reference's value, and its code") for x in facts.unreached)
     else:
         yield from _length_limits(facts, reference, artifact)
-    for key, part in OTHER_MODALITIES.items():
+    for key, tower in OTHER_MODALITIES.items():
         if reference.config.get(key) or reference.written.get(key):
-            yield not_examined(f"the reference's {part}", "only its text model is checked")
+            name, advice = f"the reference's {tower}", "The harness cannot check it. Accept this if you send only text."
+            gap = not_examined(name, "only its text model is checked", advice=advice)
+            yield gap if files.artifact.may_hold(key) else out_of_scope(name, "this is the text model alone")
     if scheme := known_scheme(reference.written):
-        said = f"The reference is quantized as {scheme.name}. It was dequantized, and its activations were not rounded"
-        yield noted("the reference's quantization", said)
+        yield note(
+            f"The reference is quantized as {scheme.name}. It was dequantized, and its activations were not rounded."
+        )
     if facts.head_outputs:
         yield checked("the reference's head", "head")
+    elif (facts.head or reference.modules) and files.runs_on_reference_code and files.has_own_files:
+        advice = "The harness cannot check it. Accept this if you use only the hidden states."
+        yield not_examined("the reference's head", "it is of a kind that the harness does not run", advice=advice)
     elif facts.head or reference.modules:
-        yield harmless("the reference's head", "only what the artifact itself gives is judged")
-    for key in reference.generation if facts.task != "encoder" else ():
-        name = f"the reference's generation_config.json: {key}"
+        yield out_of_scope("the reference's head", "only what the artifact itself gives is judged")
+    if facts.task != "encoder" and files.has_own_files:
+        yield from _decoding_defaults(reference, artifact)
+
+
+def _decoding_defaults(reference: Declared, artifact: Sequence[Finding]) -> Iterator[Finding]:
+    """Those of the reference's that the artifact does not hold are its caller's to set."""
+    if any(item.subject.startswith(generation.FILE) for item in artifact):
+        return
+    for key, value in reference.generation.items():
+        name = f"the reference's {key}"
         if key.endswith(("_token_id", "suppress_tokens")) or key in _OF_WHISPER:
             yield checked(name, "audit", "greedy")
-        elif DECODING_DEFAULT.search(key) or INCIDENTAL.search(key):
-            yield harmless(name, "it is only a default of the serving side")
-        else:
-            yield not_examined(name)
+        elif key not in generation.HARMLESS and value != generation.DEFAULTS.get(key):
+            yield out_of_scope(name, "the caller sets such options of decoding")
 
 
 def _length_limits(facts: Facts, reference: Declared, artifact: Sequence[Finding]) -> Iterator[Finding]:
@@ -106,8 +125,9 @@ def _length_limits(facts: Facts, reference: Declared, artifact: Sequence[Finding
         elif limit.name == LengthLimit.BUCKET and any("relative_attention_max_distance" in key for key in compared):
             yield checked(str(limit), SETTINGS)
         else:
-            yield not_examined(str(limit), Message("no probe reaches it", _how_to_reach(limit)))
-
-
-def _how_to_reach(limit: LengthLimit) -> Message:
-    return Message("; set ", SETTING["long_cap"], f" to {limit.long_cap}") if limit.long_cap else Message()
+            advice = Message("Set ", SETTING["long_cap"], f" to {limit.long_cap}.")
+            gap = not_examined(
+                str(limit), "no probe reaches it", advice=advice, gap=limit.name.replace(" ", "-").lower()
+            )
+            gap = replace(gap, checked_by=(OUTPUT,))  # only a run could close it
+            yield gap if limit.long_cap else out_of_scope(str(limit), "the model takes no input that crosses it")

@@ -18,15 +18,15 @@ _WELL_OVER_ITS_PART = 1.2
 _HARDLY_LESS = 0.9  # of the whole model, on one rank
 
 
-RANKS = Probe[None]("ranks", "agreement between ranks", required=True)
-ONE_RANK = Probe[None]("one-rank", "agreement with one rank", is_secondary=True)
+RANKS = Probe[None]("ranks", "agreement between ranks")
+ONE_RANK = Probe[None]("one-rank", "agreement with one rank", required=False, is_secondary=True)
 NO_ONE_RANK = "the run on one rank gave nothing to compare with"
 
 
 class Sharded(ModelCheck):
     """Sharding can silently not happen, so each rank has to show that it holds only a part."""
 
-    probes = (Probe[None]("sharded", "the proof that it was sharded", required=True),)
+    probes = (Probe[None]("sharded", "the proof that it was sharded"),)
     link = Link.SHARDING
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:

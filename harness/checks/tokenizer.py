@@ -1,6 +1,7 @@
 """The tokenizer link: whether text becomes the reference's ids where a variant runs."""
 
 import pkgutil
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,21 @@ from harness.artifact import THROUGH_TRANSFORMERS, TokenizerSource
 from harness.backends.client import BackendClient
 from harness.core.check import Evidence, FileCheck
 from harness.core.failures import FailureKind, StepFailed
-from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, skipped
+from harness.core.finding import (
+    WITH_THE_REFERENCE,
+    FaultKind,
+    Finding,
+    Link,
+    Probe,
+    Verdict,
+    not_examined,
+    out_of_scope,
+)
 from harness.core.roundings import Address
 from harness.core.step import Context, step
 from harness.golden.golden import Golden
+from harness.inventory.settings import LONGEST
+from harness.inventory.side_files import TOKENIZER_FILES
 from harness.support.files import stamp
 from harness.tokenizer.request import TokenizerRequest
 
@@ -58,7 +70,7 @@ async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
     else:
         return []
     if not original or not (version := environment.versions.get("transformers")):
-        return [skipped(TOKENIZER.name, SkipCause.MACHINE, _NO_REFERENCE)]
+        return [_without_the_reference(source, golden)]
     own_files = stamp(files.artifact.files()) if source.path else ""
     request = TokenizerRequest(
         title="its tokenizer" if source.path else f"transformers {version}",
@@ -69,17 +81,28 @@ async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
         languages=(inputs.source_language, inputs.target_language),
         end_ids=golden.facts.end_ids,
         tokens=golden.facts.tokens,
+        longest=min(golden.declared.values(*LONGEST), default=sys.maxsize),
+        generates=golden.facts.task != "encoder",
     )
     job = compare_tokenizer(Address(source.opener, str(source.path or original), own_files), request)
     try:
         differences, items = await reference.steps.run(reference.task(job, "tokenizing", environment))
     except StepFailed as error:
         if error.failure.kind is FailureKind.UNSUPPORTED:
-            return [skipped(TOKENIZER.name, SkipCause.ENGINE, error.failure.reason)]
+            return [out_of_scope(TOKENIZER.name, error.failure.reason)]  # the artifact has none
         return [Finding(TOKENIZER.name, Verdict.CRASH, f"with {request.title}: {error}", kind=FaultKind.FILES)]
     wrong = [Finding(TOKENIZER.name, Verdict.MISMATCH, why, where, kind=FaultKind.FILES) for why, where in differences]
     sound = Finding(TOKENIZER.name, Verdict.PASS, f"{request.title} gives the reference's ids")
     return (wrong or [sound]) + (items if source.path and reference.path else [])
+
+
+def _without_the_reference(source: TokenizerSource, golden: Golden) -> Finding:
+    if not source.path:
+        return out_of_scope(TOKENIZER.name, "it has none of its own, and the reference's is not here")
+    own = [file for name in TOKENIZER_FILES if (file := source.path / name).exists()]
+    if own and all(map(golden.declared.has_a_copy_of, own)):
+        return Finding(TOKENIZER.name, Verdict.PASS, "its files are the reference's")
+    return not_examined(TOKENIZER.name, _NO_REFERENCE, advice=WITH_THE_REFERENCE)
 
 
 def _may_tokenize_differently(environment: "Environment", golden: Golden) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from harness.artifact import open_address
 from harness.core.check import Evidence, FileCheck
 from harness.core.failures import NotMeasured
-from harness.core.finding import Link, Probe, SkipCause, skipped
+from harness.core.finding import WITH_THE_REFERENCE, Link, Probe, SkipCause, Verdict, not_examined, skipped
 from harness.core.roundings import Address, AsArtifact
 from harness.core.step import Context, step
 from harness.golden.checksums import STORAGES, Weight
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
     from harness.sources.recorded import Files
 
-WEIGHTS = Probe[None]("weights")
+WEIGHTS = Probe[None]("weights", "the weights")
+_ANOTHER_TYPE = "Store the weights in a type that the harness reads."
 
 
 class _ChecksumTable(Part[list[Weight]]):
@@ -86,9 +88,10 @@ class Weights(FileCheck):
             if source:
                 return await _by_value(files)
         except Unsupported as error:
-            skip = skipped(WEIGHTS.name, SkipCause.ENGINE, str(error))
+            skip = not_examined(WEIGHTS.name, str(error), advice=_ANOTHER_TYPE)
         except NotMeasured as error:
-            skip = skipped(WEIGHTS.name, error.cause, error.reason)
+            advice = WITH_THE_REFERENCE if error.cause is SkipCause.MACHINE else _ANOTHER_TYPE
+            skip = replace(skipped(WEIGHTS.name, error.cause, error.reason), advice=advice)
         non_finite = await asyncio.to_thread(artifact.non_finite)  # other cells are supervised meanwhile
         return Inspection(non_finite, skip, lacks_checksums=isinstance(source, ChecksummedSource))
 
@@ -99,10 +102,18 @@ class Weights(FileCheck):
 
     def judge(self, evidence: Evidence) -> Iterator[object]:
         inspection = evidence.get(Inspection) or Inspection()
+        if inspection.has_stand_ins and any(x.verdict is Verdict.DRIFT and x.sharpness for x in evidence.findings):
+            inspection = _with_unread_tensors_as_wrong(inspection)
         if inspection.finding:
             yield inspection.finding
             yield from (*items_of(inspection.tensors), *items_of_grids(inspection.tensors))
         yield _errors(inspection.tensors, has_a_fault=bool(inspection.finding and inspection.finding.verdict.is_fault))
+
+
+def _with_unread_tensors_as_wrong(inspection: Inspection) -> Inspection:
+    """A tensor that pairs with nothing may only be laid out in another way. Wrong output shows that it is not."""
+    tensors = [replace(x, unpaired=Unpaired.MISSING) if x.is_unread_and_rounded else x for x in inspection.tensors]
+    return replace(inspection, tensors=tensors, finding=judge_weights(tensors))
 
 
 @step
@@ -150,5 +161,5 @@ def _errors(tensors: Sequence[TensorComparison], *, has_a_fault: bool) -> Tensor
             wrong=bool(x.non_finite) or (has_a_fault and x.name in wrong),
         )
         for x in tensors
-        if x.unpaired not in (Unpaired.EXTRA, Unpaired.LEFT_OUT)
+        if x.unpaired not in (Unpaired.EXTRA, Unpaired.LEFT_OUT, Unpaired.UNUSED)
     )

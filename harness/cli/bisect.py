@@ -76,7 +76,7 @@ def bisect(
                 tested = [version for version in releases if verdicts((axis, version))]
                 lines = [f"No verdict changes over the {len(tested)} of {len(releases)} releases that could be tested."]
                 status = PASSED if len(tested) > 1 else INCOMPLETE
-        run.finish(named=True)
+        run.finish()
     say_lines(lines, "bold")
     return status
 
@@ -104,6 +104,8 @@ def _state(cells: list[CellResult], probe: str | None) -> Verdicts | None:
     state = []
     for cell in cells:
         verdict = next((x.verdict for x in cell.probes if x.subject == probe), Verdict.SKIP) if probe else cell.verdict
+        if verdict is Verdict.INCONCLUSIVE:  # a gap is not a change between releases
+            verdict = Verdict.PASS if cell.conclusion().has_right_output else Verdict.SKIP
         if verdict is not Verdict.SKIP:
             state.append((f"{cell.variant}-{cell.dtype}-{cell.ranks}", verdict.value))
         elif cell.failed and not cell.probes:

@@ -45,7 +45,7 @@ def compare(
                     cell.cost = pool.wait(_cost_of(cell, running.case_runs[0]))
             unjudged = [cell.variant_and_dtype for cell in report.cells if not cell.ran and not cell.is_impossible]
             reasons = [f"{', '.join(dict.fromkeys(unjudged))} could not be judged."] if unjudged else []
-            report = running.finish(named=True, ranks=settings.ranks or len(pool.cluster.resources), incomplete=reasons)
+            report = running.finish(ranks=settings.ranks or len(pool.cluster.resources), incomplete=reasons)
     show_report(report, verbose=verbose, folder=settings.report_dir)
     return report.exit_status
 

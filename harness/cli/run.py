@@ -13,7 +13,7 @@ from harness.runner.run import Run
 def run(names: list[str], settings: Settings, world: World | None, *, verbose: bool) -> int:
     cases = find_cases(names)
     with Pool(settings.ranks, world, settings.max_memory) as pool, Display() as display:
-        report = Run(pool, settings, display).run_cases(cases, named=bool(names))
+        report = Run(pool, settings, display).run_cases(cases)
     show_report(report, verbose=verbose, folder=settings.report_dir)
     return report.exit_status
 

@@ -1,12 +1,22 @@
 """What one cell should give, how far from that it may be, and which link it tests."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness.compare.limit import EXACT, FLOAT32_STEP, HALF_STEP, ROUNDED, STORED_ONLY, Limit, float32_limit
-from harness.core.finding import Finding, Link, Sharpness, SkipCause, note, skipped
+from harness.core.finding import (
+    OUTPUT,
+    OUTPUT_ITEM,
+    WITH_THE_REFERENCE,
+    Finding,
+    Link,
+    Sharpness,
+    SkipCause,
+    not_examined,
+    note,
+)
 from harness.core.roundings import Rounding
 from harness.golden.golden import Beam, Golden, RoundingEffect
 from harness.golden.noise import SATURATED, Noise, stored_only
@@ -82,7 +92,8 @@ class NoExpectation:
 
     @property
     def findings(self) -> list[Finding]:
-        return [skipped("", SkipCause.MACHINE, self.reason)]
+        gap = not_examined(OUTPUT_ITEM, self.reason, advice=WITH_THE_REFERENCE, gap=OUTPUT)
+        return [replace(gap, skip_cause=SkipCause.EARLIER_STEP)]
 
 
 def expect(

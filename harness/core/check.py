@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from harness.core.finding import Finding, Link, Probe, Sharpness, SkipCause, skipped
+from harness.core.finding import RECORD_AGAIN, Finding, Link, Probe, Sharpness, SkipCause, not_examined
 from harness.core.inputs import Inputs
 from harness.core.instance import Instance, InstanceFailed, Observed, Opener
 from harness.core.step import PROBE, Context, step
@@ -24,6 +24,22 @@ T = TypeVar("T")
 
 # A probe, and the function that asks it. That returns a `ProbeRun`, or else the probe's answer itself.
 Question = tuple[Probe[Any], Callable[[], object]]
+
+
+class UnverifiedWeights:
+    """Stands among a cell's capabilities where nothing has checked its weights, so that its limit needs controls."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How far a cell's output is from the reference's, under the keys of the default limits on quality."""
+
+    by_key: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class LongestInput:
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -150,7 +166,8 @@ def _without_its_part(check: Check, evidence: Evidence) -> list[Finding]:
     if not check.part.applies(evidence.golden, evidence.inputs):
         return []
     why = evidence.missing.get(check.part.name, f"the golden has no part {check.part.name!r}")
-    return [skipped(probe.name, SkipCause.MACHINE, why) for probe in check.probes]
+    gaps = [not_examined(probe.name, why, advice=RECORD_AGAIN) for probe in check.probes]
+    return [replace(gap, skip_cause=SkipCause.MACHINE) for gap in gaps]
 
 
 def _completed(finding: Finding, check: Check, tested: Link, sharpness: Sharpness | None) -> Finding:

@@ -16,6 +16,13 @@ SUBTLE_FAULT = 1e-3
 SETTINGS = "settings"  # the probe that compares an artifact's settings with the reference's
 OUTPUT = "output"  # among an item's `checked_by`: any probe that sees every token
 WHOLE_MODEL = "the reference's config"  # the item that any judged output checks
+OUTPUT_ITEM = "the numbers that it computes"
+# Advice that many gaps share.
+WITH_THE_REFERENCE = "Run it where the reference and transformers are available."
+RECORD_AGAIN = "Run it where the reference is available, without --frozen, or record the golden again."
+
+_UNKNOWN = "the harness does not know it"
+_AS_THE_REFERENCE = "Make it as the reference has it, or remove it if the reference has no such thing."
 
 
 class Verdict(StrEnum):
@@ -28,14 +35,15 @@ class Verdict(StrEnum):
     TP_DRIFT = "tp-drift"
     DRIFT = "drift"
     MISMATCH = "mismatch"
-    OVER_LIMIT = "over-limit"  # faithful, and not as good as the user demands
+    OVER_LIMIT = "over-limit"  # faithful, and past a limit on quality
+    INCONCLUSIVE = "inconclusive"  # no fault was found, but something that can change the output was not examined
     XFAIL = "xfail"
     SKIP = "skip"
     PASS = "pass"
 
     @property
     def is_fault(self) -> bool:
-        return self not in (Verdict.XFAIL, Verdict.SKIP, Verdict.PASS)
+        return self not in (Verdict.INCONCLUSIVE, Verdict.XFAIL, Verdict.SKIP, Verdict.PASS)
 
     @property
     def breaks_a_link(self) -> bool:
@@ -52,6 +60,7 @@ class SkipCause(StrEnum):
     MACHINE = "machine"  # this machine cannot
     EARLIER_STEP = "earlier-step"  # installing, converting or another cell failed
     UNFINISHED = "unfinished"  # the run ended first, or never came to it
+    OUT_OF_SCOPE = "out-of-scope"  # of a probe or an item: the target does not offer it, or the user left it out
 
 
 class FaultKind(StrEnum):
@@ -95,13 +104,25 @@ class Probe(Generic[A]):
 
     name: str
     title: str = ""  # its name in a sentence, where the name itself would not do
-    required: bool = False  # a pass without it is only a pass in part
+    required: bool = True  # false for one that an engine need not offer, such as beam search
     sees_every_token: bool = False  # it shows any fault that acts on every token
     suffices: bool = False  # it judges the output well enough for a pass, where no probe sees every token
     generates: bool = False  # the engine chooses its own tokens, where other probes force them
     is_long: bool = False
     is_secondary: bool = False  # it repeats what others show, so it counts only where nothing else has failed
     forces_routes: bool = True  # a mixture of experts is made to take the expected routes, where it can be
+
+
+QUALITY = Probe[None]("quality")  # how far the output is from the reference's, rounding included
+WORKER = Probe[None]("worker")  # names the end of a worker, beside a fault in the files
+
+
+@dataclass(frozen=True)
+class Control:
+    """The reference with a fault planted, judged under a cell's own limit."""
+
+    fault: str  # as it stands in a sentence
+    used: float  # its share of the limit; up to 1, it would pass
 
 
 @dataclass(frozen=True)
@@ -117,8 +138,8 @@ class Sharpness:
 class Finding:
     """Its subject is a probe, or an item: a key, tensor, output or side file. Without one, it is about the cell.
 
-    An item passes if a probe has checked it. One that is skipped was not examined, or is harmless if that was
-    `NOT_APPLICABLE`. A finding about the cell that passes is a note.
+    An item passes if a probe has checked it. One that is skipped is harmless, out of scope, or else a gap, which
+    makes the cell inconclusive. A finding about the cell that passes is a note.
     """
 
     subject: str
@@ -131,22 +152,26 @@ class Finding:
     kind: FaultKind = FaultKind.NUMBERS  # for a fault
     skip_cause: SkipCause | None = None
     link: Link | None = None  # by default its check's, or else the one that the cell tests
-    advice: Phrase = ""  # what to change
+    advice: Phrase = ""  # what to change, or how to close a gap
     sharpness: Sharpness | None = None  # of its limit, where it has one
     probe: Probe[Any] | None = None  # `judge` sets it, from those that the check declares
     # For an item, the probes of which any one checks it. A wrong item fails the first, unless one has failed already.
     checked_by: tuple[str, ...] = ()
-    in_doubt: str = ""  # for a fault that right output in float32 would overrule: the name of what differs
+    in_doubt: str = ""  # for a fault or a gap that right output in float32 would clear: its name
     moves_numbers: bool = False  # a fault of the files that also shows as drift
-    is_shown: bool = False  # a harmless item that is still worth a note, or a note that belongs beside a failure
+    is_shown: bool = False  # a note that belongs beside a failure
+    is_listed: bool = False  # an item that one of the lists of `HarmlessKeys` has
+    gap: str = ""  # its name for --accept. `conclude` names each gap that has none.
+    is_accepted: bool = False
 
     @property
     def is_item(self) -> bool:
         return bool(self.subject) and not self.probe
 
     @property
-    def is_harmless(self) -> bool:
-        return self.skip_cause is SkipCause.NOT_APPLICABLE
+    def title(self) -> str:
+        """Its subject, as it stands in a sentence."""
+        return (self.probe and self.probe.title) or self.subject
 
 
 def skipped(subject: str, cause: SkipCause, reason: Phrase, link: Link | None = None) -> Finding:
@@ -162,20 +187,17 @@ def checked(item: str, *probes: str) -> Finding:
     return Finding(item, Verdict.PASS, checked_by=probes)
 
 
-def harmless(item: str, reason: Phrase) -> Finding:
-    return skipped(item, SkipCause.NOT_APPLICABLE, reason)
+def out_of_scope(subject: str, reason: Phrase) -> Finding:
+    """What the target does not hold or offer, or what the user left out. The result names it, and can still pass."""
+    return skipped(subject, SkipCause.OUT_OF_SCOPE, reason)
 
 
-def noted(item: str, reason: Phrase) -> Finding:
-    """An item that is harmless to the model, and still worth a line."""
-    return Finding(item, Verdict.SKIP, reason, skip_cause=SkipCause.NOT_APPLICABLE, is_shown=True)
+def not_examined(item: str, reason: Phrase = _UNKNOWN, *, advice: Phrase = _AS_THE_REFERENCE, gap: str = "") -> Finding:
+    """A gap. `advice` says how to close it. Items with the same `gap` are accepted together."""
+    return Finding(item, Verdict.SKIP, reason, skip_cause=SkipCause.ENGINE, advice=advice, gap=gap)
 
 
-def not_examined(item: str, reason: Phrase = "the harness does not know it") -> Finding:
-    return skipped(item, SkipCause.ENGINE, reason)
-
-
-def wrong(item: str, reason: str, *probes: str, is_sure: bool = True) -> Finding:
+def wrong(item: str, reason: str, *probes: str, is_sure: bool = True, moves_numbers: bool = True) -> Finding:
     """An item that differs. The reason goes on from its name: "is 256, and the reference's is 4,096".
 
     Without `is_sure`, it acts on every token and may only be spelled differently, which right output would show.
@@ -189,7 +211,7 @@ def wrong(item: str, reason: str, *probes: str, is_sure: bool = True) -> Finding
         link=next((link for link in LINKS_IN_FILES if link == probes[0]), Link.SETTINGS),
         checked_by=probes,
         in_doubt="" if is_sure else item,
-        moves_numbers=is_a_setting,
+        moves_numbers=is_a_setting and moves_numbers,
     )
 
 

@@ -21,6 +21,7 @@ class Inputs:
     target_language: str | None = None
     max_new_tokens: int
     long_cap: int
+    reaches_cap: bool = False  # the user named `long_cap`, so a probe has to be that long
 
     @cached_property
     def digest(self) -> str:

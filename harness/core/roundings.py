@@ -1,6 +1,7 @@
 """The ways to round the reference that a golden does not have, as a step is told them."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 
@@ -48,3 +49,21 @@ class AsArtifact(Rounding):
     artifact: Address
     options: dict[str, Any] = field(default_factory=dict)  # the variant's `load` table, which bears on the kernels
     saturates: bool = False
+    stand_ins: bool = False  # each rounded tensor that cannot be read gets as much noise as its type allows
+
+
+ADAPTER_SHARE = 0.05  # of each matrix's norm
+
+
+class PlantedFault(Enum):
+    """Each as it stands in a sentence. Goldens know them by their names."""
+
+    FINE_TUNE = f"a fine-tune that moves each matrix by {ADAPTER_SHARE:.0%}"
+    ZEROED_EXPERT = "one expert zeroed"
+    HALF_POSITIONS = "its positions halved, as by a RoPE scale of 2"
+    TENTH_OF_THE_BASE = "its RoPE base divided by 10"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planted(Rounding):
+    fault: PlantedFault

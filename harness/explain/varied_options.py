@@ -11,10 +11,15 @@ from harness.core.roundings import Rounding
 from harness.core.step import Context
 from harness.explain.observations import Varied
 from harness.golden.golden import Golden
-from harness.inventory.settings import NOT_OF_THE_MODEL
 from harness.reference import architecture, rounded
 from harness.reference.model import load_reference
 
+# Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
+NOT_WORTH_VARYING = re.compile(
+    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
+    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden|"
+    "dtype|label|task_specific|model_type|_version|^mask_|spec_augment"
+)
 # What an engine that does not read an option is likely to have built in, beside the default.
 _USUAL: dict[str, tuple[Any, ...]] = {
     "eps": (1e-5, 1e-6, 1e-12),
@@ -53,7 +58,7 @@ def with_each_option_changed(
 def _alternatives(values: dict[str, Any], defaults: Any) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
     defaults = defaults if isinstance(defaults, dict) else {}
     for key, value in values.items():
-        if not isinstance(key, str) or NOT_OF_THE_MODEL.search(key) or isinstance(value, list):
+        if not isinstance(key, str) or NOT_WORTH_VARYING.search(key) or isinstance(value, list):
             continue
         if isinstance(value, dict):
             yield from (((key, *keys), *rest) for keys, *rest in _alternatives(value, defaults.get(key)))  # type: ignore[misc]

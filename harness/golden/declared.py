@@ -1,5 +1,6 @@
 """What a reference's files say of its behaviour, which an artifact's settings are held to."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,9 +25,14 @@ class Declared:
     modules: list[str] = field(default_factory=list)  # sentence-transformers', by their kinds
     poolings: list[str] = field(default_factory=list)
     tokenizer_ends: list[int] = field(default_factory=list)  # EOS tokens that only its tokenizer names
+    special_ids: list[int] = field(default_factory=list)  # its tokenizer's BOS, padding and unknown tokens
+    files: dict[str, str] = field(default_factory=dict)  # the digests of its small files, by name
 
     def values(self, *keys: str) -> list[Any]:
         return [*values_in(self.config, keys), *values_in(self.written, keys)]
+
+    def has_a_copy_of(self, file: Path) -> bool:
+        return file.name in self.files and file.is_file() and self.files[file.name] == digest_of(file)
 
     @property
     def end_ids(self) -> set[int]:
@@ -34,6 +40,10 @@ class Declared:
 
 
 DECLARED = Part[Declared]("settings", Declared, takes_weights=False, per_model=True)
+
+
+def digest_of(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:32]
 
 
 def values_in(config: dict[str, Any], keys: tuple[str, ...]) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """A golden: the float32 reference's output, each precision's noise, where both came from, and the checks' parts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -224,6 +224,15 @@ class Golden:
     @property
     def positions(self) -> int:
         return sum(len(entry.target) for entry in self.entries)
+
+    def longest(self, names: Iterable[str]) -> int:
+        """The most tokens that the model is given for one of these entries."""
+
+        def length(entry: Entry) -> int:
+            is_one_sequence = self.facts.task in ("decoder", "speech")
+            return len(entry.prompt) + (len(entry.target) if is_one_sequence else 0)
+
+        return max((length(self[name]) for name in names), default=0)
 
     def __getitem__(self, name: str) -> Entry:
         return self.entries[self.rows[name]]

@@ -44,6 +44,7 @@ class Part(Generic[T]):
     per_model: bool = False  # it does not depend on the inputs
     with_entries: bool = False  # it adds inputs or bears on the noise, so it is only recorded along with those
     noises: tuple[str, ...] = ()  # that its check needs beside the built-in ones
+    is_costly: bool = False  # it takes several runs, so it always waits for a cell that wants it
     in_file: bool = True  # false for one that is only kept in the cache
 
     def is_wanted_by(self, capabilities: frozenset[type]) -> bool:

@@ -33,7 +33,6 @@ _NO_CHECKSUMS = (
 )
 _NO_RECIPE = "This artifact's rounding cannot be redone on the reference, so its graph has a wide limit."
 _STAND_INS = "Some rounded tensors could not be read, so the graph has a wide limit: that of their rounding."
-_WITH_KERNELS = 2**0.5  # int8 activations add about as much as the finest weights do
 _WRONG_WEIGHTS = "the file's weights have to be right first"
 _NO_REFERENCE = "With the reference here, the graph would be held to float32's limit."
 
@@ -153,9 +152,8 @@ async def _with_weights_read_back(cell: LoadedCell, rounding: AsArtifact) -> Exp
     if not run.is_finite:
         return NoExpectation(golden, _WRONG_WEIGHTS)
     stored = [run.effect.noise] if any(tensor.error for tensor in cell.inspection.tensors) else []
-    if cell.inspection.has_stand_ins:
-        return replace(expect(golden, [], run.effect.noise.scaled(_WITH_KERNELS)), notes=(_STAND_INS,))
-    if cell.computes_exactly:
+    has_stand_ins = cell.inspection.has_stand_ins  # their rounding is then noise, like that of the kernels
+    if cell.computes_exactly and not has_stand_ins:
         return expect(golden, stored, same_weights=run.effect, rounding=rounding)
 
     if cell.artifact.computes_as_the_reference and cell.loaded.computed in HALF_STEP:
@@ -163,7 +161,8 @@ async def _with_weights_read_back(cell: LoadedCell, rounding: AsArtifact) -> Exp
             return NoExpectation(golden, f"the golden has no noise for {cell.loaded.computed}")
         return expect(golden, stored, half.noise, same_weights=run.effect, rounding=rounding)
     options: dict[str, Any] = cell.run.load_options if cell.artifact.has_own_rounding else {}
-    computing = replace(rounding, computing=True, options=options, saturates=cell.loaded.saturates)
+    computing = replace(rounding, computing=not cell.computes_exactly, options=options, stand_ins=has_stand_ins)
+    computing = replace(computing, saturates=cell.loaded.saturates)
     try:
         both, _ = await replace(recorded, files=with_routes).rounded(computing, environment)
     except NotMeasured as error:
@@ -173,7 +172,8 @@ async def _with_weights_read_back(cell: LoadedCell, rounding: AsArtifact) -> Exp
     added = [total - weights for total, weights in zip(both.differences, run.differences, strict=True)]
     kernels = measure_noise(added, [entry.group for entry in golden.entries], [0] * len(added))
     kernels = replace(kernels, by_router=both.effect.noise.by_router)
-    return expect(golden, stored, kernels, same_weights=run.effect, rounding=rounding)
+    expectation = expect(golden, stored, kernels, same_weights=run.effect, rounding=rounding)
+    return replace(expectation, notes=(_STAND_INS,) if has_stand_ins else ())
 
 
 async def _in_backends_precisions(cell: LoadedCell, stored: list[str]) -> Expectation | NoExpectation:

@@ -1,22 +1,14 @@
 """Holds an artifact's settings to the reference's config, as values. A window needs no long input to be seen so."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, harmless, not_examined, noted, wrong
+from harness.core.finding import OUTPUT, RECORD_AGAIN, SETTINGS, Finding, checked, not_examined, out_of_scope, wrong
 from harness.golden.declared import Declared
 
-# Config keys of training, other heads and modalities, token ids, and what `generate` or `forward` should return.
-NOT_OF_THE_MODEL = re.compile(
-    "drop|^init|token_i|use_cache|^output_|return_dict|chunk_size_feed|summary_|^is_(encoder_)?decoder|^_|"
-    "add_cross_attention|pretraining_tp|mm_tokens|^is_gated_act|scale_decoder_outputs|vocab_size|cross_attention_hidden|"
-    "dtype|label|task_specific|model_type|_version|^mask_|spec_augment"
-)
-
-NO_CONFIG = "it takes the reference's config, or a golden that is recorded again"
+NO_CONFIG = "the golden lacks the reference's config"
 
 # A setting is the config keys that may hold it.
 Setting = tuple[str, ...]
@@ -75,16 +67,14 @@ def compared(name: str, value: Any, expected: Sequence[Any], setting: Setting = 
 
 def context_length(name: str, length: Any, reference: Declared) -> Finding:
     longest = next(iter(reference.values(*LONGEST)), length)
-    if length == longest:
-        return checked(name, SETTINGS)
-    return serving_default(name, length, longest)
+    return checked(name, SETTINGS) if length == longest else other_context(name, length, longest)
 
 
-def serving_default(name: str, value: Any, expected: Any) -> Finding:
-    why = "it is only a default of the serving side"
-    if expected is None or is_same(value, expected):
-        return harmless(name, why)
-    return noted(name, f"{name} is {shown(value)}, and the reference's is {shown(expected)}: {why}")
+def other_context(name: str, length: Any, longest: Any) -> Finding:
+    """A shorter context is a part of the model that the artifact does not offer. A longer one is past the model."""
+    if type(length) is not int:
+        return not_examined(name, "it is not a length")
+    return out_of_scope(f"inputs past {min(length, longest):,} tokens", f"{name} is {length:,}, for {longest:,}")
 
 
 def is_same(value: Any, expected: Any) -> bool:
@@ -102,7 +92,7 @@ def shown(value: Any) -> str:
 
 def _window(name: str, value: Any, expected: Sequence[Any], reference: Declared) -> Finding:
     if not reference.config:
-        return not_examined(name, NO_CONFIG)
+        return not_examined(name, NO_CONFIG, advice=RECORD_AGAIN)
     if expected:
         return compared(name, value, expected, WINDOW)
     if not value or any(value >= longest for longest in reference.values(*LONGEST)):

@@ -60,7 +60,7 @@ def run_matrix(jobs: list[MatrixJob], run: Run, index: Index, *, against: Path |
     if previous:
         run.report.changes = what_changed(previous, run.report)
     ranks = max((job.settings.ranks or 1 for job, _, _ in work), default=1)
-    return run.finish(named=True, ranks=ranks, incomplete=unexercised)
+    return run.finish(ranks=ranks, incomplete=unexercised)
 
 
 def _unexercised(job: MatrixJob, cells: list[CellResult]) -> Iterator[str]:

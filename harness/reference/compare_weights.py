@@ -1,6 +1,7 @@
 """Compares an artifact's tensors with the reference's. The reference is run only for a calibrated scheme."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from harness.reference.rounded import paired
 from harness.reference.weights import reading_from
 from harness.weights.by_name import NamedPairs
 from harness.weights.calibrated import settle_calibration
-from harness.weights.comparison import TensorComparison
+from harness.weights.comparison import TensorComparison, Unpaired
 
 _PROMPTS = 32
 _SAME_OUTPUT = 0.01  # nats. Scales that cancel leave float32's own error, and one that does not moves far more.
@@ -32,6 +33,10 @@ def compare_tensors(context: Context, golden: Golden, artifact: Address, *, is_m
     if isinstance(pairs, NamedPairs):
         pairs.is_merged = is_merged
     compared = settle_calibration(list(pairs.comparisons(context.share_done, seen)))
+    unused = [x for x in compared if x.unpaired == Unpaired.EXTRA and x.name in reference.model.unexpected_keys]
+    compared = [x for x in compared if x not in unused]
+    # A trained head is compared under other names, or has an item of its own.
+    compared += [] if golden.facts.head else [replace(x, unpaired=Unpaired.UNUSED) for x in unused]
     if isinstance(pairs, NamedPairs) and prompts:
         compared += _scales_that_do_not_cancel(pairs, client, golden, prompts)
     return compared

@@ -42,10 +42,16 @@ def load_reference(context: Context, facts: Facts, dtype: str = "float32", **opt
     for stack in reference.model.modules() if streamed else ():
         for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
             layer.register_forward_pre_hook(lambda *_: context.progress(""))  # one pass can outlast the timeout
-    if facts.head_outputs and (head := read_head(path, facts.head)):
-        module = HeadModule(head).to(load.device, getattr(torch, dtype)).requires_grad_(False)
-        reference.model.add_module(HEAD_MODULE, module)
+    if facts.head_outputs:
+        attach_head(reference.model, path, facts.head)
     return reference
+
+
+def attach_head(model: Any, path: str, kind: str) -> None:
+    """Gives an encoder the classifier or the pooling that its own folder has. Raises `Unsupported`."""
+    if head := read_head(path, kind):
+        embeddings = model.get_input_embeddings().weight
+        model.add_module(HEAD_MODULE, HeadModule(head).to(embeddings.device, embeddings.dtype).requires_grad_(False))
 
 
 def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
@@ -147,3 +153,16 @@ def _fix_alibi(config: Any) -> list[str]:
 
     modeling_falcon.build_alibi_tensor = modeling_bloom.build_alibi_tensor
     return ["ALiBi was computed in float32, where transformers itself rounds it to bfloat16."]
+
+
+def attach_own_head(model: Any, path: str, config: Any) -> str:
+    """As `attach_head`, for a checkpoint under test. Returns why its head cannot be run, if it cannot."""
+    if architecture.task_of(config) != "encoder":
+        return ""
+    if (kind := architecture.head_of(config)) and getattr(config, "quantization_config", None):
+        return "the head of a quantized classifier is not run"
+    try:
+        attach_head(model, path, kind)
+    except Unsupported as error:
+        return str(error)
+    return ""

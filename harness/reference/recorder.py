@@ -93,9 +93,9 @@ class Recorder:
         if largest and largest[peak := max(largest, key=largest.__getitem__)] > self.golden.facts.largest_activation:
             self._learn(largest_activation=largest[peak], largest_activation_at=peak)
 
-    def rounded(self, asked: Rounding) -> RoundedRun:
+    def rounded(self, asked: Rounding, *, searches: bool = True) -> RoundedRun:
         """A run of the entries with that rounding. The reference is loaded again after it."""
-        run = measure(self.client, self.golden, asked, lambda _: None, searches=bool(self.golden.beams))
+        run = measure(self.client, self.golden, asked, lambda _: None, searches=searches and bool(self.golden.beams))
         self._load("float32")
         return run
 

@@ -10,7 +10,7 @@ import numpy as np
 from harness.artifact import open_address
 from harness.backends import lookup
 from harness.backends.client import BackendClient, client_for
-from harness.core.roundings import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Rounding
+from harness.core.roundings import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Planted, Rounding
 from harness.core.step import Context
 from harness.golden.golden import Golden, RoundingEffect
 from harness.golden.noise import fold, measure_noise
@@ -20,6 +20,7 @@ from harness.protocol import Unsupported
 from harness.reference import rounding
 from harness.reference.beams import search_again
 from harness.reference.model import load_reference
+from harness.reference.planting import planted
 from harness.reference.step_values import PARTS_FILE, RoundedRun
 from harness.reference.weights import ModelWeights, reading_from
 from harness.weights.by_name import NamedPairs, NamedSource
@@ -65,8 +66,13 @@ def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
             case BackendsPrecision():
                 precision = lookup.precisions(lookup.find(asked.backend))[asked.name]
                 stack.enter_context(rounding.in_backends_precision(model, precision, computing=asked.computing))
+            case Planted():
+                stack.enter_context(planted(model, asked.fault))
             case AsArtifact():
-                stack.enter_context(reading_from(source := paired(asked.artifact, model), model))
+                source = paired(asked.artifact, model)
+                if isinstance(source, PairedSource):
+                    source.noisy_stand_ins = asked.stand_ins
+                stack.enter_context(reading_from(source, model))
                 if asked.computing:
                     kernels = open_address(asked.artifact).kernels(asked.options)
                     stack.enter_context(rounding.with_kernels(model, source, kernels, saturating=asked.saturates))

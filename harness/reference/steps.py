@@ -35,6 +35,17 @@ def find_unread_keys(_: Context, config: dict[str, Any]) -> list[str]:
 
 
 @step
+def resolve_configs(_: Context, configs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What transformers makes of each config. Where it refuses one, as for a model's own code, all stay as written."""
+    from harness.reference.declared import resolved_config
+
+    try:
+        return list(map(resolved_config, configs))
+    except HarnessError:
+        return configs
+
+
+@step
 def check_quantizer(_: Context, quantization: dict[str, Any]) -> None:
     """Raises unless transformers has the packages that a quantized checkpoint needs."""
     from transformers.quantizers import AutoHfQuantizer

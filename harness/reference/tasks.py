@@ -18,7 +18,7 @@ from harness.golden.golden import ANY_TOKEN
 from harness.golden.head import HEAD_MODULE
 from harness.golden.routes import Routing
 from harness.golden.sketch import Floats
-from harness.protocol import Encoding, Generation, Load, Request, Search
+from harness.protocol import Encoding, Generation, Load, Request, Search, Unsupported
 from harness.reference import architecture
 from harness.reference.routers import Routers
 from harness.reference.weights import text_modules
@@ -31,6 +31,7 @@ class ModelTask:
 
     capabilities: tuple[type, ...] = ()
     modes: tuple[str, ...] = ("forward",)
+    why_no_head = ""  # where an encoder's folder has one that cannot be run
 
     def __init__(self, model: Any, load: Load, device: Any) -> None:
         self._model, self._load, self._device = model, load, device
@@ -50,7 +51,7 @@ class Encoder(ModelTask):
 
     def head(self, requests: Sequence[Request]) -> list[Floats]:
         if not hasattr(self._model, HEAD_MODULE):
-            raise Inapplicable(NO_HEAD)
+            raise Unsupported(self.why_no_head) if self.why_no_head else Inapplicable(NO_HEAD)
         states, lengths = self._run(requests).last_hidden_state, [len(request.prompt) for request in requests]
         return list(_array(getattr(self._model, HEAD_MODULE)(states, lengths)))
 

@@ -26,6 +26,10 @@ def what_changed(old: Report, new: Report) -> list[Change]:
         was = f"was {before.verdict}{libraries}" if before else ""
         if cell.failed and not (before and before.failed and before.verdict is cell.verdict):
             changes.append(Change(kind="newly failing", cell=cell.title, text=f"{cell.verdict}; {was or 'a new cell'}"))
+        elif cell.is_inconclusive and not (before and before.is_inconclusive):
+            changes.append(
+                Change(kind="newly inconclusive", cell=cell.title, text=f"{cell.summary}; {was or 'a new cell'}")
+            )
         elif not before:
             continue
         elif cell.verdict is Verdict.PASS and before.verdict not in (Verdict.PASS, Verdict.SKIP):
@@ -40,7 +44,7 @@ def what_changed(old: Report, new: Report) -> list[Change]:
     places = {cell.place for cell in new.cells}
     for subject, count in Counter(cell.subject for cell in old.cells if cell.ran and cell.place not in places).items():
         changes.append(Change(kind="no longer runs", cell=subject, text=f"this run lacks {count} of its cells"))
-    order = ("newly failing", "no longer runs", "fixed", "error grew")
+    order = ("newly failing", "newly inconclusive", "no longer runs", "fixed", "error grew")
     return sorted(changes, key=lambda change: order.index(change.kind))
 
 

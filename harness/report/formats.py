@@ -11,7 +11,7 @@ from harness.core.finding import Verdict
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import failure_text, first_failures, unexamined_lines
+from harness.report.text import failure_text, first_failures, gap_lines, pass_text
 from harness.support.spelling import printable
 
 
@@ -63,7 +63,7 @@ def as_junit(report: Report) -> str:
     root = ElementTree.Element("testsuites")
     counts = {
         "tests": len(report.cells) + len(report.incomplete),
-        "failures": sum(cell.failed for cell in report.cells),
+        "failures": sum(cell.failed or cell.is_inconclusive for cell in report.cells),
         "errors": len(report.incomplete),
         "skipped": sum(cell.verdict in (Verdict.SKIP, Verdict.XFAIL) for cell in report.cells),
     }
@@ -73,9 +73,10 @@ def as_junit(report: Report) -> str:
         attributes = {"classname": printable(cell.subject), "name": printable(name), "time": f"{cell.seconds:.2f}"}
         test = ElementTree.SubElement(suite, "testcase", attributes)
         if cell.failed or cell.verdict is not Verdict.PASS:
-            tag = "failure" if cell.failed else "skipped"
+            tag = "failure" if cell.failed or cell.is_inconclusive else "skipped"
             outcome = ElementTree.SubElement(test, tag, type=cell.verdict.value, message=printable(cell.reason))
-            outcome.text = failure_text(cell) if cell.failed else None
+            if tag == "failure":
+                outcome.text = failure_text(cell) if cell.failed else pass_text([cell])[0]
     for reason in report.incomplete:
         test = ElementTree.SubElement(suite, "testcase", classname="harness", name="the run is complete")
         ElementTree.SubElement(test, "error", message=printable(reason))
@@ -98,9 +99,7 @@ def as_markdown(report: Report) -> str:
         text = failure_text(cell)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
         parts.append(f"{fence}\n{text}\n{fence}")
-    unexamined = [
-        f"{cell.title}: {line}" for cell in report.cells if cell not in shown for line in unexamined_lines(cell)
-    ]
+    unexamined = [f"{cell.title}: {line}" for cell in report.cells if cell not in shown for line in gap_lines([cell])]
     notes = [*report.notes, *unexamined, *(f"Incomplete: {reason}" for reason in report.incomplete)]
     if any(cell.device == "cpu" and cell.verdict is Verdict.PASS and cell.trace for cell in report.cells):
         notes.append(CPU_ONLY)

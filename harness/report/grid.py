@@ -35,7 +35,7 @@ def word(cell: CellResult | None) -> str:
         return f"cannot {cell.untestable}"
     if cell.failed:
         return f"FAIL {cell.verdict}"
-    return f"{cell.verdict} in part" if cell.in_part else cell.verdict.value
+    return cell.verdict.value
 
 
 def conclusion(report: Report) -> str:
@@ -52,8 +52,8 @@ def conclusion(report: Report) -> str:
         return f"{f'{len(failed)} of {ran} cells' if ran > 1 else 'The one cell'} that ran failed.{broken}"
     if report.incomplete:
         return f"Incomplete: {report.incomplete[0]}"
-    if in_part := sum(cell.in_part for cell in report.cells):
-        return f"No cell failed, but {in_part} of {ran} left out something that a whole check needs."
+    if unsure := sum(cell.is_inconclusive for cell in report.cells):
+        return f"No cell failed, but for {unsure} of {ran} it is not known whether the model is the same."
     known = sum(cell.verdict == "xfail" for cell in report.cells)
     but = f", apart from {known} with a known fault" if known else ""
     skipped = f"; {len(report.cells) - ran} did not run" if ran < len(report.cells) else ""

@@ -12,7 +12,7 @@ from harness.report import comparison
 from harness.report.chain import chain_of, weights_map
 from harness.report.grid import CPU_ONLY, conclusion, grids, word
 from harness.report.model import CellResult, Report
-from harness.report.text import by_variant, fault_lines, first_failures, known_fault_lines
+from harness.report.text import by_variant, fault_lines, first_failures, gap_lines, known_fault_lines, scope_line
 from harness.report.words import verdict_on_failure
 from harness.support.spelling import printable, sentence
 
@@ -35,6 +35,8 @@ def as_html(report: Report) -> str:
         compared=comparison.compared(report.cells),
         fault_lines=fault_lines,
         known_fault_lines=known_fault_lines,
+        gap_lines=gap_lines,
+        scope_line=scope_line,
         sentence=sentence,
         state=_state,
         share=share_of_limit,

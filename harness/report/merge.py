@@ -13,7 +13,7 @@ def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:
     for report, origin in sorted(sources, key=lambda source: source[0].created):
         for cell in report.cells:
             key = (cell.place, tuple(sorted(cell.asked.items())))
-            if key not in cells or (cell.failed, cell.ran) >= (cells[key].failed, cells[key].ran):
+            if key not in cells or _gravity(cell) >= _gravity(cells[key]):
                 is_there = cell.trace and (origin / cell.trace).exists()
                 trace = keep_trace((origin / cell.trace).read_bytes(), folder) if is_there else ""
                 cells[key] = cell.model_copy(update={"trace": trace})
@@ -29,3 +29,7 @@ def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:
         cells=list(cells.values()),
     )
     return with_exit_status(merged)
+
+
+def _gravity(cell: CellResult) -> tuple[bool, bool, bool]:
+    return cell.failed, cell.is_inconclusive, cell.ran

@@ -58,6 +58,10 @@ class Unexamined(Record):
     item: str
     reason: str
     never_asked: bool = False  # the run ended before any of its probes
+    waits: bool = False  # for an earlier step, which a fault may have spoilt
+    name: str = ""  # for --accept
+    advice: str = ""  # how to have it examined
+    accepted: bool = False
 
 
 class KnownFaultSeen(Record):
@@ -123,7 +127,11 @@ class CellResult(Record):
     probes: list[StoredFinding] = []
     checked: dict[str, list[str]] = {}  # the items of the artifact and the reference, by probe
     harmless: dict[str, list[str]] = {}  # by reason
-    not_examined: list[Unexamined] = []
+    not_examined: list[Unexamined] = []  # the gaps: what can change the output
+    out_of_scope: dict[str, list[str]] = {}  # by reason: what the target does not offer, or the user left out
+    longest_input: int = 0  # in tokens
+    is_too_large: bool = False  # it was skipped for want of memory
+    may_be_skipped: bool = False  # the user has accepted that it does not run
     quality: Quality | None = None
     hides_below: float | None = None
     whole_bytes: int = 0
@@ -209,19 +217,13 @@ class CellResult(Record):
         return Conclusion(verdict=self.verdict, findings=self.probes)
 
     @property
-    def left_out(self) -> list[Finding]:
-        """The probes that apply to this cell and did not run."""
-        skips = [probe for probe in self.probes if probe.verdict is Verdict.SKIP]
-        return [probe for probe in skips if probe.skip_cause is not SkipCause.NOT_APPLICABLE] if self.ran else []
+    def is_inconclusive(self) -> bool:
+        return self.verdict is Verdict.INCONCLUSIVE
 
     @property
-    def required_left_out(self) -> list[Finding]:
-        return [finding for finding in self.left_out if finding.probe and finding.probe.required]
-
-    @property
-    def in_part(self) -> bool:
-        """Whether a required probe did not run, or an item was not examined."""
-        return self.ran and bool(self.not_examined or self.required_left_out)
+    def accepted(self) -> list[str]:
+        """The names of the gaps that it passes in spite of."""
+        return list(dict.fromkeys(gap.name for gap in self.not_examined if gap.accepted))
 
     @property
     def under_test(self) -> bool:
@@ -231,7 +233,7 @@ class CellResult(Record):
     @property
     def shown_error(self) -> float | None:
         """Beside a fault of another kind, an error within the limit would read as its cause."""
-        is_beside_the_point = self.verdict is not Verdict.PASS and (self.used or 0) <= 1
+        is_beside_the_point = self.verdict not in (Verdict.PASS, Verdict.INCONCLUSIVE) and (self.used or 0) <= 1
         return None if is_beside_the_point else self.used
 
     @property
@@ -254,9 +256,8 @@ class Report(Record):
     def tally(self) -> str:
         counts = Counter("failed" if cell.failed else cell.verdict.value for cell in self.cells)
         known = f", {counted(counts['xfail'], 'known fault')}" if counts["xfail"] else ""
-        in_part = sum(x.verdict is Verdict.PASS and x.in_part for x in self.cells)
-        partly = f" ({in_part} only in part)" if in_part else ""
-        return f"{counts['pass']} passed{partly}, {counts['failed']} failed{known}, {counts['skip']} skipped"
+        unsure = f", {counts['inconclusive']} inconclusive" if counts["inconclusive"] else ""
+        return f"{counts['pass']} passed, {counts['failed']} failed{unsure}{known}, {counts['skip']} skipped"
 
 
 def link_text(suspects: Sequence[Link]) -> str:

@@ -7,6 +7,8 @@ from harness.report.model import CellResult, Report
 from harness.support.errors import FAILED, INCOMPLETE, PASSED, USAGE_ERROR
 from harness.support.spelling import some_of
 
+NOT_RUN = "not-run"  # for --accept: a whole variant that was skipped, or a cell that did not fit
+
 
 def exit_status(cells: Sequence[CellResult], *, errors: Sequence[str] = (), incomplete: Sequence[str] = ()) -> int:
     """`incomplete` has what only the run knows, such as a miniature in place of the model that was asked for."""
@@ -14,7 +16,8 @@ def exit_status(cells: Sequence[CellResult], *, errors: Sequence[str] = (), inco
         return USAGE_ERROR
     if any(cell.failed or cell.verdict.is_fault for cell in cells):
         return FAILED
-    return INCOMPLETE if incomplete or any(shortfalls(cells)) else PASSED
+    cannot_tell = any(cell.is_inconclusive for cell in cells)
+    return INCOMPLETE if cannot_tell or incomplete or any(shortfalls(cells)) else PASSED
 
 
 def shortfalls(cells: Sequence[CellResult]) -> Iterator[str]:
@@ -32,14 +35,24 @@ def shortfalls(cells: Sequence[CellResult]) -> Iterator[str]:
         for subject in dict.fromkeys(cell.subject for cell in tested if not cell.converted):
             if not any(cell.ran for cell in tested if cell.subject == subject):
                 yield f"{subject} could not be converted, so nothing of it was tested."
+        yield from _skips_that_count(tested)
     strict = [cell for cell in possible if cell.strict]
     if count := sum(not cell.ran for cell in strict):
         yield f"--strict allows no skip, and there were {count}."
-    sound = [cell for cell in strict if not cell.failed]
-    if missing := dict.fromkeys(finding.subject for cell in sound for finding in cell.required_left_out):
-        yield f"--strict needs every required probe, and these did not run: {', '.join(missing)}."
-    if items := list(dict.fromkeys(each.item for cell in sound if cell.ran for each in cell.not_examined)):
-        yield f"--strict needs every item examined, and these were not: {some_of(items)}."
+    if accepted := list(dict.fromkeys(name for cell in strict if not cell.failed for name in cell.accepted)):
+        yield f"--strict allows no gap, and these were accepted: {some_of(accepted)}."
+
+
+def _skips_that_count(cells: Sequence[CellResult]) -> Iterator[str]:
+    """A precision that the engine lacks here is out of scope. A whole variant is not, nor a cell that did not fit.
+
+    A matrix has its own rule for versions that cannot be tested.
+    """
+    for subject, variant in dict.fromkeys((cell.subject, cell.variant) for cell in cells):
+        own = [cell for cell in cells if (cell.subject, cell.variant) == (subject, variant) and not cell.untestable]
+        lacking = [cell for cell in own if cell.is_too_large] if any(cell.ran for cell in own) else own
+        if cell := next((cell for cell in lacking if not cell.may_be_skipped), None):
+            yield f"{cell.title} did not run: {cell.summary.rstrip('.')}. To go on without it: --accept {NOT_RUN}"
 
 
 def with_exit_status(report: Report) -> Report:

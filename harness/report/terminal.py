@@ -20,13 +20,13 @@ from harness.report.text import (
     by_variant,
     failure_text,
     first_failures,
+    gap_lines,
     is_sound,
     known_fault_text,
-    left_out_text,
     other_failures_text,
     pass_text,
     probe_line,
-    unexamined_lines,
+    scope_line,
 )
 from harness.report.words import VERDICTS, leading_fault
 from harness.support.spelling import counted, duration, one_line
@@ -34,7 +34,7 @@ from harness.support.spelling import counted, duration, one_line
 if TYPE_CHECKING:
     from harness.cluster.commands import Activity
 
-_STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta"}
+_STYLES = {Verdict.PASS: "green", Verdict.SKIP: "yellow", Verdict.XFAIL: "magenta", Verdict.INCONCLUSIVE: "bold yellow"}
 
 Row = Sequence[str | Text]
 
@@ -44,7 +44,7 @@ _FLOAT32_LEGEND = (
     "float32: the same file, computed in float32. That rounds far less, so the same fault is a larger multiple there."
 )
 _ERROR_LEGEND = "error: how far its log-probabilities are off. Rounding in that precision explains up to 1×."
-_NO_FIGURES_LEGEND = "A row with no figures: no fault shows in its log-probabilities, only the one told above."
+_NO_FIGURES_LEGEND = "A row with no figures: its log-probabilities keep to their limit, and the fault is told above."
 _DISTANCE_LEGEND = (
     "KL: its divergence from the reference. changed: how often its likeliest token is another. Both include rounding."
 )
@@ -211,8 +211,8 @@ def _show_verdicts(cells: Sequence[CellResult], *, passes_too: bool) -> None:
         show_block(known_fault_text(next(alike)), "magenta")
     for own in by_variant(cells) if passes_too else ():
         if is_sound(own):
-            text, is_whole = pass_text(own)
-            show_block(text, "green" if is_whole else "yellow")
+            text, is_the_same = pass_text(own)
+            show_block(text, "green" if is_the_same else "yellow")
 
 
 def _show_cases(cells: Sequence[CellResult]) -> None:
@@ -259,7 +259,7 @@ def _show_grids(report: Report) -> None:
     skipped = [cell for cell in report.cells if not cell.ran]
     reasons = [f"{x.subject}, {x.libraries}: {x.reason}" if x.untestable else f"Skipped: {x.reason}" for x in skipped]
     for (subject, variant), grouped in itertools.groupby(report.cells, key=lambda x: (x.subject, x.variant)):
-        texts = {x.title: " ".join([left_out_text(x), *unexamined_lines(x)]).strip() for x in grouped if x.ran}
+        texts = {x.title: " ".join(gap_lines([x])) for x in grouped if x.ran}
         if len(set(texts.values())) == 1:
             texts = {f"{subject} · {variant}": next(iter(texts.values()))}
         reasons += [f"{title}: {text}" for title, text in texts.items() if text]
@@ -291,12 +291,8 @@ def _remarks(cell: CellResult, *, has_a_block: bool) -> list[str]:
     sharded = [f"{x.reason}." for x in cell.probes if x.subject == "sharded" and x.verdict is Verdict.PASS]
     rounded = [dtype for dtype in cell.stored if dtype != "float32"]
     stored = [f"Stored as {', '.join(rounded)}."] if rounded and not cell.file_type else []
-    is_told = cell.failed or (has_a_block and cell.in_part)
-    return [
-        *sharded,
-        *stored,
-        *filter(None, [*([] if is_told else [left_out_text(cell), *unexamined_lines(cell)]), *cell.notes]),
-    ]
+    left_out = [] if cell.failed or has_a_block else [*gap_lines([cell]), scope_line([cell])]
+    return [*sharded, *stored, *filter(None, [*left_out, *cell.notes])]
 
 
 def _fails_despite_its_figures(cell: CellResult) -> bool:

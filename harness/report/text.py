@@ -1,18 +1,18 @@
 """A failure in words, the same for the terminal and for pytest."""
 
+import json
 import re
 from collections.abc import Sequence
 
 from harness.core.conclude.faults import distinct_faults
-from harness.core.finding import LINKS_IN_FILES, WHOLE_MODEL, FaultKind, Finding, Link, SkipCause, Verdict
+from harness.core.finding import LINKS_IN_FILES, OUTPUT_ITEM, WHOLE_MODEL, FaultKind, Finding, Link, Verdict
 from harness.report.model import CellResult, link_text
-from harness.report.words import leading_fault, probe_words, verdict_on_failure, verdict_on_pass
+from harness.report.words import leading_fault, verdict_on_failure, verdict_on_pass
 from harness.support.spelling import one_line, quoted, sentence, some_of
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
 _TRACEBACK = re.compile(r'^(Traceback \(most recent call last\):|  File ".*", line \d+, in .*|    .*)\n?', re.M)
 _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
-_NUMBERS = "the numbers that it computes"
 
 
 def probe_line(probe: Finding) -> str:
@@ -22,24 +22,41 @@ def probe_line(probe: Finding) -> str:
     )
 
 
-def left_out_text(cell: CellResult) -> str:
-    """The probes that did not run, by reason."""
-    by_reason: dict[str, list[str]] = {}
-    for probe in cell.left_out:
-        by_reason.setdefault(str(probe.reason), []).append(probe_words(probe))
-    return " ".join(f"Not run: {', '.join(names)} ({reason})." for reason, names in by_reason.items())
-
-
 def unexamined_lines(cell: CellResult) -> list[str]:
     """A line for each reason. All that a fault kept from running is one item, or it would bury the fault."""
-    waited = [str(x.reason) for x in cell.probes if cell.failed and x.skip_cause is SkipCause.EARLIER_STEP]
-    waited += [x.reason for x in cell.not_examined if cell.failed and x.item == WHOLE_MODEL]
     has_numbers = any(x.used is not None and x.link is not Link.SERVING for x in cell.probes)
-    by_reason = {waited[0]: [_NUMBERS]} if waited and not has_numbers else {}
-    for each in sorted(cell.not_examined, key=lambda x: x.item != WHOLE_MODEL) if cell.ran else ():
-        if each.reason not in waited and not (cell.failed and each.never_asked):
-            by_reason.setdefault(each.reason, []).append(_NUMBERS if each.item == WHOLE_MODEL else each.item)
-    return [f"Not examined: {some_of(names, most=6)} ({reason})." for reason, names in by_reason.items()]
+    by_reason: dict[tuple[str, bool], dict[str, None]] = {}
+    for gap in cell.not_examined:
+        if not (cell.failed and (gap.never_asked or (gap.waits and has_numbers))):
+            item = OUTPUT_ITEM if gap.item == WHOLE_MODEL or (gap.waits and not has_numbers) else gap.item
+            by_reason.setdefault((gap.reason, gap.accepted), {})[item] = None
+    return [
+        f"Not examined{', and accepted' if accepted else ''}: {some_of(list(items), most=6)} ({reason})."
+        for (reason, accepted), items in by_reason.items()
+    ]
+
+
+def gap_lines(cells: Sequence[CellResult], accept_flag: str = "--accept") -> list[str]:
+    """What these cells lack, how to supply it, and how to go on without it."""
+    gaps = [gap for cell in cells if cell.is_inconclusive for gap in cell.not_examined if not gap.accepted]
+    lines = [line for cell in cells for line in unexamined_lines(cell)]
+    lines += [f"To get a verdict: {gap.advice}" for gap in gaps]
+    if names := list(dict.fromkeys(gap.name for gap in gaps)):
+        in_a_case = "" if cells[0].shown_as else f", or accept = {json.dumps(names, ensure_ascii=False)} in the variant"
+        lines.append(f"To go on without: {' '.join(f'{accept_flag} {name}' for name in names)}{in_a_case}")
+    return list(dict.fromkeys(lines))
+
+
+def scope_line(cells: Sequence[CellResult]) -> str:
+    """How long their longest input was, and what the target does not offer or the user left out."""
+    by_reason: dict[str, dict[str, None]] = {}
+    for reason, items in (each for cell in cells for each in cell.out_of_scope.items()):
+        by_reason.setdefault(reason, {}).update(dict.fromkeys(OUTPUT_ITEM if x == WHOLE_MODEL else x for x in items))
+    left_out = [f"{some_of(list(items))} ({reason})" for reason, items in by_reason.items()]
+    longest = max(cell.longest_input for cell in cells)
+    parts = [f"the longest input had {longest:,} tokens."] if longest else []
+    parts += [f"{'Not' if parts else 'not'} covered: {'; '.join(left_out)}."] if left_out else []
+    return f"Scope: {' '.join(parts)}" if parts else ""
 
 
 def by_variant(cells: Sequence[CellResult]) -> list[list[CellResult]]:
@@ -99,22 +116,22 @@ def known_fault_lines(cell: CellResult) -> list[str]:
 
 def known_fault_text(cell: CellResult) -> str:
     said = "This is not the same model. The case file declares the fault as known, so the run does not fail."
-    return _block(f"XFAIL {cell.title}", [said, *known_fault_lines(cell)])
+    return _block(f"XFAIL {cell.title}", [said, *known_fault_lines(cell), *unexamined_lines(cell)])
 
 
-def pass_text(cells: Sequence[CellResult]) -> tuple[str, bool]:
-    """The block for one variant's cells, none of which has a fault, and whether it is a whole pass."""
+def pass_text(cells: Sequence[CellResult], accept_flag: str = "--accept") -> tuple[str, bool]:
+    """The block for one variant's cells, none of which has failed, and whether they are the same model."""
     first, ran = cells[0], [cell for cell in cells if cell.ran]
     name = f"{first.name} ({first.file_type})" if first.file_type else first.name
-    lines = [line for cell in ran for line in (*unexamined_lines(cell), cell.in_part and left_out_text(cell)) if line]
+    lines = [line for cell in ran for line in known_fault_lines(cell)] + gap_lines(cells, accept_flag)
     lines += [
         f"Not run{f' as {x.precision_and_ranks}' if ran else ''}: {x.summary.rstrip('.')}."
         for x in cells
         if not x.ran and not (ran and x.is_impossible)
     ]
-    word = "SKIP" if not ran else "PASS IN PART" if lines else "PASS"
-    block = _block(f"{word} {first.subject} · {name}", [verdict_on_pass(cells), *dict.fromkeys(lines)])
-    return block, bool(ran and not lines)
+    word = "SKIP" if not ran else "CANNOT TELL" if any(cell.is_inconclusive for cell in ran) else "PASS"
+    lines = [verdict_on_pass(cells), *dict.fromkeys(lines), scope_line(cells)]
+    return _block(f"{word} {first.subject} · {name}", lines), word == "PASS"
 
 
 def fault_lines(cell: CellResult) -> list[str]:
@@ -135,7 +152,7 @@ def fault_lines(cell: CellResult) -> list[str]:
             ]
     faulty = [x for x in cell.probes if x.verdict.is_fault and x.kind is not FaultKind.FILES]
     if 0 < len(faulty) <= 3 and cell.trace and not cell.causes and cell.is_broken:
-        lines.append(f"It shows only in: {', '.join(map(probe_words, faulty))}.")
+        lines.append(f"It shows only in: {', '.join(x.title for x in faulty)}.")
     lines += [*cell.causes, *cell.clues, *to_do]
     return list(filter(None, lines))
 

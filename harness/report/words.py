@@ -12,7 +12,8 @@ VERDICTS = {
     Verdict.TP_DRIFT: "it goes wrong when it is split over ranks",
     Verdict.DRIFT: "its numbers, weights or settings are not the reference's",
     Verdict.MISMATCH: "the tokens that it takes or gives are not the reference's",
-    Verdict.OVER_LIMIT: "it is past a limit on quality that you set",
+    Verdict.OVER_LIMIT: "it is past a limit on quality",
+    Verdict.INCONCLUSIVE: "no fault was found, but something that can change its output was not examined",
     Verdict.XFAIL: "a fault that the case file declares as known",
 }
 _CONVERT_AGAIN = (
@@ -65,10 +66,6 @@ _UNFINISHED = {
 }
 
 
-def probe_words(finding: Finding) -> str:
-    return (finding.probe and finding.probe.title) or finding.subject
-
-
 def leading_fault(cell: CellResult) -> Finding | None:
     faults = distinct_faults(cell.probes)
     return faults[0].worst if faults else None
@@ -81,10 +78,11 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
     if not cell.verdict.is_fault:
         return "No fault was found, but the case file expects one.", "Remove or narrow the variant's `xfail`."
     if cell.verdict is Verdict.OVER_LIMIT:
-        start = "This is the same model, but its rounding" if has_right_numbers else "Its output"
+        is_faithful = has_right_numbers and all(gap.accepted for gap in cell.not_examined)
+        start = "It is faithful to the reference, but its rounding costs more" if is_faithful else "It is further off"
         return (
-            f"{start} costs more than your limit allows.",
-            "Use a type with more bits. `harness compare` sets several files side by side.",
+            f"{start} than the limit on quality allows.",
+            "Use a type with more bits, or raise the limit. `harness compare` sets several files side by side.",
         )
     if not cell.converted:
         return "There is no model to check: the converter failed.", "Try another release of the converter."
@@ -111,8 +109,14 @@ def verdict_on_pass(cells: Sequence[CellResult]) -> str:
     """Takes one variant's cells, none of which has a fault."""
     if not (ran := [cell for cell in cells if cell.ran]):
         return "It is not known whether this is the same model: it could not be checked here."
-    if any(cell.in_part for cell in ran) or any(not cell.ran and not cell.is_impossible for cell in cells):
-        return "No fault was found in what was examined, but that is not all of it."
+    if any(cell.is_inconclusive for cell in ran):
+        return "It is not known whether this is the same model: something that can change its output was not examined."
+    if any(cell.accepted for cell in ran):
+        return "No fault was found. You have accepted that some of it was not examined."
+    if all(cell.files_only for cell in ran):
+        return "Its files show no fault. The model was not run."
+    if any(cell.not_examined for cell in ran) or any(not cell.ran and not cell.is_impossible for cell in cells):
+        return "No fault was found in the cells that could run here."
     if ran[0].miniature:
         return "A small model of the same architecture stays the same model. The real weights were not run."
     if not any(cell.under_test for cell in ran):

@@ -7,11 +7,11 @@ from dataclasses import replace
 from harness.case.options import Settings
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell, Scope
-from harness.core.check import OneRank
+from harness.core.check import OneRank, Sizes, UnverifiedWeights
 from harness.core.conclude.conclude import conclude
 from harness.core.conclude.conclusion import Conclusion, EarlierCells, Judged, judges_output
 from harness.core.failures import StepFailed
-from harness.core.finding import Finding, SkipCause, Verdict, not_examined, note
+from harness.core.finding import WITH_THE_REFERENCE, Control, Finding, SkipCause, Verdict, not_examined, note
 from harness.core.instance import Observed
 from harness.core.trace import Trace, load_trace
 from harness.protocol import Unsupported
@@ -26,6 +26,7 @@ from harness.sources.environments import Libraries
 from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import digest, stamp
+from harness.weights.inspection import Inspection
 
 # Why a cell's scope is only its files, and the note on that.
 _STATIC = "--static runs no model", "No model was run: --static examines only the files."
@@ -33,6 +34,7 @@ _WRONG_FILES = (
     "the files are wrong",
     "The model is large, so the check stopped at the fault in its files. `harness explain` runs all of it.",
 )
+_MORE_MEMORY = "Run it with more memory. `harness plan` says how much it needs."
 
 
 class CaseRun:
@@ -86,14 +88,17 @@ class CaseRun:
     async def _run(self, run: CellRun) -> Ran:
         """Asks and judges a cell."""
         cell = run.cell
+        is_its_own = run.driver is self.prepared.drivers[cell.variant] and cell.scope is not Scope.SAMPLE
         try:
-            run = await run.with_files_examined()
+            run = await run.driver.with_files_examined(run)
             observed, expectation = (
                 (Observed(stored=run.stored), None) if cell.scope is Scope.FILES else await run.driver.ask(run)
             )
         except Unsupported as error:
             return skip(cell, SkipCause.MACHINE, str(error))
-        is_its_own = run.driver is self.prepared.drivers[cell.variant] and cell.scope is not Scope.SAMPLE
+        is_unverified = run.driver.target.is_users and not run.observation(Inspection).was_attempted
+        if is_unverified and isinstance(expectation, Expectation) and not expectation.sharpness.is_exact:
+            run = replace(run, recorded=await run.recorded.with_parts_for(frozenset([UnverifiedWeights])))
         if expectation and is_its_own:
             self._judged[cell.id] = run, expectation
             if run.driver.variant.tensor_parallel and cell.ranks == 1 and cell.scope is Scope.WHOLE:
@@ -104,7 +109,15 @@ class CaseRun:
             ).with_files_examined()
             run = replace(run, of_files=whole.of_files)
         evidence = run.judge(observed, expectation, await self._one_rank(cell) if is_its_own else None)
-        judged = Judged(cell=cell, findings=evidence.findings, tests=evidence.expectation.link)
+        judged = Judged(
+            cell=cell,
+            findings=evidence.findings,
+            tests=evidence.expectation.link,
+            sizes=(evidence.get(Sizes) or Sizes({})).by_key if cell.scope is Scope.WHOLE else {},
+            own_limits=evidence.limits,
+            unverified=run.driver.unverified() if is_unverified else None,
+            controls=[each for each in evidence.details if isinstance(each, Control)],
+        )
         if observed.failure:
             ended = ended_by(observed.failure, cell, "run", self.case.name, self.libraries)
             return replace(ended, observed=observed).after(judged)
@@ -121,7 +134,9 @@ class CaseRun:
         if cell.scope is Scope.FIRST_LAYERS and shape:
             seen = note(f"The graph link saw layers 0 to {cell.layers - 1} of {shape.layers}, and the output layer.")
             rest = f"layers {cell.layers} to {shape.layers - 1} in float32"
-            unseen = not_examined(rest, "the whole model in float32 does not fit in memory")
+            unseen = not_examined(
+                rest, "the whole model in float32 does not fit in memory", advice=_MORE_MEMORY, gap="float32-layers"
+            )
             return replace(judged, findings=[*judged.findings, seen, unseen])
         return judged
 
@@ -138,9 +153,9 @@ class CaseRun:
         return OneRank(trace, whole.has_right_output) if trace and is_comparable else None
 
     async def _earlier(self, judged: Judged) -> EarlierCells:
-        """Only a fault has to wait for the cells that can explain or overrule it."""
+        """Only a fault or a doubt has to wait for the cells that can explain or overrule it."""
         cell = judged.cell
-        if not any(finding.verdict.is_fault for finding in judged.findings):
+        if not any(finding.verdict.is_fault or finding.in_doubt for finding in judged.findings):
             return EarlierCells()
         references = [
             task
@@ -167,7 +182,8 @@ class CaseRun:
         except StepFailed:
             return ran
         except HarnessError:
-            unsure = note("Without the reference, it cannot be told whether this is the fault that is declared.")
+            why = "only a fresh conversion can show that the fault in these files is the declared one"
+            unsure = not_examined("the known fault", why, advice=WITH_THE_REFERENCE)
             return replace(ran, judged=replace(ran.judged, findings=[*ran.judged.findings, unsure]))
 
     async def _files_are_wrong(self, cell: Cell) -> bool:
@@ -196,5 +212,6 @@ class CaseRun:
         inputs, settings, libraries = self.case.inputs, self.settings, self.libraries
         subject = [self.case.name, run.cell.id, run.driver.variant.model_dump(mode="json"), stamp(run.artifact.files())]
         asked = [self.prepared.golden_digest, inputs.expected, inputs.text, settings.strict, settings.timeout]
+        asked += [list(settings.accept), inputs.reaches_cap]
         code = [cache.own_version(), run.driver.target.environment(libraries).identity, run.runtime.identity]
         return digest([subject, asked, code, self.prepared.device, libraries.asked])

@@ -10,7 +10,7 @@ from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell
-from harness.core.finding import Link
+from harness.core.finding import Finding, Link, not_examined
 from harness.core.instance import Observed
 from harness.core.shape import Shape
 from harness.runner.plan import Planned, plan_cell
@@ -48,6 +48,11 @@ class Driver:
         """Whether its files and libraries decide its result, so that an interrupted run can keep that."""
         return bool(self.variant.engine.installation.package)
 
+    @property
+    def may_offer(self) -> frozenset[type]:
+        """All that a golden may have to serve for it."""
+        return self.offers
+
     def verify(self, timeout: float) -> None:
         """Raises HarnessError where it is plain, before any cell runs, that the model cannot be asked."""
 
@@ -70,6 +75,14 @@ class Driver:
         fresh.target = Conversion(self.variant, converter, converter.serving(self.variant.dtypes))
         return fresh
 
+    async def with_files_examined(self, run: "CellRun") -> "CellRun":
+        return await run.with_files_examined()
+
+    def unverified(self) -> Finding:
+        """The gap that it has where nothing can read its weights, unless its limit is sharp enough without."""
+        advice = "Add a cell in float32, or store the weights in a form that the harness reads."
+        return not_examined("the weights", advice=advice, gap="weights")
+
     async def ask(self, run: "CellRun") -> tuple[Observed, Expectation | NoExpectation | None]:
         """Has the cell's instance asked, and works out what it should have given, if it gave anything."""
         raise NotImplementedError
@@ -82,4 +95,4 @@ def driver_of(variant: Variant) -> Driver:
 
 def offered_in(case: Case) -> frozenset[type]:
     """The capabilities of all of the case's variants, which its one golden has to serve."""
-    return frozenset[type]().union(*(driver_of(variant).offers for variant in case.variants.values()))
+    return frozenset[type]().union(*(driver_of(variant).may_offer for variant in case.variants.values()))

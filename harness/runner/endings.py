@@ -10,13 +10,12 @@ from harness.core.cell import Cell
 from harness.core.check import Evidence
 from harness.core.conclude.conclusion import Judged
 from harness.core.failures import Failure, FailureKind
-from harness.core.finding import FaultKind, Finding, Probe, SkipCause, Verdict, skipped
+from harness.core.finding import WORKER, FaultKind, Finding, SkipCause, Verdict, skipped
 from harness.core.instance import Observed
 from harness.sources.environments import Libraries, base_environment
 from harness.support.errors import HarnessError
 from harness.support.messages import Message, Phrase
 
-_WORKER = Probe[None]("worker")
 _INTERFACE_ERRORS = ("AttributeError", "ImportError", "KeyError", "TypeError", "ValueError")
 
 
@@ -32,8 +31,8 @@ class Ran:
     def after(self, files: Judged) -> Self:
         """An artifact that kills its engine can still be read, and a sure fault in it is the likelier cause."""
         ending, *notes = [*self.judged.findings, *(x for x in self.observed.findings if x.verdict is Verdict.PASS)]
-        sure = [x for x in files.findings if x.probe and x.verdict.is_fault and not x.in_doubt]
-        named = [*sure, replace(ending, subject=_WORKER.name, probe=_WORKER)]
+        sure = [x for x in files.findings if x.subject and x.verdict.is_fault and not x.in_doubt]
+        named = [*sure, replace(ending, subject=WORKER.name, probe=WORKER)]
         findings = named if sure and ending.verdict is Verdict.CRASH else [ending]
         return replace(self, judged=replace(files, findings=[*findings, *notes]))
 

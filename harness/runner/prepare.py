@@ -81,6 +81,7 @@ class Prepared:
         inputs = replace(inputs, text="")
         if scope is Scope.SAMPLE:
             inputs = replace(inputs, prompts=inputs.prompts[:1], max_new_tokens=1, long_cap=SHORTEST_LONG_CAP)
+            inputs = replace(inputs, reaches_cap=False)
         elif scope is Scope.FIRST_LAYERS:
             reference = FirstLayers(reference, cell.layers)
         offers = self.drivers[cell.variant].offers

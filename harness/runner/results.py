@@ -8,21 +8,21 @@ from harness import registry
 from harness.case.options import DEFAULT_TIMEOUT, Settings
 from harness.compare.quality import Quality
 from harness.core.cell import Cell, Scope
+from harness.core.check import LongestInput
 from harness.core.conclude.conclude import conclude
 from harness.core.conclude.conclusion import Conclusion, EarlierCells
-from harness.core.finding import Finding, SkipCause, Verdict
+from harness.core.finding import OUTPUT_ITEM, WHOLE_MODEL, Finding, SkipCause, Verdict
 from harness.core.instance import RankState
 from harness.core.trace import trace_bytes
 from harness.engine import RUNTIME
 from harness.report.evidence import error_plot
 from harness.report.exhibits import Cost, ErrorPlot, Outputs, TensorErrors
 from harness.report.model import CellResult, KnownFaultSeen, RankResult, Unexamined, keep_trace, link_text
+from harness.report.status import NOT_RUN
 from harness.runner.endings import Ran
 from harness.runner.prepare import Prepared
 from harness.sources.environments import Libraries
 from harness.support.dtypes import AS_SERVED, precision_name
-
-_MOST_NOTES = 8  # on harmless items; report.json has the rest
 
 
 class ResultMaker:
@@ -34,7 +34,8 @@ class ResultMaker:
 
     def unjudged(self, ran: Ran) -> CellResult:
         """The result of a cell that has no golden and no versions, since nothing of it was begun."""
-        return self._result(ran, conclude(ran.judged), ran.judged.cell, {})
+        judged = replace(ran.judged, accepted=self._accepted(ran.judged.cell))
+        return self._result(ran, conclude(judged), judged.cell, {})
 
     def of(self, ran: Ran, earlier: EarlierCells) -> CellResult:
         prepared, observed, cell = self._prepared, ran.observed, ran.judged.cell
@@ -56,6 +57,7 @@ class ResultMaker:
             cell=cell,
             is_rounded=not set(observed.stored) <= {"float32"},
             is_reference=prepared.is_reference(cell.variant),
+            accepted=self._accepted(cell),
             as_recorded=versions.get("transformers", transformers) == transformers,
         )
         result = self._result(ran, conclude(judged, earlier, declarations, ran.fresh), cell, versions)
@@ -74,8 +76,7 @@ class ResultMaker:
             [x for x in findings if x.is_item],
             [x for x in findings if not x.subject and x.verdict is Verdict.PASS],
         )
-        noted = list(dict.fromkeys(f"{x.reason}." for x in items if x.is_shown))[:_MOST_NOTES]
-        unexamined = {(x.subject, str(x.reason)): x for x in items if x.verdict is Verdict.SKIP and not x.is_harmless}
+        left_out = [x for x in findings if x.subject and x.skip_cause is SkipCause.OUT_OF_SCOPE]
         file_type, known = driver.target.type_name or observed.file_type, conclusion.known_fault
         seen, command = [worded(x, tags=False) for x in known.seen] if known else [], self._command(planned)
         can_be_explained = (
@@ -119,12 +120,12 @@ class ResultMaker:
             probes=[finding for finding in findings if finding.probe],
             hides_below=conclusion.hides_below,
             checked=_grouped([(x.checked_by[0], x) for x in items if x.checked_by]),
-            harmless=_grouped([(str(x.reason), x) for x in items if x.is_harmless]),
-            not_examined=[
-                Unexamined(item=item, reason=why, never_asked=x.skip_cause is SkipCause.UNFINISHED)
-                for (item, why), x in unexamined.items()
-            ],
-            notes=[*noted, *(str(x.reason) for x in notes), *([rehearsal.note] if rehearsal else [])],
+            harmless=_grouped([(str(x.reason), x) for x in items if x.is_listed]),
+            not_examined=_gaps(findings),
+            out_of_scope=_grouped([(str(x.reason), x) for x in left_out]),
+            is_too_large=prepared.planned(planned).too_large,
+            may_be_skipped=NOT_RUN in self._accepted(cell),
+            notes=[*dict.fromkeys(str(x.reason) for x in notes), *([rehearsal.note] if rehearsal else [])],
             clues=[str(x.reason) for x in notes if x.is_shown],
             server=observed.server,
             requests=observed.requests,
@@ -147,12 +148,18 @@ class ResultMaker:
         )
         # How far the first layers' output is from the reference's says nothing of the whole model.
         result.quality = evidence.get(Quality) if ran.judged.cell.scope is Scope.WHOLE else None
-        result.stored = list(ran.observed.stored)
+        result.stored, result.longest_input = (
+            list(ran.observed.stored),
+            (evidence.get(LongestInput) or LongestInput(0)).tokens,
+        )
         if evidence.traces:
             trace = evidence.traces[0]
             result.computed, result.evidence = trace.loaded.computed, evidence.get(ErrorPlot) or error_plot(evidence)
             if self._prepared.drivers[result.variant].can_be_explained:
                 result.trace = keep_trace(trace_bytes(trace), self._settings.report_dir)
+
+    def _accepted(self, cell: Cell) -> list[str]:
+        return [*self._settings.accept, *self._case.variants[cell.variant].accept]
 
     def _device(self, ran: Ran) -> str:
         return ran.observed.device or (
@@ -177,6 +184,7 @@ class ResultMaker:
             words += ["--device", settings.device]
         if settings.timeout != DEFAULT_TIMEOUT:
             words += ["--timeout", f"{settings.timeout:g}"]
+        words += [word for name in settings.accept for word in ("--accept", name)]
         if settings.max_memory:
             words += ["--max-memory", f"{settings.max_memory / (1 << 30):.6g}GiB"]
         return words + (["--goldens", str(settings.goldens)] if settings.goldens else [])
@@ -185,8 +193,26 @@ class ResultMaker:
 def _grouped(items: Sequence[tuple[str, Finding]]) -> dict[str, list[str]]:
     names: dict[str, dict[str, None]] = {}
     for key, item in items:
-        names.setdefault(key, {})[item.subject] = None
+        names.setdefault(key, {})[item.title] = None
     return {key: list(own) for key, own in names.items()}
+
+
+def _gaps(findings: Sequence[Finding]) -> list[Unexamined]:
+    """A probe that did not run is left out where an item tells of the same gap."""
+    told = {finding.gap for finding in findings if finding.is_item}
+    gaps = {(x.title, x.reason): x for x in findings if x.gap and (x.is_item or x.gap not in told)}
+    return [
+        Unexamined(
+            item=OUTPUT_ITEM if gap.subject == WHOLE_MODEL else gap.title,
+            reason=str(gap.reason),
+            never_asked=gap.skip_cause is SkipCause.UNFINISHED,
+            waits=gap.skip_cause is SkipCause.EARLIER_STEP,
+            name=gap.gap,
+            advice=str(gap.advice),
+            accepted=gap.is_accepted,
+        )
+        for gap in gaps.values()
+    ]
 
 
 def _rank_result(rank: RankState) -> RankResult:

@@ -43,14 +43,14 @@ class Run:
         if display:
             pool.on_change = display.running
 
-    def run_cases(self, cases: list[Case], *, named: bool = True) -> Report:
+    def run_cases(self, cases: list[Case]) -> Report:
         check_selection(cases, self.settings)
         prepared = prepare_all(cases, self.pool, self.settings)
         with self.guarded():
             tasks = [task for each in prepared for task in self.start(each).values()]
             self.save()
             self.pool.wait(all_of(tasks))
-        return self.finish(named=named, ranks=self.settings.ranks or len(self.pool.cluster.resources))
+        return self.finish(ranks=self.settings.ranks or len(self.pool.cluster.resources))
 
     def start(
         self,
@@ -116,12 +116,12 @@ class Run:
         finally:
             self.pool.cancel()
 
-    def finish(self, *, named: bool, ranks: int = 1, incomplete: Sequence[str] = ()) -> Report:
-        """`named`: the cases were asked for by name, so a miniature is not what was asked for. So were `ranks`."""
+    def finish(self, *, ranks: int = 1, incomplete: Sequence[str] = ()) -> Report:
+        """`ranks` were asked for, so some cell has to be sharded."""
         report, reasons = self.report, list(incomplete)
         report.finished = all(cell.skip_cause is not SkipCause.UNFINISHED for cell in report.cells)
         for run, rows in zip(self.case_runs, self._rows, strict=True):
-            if run.prepared.fell_back and (named or run.settings.strict):
+            if run.prepared.fell_back:
                 reasons.append(f"only the miniature of {run.case.name} ran. Pass --miniature if that is enough.")
             reasons += self._unused_gpus(run, report.cells[rows])
         if ranks > 1 and report.finished and not any(cell.ran and cell.ranks > 1 for cell in report.cells):

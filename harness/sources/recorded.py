@@ -129,7 +129,9 @@ async def recording_plan(
     case, shape = reference.case, await reference.shape()
 
     def is_recorded(part: Part[Any]) -> bool:
-        can_wait = part.with_entries or (stays_in_cache and shape.is_large)
+        if part.is_costly and stays_in_cache:
+            return False
+        can_wait = part.is_costly or part.with_entries or (stays_in_cache and shape.is_large)
         return part.in_file and (runs_model or not part.takes_weights) and (part.is_wanted_by(offers) or not can_wait)
 
     provenance = Provenance(

@@ -10,7 +10,7 @@ from harness.core.inputs import Prompt
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
-from harness.tokenizer.tables import Original, configured_tokens, tokenizer_json_items
+from harness.tokenizer.tables import Original, configured_items, form_of, tokenizer_json_items
 from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 
 
@@ -35,7 +35,7 @@ class Tokenizer:
         return None
 
     def is_known_to_differ(self, text: str) -> bool:
-        """Whether the engine cuts such text otherwise with any artifact. `items` then lists that as not examined."""
+        """Whether the engine cuts such text otherwise with any artifact. `items` then lists that as out of scope."""
         return False
 
     def items(self, reference: Original) -> Iterable[Finding]:
@@ -51,7 +51,7 @@ class TransformersTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         self._tokenizer = load_tokenizer(str(path))
         template = getattr(self._tokenizer, "chat_template", None)
-        self.chat_template = template if template and isinstance(template, str) else None
+        self.chat_template = template if isinstance(template, str) else None if template else ""
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=add_special_tokens).input_ids)
@@ -61,10 +61,10 @@ class TransformersTokenizer(Tokenizer):
 
     def items(self, reference: Original) -> Iterable[Finding]:
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        if self._tokenizer.chat_template != reference.loaded.chat_template and not self.chat_template:
-            yield not_examined("the chat template", "it is missing, or is several that are not the reference's")
-        yield configured_tokens(self._tokenizer, reference)
-        yield from () if backend is None else tokenizer_json_items(backend, reference)
+        if self._tokenizer.chat_template != reference.loaded.chat_template and self.chat_template is None:
+            yield not_examined("the chat template", "it is several, which are not the reference's")
+        yield from configured_items(self._tokenizer, reference)
+        yield from () if backend is None else tokenizer_json_items(form_of(backend, as_called=True), reference)
 
 
 class TokenizerFiles(Tokenizer):
@@ -74,6 +74,7 @@ class TokenizerFiles(Tokenizer):
         if not (file := find("tokenizer.json")):
             raise Unsupported("there is no tokenizer.json beside the model")
         self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
+        self._form = form_of(self._tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         if config := find("tokenizer_config.json"):
@@ -87,10 +88,10 @@ class TokenizerFiles(Tokenizer):
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def items(self, reference: Original) -> Iterable[Finding]:
-        yield from tokenizer_json_items(self._tokenizer, reference)
+        yield from tokenizer_json_items(self._form, reference)
         if self.folder:
             try:
-                yield configured_tokens(load_tokenizer(str(self.folder)), reference)
+                yield from configured_items(load_tokenizer(str(self.folder)), reference)
             except HarnessError as error:
                 yield not_examined("tokenizer_config.json", str(error).rstrip("."))
 

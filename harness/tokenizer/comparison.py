@@ -42,7 +42,7 @@ _RESAVED = (
 def compare_tokenizers(
     own: Tokenizer, job: TokenizerRequest, progress: Callable[[str], None]
 ) -> tuple[list[Difference], list[Finding]]:
-    original = Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids)
+    original = Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids, job.longest, job.generates)
     encode = as_trained(original.folder, original.loaded)
     differences = _on_texts(own, original.loaded, encode, job, progress)
     template = template_item(own, original.loaded, job.prompts)

@@ -15,3 +15,5 @@ class TokenizerRequest:
     languages: tuple[str | None, str | None]  # of the source, and of the target
     end_ids: list[int]
     tokens: int  # how many the model has: converters drop those past it
+    longest: int  # the most tokens that the model takes
+    generates: bool  # its output is decoded to text

@@ -1,6 +1,7 @@
 """A tokenizer's tables as values. No text could try every merge."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +10,12 @@ from typing import Any
 
 import tokenizers
 
-from harness.core.finding import Finding, checked, harmless, not_examined, wrong
+from harness.core.finding import Finding, checked, not_examined, wrong
 from harness.support.spelling import common_start, quoted
 
 _DIFFERS = "it differs from the reference's, though not on the texts that were tried"
+_SET_BY_A_CALL = ("truncation", "padding")
+_TO_DECODE = "It isn 't x , is it ? One  two.\n\tGrüße, 你好 🙂"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Original:
     loaded: Any  # by transformers
     folder: Path
     end_ids: list[int]
+    longest: float = math.inf  # the most tokens that the model takes
+    generates: bool = True  # its output is decoded to text
 
     @cached_property
     def forms(self) -> list[dict[str, Any]]:
@@ -52,21 +57,53 @@ def merges_of(form: dict[str, Any]) -> list[str] | None:
     return merges and [x if isinstance(x, str) else " ".join(y.replace(" ", "Ġ") for y in x) for x in merges]
 
 
-def tokenizer_json_items(tokenizer: Any, reference: Original) -> Iterator[Finding]:
-    own, forms = json.loads(tokenizer.to_str()), reference.forms
+def tokenizer_json_items(own: dict[str, Any], reference: Original) -> Iterator[Finding]:
+    forms = reference.forms
     if merges := merges_of(own):
         yield table_item("tokenizer.json: merges", merges, merges_of(forms[0]) if forms else None)
     for key, value in _sections(own).items():
         name = f"tokenizer.json: {key}"
-        if key in ("truncation", "padding", "version"):
-            yield harmless(name, "it is only a default of the serving side")
-        elif any(value == _sections(form).get(key) for form in forms):
+        if any(value == _sections(form).get(key) for form in forms) or (key in _SET_BY_A_CALL and value is None):
             yield checked(name, "tokenizer")
+        elif key == "truncation" and value["max_length"] < reference.longest:
+            reason = f"cuts each text at {value['max_length']:,} tokens, and the reference's does not"
+            yield wrong(name, reason, "tokenizer")
         else:
             yield not_examined(name, _DIFFERS)
 
 
-def configured_tokens(loaded: Any, reference: Original) -> Finding:
+def form_of(tokenizer: Any, *, as_called: bool = False) -> dict[str, Any]:
+    """Its tokenizer.json. `as_called`: as transformers uses it, which sets truncation and padding for each call."""
+    form: dict[str, Any] = json.loads(tokenizer.to_str())
+    return form | dict.fromkeys(_SET_BY_A_CALL if as_called else ())
+
+
+def configured_items(loaded: Any, reference: Original) -> Iterator[Finding]:
+    """What tokenizer_config.json comes to, once transformers has loaded it."""
+    yield _configured_tokens(loaded, reference)
+    ids = reference.loaded(_TO_DECODE).input_ids
+
+    def settings(tokenizer: Any) -> dict[str, Any]:
+        names = ("truncation_side", "split_special_tokens", "bos_token", "eos_token", "sep_token", "cls_token")
+        found = {name: getattr(tokenizer, name, None) for name in (*names, "unk_token", "mask_token")}
+        found["model_max_length"] = min(tokenizer.model_max_length, reference.longest)
+        found["what it gives a model"] = sorted(
+            {*tokenizer.model_input_names} - {"token_type_ids"} if reference.generates else tokenizer.model_input_names
+        )
+        return found | ({"the text that it decodes": tokenizer.decode(ids)} if reference.generates else {})
+
+    for (key, value), due in zip(settings(loaded).items(), settings(reference.loaded).values(), strict=True):
+        name, reason = f"its tokenizer: {key}", f"is {quoted(str(value))}, and the reference's is {quoted(str(due))}"
+        yield checked(name, "tokenizer") if value == due else wrong(name, reason, "tokenizer", "audit")
+    # A tool may have had to choose these for a batch. Callers of a decoder then rely on them, or set their own.
+    for key in ("padding_side", "pad_token"):
+        name, value, due = f"its tokenizer: {key}", getattr(loaded, key), getattr(reference.loaded, key)
+        is_special = key == "pad_token" and value in reference.loaded.all_special_tokens and reference.generates
+        reason = f"it is {value}, and the reference's is {due}"
+        yield checked(name, "tokenizer") if value == due or is_special else not_examined(name, reason)
+
+
+def _configured_tokens(loaded: Any, reference: Original) -> Finding:
     """The added tokens as transformers has them, once tokenizer_config.json has had its say."""
     name = "tokenizer_config.json: added_tokens_decoder"
     own, expected = (

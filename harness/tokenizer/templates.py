@@ -41,6 +41,9 @@ _GIVEN = {"messages", "tools", "documents", "add_generation_prompt", "tokenize",
 _GIVEN |= {"bos_token", "eos_token"}
 _BRANCH = re.compile(r"\{%[-+]?\s*(?:if|elif|else)\b.*?%\}", re.S)
 _REFUSAL = re.compile(r"\s*\{\{-?\s*raise_exception")
+_AWKWARD = ' Grüße, <b>WORLD</b> & "friends":\n\n\t1 + 1 = 2  {x} 你好 🙂\r\n'
+_MANY_TURNS, _MOST_TURNS = 64, 10_000
+_MANY_CHARACTERS, _MOST_CHARACTERS = 4_000, 2_000_000
 _SHOWN = 40  # characters
 
 
@@ -56,7 +59,7 @@ def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Find
     templates = reference.get_chat_template(), own.chat_template
     plain = [*_PLAIN, *(prompt for prompt in prompts if isinstance(prompt, list))]
     conversations: list[Conversation] = [(x, {"add_generation_prompt": y}) for x in plain for y in (True, False)]
-    rarer = list(_rarer(templates[0])) if templates[0] != templates[1] else []
+    rarer = [*_rarer(templates[0]), *_for_what_differs(*templates)] if templates[0] != templates[1] else []
     # What the reference itself refuses, a fixed template may serve.
     conversations += [each for each in rarer if _rendered(reference, each, templates[0]) is not None]
     for conversation in conversations:
@@ -92,6 +95,28 @@ def _rarer(template: str) -> Iterator[Conversation]:
         yield [_USER, _ASSISTANT | {word: "Add them."}], {}
         for value in (True, False):
             yield [_USER], {word: value, "add_generation_prompt": True}
+
+
+def _for_what_differs(*templates: str) -> Iterator[Conversation]:
+    """Long conversations and long, awkward messages, past each number and with each text that only one template has."""
+    first, second = map(_constants, templates)
+    numbers = [abs(x) for x in first ^ second if isinstance(x, int)]
+    texts = [x for x in first ^ second if isinstance(x, str)]
+    turns = min(max([_MANY_TURNS, *numbers]) + 2, _MOST_TURNS)
+    exchanges = [{"role": ("user", "assistant")[n % 2], "content": f"Message {n}."} for n in range(2 * turns + 1)]
+    long = _AWKWARD * (1 + min(max([_MANY_CHARACTERS, *numbers]), _MOST_CHARACTERS) // len(_AWKWARD))
+    for start in ([], [_SYSTEM]):
+        yield [*start, *exchanges], {"add_generation_prompt": True}
+        for text in ("", long, *(f"{x} a {x}" for x in texts), *texts):
+            yield [x | {"content": text} for x in (*start, _USER, _ASSISTANT, _AGAIN)], {"add_generation_prompt": True}
+    yield from _rarer(templates[1])
+
+
+def _constants(template: str) -> set[int | str]:
+    """The numbers and texts in a template's expressions."""
+    code = " ".join(re.findall(r"\{[%{].*?[%}]\}", template, re.S))
+    texts = {text for _, text in re.findall(r"""(['"])(.+?)\1""", code, re.S)}
+    return {*texts, *map(int, re.findall(r"\b\d{1,9}\b", code))}
 
 
 def _not_taken(reference: Any, template: str, conversations: list[Conversation]) -> list[str]:

@@ -37,7 +37,7 @@ class PairedSource(WeightSource):
         self._reference, self._config = reference, config
         self._pairing = Pairing(reference, artifact, config)
         self._copies = self._pairing.copies
-        self._guessed = set[str]()
+        self._guessed, self.noisy_stand_ins = set[str](), False
         for names in self._unlike_in_every_layer():
             if not reference[names[0]].width:
                 self._guessed.update(names)  # a transform that we do not know, if the engine's output is right
@@ -46,8 +46,8 @@ class PairedSource(WeightSource):
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        """One that cannot be read stands in as the reference's own, with as much noise as its type allows."""
-        unread = [x for x in self._unpaired if x.is_unread_and_rounded]
+        """One that cannot be read stays the reference's own, or gets as much noise as its type allows."""
+        unread = [x for x in self._unpaired if x.is_unread_and_rounded and self.noisy_stand_ins]
         stand_ins = {x.name: _with_noise(self._reference[x.name], x.bound) for x in unread}
         read = {name: copies[0] for name, copies in self._copies.items() if copies and name not in self._guessed}
         return stand_ins | {name: copy.placement.read_back(self._reference[name]) for name, copy in read.items()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.core.finding import Finding, checked, not_examined, noted
+from harness.core.finding import OUTPUT, Finding, checked, not_examined, note
 from harness.golden.sketch import Floats
 from harness.support.blocks import map_blocks
 from harness.weights.comparison import TensorComparison
@@ -151,8 +151,8 @@ def items_of_grids(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
     for tensor in (tensor for tensor in tensors if tensor.plain_output_error):
         by_test.setdefault((tensor.moves, tensor.on_real_inputs), []).append(tensor)
         if tensor.has_an_input_scale:
-            name, why = f"the input scale of {tensor.name}", "it takes that layer's real inputs"
-            yield checked(name, "weights") if tensor.on_real_inputs else not_examined(name, why)
+            name = f"the input scale of {tensor.name}"
+            yield checked(name, "weights") if tensor.on_real_inputs else _without_inputs(name)
     for (moves, on_real_inputs), own in by_test.items():
         count = f"{len(own)} quantized {'matrix' if len(own) == 1 else 'matrices'}"
         limit = OUTPUT_MULTIPLE * statistics.median(tensor.plain_output_error for tensor in own)
@@ -164,9 +164,17 @@ def items_of_grids(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
             said += ", and its first column to rounding" if moves == Moves.GPTQ else ""
             said += f". That can hide a change of {limit:.0%} in a layer's output"
         else:
-            yield not_examined(f"the output error of {count}", "it takes the real inputs of each")
+            yield _without_inputs(f"the output error of {count}")
             continue
         smoothed = (
             "; scales that were moved between layers were taken out first" if any(x.smoothed for x in own) else ""
         )
-        yield noted(count, said + smoothed)
+        yield note(f"{said}{smoothed}.")
+
+
+def _without_inputs(name: str) -> Finding:
+    """Under --static no layer has inputs, which is the user's choice. Stacked experts have none in any run."""
+    gap = not_examined(
+        name, "it takes that layer's real inputs", advice="The harness cannot check it.", gap="calibration"
+    )
+    return replace(gap, checked_by=(OUTPUT,))

@@ -10,6 +10,7 @@ class Unpaired(StrEnum):
     MISSING = "missing"  # the artifact lacks it, or has other values in its place
     UNREAD = "unread"  # the artifact may have it, in a layout that is not known
     LEFT_OUT = "left out"  # a head, which an artifact may leave to its caller
+    UNUSED = "unused"  # both checkpoints have it, and the model does not read it
     EXTRA = "extra"  # the artifact's, and like none of the reference's
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import safetensors
 from numpy.typing import NDArray
 
 from harness.support.errors import HarnessError
@@ -40,6 +41,15 @@ def half_precision_of(folder: Path) -> str | None:
         kinds = (kind for file in sorted(folder.glob("*.safetensors")) for _, kind, _ in stored_in(file))
         dtype = {"F16": "float16", "BF16": "bfloat16"}.get(next((x for x in kinds if x in ("F32", "F16", "BF16")), ""))
     return dtype if dtype in ("float16", "bfloat16") else None
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether a safetensors file is shorter than its header says."""
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            return False
+    except safetensors.SafetensorError as error:
+        return "incomplete metadata" in str(error).lower() or "MetadataIncompleteBuffer" in str(error)
 
 
 def stored_in(path: Path) -> Iterator[tuple[str, str, NDArray[np.uint8]]]:

@@ -21,6 +21,11 @@ class Inspection:
     lacks_checksums: bool = False  # the golden has none, and the reference is not here
 
     @property
+    def was_attempted(self) -> bool:
+        """Whether the artifact has weights that an engine knows how to read."""
+        return self.finding is not None or bool(self.non_finite)
+
+    @property
     def was_checked(self) -> bool:
         return self.finding is not None and self.finding.verdict is not Verdict.SKIP
 

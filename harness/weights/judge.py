@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.core.finding import FaultKind, Finding, Link, Verdict
 from harness.golden.checksums import layer_of
+from harness.golden.head import HEAD_MODULE
 from harness.support.spelling import counted, some_of
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import Moves
@@ -54,7 +55,7 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
     problems = [
         *map(_how_it_differs, wrong),
         *_misplacements([x for x in found if x.misplaced_as]),
-        *(f"{x.name} is missing, or has other values" for x in tensors if x.unpaired == Unpaired.MISSING),
+        *(f"{_in_words(x.name)} is missing, or has other values" for x in tensors if x.unpaired == Unpaired.MISSING),
     ]
     if not problems:
         bounded = {x.name for x in found if not is_redone(x) and not x.on_its_grid and x.moves != Moves.NOT}
@@ -80,6 +81,14 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
         moves_numbers=True,
         advice=_OTHER_CHECKPOINT if retrained else "",
     )
+
+
+def _in_words(name: str) -> str:
+    """A head's layers have no names of the reference's."""
+    if not name.startswith(HEAD_MODULE):
+        return name
+    layer, kind = name.split(".")[-2:]
+    return f"the {kind} of its head's layer {int(layer.removeprefix('linear')) + 1} (a pooler or a dense layer)"
 
 
 def row_limit(bound: float) -> float:

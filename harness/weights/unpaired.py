@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
+from harness.core.finding import OUTPUT, Finding, checked, not_examined, out_of_scope
 from harness.golden.checksums import layer_of
 from harness.golden.head import HEAD_MODULE
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.source import Tensor
 
 _FEWEST_VALUES = 8  # fewer are a constant of the graph
+NO_POOLER = "the reference has no pooler, so converters make up a random one"
+_IN_FLOAT32 = "Convert it again from the reference. If that has the same layout, check an unquantized file first."
 
 
 def sort_unpaired(
@@ -18,13 +20,18 @@ def sort_unpaired(
 ) -> Iterator[TensorComparison]:
     """`lost` has the reference's tensors that pair with nothing, `extra` the artifact's, and `paired` the others."""
     known = {kind_of(name) for name in paired}
+    # An artifact may leave a head to its caller. One that has the head's last layer needs those before it too.
+    of_head = sorted(name for name in (*paired, *(x.name for x in lost)) if name.startswith(HEAD_MODULE))
+    optional = ("pooler.",) if of_head and of_head[-1] in paired else ("pooler.", HEAD_MODULE)
     for tensor in lost:
         near = [x for x in extra if layer_of(x.name) in (layer_of(tensor.name), None) and not x.is_zero]
         has_a_double = any(x.size == tensor.size for x in near)
         is_alone = sum(kind_of(x.name) == kind_of(tensor.name) for x in lost) == 1
         has_room = 2 * sum(x.size for x in near) >= tensor.size
-        if tensor.name.startswith(("pooler.", HEAD_MODULE)) and not has_a_double:
+        if tensor.name.startswith(optional) and not has_a_double:
             yield replace(tensor, unpaired=Unpaired.LEFT_OUT)
+        elif tensor.name.startswith(HEAD_MODULE) and not has_a_double:
+            yield tensor
         elif tensor.size == 1 and layer_of(tensor.name) is not None and kind_of(tensor.name) not in known:
             yield replace(tensor, unpaired=Unpaired.UNREAD)  # converters turn such numbers into settings
         elif has_room and kind_of(tensor.name) not in known and not (has_a_double and is_alone):
@@ -41,15 +48,37 @@ def items_of(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
     yield checked("the weights", "weights")
     for kind in dict.fromkeys(kind_of(tensor.name) for tensor in tensors if tensor.rearranged):
         yield checked(f"the converter's order of the values in {kind}", OUTPUT)
+    has_a_pooler = any(x.name.startswith("pooler.") and x.unpaired != Unpaired.EXTRA for x in tensors)
+    unread = [tensor for tensor in tensors if tensor.unpaired == Unpaired.UNREAD]
     for tensor in tensors:
         if tensor.unpaired == Unpaired.UNREAD:
-            yield not_examined(f"the reference's {tensor.name}", "the harness cannot find it in the artifact")
+            yield _unpaired(f"the reference's {tensor.name}", "the harness cannot find it in the artifact", tensor)
         elif tensor.unpaired == Unpaired.LEFT_OUT:
-            yield harmless(f"the reference's {tensor.name}", "the artifact leaves that head to your code")
+            yield out_of_scope(_part_of(tensor.name), "the artifact leaves that to your code")
+        elif tensor.unpaired == Unpaired.UNUSED:
+            yield out_of_scope(f"tensor {tensor.name}", "the reference has it too, and its model does not read it")
         elif tensor.unpaired == Unpaired.EXTRA and tensor.size < _FEWEST_VALUES:
             yield checked(f"tensor {tensor.name}", OUTPUT)
+        elif tensor.unpaired == Unpaired.EXTRA and "pooler" in tensor.name and not has_a_pooler:
+            yield out_of_scope(f"tensor {tensor.name}", NO_POOLER)
         elif tensor.unpaired == Unpaired.EXTRA:
-            yield not_examined(f"tensor {tensor.name}", "it pairs with none of the reference's")
+            gap = _unpaired(f"tensor {tensor.name}", "it pairs with none of the reference's", tensor)
+            # It may be one of the reference's in another layout. What an artifact adds may act on any input.
+            is_a_layout = any(
+                layer_of(x.name) in (layer_of(tensor.name), None) or layer_of(tensor.name) is None for x in unread
+            )
+            yield gap if is_a_layout else replace(gap, in_doubt="")
+
+
+def _unpaired(name: str, reason: str, tensor: TensorComparison) -> Finding:
+    """Right output in float32 clears it, unless inputs reach only some of it, as with experts and embeddings."""
+    acts_on_every_token = not re.search(r"expert|_exps|embed_tokens|word_emb|token_emb|wte", tensor.name)
+    gap = not_examined(name, reason, advice=_IN_FLOAT32, gap="unpaired-tensors")
+    return replace(gap, in_doubt=name if acts_on_every_token else "")
+
+
+def _part_of(name: str) -> str:
+    return "the reference's pooler" if name.startswith("pooler.") else "the reference's head"
 
 
 def kind_of(name: str) -> str:

@@ -64,13 +64,14 @@ def test_a_golden_from_before_it_gets_its_part_and_stays_as_it_is(run, case, add
     assert (tmp_path / "goldens/x.safetensors").read_bytes() == recorded
 
 
-def test_without_its_part_and_the_reference_it_is_skipped_and_says_why(run, case, add_check, tmp_path, monkeypatch):
+def test_without_its_part_and_the_reference_it_cannot_tell_and_says_why(run, case, add_check, tmp_path, monkeypatch):
     run(load_case(case))
     shutil.rmtree(tmp_path / "model")
     monkeypatch.setattr("harness.support.cache.own_version", lambda: "one that has cached nothing")
     add_check()
-    (left_out,) = [x for x in run(load_case(case), frozen=True).cells[0].left_out if x.subject == "counting"]
-    assert "the reference's weights" in left_out.reason
+    report = run(load_case(case), frozen=True)
+    (gap,) = [x for x in report.cells[0].not_examined if x.name == "counting"]
+    assert (report.exit_status, "the reference's weights" in gap.reason) == (3, True)
 
 
 @pytest.mark.needs("llama-server")

@@ -213,8 +213,9 @@ def test_a_static_pass_names_a_cached_model_and_says_first_that_no_number_was_se
     reference, converted = folders(LLAMA)
     cached = shutil.copytree(reference, tmp_path / "models--owner--my-model/snapshots" / COMMIT)
     lines = call("check", cached, converted, "--static").stdout.splitlines()
-    assert lines[1].startswith("PASS IN PART my-model · ")
-    assert lines[3].startswith("  Not examined: the numbers that it computes")
+    assert lines[1].startswith("PASS my-model · ")
+    assert lines[2] == "  Its files show no fault. The model was not run."
+    assert "the numbers that it computes" in lines[3]
     assert load_report(tmp_path / "reports/latest").cells[0].case == COMMIT
     assert "A pass on the CPU" not in (tmp_path / "reports/latest/summary.md").read_text()
 

@@ -139,15 +139,15 @@ def test_a_winner_among_the_padding_rows_is_a_mismatch(world):
     assert verdict(golden, padded, "float32") is Verdict.MISMATCH
 
 
-def test_a_cell_with_no_logits_is_a_skip(world):
+def test_a_cell_with_no_logits_is_inconclusive(world):
     trace = trace_of(*world, "float32")
     trace.probes["batched"] = ProbeRun(skipped="not here")
-    assert judged(world[0], [trace]).verdict is Verdict.SKIP
+    assert judged(world[0], [trace]).verdict is Verdict.INCONCLUSIVE
 
 
-def test_a_precision_with_no_measured_noise_is_a_skip(world):
+def test_a_precision_with_no_measured_noise_is_inconclusive(world):
     judgement = judged(world[0], [trace_of(*world, "int16")])
-    assert (judgement.verdict, "the golden has no noise for int16" in str(judgement.reason)) == (Verdict.SKIP, True)
+    assert (judgement.verdict, "the golden has no noise for int16" in str(judgement.reason)) == ("inconclusive", True)
 
 
 def test_a_sharded_cell_is_held_to_its_one_rank_cell_too(world):

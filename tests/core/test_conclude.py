@@ -10,6 +10,7 @@ from harness.core.conclude.conclusion import EarlierCells, Judged
 from harness.core.conclude.known_faults import Declaration
 from harness.core.finding import (
     SETTINGS,
+    Control,
     FaultKind,
     Finding,
     Link,
@@ -18,9 +19,12 @@ from harness.core.finding import (
     SkipCause,
     Verdict,
     checked,
+    not_examined,
+    out_of_scope,
     skipped,
     wrong,
 )
+from harness.core.harmless import HarmlessKeys
 from harness.report.model import link_text
 
 EXACT, BLUNT = Sharpness(1e-5, is_exact=True), Sharpness(0.3)
@@ -79,8 +83,8 @@ def test_wrong_weights_are_a_link_of_their_own_only_in_a_quantized_file(is_round
 @pytest.mark.parametrize(("sharpness", "verdict"), [(EXACT, "pass"), (BLUNT, "drift")], ids=["exact", "blunt"])
 def test_only_output_that_is_exact_clears_a_doubt(tests, sharpness, verdict):
     conclusion = concluded(DOUBT, output(sharpness=sharpness, link=tests), tests=tests)
-    unexamined = [x.subject for x in conclusion.findings if x.verdict is Verdict.SKIP]
-    assert (conclusion.verdict, unexamined) == (verdict, ["rope.freq_base"] * (verdict == "pass"))
+    is_noted = any("rope.freq_base is 10,100" in str(x.reason) for x in conclusion.findings if not x.subject)
+    assert (conclusion.verdict, is_noted) == (verdict, verdict == "pass")
 
 
 def test_the_cell_in_float32_clears_a_doubt_for_the_others_unless_it_saw_only_some_layers():
@@ -96,13 +100,13 @@ def test_a_sure_fault_is_never_cleared():
 
 
 def test_a_pass_takes_a_probe_that_judged_the_output():
-    assert concluded(output(name="beam")).verdict == "skip"
+    assert concluded(output(name="beam")).verdict == "inconclusive"
     assert concluded(output(name="beam"), cell=Cell("x", "float32", scope=Scope.FILES)).verdict == "pass"
 
 
 def test_keeping_to_a_limit_that_is_too_wide_is_no_pass_and_leaving_it_is_a_fault():
     wide = replace(BLUNT, too_wide="only some weights are rounded")
-    assert [concluded(output(x, wide)).verdict for x in ("pass", "drift")] == ["skip", "drift"]
+    assert [concluded(output(x, wide)).verdict for x in ("pass", "drift")] == ["inconclusive", "drift"]
 
 
 def test_an_item_is_checked_only_if_its_probe_ran():
@@ -123,3 +127,62 @@ def test_a_declaration_that_names_probes_excuses_those_alone(probes, verdict):
 def test_a_declared_fault_that_is_gone_fails():
     conclusion = concluded(output(), declared=[Declaration(Verdict.DRIFT)])
     assert (conclusion.verdict, conclusion.failed) == ("pass", True)
+
+
+UNREAD = not_examined("the served weights", gap="served-weights")
+
+
+@pytest.mark.parametrize(
+    ("skip", "verdict"),
+    [
+        (not_examined("a key"), "inconclusive"),
+        (skipped("a key", SkipCause.NOT_APPLICABLE, "a check calls it harmless"), "inconclusive"),
+        (replace(skipped("greedy", SkipCause.ENGINE, "it refuses"), probe=Probe("greedy")), "inconclusive"),
+        (replace(skipped("beam", SkipCause.MACHINE, "no part"), probe=Probe("beam", required=False)), "inconclusive"),
+        (replace(skipped("beam", SkipCause.ENGINE, "it has none"), probe=Probe("beam", required=False)), "pass"),
+        (HarmlessKeys("a file", {"it describes": ["name"]}).item("a key", "name"), "pass"),
+        (out_of_scope("the tower", "the file is text only"), "pass"),
+    ],
+)
+def test_whatever_is_skipped_is_a_gap_unless_it_is_listed_or_out_of_scope(skip, verdict):
+    conclusion = concluded(output(), skip)
+    assert (conclusion.verdict, conclusion.failed) == (verdict, False)
+    assert concluded(output(), skip, accepted=[x.gap for x in conclusion.findings]).verdict == "pass"
+    assert concluded(output("drift"), skip).verdict == "drift"
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "used", "verdict"),
+    [(BLUNT, [3, 2], "pass"), (BLUNT, [3, 0.9], "inconclusive"), (BLUNT, [], "inconclusive"), (EXACT, [], "pass")],
+)
+def test_a_limit_with_nothing_sharp_behind_it_has_to_fail_every_control(sharpness, used, verdict):
+    controls = [Control("a fault", share) for share in used]
+    assert concluded(output(sharpness=sharpness), unverified=UNREAD, controls=controls).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("sizes", "own", "verdict"),
+    [
+        ({"mean_kl": 0.56}, {}, "pass"),
+        ({"mean_kl": 1.4}, {}, "over-limit"),
+        ({"mean_kl": 1.4}, {"mean_kl": 2}, "pass"),
+        ({"mean_kl": 1.4}, {"changed_tokens": 1}, "over-limit"),
+        ({"min_cosine": 0.91}, {}, "pass"),
+        ({"min_cosine": 0.66}, {}, "over-limit"),
+    ],
+)
+def test_faithful_but_ruined_is_no_pass(sizes, own, verdict):
+    assert concluded(output(), sizes=sizes, own_limits=own).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("kl", "declared", "verdict"),
+    [(0.5, {}, "xfail"), (3, {}, "drift"), (3, {"mean_kl": 2.5}, "xfail"), (0.5, {"mean_kl": 0.1}, "drift")],
+)
+def test_a_declared_fault_has_a_size(kl, declared, verdict):
+    declarations = [Declaration(Verdict.DRIFT, sizes=declared)]
+    assert concluded(output("drift"), declared=declarations, sizes={"mean_kl": kl}).verdict == verdict
+
+
+def test_a_declared_fault_does_not_excuse_a_gap():
+    assert concluded(output("drift"), UNREAD, declared=[Declaration(Verdict.DRIFT)]).verdict == "inconclusive"

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from harness.golden.declared import Declared
+from harness.inventory.model_config import config_items
 from harness.inventory.side_files import side_files
 
 QWEN = {"sliding_window": 32768, "use_sliding_window": False, "eos_token_id": 2}
@@ -31,4 +32,5 @@ def test_a_resaved_file_is_sound_and_a_changed_one_is_not(tmp_path, reference, f
     declared = Declared(config={"model_type": "x"}, written=reference, poolings=["mean"], tokenizer_ends=[9])
     paths = [tmp_path / name for name in files]
     items = side_files([path.parent if "Pooling" in path.parent.name else path for path in paths], declared, None)
+    items = [*items, *(config_items(files["config.json"], reference) if "config.json" in files else ())]
     assert [item.subject.rpartition(": ")[2] for item in items if item.verdict.is_fault] == ([wrong] if wrong else [])

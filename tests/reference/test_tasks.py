@@ -164,7 +164,7 @@ def test_an_encoder_without_a_pooler_is_not_held_to_a_random_one(recorded, folde
 
     model = edited_checkpoint(folders(BERT)[0], tmp_path / "plain", weights=drop)
     report, _ = recorded({"model": str(model)}, {"x": CT2}, {"prompts": "▁5 ▁6"})
-    assert (report.exit_status, "pooled" in probes(report.cells[0])) == (0, False)
+    assert (report.exit_status, probes(report.cells[0])["pooled"]) == (0, "skip")
 
 
 def test_an_adapter_without_a_base_is_refused_by_name(run, tmp_path):

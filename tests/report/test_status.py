@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.core.finding import Finding, Probe, SkipCause, Verdict
-from harness.report.model import CellResult
+from harness.report.model import CellResult, Unexamined
 from harness.report.status import exit_status
 
 causes = st.sampled_from(list(SkipCause))
@@ -64,10 +64,22 @@ def test_so_is_one_in_which_only_the_reference_ran(cells):
 
 
 @given(st.data(), causes.filter(lambda x: x is not SkipCause.NOT_APPLICABLE))
-def test_under_strict_a_missing_required_probe_or_cell_is_never_0(data, cause):
-    missing = [skipped_probe(cause, required=True)]
-    lacking = cell(SOUND, strict=True, probes=missing) | cell(SKIP, strict=True, skip_cause=cause)
+def test_under_strict_an_accepted_gap_or_a_skipped_cell_is_never_0(data, cause):
+    accepted = [Unexamined(item="x", reason="", name="x", accepted=True)]
+    lacking = cell(SOUND, strict=True, not_examined=accepted) | cell(SKIP, strict=True, skip_cause=cause)
     assert exit_status(data.draw(among(cell(), lacking))) != 0
+
+
+@given(among(cell(SOUND + SKIP), cell((Verdict.INCONCLUSIVE,))))
+def test_an_inconclusive_cell_is_3(cells):
+    assert exit_status(cells) == 3
+
+
+@given(st.data(), st.sampled_from([{"variant": "y"}, {"is_too_large": True}]), st.booleans())
+def test_a_variant_that_never_ran_or_a_cell_that_did_not_fit_is_3_unless_accepted(data, what, accepted):
+    alike = {"case": "a", "is_reference": False, "strict": False, "converted": True}
+    lacking = cell(SKIP, skip_cause=SkipCause.MACHINE, may_be_skipped=accepted, **alike, **what)
+    assert exit_status([data.draw(cell(SOUND, **alike)), data.draw(lacking)]) == (0 if accepted else 3)
 
 
 @given(among(cell(SOUND, probes=[]) | cell(SKIP, skip_cause=SkipCause.NOT_APPLICABLE), cell(SOUND, probes=[])))

@@ -48,7 +48,7 @@ def test_a_backend_with_one_bad_method_never_passes_in_silence(run, folders, tas
     variants = {f"{m}: {s}": served("OneBadMethod", folders(model)[1], method=m, slip=s) for m, s in slips}
     for cell in run(model, variants).cells:
         if cell.variant.endswith("unsupported"):
-            assert not cell.ran or [probe for probe in cell.left_out if probe.probe.required], cell.variant
+            assert cell.verdict in ("skip", "inconclusive"), cell.variant
         else:
             assert cell.verdict == ("crash" if cell.variant.endswith("raises") else "mismatch"), cell.variant
     with pytest.raises(HarnessError, match="describe.. returns a Loaded"):
@@ -65,16 +65,15 @@ def test_nonsense_after_a_tie_is_a_mismatch_in_int8(run, folders, model, backend
     assert model is WHISPER or "not the engine's own best" in cell.reason
 
 
-def test_a_backend_that_answers_one_batch_passes_only_in_part(run, folders, capsys):
+def test_a_backend_that_answers_one_batch_is_inconclusive_until_its_gaps_are_accepted(run, folders, capsys):
     variants = {"x": served("AnswersOneBatch", folders(LLAMA)[1])}
-    show_report(lenient := run(LLAMA, variants))
-    shown = capsys.readouterr().out
-    assert ("pass in part" in shown, "random tokens, single requests" in shown, "(no more)" in shown) == (
-        True,
-        True,
-        True,
-    )
-    assert (lenient.exit_status, run(LLAMA, variants, strict=True).exit_status) == (0, 3)
+    show_report(report := run(LLAMA, variants))
+    shown, names = capsys.readouterr().out, [gap.name for gap in report.cells[0].not_examined]
+    assert all(x in shown for x in ("CANNOT TELL", "random tokens, single requests", "(no more)", "--accept single"))
+    show_report(accepted := run(LLAMA, variants, accept=names))
+    assert "Not examined, and accepted: random tokens" in capsys.readouterr().out
+    others = [run(LLAMA, variants, accept=names[1:]), run(LLAMA, variants, accept=names, strict=True)]
+    assert [x.exit_status for x in (report, accepted, *others)] == [3, 0, 3, 3]
 
 
 def test_health_comes_before_the_limit(run, folders, copy_of):
@@ -84,7 +83,7 @@ def test_health_comes_before_the_limit(run, folders, copy_of):
         "nan": served("NaNAndStoredAsInt16", folders(LLAMA)[1]),
         "audit": served("StoredAsInt16", wrong_end),
     }
-    assert list(verdicts(run(LLAMA, variants)).values()) == ["skip", "degenerate", "mismatch"]
+    assert list(verdicts(run(LLAMA, variants)).values()) == ["inconclusive", "degenerate", "mismatch"]
 
 
 def test_a_nan_weight_that_int8_absorbs_is_degenerate(run, copy_of):

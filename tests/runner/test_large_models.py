@@ -139,7 +139,7 @@ def test_a_large_models_doubtful_setting_is_settled_by_a_short_run(run, made, la
 )
 def test_the_graph_link_runs_on_the_first_layers_where_float32_does_not_fit(run, made, no_room_for_float32, model):
     exact, production = run(model, served(INT8, made(INT8, model)), inputs=SHORT).cells
-    assert (exact.verdict, production.verdict, probes(exact)["weights"]) == ("pass", "pass", "pass")
+    assert (exact.verdict, production.verdict, probes(exact)["weights"]) == ("inconclusive", "pass", "pass")
     assert (exact.hides_below < 1e-3, exact.kl, unexamined(production)) == (True, None, {})
     assert any(note.startswith("The graph link saw layers 0 to 1 of") for note in exact.notes)
     assert [item.startswith("layers 2 to") for item in unexamined(exact)] == [True]

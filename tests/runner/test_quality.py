@@ -47,7 +47,7 @@ def test_a_broken_conversion_is_never_only_over_a_limit(run, folders):
 @pytest.mark.parametrize(("model", "limits"), [(BERT, {"mean_kl": 1}), (LLAMA, {"min_cosine": 0.5})])
 def test_a_limit_that_cannot_be_measured_is_no_pass(run, model, limits):
     report = run(model, {"x": {"backend": "ctranslate2", "limits": limits}})
-    assert (report.cells[0].verdict, report.exit_status) == ("skip", 3)
+    assert (report.cells[0].verdict, report.exit_status) == ("inconclusive", 3)
 
 
 def test_a_limit_on_the_cosine(call, folders, tmp_path):

@@ -52,7 +52,7 @@ def test_a_sound_folder_is_held_to_float32s_limit_in_every_stored_type(run, mode
 @pytest.mark.parametrize("stored", ["bfloat16", "int8_float32", "int8_bfloat16"])
 def test_weights_that_were_rounded_twice_are_not_checked_and_no_false_alarm(run, stored):
     (cell,) = run(LLAMA, {"x": CT2 | {"convert": {"quantization": stored, "load_as_float16": True}}}, strict=True).cells
-    assert (cell.verdict, [(x.subject, x.link) for x in cell.left_out]) == ("pass", [("weights", "weights")])
+    assert (cell.verdict, [x.name for x in cell.not_examined]) == ("inconclusive", ["weights"])
 
 
 @pytest.mark.parametrize("model", [LLAMA, T5, BERT, WHISPER], ids=lambda model: model["model_type"])

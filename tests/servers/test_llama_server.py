@@ -50,12 +50,10 @@ def test_a_doubled_start_token(check, ggufs, chat_model, tmp_path):
         assert check(url).faults == {"template": "llama-server doubles the BOS token of a conversation"}
 
 
-def test_with_its_file_a_4_bit_server_is_held_sharply(check, ggufs):
+def test_a_4_bit_server_is_held_to_the_file_that_is_given(check, ggufs):
     with running.llama_server(ggufs["Q4_0"]) as url:
-        alone, held, other = check(url), check(url, "--weights", ggufs["Q4_0"]), check(url, "--weights", ggufs["Q8_0"])
-    assert (alone.returncode, list(unexamined(alone.cell))) == (0, ["its weights"]), alone.stdout
+        held, other = check(url, "--weights", ggufs["Q4_0"]), check(url, "--weights", ggufs["Q8_0"])
     assert (held.returncode, probes(held.cell)["weights"], unexamined(held.cell)) == (0, "pass", {}), held.stdout
-    assert held.cell.hides_below < alone.cell.hides_below / 4
     assert "serves another file" in other.faults["file"] and "prompts" in other.faults
 
 
@@ -66,7 +64,7 @@ def test_another_model_fails_and_so_does_its_file(call, sound, ggufs, script, tm
         done = call("check", other, sound, *flags)
         (cell,) = load_report(tmp_path / "reports/latest").cells
         links.append((done.returncode, cell.link, "attention" in done.stdout and not flags))
-    assert links == [(1, "model", False), (1, "weights", False)]
+    assert links == [(1, "weights", False)] * 2
 
 
 def test_a_case_runs_on_its_golden_alone_and_under_pytest(call, command, sound, chat_model, tmp_path):
@@ -85,7 +83,7 @@ def test_a_golden_that_was_recorded_for_no_server_is_kept_and_says_what_it_lacks
     before = (tmp_path / "goldens/x.safetensors").read_bytes()
     write_case(tmp_path, "x", reference=reference, variants={"live": {"url": sound}})
     frozen, free = call("run", "x", "--frozen"), call("run", "x", "--strict")
-    assert (frozen.returncode, "Not examined: the tokenizer, the chat template" in frozen.stdout) == (0, True)
+    assert (frozen.returncode, "Not examined: the tokenizer, the chat template" in frozen.stdout) == (3, True)
     assert (free.returncode, (tmp_path / "goldens/x.safetensors").read_bytes() == before) == (0, True), free.stdout
 
 

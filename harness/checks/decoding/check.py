@@ -16,7 +16,7 @@ from harness.compare.probes import on_every_rank, without_an_answer
 from harness.compare.routes import for_own_routes
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.failures import describe_error
-from harness.core.finding import Finding, Probe, SkipCause, skipped
+from harness.core.finding import RECORD_AGAIN, Finding, Probe, SkipCause, not_examined, skipped
 from harness.core.instance import Instance, TextGeneration
 from harness.core.trace import Output, ProbeRun, Trace
 from harness.golden.golden import BEAMS, Beam, Entry, Golden
@@ -27,10 +27,10 @@ from harness.support.errors import HarnessError
 if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
 
-GREEDY = Probe[None]("greedy", "greedy decoding", required=True, generates=True)
-STOPPING = Probe[None]("stopping", required=True, generates=True)
-BEAM = Probe[None]("beam", "beam search", generates=True)
-PRODUCTION = Probe[None]("production", "your production decoding", required=True, generates=True)
+GREEDY = Probe[None]("greedy", "greedy decoding", generates=True)
+STOPPING = Probe[None]("stopping", generates=True)
+BEAM = Probe[None]("beam", "beam search", required=False, generates=True)
+PRODUCTION = Probe[None]("production", "your production decoding", generates=True)
 
 SHORT_LIMIT = 3
 FEW_TOKENS = 8
@@ -55,7 +55,9 @@ class Decoding(ModelCheck):
             yield production(instance, lambda: ProbeRun(outputs=_generate(instance, golden.group("text"), search)))
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
-        return on_every_rank(evidence, self.probes, judge_generated)
+        yield from on_every_rank(evidence, self.probes, judge_generated)
+        if BEAMS.name in evidence.missing:
+            yield not_examined("beam search", "the golden has no beams", advice=RECORD_AGAIN)
 
 
 def production(instance: Instance, generate: Callable[[], ProbeRun]) -> Question:

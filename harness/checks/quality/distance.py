@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from harness.backends.client import BackendClient
 from harness.checks.logits import BATCHED
-from harness.checks.quality.limits import QUALITY
 from harness.checks.quality.passages import LENGTH, Passage, cut, passage_of
 from harness.checks.routes import OWN_ROUTES
 from harness.compare.expectation import NoExpectation
 from harness.compare.quality import Quality, Unmeasured, quality_of, quality_on_prompts
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import FaultKind, Finding, Probe, Verdict
+from harness.core.finding import QUALITY, FaultKind, Finding, Probe, Verdict
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.golden.parts import Part

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from harness.compare.quality import Quality, Unmeasured
-from harness.core.check import Evidence, ModelCheck
-from harness.core.finding import FaultKind, Finding, Probe, SkipCause, Verdict, note, skipped
+from harness.core.check import Evidence, ModelCheck, Sizes
+from harness.core.conclude.sizes import COSINE
+from harness.core.finding import QUALITY, FaultKind, Finding, Verdict, not_examined, note
 from harness.report.exhibits import Outputs
 from harness.support.messages import SETTING, Message, Phrase
 
-QUALITY = Probe[None]("quality", required=True)
 _LOGITS = "whole logits"
 # Each key of a case's `limits`: how its measure is told, and what that takes.
 LIMITS = {
@@ -17,7 +17,7 @@ LIMITS = {
     "changed_tokens": ("the share of top tokens that changed is {:.3g}", _LOGITS),
     "perplexity_ratio": ("perplexity is {:.4f} times the reference's", _LOGITS),
     "changed_outputs": ("the share of outputs that changed is {:.3g}", "outputs to count: texts, labels or rankings"),
-    "min_cosine": ("the worst cosine is {:.6f}", "a sentence-transformers model's embeddings"),
+    "min_cosine": ("the worst cosine is {:.6f}", "an encoder"),
 }
 
 
@@ -30,12 +30,10 @@ class Limits(ModelCheck):
             yield note(Message("Nothing was measured on the text: ", unmeasured.reason, "."))
         if not evidence.limits or any(finding.probe is QUALITY for finding in evidence.findings):
             return
-        measures = (evidence.get(Outputs) or Outputs()).measures | (
-            quality.measures if quality and not unmeasured else {}
-        )
-        yield (finding := within_limits(evidence.limits, measures, unmeasured.reason if unmeasured else ""))
-        if finding.verdict is Verdict.SKIP:  # a limit that cannot be held is not kept
-            yield skipped("", SkipCause.ENGINE, finding.reason)
+        sizes = (evidence.get(Sizes) or Sizes({})).by_key
+        measures = {key: sizes[key] for key in sizes.keys() & {COSINE}} | (evidence.get(Outputs) or Outputs()).measures
+        measures |= quality.measures if quality and not unmeasured else {}
+        yield within_limits(evidence.limits, measures, unmeasured.reason if unmeasured else "")
 
 
 def within_limits(limits: Mapping[str, float], measures: Mapping[str, float], why_no_logits: Phrase = "") -> Finding:
@@ -49,5 +47,6 @@ def within_limits(limits: Mapping[str, float], measures: Mapping[str, float], wh
         return Finding(QUALITY.name, Verdict.OVER_LIMIT, reason, kind=FaultKind.QUALITY)
     for key in (key for key in limits if key not in measures):
         why = why_no_logits if why_no_logits and LIMITS[key][1] == _LOGITS else f"it takes {LIMITS[key][1]}"
-        return skipped(QUALITY.name, SkipCause.ENGINE, Message("the limit ", SETTING[key], " cannot be held: ", why))
+        reason = Message("the limit ", SETTING[key], " cannot be held: ", why)
+        return not_examined(QUALITY.name, reason, advice="Set a limit that this target can be held to.")
     return Finding(QUALITY.name, Verdict.PASS)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from harness.backends.client import BackendClient
+from harness.checks.encoder import HEAD as HEAD_PROBE
 from harness.core.check import Evidence, ModelCheck
-from harness.core.finding import note
+from harness.core.finding import FaultKind, note
 from harness.core.inputs import Inputs
 from harness.core.trace import ProbeRun, Trace
 from harness.golden.golden import Golden
@@ -87,7 +88,10 @@ def _through_the_head(evidence: Evidence) -> Iterator[object]:
     entries, pooled = golden.group("text"), details.pooled if details else {}
     own = [pooled[name] for entry in entries if (name := f"{entry.name}, head") in pooled]
     has_own_head = len(own) == len(entries)
-    if not (has_own_head or all(entry.name in pooled for entry in entries)):
+    # The reference's head is applied only where the artifact leaves that step to its caller, and is sound.
+    leaves_the_head = not evidence.run(HEAD_PROBE).applies or not golden.group("head")
+    is_sound = not any(finding.verdict.is_fault and finding.kind is FaultKind.FILES for finding in evidence.findings)
+    if not (has_own_head or (leaves_the_head and is_sound and all(entry.name in pooled for entry in entries))):
         return
     if why := evidence.missing.get(HEAD.name):
         what = f"{golden.facts.head} head" if golden.facts.head else "pooling"
@@ -149,9 +153,13 @@ def _embeddings(inputs: list[str], expected: Floats, actual: Floats, *, has_own_
         nearest = after.argmax() if before.max() - before[after.argmax()] > _TIE else before.argmax()
         rows.append(OutputRow(input=inputs[index], reference_output=inputs[before.argmax()], output=inputs[nearest]))
     effect = Effect(what="nearest neighbours", changed=sum(row.changed for row in rows), of=len(rows))
-    pooler = "the artifact itself" if has_own_head else "sentence-transformers"
+    pooled = (
+        "Pooled by the artifact"
+        if has_own_head
+        else "It gives hidden states. Pooled as the reference does, as your code must"
+    )
     yield Outputs(rows, effect, cosine)
     yield note(
-        f"Pooled as {pooler} does, the worst cosine to the reference's embedding is {cosine:.6f}, "
+        f"{pooled}, the worst cosine to the reference's embedding is {cosine:.6f}, "
         f"and {effect.changed} of {effect.of} nearest neighbours changed."
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from harness.checks.serving import numbers
 from harness.checks.serving.asking import FEW_TOKENS, Asker, until_refused
-from harness.checks.serving.heard import GREEDY, LONG, NO_NUMBERS, PROMPTS, RANDOM, Heard, refused
+from harness.checks.serving.heard import GREEDY, LONG, PROMPTS, RANDOM, Heard, refused, without_numbers
 from harness.checks.serving.texts import FIRST
 from harness.checks.sharding import NO_ONE_RANK, ONE_RANK
 from harness.core.check import Evidence, ModelCheck, Question
@@ -131,7 +131,8 @@ def _on_most(heard: Heard, probe: Probe[Pairs], parts: list[Pairs], entries: lis
     """The median of the findings on these parts."""
     found = filter(None, (heard.against_itself(probe.name, numbers.against_itself(part), entries) for part in parts))
     if not (ranked := sorted(found, key=lambda x: (x.verdict.is_fault, x.used or 0))):
-        return refused(heard.evidence, probe) or skipped(probe.name, SkipCause.ENGINE, heard.why_no_limit or NO_NUMBERS)
+        no_limit = skipped(probe.name, SkipCause.EARLIER_STEP, heard.why_no_limit) if heard.why_no_limit else None
+        return refused(heard.evidence, probe) or no_limit or without_numbers(probe)
     if not (finding := ranked[(len(ranked) - 1) // 2]).verdict.is_fault:
         return finding
     reason, advice = Message(f"{problem}: ", finding.reason), heard.said.advice.get(probe.name, "")

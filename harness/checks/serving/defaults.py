@@ -7,7 +7,7 @@ from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import Asker, until_refused
 from harness.checks.serving.heard import GREEDY, NO_TEXTS, OTHER_TOKENS, Heard, refused
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import Finding, Link, Probe, SkipCause, checked, noted, skipped
+from harness.core.finding import Finding, Link, Probe, SkipCause, checked, out_of_scope, skipped
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import UNREADABLE, Answer
@@ -41,8 +41,9 @@ class Defaults(ModelCheck):
             for key, value in heard.said.sampling.items()
             if declared.get(key) is not None and abs(declared[key] - value) > _SAME_DEFAULT
         ]:
-            said = f"A request that sets none gets other defaults than the reference's: {some_of(other)}"
-            yield noted("its defaults", said)
+            yield out_of_scope(
+                "sampling above temperature 0", f"a request can set it; by default it has {some_of(other)}"
+            )
         yield _outputs(by_default, evidence)
         # These prompts were asked once before, which is their warm-up.
         if answers := [answer for answer in by_default.values() if answer.generated]:

@@ -92,6 +92,8 @@ def judge_sampling(
     effect = f"That changes {changed} of {len(by_default)} outputs."
     if undue:
         return request_fault("sampling", f"{said.title} applies a {' and a '.join(undue)} by default", effect, said)
+    if said.overrides:
+        return request_fault("sampling", f"{said.title} adds {' and '.join(said.overrides)} to each request", "", said)
     if any(declared.get(key, off) != off for key, off in PENALTIES.items()) and not own:
         if "repetition_penalty" in said.sampling:
             return passed("sampling", "it has no penalty, where the reference's generation_config.json has one")

@@ -7,11 +7,11 @@ import numpy as np
 
 from harness.checks.serving import numbers
 from harness.checks.serving.asking import on_target
-from harness.checks.serving.texts import FIRST, REQUEST_TEXTS, texts_in
+from harness.checks.serving.texts import FIRST, REQUEST_TEXTS, chats_for, texts_in
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.compare.routes import for_own_routes
 from harness.core.check import Evidence
-from harness.core.finding import Finding, Probe, SkipCause, Verdict, skipped
+from harness.core.finding import Finding, Probe, SkipCause, Verdict, not_examined, skipped
 from harness.golden.golden import Entry
 from harness.golden.noise import rms
 from harness.instances.server.answers import Answer, ChatAnswer, Description, Positions
@@ -27,7 +27,7 @@ LONG = Probe[Positions]("long", "long inputs", sees_every_token=True, is_long=Tr
 FIRST_TOKENS = Probe[Positions](FIRST)
 NUMBERS = (PROMPTS, CHAT, RANDOM, LONG)
 
-NO_TEXTS = "the golden was recorded for no server; record it again, with the reference at hand"
+NO_TEXTS = "the golden was recorded for no server"
 NO_NUMBERS = "the server lists no log-probabilities"
 OTHER_TOKENS = "the model is given other tokens"
 CLEARLY_LESS = 3  # with a quantized cache, the error on one token was 6 to 12 times less; with other weights, no less
@@ -60,8 +60,8 @@ class Heard:
         is_asked_rightly = TOKENS not in self._failed and TEMPLATE not in self._failed
         return [
             (self.golden[chat.entry], got.answer)
-            for chat, got in zip(self.texts.chats, self.evidence.answer(TEMPLATE) or (), strict=False)
-            if got.answer and is_asked_rightly and not chat.another_day and len(chat.today.ids) == 1
+            for chat, got in zip(chats_for(self.texts, self.said), self.evidence.answer(TEMPLATE) or (), strict=False)
+            if chat.entry and got.answer and is_asked_rightly and not chat.another_day and len(chat.today.ids) == 1
         ]
 
     @property
@@ -96,3 +96,8 @@ class Heard:
 
 def refused(evidence: Evidence, probe: Probe[Any]) -> Finding | None:
     return skipped(probe.name, SkipCause.ENGINE, why) if (why := evidence.run(probe).skipped) else None
+
+
+def without_numbers(probe: Probe[Any]) -> Finding:
+    advice = "Ask a server that lists log-probabilities, or let them through your gateway."
+    return not_examined(probe.name, NO_NUMBERS, advice=advice, gap="log-probabilities")

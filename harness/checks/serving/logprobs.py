@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.checks.serving import generated, numbers
-from harness.checks.serving.asking import Asker, until_refused
+from harness.checks.serving.asking import FEW_TOKENS, Asker, until_refused
 from harness.checks.serving.heard import (
     CHAT,
     CLEARLY_LESS,
@@ -21,11 +21,24 @@ from harness.checks.serving.heard import (
     RANDOM,
     Heard,
     refused,
+    without_numbers,
 )
 from harness.checks.serving.texts import FIRST, LONG_TEXT
 from harness.compare.quality import Unmeasured
-from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict, checked, not_examined, noted, skipped
+from harness.core.check import Evidence, LongestInput, ModelCheck, Question, Sizes
+from harness.core.conclude.sizes import KL
+from harness.core.finding import (
+    Finding,
+    Link,
+    Probe,
+    SkipCause,
+    Verdict,
+    checked,
+    not_examined,
+    note,
+    out_of_scope,
+    skipped,
+)
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.golden.noise import rms
@@ -36,6 +49,7 @@ from harness.report.exhibits import ErrorPlot
 from harness.support.messages import SETTING, Message, Phrase
 from harness.support.spelling import counted
 
+_NOT_ASKED = "the server cannot be given its very tokens, or it is too long for it"
 _NO_TEXT = "a server lists too few log-probabilities for a text's own tokens"
 
 
@@ -71,7 +85,9 @@ class LogProbs(ModelCheck):
             limit = numbers.position_limit(heard.expectation.limit, list(heard.positions(worst)))
             yield ErrorPlot(probe=worst.name, errors=points_to_plot(heard.errors(worst)), limit=limit, worst=[])
         quality = numbers.quality_of_positions({} if heard.is_misled else heard.positions(PROMPTS), evidence.golden)
-        yield from filter(None, [quality])
+        yield from (quality, Sizes({KL: quality.kl})) if quality else ()
+        answered = [name for probe in NUMBERS for name, steps in heard.positions(probe).items() if steps]
+        yield LongestInput(heard.golden.longest([*answered, *heard.greedy]))
         if evidence.inputs.text or not quality:
             yield Unmeasured(_NO_TEXT if evidence.inputs.text else NO_NUMBERS)
 
@@ -80,7 +96,7 @@ def _numbers(heard: Heard, probe: Probe[Positions]) -> Finding:
     if refusal := refused(heard.evidence, probe):
         return refusal
     if not heard.said.top:
-        return skipped(probe.name, SkipCause.ENGINE, NO_NUMBERS)
+        return without_numbers(probe)
     if heard.is_misled or not heard.expectation:
         return skipped(probe.name, SkipCause.EARLIER_STEP, heard.why_no_limit or OTHER_TOKENS)
     positions = {name: steps for name, steps in heard.positions(probe).items() if steps}
@@ -129,13 +145,19 @@ def _items(heard: Heard) -> Iterator[Finding]:
     yield checked("long inputs", LONG.name)
     asked = {entry.name for entry, _ in heard.neutral}
     for entry in (x for x in heard.golden.group("text") if x.name not in asked):
-        yield not_examined(entry.name, "the server cannot be given its very tokens, or it is too long for it")
+        yield not_examined(entry.name, _NOT_ASKED, advice="Shorten or remove that prompt.", gap="prompts")
     for name, steps in heard.positions(LONG).items():
         if not steps and not heard.is_misled and (heard.said.takes_ids or name in heard.texts.spellings):
-            yield not_examined(
-                f"an input of {len(heard.golden[name].prompt):,} tokens", "the server cannot be given it"
-            )
+            item = f"an input of {(length := heard.golden.longest([name])):,} tokens"
+            if heard.said.context and length + FEW_TOKENS > heard.said.context:
+                yield out_of_scope(item, f"the server's context is {heard.said.context:,}")
+            else:
+                yield not_examined(
+                    item, "the server cannot be given it", advice="Give it a longer context.", gap="long"
+                )
     for name in (name for name, answer in heard.greedy.items() if answer.text is None):
-        yield not_examined(f"the text for {name}", "the server did not send it")
+        yield not_examined(
+            f"the text for {name}", "the server did not send it", advice="Try other prompts.", gap="texts"
+        )
     if heard.said.unsent:
-        yield noted("its errors", f"It failed on {counted(heard.said.unsent, 'answer')} with a broken character")
+        yield note(f"It failed on {counted(heard.said.unsent, 'answer')} with a broken character.")

@@ -113,14 +113,14 @@ def position_limit(limit: Limit, names: Sequence[str]) -> float:
 
 
 def quality_of_positions(positions: Positions, golden: Golden) -> Quality | None:
-    """KL is a lower bound: the tokens that only one side lists are taken as one."""
+    """KL is a lower bound: a likely token that the server does not list is put at its floor, and the rest are one."""
     sequences = []
     for entry in (golden[name] for name in positions if positions[name]):
         rows = []
         for at, step in positions[entry.name].items():
             listing, wanted = _listing(entry, at, step, golden), entry.target[at]
-            shared = listing.expected.keys() & listing.actual.keys()
-            first, second = (np.exp([side[x] for x in shared]) for side in (listing.expected, listing.actual))
+            pairs = [(due, value) for token, due, value in listing.differences() if token in listing.expected]
+            first, second = np.exp(np.array(pairs).reshape(-1, 2)).T
             first, second = (np.maximum(np.r_[x, 1 - x.sum()], 1e-9) for x in (first, second))
             key = wanted if isinstance(step.token, int) else texts_in(golden).piece(wanted)
             best = max(step.top, key=step.top.__getitem__)

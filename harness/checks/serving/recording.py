@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.checks.serving.texts import CHAT, ENDING, FIRST, LONG_TEXT, Rendering, RequestTexts, Sample, Spelling
+from harness.checks.serving.texts import (
+    CHAT,
+    ENDING,
+    FIRST,
+    LONG_TEXT,
+    PROSE,
+    Rendering,
+    RequestTexts,
+    Sample,
+    Spelling,
+)
 from harness.core.inputs import Prompt
 from harness.golden.golden import Entry, Input
 from harness.instances.server.answers import UNREADABLE, Messages
@@ -18,8 +28,27 @@ _USER = {"role": "user", "content": "What is the capital of France?"}
 _ANSWER = {"role": "assistant", "content": "The capital of France is Paris."}
 _AGAIN = {"role": "user", "content": "And that of Italy?"}
 _CONVERSATIONS = [[_USER], [_SYSTEM, _USER], [_USER, _ANSWER, _AGAIN]]
+_LONG = [
+    {"role": ("user", "assistant")[n % 2], "content": f"Say {n}."} for n in range(41)
+]  # a server may forget its start
 _MOST_OWN_CONVERSATIONS = 8  # the others reach the model as ids, like any prompt
 _FIRST_TOKENS = 8
+_STORY = (
+    "The harbour town of Velmar lies where the river Oss meets the sea. Its oldest building is the lighthouse, which "
+    "Marta Ilves designed in 1871 after a storm sank nine fishing boats. The lighthouse is 42 metres tall, and its "
+    "lamp can be seen from the island of Korr. Every spring the town holds a market on the north pier, where farmers "
+    "sell cheese, honey and wool. The mayor, Tomas Brandt, opened a new library last year, next to the railway "
+    "station. It has twelve thousand books, a reading room for children, and a map of the coast drawn by hand. Most "
+    "visitors arrive by train in the morning, walk along the river to the old bridge, and take the ferry to the island "
+    "in the afternoon. In winter the ferry runs only on Sundays, because the wind is too strong. The school has four "
+    "teachers and ninety pupils, who learn to sail before they learn to drive. The baker, Ines Falk, is known for a "
+    "dark bread with seeds, which she bakes before dawn."
+)
+_SUMMARY = (
+    " To sum up: the town of Velmar lies on the river Oss. Its lighthouse was designed by Marta Ilves in 1871, and is "
+    "42 metres tall. The market is held on the north pier, and the mayor, Tomas Brandt, opened the library. The ferry "
+    "goes to the island of Korr, and the baker is Ines Falk."
+)
 _NEW_TOKENS = {CHAT: 16, ENDING: 4, LONG_TEXT: 16}
 _SPARE = 16  # tokens: cutting a text anew can merge some
 
@@ -33,7 +62,7 @@ def record_texts(reference: Recorder) -> RequestTexts:
     inputs = []
     for group, items in itertools.groupby(served.to_continue(golden.group("long")), key=lambda item: item.group):
         inputs += reference.continued(list(items), _NEW_TOKENS[group])
-    reference.add(inputs + served.first_tokens())
+    reference.add(inputs + served.first_tokens() + served.prose())
     return served.texts(reference.golden.entries, golden.facts.end_ids)
 
 
@@ -43,7 +72,9 @@ class _TextRecording:
         self._start = tokenizer.bos_token_id
         own = [(f"prompt {n}", x) for n, x in enumerate(prompts, 1) if isinstance(x, list)][:_MOST_OWN_CONVERSATIONS]
         built_in = [(f"conversation {n}", messages) for n, messages in enumerate(_CONVERSATIONS, 1)]
-        self._chats = [chat for name, messages in built_in + own if (chat := self._rendering(name, messages))]
+        self._chats = [
+            chat for name, messages in [*built_in, *own, ("", _LONG)] if (chat := self._rendering(name, messages))
+        ]
 
     def to_continue(self, long: Sequence[Input]) -> list[Input]:
         """The inputs whose target is the reference's greedy output."""
@@ -73,6 +104,16 @@ class _TextRecording:
             Input(name=f"first token {n}", group=FIRST, prompt=[token], target=[token])
             for n, token in enumerate(drawn[:_FIRST_TOKENS], 1)
         ]
+
+    def prose(self) -> list[Input]:
+        """A text, and a summary that has to look far back into it. That is where a fault of RoPE shows most."""
+        prompt, whole = (self._encode(text, add_special_tokens=True) for text in (_STORY, _STORY + _SUMMARY))
+        fits = len(whole) <= (self._source.longest or len(whole))
+        return (
+            [Input(name="a summary", group=PROSE, prompt=whole[: len(prompt)], target=whole[len(prompt) :])]
+            if fits
+            else []
+        )
 
     def texts(self, entries: Sequence[Entry], end_ids: Sequence[int]) -> RequestTexts:
         texts = [self._sample(text, add_special_tokens=True) for text in AWKWARD]

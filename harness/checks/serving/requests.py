@@ -6,9 +6,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness.checks.serving.asking import Asker, until_refused
 from harness.checks.serving.heard import NO_TEXTS, TEMPLATE, TOKENS, refused
-from harness.checks.serving.texts import REQUEST_TEXTS, Rendering, RequestTexts, Sample, texts_in
+from harness.checks.serving.texts import REQUEST_TEXTS, Rendering, RequestTexts, Sample, chats_for, texts_in
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, checked, skipped
+from harness.core.finding import (
+    RECORD_AGAIN,
+    FaultKind,
+    Finding,
+    Link,
+    Probe,
+    SkipCause,
+    Verdict,
+    checked,
+    not_examined,
+    skipped,
+)
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import ChatAnswer, Description, Rendered
@@ -63,9 +74,9 @@ def _tokenized(asker: Asker) -> list[list[int] | int]:
 
 
 def _chats(asker: Asker) -> Iterator[ChatAnswer]:
-    for chat in asker.texts.chats:
+    for chat in chats_for(asker.texts, asker.client.description):
         try:
-            answer = asker.dialect.chat(chat.messages, len(asker.golden[chat.entry].target))
+            answer = asker.dialect.chat(chat.messages, len(asker.golden[chat.entry].target) if chat.entry else 1)
             yield ChatAnswer(asker.dialect.render(chat.messages), answer)
         except Refused as refusal:
             if refusal.status in (404, 405, 501):
@@ -75,7 +86,7 @@ def _chats(asker: Asker) -> Iterator[ChatAnswer]:
 
 def _unasked(evidence: Evidence, probe: Probe[Any], samples: Sequence[object]) -> Finding | None:
     if REQUEST_TEXTS.name in evidence.missing:
-        return skipped(probe.name, SkipCause.MACHINE, NO_TEXTS)
+        return not_examined(probe.name, NO_TEXTS, advice=RECORD_AGAIN)
     if not samples:
         why = "a seeded model knows no words" if evidence.golden.is_seeded else "the reference has no chat template"
         return skipped(probe.name, SkipCause.NOT_APPLICABLE, why)
@@ -116,7 +127,7 @@ def judge_tokens(tokenized: Sequence[list[int] | int], golden: Golden, said: Des
 
 def judge_template(chats: Sequence[ChatAnswer], golden: Golden, said: Description, tokens: Finding) -> Finding:
     known = texts_in(golden)
-    for chat, got in zip(known.chats, chats, strict=True):
+    for chat, got in zip(chats_for(known, said), chats, strict=True):
         if fault := _chat_fault(chat, got, golden, said, tokens):
             return fault
     if chats[0].rendered.text is not None:

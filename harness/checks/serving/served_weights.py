@@ -6,13 +6,12 @@ from harness.checks.audit import Contents
 from harness.checks.serving.heard import PROMPTS
 from harness.core.check import Evidence, ModelCheck
 from harness.core.finding import FaultKind, Finding, Link, Probe, Verdict, not_examined, note
-from harness.instances.server.answers import Description
+from harness.instances.server.answers import SAME_SIZE, Description
 from harness.instances.server.client import ServerClient
 from harness.support.messages import SETTING, Message
 from harness.support.spelling import size
 
 FILE = Probe[None]("file")
-_SAME_SIZE = 1e-3
 
 
 class ServedWeights(ModelCheck):
@@ -25,11 +24,11 @@ class ServedWeights(ModelCheck):
         assert said and contents
         precision, other_file = said.precision, list(_other_file(said, contents))
         yield from other_file
-        if precision.is_coarse and not contents.has_own_files:
-            why = f"at about {precision.bits:.0f} bits, rounding could hide a fine-tune; give the file with "
-            yield not_examined("its weights", Message(why, SETTING["path"]))
+        if said.takes_images and contents.has_own_files:  # without a file, the reference's tower is the gap
+            advice = "The harness cannot check it. Accept this if you send only text."
+            yield not_examined("its vision tower", "only its text model is checked", advice=advice)
         is_as_the_file_says = contents.has_own_files and evidence.traces[0].loaded.computed != precision.dtype
-        if precision.assumed and not is_as_the_file_says:
+        if precision.assumed and not (is_as_the_file_says or evidence.expectation.findings):
             what = f"weights of about {precision.bits:.0f} bits" if precision.bits else precision.dtype
             assumed = f"The limit assumes {what}, as {precision.assumed}. To change that, give "
             yield note(Message(assumed, SETTING["path"], " or ", SETTING["dtypes"], "."))
@@ -43,7 +42,7 @@ def _other_file(said: Description, contents: Contents) -> Iterator[Finding]:
     """A finer file than the one that was named would keep to its limit, so only what the server tells can show it."""
     if not (own := contents.loaded):
         return
-    if said.weight_bytes and own.whole_bytes and abs(said.weight_bytes / own.whole_bytes - 1) > _SAME_SIZE:
+    if said.weight_bytes and own.whole_bytes and abs(said.weight_bytes / own.whole_bytes - 1) > SAME_SIZE:
         difference = f"its weights take {size(said.weight_bytes)}, and the file's {size(own.whole_bytes)}"
     elif said.stored and own.stored and set(said.stored) != set(own.stored):
         difference = f"its tensors are {', '.join(said.stored)}, and the file's {', '.join(own.stored)}"

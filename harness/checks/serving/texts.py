@@ -1,15 +1,16 @@
 """What a server's requests are held to: the work of the reference's tokenizer and template, kept in a golden."""
 
+import math
 from dataclasses import dataclass, field
 
 from harness.golden.golden import Golden
 from harness.golden.noise import BLOCK_NOISES
 from harness.golden.parts import Part
-from harness.instances.server.answers import Messages
+from harness.instances.server.answers import Description, Messages
 from harness.instances.server.client import ServerClient
 
 # The groups of the entries that this part adds to a golden.
-CHAT, ENDING, FIRST, LONG_TEXT = "chat", "ending", "first", "long text"
+CHAT, ENDING, FIRST, LONG_TEXT, PROSE = "chat", "ending", "first", "long text", "prose"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Sample:
 class Rendering:
     """A conversation, as the reference's template writes it."""
 
-    entry: str
+    entry: str  # none for one that is only rendered
     messages: Messages
     today: Sample
     another_day: Sample | None  # for a template that writes the date
@@ -69,3 +70,8 @@ REQUEST_TEXTS = Part[RequestTexts](
 
 def texts_in(golden: Golden) -> RequestTexts:
     return golden.part(REQUEST_TEXTS) or RequestTexts()
+
+
+def chats_for(texts: RequestTexts, server: Description) -> list[Rendering]:
+    """The conversations to ask. The long one is left out where it does not fit the server's context."""
+    return [x for x in texts.chats if x.entry or len(x.today.ids[0]) < (server.context or math.inf)]

@@ -8,7 +8,7 @@ from harness.checks.serving.heard import refused
 from harness.checks.serving.requests import NO_COUNT, passed, request_fault
 from harness.checks.serving.texts import texts_in
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import Finding, Link, Probe, SkipCause, checked, skipped
+from harness.core.finding import Finding, Link, Probe, checked, out_of_scope
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import Description
@@ -79,4 +79,4 @@ def _judge(long_prompt: tuple[int, int | None] | None, said: Description, longes
     if said.cuts is False:
         return passed("truncation", "by its settings it refuses a prompt that is too long")
     why = f"a prompt past its {said.context:,} tokens could load the server heavily, so none was sent"
-    return skipped("truncation", SkipCause.ENGINE, why)
+    return out_of_scope("truncation", why)

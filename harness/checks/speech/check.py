@@ -25,9 +25,9 @@ from harness.golden.whisper_settings import LATEST_FIRST_TIMESTAMP
 from harness.protocol import Request, Search, SpeechBackend, Unsupported
 from harness.support.spelling import counted
 
-LANGUAGE = Probe[None]("language", required=True, generates=True)
-TIMESTAMPS = Probe[None]("timestamps", required=True, generates=True)
-END_TO_END = Probe[None]("end-to-end", "whole recordings, end-to-end")
+LANGUAGE = Probe[None]("language", generates=True)
+TIMESTAMPS = Probe[None]("timestamps", generates=True)
+END_TO_END = Probe[None]("end-to-end", "whole recordings, end-to-end", required=False)
 
 BEAMS = 3
 BEAM_STEPS = 4

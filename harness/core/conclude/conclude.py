@@ -1,15 +1,39 @@
-"""Makes one verdict of a cell's findings. It is a pure function, and does not know what kind of target it has."""
+"""Makes one verdict of a cell's findings. It is a pure function, and does not know what kind of target it has.
+
+There are three answers: the same, not the same, and cannot tell. Six rules decide, for every check alike:
+
+1. A difference that was seen is a fault, unless output as sharp as float32's clears it (items.py).
+2. Only a key on a tested list is harmless (gaps.py).
+3. What can change the output and was not examined gives "cannot tell", until the user accepts it (gaps.py).
+4. A limit with nothing sharp behind it has to fail the reference with a fault planted (controls.py).
+5. A faithful model that is ruined does not pass (sizes.py).
+6. A declared fault excuses only about as much as was declared (sizes.py and known_faults.py).
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.core.cell import Scope
 from harness.core.conclude.conclusion import Conclusion, EarlierCells, Judged, judges_output
+from harness.core.conclude.controls import unverified_weights, without_blunt_passes
 from harness.core.conclude.faults import distinct_faults, tagged
+from harness.core.conclude.gaps import unless_a_gap_is_open, with_gaps_named
 from harness.core.conclude.items import overruled, settled, with_wrong_items
 from harness.core.conclude.known_faults import Declaration, with_known_faults
 from harness.core.conclude.links import first_broken_links, suspects
-from harness.core.finding import FaultKind, Finding, Link, SkipCause, Verdict, gravest, skipped
+from harness.core.conclude.sizes import ruined
+from harness.core.finding import (
+    OUTPUT,
+    OUTPUT_ITEM,
+    WORKER,
+    FaultKind,
+    Finding,
+    Link,
+    SkipCause,
+    Verdict,
+    gravest,
+    not_examined,
+)
 from harness.support.messages import Message
 
 
@@ -29,10 +53,13 @@ def conclude(
         findings = overruled(findings)
     findings = with_wrong_items(findings)
     if not any(finding.verdict.breaks_a_link for finding in findings):
-        findings = _without_blunt_passes(findings)
+        findings = without_blunt_passes(findings) + ruined(judged.sizes, judged.own_limits)
+    if judged.cell.scope is not Scope.FILES and not any(map(_ended_the_cell, findings)):
+        findings += [*unverified_weights(judged, findings), *_unjudged_output(findings)]
     findings.sort(key=lambda finding: finding.link is not Link.REQUEST)  # a request comes before the model
-    conclusion = _verdict(settled(findings, judged.not_run), judged.cell.scope)
-    conclusion = with_known_faults(conclusion, judged.cell, declarations, fresh)
+    findings = with_gaps_named(settled(findings, judged.not_run), judged.accepted)
+    conclusion = with_known_faults(_verdict(findings, judged.cell.scope), judged, declarations, fresh)
+    conclusion = unless_a_gap_is_open(conclusion, is_sized=bool(judged.sizes))
     if conclusion.verdict.breaks_a_link:
         links = first_broken_links(judged, conclusion, earlier)
         conclusion = replace(conclusion, links=links, suspects=suspects(conclusion, links))
@@ -61,40 +88,35 @@ def _is_exactly_right(findings: Sequence[Finding]) -> bool:
     return any(finding.sharpness and finding.sharpness.is_exact for finding in passes)
 
 
-def _without_blunt_passes(findings: list[Finding]) -> list[Finding]:
-    """Keeping to a limit that is too wide is no pass, of the probe or of the cell."""
-    if not (why := next((x.sharpness.too_wide for x in findings if x.sharpness and x.sharpness.too_wide), "")):
-        return findings
-    unjudged = skipped("", SkipCause.EARLIER_STEP, why)
-    findings = [
-        replace(unjudged, subject=x.subject, link=x.link, probe=x.probe) if x.sharpness else x for x in findings
-    ]
-    return [*findings, skipped("", SkipCause.MACHINE, why)]
-
-
 def _verdict(findings: list[Finding], scope: Scope) -> Conclusion:
     if faults := distinct_faults(findings):
         verdict, cause = gravest(fault.worst for fault in faults).verdict, faults[0].worst
         return Conclusion(
             verdict=verdict, findings=findings, reason=tagged(cause), where=cause.where, failed=True, cause=cause
         )
-    if skip := _skip(findings, scope):
+    if skip := next((x for x in findings if not x.subject and x.verdict is Verdict.SKIP), None):
         return Conclusion(verdict=Verdict.SKIP, findings=findings, reason=skip.reason, skip_cause=skip.skip_cause)
     if scope is Scope.FILES:
         reason = "its files show no fault"
     elif any(finding.used is not None for finding in findings if judges_output(finding)):
         reason = f"its error is {max(finding.used or 0 for finding in findings):.0%} of the limit"
-    else:
+    elif any(map(judges_output, findings)):
         reason = "its text is the reference's"
+    else:
+        reason = "what was examined shows no fault"
     return Conclusion(verdict=Verdict.PASS, findings=findings, reason=reason)
 
 
-def _skip(findings: Sequence[Finding], scope: Scope) -> Finding | None:
-    """Why a cell with no fault is still no pass. A pass takes a probe that has judged the output."""
-    if of_the_cell := next((x for x in findings if not x.subject and x.verdict is Verdict.SKIP), None):
-        return of_the_cell
-    if scope is Scope.FILES or any(map(judges_output, findings)):
-        return None
-    unasked = [x for x in findings if x.probe and (x.probe.sees_every_token or x.probe.suffices) and not x.is_harmless]
-    why = unasked[-1].reason if unasked else "no check applies to it"
-    return skipped("", SkipCause.ENGINE, Message("there is no output to judge: ", why))
+def _ended_the_cell(finding: Finding) -> bool:
+    """Whether the model was not run to the end: the cell was skipped, crashed, hung or ran out of memory."""
+    return finding.verdict is not Verdict.PASS and (not finding.subject or finding.probe is WORKER)
+
+
+def _unjudged_output(findings: Sequence[Finding]) -> list[Finding]:
+    """A pass takes a probe that has judged the output."""
+    is_told = any(finding.gap == OUTPUT for finding in findings)
+    if is_told or any(map(judges_output, findings)):
+        return []
+    unasked = [x for x in findings if x.probe and (x.probe.sees_every_token or x.probe.suffices)]
+    why = [x.reason for x in unasked if x.skip_cause is not SkipCause.NOT_APPLICABLE] or ["no check applies to it"]
+    return [not_examined(OUTPUT_ITEM, why[-1], advice="", gap=OUTPUT)]

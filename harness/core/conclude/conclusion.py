@@ -1,10 +1,10 @@
 """What `conclude` takes, and what it gives."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from harness.core.cell import Cell
-from harness.core.finding import FaultKind, Finding, Link, SkipCause, Verdict
+from harness.core.finding import Control, FaultKind, Finding, Link, SkipCause, Verdict
 from harness.support.messages import Phrase
 
 
@@ -20,6 +20,11 @@ class Judged:
     converted: bool = True  # false where the converter itself failed
     is_reference: bool = False  # plain transformers, on the reference's own files
     as_recorded: bool = True  # its transformers is the one that recorded the golden
+    sizes: Mapping[str, float] = field(default_factory=dict)  # its distance from the reference, by the limits' keys
+    own_limits: Mapping[str, float] = field(default_factory=dict)  # the user's, on quality
+    unverified: Finding | None = None  # where nothing has checked its weights: the gap that this may be
+    controls: Sequence[Control] = ()
+    accepted: Collection[str] = ()  # the gaps that the user goes on without
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,10 @@
-"""Every item of an artifact and of its reference ends as checked, harmless or not examined, unless it is wrong."""
+"""Every item of an artifact and of its reference ends as checked, wrong, or skipped for a reason."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from harness.core.finding import (
-    OUTPUT,
-    SETTINGS,
-    Finding,
-    Link,
-    Probe,
-    SkipCause,
-    Verdict,
-    harmless,
-    not_examined,
-    skipped,
-)
+from harness.core.conclude.gaps import gap_name
+from harness.core.finding import OUTPUT, SETTINGS, Finding, Link, Probe, SkipCause, Verdict, note, out_of_scope, skipped
 from harness.support.messages import Phrase
 from harness.support.spelling import counted, some_of
 
@@ -22,7 +12,7 @@ _ANOTHER_LAYOUT = "are laid out differently from the reference's, and give its o
 
 
 def overruled(findings: Sequence[Finding]) -> list[Finding]:
-    """Clears each doubt, for a model whose output is right. What differs is then listed as not examined."""
+    """Rule 1: clears each doubt, for a model whose output is right. Only what acts on every token can be in doubt."""
 
     def cleared(finding: Finding) -> Iterator[Finding]:
         if not finding.in_doubt:
@@ -30,10 +20,12 @@ def overruled(findings: Sequence[Finding]) -> list[Finding]:
         elif finding.probe:
             reason = f"{finding.in_doubt} {_ANOTHER_LAYOUT}"
             yield Finding(finding.subject, Verdict.PASS, reason, link=finding.link, probe=finding.probe)
-            yield not_examined(finding.in_doubt, f"{finding.reason}; and yet the output is right")
         else:
-            why = f"it {finding.reason}, and yet the output is right on the inputs that were tried"
-            yield not_examined(finding.in_doubt, why)
+            yield Finding(finding.subject, Verdict.PASS, checked_by=(OUTPUT,))
+            if finding.verdict.is_fault:
+                yield note(
+                    f"{finding.subject} {finding.reason}. The output in float32 shows that this changes nothing."
+                )
 
     return [each for finding in findings for each in cleared(finding)]
 
@@ -68,11 +60,14 @@ def _by_its_probes(item: Finding, findings: Sequence[Finding], not_run: Phrase) 
         for finding in findings
         if finding.probe and (finding.probe.sees_every_token if name == OUTPUT else finding.subject == name)
     ]
+    if item.verdict is Verdict.SKIP:  # a gap that only a run of the model could have closed
+        return out_of_scope(item.subject, not_run) if not_run else replace(item, checked_by=())
     if ran := [finding.subject for finding in own if finding.verdict is not Verdict.SKIP]:
         return replace(item, checked_by=(ran[0],))
     if not_run and len(own) < len(item.checked_by):
-        return not_examined(item.subject, not_run)
+        return out_of_scope(item.subject, not_run)
     if not own:
         return skipped(item.subject, SkipCause.UNFINISHED, f"the {item.checked_by[0]} probe did not run")
-    applying = [finding for finding in own if not finding.is_harmless]
-    return not_examined(item.subject, applying[0].reason) if applying else harmless(item.subject, own[-1].reason)
+    if not (applying := [x for x in own if x.skip_cause not in (SkipCause.NOT_APPLICABLE, SkipCause.OUT_OF_SCOPE)]):
+        return out_of_scope(item.subject, own[-1].reason)
+    return replace(applying[0], subject=item.subject, probe=None, gap=gap_name(applying[0]))

@@ -1,11 +1,12 @@
 """Applies a variant's `xfail`. Only the very fault that is declared is excused."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from harness.core.cell import Cell
-from harness.core.conclude.conclusion import Conclusion, SeenFault
+from harness.core.cell import Scope
+from harness.core.conclude.conclusion import Conclusion, Judged, SeenFault, judges_output
 from harness.core.conclude.faults import Fault, distinct_faults, tagged
+from harness.core.conclude.sizes import beyond_the_declared, size_text
 from harness.core.finding import SETTINGS, SUBTLE_FAULT, FaultKind, Finding, Link, Verdict, note
 from harness.support.messages import Message
 
@@ -24,13 +25,14 @@ class Declaration:
     holds_here: bool = True  # for the cell's ranks, device and versions
     unused_packages: Sequence[str] = ()  # those whose versions it names, and which the cell does not use
     names_the_output: bool = False  # one of its probes asks the running model
+    sizes: Mapping[str, float] = field(default_factory=dict)  # how far it takes the model, by the limits' keys
 
 
 def with_known_faults(
-    conclusion: Conclusion, cell: Cell, declarations: Sequence[Declaration], fresh: Sequence[Finding]
+    conclusion: Conclusion, judged: Judged, declarations: Sequence[Declaration], fresh: Sequence[Finding]
 ) -> Conclusion:
     """A declared fault is an `xfail`. Another fault still fails, and so does a pass: the declaration is out of date."""
-    findings, verdict = conclusion.findings, conclusion.verdict
+    findings, verdict, cell = conclusion.findings, conclusion.verdict, judged.cell
     declared = [x for x in declarations if x.holds_here and cell.dtype in (x.dtypes or [cell.dtype])]
     if not declared and {x.subject for x in findings if x.verdict.is_fault} == {SETTINGS}:
         # A wrong setting is in every dtype, and a case may have declared it only where its output shows it.
@@ -39,14 +41,21 @@ def with_known_faults(
     if conclusion.failed and not declared and unused:
         hint = f"The known fault is declared for {', '.join(unused)}, which this variant does not use."
         return replace(conclusion, where=" ".join(filter(None, (conclusion.where, hint))))
-    if not declared or verdict is Verdict.SKIP:
+    is_unjudged = not (conclusion.failed or cell.scope is Scope.FILES or any(map(judges_output, findings)))
+    if not declared or is_unjudged:
         return conclusion
     matching = next((each for each in declared if verdict.is_declared_by(each.verdict)), None)
     if matching and (other := unexcused(findings, declared, fresh)):
         reason = Message(tagged(other[0]), "; the case's known fault does not cover that")
         return replace(conclusion, reason=reason, where=other[0].where, cause=other[0])
+    sizes = {key: size for each in declared for key, size in each.sizes.items()}
+    if matching and (too_large := beyond_the_declared(judged.sizes, sizes)):
+        return replace(
+            conclusion, reason=Message(conclusion.reason, "; that is more than the known fault: ", too_large)
+        )
     if matching:
-        seen = SeenFault(matching.reason, [tagged(fault.worst) for fault in distinct_faults(findings)], matching.link)
+        faults = [tagged(fault.worst) for fault in distinct_faults(findings)]
+        seen = SeenFault(matching.reason, [*faults, *filter(None, [size_text(judged.sizes)])], matching.link)
         known = f"known {matching.verdict}: {matching.reason}"
         return replace(conclusion, verdict=Verdict.XFAIL, failed=False, reason=known, known_fault=seen)
     is_too_coarse = (conclusion.hides_below or 0) > SUBTLE_FAULT and cell.precision != "float32"

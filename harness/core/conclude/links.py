@@ -54,9 +54,12 @@ def _chain(judged: Judged, earlier: EarlierCells) -> list[tuple[Link, bool | Non
 
 
 def _state_of(cell: Conclusion | None) -> bool | None:
+    if cell and cell.verdict is Verdict.INCONCLUSIVE:
+        is_broken = any(finding.verdict.breaks_a_link for finding in cell.findings)
+        return False if is_broken else cell.has_right_output or None
     return _state([cell.verdict] if cell else [])
 
 
 def _state(verdicts: Sequence[Verdict]) -> bool | None:
-    telling = [verdict for verdict in verdicts if verdict not in (Verdict.SKIP, *_RAN_SHORT)]
+    telling = [verdict for verdict in verdicts if verdict not in (Verdict.SKIP, Verdict.INCONCLUSIVE, *_RAN_SHORT)]
     return all(verdict in (Verdict.PASS, Verdict.OVER_LIMIT) for verdict in telling) if telling else None

@@ -101,6 +101,9 @@ class ConvertedFolder(Artifact):
         matrices = {x.dtype for name, x in weights.items() if len(x.shape) == 2 and name.endswith("/weight")}
         return len(matrices) > 1 or len({x.dtype for x in weights.values() if "float" in x.dtype}) > 1
 
+    def may_hold(self, tower: str) -> bool:
+        return False
+
     def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
         return folder_items(self.folder, reference, originals)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
+from harness.core.finding import OUTPUT, Finding, checked, not_examined
+from harness.core.harmless import DESCRIBES, HarmlessKeys
 from harness.engines.ctranslate2.folder import ROPE_TABLES, Folder
 from harness.engines.ctranslate2.whisper_folder import FEATURES
 from harness.golden.declared import Declared
@@ -35,15 +36,14 @@ _OF_EVERY_TOKEN = (
     *("activation", "pre_norm", "alibi", "scale_embeddings", "scale_outputs", "queries_scale", "layer_scalar"),
     *("rotary_dim", "rotary_interleave", "rotary_scaling_type", "rotary_scaling_factor", "start_from_zero_embedding"),
     *("layer_norm_use_residual", "multiply_by_sqrt_depth", "alibi_use_positive_positions", "scale_alibi"),
-    "embeddings_merge",
+    *("embeddings_merge", "multi_query_attention"),
 )
 _ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn", "activation")
 _ACTIVATIONS = {"relu": 0, "gelu_new": 1, "gelu_pytorch_tanh": 1, "gelu_fast": 1, "silu": 2, "swish": 2, "gelu": 3}
-_HARMLESS = {
-    **dict.fromkeys(("alignment_heads", "alignment_layer"), "it only chooses the attention that is returned"),
-    **dict.fromkeys(("ctranslate2_version", "loader"), "it only describes the model"),
-    "multi_query_attention": "only tensor parallel reads it, and a sharded cell tests that",
-}
+HARMLESS_SCALARS = HarmlessKeys(
+    "model.bin", {"it only chooses the attention that is returned": ("alignment_heads", "alignment_layer")}
+)
+HARMLESS_CONFIG = HarmlessKeys("a converted config.json", {DESCRIBES: ("ctranslate2_version", "loader")})
 _AUDITED = re.compile(
     "_token$|^add_source_|^with_(source|target)_|^user_decoder_start|^(lang|suppress)_ids|^alignment_heads$"
 )
@@ -86,21 +86,13 @@ def _scalar(folder: Folder, name: str, value: Any, reference: Declared) -> Findi
     if key == "activation" and (names := [x for x in reference.values(*_ACTIVATION_KEYS) if x in _ACTIVATIONS]):
         same = [name for name in (*names, *_ACTIVATIONS) if _ACTIVATIONS[name] == value]
         return settings.compared(label, next(iter(same), value), names)
-    if why := _why_unread(folder, key) or _HARMLESS.get(key):
-        return harmless(label, why)
+    if key in HARMLESS_SCALARS:
+        return HARMLESS_SCALARS.item(label, key)
     if key == "pooler_activation":
         return checked(label, "pooled")
     if key in _OF_EVERY_TOKEN or key in _SETTINGS:
         return checked(label, OUTPUT)
     return checked(label, "audit") if _AUDITED.search(key) else not_examined(label)
-
-
-def _why_unread(folder: Folder, key: str) -> str:
-    if "alibi" in key and key != "alibi" and not folder.flag("decoder/alibi"):
-        return "the model has no ALiBi"
-    if key == "embeddings_merge" and "encoder/embeddings_1/weight" not in folder.tensors:
-        return "the model has one embedding"
-    return ""
 
 
 def _config_key(folder: Folder, key: str, value: Any, reference: Declared) -> Finding:
@@ -110,7 +102,9 @@ def _config_key(folder: Folder, key: str, value: Any, reference: Declared) -> Fi
     if key.startswith("quantization_") and not value:  # some releases write AWQ's keys for every model
         return checked(name, "weights")
     if (key == "bos_token" and not folder.adds_to_source("bos")) or (key == "eos_token" and folder.task == "encoder"):
-        return harmless(name, "the engine does not put it into any text")
+        return checked(name, OUTPUT)  # the engine puts it into no text
+    if key == "multi_query_attention":
+        return checked(name, OUTPUT)  # it acts on every token of a sharded cell, and on none of any other
     if _AUDITED.search(key):
         return checked(name, "audit")
-    return harmless(name, _HARMLESS[key]) if key in _HARMLESS else not_examined(name)
+    return HARMLESS_CONFIG.item(name, key) if key in HARMLESS_CONFIG else not_examined(name)

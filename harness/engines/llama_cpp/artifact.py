@@ -75,5 +75,8 @@ class GgufModel(Artifact):
         width = self._file.tensors["token_embd.weight"].shape[-1]
         return plain_difference(facts, task=self._file.task, width=width, vocabulary=self._file.vocabulary)
 
+    def may_hold(self, tower: str) -> bool:
+        return False
+
     def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
         return file_items(self._file, reference)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, harmless, not_examined, wrong
+from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, not_examined, out_of_scope, wrong
+from harness.core.harmless import DESCRIBES, HarmlessKeys
 from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, STOP_ROLES, Gguf
 from harness.engines.llama_cpp.tensor_types import dequantize
 from harness.golden.declared import EXPERTS, Declared
-from harness.inventory import settings
+from harness.inventory import generation, settings
 from harness.support.spelling import quoted
 
 # By the rest of a key, after the architecture's name.
@@ -55,18 +56,34 @@ _OF_EVERY_TOKEN = re.compile(
     r"expert_(shared_(count|feed_forward_length)|gating_func)|leading_dense_block_count|"
     r"ssm\.(inner_size|time_step_rank|dt_b_c_rms)|full_attention_interval|interleave_moe_layer_step|nextn_predict_layers|tensor_data_layout"
 )
-_DESCRIBES = re.compile(
-    r"general\.(type|name|author|version|organization|finetune|basename|description|quantized_by|size_label|url|doi|uuid|"
-    r"repo_url|tags|languages|datasets|file_type|quantization_version|license(\.\w+)?|(source|base_model|dataset)\..+)|"
-    r"quantize\.imatrix\.\w+"
+_OF_A_SOURCE = ("name", "author", "version", "organization", "description", "url", "doi", "uuid", "repo_url")
+# A list's entries are numbered from 0, and 0 stands for each of them here.
+HARMLESS = HarmlessKeys(
+    "GGUF",
+    {
+        DESCRIBES: (
+            *(f"general.{start}{key}" for start in ("", "base_model.0.", "dataset.0.") for key in _OF_A_SOURCE),
+            *(f"general.source.{key}" for key in ("url", "doi", "uuid", "repo_url", "huggingface.repository")),
+            *(f"general.{key}" for key in ("type", "finetune", "basename", "quantized_by", "size_label", "tags")),
+            *(f"general.{key}" for key in ("languages", "datasets", "file_type", "quantization_version")),
+            *(f"general.{key}" for key in ("license", "license.name", "license.link", "parameter_count")),
+            *("general.base_model.count", "general.dataset.count"),
+            *(f"quantize.imatrix.{key}" for key in ("file", "dataset", "entries_count", "chunks_count")),
+        ),
+        "generating and embedding do not use it": ("tokenizer.ggml.padding_token_id", "tokenizer.ggml.mask_token_id"),
+    },
 )
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    x: x for x in ("top_k", "top_p", "min_p")
+}
 _CUTS_TEXT = re.compile(
     r"tokenizer\.(chat_template|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep)_token|add_space_prefix|"
     r"remove_extra_whitespaces|precompiled_charsmap|(bos|unknown|seperator|cls)_token_id))"
 )
 _STOPS = re.compile(rf"tokenizer\.ggml\.({'|'.join(STOP_ROLES)})_token_id")
-_UNUSED = re.compile(r"tokenizer\.ggml\.(padding|mask|fim_pre|fim_suf|fim_mid|prefix|suffix|middle)_token_id")
+_OF_INFILLING = [
+    f"tokenizer.ggml.{x}_token_id" for x in ("fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle")
+]
 _POOLINGS = {0: "unset", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}  # in sentence-transformers' words
 _DEFAULT_BASE = 10_000
 
@@ -99,18 +116,17 @@ def _of_the_model(key: str, rest: str, value: Any, reference: Declared) -> Findi
     if value == 0 and rest in ("feed_forward_length", "attention.head_count"):
         return checked(key, "weights")  # a state space has neither
     if rest == "n_deepstack_layers":
-        return harmless(key, "only images use it")
+        return out_of_scope(key, "only images use it")
     if rest in _SETTINGS:
         return settings.held_to(key, value, _SETTINGS[rest], reference)
     return checked(key, OUTPUT) if _OF_EVERY_TOKEN.fullmatch(rest) else not_examined(key)
 
 
 def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Finding:
-    if _DESCRIBES.fullmatch(key):
-        return harmless(key, "it only describes the model")
-    if key.startswith("general.sampling."):
-        name = key.rpartition(".")[2]
-        return settings.serving_default(key, value, reference.generation.get(_SAMPLING.get(name, name), "unset"))
+    if (listed := re.sub(r"\.\d+\.", ".0.", key)) in HARMLESS:
+        return HARMLESS.item(key, listed)
+    if (name := key.removeprefix("general.sampling.")) != key and name in _SAMPLING:
+        return generation.decoding_default(key, _SAMPLING[name], value, reference)
     if key == "general.architecture":
         return checked(key, OUTPUT)
     if key in (
@@ -123,12 +139,10 @@ def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Findi
         return checked(key, "weights")
     if key in ("tokenizer.ggml.tokens", "tokenizer.ggml.eos_token_id"):
         return checked(key, "audit")
-    if key == "tokenizer.ggml.add_space_prefix" and file.metadata.get("tokenizer.ggml.model") == "gpt2":
-        return harmless(key, "a byte-level tokenizer does not read it")
     if _STOPS.fullmatch(key):
         return _stop(file, key, value, reference)
-    if _UNUSED.fullmatch(key):
-        return harmless(key, "generating and embedding do not use it")
+    if key in _OF_INFILLING:
+        return out_of_scope(key, "only llama.cpp's infilling uses it, which the reference does not have")
     return checked(key, "tokenizer") if _CUTS_TEXT.fullmatch(key) else not_examined(key)
 
 
@@ -175,5 +189,7 @@ def _pooling(file: Gguf, reference: Declared) -> Iterator[Finding]:
         yield checked(key, SETTINGS)
     elif reference.poolings:
         yield wrong(key, f"is {pooling}, and the reference pools by {' and '.join(reference.poolings)}", SETTINGS)
+    if not file.pooling and any(name.startswith("cls.") for name in file.tensors):
+        yield not_examined("its classifier", "llama.cpp's ranking is not run", advice="Check it on another engine.")
     if file.pooling:
         yield checked("its pooled output", "head")

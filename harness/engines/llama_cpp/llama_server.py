@@ -1,5 +1,6 @@
 """llama-server's dialect."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,14 +9,24 @@ from urllib.parse import quote
 
 from harness.core.finding import Verdict
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Answer, Description, Messages, Rendered, ServedPrecision, Token
-from harness.instances.server.connection import Connection, Refused, ServerFault
+from harness.instances.server.answers import (
+    Answer,
+    Description,
+    Messages,
+    NamedWeights,
+    Recipe,
+    Rendered,
+    ServedPrecision,
+    Token,
+)
+from harness.instances.server.connection import BrokenCharacter, Connection, Refused, ServerFault
 from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, would_reload
 from harness.support.spelling import quoted, some_of
 
 SAMPLING = {"repeat_penalty": "repetition_penalty"} | {x: x for x in ("temperature", "top_k", "top_p", "min_p")}
 SAMPLING |= {x: x for x in ("presence_penalty", "frequency_penalty", "dry_multiplier")}
 TYPE_NAME = re.compile(r"(?<![A-Z0-9])(I?Q\d(_[0-9A-Z]{1,3}(?![A-Z0-9]))*|MXFP4|BF16|F16|F32)(?![A-Z0-9])")
+_OVERRIDES = {"logit_bias": "a logit bias", "stop": "a stop string", "grammar": "a grammar"}
 _Q8_BITS = 8.5
 _SCALE_BITS = 0.5  # what a block's scale adds to each weight
 
@@ -31,7 +42,7 @@ class LlamaServer(Dialect):
         "start": "Set tokenizer.ggml.add_bos_token in the file as the reference has it, and start llama-server with "
         "--jinja, without --override-kv, and with the file's own template.",
         "sampling": "Start llama-server without --repeat-penalty, --presence-penalty, --frequency-penalty, "
-        "--dry-multiplier and --logit-bias.",
+        "--dry-multiplier, --logit-bias, --grammar and --reverse-prompt.",
         "stopping": "Start llama-server without --ignore-eos, --n-predict and --reverse-prompt.",
         "truncation": "Start llama-server with a larger --ctx-size, or with --no-context-shift.",
         "attention": "Start llama-server without --cache-type-k and --cache-type-v. "
@@ -46,9 +57,9 @@ class LlamaServer(Dialect):
         if is_router:
             self._load()
         self._keeps_loaded_models = is_router and not allow_reload
-        query = "&autoload=false" if self._keeps_loaded_models else ""
+        self._query = f"model={quote(self.model)}" + ("&autoload=false" if self._keeps_loaded_models else "")
         try:
-            self._settings = connection.get(f"/props?model={quote(self.model)}{query}")
+            self._settings = connection.get(f"/props?{self._query}")
         except Refused as refusal:
             if self._keeps_loaded_models:  # as any other server, it would be asked without autoload=false
                 raise would_reload(f"is a router, and a request could make it evict a model: {refusal}") from None
@@ -77,9 +88,18 @@ class LlamaServer(Dialect):
             precision=self._precision(golden) if self.listed.get("meta") else described.precision,
             weight_bytes=as_count((self.listed.get("meta") or {}).get("size")),
             context=as_count(defaults["n_ctx"]),
+            overrides=self._overrides(),
+            takes_images=bool((self._settings.get("modalities") or {}).get("vision")),
             ignores_end=bool(defaults["params"].get("ignore_eos")),
             sampling={ours: float(defaults["params"][x]) for x, ours in SAMPLING.items() if x in defaults["params"]},
         )
+
+    def named_weights(self) -> NamedWeights | None:
+        path, size = self._settings.get("model_path"), as_count((self.listed.get("meta") or {}).get("size"))
+        with contextlib.suppress(Refused):
+            if any(adapter.get("scale") for adapter in self.connection.get(f"/lora-adapters?{self._query}")):
+                return None
+        return NamedWeights(path, size) if isinstance(path, str) else None
 
     def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
         body = self._body(tokens, neutral) | {"prompt": prompt, "n_predict": tokens, "n_probs": self.top}
@@ -107,6 +127,18 @@ class LlamaServer(Dialect):
 
     def token(self, listed: Mapping[str, Any]) -> Token:
         return int(listed["id"])
+
+    def _overrides(self) -> list[str]:
+        """/props leaves these out. An answer has the settings that it was made with."""
+        with contextlib.suppress(Refused, BrokenCharacter):
+            used = self.send("/completion", self._body(1, False) | {"prompt": "a", "n_predict": 1})[0]
+            settings = used.get("generation_settings") or {}
+            return [
+                name
+                for key, name in _OVERRIDES.items()
+                if settings.get(key) and not (key == "logit_bias" and settings.get("ignore_eos"))
+            ]
+        return []
 
     def _load(self) -> None:
         """Has a router load the model. It evicts a model once it has --models-max of them, and does not show that."""
@@ -146,6 +178,9 @@ class LlamaServer(Dialect):
         # That is a lower bound, which the file's name can raise as far as its size allows.
         stated = min(int(digit[1]), bits - _SCALE_BITS) if (digit := re.search(r"Q(\d)", name)) else 0
         bits = min(max(max(of_layers, bits / 2) - _SCALE_BITS, stated), 8)
-        return ServedPrecision(
-            dtype="float16", bits=bits, name=name, assumed="llama-server tells only the size of its weights"
-        )
+        assumed = "llama-server tells only the size of its weights"
+        return ServedPrecision(dtype="float16", bits=bits, name=name, assumed=assumed, recipe=recipe_for(name))
+
+
+def recipe_for(type_name: str) -> Recipe | None:
+    return Recipe("llama.cpp", {"quantization": type_name}) if TYPE_NAME.fullmatch(type_name) else None

@@ -10,10 +10,10 @@ from typing import Any
 
 from harness.checks.serving.texts import RequestTexts, texts_in
 from harness.engines.llama_cpp.file import FLOAT_TYPES
-from harness.engines.llama_cpp.llama_server import SAMPLING
+from harness.engines.llama_cpp.llama_server import SAMPLING, recipe_for
 from harness.engines.llama_cpp.ollama_runner import RunnerGuard, parameters_of
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Answer, Description, Messages, Rendered, ServedPrecision
+from harness.instances.server.answers import Answer, Description, Messages, NamedWeights, Rendered, ServedPrecision
 from harness.instances.server.connection import Connection, Refused, ServerFault
 from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, would_reload
 
@@ -69,9 +69,15 @@ class Ollama(Dialect):
             default_context=self._guard.overridden_context if self._guard else None,
             stored=sorted({FLOAT_TYPES.get(x["type"], str(x["type"])) for x in self._shown.get("tensors") or ()}),
             cuts=True,
+            takes_images="vision" in self._shown.get("capabilities", ()),
             sampling=_DEFAULTS | {ours: float(given[x]) for x, ours in SAMPLING.items() if x in given},
             advice=self._advice(golden),
         )
+
+    def named_weights(self) -> NamedWeights | None:
+        modelfile = str(self._shown.get("modelfile", ""))
+        found = re.search(r"^FROM (.+)$", modelfile, re.M)
+        return NamedWeights(found[1]) if found and not re.search(r"^ADAPTER ", modelfile, re.M) else None
 
     def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
         return self._generate("/api/generate", {"prompt": prompt, "raw": True}, tokens, neutral)
@@ -143,9 +149,8 @@ class Ollama(Dialect):
             return ServedPrecision(dtype=dtype, name=max(sizes, key=sizes.__getitem__))
         # Each bit less gives four times the variance.
         variance = sum(sizes[x] * 4.0**-bits for x, bits in quantized.items()) / sum(sizes[x] for x in quantized)
-        return ServedPrecision(
-            dtype=dtype, bits=-math.log(variance, 4), name=str(self._shown["details"]["quantization_level"])
-        )
+        name = str(self._shown["details"]["quantization_level"])
+        return ServedPrecision(dtype=dtype, bits=-math.log(variance, 4), name=name, recipe=recipe_for(name))
 
     def _advice(self, golden: Golden) -> dict[str, str]:
         texts, name = texts_in(golden), self._keys.get("tokenizer.ggml.pre")

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.core.finding import Finding, harmless, not_examined, noted, wrong
+from harness.core.finding import Finding, not_examined, out_of_scope, wrong
 from harness.engines.llama_cpp.binding import LlamaModel
 from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, STOP_ROLES, UNKNOWN, read_gguf
 from harness.support.spelling import quoted
@@ -15,13 +15,21 @@ from harness.tokenizer.tables import Original, merges_of, table_item
 _MARKER = re.compile(r"\s*[<\[].*[>\]]|[\s▁]+", re.S)  # converters type such a token by its looks
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<(unused.*|pad|mask|2mass)>|\[@BOS@\]")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
+_KNOWS_A_SCRIPT = 0.01  # of a vocabulary's tokens
+
+
+def _is_misread(text: str) -> bool:
+    """Whether it has Hangul, whole or in its letters, or a combining mark."""
+    return any(unicodedata.category(x) == "Mn" or "가" <= x <= "힣" or "\u1100" <= x <= "\u11ff" for x in text)
 
 
 class GgufTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         self._file = file = read_gguf(path)
         self._model, vocabulary = LlamaModel(file.parts[0], vocabulary_only=True), file.vocabulary
-        self._is_word_piece = file.metadata.get("tokenizer.ggml.model") == "bert"
+        # llama.cpp's WordPiece misreads some scripts with any file. That is a fault only of a model that knows them.
+        is_word_piece = file.metadata.get("tokenizer.ggml.model") == "bert"
+        self._lacks_scripts = is_word_piece and sum(map(_is_misread, vocabulary)) < _KNOWS_A_SCRIPT * len(vocabulary)
         self.chat_template = file.metadata.get("tokenizer.chat_template", "")
         self.start_token, self.end_token = (
             vocabulary[token] if 0 <= token < len(vocabulary) else ""
@@ -35,12 +43,12 @@ class GgufTokenizer(Tokenizer):
         return self._model.tokenize(text, add_special_tokens=add_special_tokens)
 
     def is_known_to_differ(self, text: str) -> bool:
-        return self._is_word_piece and any(unicodedata.category(x) == "Mn" or "가" <= x <= "힣" for x in text)
+        return self._lacks_scripts and _is_misread(text)
 
     def items(self, reference: Original) -> Iterator[Finding]:
-        if self._is_word_piece:
-            why = "llama.cpp's WordPiece cuts it differently, with any file; give such prompts if you need them"
-            yield not_examined("text in Hangul, or with combining marks", why)
+        if self._lacks_scripts:
+            why = "this vocabulary is not made for it, and llama.cpp's WordPiece cuts it differently with any file"
+            yield out_of_scope("text in Hangul, or with combining marks", why)
         yield from self._types(reference)
         metadata, forms = self._file.metadata, reference.forms
         if merges := metadata.get("tokenizer.ggml.merges"):
@@ -75,7 +83,7 @@ class GgufTokenizer(Tokenizer):
                     name, "is typed as a control token, so it would vanish from the output", "tokenizer", "audit"
                 )
             elif special and kind not in (CONTROL, UNKNOWN):
-                yield noted(name, f"llama.cpp prints {name}, which the reference's tokenizer can skip")
+                yield out_of_scope(f"hiding {name}", "llama.cpp prints it, where the reference's caller can skip it")
 
     def _scores(self, scores: list[float], reference: Original) -> Finding:
         import sentencepiece
@@ -94,9 +102,7 @@ class GgufTokenizer(Tokenizer):
             token for token in reference.end_ids if token < len(vocabulary) and not self._model.stops_at(token)
         ):
             yield wrong(f"the EOS token {quoted(vocabulary[token])}", "does not stop llama.cpp", "audit")
-        keys = {self._file.token(role): f"tokenizer.ggml.{role}_token_id" for role in reversed(STOP_ROLES)}
+        keys = list(map(self._file.token, STOP_ROLES))
         for token in set(filter(self._model.stops_at, range(len(vocabulary)))) - set(reference.end_ids):
-            text = quoted(vocabulary[token])
-            why = f"the file's {keys[token]} names it" if token in keys else "llama.cpp knows it by its spelling"
-            name, note = f"the stop at {text}", f"llama.cpp stops at {text}, and the reference does not: {why}"
-            yield harmless(name, why) if token in reference.added else noted(name, note)
+            if token not in keys:  # a key of the file has an item of its own
+                yield out_of_scope(f"text after {quoted(vocabulary[token])}", "llama.cpp stops there, with any file")

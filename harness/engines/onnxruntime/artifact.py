@@ -1,5 +1,6 @@
 """An ONNX export as an artifact: one to three graphs, and the files beside them."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.artifact import Artifact, TokenizerSource
-from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
+from harness.core.finding import OUTPUT, Finding, checked, not_examined, out_of_scope
+from harness.core.harmless import DESCRIBES, HarmlessKeys
 from harness.engines.onnxruntime import genai
 from harness.engines.onnxruntime.graphs import (
     BLOCKS,
@@ -37,7 +39,9 @@ from harness.support.files import read_json, read_table
 from harness.weights.types import Kernels
 
 STATES = ("last_hidden_state", "token_embeddings")
-_OF_TOOLS = ("onnx.", "pkg.")  # the keys with which the quantizer and the exporter sign their work
+HARMLESS = HarmlessKeys("a graph's metadata", {DESCRIBES: ("onnx.infer", "onnx.quant.pre_process")})
+HARMLESS_FILES = HarmlessKeys("files of an export", {"it records how the model was made": ("quantize_config.json",)})
+_WITHOUT_BRANCHES = "Export it without merging its decoders."
 HEADS = ("sentence_embedding", "logits")  # of an encoder
 
 
@@ -66,6 +70,12 @@ class Export(Artifact):
             *filter(None, map(self.layout.beside, (*KNOWN, genai.CONFIG))),
         ]
 
+    def model_config(self) -> Path | None:
+        return self.layout.beside("config.json")
+
+    def may_hold(self, tower: str) -> bool:
+        return False
+
     def items(self, reference: Declared, originals: Path | None) -> Iterator[Finding]:
         for graph in self.graphs:
             yield checked(f"the graph of {graph.path.name}", OUTPUT)
@@ -74,21 +84,21 @@ class Export(Artifact):
             yield from genai.table_items(graph)
             for key in (entry.key for entry in graph.model.metadata_props):
                 name = f"{graph.path.name}: {key}"
-                yield harmless(name, "it only describes the model") if key.startswith(_OF_TOOLS) else not_examined(name)
+                yield HARMLESS.item(name, key) if key in HARMLESS else not_examined(name)
             if graph.scheme == STATIC_INT8:
                 name, has_branches = (
                     f"the activation scales of {graph.path.name}",
                     len(list(subgraphs(graph.model.graph))) > 1,
                 )
                 yield (
-                    not_examined(name, "those inside an If cannot be seen")
+                    not_examined(name, "those inside an If cannot be seen", advice=_WITHOUT_BRANCHES)
                     if has_branches
                     else checked(name, "activations")
                 )
             if graph.scheme == FLOAT16:
                 name, has_branches = f"the range of {graph.path.name}", len(list(subgraphs(graph.model.graph))) > 1
                 yield (
-                    not_examined(name, "overflow inside an If cannot be seen")
+                    not_examined(name, "overflow inside an If cannot be seen", advice=_WITHOUT_BRANCHES)
                     if has_branches
                     else checked(name, "overflow")
                 )
@@ -102,6 +112,12 @@ class Export(Artifact):
             beside += [
                 x for folder in {self.path, self.layout.main.parent} for x in folder.iterdir() if x.name != "onnx"
             ]
+        for record in {file for file in beside if file.name in HARMLESS_FILES}:
+            own.add(record)
+            yield HARMLESS_FILES.item(f"file {record.name}", record.name)
+        for other in sorted({file for file in beside if file.suffix in (".onnx", ".safetensors")} - own):
+            own.update(_files_of(other))
+            yield out_of_scope(f"file {other.name}", "it is another model, which a check of its own covers")
         yield from side_files(sorted(set(beside) - own), reference, originals)
 
     def _output(self, graph: Graph, output: str) -> Finding:
@@ -201,6 +217,12 @@ class Export(Artifact):
         except (LookupError, TypeError) as error:
             raise HarnessError(f"{file} is not a tokenizer. Copy it again, or remove it.") from error
         return sorted(ids, key=ids.__getitem__)
+
+
+def _files_of(model: Path) -> list[Path]:
+    with contextlib.suppress(HarnessError):
+        return read_graph(model).files if model.suffix == ".onnx" else [model]
+    return [model]
 
 
 def _table(name: str, values: NDArray[Any]) -> Finding:

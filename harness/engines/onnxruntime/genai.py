@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.core.finding import OUTPUT, Finding, checked, harmless, not_examined
+from harness.core.finding import OUTPUT, Finding, checked, not_examined, out_of_scope
 from harness.engines.onnxruntime.graphs import Graph, initializers, rope_tables
 from harness.golden.declared import Declared, end_ids_in
-from harness.inventory import settings
-from harness.inventory.side_files import stops
+from harness.inventory import generation, settings
 from harness.support.files import read_table
 
 CONFIG = "genai_config.json"
@@ -22,14 +21,16 @@ _SETTINGS = {
     "num_hidden_layers": settings.LAYERS,
     "num_key_value_heads": settings.KEY_VALUE_HEADS,
 }
-_UNUSED = ("bos_token_id", "pad_token_id", "type", "session_options")
+_OF_ITS_LOOP = ("type", "session_options", "max_length", "early_stopping", "past_present_share_buffer")
+_NOT_RUN = "only onnxruntime-genai's own loop reads it, and that is not run"
+_OF_SAMPLING = ("temperature", "top_k", "top_p")
 _ANGLE_ERROR = 0.05  # of float32's angles at a hundred thousand positions
 
 
 def config_items(file: Path, graph: Graph, reference: Declared) -> Iterator[Finding]:
     config = read_table(file)
     model = dict(config.get("model", {}))
-    yield stops(f"{CONFIG}: eos_token_id", end_ids_in(model), reference)
+    yield generation.stops(f"{CONFIG}: eos_token_id", end_ids_in(model), reference)
     model.pop("eos_token_id", None)
     for key, value in (model.pop("decoder", {}) | model).items():
         name = f"{CONFIG}: {key}"
@@ -37,15 +38,29 @@ def config_items(file: Path, graph: Graph, reference: Declared) -> Iterator[Find
             yield settings.held_to(name, value, _SETTINGS[key], reference)
         elif key == "context_length":
             yield settings.context_length(name, value, reference)
-        elif key in _UNUSED:
-            yield harmless(name, "the model's output does not depend on it")
+        elif key in ("bos_token_id", "pad_token_id"):
+            yield generation.special_token(name, value, reference)
+        elif key in _OF_ITS_LOOP:
+            yield out_of_scope(name, _NOT_RUN)
         elif _names_the_graphs_own(key, value, graph):
             yield checked(name, OUTPUT)
         else:
             yield not_examined(name)
-    for key, value in config.get("search", {}).items():
-        yield settings.serving_default(f"{CONFIG}: {key}", value, reference.generation.get(key))
+    yield from _search(config.get("search", {}), reference)
     yield from (not_examined(f"{CONFIG}: {key}") for key in config.keys() - {"model", "search"})
+
+
+def _search(search: dict[str, Any], reference: Declared) -> Iterator[Finding]:
+    for key, value in search.items():
+        name = f"{CONFIG}: {key}"
+        if key in _OF_ITS_LOOP or (key in _OF_SAMPLING and not search.get("do_sample")):
+            yield out_of_scope(name, _NOT_RUN)
+        else:
+            yield (
+                generation.decoding_default(name, key, value, reference)
+                if key in generation.DEFAULTS
+                else not_examined(name)
+            )
 
 
 def _names_the_graphs_own(key: str, value: Any, graph: Graph) -> bool:

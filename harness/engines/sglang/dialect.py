@@ -7,7 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Answer, Description, Messages, Rendered, ServedPrecision, Step
+from harness.instances.server.answers import (
+    Answer,
+    Description,
+    Messages,
+    NamedWeights,
+    Rendered,
+    ServedPrecision,
+    Step,
+)
 from harness.instances.server.connection import Connection, Refused
 from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, step_of
 from harness.support.dtypes import parse_dtype
@@ -62,6 +70,14 @@ class Sglang(Dialect):
             cuts=bool(settings.get("allow_auto_truncate")),
             sampling={key: value for key, value in preferred.items() if isinstance(value, int | float)},
         )
+
+    def named_weights(self) -> NamedWeights | None:
+        """With a `quantization` it may round the weights itself, as it loads them."""
+        path, changes = (
+            self._settings.get("model_path"),
+            self._settings.get("quantization") or self.listed.get("parent"),
+        )
+        return NamedWeights(path) if isinstance(path, str) and not changes else None
 
     def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
         reply, seconds = self.timed("/generate", self._generating(prompt, tokens, neutral))

@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from harness.artifact import Artifact, TokenizerSource
-from harness.core.finding import SETTINGS, Finding, checked, harmless, not_examined, noted, wrong
+from harness.core.finding import SETTINGS, Finding, checked, not_examined, out_of_scope, wrong
 from harness.golden.declared import Declared
 from harness.golden.golden import Facts
 from harness.inventory import settings
-from harness.inventory.side_files import side_files
+from harness.inventory.side_files import missing_files, side_files
 from harness.protocol import Loaded, Unsupported
 from harness.reference.checkpoint_files import weight_files
 from harness.support.dtypes import QUANTIZED
 from harness.support.files import read_table
 from harness.weights.by_name import NamedSource
 from harness.weights.comparison import TensorComparison
-from harness.weights.finite import non_finite_in_safetensors
+from harness.weights.finite import is_cut_short, non_finite_in_safetensors
 from harness.weights.schemes import RECIPE, Scheme, scheme_in
 from harness.weights.source import Tensor
 
 STREAM = "stream"  # the option of `load` that leaves the matrices in their files
-_RECORDS = (RECIPE, "quant_log.csv", "training_args.bin", "trainer_state.json")
 _SECOND_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
-_NO_KERNELS = "A checkpoint is dequantized to be checked, so this says nothing of a GPU's kernels for {}"
+_NO_KERNELS = "a checkpoint is dequantized to be checked"
+_OTHER_SCHEME = "Check a checkpoint in a scheme that the harness reads, or a server that runs this one."
 
 
 class CheckpointWeights(NamedSource):
@@ -59,6 +59,7 @@ class Checkpoint(Artifact):
             self.scheme = scheme_in(path) if (path / "config.json").is_file() else None
         except Unsupported as error:
             self._unknown = str(error)
+        self._cut_short = [file for file in sorted(path.glob("*.safetensors")) if is_cut_short(file)]
         self.has_own_rounding = self.is_held_to_activations = bool(self.scheme)
 
     def type_name(self) -> str:
@@ -70,6 +71,12 @@ class Checkpoint(Artifact):
     def contents(self) -> Loaded | None:
         return Loaded(computed="", stored=[self.scheme.name]) if self.scheme else None
 
+    def model_config(self) -> Path | None:
+        return file if (file := self.path / "config.json").is_file() else None
+
+    def may_hold(self, tower: str) -> bool:
+        return bool((file := self.model_config()) and read_table(file).get(tower))
+
     def tokenizers(self) -> list[TokenizerSource]:
         return [TokenizerSource(path=self.path)]
 
@@ -79,7 +86,7 @@ class Checkpoint(Artifact):
         return CheckpointWeights(self.path)
 
     def non_finite(self) -> dict[str, int]:
-        return non_finite_in_safetensors(self.path)
+        return {} if self._cut_short else non_finite_in_safetensors(self.path)
 
     def other_model(self, facts: Facts) -> str:
         config = Declared(written=read_table(file) if (file := self.path / "config.json").is_file() else {})
@@ -89,23 +96,24 @@ class Checkpoint(Artifact):
 
     def items(self, reference: Declared, originals: Path | None) -> Iterator[Finding]:
         weights, others = weight_files(self.path), []
+        yield from (
+            wrong(file.name, "is cut short: its tensors end past the end of the file", "weights")
+            for file in self._cut_short
+        )
         for file in self.files():
-            if file in weights or (file.name.endswith(".index.json") and len(weights) > 0):
+            if file in weights or file.name == RECIPE or (file.name.endswith(".index.json") and weights):
                 yield checked(f"file {file.name}", "weights")
-            elif file.name in _RECORDS:
-                yield harmless(f"file {file.name}", "it only describes the model")
             elif file.name in _SECOND_CONFIGS and self.scheme:
                 yield from _second_config(file, self.scheme)
             else:
                 others.append(file)
-        for item in side_files(others, reference, originals):
-            # Saving may rename the class, and the probe loads the one that is named.
-            yield checked(item.subject, "tokenizer") if item.subject.endswith(": tokenizer_class") else item
+        yield from side_files(others, reference, originals)
+        yield from missing_files(self.path, reference, originals) if self.model_config() else ()
         if self._unknown:
-            yield not_examined("config.json: quantization_config", self._unknown)
+            yield not_examined("config.json: quantization_config", self._unknown, advice=_OTHER_SCHEME)
         if self.scheme:
+            yield out_of_scope(f"a GPU's kernels for {self.scheme.name}", _NO_KERNELS)
             yield from _quantization_config(self.scheme)
-            yield noted("its kernels", _NO_KERNELS.format(self.scheme.name))
 
 
 def _quantization_config(scheme: Scheme) -> Iterator[Finding]:
@@ -114,9 +122,9 @@ def _quantization_config(scheme: Scheme) -> Iterator[Finding]:
         if key in ("quant_method", *scheme.read_keys):
             yield checked(name, "weights")
         elif key in scheme.record_keys:
-            yield harmless(name, "it says how the checkpoint was made, or which kernels to use")
+            yield out_of_scope(name, _NO_KERNELS)
         else:
-            yield not_examined(name) if value else harmless(name, "it is off")
+            yield not_examined(name) if value else checked(name, "weights")
     for name, group in scheme.config.get("config_groups", {}).items():
         if group.get("output_activations"):
             yield not_examined(f"quantization_config: {name}'s output_activations")
@@ -131,4 +139,4 @@ def _second_config(file: Path, scheme: Scheme) -> Iterator[Finding]:
         elif key in scheme.read_keys and key in scheme.config:
             yield wrong(name, f"is {settings.shown(value)}, and {settings.shown(expected)} in config.json", "audit")
         else:
-            yield harmless(name, "it only describes the model") if key in scheme.record_keys else not_examined(name)
+            yield out_of_scope(name, _NO_KERNELS) if key in scheme.record_keys else not_examined(name)

@@ -12,7 +12,7 @@ from harness.engines.transformers.artifact import STREAM
 from harness.engines.transformers.weights import LoadedWeights
 from harness.protocol import Load, Loaded, Unsupported
 from harness.reference import architecture
-from harness.reference.model import WholeModel, load_streamed
+from harness.reference.model import WholeModel, attach_own_head, load_streamed
 from harness.reference.rounding import rounding_inputs
 from harness.support.dtypes import QUANTIZED
 from harness.tokenizer import tokenizing
@@ -27,6 +27,8 @@ class Transformers(WholeModel):
         if self._rounds_inputs and load.ranks > 1:
             raise Unsupported("rounded activations are simulated only on one rank")
         super().__init__(replace(load, options=options, dtype="float32" if self._rounds_inputs else load.dtype))
+        if why := attach_own_head(self.model, load.path, self.config):
+            self.task.why_no_head = why
         self._hooks = contextlib.ExitStack()
         if scheme and self._rounds_inputs:
             self._hooks.enter_context(rounding_inputs(self.model, LoadedWeights(folder).tensors))

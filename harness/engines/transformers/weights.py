@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.core.failures import describe_error
+from harness.golden.head import HEAD_MODULE
 from harness.protocol import Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
-from harness.reference.model import from_tensors
+from harness.reference.model import attach_own_head, from_tensors
 from harness.reference.weights import ModelWeights, is_linear
 from harness.weights.by_name import CastType
 from harness.weights.comparison import TensorComparison, Unpaired
@@ -23,9 +24,9 @@ class LoadedWeights:
     def __init__(self, folder: Path) -> None:
         try:
             self._checkpoint = StoredCheckpoint(folder)
-            self._model = from_tensors(
-                folder, architecture.config_in(str(folder)), "float32", self._checkpoint.streamed()
-            )
+            config = architecture.config_in(str(folder))
+            self._model = from_tensors(folder, config, "float32", self._checkpoint.streamed())
+            attach_own_head(self._model, str(folder), config)
         except Unsupported:
             raise
         except Exception as error:  # the cell, which loads it too, has the verdict
@@ -57,6 +58,8 @@ class LoadedWeights:
         return getattr(self._slots[name].weight, "origins", ())
 
     def _type_of(self, name: str) -> TensorType:
+        if name.startswith(HEAD_MODULE):
+            return CastType("float32")
         origins = self._origins(name)
         kinds = [self._checkpoint.quantized[x].tensor.type for x in origins if x in self._checkpoint.quantized]
         if not kinds:

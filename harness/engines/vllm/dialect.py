@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.core.finding import Verdict
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Description, Messages, Rendered, Step, Token
+from harness.instances.server.answers import Description, Messages, NamedWeights, Rendered, Step, Token
 from harness.instances.server.connection import Connection, Refused, ServerFault
 from harness.instances.server.dialect import COMPLETIONS, Dialect, as_string, expect_owner, step_of
 
@@ -34,6 +34,10 @@ class Vllm(Dialect):
 
     def describe(self, golden: Golden) -> Description:
         return replace(super().describe(golden), package="vllm", version=self._version, cuts=False)
+
+    def named_weights(self) -> NamedWeights | None:
+        root = self.listed.get("root")
+        return NamedWeights(root) if isinstance(root, str) and not self.listed.get("parent") else None
 
     def forced(self, prompt: list[int], target: list[int]) -> list[Step]:
         body = self._body(1, True) | {"prompt": prompt + target, "prompt_logprobs": self.top}

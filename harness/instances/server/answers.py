@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 UNREADABLE = "\ufffd"  # what a token decodes to if it is part of a character
+SAME_SIZE = 1e-3  # by which two counts of the same weights' bytes may differ
 
 Messages = list[dict[str, str]]
 Token = int | str  # an id, or its text where the server gives no ids
@@ -44,12 +45,29 @@ class ChatAnswer:
     refusal: str = ""
 
 
+@dataclass(frozen=True)
+class NamedWeights:
+    """The file or folder that a server says that it has loaded, by its path on the server's own host."""
+
+    path: str
+    size: int | None = None  # of its tensors, in bytes
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one of the harness's engines makes a file of the served type."""
+
+    engine: str
+    options: dict[str, str]  # its `convert` table
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServedPrecision:
     dtype: str  # what it computes in, apart from quantized matrix multiplications
     bits: float | None = None  # of its weights, where they are quantized
     name: str = ""  # of the stored type, if the server gives one
     assumed: str = ""  # why it is a guess
+    recipe: Recipe | None = None
 
     @property
     def is_coarse(self) -> bool:
@@ -71,6 +89,8 @@ class Description:
     cuts: bool | None = None  # whether, by its settings, it cuts a longer prompt and says nothing
     sampling: dict[str, float] = field(default_factory=dict)  # its defaults, under transformers' names
     ignores_end: bool = False  # by its settings
+    overrides: list[str] = field(default_factory=list)  # what its settings add to each request, such as a logit bias
+    takes_images: bool = False
     takes_ids: bool = False
     top: int = 0  # how many log-probabilities it lists a position
     advice: dict[str, str] = field(default_factory=dict)  # what to change on this server, by probe

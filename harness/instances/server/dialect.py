@@ -15,6 +15,7 @@ from harness.instances.server.answers import (
     Answer,
     Description,
     Messages,
+    NamedWeights,
     Rendered,
     ServedPrecision,
     Step,
@@ -73,6 +74,10 @@ class Dialect:
             top=self.top,
             advice=dict(self.advice),
         )
+
+    def named_weights(self) -> NamedWeights | None:
+        """The path of its weights, where it tells that and serves nothing on top of them, such as an adapter."""
+        return None
 
     def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
         """Decodes greedily. `neutral` switches off the penalties that the server has by default."""

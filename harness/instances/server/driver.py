@@ -1,5 +1,6 @@
 """Has a server asked, and works out from its own words, or from its file, what it should give."""
 
+import contextlib
 import os
 import socket
 from dataclasses import replace
@@ -12,15 +13,18 @@ from harness.artifact import Artifact
 from harness.cluster.placement import Cluster
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell
-from harness.core.finding import Link, Verdict
+from harness.core.check import UnverifiedWeights
+from harness.core.finding import Finding, Link, Verdict, not_examined
 from harness.core.instance import Observed, Opener
 from harness.core.shape import LIGHT_PROCESS, Needs, Shape
 from harness.instances.expectations import LoadedCell, expectation_of
-from harness.instances.server.answers import Description, ServedPrecision
+from harness.instances.server.answers import Description, NamedWeights, ServedPrecision
 from harness.instances.server.client import ServerClient
 from harness.instances.server.connection import ServerFault
+from harness.instances.server.dialect import making_sense
 from harness.instances.server.expectations import in_a_served_precision, with_own_weights, with_rounded_merges
 from harness.instances.server.instance import Launching, Url
+from harness.instances.server.served_files import with_a_plain_quantization, with_the_named_file
 from harness.protocol import Loaded
 from harness.runner.cell_run import CellRun
 from harness.runner.driver import Driver
@@ -30,7 +34,7 @@ from harness.sources.reference import Reference
 from harness.sources.targets import Target, UsersArtifact
 from harness.support.dtypes import AS_SERVED, QUANTIZED
 from harness.support.errors import HarnessError
-from harness.support.messages import Message
+from harness.support.messages import SETTING, Message
 from harness.weights.types import BASE_DTYPE
 
 
@@ -67,7 +71,9 @@ class _ServerDriver(Driver):
             stored=run.stored,
             file_type=precision.name or (f"about {precision.bits:.0f} bits" if precision.bits else ""),
         )
-        if not has_file and isinstance(expectation, Expectation):
+        if not has_file and precision.is_coarse and (sharper := await _of_a_plain_quantization(run, observed)):
+            expectation = sharper
+        elif not has_file and isinstance(expectation, Expectation):
             expectation = await _of_the_nearest_merge(run, observed, expectation)
         return observed, replace(expectation, link=Link.MODEL)
 
@@ -98,6 +104,11 @@ class RunningServerDriver(_ServerDriver):
     """A server that the user runs. The variant's `path`, if it has one, names the weights that it should serve."""
 
     takes_a_device = is_repeatable = False
+    _named: NamedWeights | None = None
+
+    @property
+    def may_offer(self) -> frozenset[type]:
+        return self.offers if self.variant.path else self.offers | {UnverifiedWeights}
 
     @cached_property
     def target(self) -> Target:
@@ -114,7 +125,10 @@ class RunningServerDriver(_ServerDriver):
     def verify(self, timeout: float) -> None:
         """A server that cannot be asked at all is a usage error. One that fails later gets a verdict."""
         try:
-            self._url(timeout).connect()
+            dialect = self._url(timeout).connect()
+            if not self.variant.path and _is_this_hosts(urlsplit(self.address).hostname or ""):
+                with contextlib.suppress(ServerFault), making_sense():  # it need not tell
+                    self._named = dialect.named_weights()
         except ServerFault as fault:
             raise HarnessError(Message(f"The server at {self.address} ", fault.reason, ".")) from None
 
@@ -126,6 +140,15 @@ class RunningServerDriver(_ServerDriver):
 
     def plan(self, cell: Cell, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool) -> Planned:
         return Planned(cell, Needs(LIGHT_PROCESS))
+
+    async def with_files_examined(self, run: CellRun) -> CellRun:
+        return (self._named and await with_the_named_file(run, self._named)) or await run.with_files_examined()
+
+    def unverified(self) -> Finding:
+        advice = Message(
+            "Give ", SETTING["path"], " with the file that it serves. The engine of that file has to be installed here."
+        )
+        return not_examined("the served weights", advice=advice, gap="served-weights")
 
     def with_a_fresh_conversion(self) -> None:
         return None
@@ -170,15 +193,31 @@ def _precision(said: ServedPrecision, cell: Cell, *, has_file: bool) -> ServedPr
     return replace(said, dtype=cell.precision, assumed="", bits=said.bits if cell.precision != "float32" else None)
 
 
+def _drifts(run: CellRun, observed: Observed, expectation: Expectation) -> bool:
+    return any(finding.verdict is Verdict.DRIFT for finding in run.judge(observed, expectation).findings)
+
+
+async def _of_a_plain_quantization(run: CellRun, observed: Observed) -> Expectation | None:
+    """The limit of a file that was quantized plainly, if the server keeps to it. A sound one need not."""
+    (said,) = observed.details
+    assert isinstance(said, Description)
+    if not (said.top and (made := await with_a_plain_quantization(run, said))):
+        return None
+    _, expectation = await _held_to_the_file(made, said.precision)
+    if isinstance(expectation, NoExpectation) or _drifts(run, observed, expectation):
+        return None
+    return replace(
+        expectation, notes=(f"It gives what the reference gives when it is quantized to {said.precision.name}.",)
+    )
+
+
 async def _of_the_nearest_merge(run: CellRun, observed: Observed, expectation: Expectation) -> Expectation:
     """A server may apply an adapter exactly, or serve a merge that was rounded. Either is the same model."""
-
-    def drifts(expected: Expectation) -> bool:
-        return any(finding.verdict is Verdict.DRIFT for finding in run.judge(observed, expected).findings)
-
-    if not (expectation.golden.declared.values(BASE_DTYPE) and drifts(expectation)):
+    if not (expectation.golden.declared.values(BASE_DTYPE) and _drifts(run, observed, expectation)):
         return expectation
-    return next((x for x in await with_rounded_merges(run.recorded, expectation) if not drifts(x)), expectation)
+    return next(
+        (x for x in await with_rounded_merges(run.recorded, expectation) if not _drifts(run, observed, x)), expectation
+    )
 
 
 async def _held_to_the_file(run: CellRun, precision: ServedPrecision) -> tuple[str, Expectation | NoExpectation]:

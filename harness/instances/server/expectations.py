@@ -14,9 +14,6 @@ from harness.instances.expectations import effect_of
 from harness.instances.server.answers import ServedPrecision
 from harness.reference.step_values import MERGES, RoundedRun
 from harness.sources.recorded import Recorded
-from harness.support.messages import SETTING, Message
-
-_FEWEST_BITS = 3
 
 
 async def with_own_weights(recorded: Recorded, expectation: Expectation) -> Expectation:
@@ -31,10 +28,6 @@ async def in_a_served_precision(recorded: Recorded, precision: ServedPrecision) 
     """For a server whose files are not at hand. Each bit less doubles the noise of its weights."""
     golden, parts = recorded.golden, []
     factors = {precision.dtype: 1.0} if precision.dtype != "float32" else {}
-    if precision.bits and precision.bits < _FEWEST_BITS:
-        return NoExpectation(
-            golden, Message("weights of so few bits say nothing without their file; give it with ", SETTING["path"])
-        )
     if precision.bits:
         factors |= {BLOCKS_8: 1.0} | ({BLOCKS_4: 2 ** (4 - precision.bits)} if precision.is_coarse else {})
     for name, factor in factors.items():

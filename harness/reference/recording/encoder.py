@@ -34,7 +34,8 @@ class EncoderRecording(Recording):
 
     def inputs(self, client: BackendClient) -> list[Input]:
         random = [self._drawn(f"random {n}", "random", length) for n, length in enumerate(RANDOM_PROMPTS, 1)]
-        long, self.unreached = self.source.long(self._given.long_cap)
+        # One pass is cheap, and embedders are given texts of their whole length.
+        long, self.unreached = self.source.long(self._given.long_cap, reach=True)
         items = [*self.prompts, *random, *(self._drawn(x.name, "long", len(x.prompt)) for x in long)]
         states = [replace(item, kind="states", target=item.prompt) for item in items]
         short = [self._drawn(f"short {n}", "", 2 + n % 8) for n in range(1, POOLED_PROMPTS + 1)]

@@ -54,10 +54,15 @@ class InputBuilder:
             for number, length in enumerate(RANDOM_PROMPTS, 1)
         ]
 
-    def long(self, cap: int, *, spare: int = 0) -> tuple[list[Input], list[LengthLimit]]:
-        """Inputs just past each of the model's limits, and the limits that are out of reach."""
+    def long(self, cap: int, *, reach: bool, spare: int = 0) -> tuple[list[Input], list[LengthLimit]]:
+        """Inputs just past each of the model's limits, and the limits that are out of reach.
+
+        With `reach`, one input is as long as the cap, or as the model takes.
+        """
         room = min(cap, self.longest - spare) if self.longest else cap
         shapes, unreached = {self._fitted(LONG_PROMPT + PAST_LIMIT, LONG_TARGET, room)}, []
+        if reach:
+            shapes.add((room, room - 1) if self._two_sided else self._fitted(room, LIMIT_TARGET, room))
         for limit in architecture.length_limits(self._config):
             past = limit.length + PAST_LIMIT
             needed = past if self._two_sided else past + LIMIT_TARGET

@@ -55,7 +55,8 @@ class SpeechRecording(Recording):
             return Input(name=name, group=group, prompt=text[0].prompt, target=target, clip=clip)
 
         random = [drawn(f"random {n}", "random", *each) for n, each in enumerate(RANDOM_TARGETS.items(), 1)]
-        return [*text, *random, drawn(f"long {LONG_TARGET}", "long", audio.BUILT_IN, LONG_TARGET)]
+        length = self._given.long_cap - len(text[0].prompt) if self._given.reaches_cap else LONG_TARGET
+        return [*text, *random, drawn(f"long {length}", "long", audio.BUILT_IN, length)]
 
     def _transcribed(self, client: BackendClient, window: Input) -> Input:
         client.tick()

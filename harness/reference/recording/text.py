@@ -31,7 +31,9 @@ class TextRecording(Recording):
         self.prompts = self._text(new_tokens=given.max_new_tokens + len(self.prefix))
 
     def inputs(self, client: BackendClient) -> list[Input]:
-        long, self.unreached = self.source.long(self._given.long_cap, spare=len(self.prefix))
+        long, self.unreached = self.source.long(
+            self._given.long_cap, reach=self._given.reaches_cap, spare=len(self.prefix)
+        )
         return with_greedy_targets(client, self.prompts, self._given.max_new_tokens) + self.source.random() + long
 
     def width(self, outputs: int, inputs: list[Input]) -> int:

@@ -79,7 +79,7 @@ def test_transformers_js_layout_with_external_data(run, made, tmp_path):
         ["float32", "quantized"],
     ]
     report = run(BERT, {"folder": served(folder.parent), "file": served(file, ["float32", "int8"])})
-    assert set(verdicts(report).values()) == {"pass"}
+    assert [cell.reason for cell in report.cells if cell.verdict != "pass"] == []
 
 
 @pytest.mark.parametrize("weights", ["QInt8", "QUInt8"])
@@ -112,7 +112,11 @@ def test_a_scheme_that_cannot_be_simulated_and_a_fallback_are_not_passes(run, ma
         "gave the whole graph to CPU": served(folder, load={"provider": "AzureExecutionProvider"}),
     }
     report = run(BERT, variants)
-    assert [(cell.verdict, cell.variant in cell.reason) for cell in report.cells] == [("skip", True)] * 3
+    assert [(cell.verdict, cell.variant in cell.reason) for cell in report.cells] == [
+        ("inconclusive", True),
+        ("skip", True),
+        ("skip", True),
+    ]
     assert report.exit_status == 3
 
 

@@ -106,7 +106,7 @@ def test_a_reranker_that_gives_only_logits_is_judged_by_them(made, checked, tmp_
 
     quantize_dynamic(right := with_head("Tanh"), rounded := tmp_path / "int8.onnx")
     sound, wrong = checked(model, right, with_head("Identity"))
-    assert (sound.verdict, sound.in_part, sound.effect.what) == ("pass", False, "rankings"), sound.not_examined
+    assert (sound.verdict, sound.effect.what) == ("pass", "rankings"), sound.not_examined
     assert (wrong.verdict, probes(wrong)["weights"], probes(wrong)["head"]) == ("drift", "pass", "drift")
     assert [cell.verdict for cell in checked(model, rounded, dtypes=("float32", "int8"))] == ["pass"] * 2
 

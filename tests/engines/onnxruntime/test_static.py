@@ -37,7 +37,7 @@ def times(factor, is_it):
 @pytest.mark.parametrize("scheme", ["products", "inputs of products", *BLOCKS])
 def test_a_sound_file_passes_with_nothing_unexamined(run, made, scheme):
     cells = run(BERT, served(["float32"] if scheme == "4 bits" else ["float32", "int8"], x=made(scheme))).cells
-    assert [(cell.reason, unexamined(cell)) for cell in cells if cell.verdict != "pass" or cell.in_part] == []
+    assert [(cell.reason, unexamined(cell)) for cell in cells if cell.verdict != "pass"] == []
 
 
 def test_the_defaults_fail_and_the_operators_that_do_the_harm_are_named(run, made):

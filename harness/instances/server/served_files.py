@@ -1,0 +1,65 @@
+"""Gets a file to hold a running server to, where the user has named none."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from harness import registry
+from harness.core.failures import StepFailed
+from harness.core.finding import note
+from harness.instances.server.answers import SAME_SIZE, Description, NamedWeights
+from harness.runner.cell_run import CellRun
+from harness.runner.driver import driver_of
+from harness.sources.targets import Conversion
+from harness.support.disk import free_disk
+from harness.support.errors import HarnessError
+from harness.weights.inspection import Inspection
+
+_DISK_MULTIPLE = 2  # of what converting takes, so that a serving host keeps its room
+
+
+async def with_the_named_file(run: CellRun, named: NamedWeights) -> CellRun | None:
+    """The cell with the file that a server on this host names, if that is a model of this kind and can be checked."""
+    path = Path(named.path)
+    with contextlib.suppress(HarnessError, OSError, ValueError):
+        # A folder can bring code, which only the user's own word may allow. Where it is relative, only a size can
+        # show that it is the server's.
+        is_safe = path.is_file() or (path.is_dir() and not run.prepared.reference.case.reference.trust_remote_code)
+        if not (is_safe and (path.is_absolute() or named.size) and (engine := registry.owner_of(path))):
+            return None
+        variant = run.driver.variant.model_copy(update={"backend": engine.name, "path": str(path.absolute())})
+        if "decoder" not in engine.tasks or engine.installation.lacks(variant):
+            return None
+        found = await CellRun.open(run.prepared, run.settings, run.libraries, run.cell, driver_of(variant))
+        if not _has_the_size(found, named.size):
+            return None
+        found = await found.with_files_examined()
+        inspection = found.observation(Inspection)
+        if inspection.was_checked or inspection.non_finite:
+            said = note(f"The server names {path}, which is on this host, so that was checked as its weights.")
+            return replace(found, of_files=[*found.of_files, said])
+    return None
+
+
+async def with_a_plain_quantization(run: CellRun, said: Description) -> CellRun | None:
+    """The cell with the reference quantized to the type that the server names, by the server's own tools."""
+    if not (recipe := said.precision.recipe):
+        return None
+    engine, reference = registry.find(recipe.engine), run.prepared.reference
+    variant = run.driver.variant.model_copy(update={"backend": engine.name})
+    if not engine.converter or engine.installation.lacks(variant):
+        return None
+    driver = driver_of(variant)
+    driver.target = target = Conversion(variant, engine.converter, recipe.options)
+    with contextlib.suppress(HarnessError, StepFailed):
+        has_room = free_disk() > _DISK_MULTIPLE * target.needs(await reference.shape()).disk
+        if not (has_room or target.is_made(reference, run.libraries)):
+            return None
+        made = await CellRun.open(run.prepared, run.settings, run.libraries, run.cell, driver)
+        return await made.with_files_examined() if _has_the_size(made, said.weight_bytes) else None
+    return None
+
+
+def _has_the_size(run: CellRun, size: int | None) -> bool:
+    contents = run.artifact.contents()
+    return not size or bool(contents and abs(contents.whole_bytes / size - 1) <= SAME_SIZE)
