@@ -75,7 +75,7 @@ def of_transformers(folder):
     for length in (12, LONG if config.model_type == "llama" else 300):
         inputs = {"input_ids": (ids := torch.tensor([ids_of(length)])), "attention_mask": torch.ones_like(ids)}
         output = model(**inputs, **{"decoder_input_ids": ids[:, :4]} if config.is_encoder_decoder else {})
-        seen[f"logits {length}"] = output.get("logits", output.get("last_hidden_state"))[0, -4:].numpy()
+        seen[f"logits {length}"] = output.get("logits", output.get("last_hidden_state"))[0, -4:].detach().numpy()
         if model.can_generate():
             torch.manual_seed(0)
             generated = model.generate(**inputs, max_new_tokens=24)

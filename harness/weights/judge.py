@@ -10,6 +10,7 @@ from harness.golden.head import HEAD_MODULE
 from harness.support.spelling import counted, some_of
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import Moves
+from harness.weights.unpaired import acts_on_every_token
 
 # docs/figures.md has what sound tensors reach.
 ROW_MULTIPLE = 3
@@ -74,6 +75,8 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
         reason, where = f"the weights are not the reference's: {some_of(list(dict.fromkeys(problems)), '; ')}", ""
     # A factor that was moved shows in two tensors at least, and in all of their rows.
     reshaped = len(wrong) != 1 and all(x.guessed and x.error >= RESHAPED and _wrong_row(x) is None for x in wrong)
+    absent = [x for x in tensors if x.unpaired == Unpaired.MISSING or x.misplaced_as]
+    reshaped = reshaped and all(acts_on_every_token(x.name) for x in (*wrong, *absent))
     finding = Finding("weights", Verdict.DRIFT, reason, where, kind=FaultKind.FILES, link=Link.WEIGHTS)
     return replace(
         finding,

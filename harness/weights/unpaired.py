@@ -71,10 +71,15 @@ def items_of(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
 
 
 def _unpaired(name: str, reason: str, tensor: TensorComparison) -> Finding:
-    """Right output in float32 clears it, unless inputs reach only some of it, as with experts and embeddings."""
-    acts_on_every_token = not re.search(r"expert|_exps|embed_tokens|word_emb|token_emb|wte", tensor.name)
     gap = not_examined(name, reason, advice=_IN_FLOAT32, gap="unpaired-tensors")
-    return replace(gap, in_doubt=name if acts_on_every_token else "")
+    return replace(gap, in_doubt=name if acts_on_every_token(tensor.name) else "")
+
+
+def acts_on_every_token(name: str) -> bool:
+    """Only such a tensor is cleared by right output. Inputs reach few experts, few rows of a table, and no head."""
+    return not re.search(
+        rf"expert|_exps|embed_tokens|(word|token|position)_emb|wte|wpe|shared\.|pooler|{HEAD_MODULE}", name
+    )
 
 
 def _part_of(name: str) -> str:

@@ -21,7 +21,15 @@ from tests.planted.checkpoints import edit_json, rewrite_model
 from tests.planted.one_item import changed, in_export, in_gguf
 
 # For a key that the file does not have yet, where the library checks its type.
-VALUES = {"drop": 0.3, "_coef": 0.5, "threshold": 0.5, "output_": True, "return_dict": True, "schedule": "heuristic"}
+VALUES = {
+    "drop": 0.3,
+    "_coef": 0.5,
+    "_range": 0.5,
+    "threshold": 0.5,
+    "output_": True,
+    "return_dict": True,
+    "schedule": "heuristic",
+}
 VALUES |= {"use_cache": False, "_file": "elsewhere.json", "local": True, "name": "x", "_version": "1.2.3"}
 
 
@@ -35,7 +43,7 @@ def lists():
 def in_json(name):
     def other(key, value):
         usual = next((value for part, value in VALUES.items() if part in key), 7)
-        return usual if value is None or value != usual and type(value) is type(usual) else changed(value, Random(0))
+        return usual if value is None or (value != usual and type(value) is type(usual)) else changed(value, Random(0))
 
     return lambda folder, keys: edit_json(
         folder / name, lambda x: x.update({key: other(key, x.get(key)) for key in keys})

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 from harness.report.model import load_report
+from tests.conftest import ASSETS
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import BERT, LLAMA, T5, WHISPER
 from tests.planted.artifacts import edited_export, edited_gguf
@@ -62,7 +63,9 @@ def test_a_faithful_int8_folder_that_outliers_ruin(checked, made, chat_model, tm
 
 
 @pytest.mark.slow
-def test_a_faithful_static_export_that_is_ruined(checked, made, folders, tmp_path):
+def test_a_faithful_static_export_that_is_ruined(checked, made, folders, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ASSETS / "genai")  # ONNX Runtime's quantizers need onnx-ir
+
     def loud(tensors):
         for name in (name for name in tensors if name.endswith("value.weight")):
             tensors[name][0] *= 1000

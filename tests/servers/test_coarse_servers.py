@@ -12,7 +12,7 @@ from harness.support.files import read_json
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import MIXTURE
 from tests.planted.artifacts import edited_gguf
-from tests.planted.checkpoints import edited_checkpoint, with_adapter
+from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer, with_adapter
 from tests.planted.one_item import edited_template
 from tests.planted.ruined import noise_in
 from tests.servers import running
@@ -62,7 +62,7 @@ def test_out_of_reach_a_plain_quantization_passes_and_a_fine_tune_never_does(che
     with out_of_reach(ggufs["Q4_0"], tmp_path) as url:
         sound = check(url)
     with out_of_reach(quantized(with_adapter(0.03)), tmp_path) as url:
-        other = check(url)
+        other = check(url, "--max-kl", "9")  # seeded weights make it ruined as well
     assert (sound.returncode, "when it is quantized to Q4_0" in sound.stdout) == (0, True), sound.stdout
     assert (other.returncode, "wide enough to pass a fine-tune" in other.stdout) == (3, True), other.stdout
 
@@ -77,12 +77,22 @@ def test_with_no_type_named_it_cannot_tell_until_that_is_accepted(check, ggufs, 
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [("--rope-scaling linear --rope-scale 2", "positions halved"), ("--rope-freq-base 1000", "base divided by 10")],
+    [
+        ("--rope-scaling linear --rope-scale 2", "positions halved"),
+        ("--rope-freq-base 1000", "base divided by 10"),
+        ("", "served weights"),
+    ],
 )
-def test_out_of_reach_a_wrong_rope_is_known_by_its_signature(check, ggufs, tmp_path, flags, named):
-    with out_of_reach(ggufs["Q4_0"], tmp_path, *flags.split()) as url:
-        done = check(url)
-    assert (done.returncode, named in done.faults.get("signature", "")) == (1, True), done.stdout
+def test_out_of_reach_a_wrong_rope_is_known_by_its_signature(run, quantized, tmp_path, flags, named):
+    def softer_attention(
+        tensors,
+    ):  # as a trained model's is; the chat model's is so sharp that a fault leaves only noise
+        for name in (name for name in tensors if "q_proj" in name):
+            tensors[name] *= 0.5
+
+    with out_of_reach(quantized(softer_attention), tmp_path, *flags.split(), name="model.gguf") as url:
+        report = run({"model": str(tmp_path / "changed")}, {"x": {"url": url, "limits": {"mean_kl": 9}}})
+    assert (report.exit_status, named in report.cells[0].reason) == (1 if flags else 3, True), report.cells[0].reason
 
 
 def test_a_named_path_is_opened_only_as_a_model_on_this_host(check, ggufs, tmp_path, monkeypatch):
@@ -107,9 +117,17 @@ def test_a_named_path_is_opened_only_as_a_model_on_this_host(check, ggufs, tmp_p
 
 
 def test_a_mixture_with_one_expert_zeroed(run, pool, settings, tmp_path):
-    model = MIXTURE | {"num_experts": 16}
+    seeded, _ = pool.wait(
+        artifact_of(
+            {"architecture": MIXTURE | {"num_experts": 16, "vocab_size": 49152}},
+            {"backend": "transformers"},
+            pool,
+            settings,
+        )
+    )
+    model = {"model": str(with_a_real_tokenizer(seeded, tmp_path / "model"))}
     variant = {"backend": "llama.cpp", "convert": {"quantization": "Q8_0"}}
-    sound = pool.wait(artifact_of({"architecture": model}, variant, pool, settings))[1] / "model.gguf"
+    sound = pool.wait(artifact_of(model, variant, pool, settings))[1] / "model.gguf"
     wrong = edited_gguf(sound, tmp_path / "wrong.gguf", tensors=lambda x: x["blk.1.ffn_down_exps.weight"][3].fill(0))
     reports = []
     for server in (running.llama_server(sound), running.llama_server(wrong), out_of_reach(wrong, tmp_path)):
@@ -142,7 +160,7 @@ def test_a_case_whose_reference_is_gone(call, chat_model, ggufs, quantized, tmp_
     with running.llama_server(quantized(with_adapter(0.03))) as last, running.llama_server(ggufs["F32"]) as sound:
         variants = {
             "file": {"backend": "llama.cpp", "path": str(ggufs["Q4_0"])},
-            "last": {"url": last},
+            "last": {"url": last, "limits": {"mean_kl": 9}},
             "sound": {"url": sound},
         }
         write_case(tmp_path, "x", reference={"model": "../model"}, variants=variants)
@@ -150,7 +168,9 @@ def test_a_case_whose_reference_is_gone(call, chat_model, ggufs, quantized, tmp_
         shutil.rmtree(tmp_path / "model")
         done = call("run", "x")
         cells = load_report(tmp_path / "reports/latest").cells
-        assert (done.returncode, [cell.verdict for cell in cells]) == (3, ["inconclusive", "inconclusive", "pass"])
+        assert (done.returncode, [cell.verdict for cell in cells]) == (3, ["inconclusive", "inconclusive", "pass"]), (
+            done.stdout
+        )
         assert call("run", "x", "--variants", "sound").returncode == 0
 
 

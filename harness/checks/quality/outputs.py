@@ -10,7 +10,7 @@ import numpy as np
 from harness.backends.client import BackendClient
 from harness.checks.encoder import HEAD as HEAD_PROBE
 from harness.core.check import Evidence, ModelCheck
-from harness.core.finding import FaultKind, note
+from harness.core.finding import LINKS_IN_FILES, note
 from harness.core.inputs import Inputs
 from harness.core.trace import ProbeRun, Trace
 from harness.golden.golden import Golden
@@ -90,7 +90,7 @@ def _through_the_head(evidence: Evidence) -> Iterator[object]:
     has_own_head = len(own) == len(entries)
     # The reference's head is applied only where the artifact leaves that step to its caller, and is sound.
     leaves_the_head = not evidence.run(HEAD_PROBE).applies or not golden.group("head")
-    is_sound = not any(finding.verdict.is_fault and finding.kind is FaultKind.FILES for finding in evidence.findings)
+    is_sound = not any(finding.verdict.is_fault and finding.link in LINKS_IN_FILES for finding in evidence.findings)
     if not (has_own_head or (leaves_the_head and is_sound and all(entry.name in pooled for entry in entries))):
         return
     if why := evidence.missing.get(HEAD.name):

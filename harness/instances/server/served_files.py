@@ -20,16 +20,19 @@ _DISK_MULTIPLE = 2  # of what converting takes, so that a serving host keeps its
 
 async def with_the_named_file(run: CellRun, named: NamedWeights) -> CellRun | None:
     """The cell with the file that a server on this host names, if that is a model of this kind and can be checked."""
-    path = Path(named.path)
+    path, reference = Path(named.path), run.prepared.reference
+    if _is_on_its_golden_alone(run):
+        return None
     with contextlib.suppress(HarnessError, OSError, ValueError):
         # A folder can bring code, which only the user's own word may allow. Where it is relative, only a size can
         # show that it is the server's.
-        is_safe = path.is_file() or (path.is_dir() and not run.prepared.reference.case.reference.trust_remote_code)
+        is_safe = path.is_file() or (path.is_dir() and not reference.case.reference.trust_remote_code)
         if not (is_safe and (path.is_absolute() or named.size) and (engine := registry.owner_of(path))):
             return None
         variant = run.driver.variant.model_copy(update={"backend": engine.name, "path": str(path.absolute())})
         if "decoder" not in engine.tasks or engine.installation.lacks(variant):
             return None
+        await reference.folder()  # without the reference's weights, a file is of no use
         found = await CellRun.open(run.prepared, run.settings, run.libraries, run.cell, driver_of(variant))
         if not _has_the_size(found, named.size):
             return None
@@ -43,7 +46,7 @@ async def with_the_named_file(run: CellRun, named: NamedWeights) -> CellRun | No
 
 async def with_a_plain_quantization(run: CellRun, said: Description) -> CellRun | None:
     """The cell with the reference quantized to the type that the server names, by the server's own tools."""
-    if not (recipe := said.precision.recipe):
+    if not (recipe := said.precision.recipe) or _is_on_its_golden_alone(run):
         return None
     engine, reference = registry.find(recipe.engine), run.prepared.reference
     variant = run.driver.variant.model_copy(update={"backend": engine.name})
@@ -58,6 +61,12 @@ async def with_a_plain_quantization(run: CellRun, said: Description) -> CellRun 
         made = await CellRun.open(run.prepared, run.settings, run.libraries, run.cell, driver)
         return await made.with_files_examined() if _has_the_size(made, said.weight_bytes) else None
     return None
+
+
+def _is_on_its_golden_alone(run: CellRun) -> bool:
+    """Under --frozen, no reference is downloaded for this."""
+    reference = run.prepared.reference
+    return run.settings.frozen and not (reference.seeded or "weights" in reference.fingerprint)
 
 
 def _has_the_size(run: CellRun, size: int | None) -> bool:
