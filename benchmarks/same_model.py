@@ -45,7 +45,7 @@ def check(*arguments: object) -> tuple[int, CellResult]:
     done = subprocess.run(line, capture_output=True, text=True)
     assert done.returncode != 2, done.stderr
     cells = load_report(Path(folder)).cells
-    cell = next((cell for cell in cells if cell.verdict != "pass"), cells[-1])
+    cell = next((cell for cell in cells[::-1] if cell.verdict != "pass"), cells[-1])
     print(*arguments, done.returncode, cell.verdict, cell.reason[:200], sep=" | ", flush=True)
     return done.returncode, cell
 

@@ -39,6 +39,8 @@ def shortfalls(cells: Sequence[CellResult]) -> Iterator[str]:
     strict = [cell for cell in possible if cell.strict]
     if count := sum(not cell.ran for cell in strict):
         yield f"--strict allows no skip, and there were {count}."
+    if any(cell.files_only and not cell.failed for cell in strict):
+        yield "--strict needs the model to be run, and --static runs none."
     if accepted := list(dict.fromkeys(name for cell in strict if not cell.failed for name in cell.accepted)):
         yield f"--strict allows no gap, and these were accepted: {some_of(accepted)}."
 

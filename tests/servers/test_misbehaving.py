@@ -28,7 +28,11 @@ def adding(**options):
 def test_any_other_server_is_taken_as_far_as_it_goes(check, sound, routes):
     with proxy(sound, only_openai(*routes)) as url:
         done = check(url)
-    assert (done.returncode, done.cell.server, probes(done.cell)["chat"]) == (0, "the server", "pass"), done.stdout
+    assert (done.returncode, done.cell.server, probes(done.cell)["chat"]) == (
+        0 if COMPLETIONS in routes else 3,
+        "the server",
+        "pass",
+    ), done.stdout
     assert ("the tokenizer" in unexamined(done.cell)) == (COMPLETIONS not in routes)
     assert "The limit assumes bfloat16" in done.stdout
 
@@ -38,8 +42,8 @@ def test_without_log_probabilities_its_text_is_judged_and_the_rest_is_not_examin
     other = running.llama_server(ggufs["F32"], "--rope-freq-base", "50")
     with other as faulty, proxy(sound, hiding) as first, proxy(faulty, hiding) as second:
         right, wrong = check(first), check(second)
-    assert (right.returncode, right.cell.in_part, probes(right.cell)["greedy"]) == (0, True, "pass"), right.stdout
-    assert unexamined(right.cell)["the reference's config"] == "the server lists no log-probabilities"
+    assert (right.returncode, probes(right.cell)["greedy"]) == (3, "pass"), right.stdout
+    assert unexamined(right.cell)["the numbers that it computes"] == "the server lists no log-probabilities"
     assert "greedy" in wrong.faults, wrong.stdout
 
 

@@ -76,6 +76,11 @@ class Gguf:
         return self.task == "encoder" or self.architecture in ("falcon", "gptneox", "mpt")
 
     @property
+    def is_calibrated(self) -> bool:
+        """Whether an importance matrix guided its quantizer."""
+        return any(key.startswith("quantize.imatrix") for key in self.metadata)
+
+    @property
     def has_experts(self) -> bool:
         return bool(self.metadata.get(f"{self.architecture}.expert_count"))
 

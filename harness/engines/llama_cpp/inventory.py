@@ -9,7 +9,7 @@ import numpy as np
 from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, not_examined, out_of_scope, wrong
 from harness.core.harmless import DESCRIBES, HarmlessKeys
 from harness.engines.llama_cpp.file import BYTE, NORMAL, ROPE_TABLES, STOP_ROLES, Gguf
-from harness.engines.llama_cpp.tensor_types import dequantize
+from harness.engines.llama_cpp.tensor_types import dequantize, has_only_a_bound
 from harness.golden.declared import EXPERTS, Declared
 from harness.inventory import generation, settings
 from harness.support.spelling import quoted
@@ -100,6 +100,13 @@ def file_items(file: Gguf, reference: Declared) -> Iterator[Finding]:
     if file.metadata.get(f"{own}rope.scaling.type") == "yarn" and False in reference.values("truncate"):
         reason = "is rounded to whole dimensions by llama.cpp, with any file, and the reference has truncate = false"
         yield wrong("YaRN's correction range", reason, SETTINGS, is_sure=False)
+    for kind in sorted({tensor.type for tensor in file.tensors.values()}):
+        if has_only_a_bound(kind, calibrated=file.is_calibrated):
+            why = "that type rounds so coarsely that a fine-tune or an unmerged adapter would keep to its bound"
+            advice = "Check the unquantized file that it was made from, and then accept this."
+            yield not_examined(
+                f"whether its {kind} tensors are of this checkpoint", why, advice=advice, gap="coarse-types"
+            )
     yield from _rope_tables(file, reference)
     yield from _pooling(file, reference)
 

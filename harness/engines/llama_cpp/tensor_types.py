@@ -23,7 +23,7 @@ _LOOSEST = 0.8  # one bit a weight, and the ternary types
 CASTS = {kind: BUILT_IN[dtype] for kind, dtype in FLOAT_TYPES.items()}
 _SIMPLE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0")  # the others search for their scales
 _SOURCES = ("F32", "F16", "BF16", "Q8_0")  # what the file that was quantized may have been stored in
-_NEVER_CALIBRATED = ("Q8_0", "MXFP4")  # their quantizers ignore an importance matrix
+_NEVER_CALIBRATED = ("Q8_0", "MXFP4", "TQ1_0", "TQ2_0")  # their quantizers ignore an importance matrix
 _SEARCHED_ROWS = 32  # searching for scales is slow, so only these rows are quantized again
 _TIE = 0.1  # two quantizers may round a tie either way, which leaves equal errors
 # The types on which each test of rounding was measured to hold. For a grid: its steps, and their bytes in a block.
@@ -122,6 +122,12 @@ class GgmlType(TensorType):
 
     def _from(self, source: str, rows: Floats) -> Floats:
         return self.rounded(GgmlType(source).rounded(rows))
+
+
+def has_only_a_bound(kind: str, *, calibrated: bool) -> bool:
+    """Whether a tensor can neither be quantized again nor be held to a test of its rounding."""
+    is_guided = calibrated or kind.startswith("IQ1") or kind == "IQ2_XXS"
+    return is_guided and kind not in (*CASTS, *_NEVER_CALIBRATED, *_GRIDS, *_ORDERED, *_LATTICES)
 
 
 def block_of(kind: str) -> int:

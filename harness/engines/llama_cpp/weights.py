@@ -18,7 +18,7 @@ from harness.weights.source import Rows, Tensor, WeightSource
 
 class GgufWeights(WeightSource):
     def __init__(self, file: Gguf) -> None:
-        self._file, self._calibrated = file, any(key.startswith("quantize.imatrix") for key in file.metadata)
+        self._file = file
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -43,7 +43,7 @@ class GgufWeights(WeightSource):
         return layers
 
     def _tensor(self, stored: GgufTensor) -> Tensor:
-        kind, axes = GgmlType(stored.type, calibrated=self._calibrated), stored.shape
+        kind, axes = GgmlType(stored.type, calibrated=self._file.is_calibrated), stored.shape
         content = stored.content().reshape(axes[0], -1)
 
         def read(rows: Rows) -> Floats:

@@ -191,8 +191,8 @@ def test_a_tensor_that_pairs_with_nothing_is_never_passed_over(made, checked, tm
     )
     _, alike = made(edited_checkpoint(source, tmp_path / "alike", weights=lambda x: reorder(x, False)), "Q8_0")
     layout, wrong, learned = checked(WIDE, reordered, broken, alike)
-    assert (learned.verdict, learned.in_part, learned.hides_below < 1e-3) == ("pass", False, True)
-    assert (layout.verdict, layout.in_part, wrong.verdict) == ("pass", True, "drift"), layout.reason
+    assert (learned.verdict, learned.hides_below < 1e-3) == ("pass", True)
+    assert (layout.verdict, wrong.verdict) == ("inconclusive", "drift"), layout.reason
     assert {"the reference's model.layers.0.mlp.up_proj.weight", "tensor blk.1.ffn_down.weight"} < set(
         unexamined(layout)
     )
@@ -200,16 +200,16 @@ def test_a_tensor_that_pairs_with_nothing_is_never_passed_over(made, checked, tm
 
 def test_the_harnesss_own_loop_is_not_shown_as_the_engines_stopping(made, checked):
     (cell,) = checked(WIDE, made(WIDE, "Q8_0")[1], strict=True)
-    assert (cell.verdict, cell.in_part, probes(cell)["stopping"]) == ("pass", False, "skip")
+    assert (cell.verdict, probes(cell)["stopping"]) == ("pass", "skip")
     assert any("but not where it stops" in note for note in cell.notes)
 
 
-def test_static_says_that_it_ran_no_model_and_is_never_a_whole_pass(made, call, tmp_path):
+def test_static_says_that_it_ran_no_model_and_never_passes_under_strict(made, call, tmp_path):
     model = with_a_real_tokenizer(made(LLAMA | {"vocab_size": 49152}, "F16")[0], tmp_path / "chat")
     _, file = made(model, "Q8_0")
     done = call("check", model, file, "--static")
     (cell,) = load_report(tmp_path / "reports/latest").cells
-    assert (done.returncode, "pass in part" in done.stdout, "No model was run" in done.stdout) == (0, True, True)
+    assert (done.returncode, "not covered: " in done.stdout, "No model was run" in done.stdout) == (0, True, True)
     assert (probes(cell), cell.trace) == (dict.fromkeys(("audit", "tokenizer", "weights", "settings"), "pass"), "")
     assert call("check", model, file, "--static", "--strict").returncode == 3
     wrong = edited_gguf(file, tmp_path / "rope.gguf", metadata={"llama.rope.freq_base": 10100.0})
@@ -228,3 +228,16 @@ def test_a_declared_drift_does_not_excuse_a_files_shuffled_tensors(made, run, tm
     declared = {"backend": "llama.cpp", "xfail": {"verdict": "drift", "reason": "It ignores the activation."}}
     known, second = run(model, {x.stem: declared | {"path": str(x)} for x in (file, shuffled)}, inputs=SHORT).cells
     assert (known.verdict, second.failed, "are swapped" in second.reason) == ("xfail", True, True)
+
+
+def test_a_type_that_has_only_a_bound_cannot_tell(made, checked, tmp_path):
+    import gguf
+
+    _, file = made(WIDE, "Q8_0")
+    content = bytearray(file.read_bytes())
+    # The type stands after the tensor's name, its number of axes, and the two axes.
+    at = content.index(name := b"blk.0.ffn_up.weight") + len(name) + 4 + 2 * 8
+    content[at] = gguf.GGMLQuantizationType.IQ2_XXS
+    (coarse := tmp_path / "coarse.gguf").write_bytes(content)
+    gaps = [[x.name for x in cell.not_examined] for cell in checked(WIDE, file, coarse, static=True)]
+    assert ("coarse-types" in gaps[0], "coarse-types" in gaps[1]) == (False, True)

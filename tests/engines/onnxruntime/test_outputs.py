@@ -72,7 +72,7 @@ def test_a_sentence_embedding_is_the_exports_own(made, checked, tmp_path):
     assert (mean.verdict, probes(mean)["head"], mean.not_examined) == ("pass", "pass", [])
     assert (first.verdict, probes(first)["batched"], first.reason.endswith("[head]")) == ("drift", "pass", True)
     assert mean.worst_cosine > 0.99999 > 0.99 > first.worst_cosine
-    assert (unknown.verdict, list(unexamined(unknown))) == ("pass", ["the output embedding"])
+    assert (unknown.verdict, list(unexamined(unknown))) == ("inconclusive", ["the output embedding"])
 
 
 def test_a_reranker_that_gives_only_logits_is_judged_by_them(made, checked, tmp_path, script):
