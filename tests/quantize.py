@@ -104,6 +104,10 @@ def by_auto_round(source, destination, scheme):
     with tempfile.TemporaryDirectory() as folder:
         AutoRound(source, iters=0, disable_opt_rtn=True, device_map="cpu", **options).quantize_and_save(folder, layout)
         shutil.copytree(next(Path(folder).rglob("config.json")).parent, destination)
+    # auto-round switches sampling on for a model that decodes greedily. That is a fault, which a user would undo.
+    saved = Path(destination, "generation_config.json")
+    shutil.copy(saved, f"{destination}.generation_config.json")
+    shutil.copy(Path(source, saved.name), saved)
 
 
 def main(source, folder, *schemes):

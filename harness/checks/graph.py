@@ -11,7 +11,7 @@ from harness.backends.client import BackendClient
 from harness.checks.logits import batched_entries
 from harness.compare.probes import judge_forced, on_every_rank
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import FaultKind, Finding, Probe
+from harness.core.finding import FaultKind, Finding, Probe, Verdict
 from harness.core.instance import Instance
 from harness.core.trace import ProbeRun
 from harness.golden.golden import Golden
@@ -60,7 +60,10 @@ class Overflow(ModelCheck):
             yield OVERFLOW, overflow
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
-        return on_every_rank(evidence, self.probes, judge_forced)
+        for finding in on_every_rank(evidence, self.probes, judge_forced):
+            # An overflow that was seen is the cause of any wrong numbers beside it.
+            is_seen = finding.verdict is Verdict.DRIFT and finding.used is None
+            yield replace(finding, kind=FaultKind.FILES) if is_seen else finding
 
 
 class Activations(ModelCheck):

@@ -110,6 +110,7 @@ class Probe(Generic[A]):
     generates: bool = False  # the engine chooses its own tokens, where other probes force them
     is_long: bool = False
     is_secondary: bool = False  # it repeats what others show, so it counts only where nothing else has failed
+    includes: tuple[str, ...] = ()  # the probes of a file whose faults it shows too, as the running model has them
     forces_routes: bool = True  # a mixture of experts is made to take the expected routes, where it can be
 
 

@@ -1,6 +1,7 @@
 """Holds an artifact's decoding defaults to the reference's, as transformers resolves both."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from harness.core.finding import SETTINGS, Finding, checked, not_examined, wrong
@@ -38,6 +39,7 @@ DEFAULTS: dict[str, Any] = {
         ("guidance_scale", "penalty_alpha", "token_healing", "watermarking_config", "cache_implementation")
     ),
 }
+_RESTORE = "Set it as the reference has it. Some tools change decoding defaults when they save a model."
 TOKENS = ("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id")
 HARMLESS = HarmlessKeys(
     FILE,
@@ -89,7 +91,7 @@ def decoding_default(name: str, key: str, value: Any, reference: Declared) -> Fi
         None not in (value, expected) and not isinstance(value, list) and is_same(value, expected)
     ):
         return checked(name, SETTINGS)
-    return wrong(name, _differs(value, expected), SETTINGS, moves_numbers=False)
+    return replace(wrong(name, _differs(value, expected), SETTINGS, moves_numbers=False), advice=_RESTORE)
 
 
 def special_token(name: str, token: Any, reference: Declared) -> Finding:

@@ -18,6 +18,7 @@ from harness.weights.types import BUILT_IN, FLOAT32
 _MATRICES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d)
 # Buffers that an engine computes for itself, where transformers keeps a table or a constant.
 _COMPUTED = ("embed_positions", "embed_scale", "masked_bias")
+_OF_IMAGES = ("eoi_embedding",)  # T5Gemma 2 keeps the end of an image beside its table of tokens
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ def _slots(model: Any) -> list[Slot]:
         Slot(f"{prefix}.{name}".lstrip("."), module)
         for prefix, module in text_modules(model)
         for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        if weight.is_floating_point() and "inv_freq" not in name and name not in _COMPUTED
+        if weight.is_floating_point() and "inv_freq" not in name and name not in (*_COMPUTED, *_OF_IMAGES)
     ]
 
 

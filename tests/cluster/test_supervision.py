@@ -91,13 +91,14 @@ def test_a_cgroups_limits_count(tmp_path, monkeypatch, limit, used):
 def test_memory_as_a_regression(run):
     sharded = {"backend": "transformers", "tensor_parallel": True, "dtypes": "bfloat16"}
     staging = sharded | {"backend": "tests.planted.shards:CopiesBeforeItShards", "dtypes": "float32"}
+    staging["accept"] = far = ["farthest-relative-bucket"]
     report = run(WIDE_T5, {"ours": sharded | {"dtypes": "float32"}, "staging": staging}, inputs=SHORT, ranks=2)
     assert set(verdicts(report).values()) == {"pass"}
     flagged = [any("stages a whole copy" in note for note in cell.notes) for cell in report.cells]
     assert flagged == [False, False, False, True]
 
     whole, split = (max(used for _, used in cell.by_rank[0].curve) for cell in report.cells[:2])
-    capped = {"backend": "tests.planted.shards:KeepsItsShare", "tensor_parallel": True}
+    capped = {"backend": "tests.planted.shards:KeepsItsShare", "tensor_parallel": True, "accept": far}
     limit = max(whole, split) + report.cells[0].whole_bytes * 3
     report = run(WIDE_T5, {"x": capped | {"limits": {"host_memory": limit}}}, inputs=SHORT, ranks=2)
     assert verdicts(report) == {"x-float32-1": "oom", "x-float32-2": "pass"}

@@ -130,7 +130,7 @@ def test_a_large_models_doubtful_setting_is_settled_by_a_short_run(run, made, la
     # llama.cpp takes this from the tensors' shapes.
     unread = edited_gguf(sound, tmp_path / "unread.gguf", metadata={"llama.vocab_size": 500})
     cells = run(DEEP, served(GGUF, unread), inputs=SHORT).cells
-    assert [(cell.verdict, "llama.vocab_size" in str(unexamined(cell))) for cell in cells] == [("pass", True)] * 2
+    assert [(cell.verdict, unexamined(cell)) for cell in cells] == [("pass", {})] * 2
     assert any(note.startswith("Only the start of the first prompt's answer") for note in cells[0].notes)
 
 

@@ -106,7 +106,8 @@ def test_requests_that_disturb_each_other_and_no_harmful_or_crowded_ones(check, 
         done = check(url)
     assert list(done.faults) == ["concurrent"], done.stdout
     paths, crowds, keys = zip(*seen, strict=True)
-    assert set(paths) == {"/v1/models", "/props", "/tokenize", "/apply-template", "/completion", CHAT, COMPLETIONS}
+    native = {"/props", "/lora-adapters", "/tokenize", "/apply-template", "/completion"}
+    assert set(paths) == {"/v1/models", CHAT, COMPLETIONS, *native}
     assert max(crowds) <= 4 and not set().union(*keys) & {"num_ctx", "keep_alive", "id_slot", "cache_prompt"}
 
 

@@ -47,7 +47,7 @@ class Asker:
         """As a completion, or else as a conversation."""
         if self.dialect.completes or not isinstance(prompt, str):
             return self.client.complete(prompt, tokens)
-        return self.dialect.chat(as_chat(prompt), tokens)
+        return self.client.chat(as_chat(prompt), tokens)
 
     def positions(self, entries: Sequence[Entry]) -> Positions:
         """The server's log-probabilities at each position of the entries' targets."""

@@ -17,7 +17,8 @@ from harness.golden.noise import rms
 from harness.instances.server.answers import Answer, ChatAnswer, Description, Positions
 from harness.support.messages import Phrase
 
-TOKENS = Probe[list[list[int] | int]]("tokens")  # for each of the golden's texts: its ids, or their count
+# For each of the golden's texts: its ids, or their count.
+TOKENS = Probe[list[list[int] | int]]("tokens", includes=("tokenizer",))
 TEMPLATE = Probe[list[ChatAnswer]]("template")
 GREEDY = Probe[dict[str, Answer]]("greedy", "greedy decoding", suffices=True, generates=True)  # with no penalties
 PROMPTS = Probe[Positions]("prompts", "log-probabilities on the prompts", sees_every_token=True)

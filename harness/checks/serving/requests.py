@@ -76,7 +76,7 @@ def _tokenized(asker: Asker) -> list[list[int] | int]:
 def _chats(asker: Asker) -> Iterator[ChatAnswer]:
     for chat in chats_for(asker.texts, asker.client.description):
         try:
-            answer = asker.dialect.chat(chat.messages, len(asker.golden[chat.entry].target) if chat.entry else 1)
+            answer = asker.client.chat(chat.messages, len(asker.golden[chat.entry].target) if chat.entry else 1)
             yield ChatAnswer(asker.dialect.render(chat.messages), answer)
         except Refused as refusal:
             if refusal.status in (404, 405, 501):

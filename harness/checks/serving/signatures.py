@@ -22,7 +22,7 @@ from harness.instances.server.client import ServerClient
 SIGNATURE = Probe[Positions]("signature", "the signatures of known faults", required=False)
 
 # Between what sound and faulty servers reach: see docs/figures.md. Rounding itself leans towards the first.
-LEAST_SLOPES = {PlantedFault.HALF_POSITIONS: 0.65, PlantedFault.TENTH_OF_THE_BASE: 0.45}
+LEAST_SLOPES = {PlantedFault.HALF_POSITIONS: 0.5, PlantedFault.TENTH_OF_THE_BASE: 0.45}
 LEAST_SIGNIFICANCE = 5  # standard errors
 _TOKENS = 8  # of a position: the reference's likeliest, which a server that is off still lists
 _FEWEST_POSITIONS = 32

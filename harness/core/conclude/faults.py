@@ -23,6 +23,8 @@ def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
     """The faults behind these findings, with the likeliest cause first."""
     failed = [finding for finding in findings if finding.verdict.is_fault]
     failed = [finding for finding in failed if not (finding.probe and finding.probe.is_secondary)] or failed
+    included = {name for finding in failed if finding.probe for name in finding.probe.includes}
+    failed = [finding for finding in failed if finding.subject not in included]
     # Wrong numbers explain wrong tokens. They do not explain a wrong stop.
     with_tokens = FaultKind.NUMBERS if any(x.kind is FaultKind.NUMBERS for x in failed) else FaultKind.STOPPING
     faults = [Fault(finding.kind, [finding]) for finding in failed if finding.kind in _EACH_ITS_OWN]

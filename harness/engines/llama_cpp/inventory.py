@@ -22,6 +22,7 @@ _SETTINGS = {
     "vocab_size": settings.VOCABULARY,
     "attention.head_count": settings.HEADS,
     "attention.head_count_kv": settings.KEY_VALUE_HEADS,
+    "attention.head_dim": settings.HEAD_WIDTH,  # Ollama writes it
     "attention.key_length": settings.HEAD_WIDTH,
     "attention.value_length": settings.HEAD_WIDTH,
     "attention.layer_norm_epsilon": settings.EPSILON,
@@ -77,7 +78,7 @@ _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     x: x for x in ("top_k", "top_p", "min_p")
 }
 _CUTS_TEXT = re.compile(
-    r"tokenizer\.(chat_template|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep)_token|add_space_prefix|"
+    r"tokenizer\.(chat_template|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep|padding|unknown)_token|add_space_prefix|"
     r"remove_extra_whitespaces|precompiled_charsmap|(bos|unknown|seperator|cls)_token_id))"
 )
 _STOPS = re.compile(rf"tokenizer\.ggml\.({'|'.join(STOP_ROLES)})_token_id")

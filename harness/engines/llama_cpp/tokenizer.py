@@ -53,7 +53,8 @@ class GgufTokenizer(Tokenizer):
         metadata, forms = self._file.metadata, reference.forms
         if merges := metadata.get("tokenizer.ggml.merges"):
             yield table_item("tokenizer.ggml.merges", merges, merges_of(forms[0]) if forms else None)
-        if len(set(scores := metadata.get("tokenizer.ggml.scores", []))) > 1:
+        reads_scores = metadata.get("tokenizer.ggml.model") != "gpt2"  # that one ranks by its merges
+        if reads_scores and len(set(scores := metadata.get("tokenizer.ggml.scores", []))) > 1:
             yield self._scores(scores, reference)
         if (unknown := reference.loaded.unk_token_id) is not None and self._file.token("unknown") not in (
             None,

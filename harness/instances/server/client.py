@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Answer
+from harness.instances.server.answers import Answer, Messages
 from harness.instances.server.connection import BrokenCharacter, Refused
 from harness.instances.server.dialect import Dialect, Prompt
 from harness.protocol import Generation, Search
@@ -26,8 +26,16 @@ class ServerClient:
         try:
             return self.dialect.complete(prompt, tokens, neutral=neutral)
         except BrokenCharacter:
-            self.unsent += 1
-            return Answer(text=None, steps=[], asked=tokens, generated=None, prompt_tokens=None, stopped=False)
+            return self._unsent(tokens)
+
+    def chat(self, messages: Messages, tokens: int) -> Answer:
+        """Where the server cannot send the answer, a shorter one may end before its broken character."""
+        self.progress()
+        try:
+            return self.dialect.chat(messages, tokens)
+        except BrokenCharacter:
+            unsent = self._unsent(tokens)
+            return self.chat(messages, tokens // 2) if tokens > 1 else unsent
 
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
         """`TextGeneration`, for a server that takes ids and lists them."""
@@ -35,3 +43,7 @@ class ServerClient:
             raise Refused(400, "the server is only asked to decode greedily, up to its own EOS token")
         answers = [self.complete(list(prompt), search.max_new_tokens) for prompt in prompts]
         return [Generation([int(step.token) for step in answer.steps]) for answer in answers]
+
+    def _unsent(self, tokens: int) -> Answer:
+        self.unsent += 1
+        return Answer(text=None, steps=[], asked=tokens, generated=None, prompt_tokens=None, stopped=False)

@@ -55,7 +55,8 @@ def test_a_family_passes_whole_and_fails_in_its_new_part(made, checked, pool, se
     checkpoint, sound = made(reference := {"architecture": FAMILIES[family]}, kind)
     faulty = pool.wait(new_parts.with_a_fault(family, checkpoint, sound, gguf(kind), tmp_path, pool, settings))
     passed, failed = checked(reference, sound, faulty, dtype="int8" if kind[0] == "Q" else "float16")
-    assert list(unexamined(passed)) == ["the reference's vision tower"] * ("vision_config" in FAMILIES[family])
+    assert passed.verdict == "pass"
+    assert ("vision tower" in str(passed.out_of_scope)) == ("vision_config" in FAMILIES[family])
     assert (failed.verdict, named in failed.reason) == ("drift", True), failed.reason
     assert ("chunked" in probes(passed)) == (family in ("qwen3_5_text", "granitemoehybrid", "falcon_h1"))
 
@@ -116,4 +117,4 @@ def test_gemmas_norms_may_have_been_shifted_in_float16(made, run, tmp_path):
 
 def test_numbers_that_the_converter_keeps_as_settings_are_not_missing_tensors(run):
     (cell,) = run(FAMILIES["apertus"], {"x": gguf("Q8_0") | {"dtypes": "int8"}}, static=True).cells
-    assert cell.verdict == "pass" and "the reference's model.layers.0.mlp.act_fn.alpha_p" in unexamined(cell)
+    assert cell.verdict == "inconclusive" and "the reference's model.layers.0.mlp.act_fn.alpha_p" in unexamined(cell)

@@ -150,7 +150,7 @@ def test_the_files_own_tokenizer_end_token_and_template_are_audited(run, made, t
         {"model": str(model)}, variants, inputs={"prompts": ["Hello"], "max_new_tokens": 4}
     ).cells
     assert (sound.verdict, probes(sound)["tokenizer"]) == ("pass", "pass")
-    assert [any("context_length is 256" in note for note in cell.notes) for cell in (sound, short)] == [False, True]
+    assert ["context_length is 256" in str(cell.out_of_scope) for cell in (sound, short)] == [False, True]
     for cell, words in zip(wrong, changes, strict=True):
         assert (cell.verdict, cell.link) == ("mismatch", "conversion")
         assert words in reason(cell, "audit") + reason(cell, "tokenizer")

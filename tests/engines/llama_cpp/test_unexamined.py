@@ -136,11 +136,11 @@ def test_a_window_is_compared_as_a_value_and_is_never_taken_for_applied(made, ch
     changes = [{"phi3.attention.sliding_window": 256}, {"phi3.attention.novel_gate": 1, "phi3.context_length": 512}]
     files = [edited_gguf(file, tmp_path / f"{n}.gguf", metadata=x) for n, x in enumerate(changes)]
     sound, narrow, novel = checked(PHI3, file, *files)
-    assert (sound.verdict, list(unexamined(sound))) == ("pass", ["the sliding window of 4,096 tokens"])
+    assert (sound.verdict, list(unexamined(sound))) == ("inconclusive", ["the sliding window of 4,096 tokens"])
     assert (narrow.verdict, probes(narrow)["batched"]) == ("drift", "pass")
     assert narrow.reason.startswith("phi3.attention.sliding_window is 256, and the reference's is 4,096")
-    assert (novel.verdict, "phi3.attention.novel_gate" in unexamined(novel)) == ("pass", True)
-    assert any("context_length is 512" in note for note in novel.notes)
+    assert (novel.verdict, "phi3.attention.novel_gate" in unexamined(novel)) == ("inconclusive", True)
+    assert "context_length is 512" in str(novel.out_of_scope)
 
 
 def test_llama_3s_table_of_frequencies_is_held_to_the_config(made, checked, tmp_path):

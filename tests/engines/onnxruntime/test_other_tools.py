@@ -55,11 +55,7 @@ def test_an_export_of_onnxruntime_genai_is_examined_whole(run, folders, tmp_path
     edit_json(stop / "genai_config.json", lambda config: config["model"].update(eos_token_id=77))
     cells = run(QWEN2, served(["float32"], sound=sound, keys=keys, stop=stop)).cells
     assert [cell.verdict for cell in cells] == ["pass", "drift", "mismatch"], cells[0].reason
-    # transformers saves a seeded tokenizer under another class.
-    assert (list(unexamined(cells[0])), probes(cells[0])["prefill"]) == (
-        ["tokenizer_config.json: tokenizer_class"],
-        "pass",
-    )
+    assert (unexamined(cells[0]), probes(cells[0])["prefill"]) == ({}, "pass")
     assert "model.layers.0.self_attn.k_proj.weight is scaled by 1.05" in cells[1].reason
 
 

@@ -102,7 +102,9 @@ def test_a_reranker_that_gives_only_logits_is_judged_by_them(made, checked, tmp_
                 onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["batch", 1])
             )
 
-        return edited_export(export, tmp_path / activation, change) / "model.onnx"
+        folder = edited_export(export, tmp_path / activation, change)
+        shutil.copy(model / "config.json", folder)
+        return folder / "model.onnx"
 
     quantize_dynamic(right := with_head("Tanh"), rounded := tmp_path / "int8.onnx")
     sound, wrong = checked(model, right, with_head("Identity"))

@@ -55,8 +55,16 @@ def test_a_sound_folder_passes_with_no_option_and_nothing_unexamined(call, sourc
     done = call("check", source, quantized / scheme, "--strict", "--max-new-tokens", 8, "--long-cap", 128)
     said = " ".join(done.stdout.split())
     assert done.returncode == 0, said + done.stderr
-    assert "says nothing of a GPU's kernels" in said
+    assert "Not covered: a GPU's kernels" in said
     assert ("That can hide a change of" if scheme in ("GPTQ", "W8A8") else "quantized matrices") in said
+
+
+@pytest.mark.slow
+def test_auto_round_switches_sampling_on_and_that_is_named(cells_of, quantized, tmp_path):
+    folder = shutil.copytree(quantized / "FP8-layout", tmp_path / "as-saved")
+    shutil.copy(quantized / "FP8-layout.generation_config.json", folder / "generation_config.json")
+    (cell,) = cells_of(folder)
+    assert (cell.verdict, "do_sample is True, and the reference's is False" in cell.reason) == ("drift", True)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
