@@ -3,6 +3,7 @@
 python quantize.py SOURCE DESTINATION SCHEME [SCHEME ...]      writes DESTINATION/SCHEME
 """
 
+import json
 import shutil
 import sys
 import tempfile
@@ -13,6 +14,8 @@ import torch
 import transformers
 
 SAMPLES, LENGTH = 16, 256
+MORE_BITS = "model.layers.0.self_attn.v_proj"
+CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
 linear = torch.nn.functional.linear
 
 
@@ -40,11 +43,11 @@ def by_llm_compressor(source, destination, scheme):
 
     def options(preset, **changes):
         own = preset_name_to_scheme(preset, ["Linear"])
-        if own.weights.group_size:
+        if own.weights.group_size == 128:
             own.weights.group_size = 64  # SmolLM2 is 576 wide
         for key, value in changes.items():
             setattr(own.input_activations, key, value)
-        return {"config_groups": {"group_0": own}, "ignore": ["lm_head", "re:.*mlp.gate$"]}
+        return {"config_groups": {"group_0": own}, "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*router.*"]}
 
     static = {"dynamic": False, "strategy": "tensor", "observer": "static_minmax"}
     recipe = {
@@ -59,13 +62,16 @@ def by_llm_compressor(source, destination, scheme):
         "W4A16": lambda: [QuantizationModifier(**options("W4A16"))],
         "GPTQ": lambda: [GPTQModifier(**options("W4A16"))],
         "AWQ": lambda: [AWQModifier(), QuantizationModifier(**options("W4A16_ASYM"))],
+        "NVFP4": lambda: [QuantizationModifier(**options("NVFP4"))],
+        "MXFP4": lambda: [QuantizationModifier(**options("MXFP4"))],
+        "FP8-cache": lambda: [QuantizationModifier(**options("FP8"), kv_cache_scheme=CACHE)],
         "rotated": lambda: [QuIPModifier(transform_block_size=64), QuantizationModifier(**options("W4A16"))],
     }[scheme]()
     torch.Tensor.pin_memory = lambda self: self  # it needs a GPU
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto")
     rows = calibration(source, 4 if scheme == "AWQ" else SAMPLES)
     data = datasets.Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]})
-    is_calibrated = scheme not in ("FP8", "FP8-block", "W4A16", "rotated")
+    is_calibrated = scheme not in ("FP8", "FP8-block", "W4A16", "MXFP4", "rotated")
     oneshot(
         model=model, recipe=recipe, **({"dataset": data, "num_calibration_samples": len(rows)} if is_calibrated else {})
     )
@@ -100,14 +106,37 @@ def by_auto_round(source, destination, scheme):
         "GPTQ-layout": ("auto_gptq", {"scheme": "W4A16", "group_size": 64}),
         "AWQ-layout": ("auto_awq", {"scheme": "W4A16", "group_size": 64, "sym": False}),
         "FP8-layout": ("fp8", {"scheme": "FP8_BLOCK"}),
+        "own-layout": ("auto_round", {"scheme": "W4A16", "group_size": 64, "layer_config": {MORE_BITS: {"bits": 8}}}),
+        "asymmetric-layout": ("auto_round", {"scheme": "W4A16", "group_size": 64, "sym": False}),
     }[scheme]
     with tempfile.TemporaryDirectory() as folder:
         AutoRound(source, iters=0, disable_opt_rtn=True, device_map="cpu", **options).quantize_and_save(folder, layout)
         shutil.copytree(next(Path(folder).rglob("config.json")).parent, destination)
     # auto-round switches sampling on for a model that decodes greedily. That is a fault, which a user would undo.
-    saved = Path(destination, "generation_config.json")
-    shutil.copy(saved, f"{destination}.generation_config.json")
-    shutil.copy(Path(source, saved.name), saved)
+    if (saved := Path(destination, "generation_config.json")).exists():
+        shutil.copy(saved, f"{destination}.generation_config.json")
+        saved.write_text(json.dumps(json.loads(saved.read_text()) | {"do_sample": False}))
+
+
+def by_modelopt(source, destination, scheme):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    config = mtq.NVFP4_DEFAULT_CFG if scheme.startswith("NVFP4") else mtq.FP8_DEFAULT_CFG
+    if "cache" in scheme:
+        config = mtq.utils.update_quant_cfg_with_kv_cache_quant(config, mtq.FP8_KV_CFG["quant_cfg"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+    mtq.quantize(model, config, lambda model: model(torch.tensor(calibration(source, SAMPLES))))
+    with torch.inference_mode():
+        export_hf_checkpoint(model, export_dir=destination)
+
+
+def by_mlx(source, destination, scheme):
+    from mlx_lm import convert
+
+    kind = scheme.partition("-")[0]
+    options = {"q_bits": int(kind[1:]), "q_group_size": 64} if kind[0] == "Q" else {"q_mode": kind.lower()}
+    convert(source, destination, quantize=True, **options)
 
 
 def main(source, folder, *schemes):
@@ -115,7 +144,7 @@ def main(source, folder, *schemes):
         torch.manual_seed(0)
         is_bnb = scheme in ("NF4", "FP4", "LLM.int8")
         torch.nn.functional.linear = linear if is_bnb else wide_linear
-        others = {"native": by_gptqmodel, "layout": by_auto_round}
+        others = {"native": by_gptqmodel, "layout": by_auto_round, "modelopt": by_modelopt, "mlx": by_mlx}
         tool = by_bitsandbytes if is_bnb else others.get(scheme.rpartition("-")[2], by_llm_compressor)
         tool(source, f"{folder}/{scheme}", scheme)
         transformers.AutoTokenizer.from_pretrained(source).save_pretrained(f"{folder}/{scheme}")

@@ -18,7 +18,7 @@ from harness.weights.types import BUILT_IN, FLOAT32
 _MATRICES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d)
 # Buffers that an engine computes for itself, where transformers keeps a table or a constant.
 _COMPUTED = ("embed_positions", "embed_scale", "masked_bias")
-_OF_IMAGES = ("eoi_embedding",)  # T5Gemma 2 keeps the end of an image beside its table of tokens
+_OF_IMAGES = ("vision_tower", "multi_modal_projector", "eoi_embedding")  # where no module is the language model
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def text_modules(model: Any) -> list[tuple[str, Any]]:
     """A multimodal model has its towers and their projectors beside its language model."""
     modules = list(model.named_modules(remove_duplicate=False))
     if not (own := next((name for name, _ in modules if name.endswith("language_model")), "")):
-        return modules
+        return [(name, module) for name, module in modules if not any(part in name for part in _OF_IMAGES)]
     return [(name, module) for name, module in modules if name.startswith((own, "lm_head"))]
 
 

@@ -132,7 +132,7 @@ def test_a_mixture_with_one_expert_zeroed(run, pool, settings, tmp_path):
     reports = []
     for server in (running.llama_server(sound), running.llama_server(wrong), out_of_reach(wrong, tmp_path)):
         with server as url:
-            reports.append(run(model, {"x": {"url": url}}))
+            reports.append(run(model, {"x": {"url": url, "accept": "stopping"}}))  # it never ends an answer
     assert [report.exit_status for report in reports] == [0, 1, 3], [report.cells[0].reason for report in reports]
     assert ("expert 3" in reports[1].cells[0].reason, "one expert zeroed" in reports[2].cells[0].reason) == (True, True)
 

@@ -15,7 +15,8 @@ ONE_THREAD = "\nPARAMETER num_thread 1"  # two spin against each other beside an
 def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(check, chat_model, ggufs, tmp_path):
     with running.ollama(tmp_path / "home", {"chat": f"FROM {chat_model}{ONE_THREAD}"}) as url:
         comes = check(url)
-    assert list(comes.faults) == ["tokens", "template", "sampling", "truncation"], comes.stdout
+    assert list(comes.faults) == ["tokens", "template", "sampling", "truncation", "tokenizer"], comes.stdout
+    assert "It has 4 faults" in comes.stdout  # the file's tokenizer is the server's
     assert ("convert_hf_to_gguf.py" in comes.stdout, probes(comes.cell)["prompts"]) == (True, "skip")
 
     sent = []

@@ -182,7 +182,8 @@ def test_long_probes_cross_each_limit_or_name_it(run):
     model, inputs = LLAMA | {"model_type": "mistral", "sliding_window": 1100}, {"prompts": "a b", "max_new_tokens": 2}
     (capped,) = run(model, {"x": CT2}, inputs=inputs).cells
     assert capped.verdict == "inconclusive"
-    assert unexamined(capped) == {"the sliding window of 1,100 tokens": "no probe reaches it; set `long_cap` to 1140"}
+    assert unexamined(capped) == {"the sliding window of 1,100 tokens": "no probe reaches it"}
+    assert capped.not_examined[0].advice == "Set `long_cap` to 1140."
     (raised,) = run(model, {"x": CT2}, inputs=inputs | {"long_cap": 1140}).cells
     assert (raised.failed, raised.not_examined) == (True, [])
 

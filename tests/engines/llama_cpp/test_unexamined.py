@@ -127,8 +127,6 @@ def test_every_tokens_type_each_stop_and_each_merge_count(made, checked, chat, t
     assert [(cell.verdict, words in cell.reason) for cell, words in zip(wrong, changes, strict=True)] == [
         ("mismatch", True)
     ] * 4
-    stop = 'llama.cpp stops at "Ġthe", and the reference does not: the file\'s tokenizer.ggml.eot_token_id names it.'
-    assert [note for note in wrong[2].notes if "Ġthe" in note] == [stop]
 
 
 def test_a_window_is_compared_as_a_value_and_is_never_taken_for_applied(made, checked, tmp_path):

@@ -11,7 +11,8 @@ from tests.planted import schemes
 from tests.planted.checkpoints import edit_json
 from tests.planted.schemes import edited
 
-WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False}
+WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False, "rms_norm_eps": 1e-6}
+WIDE |= {"tie_word_embeddings": False}  # MLX has other defaults than transformers
 SCHEMES = ("FP8", "W8A8", "W4A16", "GPTQ", "AWQ", "NF4", "FP8-layout", "GPTQ-layout", "AWQ-layout")
 OTHERS = ("FP8-static", "FP8-block", "W8A8-static", "FP4", "LLM.int8")
 UP = "model.layers.1.mlp.up_proj"
