@@ -13,6 +13,7 @@ import pytest
 
 from harness.case.options import Settings
 from harness.support.errors import HarnessError
+from harness.support.platforms import require_linux
 
 if TYPE_CHECKING:
     from harness.case.case import Case
@@ -55,6 +56,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "CaseColle
 class CaseCollector(pytest.File):
     def collect(self) -> Iterator["CellItem"]:
         try:
+            require_linux()
             case, cells = _session(self.config).collect(self.path)
         except HarnessError as error:
             raise self.CollectError(str(error)) from None

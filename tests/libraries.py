@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.core.failures import StepFailed
 from tests.servers import running
 
 ASK = f"import sys, {__name__}; {__name__}.write_behaviour(*sys.argv[1:])"
@@ -30,7 +31,7 @@ def moved(before, after, by=MOVED):
 
     def differs(first, second):
         if isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.shape == second.shape:
-            return not np.abs(first - second).max() <= by
+            return not np.abs(first.astype(float) - second.astype(float)).max() <= by  # JSON has null for NaN
         return isinstance(first, np.ndarray) or first != second
 
     return [name for name in before if differs(before[name], after.get(name))]
@@ -39,7 +40,10 @@ def moved(before, after, by=MOVED):
 def behaviour(script, library, folder, scratch):
     if library == "llama.cpp":
         return of_llama_server(Path(folder, "model.gguf"))
-    script(ASK, library, folder, file := scratch / "behaviour.pickle")
+    try:
+        script(ASK, library, folder, file := scratch / "behaviour.pickle")
+    except StepFailed as error:  # the library has crashed
+        return {"refused": str(error)}
     return pickle.loads(file.read_bytes())
 
 
@@ -144,6 +148,7 @@ def of_server(url):
     try:
         seen = {"ids": [post("/tokenize", content=text, add_special=True)["tokens"] for text in TEXTS]}
         seen["chats"] = [post("/apply-template", messages=messages)["prompt"] for messages in CHATS]
+        seen["by default"] = post("/completion", prompt="a", temperature=0, grammar='root ::= " a"{40}')["content"]
         for length in (12, LONG):
             answer = post("/completion", prompt=ids_of(length), n_predict=12, temperature=0, n_probs=5)
             seen[f"generated {length}"] = answer["content"]

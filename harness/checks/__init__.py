@@ -17,6 +17,7 @@ from harness.checks.serving.consistency import Consistency, OneRankLogProbs
 from harness.checks.serving.defaults import Defaults
 from harness.checks.serving.logprobs import LogProbs
 from harness.checks.serving.requests import Requests
+from harness.checks.serving.served_template import ServedTemplate
 from harness.checks.serving.served_weights import ServedWeights
 from harness.checks.serving.signatures import Signatures
 from harness.checks.serving.truncation import Truncation
@@ -41,6 +42,7 @@ CHECKS: list[Check] = [
     LongInputs(),  # late, since a long request can spoil those after it
     Reach(),
     Requests(),
+    ServedTemplate(),
     LogProbs(),
     Signatures(),
     Defaults(),

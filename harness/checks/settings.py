@@ -53,7 +53,7 @@ class Settings(FileCheck):
     async def ask(self, files: "Files") -> Inventory:
         golden = files.recorded.golden
         facts, own_ends = golden.facts, sorted(set(golden.facts.end_ids) - golden.declared.end_ids)
-        declared = replace(golden.declared, tokenizer_ends=own_ends, special_ids=list(facts.special_ids.values()))
+        declared = replace(golden.declared, tokenizer_ends=own_ends, special_ids=facts.special_ids)
         originals = await files.recorded.reference.small_files() if files.has_own_files else None
         items = await asyncio.to_thread(lambda: list(files.artifact.items(declared, originals)))
         items += await _config_items(files, declared)

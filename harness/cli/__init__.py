@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from harness.cluster.job_variables import launched_rank, launched_size
 from harness.report.superseding import DEFAULT_REPORT_DIR, supersede
 from harness.support.errors import INCOMPLETE, USAGE_ERROR, HarnessError, ListedError
+from harness.support.platforms import require_linux
 from harness.support.spelling import one_line
 
 if TYPE_CHECKING:
@@ -72,8 +73,7 @@ def _report_folder(arguments: list[str]) -> Path | None:
 
 def _join() -> "World | None":
     """Before the arguments are read, so that only one rank speaks of them. The others serve, and never return."""
-    if sys.platform != "linux":
-        raise HarnessError(f"The harness runs only on Linux, and this is {sys.platform}. Use a container, or WSL.")
+    require_linux()
     if launched_size() < 2:
         return None
     from harness.cluster.transport import World

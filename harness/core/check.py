@@ -112,6 +112,10 @@ class ModelCheck(Check):
         """Lists its questions. They are then asked in turn, on every rank."""
         return ()
 
+    async def follow_up(self, files: "Files", details: Sequence[object]) -> object:
+        """For what the instance has told of itself, and only a step can examine. As `FileCheck.ask`."""
+        return None
+
 
 class FileCheck(Check):
     """A check of a variant's files. It is asked once for all of the variant's cells."""

@@ -203,16 +203,16 @@ def wrong(item: str, reason: str, *probes: str, is_sure: bool = True, moves_numb
 
     Without `is_sure`, it acts on every token and may only be spelled differently, which right output would show.
     """
-    is_a_setting = probes[0] == SETTINGS
+    moves_numbers = moves_numbers and probes[0] == SETTINGS
     return Finding(
         item,
-        Verdict.DRIFT if is_a_setting else Verdict.MISMATCH,
+        Verdict.DRIFT if moves_numbers else Verdict.MISMATCH,
         reason,
         kind=FaultKind.FILES,
         link=next((link for link in LINKS_IN_FILES if link == probes[0]), Link.SETTINGS),
         checked_by=probes,
         in_doubt="" if is_sure else item,
-        moves_numbers=is_a_setting and moves_numbers,
+        moves_numbers=moves_numbers,
     )
 
 

@@ -12,6 +12,7 @@ from harness.support.errors import HarnessError
 from harness.support.files import read_json, read_table
 
 EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+QUANTIZATION_KEYS = ("quantization", "quantization_config")  # MLX reads the first, and writes both
 OTHER_MODALITIES = {"vision_config": "vision tower", "audio_config": "audio tower"}
 
 
@@ -24,8 +25,9 @@ class Declared:
     generation: dict[str, Any] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # sentence-transformers', by their kinds
     poolings: list[str] = field(default_factory=list)
+    pools_prompts: bool = True  # whether an instruction before a text counts in that pooling
     tokenizer_ends: list[int] = field(default_factory=list)  # EOS tokens that only its tokenizer names
-    special_ids: list[int] = field(default_factory=list)  # its tokenizer's BOS, padding and unknown tokens
+    special_ids: dict[str, int] = field(default_factory=dict)  # its tokenizer's, by their roles
     files: dict[str, str] = field(default_factory=dict)  # the digests of its small files, by name
 
     def values(self, *keys: str) -> list[Any]:
@@ -70,9 +72,23 @@ def modules_in(folder: Path) -> dict[str, str]:
         raise HarnessError(f"{file} is not a list of modules, each with a `path` and a `type`.") from error
 
 
-def poolings_in(folder: Path) -> list[str]:
+def pooling_config_in(folder: Path) -> dict[str, Any]:
     files = [folder / path / "config.json" for path, kind in modules_in(folder).items() if kind == "Pooling"]
-    return poolings_of(read_table(files[0])) if files and files[0].exists() else []
+    return read_table(files[0]) if files and files[0].exists() else {}
+
+
+def poolings_in(folder: Path) -> list[str]:
+    return poolings_of(pooling_config_in(folder))
+
+
+def longest_text_in(folder: Path) -> int | None:
+    """The tokens at which sentence-transformers cuts a text. Its releases keep that in different files."""
+    own, tokenizer, config = (
+        read_table(file) if (file := folder / name).exists() else {}
+        for name in ("sentence_bert_config.json", "tokenizer_config.json", "config.json")
+    )
+    limits = filter(None, (tokenizer.get("model_max_length"), config.get("max_position_embeddings")))
+    return own.get("max_seq_length") or min(limits, default=None)
 
 
 def poolings_of(config: dict[str, Any]) -> list[str]:

@@ -96,11 +96,18 @@ def decoding_default(name: str, key: str, value: Any, reference: Declared) -> Fi
 
 def special_token(name: str, token: Any, reference: Declared) -> Finding:
     """Tools fill the BOS and padding ids with whichever special token is at hand. A word would reach the output."""
-    keys = ("bos_token_id", "pad_token_id", "unk_token_id")
-    special = [None, *reference.end_ids, *reference.special_ids, *reference.values(*keys)]
-    if token in (*special, *map(reference.generation.get, keys)):
+
+    def ids_of(*roles: str) -> list[Any]:
+        keys = [f"{role}_token_id" for role in roles]
+        return [*map(reference.special_ids.get, roles), *reference.values(*keys), *map(reference.generation.get, keys)]
+
+    if token in (None, *reference.end_ids, *ids_of("pad", "unk")):
         return checked(name, SETTINGS)
-    return wrong(name, f"is {shown(token)}, which is none of the reference's special tokens", "audit")
+    if token not in ids_of("bos", "start"):
+        return wrong(name, f"is {shown(token)}, which is none of the reference's special tokens", "audit")
+    if name.endswith("pad_token_id"):
+        return wrong(name, f"is {token}, the BOS token, which `generate` would then mask in a prompt", "audit")
+    return checked(name, SETTINGS)
 
 
 def stops(name: str, ends: set[int], reference: Declared) -> Finding:

@@ -5,6 +5,7 @@ from typing import Any
 
 from harness.core.finding import OUTPUT, SETTINGS, Finding, checked, not_examined, out_of_scope, wrong
 from harness.core.harmless import DESCRIBES, HarmlessKeys
+from harness.golden.declared import QUANTIZATION_KEYS
 from harness.inventory import generation, settings
 
 FILE = "config.json"
@@ -59,7 +60,7 @@ def config_items(own: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterato
             yield out_of_scope(name, "each cell has its own precision")
         elif key in settings.LONGEST and value and due and not any(rope in _ROPES_BY_LENGTH for rope in ropes):
             yield settings.other_context(name, value, due)
-        elif key in settings.WINDOW and False is own.get("use_sliding_window") is expected.get("use_sliding_window"):
+        elif key in settings.WINDOW and _has_no_window(own) and _has_no_window(expected):
             yield checked(name, OUTPUT)
         elif key in (*_OF_EVERY_TOKEN, *settings.WINDOW) or (path in own and path in expected):
             yield wrong(name, reason, SETTINGS, is_sure=key not in _OF_EVERY_TOKEN)
@@ -67,9 +68,14 @@ def config_items(own: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterato
             yield not_examined(name, f"it {reason}, and an engine may read it")
 
 
+def _has_no_window(config: Mapping[str, Any]) -> bool:
+    """Only Qwen's models read that switch."""
+    return config.get("use_sliding_window") is False and str(config.get("model_type")).startswith("qwen")
+
+
 def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
-        if not prefix and (key == "quantization_config" or key in generation.DEFAULTS) and key != "top_k":
+        if not prefix and (key in QUANTIZATION_KEYS or key in generation.DEFAULTS) and key != "top_k":
             continue  # some mixtures of experts call their number of experts `top_k`
         if isinstance(value, dict) and key not in (*HARMLESS.reasons, "id2label", "label2id"):
             yield from _flat(value, f"{prefix}{key}.")

@@ -78,6 +78,8 @@ def other_context(name: str, length: Any, longest: Any) -> Finding:
 
 
 def is_same(value: Any, expected: Any) -> bool:
+    if type(value) is type(expected) is int:
+        return value == expected
     try:
         return bool(value == expected or np.allclose(value, expected, rtol=_FLOAT32_ERROR, atol=0))
     except (TypeError, ValueError):

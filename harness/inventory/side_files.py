@@ -1,13 +1,23 @@
 """The files of a Hugging Face folder that lie beside a model, and that its users' code reads."""
 
 import filecmp
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.core.finding import RECORD_AGAIN, SETTINGS, WITH_THE_REFERENCE, Finding, checked, not_examined, wrong
+from harness.core.finding import (
+    RECORD_AGAIN,
+    SETTINGS,
+    WITH_THE_REFERENCE,
+    Finding,
+    checked,
+    not_examined,
+    out_of_scope,
+    wrong,
+)
 from harness.core.harmless import DESCRIBES, HarmlessKeys
-from harness.golden.declared import Declared, poolings_of
+from harness.golden.declared import Declared, longest_text_in, poolings_of
 from harness.inventory import generation, model_config, settings
 from harness.support.files import read_json, read_table
 
@@ -34,7 +44,7 @@ HARMLESS_FILES = HarmlessKeys(
         "it records how the model was made": (
             *("ort_config.json", "quant_log.csv", "training_args.bin", "trainer_state.json", "runs"),
             *("all_results.json", "train_results.json", "eval_results.json"),
-            *("optimizer.pt", "scheduler.pt", "rng_state.pth"),
+            *("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth"),
         ),
     },
 )
@@ -58,6 +68,14 @@ _RESOLVED_BY_THE_PROBE = (
     *("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces", "model_input_names"),
     *(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
 )
+# What sentence-transformers takes where its files say nothing. Its new releases write these out.
+_UNSET: dict[str, Any] = {
+    "similarity_fn_name": "cosine",
+    "model_type": "SentenceTransformer",
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
 _DIFFERS = "it differs from the reference's"
 
 
@@ -67,7 +85,9 @@ def side_files(files: Sequence[Path], reference: Declared, originals: Path | Non
     for file in files:
         name, item = file.name, f"file {file.name}"
         original = originals / name if originals and (originals / name).exists() else None
-        if key := next((key for key in (name, file.suffix) if key in HARMLESS_FILES), ""):
+        if key := next(
+            (key for key in (re.sub(r"_\d+\.pth$", ".pth", name), file.suffix) if key in HARMLESS_FILES), ""
+        ):
             yield HARMLESS_FILES.item(item, key)
         elif name in _CONFIGS and not reference.config:
             yield not_examined(item, settings.NO_CONFIG, advice=RECORD_AGAIN)
@@ -80,6 +100,10 @@ def side_files(files: Sequence[Path], reference: Declared, originals: Path | Non
             yield checked(item, SETTINGS)
         elif name.endswith("_Pooling") and (file / "config.json").exists() and reference.poolings:
             yield _pooling(file, reference)
+        elif name.endswith("_Normalize") and "Normalize" in reference.modules and _normalizes_plainly(file):
+            yield checked(item, SETTINGS)
+        elif re.fullmatch(r"checkpoint-\d+", name) and file.is_dir():
+            yield out_of_scope(item, "it is an earlier step of the training, which a check of its own covers")
         elif not originals:
             yield not_examined(item, "it takes the reference's own file", advice=WITH_THE_REFERENCE)
         elif name in TOKENIZER_CONFIGS:
@@ -129,9 +153,13 @@ def _pooling(module: Path, reference: Declared) -> Finding:
     name, config = f"{module.name}/config.json", read_table(module / "config.json")
     if (own := poolings_of(config)) != reference.poolings:
         return wrong(name, f"pools by {own}, and the reference by {reference.poolings}", "audit")
-    return (
-        checked(name, SETTINGS) if config.get("include_prompt", True) else not_examined(name, "it leaves prompts out")
-    )
+    if (pools_prompts := config.get("include_prompt", True)) != reference.pools_prompts:
+        return wrong(name, f"has include_prompt = {pools_prompts}, and the reference's has not", "audit")
+    return checked(name, SETTINGS)
+
+
+def _normalizes_plainly(module: Path) -> bool:
+    return all(value == "sentence_embedding" for file in module.glob("*.json") for value in read_table(file).values())
 
 
 def _embedding_config(file: Path, original: Path) -> Iterator[Finding]:
@@ -141,16 +169,18 @@ def _embedding_config(file: Path, original: Path) -> Iterator[Finding]:
         reason = f"has the modules {own}, and the reference {expected}"
         yield checked(file.name, "head") if own == expected else wrong(file.name, reason, SETTINGS)
         return
-    unset: dict[str, Any] = {"similarity_fn_name": "cosine", "model_type": "SentenceTransformer"}
-    tables = [unset | {k: v for k, v in read_table(x).items() if v} if x.exists() else unset for x in (file, original)]
-    for table in tables:
+    tables = [_UNSET | {k: v for k, v in (read_table(x) if x.exists() else {}).items() if v} for x in (file, original)]
+    for table, own_file in zip(tables, (file, original), strict=True):
+        if file.name == _INPUT_CONFIG:
+            table["max_seq_length"] = longest_text_in(own_file.parent)
         table["prompts"] = {name: text for name, text in table.get("prompts", {}).items() if text}
     for key in tables[0].keys() | tables[1].keys():
         name, value, due = f"{file.name}: {key}", tables[0].get(key), tables[1].get(key)
         if value == due or key == "__version__":
             yield checked(name, SETTINGS)
         elif key in ("max_seq_length", "do_lower_case", "prompts", "default_prompt_name", "similarity_fn_name"):
-            yield wrong(name, f"is {settings.shown(value)}, and the reference's is {settings.shown(due)}", SETTINGS)
+            reason = f"is {settings.shown(value)}, and the reference's is {settings.shown(due)}"
+            yield wrong(name, reason, SETTINGS, moves_numbers=False)
         else:
             yield not_examined(name, _DIFFERS)
 

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, mapped and not read."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from harness.reference.checkpoint_files import weight_files
-from harness.reference.quantized import take_quantized
+from harness.reference.quantized.matrices import refuse_unread, take_cache_scales, take_quantized
 from harness.reference.streamed import Streamed
 from harness.weights.schemes import scheme_in
-from harness.weights.source import EVERY_ROW, Rows, Tensor
+from harness.weights.source import Rows, Tensor
 
 
 def read_tensors(files: Iterable[Path]) -> dict[str, Any]:
@@ -23,10 +24,12 @@ def read_tensors(files: Iterable[Path]) -> dict[str, Any]:
 
 class StoredCheckpoint:
     def __init__(self, folder: Path) -> None:
-        """Raises `Unsupported` for a scheme that is not known."""
+        """Raises `Unsupported` for a scheme that is not known, and for a matrix that cannot be read."""
         self.scheme = scheme_in(folder)
         self._plain = {name: x for file in weight_files(folder) for name, x in _tensors_in(file, mmap=True).items()}
+        self.cache_scales = take_cache_scales(self._plain, self.scheme) if self.scheme else {}
         self.quantized = {x.tensor.name: x for x in take_quantized(self._plain, self.scheme)} if self.scheme else {}
+        refuse_unread(self._plain)
 
     def dtype_of(self, name: str) -> str:
         """For a vector that transformers has renamed, that of most vectors."""
@@ -42,13 +45,21 @@ class StoredCheckpoint:
         for name, x in stored.items():
             is_matrix = x.ndim > 1 and len(x) > 1 and x.is_floating_point()
             tensors[name] = Streamed(x.shape, x.dtype, "cpu", x.__getitem__, [name]) if is_matrix else x
-        for name, matrix in self.quantized.items():
-            read = partial(_as_torch, matrix.tensor)
-            tensors[name] = Streamed(matrix.tensor.shape, torch.float32, "cpu", read, [name])
-        return tensors
+        return tensors | self._streamed_matrices()
 
     def dequantized(self, dtype: Any) -> dict[str, Any]:
-        return self._plain | {name: _as_torch(x.tensor, EVERY_ROW).to(dtype) for name, x in self.quantized.items()}
+        return self._plain | {name: x.whole().to(dtype) for name, x in self._streamed_matrices().items()}
+
+    def _streamed_matrices(self) -> dict[str, Any]:
+        """The quantized ones, under the checkpoint's names."""
+        matrices, stacks = {}, defaultdict(list)
+        for name, matrix in self.quantized.items():
+            streamed = Streamed(matrix.tensor.shape, torch.float32, "cpu", partial(_as_torch, matrix.tensor), [name])
+            if matrix.stack:
+                stacks[matrix.stack].append(streamed)
+            else:
+                matrices[name] = streamed
+        return matrices | {name: torch.stack(experts) for name, experts in stacks.items()}
 
 
 def _as_torch(tensor: Tensor, rows: Rows) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
-from harness.golden.declared import Declared, digest_of, modules_in, poolings_in
+from harness.golden.declared import QUANTIZATION_KEYS, Declared, digest_of, modules_in, pooling_config_in, poolings_in
 from harness.inventory.side_files import KNOWN
 from harness.reference import architecture
 from harness.support.files import read_table
@@ -23,13 +23,14 @@ def declared_by(folder: Path) -> Declared:
         generation=read_table(generation) if generation.exists() else {},
         modules=list(modules_in(folder).values()),
         poolings=poolings_in(folder),
+        pools_prompts=pooling_config_in(folder).get("include_prompt", True),
         files={name: digest_of(folder / name) for name in KNOWN if (folder / name).is_file()},
     )
 
 
 def resolved_config(written: dict[str, Any]) -> dict[str, Any]:
     """The text model's config with every default filled in, and with transformers' own spelling of each setting."""
-    config = architecture.read_config({key: value for key, value in written.items() if key != "quantization_config"})
+    config = architecture.read_config({key: value for key, value in written.items() if key not in QUANTIZATION_KEYS})
     text = getattr(config, "text_config", None) or config
     resolved: dict[str, Any] = json.loads(text.to_json_string(use_diff=False))
     named = (config.architectures or [_USUAL_CLASS])[0]

@@ -21,7 +21,6 @@ from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
 from harness.support.dtypes import dtype_name
 from harness.support.errors import HarnessError
-from harness.support.files import read_table
 from harness.weights.schemes import known_scheme
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -93,7 +92,7 @@ def from_tensors(folder: Path, config: Any, dtype: str, tensors: dict[str, Any],
 
 def load_whole(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
     """On a GPU transformers would keep FP8 and others quantized, so the schemes that we know are dequantized first."""
-    if not known_scheme(read_table(Path(path, "config.json"))):
+    if not known_scheme(Path(path)):
         return from_pretrained(path, config, dtype, **options)
     tensors, name = StoredCheckpoint(Path(path)).dequantized(dtype), str(dtype).removeprefix("torch.")
     return from_tensors(Path(path), options.pop("config", config), name, tensors, **options)

@@ -91,10 +91,10 @@ class CellRun:
     def observation(self, kind: type[T]) -> T:
         return next(each for each in self.of_files if isinstance(each, kind))
 
-    async def with_files_examined(self) -> Self:
-        """Asks each check of files, once for all the cells that have this artifact and golden."""
+    @property
+    def _files(self) -> Files:
         target, variant = self.driver.target, self.driver.variant
-        files = Files(
+        return Files(
             recorded=self.recorded,
             artifact=self.artifact,
             has_own_files=target.has_own_files,
@@ -103,6 +103,16 @@ class CellRun:
             converter=target.environment(self.libraries),
             with_engine=self.with_engine,
         )
+
+    async def followed_up(self, observed: Observed) -> Observed:
+        """Adds what the checks find when they examine the instance's own words."""
+        checks = [check for check in registry.checks() if isinstance(check, ModelCheck)]
+        found = [await check.follow_up(self._files, observed.details) for check in checks]
+        return replace(observed, details=[*observed.details, *filter(None, found)])
+
+    async def with_files_examined(self) -> Self:
+        """Asks each check of files, once for all the cells that have this artifact and golden."""
+        files = self._files
 
         async def examine() -> list[object]:
             return await asyncio.gather(*(x.ask(files) for x in registry.checks() if isinstance(x, FileCheck)))

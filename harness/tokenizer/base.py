@@ -21,6 +21,7 @@ class Tokenizer:
     end_token: str | None = None
     hint = ""  # what in the artifact decides how text is cut
     folder: Path | None = None  # where transformers finds a tokenizer_config.json, which can overrule `encode`
+    unread_file: Path | None = None  # a tokenizer.json whose rules `encode` may replace by transformers' own
     may_be_resaved = False  # transformers may have written it, so it may cut text as transformers does
 
     def __init__(self, path: Path) -> None:
@@ -50,6 +51,7 @@ class TransformersTokenizer(Tokenizer):
 
     def __init__(self, path: Path) -> None:
         self._tokenizer = load_tokenizer(str(path))
+        self.unread_file = file if (file := path / "tokenizer.json").exists() else None
         template = getattr(self._tokenizer, "chat_template", None)
         self.chat_template = template if isinstance(template, str) else None if template else ""
 
@@ -104,3 +106,10 @@ class CopiedTokenizer(TokenizerFiles):
     def __init__(self, path: Path) -> None:
         super().__init__(lambda name: path / name if (path / name).exists() else None)
         self.chat_template = self.chat_template or None
+
+
+class TemplateAlone(Tokenizer):
+    """A server's chat template, whose tokens are checked by asking the server."""
+
+    def __init__(self, template: str) -> None:
+        self.chat_template = template

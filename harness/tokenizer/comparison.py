@@ -15,7 +15,7 @@ from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.request import TokenizerRequest
 from harness.tokenizer.tables import Original
 from harness.tokenizer.templates import template_item
-from harness.tokenizer.tokenizing import load_tokenizer
+from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 
 Difference = tuple[str, str]  # what is wrong, and an example
 Allowed = Sequence[Sequence[list[int]]]  # for each text, the ids that may be given for it
@@ -65,6 +65,8 @@ def _on_texts(
 ) -> list[Difference]:
     if prompts := own.encode_prompts(job.prompts, *job.languages):
         names, recorded = [f"prompt {n}" for n, _ in enumerate(prompts, 1)], [[ids] for ids in job.recorded]
+        if "strftime_now" in str(reference.chat_template):  # a golden may have the day on which it was recorded
+            recorded = [[ids] for ids in tokenize(reference, job.prompts, *job.languages)]
         if differences := [*_other_ids(job.title, names, recorded, prompts, reference)]:
             return differences  # the other texts would show the same fault again
 
@@ -89,6 +91,12 @@ def _on_texts(
     if not differences and (configured := _through_transformers(own, texts)):
         hint = ", with the tokenizer_config.json beside it"
         differences += _other_ids(job.title, names, either, configured, reference, hint)
+    if not differences and own.unread_file:
+        direct = as_trained(own.unread_file.parent, None)
+        hint = ", where a program reads its tokenizer.json as it is"
+        differences += _other_ids(
+            job.title, names, either, [direct(x, add_special_tokens=False) for x in texts], reference, hint
+        )
     # A dropped rule changes a few texts, and another model's tokenizer most.
     if 0 < sum(map(operator.ne, cut, trained)) < len(texts) / 4 and _was_resaved(Path(job.reference)):
         differences = [(reason, f"{where} {_RESAVED}") for reason, where in differences]

@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 
 from harness.core.finding import Finding, checked, not_examined, wrong
+from harness.golden.declared import longest_text_in, modules_in
 from harness.support.spelling import common_start, quoted
 
 _DIFFERS = "it differs from the reference's, though not on the texts that were tried"
@@ -82,11 +83,12 @@ def configured_items(loaded: Any, reference: Original) -> Iterator[Finding]:
     """What tokenizer_config.json comes to, once transformers has loaded it."""
     yield _configured_tokens(loaded, reference)
     ids = reference.loaded(_TO_DECODE).input_ids
+    embedded = (modules_in(reference.folder) and longest_text_in(reference.folder)) or math.inf
 
     def settings(tokenizer: Any) -> dict[str, Any]:
         names = ("truncation_side", "split_special_tokens", "bos_token", "eos_token", "sep_token", "cls_token")
         found = {name: getattr(tokenizer, name, None) for name in (*names, "unk_token", "mask_token")}
-        found["model_max_length"] = min(tokenizer.model_max_length, reference.longest)
+        found["model_max_length"] = min(tokenizer.model_max_length, reference.longest, embedded)
         found["what it gives a model"] = sorted(
             {*tokenizer.model_input_names} - {"token_type_ids"} if reference.generates else tokenizer.model_input_names
         )

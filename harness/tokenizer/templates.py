@@ -9,6 +9,7 @@ from harness.core.finding import Finding, checked, not_examined, wrong
 from harness.core.inputs import Prompt
 from harness.support.spelling import common_start, quoted, some_of
 from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.tokenizing import render
 
 Message = dict[str, Any]
 Conversation = tuple[list[Message], dict[str, Any]]  # with the template's options
@@ -25,21 +26,32 @@ _PARAMETERS = {
     "required": ["x"],
 }
 _TOOL = {"type": "function", "function": {"name": "double", "description": "Doubles.", "parameters": _PARAMETERS}}
-_CALLS = [{"id": "call00001", "type": "function", "function": {"name": "double", "arguments": {"x": 2}}}]
+_PLACE = {"type": "string", "description": "Such as <Köln> & 北京.", "enum": ["Köln", "北京"]}
+_NESTED = {"type": "object", "properties": {"place": _PLACE, "days": {"type": "array", "items": _PARAMETERS}}}
+_TOOLS = [_TOOL] + [
+    {"type": "function", "function": {"name": f"weather_{n}", "description": 'It\'s "mild".\n', "parameters": _NESTED}}
+    for n in range(20)
+]
+_DOCUMENTS = [{"title": f"Größe {n}", "text": "2 + 2 < 5"} for n in range(20)]
+_CALLS = [
+    {"id": "call00001", "type": "function", "function": {"name": "double", "arguments": {"x": 2}}},
+    {"id": "call00002", "type": "function", "function": {"name": "weather_0", "arguments": {"z": "Köln", "a": [{}]}}},
+]
 _RESULT = {"role": "tool", "name": "double", "tool_call_id": "call00001", "content": "4"}
 _THOUGHT = {"role": "assistant", "content": "<think>\nAdd them.\n</think>\n\nIt is 4."}
 _RARER: list[list[Message]] = [
     [_USER, _ASSISTANT],
     [_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _AGAIN],
     [_USER, _THOUGHT, _AGAIN, _THOUGHT],
-    [_USER, _ASSISTANT | {"tool_calls": _CALLS}, _RESULT],
-    [_SYSTEM, _USER, _ASSISTANT | {"content": "", "tool_calls": _CALLS * 2}, _RESULT, _RESULT, _ASSISTANT, _AGAIN],
+    [_USER, _ASSISTANT | {"tool_calls": _CALLS[:1]}, _RESULT],
+    [_SYSTEM, _USER, _ASSISTANT | {"content": "", "tool_calls": _CALLS}, _RESULT, _RESULT, _ASSISTANT, _AGAIN],
     [message | {"content": [{"type": "text", "text": message["content"]}]} for message in (_SYSTEM, _USER)],
 ]
-_OPTIONS: list[dict[str, Any]] = [{}, {"tools": [_TOOL]}, {"documents": [{"title": "Sums", "text": "2 + 2 = 4"}]}]
+_OPTIONS: list[dict[str, Any]] = [{}, {"tools": [_TOOL]}, {"tools": _TOOLS}, {"documents": _DOCUMENTS}]
 _GIVEN = {"messages", "tools", "documents", "add_generation_prompt", "tokenize", "raise_exception", "chat_template"}
-_GIVEN |= {"bos_token", "eos_token"}
+_GIVEN |= {"bos_token", "eos_token", "strftime_now"}
 _BRANCH = re.compile(r"\{%[-+]?\s*(?:if|elif|else)\b.*?%\}", re.S)
+_TEXT = re.compile(r"""(['"])(.*?)\1""", re.S)
 _REFUSAL = re.compile(r"\s*\{\{-?\s*raise_exception")
 _AWKWARD = ' Grüße, <b>WORLD</b> & "friends":\n\n\t1 + 1 = 2  {x} 你好 🙂\r\n'
 _MANY_TURNS, _MOST_TURNS = 64, 10_000
@@ -82,7 +94,7 @@ def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Find
 
 
 def _rarer(template: str) -> Iterator[Conversation]:
-    """Tools, documents and thinking; and each word of a condition as a role, a text, a key and an option."""
+    """Tools, documents and thinking; and each text of a condition as a role and a text, and each word as an option."""
     for messages, options, answering in itertools.product(_PLAIN + _RARER, _OPTIONS, (True, False)):
         yield messages, options | {"add_generation_prompt": answering}
     conditions = " ".join(_BRANCH.findall(template))
@@ -91,9 +103,9 @@ def _rarer(template: str) -> Iterator[Conversation]:
         for index in range(3):
             messages = [_SYSTEM, _USER, _ASSISTANT]
             yield [x | {"content": f"{text} a {text}"} if at == index else x for at, x in enumerate(messages)], {}
-    for word in sorted(set(re.findall(r"[a-z]\w+", conditions)) - _GIVEN):
+    for word in sorted(set(re.findall(r"[a-z]\w+", _TEXT.sub("", _code_of(template)) + conditions)) - _GIVEN):
         yield [_USER, _ASSISTANT | {word: "Add them."}], {}
-        for value in (True, False):
+        for value in (True, False, "low"):
             yield [_USER], {word: value, "add_generation_prompt": True}
 
 
@@ -114,9 +126,13 @@ def _for_what_differs(*templates: str) -> Iterator[Conversation]:
 
 def _constants(template: str) -> set[int | str]:
     """The numbers and texts in a template's expressions."""
-    code = " ".join(re.findall(r"\{[%{].*?[%}]\}", template, re.S))
-    texts = {text for _, text in re.findall(r"""(['"])(.+?)\1""", code, re.S)}
+    code = _code_of(template)
+    texts = {text for _, text in _TEXT.findall(code)}
     return {*texts, *map(int, re.findall(r"\b\d{1,9}\b", code))}
+
+
+def _code_of(template: str) -> str:
+    return " ".join(re.findall(r"\{[%{].*?[%}]\}", template, re.S))
 
 
 def _not_taken(reference: Any, template: str, conversations: list[Conversation]) -> list[str]:
@@ -130,6 +146,6 @@ def _not_taken(reference: Any, template: str, conversations: list[Conversation])
 def _rendered(reference: Any, conversation: Conversation, template: str) -> str | None:
     messages, options = conversation
     try:
-        return str(reference.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+        return render(reference, messages, chat_template=template, **options)
     except Exception:  # a template may refuse a system message, and then its copy must too
         return None

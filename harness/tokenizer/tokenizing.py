@@ -1,6 +1,8 @@
 """Turns prompts into ids as production would: through the chat template, and with language tokens."""
 
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import transformers
 
@@ -8,6 +10,7 @@ from harness.core.failures import describe_error
 from harness.core.inputs import Prompt
 from harness.support import trust
 from harness.support.errors import HarnessError
+from harness.tokenizer.dates import FIXED_DAY, MARK, written_on
 
 
 def load_tokenizer(path: str) -> Any:
@@ -97,11 +100,23 @@ def language_id(tokenizer: Any, language: str) -> int:
     raise HarnessError(f"The tokenizer has no language {language!r}. {hint}")
 
 
+def render(tokenizer: Any, messages: list[Any], *, marks_dates: bool = False, **options: Any) -> str:
+    """The conversation as it is written on the fixed day, or else with a mark in the place of each date."""
+
+    def strftime(form: str) -> str:
+        return MARK.format(form) if marks_dates else written_on(FIXED_DAY, MARK.format(form))
+
+    # A template can be given only plain values, so its `strftime_now` has to be reached through the clock.
+    clock = SimpleNamespace(now=lambda: SimpleNamespace(strftime=strftime))
+    with mock.patch("transformers.utils.chat_template_utils.datetime", clock, create=True):
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+
 def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
     if not getattr(tokenizer, "chat_template", None):
         raise HarnessError("A prompt is given as messages, but the model has no chat template. Give plain text.")
     try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        text = render(tokenizer, messages, add_generation_prompt=True)
     except Exception as error:
         raise HarnessError(f"The chat template refuses a prompt. {describe_error(error)}") from error
     return list(tokenizer(text, add_special_tokens=False).input_ids)

@@ -10,9 +10,9 @@ import numpy as np
 
 from harness.golden.head import HEAD_MODULE
 from harness.golden.sketch import Floats
-from harness.weights.calibrated import SeenInputs, compare_on_grid
+from harness.weights.calibrated import SeenInputs, compare_cache_scale, compare_on_grid
 from harness.weights.comparison import TensorComparison, Unpaired
-from harness.weights.grids import GridType
+from harness.weights.grids import GridType, InputRounding
 from harness.weights.measures import compare_by_value
 from harness.weights.merges import compare_with_merges
 from harness.weights.parts import part_name
@@ -32,6 +32,10 @@ class NamedSource(WeightSource):
         """The matrices that were stored each by itself, and whose rows make up that tensor: experts, for one."""
         return [self.tensors[name]]
 
+    def cache_scales(self) -> Mapping[str, Sequence[InputRounding]]:
+        """How each layer's keys and values are rounded, under the names of `cache_name`."""
+        return {}
+
     def remarks(self) -> Iterator[TensorComparison]:
         """Its tensors that the model does not take, and those that are not as its config says."""
         yield from ()
@@ -40,17 +44,22 @@ class NamedSource(WeightSource):
 class NamedPairs(WeightSource):
     def __init__(self, reference: Mapping[str, Tensor], artifact: NamedSource, config: Any) -> None:
         self._reference, self._artifact, self._config = reference, artifact, config
+        # The text model of a multimodal reference may have been saved alone.
+        self._names = {x: x if x in artifact.tensors else x.replace("language_model.", "") for x in reference}
         self.is_merged = False  # the reference is: another merge of the same adapter may round differently
-        self._parts = {name: _cut(reference[name], artifact.parts(name)) for name in self.tensors}
+        self._parts = {
+            name: _cut(_as_a_tool_kept(reference[name], stored), artifact.parts(self._names[name]))
+            for name, stored in self.tensors.items()
+        }
         self._pairs = {stored.name: (stored, wanted) for own in self._parts.values() for stored, wanted in own}
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         stored = self._artifact.tensors
         return {
-            name: stored[name]
-            for name, x in self._reference.items()
-            if name in stored and stored[name].shape == x.shape
+            name: stored[own]
+            for name, own in self._names.items()
+            if own in stored and stored[own].shape == self._reference[name].shape
         }
 
     @cached_property
@@ -82,9 +91,11 @@ class NamedPairs(WeightSource):
             if name not in self.tensors:
                 unpaired = Unpaired.LEFT_OUT if name.startswith(("pooler.", HEAD_MODULE)) else Unpaired.MISSING
                 yield TensorComparison(name=name, rows=wanted.rows, width=wanted.width, unpaired=unpaired)
-        for name in self._artifact.tensors.keys() - self._reference.keys():
+        for name in self._artifact.tensors.keys() - self._names.values():
             extra = self._artifact.tensors[name]
             yield TensorComparison(name=name, rows=extra.rows, width=extra.width, unpaired=Unpaired.EXTRA)
+        for name, scales in self._artifact.cache_scales().items():
+            yield compare_cache_scale(name, scales, (seen or {}).get(name))
         yield from self._artifact.remarks()
 
     def _compared(self, stored: Tensor, wanted: Tensor, seen: SeenInputs | None) -> TensorComparison:
@@ -135,6 +146,17 @@ class _Recomputed(TensorType):
         steps = [step for half, step in halves for x in (expected, values) if np.array_equal(half.rounded(x), x)]
         typical = 0.1 * np.sqrt(np.mean(expected**2))  # a sum that nearly cancels keeps the error of its terms
         return rows_where(np.abs(values - expected) > max(2.0**-18, self._slack, *steps) * (np.abs(expected) + typical))
+
+
+def _as_a_tool_kept(reference: Tensor, stored: Tensor) -> Tensor:
+    """Where a norm multiplies by one plus its weight, llm-compressor holds that sum in half precision for a while."""
+    if reference.width or "norm" not in reference.name or not reference.name.endswith(".weight"):
+        return reference
+    values = stored.read(EVERY_ROW)
+    for half in (BFLOAT16, FLOAT16):
+        if np.array_equal(values, half.rounded(half.rounded(1 + reference.read(EVERY_ROW)) - 1)):
+            return replace(reference, read=stored.read)
+    return reference
 
 
 def _cut(reference: Tensor, parts: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:

@@ -11,7 +11,7 @@ from harness.core.finding import OUTPUT, Finding, checked, not_examined, note
 from harness.golden.sketch import Floats
 from harness.support.blocks import map_blocks
 from harness.weights.comparison import TensorComparison
-from harness.weights.grids import WHOLE, GridType, InputRounding, Moves, plainly_rounded
+from harness.weights.grids import FP8, WHOLE, GridType, InputRounding, Moves, plainly_rounded
 from harness.weights.measures import compare_by_value
 from harness.weights.source import Tensor
 from harness.weights.types import rows_where
@@ -133,21 +133,35 @@ def _wrong_range(rounding: InputRounding | None, seen: SeenInputs | None) -> str
 
 def range_fault(rounding: InputRounding, rows: Floats, low: float, high: float) -> str:
     """Holds a stored scale to the real activations: a sample of them, and their whole range."""
-    levels = rounding.levels
-    scale, zero = levels.spanning(np.array(low), np.array(high), symmetric=rounding.symmetric)
-    ends = [(end - rounding.zero) * (rounding.scale or 0) for end in (levels.low, levels.high)]
+    best, ends = rounding.spanning(low, high), rounding.reach
     said = f"it covers {ends[0]:.3g} to {ends[1]:.3g}, and the real values lie in {low:.3g} to {high:.3g}"
-    if not (rounding.scale or 0) <= TOO_WIDE * scale and scale:
+    if best.scale and not (rounding.scale or 0) <= TOO_WIDE * best.scale:
         return f"is far too wide: {said}"
     covered = (min(ends[1], high) - max(ends[0], low)) / (high - low) if high > low else 1
     rows = np.r_[rows.ravel(), low, high].astype(np.float32)
-    own, best = (np.linalg.norm(x - rows) for x in (rounding(rows), levels.rounded(rows, scale, zero)))
-    return f"clips: {said}" if covered < CLIPS and own > HARM * best else ""
+    own, least = (np.linalg.norm(each(rows) - rows) for each in (rounding, best))
+    return f"clips: {said}" if covered < CLIPS and own > HARM * least else ""
+
+
+def compare_cache_scale(name: str, scales: Sequence[InputRounding], seen: SeenInputs | None) -> TensorComparison:
+    """Holds the scale of a layer's cached keys or values to the real ones. There is one, or one for each head."""
+    compared = TensorComparison(name=name, rows=1, width=1, scales_a_cache=True, on_real_inputs=seen is not None)
+    if not seen:
+        return compared
+    for rounding, heads in zip(scales, np.array_split(np.arange(len(seen.low)), len(scales)), strict=True):
+        low, high = float(seen.low[heads].min()), float(seen.high[heads].max())
+        # An uncalibrated FP8 cache has a scale of 1, which loses nothing where it is wide enough.
+        is_plain = rounding.levels is FP8 and rounding.scale == 1 and max(-low, high) <= FP8.high
+        if not is_plain and (fault := range_fault(rounding, seen.rows[:, heads], low, high)):
+            return replace(compared, fault=fault)
+    return compared
 
 
 def items_of_grids(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
     """Which test the matrices had, and how much it can hide."""
     by_test: dict[tuple[str, bool], list[TensorComparison]] = {}
+    for tensor in (tensor for tensor in tensors if tensor.scales_a_cache):
+        yield checked(tensor.name, "weights") if tensor.on_real_inputs else _without_inputs(tensor.name)
     for tensor in (tensor for tensor in tensors if tensor.plain_output_error):
         by_test.setdefault((tensor.moves, tensor.on_real_inputs), []).append(tensor)
         if tensor.has_an_input_scale:
@@ -178,3 +192,7 @@ def _without_inputs(name: str) -> Finding:
         name, "it takes that layer's real inputs", advice="The harness cannot check it.", gap="calibration"
     )
     return replace(gap, checked_by=(OUTPUT,))
+
+
+def cache_name(layer: int, *, of_values: bool) -> str:
+    return f"the scale of layer {layer}'s cached {'values' if of_values else 'keys'}"

@@ -52,6 +52,7 @@ class TensorComparison:
     moves: str = ""  # a `Moves`
     smoothed: bool = False  # scales were moved into it from another layer, or out of it
     has_an_input_scale: bool = False
+    scales_a_cache: bool = False  # it is no weight, but the scale of a layer's cached keys or values
     guessed: bool = False  # the stored tensor is only the nearest one, and the graph link will not use its values
     rearranged: bool = False  # the order of its values was learned from them
     misplaced_as: str = ""  # the artifact's name for the wrong place that it stands in

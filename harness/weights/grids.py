@@ -1,8 +1,8 @@
-"""Weights and activations that are stored as a level times a scale: integers, FP8 and NF4."""
+"""Weights and activations that are stored as a level times a scale: integers, FP8, FP4 and NF4."""
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
@@ -12,6 +12,7 @@ from harness.weights.source import Rows
 from harness.weights.types import Round, TensorType
 
 WHOLE = 0  # as a side of a group: all rows, or all columns
+_ROUNDS_UP = np.float32(7 / 8)  # from this share of a power of two on, a group's largest value counts as that power
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Levels:
     high: float
     nearest: Round  # of values between those two
     is_even: bool = False
+    has_binary_scales: bool = False  # each is a power of two
 
     def rounded(self, values: Floats, scales: Floats, zeros: Floats | float = 0) -> Floats:
         with np.errstate(all="ignore"):
@@ -30,6 +32,10 @@ class Levels:
     def spanning(self, low: Floats, high: Floats, *, symmetric: bool) -> tuple[Floats, Floats | float]:
         """The scales and zero points of plain rounding, for values of that range."""
         low, high = np.minimum(low, 0), np.maximum(high, 0)
+        if self.has_binary_scales:
+            # A group's largest value goes into the top binade of the levels, or just under it.
+            exponents = np.frexp(np.maximum(-low, high) / _ROUNDS_UP)[1] - np.frexp(self.high)[1]
+            return np.ldexp(np.float32(1), exponents), 0
         if symmetric or not self.is_even:
             return np.maximum(-low, high) / np.float32((self.high - self.low) / 2), 0
         scales = (high - low) / np.float32(self.high - self.low)
@@ -51,17 +57,33 @@ def _to_e4m3(values: Floats) -> Floats:
 
 
 FP8 = Levels("FP8", -448, 448, _to_e4m3)
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)  # by their four bits
+FP4 = table("E2M1", E2M1)
+
+
+def microscaled(levels: Levels) -> Levels:
+    """The same levels, as the MX formats scale them."""
+    return replace(levels, has_binary_scales=True)
+
+
+def unsigned(bits: int) -> Levels:
+    return Levels(f"uint{bits}", 0, (1 << bits) - 1, np.rint, is_even=True)
 
 
 def plainly_rounded(values: Floats, levels: Levels, group: tuple[int, int], *, symmetric: bool) -> Floats:
     """Each group of that many rows and columns gets the scale that spans it."""
+    return levels.rounded(values, *levels.spanning(*_ranges(values, group), symmetric=symmetric))
+
+
+def _ranges(values: Floats, group: tuple[int, int]) -> tuple[Floats, Floats]:
+    """The least and the largest value of each value's group."""
     sides = [side or size for side, size in zip(group, values.shape, strict=True)]
     ranges = []
     for extreme in (np.minimum, np.maximum):
         own = extreme.reduceat(values, np.arange(0, values.shape[1], sides[1]), axis=1)
         own = extreme.reduceat(own, np.arange(0, len(values), sides[0])).repeat(sides[0], axis=0)[: len(values)]
         ranges.append(own.repeat(sides[1], axis=1)[:, : values.shape[1]])
-    return levels.rounded(values, *levels.spanning(*ranges, symmetric=symmetric))
+    return ranges[0], ranges[1]
 
 
 @dataclass(frozen=True)
@@ -74,10 +96,29 @@ class InputRounding:
     scale: float | None = None  # where it is stored
     zero: float = 0
 
+    @property
+    def has_two_scales(self) -> bool:
+        """As NVFP4 has: each group's own scale is found as it runs, and is an FP8 multiple of the stored one."""
+        return self.levels is FP4 and self.scale is not None
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """The range that its stored scale covers."""
+        scale = (self.scale or 0) * (FP8.high if self.has_two_scales else 1)
+        return (self.levels.low - self.zero) * scale, (self.levels.high - self.zero) * scale
+
+    def spanning(self, low: float, high: float) -> "InputRounding":
+        """The same, with the stored scale that just covers this range."""
+        scale, zero = self.levels.spanning(np.array(low), np.array(high), symmetric=self.symmetric)
+        return replace(self, scale=float(scale) / (FP8.high if self.has_two_scales else 1), zero=float(zero))
+
     def __call__(self, inputs: Floats) -> Floats:
+        rows, stored = inputs.reshape(-1, inputs.shape[-1]), np.array(self.scale or 0, np.float32)
+        if self.has_two_scales:
+            scales, _ = self.levels.spanning(*_ranges(rows, self.group), symmetric=True)
+            return self.levels.rounded(rows, FP8.rounded(scales, stored)).reshape(inputs.shape)
         if self.scale is not None:
-            return self.levels.rounded(inputs, np.array(self.scale, np.float32), self.zero)
-        rows = inputs.reshape(-1, inputs.shape[-1])
+            return self.levels.rounded(inputs, stored, self.zero)
         return plainly_rounded(rows, self.levels, self.group, symmetric=self.symmetric).reshape(inputs.shape)
 
 

@@ -84,6 +84,26 @@ def test_off_linux_help_works_and_a_run_is_one_line():
     assert "only on Linux" in running.stderr
 
 
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_off_linux_python_and_pytest_say_so_too(tmp_path, system):
+    write_case(tmp_path, "x", reference={"architecture": LLAMA}, variants={"x": CT2})
+    elsewhere = f"sys.platform = {system!r}; sys.modules['fcntl'] = None; ctypes.CDLL = None"
+    in_python = f"import ctypes, sys; {elsewhere}; import harness; harness.check('a', 'b')"
+    (tmp_path / "conftest.py").write_text(f"import ctypes, sys\ndef pytest_collection(): {elsewhere}")
+    called, collected = (
+        subprocess.run([sys.executable, *line], capture_output=True, text=True, cwd=tmp_path)
+        for line in (["-c", in_python], ["-m", "pytest", "cases"])
+    )
+    assert called.stderr.splitlines()[-1].endswith(
+        f"HarnessError: The harness runs only on Linux, and this is {system}. Use a container, or WSL."
+    )
+    assert (collected.returncode, "only on Linux" in collected.stdout, "Traceback" in collected.stdout) == (
+        2,
+        True,
+        False,
+    )
+
+
 @pytest.mark.parametrize("broken", [{"path": "gone"}, {"pth": "x"}], ids=["when it runs", "when it is collected"])
 @pytest.mark.slow
 def test_under_pytest_a_broken_case_fails_the_report_too(command, earlier, tmp_path, broken):

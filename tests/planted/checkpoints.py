@@ -70,6 +70,13 @@ def with_a_real_tokenizer(seeded, destination):
     return model
 
 
+def with_a_template(model, destination, change):
+    """`change` takes the chat template's text, and gives another."""
+    shutil.copytree(model, destination)
+    edit_json(destination / "tokenizer_config.json", lambda x: x.update(chat_template=change(x["chat_template"])))
+    return destination
+
+
 def as_embedder(encoder, destination):
     """With sentence-transformers' modules: the mean of the tokens, normalized."""
     model, modules = (

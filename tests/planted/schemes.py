@@ -12,7 +12,7 @@ TOOLS = Path(sys.prefix) / "assets/llm-compressor"
 
 
 def quantize(source, folder, *schemes, tools=TOOLS):
-    """Writes `folder/SCHEME` for each."""
+    """Writes `folder/SCHEME` for each. `tools` is the folder with their quantizer's packages."""
     folder.mkdir(exist_ok=True)
     line = [sys.executable, Path(__file__).parents[1] / "quantize.py", source, folder, *schemes]
     done = subprocess.run(line, cwd=folder, env=os.environ | {"PYTHONPATH": str(tools)}, capture_output=True, text=True)
@@ -36,7 +36,13 @@ def edited(source, destination, *changes):
 def scales_times(module, factor):
     def change(tensors):
         own = ("weight_scale", "weight_scale_inv", "scales", "SCB", "weight.nested_absmax", "weight.absmax")
-        tensors[next(name for x in own if (name := f"{module}.{x}") in tensors)] *= factor
+        own = ("weight_scale_2", *own)
+        if f"{module}.weight_global_scale" in tensors:
+            tensors[f"{module}.weight_global_scale"] /= factor
+        elif (scales := tensors[next(name for x in own if (name := f"{module}.{x}") in tensors)]).is_floating_point():
+            scales *= factor
+        else:
+            scales += 1  # exponents, or the bytes of FP8
         if f"{module}.weight.nested_absmax" in tensors:
             from bitsandbytes.utils import pack_dict_to_tensor, unpack_tensor_to_dict
 

@@ -12,7 +12,7 @@ from tests.conftest import ASSETS
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import BERT, LLAMA, T5, WHISPER
 from tests.planted.artifacts import edited_export, edited_gguf
-from tests.planted.checkpoints import as_embedder, edit_json, edited_checkpoint
+from tests.planted.checkpoints import as_embedder, edit_json, edited_checkpoint, with_a_template
 from tests.planted.ruined import noise_in, outliers
 from tests.quantize_onnx import quantized_export
 
@@ -279,3 +279,90 @@ def test_a_gguf_file_that_adds_a_decoding_default(checked, made, tmp_path, key, 
     added = edited_gguf(sound, tmp_path / "added.gguf", metadata={f"general.sampling.{key}": value})
     (status, cell), (twin, _) = (checked(PLAIN_LLAMA, x, "llama.cpp", static=True) for x in (added, sound))
     assert (status, key in cell.reason, twin) == (1 if key == "penalty_repeat" else 3, True, 0)
+
+
+def test_a_declared_drift_excuses_no_decoding_default(checked, llama, tmp_path):
+    ends = {"eos_token_id": json.loads((llama / "config.json").read_text())["eos_token_id"]}
+    (llama / "generation_config.json").write_text(json.dumps(ends))
+    drifting = edited_checkpoint(llama, tmp_path / "drifting", config={"rms_norm_eps": 1e-3})
+    both, penalized = (shutil.copytree(x, tmp_path / name) for name, x in (("both", drifting), ("penalized", llama)))
+    for folder in (both, penalized):
+        (folder / "generation_config.json").write_text(json.dumps(ends | {"repetition_penalty": 5}))
+    results = [checked(llama, x, xfail={"verdict": "drift", "reason": "Known."}) for x in (drifting, both, penalized)]
+    assert [(status, "repetition_penalty" in cell.reason) for status, cell in results] == [
+        (0, False),
+        (1, True),
+        (1, True),
+    ]
+
+
+def test_a_cast_to_float16_is_run_in_float16(call, llama, tmp_path):
+    def loud(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"] *= 2.0**15
+        tensors["model.layers.0.mlp.down_proj.weight"] /= 2.0**5
+
+    def to_float16(tensors):
+        tensors.update({name: x.astype(np.float16) for name, x in tensors.items()})
+
+    statuses = []
+    for model in (llama, edited_checkpoint(llama, tmp_path / "loud", weights=loud)):
+        cast = edited_checkpoint(model, tmp_path / f"{model.name}-16", weights=to_float16, config={"dtype": "float16"})
+        statuses.append(call("check", model, cast, "--max-new-tokens", 4, "--long-cap", 128).returncode)
+        assert [cell.dtype for cell in load_report(tmp_path / "reports/latest").cells] == ["float32", "float16"]
+    assert statuses == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("original", "changed"),
+    [
+        ("{{ '<think></think>' if enable_thinking is false else '' }}", ""),
+        ("{{ (tools or []) | tojson }}", "{{ (tools or [])[:1] | tojson }}"),
+        ("{{ (tools or []) | tojson }}", "{{ (tools or []) | tojson(ensure_ascii=true) }}"),
+        ("{{ strftime_now('%d %b %Y') }}", "{{ strftime_now('%Y') }}"),
+    ],
+)
+def test_a_template_that_differs_outside_its_branches(checked, chat_model, tmp_path, original, changed):
+    model, copy, respelled = (
+        with_a_template(chat_model, tmp_path / name, lambda template, more=more: template + more)
+        for name, more in (("model", original), ("copy", changed), ("respelled", original + "{# the same #}"))
+    )
+    (status, cell), (twin, _) = (checked(model, x, static=True) for x in (copy, respelled))
+    assert (status, "renders a conversation differently" in cell.reason, twin) == (1, True, 0)
+
+
+def test_a_tokenizer_json_whose_rules_transformers_replaces(checked, chat_model, tmp_path):
+    copy = shutil.copytree(chat_model, tmp_path / "copy")
+    edit_json(copy / "tokenizer.json", lambda tokenizer: tokenizer.update(normalizer={"type": "Lowercase"}))
+    status, cell = checked(chat_model, copy, static=True)
+    assert (status, "gives other ids" in cell.reason) == (1, True)
+
+
+@pytest.mark.parametrize(("padding", "status"), [(1, 1), (2, 0)], ids=["BOS", "EOS"])
+def test_a_padding_token_that_prompts_have(checked, chat_model, tmp_path, padding, status):
+    copy = shutil.copytree(chat_model, tmp_path / "copy")
+    edit_json(copy / "generation_config.json", lambda values: values.update(pad_token_id=padding))
+    assert checked(chat_model, copy, static=True)[0] == status
+
+
+def test_a_window_beside_a_switch_that_the_model_does_not_read(checked, llama, tmp_path):
+    config = {"model_type": "mistral", "architectures": None, "use_sliding_window": False, "sliding_window": None}
+    model = edited_checkpoint(llama, tmp_path / "mistral", config=config)
+    status, cell = checked(model, edited_checkpoint(model, tmp_path / "copy", config={"sliding_window": 512}))
+    assert (status, "sliding_window is 512" in cell.reason) == (1, True)
+
+
+def test_an_embedder_as_a_newer_release_saves_it(checked, folders, tmp_path):
+    """sentence-transformers 6 moves the length into tokenizer_config.json, and writes its defaults out."""
+    model = as_embedder(folders(BERT)[0], tmp_path / "model")
+    (model / "sentence_bert_config.json").write_text('{"max_seq_length": 64, "do_lower_case": false}')
+    saved = shutil.copytree(model, tmp_path / "saved")
+    (saved / "sentence_bert_config.json").write_text('{"transformer_task": "feature-extraction"}')
+    longer = shutil.copytree(saved, tmp_path / "longer")
+    edit_json(saved / "tokenizer_config.json", lambda values: values.update(model_max_length=64))
+    (saved / "2_Normalize").mkdir()
+    (saved / "checkpoint-500").mkdir()
+    assert [checked(model, x, static=True)[0] for x in (saved, longer)] == [0, 1]
+
+    edit_json(model / "1_Pooling/config.json", lambda values: values.update(include_prompt=False))
+    status, cell = checked(model, saved, static=True)
+    assert (status, "include_prompt" in cell.reason) == (1, True)

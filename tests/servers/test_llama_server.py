@@ -103,3 +103,17 @@ def test_the_key_is_sent_and_never_kept(command, ggufs, chat_model, tmp_path):
     assert "wants a key in HARNESS_API_KEY" in runs[0].stderr and "refuses the key" in runs[1].stderr
     written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert key not in "".join(done.stdout + done.stderr for done in runs) and key.encode() not in written
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        (("--override-kv", "tokenizer.ggml.eot_token_id=int:4521"), 1, 'ends an answer at " Germany"'),
+        (("--n-predict", "64"), 1, "cuts each answer at 64 tokens"),
+        (("--n-predict", "4096"), 0, "answers of over 4,096 tokens"),
+    ],
+)
+def test_endings_that_no_short_answer_comes_to(check, ggufs, flags, status, said):
+    with running.llama_server(ggufs["F32"], *flags) as url:
+        done = check(url)
+    assert (done.returncode, said in " ".join(done.stdout.split())) == (status, True), done.stdout

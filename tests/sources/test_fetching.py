@@ -80,7 +80,7 @@ def test_a_mirror_whose_branch_is_ahead_of_its_files_gives_the_commit_that_from_
 def test_a_quantized_reference_is_refused_before_its_weights_are_asked_for(
     run, folders, tmp_path, monkeypatch, quantization, said
 ):
-    monkeypatch.setattr("harness.weights.schemes.BitsAndBytes.package", "not_installed")
+    monkeypatch.setattr("harness.weights.schemes.native.BitsAndBytes.package", "not_installed")
     model = edited_checkpoint(folders(LLAMA)[0], tmp_path / "model", config={"quantization_config": quantization})
     (model / "model.safetensors").unlink()
     with pytest.raises(HarnessError, match=said):

@@ -44,6 +44,8 @@ class Defaults(ModelCheck):
             yield out_of_scope(
                 "sampling above temperature 0", f"a request can set it; by default it has {some_of(other)}"
             )
+        if (most := heard.said.most_new_tokens) and most >= generated.LONG_ANSWER:
+            yield out_of_scope(f"answers of over {most:,} tokens", "that is the server's default limit")
         yield _outputs(by_default, evidence)
         # These prompts were asked once before, which is their warm-up.
         if answers := [answer for answer in by_default.values() if answer.generated]:

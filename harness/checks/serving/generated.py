@@ -19,6 +19,7 @@ from harness.support.spelling import common_start, quoted
 Answers = Sequence[tuple[Entry, Answer]]
 
 PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "dry_multiplier": 0}
+LONG_ANSWER = 1024  # tokens. A default limit from here on only guards against answers that never end.
 _EQUAL = 1e-3  # nats: a server's list and its choice can be rounded apart
 _SHOWN = 16  # characters
 
@@ -139,6 +140,11 @@ def judge_stops(answers: Answers, limit: Limit | None, golden: Golden, said: Des
     if said.ignores_end:
         where = "This release still stops there, and others do not." if any(x.stopped for _, x in answers) else ""
         return fault("is set to ignore the EOS token", where)
+    if said.stop_words:
+        return fault(f"ends an answer at {quoted(said.stop_words[0])}, which is an ordinary token", "")
+    due = min(LONG_ANSWER, golden.declared.generation.get("max_new_tokens") or LONG_ANSWER)
+    if said.most_new_tokens is not None and said.most_new_tokens < due:
+        return fault(f"cuts each answer at {said.most_new_tokens} tokens, unless a request says otherwise", "")
     divergences = unexplained(answers, limit) if limit else []
     # Where other tokens are wrong too, a wrong end is only one of them.
     for divergence in divergences if all(x.has_ended or _should_end(x, golden) for x in divergences) else ():

@@ -2,8 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from harness.checks.serving.texts import (
     CHAT,
@@ -11,6 +15,7 @@ from harness.checks.serving.texts import (
     FIRST,
     LONG_TEXT,
     PROSE,
+    TOOL,
     Rendering,
     RequestTexts,
     Sample,
@@ -22,6 +27,8 @@ from harness.instances.server.answers import UNREADABLE, Messages
 from harness.reference.recorder import Recorder
 from harness.reference.recording.inputs import InputBuilder
 from harness.tokenizer.comparison import AWKWARD, as_trained
+from harness.tokenizer.dates import DAYS, FIXED_DAY, Dated, around_the_dates, written_on
+from harness.tokenizer.tokenizing import render
 
 _SYSTEM = {"role": "system", "content": "Answer briefly."}
 _USER = {"role": "user", "content": "What is the capital of France?"}
@@ -131,6 +138,8 @@ class _TextRecording:
             start_token=self._tokenizer.bos_token or "",
             adds_start=self._encode("a", add_special_tokens=True)[0] == self._start,
             longest=self._source.longest,
+            template=self._tokenizer.get_chat_template() if self._chats else "",
+            writes_tools="look_up_capital" in (self._rendered([_USER], tools=[TOOL]) or ""),
         )
 
     def _sample(self, text: str, *, add_special_tokens: bool) -> Sample:
@@ -141,14 +150,22 @@ class _TextRecording:
     def _rendering(self, entry: str, messages: Messages) -> Rendering | None:
         if (today := self._rendered(messages)) is None:
             return None
-        other = self._rendered(messages, strftime_now=lambda _: "some day")
-        dated = self._sample(other, add_special_tokens=False) if other and other != today else None
-        return Rendering(entry, messages, self._sample(today, add_special_tokens=False), dated)
+        sample, marked = self._sample(today, add_special_tokens=False), self._rendered(messages, marks_dates=True)
+        if marked == today:
+            return Rendering(entry, messages, sample, None)
+        # A template that computes with the date's text cannot be written for another day from its marks.
+        is_plain = marked and written_on(FIXED_DAY, marked) == today
+        dated = Dated(marked, self._extra_tokens(around_the_dates(marked))) if marked and is_plain else None
+        return Rendering(entry, messages, sample, self._sample(marked or "", add_special_tokens=False), dated)
 
-    def _rendered(self, messages: Messages, *, answering: bool = True, **variables: Any) -> str | None:
+    def _extra_tokens(self, marked: str) -> NDArray[np.int8]:
+        texts = [written_on(FIXED_DAY + timedelta(days), marked) for days in range(DAYS)]
+        counts = np.array([len(self._encode(text, add_special_tokens=False)) for text in texts])
+        return np.array(counts - counts[0], np.int8)
+
+    def _rendered(self, messages: Messages, *, answering: bool = True, **options: Any) -> str | None:
         try:
-            render = self._tokenizer.apply_chat_template
-            return str(render(messages, add_generation_prompt=answering, tokenize=False, **variables))
+            return render(self._tokenizer, messages, add_generation_prompt=answering, **options)
         except Exception:  # there is no template, or it refuses a system message
             return None
 

@@ -1,12 +1,16 @@
 """Does the model get the tokens that the reference's template and tokenizer give?"""
 
+import itertools
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, date, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from harness.checks.serving.asking import Asker, until_refused
 from harness.checks.serving.heard import NO_TEXTS, TEMPLATE, TOKENS, refused
-from harness.checks.serving.texts import REQUEST_TEXTS, Rendering, RequestTexts, Sample, chats_for, texts_in
+from harness.checks.serving.texts import REQUEST_TEXTS, TOOL, Rendering, RequestTexts, Sample, chats_for, texts_in
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import (
     RECORD_AGAIN,
@@ -18,27 +22,30 @@ from harness.core.finding import (
     Verdict,
     checked,
     not_examined,
+    out_of_scope,
     skipped,
 )
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import ChatAnswer, Description, Rendered
 from harness.instances.server.client import ServerClient
-from harness.instances.server.connection import Refused
+from harness.instances.server.connection import InternalError, Refused
 from harness.support.spelling import common_start, counted, quoted
+from harness.tokenizer.dates import written_on
 
 if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
 
-S = TypeVar("S", str, list[int])
-
 NO_COUNT = "the server does not count a prompt's tokens"
 _SHOWN = 48  # characters
-_DATE_TOKENS = 6  # by which one date may be longer than another
+_OF_THE_DATE = -1  # stands for any id
+_OF_A_TEMPLATE = (400, 422)  # with these statuses a server refuses what it is sent. The others are a gateway's.
+
+TOOLS = Probe[int]("tools", "a request's tools")
 
 
 class Requests(ModelCheck):
-    probes = (TOKENS, TEMPLATE)
+    probes = (TOKENS, TEMPLATE, TOOLS)
     link = Link.REQUEST
     needs = (ServerClient,)
     part, needs_its_part = REQUEST_TEXTS, False
@@ -52,6 +59,8 @@ class Requests(ModelCheck):
         asker = Asker(instance, golden)
         yield TOKENS, partial(_tokenized, asker)
         yield TEMPLATE, lambda: until_refused(_chats(asker))
+        if asker.texts.writes_tools:
+            yield TOOLS, partial(_with_a_tool, asker)
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         golden, said, texts = evidence.golden, evidence.get(Description), texts_in(evidence.golden)
@@ -59,6 +68,8 @@ class Requests(ModelCheck):
         tokenized, chats = evidence.answer(TOKENS) or [], evidence.answer(TEMPLATE) or []
         yield (tokens := _unasked(evidence, TOKENS, texts.texts) or judge_tokens(tokenized, golden, said))
         yield _unasked(evidence, TEMPLATE, texts.chats) or judge_template(chats, golden, said, tokens)
+        if texts.writes_tools:
+            yield _judge_tools(evidence, chats, said)
         yield from (checked("the tokenizer", TOKENS.name), checked("the chat template", TEMPLATE.name))
 
 
@@ -66,7 +77,7 @@ def _tokenized(asker: Asker) -> list[list[int] | int]:
     """The first text goes the way of a real request, even where the server would show its ids."""
     tokenized: list[list[int] | int] = []
     for sample in asker.texts.texts:
-        ids = asker.dialect.tokenize(sample.text) if tokenized else None
+        ids = asker.client.tokenize(sample.text) if tokenized else None
         if ids is None and (count := asker.client.complete(sample.text, 1).prompt_tokens) is None:
             raise Refused(200, NO_COUNT)
         tokenized.append(count or 0 if ids is None else ids)
@@ -77,11 +88,33 @@ def _chats(asker: Asker) -> Iterator[ChatAnswer]:
     for chat in chats_for(asker.texts, asker.client.description):
         try:
             answer = asker.client.chat(chat.messages, len(asker.golden[chat.entry].target) if chat.entry else 1)
-            yield ChatAnswer(asker.dialect.render(chat.messages), answer)
+            yield ChatAnswer(asker.client.render(chat.messages), answer, asked_at=time.time())
         except Refused as refusal:
-            if refusal.status in (404, 405, 501):
+            if refusal.status not in _OF_A_TEMPLATE:
                 raise
             yield ChatAnswer(Rendered(), None, str(refusal))
+
+
+def _with_a_tool(asker: Asker) -> int | None:
+    """The tokens of the first conversation's prompt, when the request has a tool."""
+    try:
+        return asker.dialect.prompt_tokens_with(asker.texts.chats[0].messages, [TOOL])
+    except InternalError as error:  # some servers refuse so
+        raise Refused(500, f"it {error.reason}") from None
+
+
+def _judge_tools(evidence: Evidence, chats: Sequence[ChatAnswer], said: Description) -> Finding:
+    """A server that refuses tools does not offer them. One that takes them has to give them to the model."""
+    if refusal := evidence.run(TOOLS).skipped:
+        return out_of_scope(TOOLS.name, refusal)
+    counts = evidence.answer(TOOLS), chats[0].answer.prompt_tokens if chats and chats[0].answer else None
+    if counts[0] is None or counts[1] is None:
+        return skipped(TOOLS.name, SkipCause.ENGINE, NO_COUNT)
+    if counts[0] > counts[1]:
+        return passed(TOOLS.name, "a request's tools reach the model")
+    reason = f"{said.title} takes a request's tools, and does not give them to the model"
+    where = f"A conversation has {counts[0]} tokens with a tool, and {counts[1]} without."
+    return request_fault(TOOLS.name, reason, where, said, "template")
 
 
 def _unasked(evidence: Evidence, probe: Probe[Any], samples: Sequence[object]) -> Finding | None:
@@ -127,9 +160,12 @@ def judge_tokens(tokenized: Sequence[list[int] | int], golden: Golden, said: Des
 
 def judge_template(chats: Sequence[ChatAnswer], golden: Golden, said: Description, tokens: Finding) -> Finding:
     known = texts_in(golden)
-    for chat, got in zip(chats_for(known, said), chats, strict=True):
-        if fault := _chat_fault(chat, got, golden, said, tokens):
+    pairs = list(zip(chats_for(known, said), chats, strict=True))
+    for chat, got in pairs:
+        if not _lacks_the_day(chat, got) and (fault := _chat_fault(chat, got, golden, said, tokens)):
             return fault
+    if any(_lacks_the_day(*pair) for pair in pairs):
+        return not_examined("template", "it writes the date, which the golden cannot follow", advice=RECORD_AGAIN)
     if chats[0].rendered.text is not None:
         return passed("template", f"{counted(len(chats), 'conversation')} written as by the reference")
     if any(chat.answer and chat.answer.prompt_tokens is not None for chat in chats):
@@ -141,16 +177,15 @@ def _chat_fault(chat: Rendering, got: ChatAnswer, golden: Golden, said: Descript
     if not got.answer:
         return request_fault("template", f"{said.title} refuses a conversation: {got.refusal}", "", said)
     start, ids, count = texts_in(golden).start_token, got.rendered.ids, got.answer.prompt_tokens
-    today, other = chat.today, chat.another_day or chat.today
-    slack = _DATE_TOKENS if chat.another_day else 0
-    counts = f"{count} tokens for the reference's {len(today.ids[0])}"
-    has_right_count = count is None or any(abs(count - len(each)) <= slack for each in today.ids)
-    has_right_ids = ids is not None and any(_fits(ids, x, y, slack) for x in today.ids for y in other.ids)
+    # A server may leave the BOS token to its tokenizer, so only the ids or their count can tell of that one.
+    text = got.rendered.text and _without(got.rendered.text, start)
+    today, has_right_text = _as_written_then(chat, got, text, start)
+    counts, wanted = f"{count} tokens for the reference's {len(today.ids[0])}", _without(today.text, start)
+    has_right_count = count is None or count in map(len, today.ids)
+    has_right_ids = ids is not None and _is_one_of(ids, today) and (has_right_text or not chat.dated)
     if has_right_ids and has_right_count:
         return None
-    # A server may leave the BOS token to its tokenizer, so only the ids or their count can tell of that one.
-    text, wanted = got.rendered.text and _without(got.rendered.text, start), _without(today.text, start)
-    if text is not None and not has_right_ids and not _fits(text, wanted, _without(other.text, start), 4 * slack):
+    if text is not None and not has_right_ids and not has_right_text:
         at = max(0, common_start(wanted, text) - _SHOWN // 4)
         where = f"{quoted(wanted[at:][:_SHOWN])} expected, {quoted(text[at:][:_SHOWN])} here."
         reason = f"{said.title} has another chat template" + ("" if has_right_count else f", which gives {counts}")
@@ -182,16 +217,39 @@ def _without(text: str, start: str) -> str:
     return text
 
 
-def _fits(actual: S, today: S, another_day: S, slack: int) -> bool:
-    """Whether it is the same, but for the stretch in which the two days differ."""
-    before = common_start(today, another_day)
-    after = common_start(today[before:][::-1], another_day[before:][::-1])
-    ends_alike = common_start(actual, today) >= before and common_start(actual[::-1], today[::-1]) >= after
-    return ends_alike and abs(len(actual) - len(today)) <= slack
+def _as_written_then(chat: Rendering, got: ChatAnswer, text: str | None, start: str) -> tuple[Sample, bool]:
+    """The reference's rendering on the server's day, and whether `text` is that. The date's own ids are unknown."""
+    if not (chat.dated and chat.another_day):
+        return chat.today, text == _without(chat.today.text, start)
+    dated, days = replace(chat.dated, marked=_without(chat.dated.marked, start)), _days_of(got)
+    shown = [day for day in days if text is not None and dated.is_text_of(day, text)]
+    ids = []
+    for own, other in zip(chat.today.ids, itertools.cycle(chat.another_day.ids)):
+        before = common_start(own, other)
+        after = common_start(own[before:][::-1], other[before:][::-1])
+        for extra in dict.fromkeys(dated.extra_tokens_on(day) or 0 for day in shown or days):
+            ids.append([*own[:before], *[_OF_THE_DATE] * (len(own) - before - after + extra), *own[len(own) - after :]])
+    return Sample(written_on((shown or days)[0], dated.marked), ids), bool(shown)
+
+
+def _days_of(got: ChatAnswer) -> list[date]:
+    """The dates that it was somewhere on earth when the server answered, by our clock and by its own."""
+    created = got.answer and got.answer.created
+    moments = [got.asked_at, *([created] if created and 0 < created < 2 * got.asked_at else [])]
+    days = (datetime.fromtimestamp(x + 3600 * hours, UTC).date() for x in moments for hours in (0, -12, 14))
+    return list(dict.fromkeys(days))
+
+
+def _lacks_the_day(chat: Rendering, got: ChatAnswer) -> bool:
+    """Whether the template writes the date, and the golden cannot tell what it wrote when the server answered."""
+    return bool(chat.another_day) and (not chat.dated or chat.dated.extra_tokens_on(_days_of(got)[0]) is None)
 
 
 def _is_one_of(got: Sequence[int] | int, sample: Sample) -> bool:
-    return got in map(len, sample.ids) if isinstance(got, int) else got in sample.ids
+    if isinstance(got, int):
+        return got in map(len, sample.ids)
+    alike = (ids for ids in sample.ids if len(ids) == len(got))
+    return any(all(due in (own, _OF_THE_DATE) for own, due in zip(got, ids, strict=True)) for ids in alike)
 
 
 def _with_start(sample: Sample, start: int | None, change: int) -> Sample:

@@ -6,7 +6,7 @@ from harness.checks.audit import Contents
 from harness.checks.serving.heard import PROMPTS
 from harness.core.check import Evidence, ModelCheck
 from harness.core.finding import FaultKind, Finding, Link, Probe, Verdict, not_examined, note
-from harness.instances.server.answers import SAME_SIZE, Description
+from harness.instances.server.answers import SAME_SIZE, UNKNOWN_TYPE, Description
 from harness.instances.server.client import ServerClient
 from harness.support.messages import SETTING, Message
 from harness.support.spelling import size
@@ -44,10 +44,14 @@ def _other_file(said: Description, contents: Contents) -> Iterator[Finding]:
         return
     if said.weight_bytes and own.whole_bytes and abs(said.weight_bytes / own.whole_bytes - 1) > SAME_SIZE:
         difference = f"its weights take {size(said.weight_bytes)}, and the file's {size(own.whole_bytes)}"
-    elif said.stored and own.stored and set(said.stored) != set(own.stored):
+    elif said.stored and own.stored and _has_other_types(set(said.stored), set(own.stored)):
         difference = f"its tensors are {', '.join(said.stored)}, and the file's {', '.join(own.stored)}"
     else:
         return
     reason = f"{said.title} serves another file than {contents.name}: {difference}"
     advice = "Start it on that file, or name the one that it serves."
     yield Finding(FILE.name, Verdict.MISMATCH, reason, kind=FaultKind.FILES, advice=advice)
+
+
+def _has_other_types(served: set[str], stored: set[str]) -> bool:
+    return not served - {UNKNOWN_TYPE} < stored if UNKNOWN_TYPE in served else served != stored

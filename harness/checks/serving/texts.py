@@ -8,9 +8,19 @@ from harness.golden.noise import BLOCK_NOISES
 from harness.golden.parts import Part
 from harness.instances.server.answers import Description, Messages
 from harness.instances.server.client import ServerClient
+from harness.tokenizer.dates import Dated
 
 # The groups of the entries that this part adds to a golden.
 CHAT, ENDING, FIRST, LONG_TEXT, PROSE = "chat", "ending", "first", "long text", "prose"
+
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "look_up_capital",
+        "description": "Gives the capital of a country.",
+        "parameters": {"type": "object", "properties": {"country": {"type": "string", "description": "Its name."}}},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -25,8 +35,9 @@ class Rendering:
 
     entry: str  # none for one that is only rendered
     messages: Messages
-    today: Sample
-    another_day: Sample | None  # for a template that writes the date
+    today: Sample  # a template that writes the date has the fixed day here
+    another_day: Sample | None  # for such a template, to show which of the ids are the date's
+    dated: Dated | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,8 @@ class RequestTexts:
     start_token: str = ""
     adds_start: bool = False  # whether the tokenizer puts it before every text
     longest: int | None = None  # the most tokens that the model takes
+    template: str = ""  # the reference's own
+    writes_tools: bool = False  # whether that puts a request's tools into the prompt
 
     def piece(self, token: int) -> str:
         return self.pieces.get(token, f"<id {token}>")

@@ -34,12 +34,13 @@ def with_wrong_items(findings: Sequence[Finding]) -> list[Finding]:
     """Puts one failed probe in the place of each probe's wrong items, and adds a pass for settings that are right."""
     probes = {finding.subject: finding.probe for finding in findings if finding.probe}
     failed = {finding.subject for finding in findings if finding.probe and finding.verdict.is_fault}
-    wrong: dict[str, list[Finding]] = {}
+    by_fault: dict[tuple[str, Verdict], list[Finding]] = {}  # a wrong number and a wrong token are two faults
     for item in findings:
         if item.is_item and item.verdict.is_fault and failed.isdisjoint(item.checked_by):
-            wrong.setdefault(item.checked_by[0], []).append(item)
+            by_fault.setdefault((item.checked_by[0], item.verdict), []).append(item)
+    wrong = {name for name, _ in by_fault}
     kept = [x for x in findings if not (x.subject in wrong if x.probe else x.is_item and x.verdict.is_fault)]
-    for name, items in wrong.items():
+    for (name, _), items in by_fault.items():
         reason, probe = some_of([f"{x.subject} {x.reason}" for x in items], "; "), probes.get(name, Probe(name))
         kept.append(replace(items[0], subject=name, reason=reason, probe=probe, checked_by=(), in_doubt=""))
     if SETTINGS not in wrong and (count := sum(SETTINGS in finding.checked_by for finding in kept)):

@@ -78,9 +78,17 @@ def unexcused(
     for declaration in (x for x in declarations if not x.probes):
         if cause := next((fault for fault in left if fault.worst.verdict.is_declared_by(declaration.verdict)), None):
             left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
-    # Drift in a probe of the output also covers the wrong setting behind it.
+    # Drift in a probe of the output also covers the wrong setting behind it, and no setting of decoding.
     covered = named | {SETTINGS for x in declarations if x.verdict is Verdict.DRIFT and x.names_the_output}
-    own = [finding for fault in left for finding in fault.findings if finding.probe and finding.subject not in covered]
+    has_other_tokens = any(x.verdict is Verdict.MISMATCH for x in declarations)
+    own = [
+        finding
+        for fault in left
+        for finding in fault.findings
+        if finding.probe
+        if finding.subject not in covered
+        or (finding.subject == SETTINGS and finding.verdict is Verdict.MISMATCH and not has_other_tokens)
+    ]
     if any(finding.verdict.is_fault for finding in fresh):
         shared = [_identity(finding) for finding in fresh if finding.verdict.is_fault]
         own += [x for x in findings if x.moves_numbers and _identity(x) not in shared and x.subject not in named]

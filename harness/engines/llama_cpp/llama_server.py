@@ -19,7 +19,7 @@ from harness.instances.server.answers import (
     ServedPrecision,
     Token,
 )
-from harness.instances.server.connection import BrokenCharacter, Connection, Refused, ServerFault
+from harness.instances.server.connection import Connection, InternalError, Refused, ServerFault
 from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, would_reload
 from harness.support.spelling import quoted, some_of
 
@@ -27,13 +27,15 @@ SAMPLING = {"repeat_penalty": "repetition_penalty"} | {x: x for x in ("temperatu
 SAMPLING |= {x: x for x in ("presence_penalty", "frequency_penalty", "dry_multiplier")}
 TYPE_NAME = re.compile(r"(?<![A-Z0-9])(I?Q\d(_[0-9A-Z]{1,3}(?![A-Z0-9]))*|MXFP4|BF16|F16|F32)(?![A-Z0-9])")
 _OVERRIDES = {"logit_bias": "a logit bias", "stop": "a stop string", "grammar": "a grammar"}
+_MOST_STOPS = 32
+_KNOWN_BY_ITS_TEXT = re.compile(r"|_?<.*>|\[.*\]")  # llama.cpp stops at such markers with any file
 _Q8_BITS = 8.5
 _SCALE_BITS = 0.5  # what a block's scale adds to each weight
 
 
 class LlamaServer(Dialect):
     title = "llama-server"
-    takes_ids = True
+    takes_ids, completes_natively = True, True
     neutral = Dialect.neutral | {"repeat_penalty": 1, "dry_multiplier": 0}
     advice = {
         "template": "Start llama-server with --jinja, and without --chat-template. "
@@ -43,7 +45,7 @@ class LlamaServer(Dialect):
         "--jinja, without --override-kv, and with the file's own template.",
         "sampling": "Start llama-server without --repeat-penalty, --presence-penalty, --frequency-penalty, "
         "--dry-multiplier, --logit-bias, --grammar and --reverse-prompt.",
-        "stopping": "Start llama-server without --ignore-eos, --n-predict and --reverse-prompt.",
+        "stopping": "Start llama-server without --ignore-eos, --n-predict, --reverse-prompt and --override-kv.",
         "truncation": "Start llama-server with a larger --ctx-size, or with --no-context-shift.",
         "attention": "Start llama-server without --cache-type-k and --cache-type-v. "
         "If that does not help, remove its --rope options.",
@@ -60,7 +62,7 @@ class LlamaServer(Dialect):
         self._query = f"model={quote(self.model)}" + ("&autoload=false" if self._keeps_loaded_models else "")
         try:
             self._settings = connection.get(f"/props?{self._query}")
-        except Refused as refusal:
+        except (Refused, InternalError) as refusal:
             if self._keeps_loaded_models:  # as any other server, it would be asked without autoload=false
                 raise would_reload(f"is a router, and a request could make it evict a model: {refusal}") from None
             raise
@@ -82,7 +84,8 @@ class LlamaServer(Dialect):
     def describe(self, golden: Golden) -> Description:
         described, defaults = super().describe(golden), self._settings["default_generation_settings"]
         return replace(
-            described,
+            self._with_its_endings(described, golden),
+            template=str(self._settings.get("chat_template", "")),
             package="llama-server",
             version=str(self._settings.get("build_info", "")),
             precision=self._precision(golden) if self.listed.get("meta") else described.precision,
@@ -128,9 +131,31 @@ class LlamaServer(Dialect):
     def token(self, listed: Mapping[str, Any]) -> Token:
         return int(listed["id"])
 
+    def _with_its_endings(self, described: Description, golden: Golden) -> Description:
+        """Adds the tokens at which it stops, and its default limit. /props has neither.
+
+        Under an empty grammar it can only end, so the tokens that it rates are those that end an answer.
+        """
+        body = {"model": self.model, "prompt": "a", "grammar": 'root ::= ""', "ignore_eos": False, "logit_bias": []}
+        body |= {"samplers": ["temperature"], "temperature": 100, "n_probs": _MOST_STOPS, "post_sampling_probs": True}
+        if not self._settings.get("eos_token") or self._settings["default_generation_settings"]["params"].get(
+            "ignore_eos"
+        ):
+            return described
+        with contextlib.suppress(Refused, InternalError, LookupError):
+            reply = self.send("/completion", body)[0]
+            stops = [x for x in reply["completion_probabilities"][0]["top_probs"] if x["prob"]]
+            # Where its first draw happened to be an end, it has not applied the grammar to the others.
+            stops = [x for x in stops if x["id"] not in golden.facts.end_ids] if len(stops) < _MOST_STOPS else []
+            words = [as_string(x["token"]) for x in stops if not _KNOWN_BY_ITS_TEXT.fullmatch(x["token"])]
+            return replace(
+                described, stop_words=words, most_new_tokens=limit_in(reply["generation_settings"]["n_predict"])
+            )
+        return described
+
     def _overrides(self) -> list[str]:
         """/props leaves these out. An answer has the settings that it was made with."""
-        with contextlib.suppress(Refused, BrokenCharacter):
+        with contextlib.suppress(Refused, InternalError):
             used = self.send("/completion", self._body(1, False) | {"prompt": "a", "n_predict": 1})[0]
             settings = used.get("generation_settings") or {}
             return [
@@ -180,6 +205,11 @@ class LlamaServer(Dialect):
         bits = min(max(max(of_layers, bits / 2) - _SCALE_BITS, stated), 8)
         assumed = "llama-server tells only the size of its weights"
         return ServedPrecision(dtype="float16", bits=bits, name=name, assumed=assumed, recipe=recipe_for(name))
+
+
+def limit_in(setting: Any) -> int | None:
+    """A negative number of tokens stands for no limit."""
+    return int(setting) if int(setting) >= 0 else None
 
 
 def recipe_for(type_name: str) -> Recipe | None:

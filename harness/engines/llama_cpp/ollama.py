@@ -10,21 +10,31 @@ from typing import Any
 
 from harness.checks.serving.texts import RequestTexts, texts_in
 from harness.engines.llama_cpp.file import FLOAT_TYPES
-from harness.engines.llama_cpp.llama_server import SAMPLING, recipe_for
+from harness.engines.llama_cpp.llama_server import SAMPLING, limit_in, recipe_for
 from harness.engines.llama_cpp.ollama_runner import RunnerGuard, parameters_of
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Answer, Description, Messages, NamedWeights, Rendered, ServedPrecision
+from harness.instances.server.answers import (
+    UNKNOWN_TYPE,
+    Answer,
+    Description,
+    Messages,
+    NamedWeights,
+    Rendered,
+    ServedPrecision,
+)
 from harness.instances.server.connection import Connection, Refused, ServerFault
 from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, would_reload
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # its repeat penalty has differed between releases
 _DEFAULT_OWNER = "library"  # in /v1/models, of a model whose name has no namespace
+_FEWEST_BITS = 2
 _AGAIN = "to its Modelfile, and run `ollama create` again"
 _MAYBE_A_CLIENTS = " It was already loaded with this context. If a client chose that, unload it and check it again."
 
 
 class Ollama(Dialect):
     title = "Ollama"
+    completes_natively = True
     neutral = Dialect.neutral | {"repeat_penalty": 1}
 
     def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
@@ -69,6 +79,7 @@ class Ollama(Dialect):
             default_context=self._guard.overridden_context if self._guard else None,
             stored=sorted({FLOAT_TYPES.get(x["type"], str(x["type"])) for x in self._shown.get("tensors") or ()}),
             cuts=True,
+            most_new_tokens=limit_in(given.get("num_predict", -1)),
             takes_images="vision" in self._shown.get("capabilities", ()),
             sampling=_DEFAULTS | {ours: float(given[x]) for x, ours in SAMPLING.items() if x in given},
             advice=self._advice(golden),
@@ -85,6 +96,9 @@ class Ollama(Dialect):
     def chat(self, messages: Messages, tokens: int) -> Answer:
         """OpenAI's route cannot switch the repeat penalty off."""
         return self._generate("/api/chat", {"messages": messages}, tokens, True)
+
+    def prompt_tokens_with(self, messages: Messages, tools: list[Any]) -> int | None:
+        return self._generate("/api/chat", {"messages": messages, "tools": tools}, 1, True).prompt_tokens
 
     def render(self, messages: Messages) -> Rendered:
         body = {"model": self.model, "messages": messages, "stream": False, "_debug_render_only": True}
@@ -144,13 +158,17 @@ class Ollama(Dialect):
         for tensor in (x for x in self._shown["tensors"] if len(x["shape"]) > 1):
             sizes[tensor["type"]] = sizes.get(tensor["type"], 0) + math.prod(tensor["shape"])
         quantized = {kind: int(found[1]) for kind in sizes if (found := re.search(r"(?:Q|FP)(\d)", kind))}
+        name, assumed = str(self._shown["details"]["quantization_level"]), ""
+        if UNKNOWN_TYPE in sizes:  # before 0.30 it has no names for the IQ types
+            quantized[UNKNOWN_TYPE] = int(named[1]) if (named := re.search(r"Q(\d)", name)) else _FEWEST_BITS
+            assumed = "Ollama does not name the type of some tensors"
         dtype = "bfloat16" if "BF16" in sizes else "float16"
         if not quantized:
             return ServedPrecision(dtype=dtype, name=max(sizes, key=sizes.__getitem__))
         # Each bit less gives four times the variance.
         variance = sum(sizes[x] * 4.0**-bits for x, bits in quantized.items()) / sum(sizes[x] for x in quantized)
-        name = str(self._shown["details"]["quantization_level"])
-        return ServedPrecision(dtype=dtype, bits=-math.log(variance, 4), name=name, recipe=recipe_for(name))
+        bits = -math.log(variance, 4)
+        return ServedPrecision(dtype=dtype, bits=bits, name=name, assumed=assumed, recipe=recipe_for(name))
 
     def _advice(self, golden: Golden) -> dict[str, str]:
         texts, name = texts_in(golden), self._keys.get("tokenizer.ggml.pre")
@@ -168,7 +186,8 @@ class Ollama(Dialect):
             if template
             else f"Add a TEMPLATE that writes what the reference's does {_AGAIN}.",
             "sampling": f"Add `PARAMETER repeat_penalty {penalty:g}` {_AGAIN}. Remove any other penalty.",
-            "stopping": "Remove each `PARAMETER stop` from its Modelfile that is not one of the model's EOS tokens.",
+            "stopping": "Remove each `PARAMETER stop` from its Modelfile that is not one of the model's EOS tokens, "
+            "and `PARAMETER num_predict`.",
             "truncation": f"Add `PARAMETER num_ctx {texts.longest or 'N'}` {_AGAIN}."
             + (_MAYBE_A_CLIENTS if self._guard and self._guard.may_be_a_clients_context else ""),
             "attention": "Start Ollama without OLLAMA_KV_CACHE_TYPE.",

@@ -1,6 +1,5 @@
 """SGLang's dialect."""
 
-import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +26,7 @@ _FEWEST_BITS = 4
 
 class Sglang(Dialect):
     title = "SGLang"
-    takes_ids = True
+    takes_ids, completes_natively = True, True
     most_forced = 256  # it holds the logits of every forced position at once
     neutral = Dialect.neutral | {"repetition_penalty": 1}
     advice = {
@@ -66,6 +65,7 @@ class Sglang(Dialect):
             version=str(settings.get("version", "")),
             precision=precision,
             context=min(filter(None, (room and room + 1, context)), default=None),
+            most_new_tokens=as_count(preferred.get("max_new_tokens")),
             ignores_end=bool(preferred.get("ignore_eos")),
             cuts=bool(settings.get("allow_auto_truncate")),
             sampling={key: value for key, value in preferred.items() if isinstance(value, int | float)},
@@ -101,17 +101,13 @@ class Sglang(Dialect):
         meta = self.connection.post("/generate", body)["meta_info"]
         return _steps(meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:])
 
-    def tokenize(self, text: str) -> list[int] | None:
-        with contextlib.suppress(Refused):
-            return list(map(int, self.connection.post("/tokenize", {"model": self.model, "prompt": text})["tokens"]))
-        return None
+    def tokenize(self, text: str) -> list[int]:
+        return list(map(int, self.connection.post("/tokenize", {"model": self.model, "prompt": text})["tokens"]))
 
     def render(self, messages: Messages) -> Rendered:
-        with contextlib.suppress(Refused):  # older releases take no messages here
-            ids = self.connection.post("/tokenize", {"model": self.model, "messages": messages})["tokens"]
-            body = {"model": self.model, "tokens": ids, "skip_special_tokens": False}
-            return Rendered(as_string(self.connection.post("/detokenize", body)["text"]), list(map(int, ids)))
-        return Rendered()
+        ids = self.connection.post("/tokenize", {"model": self.model, "messages": messages})["tokens"]
+        body = {"model": self.model, "tokens": ids, "skip_special_tokens": False}
+        return Rendered(as_string(self.connection.post("/detokenize", body)["text"]), list(map(int, ids)))
 
     def _generating(self, prompt: Prompt, tokens: int, neutral: bool) -> dict[str, Any]:
         """A temperature of 0 takes the best token, and leaves the log-probabilities as they are."""

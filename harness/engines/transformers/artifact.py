@@ -19,11 +19,13 @@ from harness.support.files import read_table
 from harness.weights.by_name import NamedSource
 from harness.weights.comparison import TensorComparison
 from harness.weights.finite import is_cut_short, non_finite_in_safetensors
-from harness.weights.schemes import RECIPE, Scheme, scheme_in
+from harness.weights.grids import InputRounding
+from harness.weights.schemes import RECIPE, SECOND_CONFIGS, scheme_in, second_config
+from harness.weights.schemes.base import Scheme
 from harness.weights.source import Tensor
 
 STREAM = "stream"  # the option of `load` that leaves the matrices in their files
-_SECOND_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+_SAME_KEYS = {"exclude_modules": "ignore"}  # ModelOpt's, in its two files
 _NO_KERNELS = "a checkpoint is dequantized to be checked"
 _OTHER_SCHEME = "Check a checkpoint in a scheme that the harness reads, or a server that runs this one."
 
@@ -44,6 +46,9 @@ class CheckpointWeights(NamedSource):
 
     def parts(self, name: str) -> Sequence[Tensor]:
         return list(self._loaded.parts(name))
+
+    def cache_scales(self) -> Mapping[str, Sequence[InputRounding]]:
+        return dict(self._loaded.cache_scales())
 
     def remarks(self) -> Iterator[TensorComparison]:
         yield from self._loaded.remarks()
@@ -66,7 +71,10 @@ class Checkpoint(Artifact):
         return self.scheme.name if self.scheme else ""
 
     def precisions(self, device: str) -> list[str]:
-        return ["float32", QUANTIZED] if self.scheme and self.scheme.rounds_inputs else ["float32"]
+        """transformers loads a checkpoint in the dtype that its config names, and float16 can overflow."""
+        config = Declared(written=read_table(file) if (file := self.model_config()) else {})
+        half = ["float16"] if "float16" in config.values("dtype", "torch_dtype") else []
+        return ["float32", *half, *([QUANTIZED] if self.scheme and self.scheme.rounds_inputs else [])]
 
     def contents(self) -> Loaded | None:
         return Loaded(computed="", stored=[self.scheme.name]) if self.scheme else None
@@ -103,7 +111,7 @@ class Checkpoint(Artifact):
         for file in self.files():
             if file in weights or file.name == RECIPE or (file.name.endswith(".index.json") and weights):
                 yield checked(f"file {file.name}", "weights")
-            elif file.name in _SECOND_CONFIGS and self.scheme:
+            elif file.name in SECOND_CONFIGS and self.scheme:
                 yield from _second_config(file, self.scheme)
             else:
                 others.append(file)
@@ -131,12 +139,15 @@ def _quantization_config(scheme: Scheme) -> Iterator[Finding]:
 
 
 def _second_config(file: Path, scheme: Scheme) -> Iterator[Finding]:
-    """Some engines read this one, and others config.json."""
-    for key, value in read_table(file).items():
-        name, expected = f"{file.name}: {key}", scheme.config.get(key)
-        if value == expected:
+    """Some engines read this file, and others config.json."""
+    for key, value in second_config(file).items():
+        name, expected = f"{file.name}: {key}", scheme.config.get(key, scheme.config.get(_SAME_KEYS.get(key, "")))
+        if key == "kv_cache_quant_algo":
+            expected = scheme.cache and scheme.cache.name
+        is_read = key in scheme.read_keys and (key in scheme.config or key in _SAME_KEYS)
+        if key == "quant_method" or value == expected or settings.is_same(value, expected):
             yield checked(name, SETTINGS)
-        elif key in scheme.read_keys and key in scheme.config:
+        elif is_read:
             yield wrong(name, f"is {settings.shown(value)}, and {settings.shown(expected)} in config.json", "audit")
         else:
             yield out_of_scope(name, _NO_KERNELS) if key in scheme.record_keys else not_examined(name)

@@ -13,7 +13,7 @@ from harness.reference.model import attach_own_head, from_tensors
 from harness.reference.weights import ModelWeights, is_linear
 from harness.weights.by_name import CastType
 from harness.weights.comparison import TensorComparison, Unpaired
-from harness.weights.grids import GridType
+from harness.weights.grids import GridType, InputRounding
 from harness.weights.source import Tensor
 from harness.weights.types import TensorType
 
@@ -33,6 +33,7 @@ class LoadedWeights:
             raise Unsupported(f"the checkpoint does not load: {describe_error(error)}") from error
         weights = ModelWeights(self._model)
         self._slots, self._untyped = weights.slots, weights.untied_parameters()
+        self._refuse_rearranged()
         self.tensors: Mapping[str, Tensor] = {
             name: replace(x, type=self._type_of(name)) for name, x in self._untyped.items()
         }
@@ -41,18 +42,28 @@ class LoadedWeights:
         matrices = [self._checkpoint.quantized.get(origin) for origin in self._origins(name)]
         return [x.tensor for x in matrices if x] if matrices and all(matrices) else [self.tensors[name]]
 
+    def cache_scales(self) -> Mapping[str, Sequence[InputRounding]]:
+        return self._checkpoint.cache_scales
+
     def remarks(self) -> Iterator[TensorComparison]:
         quantized, scheme = self._checkpoint.quantized, self._checkpoint.scheme
         for name in self._model.unexpected_keys:
             yield TensorComparison(name=name, rows=1 << 10, width=0, unpaired=Unpaired.EXTRA)
         yield from (_faulty(name, matrix.fault) for name, matrix in quantized.items() if matrix.fault)
         # Where it has neither a scale nor a place on the list, an engine looks for scales that are not there.
-        for name in (name for name, slot in self._slots.items() if scheme and is_linear(slot.module)):
+        for name in (name for name, slot in self._slots.items() if is_linear(slot.module)):
             for origin in (x for x in self._origins(name) if x not in quantized and _is_its_own(x, name)):
-                if scheme and scheme.format_of(origin.removesuffix(".weight")):
+                if scheme and scheme.lists_unquantized and scheme.format_of(origin.removesuffix(".weight")):
                     yield _faulty(
                         origin, "is not quantized, and quantization_config does not list it among those that are not"
                     )
+
+    def _refuse_rearranged(self) -> None:
+        """A quantized matrix that transformers cuts up or transposes as it loads it has lost its scales."""
+        placed = {origin for weight in self._model.parameters() for origin in getattr(weight, "origins", ())}
+        unplaced = [name for name, x in self._untyped.items() if x.width and not self._origins(name)]
+        if unplaced and (lost := sorted(self._checkpoint.quantized.keys() - placed - {*self._model.unexpected_keys})):
+            raise Unsupported(f"transformers rearranges {lost[0]} as it loads it, and the harness cannot follow that")
 
     def _origins(self, name: str) -> Sequence[str]:
         return getattr(self._slots[name].weight, "origins", ())

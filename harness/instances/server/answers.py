@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 UNREADABLE = "\ufffd"  # what a token decodes to if it is part of a character
+UNKNOWN_TYPE = "unknown"  # among a description's `stored`
 SAME_SIZE = 1e-3  # by which two counts of the same weights' bytes may differ
 
 Messages = list[dict[str, str]]
@@ -28,6 +29,7 @@ class Answer:
     stopped: bool  # by itself, and not at a limit
     cached: int | None = None  # tokens of the prompt that came from its prefix cache
     seconds: float = 0
+    created: float | None = None  # by the server's clock, in seconds since 1970
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class ChatAnswer:
     rendered: Rendered
     answer: Answer | None
     refusal: str = ""
+    asked_at: float = 0  # in seconds since 1970
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,9 @@ class Description:
     sampling: dict[str, float] = field(default_factory=dict)  # its defaults, under transformers' names
     ignores_end: bool = False  # by its settings
     overrides: list[str] = field(default_factory=list)  # what its settings add to each request, such as a logit bias
+    most_new_tokens: int | None = None  # that an answer gets by default
+    stop_words: list[str] = field(default_factory=list)  # ordinary tokens at which it ends an answer
+    template: str = ""  # its chat template, in Jinja
     takes_images: bool = False
     takes_ids: bool = False
     top: int = 0  # how many log-probabilities it lists a position

@@ -1,12 +1,15 @@
 """The capability to put requests to a model through a server's API."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Answer, Messages
-from harness.instances.server.connection import BrokenCharacter, Refused
+from harness.instances.server.answers import Answer, Messages, Rendered
+from harness.instances.server.connection import BrokenCharacter, InternalError, Refused
 from harness.instances.server.dialect import Dialect, Prompt
 from harness.protocol import Generation, Search
+
+T = TypeVar("T")
 
 NO_COMPLETIONS = "the server takes only conversations"
 
@@ -37,6 +40,12 @@ class ServerClient:
             unsent = self._unsent(tokens)
             return self.chat(messages, tokens // 2) if tokens > 1 else unsent
 
+    def tokenize(self, text: str) -> list[int] | None:
+        return _unless_hidden(lambda: self.dialect.tokenize(text))
+
+    def render(self, messages: Messages) -> Rendered:
+        return _unless_hidden(lambda: self.dialect.render(messages)) or Rendered()
+
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
         """`TextGeneration`, for a server that takes ids and lists them."""
         if search != Search(max_new_tokens=search.max_new_tokens):
@@ -47,3 +56,11 @@ class ServerClient:
     def _unsent(self, tokens: int) -> Answer:
         self.unsent += 1
         return Answer(text=None, steps=[], asked=tokens, generated=None, prompt_tokens=None, stopped=False)
+
+
+def _unless_hidden(ask: Callable[[], T]) -> T | None:
+    """A gateway may answer a server's own routes in any way. The counts of tokens then have to do."""
+    try:
+        return ask()
+    except (Refused, InternalError, LookupError, TypeError):
+        return None

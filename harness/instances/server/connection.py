@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
+from email.utils import parsedate_to_datetime
 from html.entities import html5
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,7 +19,10 @@ from harness.support.errors import HarnessError
 from harness.support.messages import Phrase
 from harness.support.urls import KEY_VARIABLE, root_of
 
+API = "/v1"  # how the paths of OpenAI's routes start
+
 _BUSY = (429, 503)
+_BAD_GATEWAY, _MOST_BAD_GATEWAYS = (502, 504), 2  # one request is sent again so often. A dead server stays dead.
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds
 _INFORMATION_SECONDS = 30  # only inference may take the run's whole timeout
 _MOST_BYTES = 64 << 20
@@ -37,7 +41,7 @@ class ServerFault(Exception):
 
 
 class InternalError(ServerFault):
-    """It answers with a status of 500 or more, and is still there."""
+    """It answers with a status of 500 or more, or with nonsense on a route of its own, and is still there."""
 
 
 class BrokenCharacter(InternalError):
@@ -55,6 +59,7 @@ class Refused(Exception):
 class Connection:
     def __init__(self, url: str, timeout: float, key: str = "") -> None:
         self.root, self.requests, self._timeout, self._key = root_of(url), 0, timeout, key.strip()
+        self.api = API  # what this server has between its root and OpenAI's routes
         if not (self._key.isascii() and self._key.isprintable()):
             raise HarnessError(f"{KEY_VARIABLE} has a character that no key has. Set it again.")
         self._key_in_errors = _spellings(self._key)
@@ -62,10 +67,10 @@ class Connection:
         self._key_in_answers = self._key_in_errors if is_unique else _spellings(f"Bearer {self._key}")
 
     def get(self, path: str) -> Any:
-        return self._parsed(self._send("GET", path, None, min(self._timeout, _INFORMATION_SECONDS)))
+        return self._parsed(self._send("GET", path, None, min(self._timeout, _INFORMATION_SECONDS)), path)
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._parsed(self._send("POST", path, json.dumps(body).encode(), self._timeout))
+        return self._parsed(self._send("POST", path, json.dumps(body).encode(), self._timeout), path)
 
     def events(self, path: str, body: dict[str, Any]) -> list[Any]:
         """The data of each event in a stream."""
@@ -93,31 +98,32 @@ class Connection:
             return [self._without_key(each) for each in value]
         return self._key_in_answers.sub(_HIDDEN, value) if isinstance(value, str) else value
 
-    def _parsed(self, content: bytes) -> Any:
+    def _parsed(self, content: bytes, path: str = API) -> Any:
         try:
             return self._without_key(json.loads(content))
         except (ValueError, RecursionError):
-            raise ServerFault(
-                Verdict.CRASH, f"answers with something other than JSON: {self._shown(content)}"
-            ) from None
+            said = f"answers with something other than JSON: {self._shown(content)}"
+            raise (ServerFault if path.startswith(API) else InternalError)(Verdict.CRASH, said) from None
 
     def _send(self, method: str, path: str, body: bytes | None, seconds: float) -> bytes:
         deadline, wait = time.monotonic() + seconds, _FIRST_WAIT
+        is_openais, bad_gateways = path.startswith(f"{API}/"), 0
+        path = self.api + path.removeprefix(API) if is_openais else path
         while True:
             status, headers, content = self._exchange(method, path, body, seconds)
-            if status not in _BUSY:
+            bad_gateways += status in _BAD_GATEWAY
+            if status not in _BUSY and not (status in _BAD_GATEWAY and bad_gateways <= _MOST_BAD_GATEWAYS):
                 break
-            asked = headers.get("Retry-After", "")
-            pause = max(wait, int(asked)) if asked.isdecimal() else wait
+            pause = max(wait, _seconds_in(headers.get("Retry-After", "")))
             if time.monotonic() + pause > deadline:
                 raise ServerFault(Verdict.SKIP, f"is too busy: it answers {status} for longer than {seconds:g} s")
             time.sleep(pause)
             wait = min(2 * wait, _LONGEST_WAIT)
         said = f"{status} to {path.partition('?')[0]}: {self._shown(content)}"
-        if status == 401 or (status == 403 and path.startswith("/v1/")):
+        if status in (401, 403) and is_openais:
             problem = f"refuses the key in {KEY_VARIABLE}" if self._key else f"wants a key in {KEY_VARIABLE}"
             raise ServerFault(Verdict.SKIP, f"{problem} ({status})")
-        if 300 <= status < 400 and path.startswith("/v1/"):
+        if 300 <= status < 400 and is_openais:
             where = self._shown(headers.get("Location", "").encode())
             raise ServerFault(
                 Verdict.SKIP, f"redirects to {where}, which is not followed. Name that URL if you trust it"
@@ -134,7 +140,8 @@ class Connection:
     ) -> tuple[int, http.client.HTTPMessage, bytes]:
         url, started = urlsplit(self.root), time.monotonic()
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        headers = {"Content-Type": "application/json", "User-Agent": "model-harness"}
+        headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self.requests += 1
         with contextlib.ExitStack() as stack:
             link = stack.enter_context(contextlib.closing(kind(url.netloc, timeout=seconds)))
@@ -162,6 +169,17 @@ class Connection:
         text = content.decode(errors="replace").replace("\0", "")  # UTF-16 has one beside each character of a key
         text = self._key_in_errors.sub(_HIDDEN, text) if self._key else text
         return " ".join(text.split())[:_MOST_SHOWN] or "nothing"
+
+
+def _seconds_in(retry_after: str) -> float:
+    """That header has a number of seconds, or a date."""
+    with contextlib.suppress(ValueError):
+        return (
+            int(retry_after)
+            if retry_after.isdecimal()
+            else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )
+    return 0
 
 
 def _spellings(text: str) -> re.Pattern[str]:

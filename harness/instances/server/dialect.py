@@ -3,10 +3,12 @@
 import contextlib
 import math
 import pkgutil
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
 
 from harness.core.finding import Verdict
 from harness.golden.golden import Golden
@@ -21,7 +23,7 @@ from harness.instances.server.answers import (
     Step,
     Token,
 )
-from harness.instances.server.connection import Connection, Refused, ServerFault
+from harness.instances.server.connection import API, Connection, InternalError, Refused, ServerFault
 from harness.support.messages import SETTING, Message
 from harness.support.spelling import quoted, some_of
 from harness.weights.types import BASE_DTYPE
@@ -36,6 +38,7 @@ _CERTAIN = -1e-6  # the log-probability of a greedy token, where it is taken aft
 class Dialect:
     title = "the server"
     takes_ids = False
+    completes_natively = False  # on a route of its own, which no gateway turns into a conversation
     most_forced = 0  # the longest input that `forced` takes
     neutral: ClassVar[dict[str, Any]] = {"presence_penalty": 0, "frequency_penalty": 0}
     advice: ClassVar[dict[str, str]] = {}
@@ -51,7 +54,7 @@ class Dialect:
         for self.completes in (True, False):
             for self.top in _TOPS:
                 try:
-                    answer = self.complete(_TRIAL, 4) if self.completes else self.chat(as_chat(_TRIAL), 4)
+                    answer = self._trial_completion() if self.completes else self.chat(as_chat(_TRIAL), 4)
                 except Refused as refusal:
                     refusals.append(refusal)
                     continue
@@ -62,6 +65,16 @@ class Dialect:
                     self.top = min(self.top, max((len(step.top) for step in answer.steps), default=0))
                 return
         raise ServerFault(Verdict.SKIP, f"generates no text with {quoted(self.model)}: {refusals[-1]}")
+
+    def _trial_completion(self) -> Answer:
+        """Some gateways give a completion's prompt to the model as a user's message, inside its chat template."""
+        answer, chatted = self.complete(_TRIAL, 4), None
+        with contextlib.suppress(Refused, InternalError):
+            chatted = None if self.completes_natively else self.chat(as_chat(_TRIAL), 4)
+        # Without counts, only the same text can show it.
+        if chatted and (answer.prompt_tokens or answer.text) == (chatted.prompt_tokens or chatted.text):
+            raise Refused(404, "it turns completions into conversations")
+        return answer
 
     def describe(self, golden: Golden) -> Description:
         context = self.listed.get("max_model_len")
@@ -87,6 +100,11 @@ class Dialect:
     def chat(self, messages: Messages, tokens: int) -> Answer:
         listing = {"logprobs": True, "top_logprobs": self.top} if self.top else {}
         return self._answer(CHAT, self._body(tokens, True) | {"messages": messages} | listing)
+
+    def prompt_tokens_with(self, messages: Messages, tools: list[Any]) -> int | None:
+        """How long the conversation's prompt is, in a request that has these tools."""
+        reply = self.send(CHAT, self._body(1, True) | {"messages": messages, "tools": tools})[0]
+        return as_count((reply.get("usage") or {}).get("prompt_tokens"))
 
     def text(self, request: Prompt | Messages, tokens: int, *, streamed: bool) -> str:
         """What OpenAI's clients get."""
@@ -119,6 +137,8 @@ class Dialect:
         reply, seconds = self.timed(path, body)
         choice, usage = reply["choices"][0], reply.get("usage") or {}
         message = choice.get("message") or {}
+        if path == COMPLETIONS and message and "text" not in choice:
+            raise Refused(404, "it turns completions into conversations")
         is_split = any(message.get(key) for key in ("reasoning", "reasoning_content", "tool_calls"))
         answer = Answer(
             text=None
@@ -131,6 +151,7 @@ class Dialect:
             stopped=choice.get("finish_reason") != "length",
             cached=as_count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
             seconds=seconds,
+            created=reply["created"] if isinstance(reply.get("created"), int | float) else None,
         )
         return aligned(answer)
 
@@ -221,7 +242,7 @@ def connect(
     with making_sense():
         listed = _find_model(connection, model)
         for name in dialects:
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(Refused, InternalError):
                 dialect: Dialect = pkgutil.resolve_name(name)(connection, listed, allow_reload=allow_reload)
                 break
         else:
@@ -235,9 +256,23 @@ def expect_owner(listed: Mapping[str, Any], owner: str) -> None:
         raise Refused(404, "it is another kind of server")
 
 
+def _models(connection: Connection) -> Any:
+    """A base URL such as /v1/openai has OpenAI's routes right below it. This leaves the connection set to its kind."""
+    has_a_version = re.search(r"/v\d", path := urlsplit(connection.root).path)
+    errors: list[Exception] = []
+    for api in ("", API) if has_a_version else (API, "") if path else (API,):
+        connection.api = api
+        try:
+            return connection.get("/v1/models")["data"]
+        except (Refused, ServerFault) as error:
+            errors.append(error)
+    connection.api = "" if has_a_version else API
+    raise errors[0]
+
+
 def _find_model(connection: Connection, model: str | None) -> Mapping[str, Any]:
     try:
-        listed = {as_string(each["id"]): each for each in connection.get("/v1/models")["data"] or []}
+        listed = {as_string(each["id"]): each for each in _models(connection) or []}
     except Refused as refusal:
         if model:
             return {"id": model}

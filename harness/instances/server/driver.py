@@ -223,7 +223,8 @@ async def _of_the_nearest_merge(run: CellRun, observed: Observed, expectation: E
 async def _held_to_the_file(run: CellRun, precision: ServedPrecision) -> tuple[str, Expectation | NoExpectation]:
     """The precision that the server computes the file in, and what it should then give."""
     artifact, own = run.artifact, run.artifact.precisions("cpu")[-1]
-    computed = own if artifact.has_own_rounding and own != "float32" else precision.dtype
+    is_the_files = own == QUANTIZED if artifact.computes_as_the_reference else own != "float32"
+    computed = own if artifact.has_own_rounding and is_the_files else precision.dtype
     expectation = await expectation_of(LoadedCell(run, Loaded(computed=computed, stored=run.stored)))
     if isinstance(expectation, NoExpectation):
         return computed, expectation

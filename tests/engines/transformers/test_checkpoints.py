@@ -11,8 +11,7 @@ from tests.planted import schemes
 from tests.planted.checkpoints import edit_json
 from tests.planted.schemes import edited
 
-WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False, "rms_norm_eps": 1e-6}
-WIDE |= {"tie_word_embeddings": False}  # MLX has other defaults than transformers
+WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False}
 SCHEMES = ("FP8", "W8A8", "W4A16", "GPTQ", "AWQ", "NF4", "FP8-layout", "GPTQ-layout", "AWQ-layout")
 OTHERS = ("FP8-static", "FP8-block", "W8A8-static", "FP4", "LLM.int8")
 UP = "model.layers.1.mlp.up_proj"
@@ -65,7 +64,7 @@ def test_auto_round_switches_sampling_on_and_that_is_named(cells_of, quantized, 
     folder = shutil.copytree(quantized / "FP8-layout", tmp_path / "as-saved")
     shutil.copy(quantized / "FP8-layout.generation_config.json", folder / "generation_config.json")
     (cell,) = cells_of(folder)
-    assert (cell.verdict, "do_sample is True, and the reference's is False" in cell.reason) == ("drift", True)
+    assert (cell.verdict, "do_sample is True, and the reference's is False" in cell.reason) == ("mismatch", True)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

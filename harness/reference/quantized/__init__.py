@@ -1,0 +1,1 @@
+"""Reads the matrices of a quantized checkpoint."""

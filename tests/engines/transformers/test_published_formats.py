@@ -1,0 +1,153 @@
+"""Checkpoints as people publish them, from llm-compressor, auto-round, ModelOpt and MLX."""
+
+import shutil
+
+import pytest
+
+from harness.weights.schemes import scheme_of
+from tests.conftest import ASSETS
+from tests.helpers import made_once
+from tests.models import LLAMA, MIXTURE
+from tests.planted import schemes
+from tests.planted.checkpoints import edit_json
+from tests.planted.schemes import edited
+
+pytestmark = pytest.mark.slow
+
+WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "attention_bias": False}
+WIDE |= {"rms_norm_eps": 1e-6, "tie_word_embeddings": False}  # MLX has other defaults than transformers
+GEMMA = WIDE | {"model_type": "gemma3_text", "head_dim": 64, "sliding_window": 16, "tie_word_embeddings": True}
+EXPERTS = MIXTURE | {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
+BY_TOOL = {
+    "llm-compressor": ("NVFP4", "MXFP4", "FP8-cache", "own-layout", "asymmetric-layout", "GPTQ-layout"),
+    "modelopt": ("FP8-cache-modelopt", "NVFP4-modelopt"),
+    "mlx": ("Q4-mlx", "Q6-mlx", "MXFP4-mlx", "NVFP4-mlx"),
+}
+SCHEMES = [scheme for own in BY_TOOL.values() for scheme in own if scheme != "GPTQ-layout"]
+UP = "model.layers.1.mlp.up_proj"
+# Runs transformers' own quantizer for FP8, which refuses to load a model without a GPU.
+AS_NATIVE_FP8 = """
+import json, pathlib, shutil, sys, types, safetensors.torch, transformers
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+source, folder = sys.argv[1], pathlib.Path(shutil.copytree(*sys.argv[1:3]))
+config = transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head", "mlp.gate"])
+quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
+tensors = transformers.AutoModelForCausalLM.from_pretrained(source).state_dict()
+tensors |= quantizer.convert({name: x for name, x in tensors.items() if "_proj" in name})
+safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+written = json.loads((folder / "config.json").read_text())
+(folder / "config.json").write_text(json.dumps(written | {"quantization_config": config.to_dict()}))
+"""
+
+
+@pytest.fixture
+def source(folders):
+    return folders({"architecture": WIDE, "recipe": 2})[0]
+
+
+@pytest.fixture
+def made(source):
+    """The tools start slowly, so each makes all of its schemes at once."""
+
+    def make(scheme):
+        tool = next(tool for tool, own in BY_TOOL.items() if scheme in own)
+        return made_once(tool, lambda x: schemes.quantize(source, x, *BY_TOOL[tool], tools=ASSETS / tool)) / scheme
+
+    return make
+
+
+@pytest.fixture
+def checked(run, source):
+    def check(*paths, reference=source, **options):
+        variants = {x.name: {"backend": "transformers", "path": str(x)} for x in paths}
+        return run({"model": str(reference)}, variants, inputs={"max_new_tokens": 8, "long_cap": 128}, **options).cells
+
+    return check
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_sound_one_passes_and_wrong_scales_and_a_base_fail_by_name(call, checked, source, made, scheme, tmp_path):
+    done = call("check", source, sound := made(scheme), "--strict", "--max-new-tokens", 8, "--long-cap", 128)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    (scales,) = checked(edited(sound, tmp_path / "scales", schemes.scales_times(UP, 1.1)), static=True)
+    assert scales.failed and f"{UP}.weight " in scales.reason, scales.reason
+    may_move_freely = scheme.endswith("layout")  # as auto-round does, so only the output can tell
+    tuned = edited(source, tmp_path / "tuned", schemes.fine_tuned(0.25 if may_move_freely else 0.05))
+    (base,) = checked(sound, reference=tuned, static=not may_move_freely)
+    assert base.failed and ("q_proj.weight errs" if may_move_freely else "another checkpoint") in base.reason
+
+
+@pytest.mark.parametrize(("scheme", "name"), [("NVFP4", "input_global_scale"), ("NVFP4-modelopt", "input_scale")])
+def test_the_stored_scale_of_nvfp4s_inputs(checked, made, scheme, name, tmp_path):
+    def times(factor):
+        return edited(made(scheme), tmp_path / str(factor), lambda tensors: tensors[f"{UP}.{name}"].mul_(factor))
+
+    reasons = sorted(cell.reason.partition(":")[2].partition(":")[0] for cell in checked(times(0.02), times(50)))
+    assert reasons == [f" {UP}.weight has an input scale that {fault}" for fault in ("clips", "is far too wide")]
+
+
+@pytest.mark.parametrize(("scheme", "name"), [("FP8-cache", "k_scale"), ("FP8-cache-modelopt", "v_proj.v_scale")])
+def test_the_scales_of_a_quantized_cache(checked, made, scheme, name, tmp_path):
+    def changed(label, change):
+        return edited(made(scheme), tmp_path / label, lambda x: change(x[f"model.layers.1.self_attn.{name}"]))
+
+    narrow, wide, plain = checked(
+        changed("narrow", lambda x: x.fill_(1e-3)),
+        changed("wide", lambda x: x.fill_(50)),
+        changed("1", lambda x: x.fill_(1)),
+    )
+    cached = f"the scale of layer 1's cached {'keys' if name == 'k_scale' else 'values'}"
+    assert (f"{cached} clips" in narrow.reason, f"{cached} is far too wide" in wide.reason) == (True, True)
+    assert plain.verdict == "pass"
+
+
+@pytest.mark.parametrize("scheme", ["FP8-cache-modelopt", "NVFP4-modelopt", "GPTQ-layout"])
+def test_a_scheme_that_only_a_side_file_names(checked, made, scheme, tmp_path):
+    folder = shutil.copytree(made(scheme), tmp_path / "older")
+    edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
+    if scheme == "GPTQ-layout":
+        next(folder.glob("quant*_config.json")).rename(folder / "quantize_config.json")
+    nameless = shutil.copytree(folder, tmp_path / "nameless", ignore=shutil.ignore_patterns("*quant*_config.json"))
+    named, unnamed = checked(folder, nameless)
+    assert (named.verdict, unnamed.failed, unnamed.verdict == "pass") == ("pass", False, False), named.reason
+    assert "no config describes" in unnamed.reason + str(unnamed.not_examined)
+
+
+def test_fp8_with_stacked_experts_and_scales_of_other_names(checked, folders, script, tmp_path):
+    def with_short_names(tensors):
+        for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
+            tensors[name.replace("weight_scale_inv", "scale")] = tensors.pop(name)
+
+    model = folders({"architecture": EXPERTS, "recipe": 2})[0]
+    script(AS_NATIVE_FP8, model, stacked := tmp_path / "stacked")
+    name = "model.layers.1.mlp.experts.down_proj"
+    sound, renamed, wrong = checked(
+        stacked,
+        edited(stacked, tmp_path / "renamed", with_short_names),
+        edited(stacked, tmp_path / "wrong", lambda tensors: tensors[f"{name}_scale_inv"][2].mul_(1.1)),
+        reference=model,
+    )
+    assert (sound.verdict, renamed.verdict) == ("pass", "pass"), sound.reason
+    assert f"{name}[2] is scaled by 1.1" in wrong.reason
+
+
+def test_gemmas_norms_under_awq(checked, folders, tmp_path):
+    model = folders({"architecture": GEMMA, "recipe": 2})[0]
+    schemes.quantize(model, tmp_path / "made", "AWQ")
+    norm = "model.layers.1.post_feedforward_layernorm.weight"
+    sound, wrong = checked(
+        tmp_path / "made/AWQ",
+        edited(tmp_path / "made/AWQ", tmp_path / "wrong", lambda x: x[norm].add_(0.02)),
+        reference=model,
+    )
+    assert (sound.verdict, norm in wrong.reason) == ("pass", True), sound.reason
+
+
+@pytest.mark.parametrize("entry", ["mlp.gate", "model.layers.1", "model.layers.*.mlp", "gate_proj", "layers.1.", "mlp"])
+def test_modules_are_skipped_as_transformers_skips_them(entry):
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    scheme = scheme_of({"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": [entry]}})
+    modules = [f"model.layers.{n}.{x}" for n in (1, 11) for x in ("mlp.gate", "mlp.gate_proj", "self_attn.q_proj")]
+    assert [bool(scheme.format_of(x)) for x in modules] == [should_convert_module(x, [entry]) for x in modules]
