@@ -69,4 +69,4 @@ def publish(page: str, section: str, text: str) -> None:
 def bind_llama_cpp() -> None:
     """Lets this process call llama.cpp, as a worker does."""
     build = builds.find_build(None, os.environ.get(builds.VARIABLE))
-    os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}
+    os.environ |= {binding.BINDING: str(builds.compile_binding(build)), binding.BACKENDS: str(build.backends)}

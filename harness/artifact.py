@@ -1,13 +1,12 @@
 """What a converter or a quantizer wrote: a folder or a file, opened once by its engine."""
 
 import pkgutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from harness.core.finding import Finding
-from harness.core.roundings import Address
+from harness.core.roundings import Address, AsArtifact
 from harness.golden.declared import Declared
 from harness.golden.golden import Facts, Golden
 from harness.golden.sketch import vocabulary_digests
@@ -38,6 +37,9 @@ class Artifact:
     # Whether the reference's own code runs it, so that in a half precision it has the noise that a golden knows.
     computes_as_the_reference = False
     is_held_to_activations = False  # whether its scheme is calibrated, or could be
+    kernel_options: tuple[str, ...] = ()  # the keys of a variant's `load` table that change its kernels' noise
+    # The fields of `AsArtifact` that change that noise too, and that differ from one machine to the next.
+    kernels_vary_with: tuple[str, ...] = ()
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -68,8 +70,7 @@ class Artifact:
         """Raises `Unsupported` where it is stored in a way that the weights link does not cover."""
         return None
 
-    def kernels(self, options: Mapping[str, Any]) -> Kernels:
-        """Takes the variant's `load` table."""
+    def kernels(self, run: AsArtifact) -> Kernels:
         return Kernels()
 
     def non_finite(self) -> dict[str, int]:

@@ -16,7 +16,10 @@ QUANTIZERS = (
     "llmcompressor==0.15.0 compressed-tensors==0.20.1 auto-round==0.16.1 transformers==5.21.0 datasets==5.2.0 "
     "loguru==0.8.0 pillow==13.0.0 dill==0.4.1 multiprocess==0.70.19 pyarrow==27.0.0 py-cpuinfo==9.0.0 xxhash==4.1.0"
 )
-MODELOPT = "antlr4-python3-runtime==4.9.3 nvidia-ml-py==13.620.70 nvidia-modelopt==0.49.0 omegaconf==2.4.0 pulp==3.3.2 scipy==1.17.1"
+MODELOPT = (
+    "antlr4-python3-runtime==4.9.3 nvidia-ml-py==13.620.70 nvidia-modelopt==0.49.0 "
+    "omegaconf==2.4.0 pulp==3.3.2 scipy==1.17.1"
+)
 
 
 def pip(*arguments):

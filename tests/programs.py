@@ -4,11 +4,15 @@ Those tests skip without them, unless a variable says that they must run.
 """
 
 import os
+import sys
 from functools import cache
+from pathlib import Path
 
 from harness import registry
 from harness.engine import EngineOptions
 from tests.servers import running
+
+NEWEST_LLAMA_CPP = Path(sys.prefix, "assets/llama.cpp-newest")
 
 
 @cache
@@ -22,4 +26,6 @@ def lacking(*names):
 def _is_installed(name):
     if name == "llama.cpp":
         return not registry.find(name).installation.lacks(EngineOptions())
+    if name == "the newest llama.cpp":
+        return NEWEST_LLAMA_CPP.exists()
     return running.is_installed(name)

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from harness import registry
 from harness.case import prompts
+from harness.case.hub_names import hub_name, is_on_hub
 from harness.case.reading import read_text, read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
 from harness.core.inputs import Inputs
@@ -23,12 +24,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the cases inside the package; a checkout has them beside it.
 _IN_WHEEL = _PACKAGE / "shipped" / "cases"
 SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "cases"
-
-
-# A repository, one of its files, or one of its types after a colon.
-HUB_NAME = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:/(?:(?:blob|resolve|tree)/main/?)?(?P<file>.*)|:(?P<type>[\w.]+))?"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +100,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     except ValidationError as error:
         problem = explain_invalid(error, flags=(is_of_flags := fields["command"][0] != "run"))
         raise HarnessError(problem if is_of_flags else f"{source}: {problem}") from error
-    reference, local = file.reference, False
+    reference, local = _by_its_hub_id(file.reference, folder), False
     if named := reference.model:
         model = folder / Path(named).expanduser()
         # A golden and converted folders are enough, so a case that has them may lack its reference.
@@ -154,9 +149,14 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     )
 
 
-def is_on_hub(name: str, folder: Path) -> bool:
-    """A name whose first part is a folder here is a path, even if it is mistyped."""
-    return bool(HUB_NAME.fullmatch(name)) and not (folder / name.partition("/")[0]).exists()
+def _by_its_hub_id(reference: ReferenceTable, folder: Path) -> ReferenceTable:
+    """A model may be named by its page's address, and with `@revision`."""
+    name = hub_name(reference.model or "")
+    if not name or name.file or name.tag or not is_on_hub(reference.model or "", folder):
+        return reference
+    if name.revision and reference.revision not in (None, name.revision):
+        raise HarnessError(f"{reference.model} names one revision, and {reference.revision} is another. Give one.")
+    return reference.model_copy(update={"model": name.repository, "revision": name.revision or reference.revision})
 
 
 def with_a_file_of(engine: Engine, variant: Variant) -> Variant:

@@ -8,6 +8,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
+from harness.case.hub_names import without_the_site
 from harness.report.superseding import DEFAULT_REPORT_DIR
 from harness.support.dtypes import parse_dtype
 from harness.support.errors import HarnessError
@@ -126,7 +127,7 @@ class CheckOptions(Options):
     source_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
     target_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
     max_new_tokens: int | None = option(None, int, "The longest output. Default: 24.", "N")
-    tokenizer: str | None = option(None, str, "For a checkpoint that was saved without one.", "MODEL")
+    tokenizer: str | None = option(None, str, "For a checkpoint that lacks one, or its base's rules.", "MODEL")
     long_cap: int | None = option(None, int, "Probe an input of this length, if the model takes it.", "TOKENS")
     trust_remote_code: bool = option(False, bool, "Run code that comes with the model.")
     static: bool = option(False, bool, "Give only what the files show, and run no model.")
@@ -146,13 +147,8 @@ class CheckOptions(Options):
 
     def of(self, target: str | PathLike[str] | None) -> Self:
         """These options for a file or a folder, here or on the hub, or for a server's URL."""
-        if is_url(target):
-            from huggingface_hub.constants import ENDPOINT  # late, so that --help is quick
-
-            if str(target).startswith(f"{ENDPOINT}/"):  # the address of a file's page
-                target = str(target).removeprefix(f"{ENDPOINT}/").partition("?")[0]
+        target = without_the_site(target) if isinstance(target, str) else target
         if not is_url(target):
-            target = target.removeprefix("hf://") if isinstance(target, str) else target
             return replace(self, converted=None if target is None else Path(target), url=None)
         try:
             return replace(self, converted=None, url=root_of(str(target)))

@@ -37,6 +37,14 @@ def parse_probe(text: str) -> str:
     return text
 
 
+def _parse_feature(text: str) -> str:
+    """A probe may be switched off only if it tests a feature that users can do without."""
+    names = sorted({probe.name for check in registry.checks() for probe in check.probes if probe.is_a_feature})
+    if parse_probe(text) not in names:
+        raise ValueError(f"the probe {text!r} tests the model itself. `skip` takes: {', '.join(names)}")
+    return text
+
+
 def _specifier(text: str) -> str:
     try:
         return str(SpecifierSet(f"=={text}" if text[:1].isdigit() else text))
@@ -171,6 +179,7 @@ class Variant(EngineOptions):
     tensor_parallel: StrictBool = False
     limits: Limits = Limits()
     xfail: Annotated[list[KnownFault], _one_or_many] = []
+    skip: Annotated[list[Annotated[str, AfterValidator(_parse_feature)]], _one_or_many] = []  # probes to leave out
     accept: Texts = []  # the gaps that it may have, by the names that results give them
 
     @property

@@ -13,7 +13,7 @@ from harness.golden.golden import Golden
 from harness.protocol import EncoderBackend
 from harness.weights.unpaired import NO_POOLER
 
-POOLED = Probe[None]("pooled", "the pooled output", required=False)
+POOLED = Probe[None]("pooled", "the pooled output", required=False, is_a_feature=True)
 HEAD = Probe[None]("head", "the output of its head", sees_every_token=True)
 
 

@@ -18,7 +18,7 @@ from harness.golden.golden import Golden
 from harness.golden.noise import position_errors, rms
 from harness.support.spelling import some_of
 
-UNOPTIMIZED = Probe[None]("unoptimized")
+UNOPTIMIZED = Probe[None]("unoptimized", is_a_feature=True)
 OVERFLOW = Probe[None]("overflow")
 ACTIVATIONS = Probe[None]("activations")
 HARM = 2  # of the error of rounding only what matrix multiplications take and give, which no int8 graph can avoid

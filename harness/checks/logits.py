@@ -32,7 +32,7 @@ BATCHED = Probe[None]("batched", "batched prompts", sees_every_token=True)
 RANDOM = Probe[None]("random", "random tokens")
 SINGLE = Probe[None]("single", "single requests")
 BY_MODE = {mode: Probe[None](mode, title) for mode, title in _MODES.items()}
-CONCURRENT = Probe[None]("concurrent", "concurrent requests", required=False)
+CONCURRENT = Probe[None]("concurrent", "concurrent requests", required=False, is_a_feature=True)
 LONG = Probe[None]("long", "long inputs", is_long=True)
 LONG_BY_MODE = {x: replace(LONG, name=f"long-{x}", title=f"long inputs by {title}") for x, title in _MODES.items()}
 REPEATED = Probe[None]("repeated", "repeated requests")

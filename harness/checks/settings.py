@@ -14,6 +14,7 @@ from harness.core.finding import (
     Finding,
     Link,
     Probe,
+    Verdict,
     checked,
     not_examined,
     note,
@@ -51,6 +52,10 @@ class Settings(FileCheck):
         return declared_by(Path(reference.path))
 
     async def ask(self, files: "Files") -> Inventory:
+        if recorded := files.on_record:
+            said = note(f"The golden has {recorded.name} on record, as it passed against the reference.")
+            passed = Finding(SETTINGS, Verdict.PASS, "as they were recorded")
+            return Inventory([said, passed, checked(WHOLE_MODEL, OUTPUT), *(gap.finding() for gap in recorded.gaps)])
         golden = files.recorded.golden
         facts, own_ends = golden.facts, sorted(set(golden.facts.end_ids) - golden.declared.end_ids)
         declared = replace(golden.declared, tokenizer_ends=own_ends, special_ids=facts.special_ids)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.artifact import THROUGH_TRANSFORMERS, TokenizerSource
+from harness.artifact import THROUGH_TRANSFORMERS, Artifact, TokenizerSource
 from harness.backends.client import BackendClient
 from harness.core.check import Evidence, FileCheck
 from harness.core.failures import FailureKind, StepFailed
@@ -27,11 +27,13 @@ from harness.golden.golden import Golden
 from harness.inventory.settings import LONGEST
 from harness.inventory.side_files import TOKENIZER_FILES
 from harness.support.files import stamp
+from harness.support.spelling import quoted
 from harness.tokenizer.request import TokenizerRequest
 
 if TYPE_CHECKING:
     from harness.install.environment import Environment
     from harness.sources.recorded import Files
+    from harness.sources.reference import Reference
 
 TOKENIZER = Probe[None]("tokenizer")
 _NO_REFERENCE = "it takes transformers, and the reference's tokenizer"
@@ -50,10 +52,38 @@ class Tokenizer(FileCheck):
 
     async def ask(self, files: "Files") -> Tokenizers:
         sources = [] if files.recorded.golden.is_seeded else files.artifact.tokenizers()  # it knows no words
-        return Tokenizers([finding for source in sources for finding in await _compare(files, source)])
+        compare = _with_its_record if files.on_record else _compare
+        return Tokenizers([finding for source in sources for finding in await compare(files, source)])
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         yield from (evidence.get(Tokenizers) or Tokenizers([])).findings
+
+
+async def _with_its_record(files: "Files", source: TokenizerSource) -> list[Finding]:
+    """The same file can still be cut differently by another release of its engine."""
+    assert files.on_record
+    texts, expected = files.on_record.texts, files.on_record.tokenized.get(source.opener)
+    if expected is None:
+        return await _compare(files, source)
+    if not files.with_engine.versions.get("transformers"):
+        return [not_examined(TOKENIZER.name, "it takes transformers", advice="Install transformers.")]
+    try:
+        actual = await tokenized(files.recorded.reference, source, files.artifact, texts, files.with_engine)
+    except StepFailed as error:
+        return [Finding(TOKENIZER.name, Verdict.CRASH, f"with its tokenizer: {error}", kind=FaultKind.FILES)]
+    if not (changed := [text for text, own, due in zip(texts, actual, expected, strict=True) if own != due]):
+        return [Finding(TOKENIZER.name, Verdict.PASS, "its tokenizer gives the recorded ids")]
+    reason = f"its tokenizer gives other ids than when it was recorded, for {len(changed)} of {len(texts)} texts"
+    where = f"One is {quoted(min(changed, key=len))}."
+    return [Finding(TOKENIZER.name, Verdict.MISMATCH, reason, where, kind=FaultKind.FILES)]
+
+
+async def tokenized(
+    reference: "Reference", source: TokenizerSource, artifact: Artifact, texts: list[str], environment: "Environment"
+) -> list[list[int]]:
+    """The ids that one of an artifact's own tokenizers gives. Raises `StepFailed`."""
+    job = encode_texts(Address(source.opener, str(source.path), stamp(artifact.files())), texts)
+    return await reference.steps.run(reference.task(job, "tokenizing", environment))
 
 
 async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
@@ -120,3 +150,10 @@ def compare_tokenizer(
 
     context.progress("tokenizing")
     return compare_tokenizers(pkgutil.resolve_name(tokenizer.opener)(Path(tokenizer.path)), request, context.progress)
+
+
+@step
+def encode_texts(context: Context, tokenizer: Address, texts: list[str]) -> list[list[int]]:
+    context.progress("tokenizing")
+    own = pkgutil.resolve_name(tokenizer.opener)(Path(tokenizer.path))
+    return [own.encode(text, add_special_tokens=True) for text in texts]

@@ -1,6 +1,7 @@
 """The weights link: compares an artifact's tensors with the reference's, by checksum or by value."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,14 +12,16 @@ import numpy as np
 from harness.artifact import open_address
 from harness.core.check import Evidence, FileCheck
 from harness.core.failures import NotMeasured
-from harness.core.finding import WITH_THE_REFERENCE, Link, Probe, SkipCause, Verdict, not_examined, skipped
+from harness.core.finding import WITH_THE_REFERENCE, Finding, Link, Probe, SkipCause, Verdict, not_examined, skipped
 from harness.core.roundings import Address, AsArtifact
 from harness.core.step import Context, step
 from harness.golden.checksums import STORAGES, Weight
 from harness.golden.golden import GoldenFiles
 from harness.golden.parts import Packed, Part
 from harness.protocol import Unsupported
+from harness.reference.recorded_artifacts import RecordedArtifact, artifacts_in, as_recorded
 from harness.report.exhibits import TensorError, TensorErrors
+from harness.support.spelling import some_of
 from harness.weights.by_checksum import compare_by_checksum, is_uniform
 from harness.weights.calibrated import items_of_grids
 from harness.weights.comparison import TensorComparison, Unpaired
@@ -34,6 +37,8 @@ if TYPE_CHECKING:
     from harness.sources.recorded import Files
 
 WEIGHTS = Probe[None]("weights", "the weights")
+_NOT_FOUND = (Unpaired.MISSING, Unpaired.UNREAD)
+_SHOWN = 12  # characters of a digest
 _ANOTHER_TYPE = "Store the weights in a type that the harness reads."
 
 
@@ -80,11 +85,14 @@ class Weights(FileCheck):
         return describe_weights(reference.model, reference.share_done)
 
     async def ask(self, files: "Files") -> Inspection:
+        if files.on_record and files.on_record.runs:
+            return as_recorded(files.on_record)
         artifact, source, skip = files.artifact, None, None
         try:
             source = artifact.weights()
             if isinstance(source, ChecksummedSource):
-                return await self._by_checksum(files)
+                inspection = await self._by_checksum(files)
+                return await _if_smoothed(files, source, inspection) or inspection
             if source:
                 return await _by_value(files)
         except Unsupported as error:
@@ -92,6 +100,8 @@ class Weights(FileCheck):
         except NotMeasured as error:
             advice = WITH_THE_REFERENCE if error.cause is SkipCause.MACHINE else _ANOTHER_TYPE
             skip = replace(skipped(WEIGHTS.name, error.cause, error.reason), advice=advice)
+            if error.cause is SkipCause.MACHINE and (recorded := artifacts_in(files.recorded.golden)):
+                skip = _not_the_recorded_one(skip, await files.recorded.digest_of(artifact), recorded)
         non_finite = await asyncio.to_thread(artifact.non_finite)  # other cells are supervised meanwhile
         return Inspection(non_finite, skip, lacks_checksums=isinstance(source, ChecksummedSource))
 
@@ -108,6 +118,13 @@ class Weights(FileCheck):
             yield inspection.finding
             yield from (*items_of(inspection.tensors), *items_of_grids(inspection.tensors))
         yield _errors(inspection.tensors, has_a_fault=bool(inspection.finding and inspection.finding.verdict.is_fault))
+
+
+def _not_the_recorded_one(skip: Finding, own: str, recorded: Sequence[RecordedArtifact]) -> Finding:
+    known = some_of([f"{each.name} has {each.digest[:_SHOWN]}" for each in recorded])
+    reason = f"this is not the file that was recorded: its digest starts with {own[:_SHOWN]}, and {known}"
+    advice = "Use the recorded file, or run `harness record` on this one where the reference is available."
+    return replace(skip, reason=reason, advice=advice)
 
 
 def _with_unread_tensors_as_wrong(inspection: Inspection) -> Inspection:
@@ -139,9 +156,19 @@ def compare_values(
     return compare_tensors(context, files.load(), artifact, is_merged=is_merged)
 
 
-async def _by_value(files: "Files") -> Inspection:
+async def _if_smoothed(files: "Files", source: ChecksummedSource, by_checksum: Inspection) -> Inspection | None:
+    """SmoothQuant changes norms and the matrices after them, which no checksum survives. Their values show it."""
+    changed = [*wrong_tensors(by_checksum.tensors), *(x for x in by_checksum.tensors if x.unpaired in _NOT_FOUND)]
+    if any(source.smoothable()) and any(x.width for x in changed) and sum(not x.width for x in changed) > 1:
+        with contextlib.suppress(NotMeasured):
+            by_value = await _by_value(files, runs_the_reference=True)
+            return by_value if any(x.smoothed for x in by_value.tensors) else None
+    return None
+
+
+async def _by_value(files: "Files", *, runs_the_reference: bool = False) -> Inspection:
     artifact, recorded, environment = files.artifact, files.recorded, files.with_engine
-    golden = recorded.files if artifact.is_held_to_activations else recorded.of_the_model
+    golden = recorded.files if artifact.is_held_to_activations or runs_the_reference else recorded.of_the_model
     job = compare_values(golden, artifact.address, is_merged=recorded.reference.is_merged)
     tensors = await recorded.reference.measure(job, "judging the weights", environment)
     # A tensor that is all NaN resembles none of the reference's, and goes by the artifact's name for it.

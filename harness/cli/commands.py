@@ -79,17 +79,22 @@ def explain(
 
 
 @app.command()
-def init(model: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")]) -> None:
-    """Write a first case for a model into ./cases."""
+@takes(CheckOptions, only=["revision", "tokenizer", "weights", "served_model", "trust_remote_code"])
+def init(
+    model: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")],
+    converted: Annotated[str | None, Argument(help="A file, a folder or a server's URL. Default: convert.")] = None,
+    **given: Any,
+) -> None:
+    """Write a first case into ./cases: for a model, or for its file or server."""
     from harness.cli.init import init
 
-    init(model)
+    init(CheckOptions.read(given, reference=model).of(converted))
 
 
 @app.command()
 @takes(Settings, only=["device", "timeout", "miniature", "max_memory", "goldens"])
 def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE...")], **given: Any) -> None:
-    """Write goldens anew, and say what moved."""
+    """Write goldens anew, with a record of each file that passes, and say what moved."""
     from harness.cli.record import record
 
     record(cases, Settings.read(given), context.obj)

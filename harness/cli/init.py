@@ -3,13 +3,15 @@
 import json
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from harness import registry
 from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.report.terminal import say
-from harness.runner.check import case_for_check
+from harness.runner.check import case_for_check, variant_for_check
 from harness.sources.reference import Reference
 from harness.support.errors import HarnessError
 from harness.support.files import write_atomically
@@ -28,23 +30,48 @@ _CASE = """\
 """
 
 
-def init(model: str) -> None:
+def init(asked: CheckOptions) -> None:
     settings = Settings()
     with Pool() as pool:
-        case = case_for_check(CheckOptions(reference=model), pool, settings)
+        case = case_for_check(asked, pool, settings)
         if (path := _FOLDER / f"{case.name}.toml").exists():
             raise HarnessError(f"{path} exists already. Rename it, or delete it.")
         reference = Reference(case, pool, settings, miniature=False)
         pool.wait(reference.locate())
         shape = pool.wait(reference.shape())
-    values = {"model": os.path.relpath(model, _FOLDER) if case.local else model, "revision": reference.revision}
+        own = dict(_variants(asked, pool, settings))
+    given = case.reference
+    model, tokenizer = (name and _from_the_case(name) for name in (given.model, given.tokenizer))
+    values = {"model": model, "revision": reference.revision, "tokenizer": tokenizer}
+    tables = [f"[variants.{name}]\n{_keys(variant)}" for name, variant in own.items()]
     text = _CASE.format(
-        reference="\n".join(
-            f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items() if value
-        ),
+        reference=_keys(values | {"trust_remote_code": given.trust_remote_code}),
         inputs='audio = ["clip.wav"]' if shape.task == "speech" else 'prompts = ["A prompt from production"]',
-        variants="\n\n".join(filter(None, (engine.first_variant(shape) for engine in registry.engines().values()))),
+        variants="\n\n".join(tables or filter(None, (x.first_variant(shape) for x in registry.engines().values()))),
     )
     write_atomically(path, text)
-    say(f"Wrote {path}. Its first run records the golden; commit both.")
-    say(f"  {shlex.join(['harness', 'run', case.name])} --ranks 2")
+    if own:
+        say(f"Wrote {path}. Record its golden, and commit both. It then runs where the reference is not.")
+        say(f"  {shlex.join(['harness', 'record', case.name])}")
+        say(f"  {shlex.join(['harness', 'run', case.name])} --frozen")
+    else:
+        say(f"Wrote {path}. Its first run records the golden; commit both.")
+        say(f"  {shlex.join(['harness', 'run', case.name])} --ranks 2")
+
+
+def _variants(asked: CheckOptions, pool: Pool, settings: Settings) -> Iterator[tuple[str, dict[str, Any]]]:
+    """One for the file or folder that is named, and one for the server."""
+    if file := asked.converted or asked.weights:
+        variant = variant_for_check(CheckOptions(reference=asked.reference, converted=file), pool, settings)
+        yield "file", variant | {"path": _from_the_case(str(file))}
+    if asked.url:
+        yield registry.SERVER, variant_for_check(asked, pool, settings) | {"path": file and _from_the_case(str(file))}
+
+
+def _from_the_case(name: str) -> str:
+    """A case's paths start from its own folder. A name on the hub stays as it is."""
+    return os.path.relpath(name, _FOLDER) if Path(name).exists() else name
+
+
+def _keys(values: dict[str, Any]) -> str:
+    return "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items() if value)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness import registry
-from harness.case.case import Case, find_case, is_on_hub, names_a_model
+from harness.case.case import Case, find_case, names_a_model
+from harness.case.hub_names import is_on_hub
 from harness.case.options import CheckOptions, Settings
 from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool

@@ -4,6 +4,7 @@ import contextlib
 
 from harness.case.case import Case, find_cases
 from harness.case.options import Settings
+from harness.cli.record_artifacts import record_artifacts
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.compare.movement import what_moved
@@ -27,6 +28,7 @@ def record(names: list[str], settings: Settings, world: World | None) -> None:
             with Display() as display:
                 pool.on_change = display.running
                 lines = pool.wait(_record(case, pool, settings, device))
+                lines += [] if settings.miniature else record_artifacts(case, pool, settings, device)
             say_lines([lines[0], *(f"  {line}" for line in lines[1:])])
 
 

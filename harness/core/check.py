@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from harness.core.finding import RECORD_AGAIN, Finding, Link, Probe, Sharpness, SkipCause, not_examined
+from harness.core.finding import RECORD_AGAIN, Finding, Link, Probe, Sharpness, SkipCause, not_examined, out_of_scope
 from harness.core.inputs import Inputs
 from harness.core.instance import Instance, InstanceFailed, Observed, Opener
 from harness.core.step import PROBE, Context, step
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from harness.sources.recorded import Files
 
 T = TypeVar("T")
+
+_SWITCHED_OFF = "the variant's `skip` switches that off"
 
 # A probe, and the function that asks it. That returns a `ProbeRun`, or else the probe's answer itself.
 Question = tuple[Probe[Any], Callable[[], object]]
@@ -62,6 +64,7 @@ class Evidence:
     ranks: Sequence[Loaded] = ()  # what each rank holds
     one_rank: OneRank | None = None
     limits: Mapping[str, float] = field(default_factory=dict)  # the user's, on quality
+    skip: Sequence[str] = ()  # the probes that the variant switches off
     missing: Mapping[str, Phrase] = field(default_factory=dict)  # why the golden lacks a part, by the part's name
     # What the checks of files and the instance have observed, and what earlier checks have found or measured.
     details: Sequence[object] = ()
@@ -127,7 +130,13 @@ class FileCheck(Check):
 
 @step
 def ask(
-    context: Context, opener: Opener, files: GoldenFiles, checks: Sequence[ModelCheck], *, only_sample: bool = False
+    context: Context,
+    opener: Opener,
+    files: GoldenFiles,
+    checks: Sequence[ModelCheck],
+    *,
+    only_sample: bool = False,
+    skip: Sequence[str] = (),
 ) -> Observed:
     """Opens the instance, and asks it the questions of each check whose needs it meets."""
     golden = files.load()
@@ -140,6 +149,9 @@ def ask(
             for count, (probe, question) in enumerate(questions, 1):
                 assert probe.name not in instance.runs, f"two checks ask a probe called {probe.name!r}"
                 context.progress(PROBE + probe.name)
+                if probe.name in skip:
+                    instance.runs[probe.name] = ProbeRun(skipped=_SWITCHED_OFF)
+                    continue
                 instance.runs[probe.name] = instance.run(probe, partial(_as_run, question))
                 context.share_done(count / len(questions))
             return instance.observed()
@@ -160,9 +172,14 @@ def judge(checks: Sequence[Check], evidence: Evidence) -> Evidence:
         if isinstance(check, FileCheck) or (evidence.traces and set(check.needs) <= evidence.offers):
             lacks, tested = check.lacks_its_part(evidence.golden), evidence.expectation.link
             found = _without_its_part(check, evidence) if lacks else check.judge(evidence)
+            found = [_unless_switched_off(x, evidence) if isinstance(x, Finding) else x for x in found]
             given = [_completed(x, check, tested, sharpness) if isinstance(x, Finding) else x for x in found]
             evidence = replace(evidence, details=[*evidence.details, *given])
     return evidence
+
+
+def _unless_switched_off(finding: Finding, evidence: Evidence) -> Finding:
+    return out_of_scope(finding.subject, _SWITCHED_OFF) if finding.subject in evidence.skip else finding
 
 
 def _without_its_part(check: Check, evidence: Evidence) -> list[Finding]:

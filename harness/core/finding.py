@@ -109,6 +109,7 @@ class Probe(Generic[A]):
     suffices: bool = False  # it judges the output well enough for a pass, where no probe sees every token
     generates: bool = False  # the engine chooses its own tokens, where other probes force them
     is_long: bool = False
+    is_a_feature: bool = False  # it tests a way to use the model, so a variant whose users never do can skip it
     is_secondary: bool = False  # it repeats what others show, so it counts only where nothing else has failed
     includes: tuple[str, ...] = ()  # the probes of a file whose faults it shows too, as the running model has them
     forces_routes: bool = True  # a mixture of experts is made to take the expected routes, where it can be

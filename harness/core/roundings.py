@@ -47,7 +47,9 @@ class AsArtifact(Rounding):
     """The reference takes the artifact's own weights."""
 
     artifact: Address
-    options: dict[str, Any] = field(default_factory=dict)  # the variant's `load` table, which bears on the kernels
+    options: dict[str, Any] = field(default_factory=dict)  # those of the variant's `load` that bear on the kernels
+    computed: str = ""  # the precision that the engine computes in
+    on_gpu: bool = False
     saturates: bool = False
     stand_ins: bool = False  # each rounded tensor that cannot be read gets as much noise as its type allows
 

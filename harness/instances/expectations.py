@@ -47,6 +47,7 @@ class LoadedCell:
     loaded: Loaded
     precisions: tuple[str, ...] = ()  # the names of those that the backend brings itself
     searches: bool = False  # with beams
+    on_gpu: bool = False
 
     @property
     def golden(self) -> Golden:
@@ -160,9 +161,11 @@ async def _with_weights_read_back(cell: LoadedCell, rounding: AsArtifact) -> Exp
         if not (half := await effect_of(cell.run.recorded, cell.loaded.computed)):
             return NoExpectation(golden, f"the golden has no noise for {cell.loaded.computed}")
         return expect(golden, stored, half.noise, same_weights=run.effect, rounding=rounding)
-    options: dict[str, Any] = cell.run.load_options if cell.artifact.has_own_rounding else {}
+    options = {key: x for key, x in cell.run.load_options.items() if key in cell.artifact.kernel_options}
     computing = replace(rounding, computing=not cell.computes_exactly, options=options, stand_ins=has_stand_ins)
-    computing = replace(computing, saturates=cell.loaded.saturates)
+    machine: dict[str, Any] = {"saturates": cell.loaded.saturates, "on_gpu": cell.on_gpu}
+    machine = {key: machine[key] for key in cell.artifact.kernels_vary_with}
+    computing = replace(computing, computed=cell.loaded.computed, **machine)
     try:
         both, _ = await replace(recorded, files=with_routes).rounded(computing, environment)
     except NotMeasured as error:

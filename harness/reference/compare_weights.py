@@ -19,6 +19,7 @@ from harness.reference.weights import reading_from
 from harness.weights.by_name import NamedPairs
 from harness.weights.calibrated import settle_calibration
 from harness.weights.comparison import TensorComparison, Unpaired
+from harness.weights.smoothed_folders import SmoothedPairs
 
 _PROMPTS = 32
 _SAME_OUTPUT = 0.01  # nats. Scales that cancel leave float32's own error, and one that does not moves far more.
@@ -37,13 +38,13 @@ def compare_tensors(context: Context, golden: Golden, artifact: Address, *, is_m
     compared = [x for x in compared if x not in unused]
     # A trained head is compared under other names, or has an item of its own.
     compared += [] if golden.facts.head else [replace(x, unpaired=Unpaired.UNUSED) for x in unused]
-    if isinstance(pairs, NamedPairs) and prompts:
+    if isinstance(pairs, NamedPairs | SmoothedPairs) and prompts:
         compared += _scales_that_do_not_cancel(pairs, client, golden, prompts)
     return compared
 
 
 def _scales_that_do_not_cancel(
-    pairs: NamedPairs, client: BackendClient, golden: Golden, prompts: list[Entry]
+    pairs: NamedPairs | SmoothedPairs, client: BackendClient, golden: Golden, prompts: list[Entry]
 ) -> Iterator[TensorComparison]:
     """A fault, if the scales that smoothing moved between layers change the output. Modifies the reference in place."""
     if not (smoothed := pairs.smoothed_reference()).tensors:

@@ -19,6 +19,7 @@ from harness.support import trust
 from harness.support.errors import HarnessError
 from harness.support.files import digest, read_json, read_table, refuse_impostor, write_json
 from harness.support.spelling import refusal
+from harness.tokenizer.rules import TOKENIZER_JSON, has_more_than, shares_a_vocabulary, was_resaved, with_rules_of
 from harness.weights.finite import half_precision_of
 
 _TOKENIZER = (
@@ -61,7 +62,12 @@ def fetch(context: Context, job: Fetch) -> Fetched:
     context.progress("fetching")
     found = _model(context, job)
     if job.tokenizer:
-        found = _with_tokenizer(found, _folder(job.tokenizer, None, _TOKENIZER), context, job)
+        base, own = _folder(job.tokenizer, None, _TOKENIZER), Path(found.path)
+        if shares_a_vocabulary(own, base) and has_more_than(own, base):
+            rules = _file_digest(base / TOKENIZER_JSON, Path(job.digests), context)
+            fingerprint = found.fingerprint | {"tokenizer": digest([found.fingerprint["tokenizer"], rules])}
+            return _with_rules_of(base, replace(found, fingerprint=fingerprint), context, job)
+        found = _with_tokenizer(found, base, context, job)
     return found
 
 
@@ -152,7 +158,25 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
     merged = Fetched(
         _assembled(fingerprint, merge, context, job), revision, fingerprint, assembled=True, is_merged=True
     )
-    return _with_tokenizer(merged, adapter, context, job) if (adapter / "tokenizer_config.json").exists() else merged
+    if not (adapter / "tokenizer_config.json").exists():
+        return merged
+    merged = _with_tokenizer(merged, adapter, context, job)
+    has_lost_rules = was_resaved(adapter) and shares_a_vocabulary(adapter, Path(base.path))
+    return _with_rules_of(Path(base.path), merged, context, job) if has_lost_rules else merged
+
+
+def _with_rules_of(base: Path, model: Fetched, context: Context, job: Fetch) -> Fetched:
+    """The model with its own tokens and template, and its base's rules for cutting text."""
+    own = Path(model.path)
+    kept = sorted(x for x in own.iterdir() if (x.is_file() or x.name in modules_in(own)) and x.name != TOKENIZER_JSON)
+
+    def assemble(folder: Path) -> None:
+        _link(kept, folder)
+        write_json(folder / TOKENIZER_JSON, with_rules_of(base, own))
+
+    rules = _file_digest(base / TOKENIZER_JSON, Path(job.digests), context)
+    path = _assembled([model.fingerprint, rules, list(map(str, kept))], assemble, context, job)
+    return replace(model, path=path, assembled=True)
 
 
 def _with_tokenizer(model: Fetched, source: Path, context: Context, job: Fetch) -> Fetched:

@@ -25,6 +25,7 @@ from harness.reference.step_values import PARTS_FILE, RoundedRun
 from harness.reference.weights import ModelWeights, reading_from
 from harness.weights.by_name import NamedPairs, NamedSource
 from harness.weights.by_value import PairedSource
+from harness.weights.smoothed_folders import paired_with_smoothing
 
 
 def run_with(context: Context, golden: Golden, asked: Rounding, *, searches: bool) -> RoundedRun:
@@ -74,7 +75,7 @@ def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
                     source.noisy_stand_ins = asked.stand_ins
                 stack.enter_context(reading_from(source, model))
                 if asked.computing:
-                    kernels = open_address(asked.artifact).kernels(asked.options)
+                    kernels = open_address(asked.artifact).kernels(asked)
                     stack.enter_context(rounding.with_kernels(model, source, kernels, saturating=asked.saturates))
         yield
 
@@ -85,4 +86,4 @@ def paired(artifact: Address, model: Any) -> PairedSource | NamedPairs:
     reference = ModelWeights(model).untied_parameters()
     if isinstance(weights, NamedSource):
         return NamedPairs(reference, weights, model.config.get_text_config())
-    return PairedSource(reference, weights, model.config)
+    return paired_with_smoothing(reference, weights, model.config)

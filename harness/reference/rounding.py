@@ -74,6 +74,8 @@ def in_backends_precision(model: Any, precision: Precision, *, computing: bool) 
 def with_kernels(model: Any, source: WeightSource, kernels: Kernels, *, saturating: bool) -> Iterator[None]:
     """Rounds activations as an engine does that has the source's tensors."""
     with contextlib.ExitStack() as stack:
+        if kernels.in_float16:
+            stack.enter_context(_wide_products(model.half()))
         stack.enter_context(rounding_inputs(model, source.tensors))
         for name, slot in ModelWeights(model).slots.items():
             kind = source.tensors[name].type if name in source.tensors and name.endswith("weight") else None
@@ -81,7 +83,13 @@ def with_kernels(model: Any, source: WeightSource, kernels: Kernels, *, saturati
                 stack.enter_context(_saturating(slot.module, kind.integer_product))
             if kind and kind.round_outputs:
                 stack.enter_context(_rounding_outputs(slot.module, kind.round_outputs))
-        stack.enter_context(_wide_products(model.half()) if kernels.in_float16 else _RoundingAttention(kernels))
+            if kind and is_linear(slot.module):
+                if rounded := kernels.output_rounding(kind.name, source.tensors[name].width):
+                    stack.enter_context(_rounding_outputs(slot.module, rounded))
+                if kernels.in_int8:
+                    stack.enter_context(_int8_product(slot.module, saturating=saturating))
+        if not kernels.in_float16:
+            stack.enter_context(_RoundingAttention(kernels))
         yield
 
 

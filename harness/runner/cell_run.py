@@ -112,16 +112,17 @@ class CellRun:
 
     async def with_files_examined(self) -> Self:
         """Asks each check of files, once for all the cells that have this artifact and golden."""
-        files = self._files
 
         async def examine() -> list[object]:
+            is_users = self.driver.target.is_users and self.driver.target.has_own_files
+            files = replace(self._files, on_record=await self.recorded.recorded_as(self.artifact) if is_users else None)
             return await asyncio.gather(*(x.ask(files) for x in registry.checks() if isinstance(x, FileCheck)))
 
         key = (
             self.driver,
             self.artifact.path,
             self.recorded.files.digest,
-            files.converter.identity,
+            self._files.converter.identity,
             self.runtime.identity,
         )
         return replace(self, of_files=await self.prepared.reference.steps.once(key, examine))
@@ -148,7 +149,8 @@ class CellRun:
     def asking(self, opener: Opener, golden: GoldenFiles | None = None, ranks: int | None = None) -> Task[Observed]:
         """The task that asks an instance every check's questions."""
         checks = [check for check in registry.checks() if isinstance(check, ModelCheck)]
-        job = ask(opener, golden or self.recorded.files, checks, only_sample=self.cell.scope is Scope.SAMPLE)
+        only_sample, skip = self.cell.scope is Scope.SAMPLE, self.driver.variant.skip
+        job = ask(opener, golden or self.recorded.files, checks, only_sample=only_sample, skip=skip)
         return replace(self.task(job, ranks), counts_io=False)  # a cell that only writes to its log is not progressing
 
     async def observe(self, task: Task[Observed]) -> Observed:
@@ -179,6 +181,7 @@ class CellRun:
             ranks=[rank.loaded for rank in observed.ranks],
             one_rank=one_rank,
             limits=self.driver.variant.limits.on_quality if is_whole else {},
+            skip=self.driver.variant.skip,
             missing=self.recorded.missing,
             details=[*self.of_files, *observed.details, *observed.findings],
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from harness import registry
-from harness.case.case import Case, build_case, is_on_hub
+from harness.case.case import Case, build_case
+from harness.case.hub_names import hub_name, is_on_hub, without_the_site
 from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.engine import EngineOptions
@@ -28,7 +29,7 @@ def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
 
 
 def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> dict[str, Any]:
-    if is_url(asked.reference):
+    if is_url(without_the_site(asked.reference)):
         raise HarnessError("Name the original model first, as a hub id or a folder, and then the server's URL.")
     reference = Path(asked.reference)
     if reference.is_file():
@@ -72,6 +73,7 @@ def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
     if asked.static and (asked.limits or asked.text):
         raise HarnessError("--static runs no model, so it measures no quality. Leave out --static.")
     reference = {key: getattr(asked, key) for key in ("revision", "tokenizer", "trust_remote_code")}
+    on_hub = is_on_hub(asked.reference, Path.cwd()) and hub_name(asked.reference)
     return build_case(
         {
             "reference": reference | {"model": asked.reference},
@@ -79,7 +81,7 @@ def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
             "limits": asked.limits,
             "variants": variants,
         },
-        name=Path(asked.reference).resolve().name,
+        name=Path(on_hub.repository if on_hub else asked.reference).resolve().name,
         folder=Path.cwd(),
         source="check",
         command=("check", *asked.arguments()),

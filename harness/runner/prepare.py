@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from harness import registry
-from harness.case.case import Case, is_on_hub, with_a_file_of
+from harness.case.case import Case, with_a_file_of
+from harness.case.hub_names import is_on_hub
 from harness.case.options import Settings
 from harness.case.schema import SHORTEST_LONG_CAP
 from harness.cluster.pool import Pool
@@ -100,7 +101,7 @@ class _DoesNotFit(_NotHere):
 async def prepare(case: Case, cells: list[Cell], pool: Pool, settings: Settings, device: str = "") -> Prepared:
     """`device` is the one chosen for the whole run, where that has other cases too."""
     device = device or choose_device(settings, pool.cluster, [(case, cell) for cell in cells])
-    case = _with_hub_files(case, {cell.variant for cell in cells})
+    case = with_hub_files(case, {cell.variant for cell in cells})
     drivers = {cell.variant: driver_of(case.variants[cell.variant]) for cell in cells}
     for name, driver in drivers.items():
         if driver.variant.engine.installation.is_an_extra and (lacking := _lacking(driver.target)):
@@ -121,7 +122,7 @@ async def prepare(case: Case, cells: list[Cell], pool: Pool, settings: Settings,
         return prepared
 
 
-def _with_hub_files(case: Case, names: set[str]) -> Case:
+def with_hub_files(case: Case, names: set[str]) -> Case:
     variants = dict(case.variants)
     for name, variant in ((x, variants[x]) for x in sorted(names)):
         if variant.path and is_on_hub(variant.path, case.folder):

@@ -11,15 +11,17 @@ from harness.core.check import Check
 from harness.core.failures import NotMeasured
 from harness.core.finding import SkipCause
 from harness.core.inputs import Inputs
-from harness.core.roundings import BackendsPrecision, ByRecipe, Rounding
+from harness.core.roundings import AsArtifact, BackendsPrecision, ByRecipe, Rounding
 from harness.core.step import VALUE, read
 from harness.golden.golden import Golden, GoldenFiles, Provenance, load_golden
-from harness.golden.parts import Part, load_parts
+from harness.golden.parts import Part, load_parts, save_parts
+from harness.golden.routes import ROUTES
 from harness.install.environment import Environment
+from harness.reference.recorded_artifacts import RECORDED, RecordedArtifact, artifacts_in, digest_files, kernels_of
 from harness.reference.step_values import GOLDEN_FILE, MERGES, PARTS_FILE, RoundedRun
 from harness.reference.steps import RecordingPlan, record_golden, record_part, run_rounded
 from harness.sources.reference import Reference
-from harness.support.files import digest
+from harness.support.files import digest, stamp
 from harness.support.messages import Phrase
 
 _NO_INPUTS = Inputs(prompts=[], max_new_tokens=0, long_cap=0)
@@ -86,12 +88,35 @@ class Recorded:
 
         By default the beams are searched again where only weights are rounded. Raises `NotMeasured`.
         """
+        if isinstance(rounding, AsArtifact) and rounding.artifact.opener == RECORDED:
+            return self._as_recorded(rounding)
         searches = bool(self.golden.beams) and (not rounding.computing if searches is None else searches)
         doing = "measuring the kernels' noise" if rounding.computing else "running on rounded weights"
         task = self.reference.task(run_rounded(self.files, rounding, searches=searches), doing, environment)
         # A user's backend may have changed since the last run.
         folder = await self.reference.measured(replace(task, is_lasting=not isinstance(rounding, BackendsPrecision)))
+        self.reference.roundings.append((rounding, environment, searches))
         return read(folder / VALUE), replace(self._with_file(folder).files, digest=folder.name)
+
+    def _as_recorded(self, rounding: AsArtifact) -> tuple[RoundedRun, GoldenFiles]:
+        (artifact, *_) = (each for each in artifacts_in(self.golden) if each.digest == rounding.artifact.stamp)
+        if not (run := artifact.run_with(rounding)):
+            raise NotMeasured(f"{artifact.name} was recorded in other precisions or settings", SkipCause.MACHINE)
+        folder = self.reference.pool.folder / digest([self.files.digest, artifact.digest, kernels_of(rounding)])
+        save_parts({ROUTES.name: ROUTES.pack(run.effect.routes)} if run.effect.routes else {}, folder / PARTS_FILE)
+        return run, replace(self._with_file(folder).files, digest=folder.name)
+
+    async def digest_of(self, artifact: Artifact) -> str:
+        files = artifact.files()
+        inner = [x for file in files if file.is_dir() for x in sorted(file.rglob("*"))]
+        return await self.reference.run(digest_files(files, stamp([*files, *inner])), "hashing", takes_torch=False)
+
+    async def recorded_as(self, artifact: Artifact) -> RecordedArtifact | None:
+        """The golden's record of these very files. Where the reference is at hand, they are checked anew."""
+        if not (recorded := artifacts_in(self.golden)) or self.reference.is_here:
+            return None
+        own = await self.digest_of(artifact)
+        return next((each for each in recorded if each.digest == own), None)
 
     async def finite_run(self, rounding: Rounding) -> RoundedRun | None:
         for merge in self.golden.part(MERGES) or ():
@@ -115,6 +140,7 @@ class Files:
     offers: frozenset[type]  # the capabilities of the instance that is to run them
     converter: Environment  # the one that made them, and whose transformers tokenizes for them
     with_engine: Environment  # the reference's libraries, and the engine's build
+    on_record: RecordedArtifact | None = None  # the golden's record of them, where that stands in for the reference
 
 
 async def recording_plan(

@@ -14,6 +14,7 @@ from harness.cluster.pool import Pool
 from harness.cluster.task import Task
 from harness.core.failures import Failure, FailureKind, NotMeasured, StepFailed
 from harness.core.finding import SkipCause
+from harness.core.roundings import Rounding
 from harness.core.shape import Shape
 from harness.core.step import VALUE, Job, ReferenceFiles, read
 from harness.install.environment import Environment
@@ -50,6 +51,8 @@ class Reference:
         self.path: Path | None = None  # once its config and tokenizer are here
         self.assembled = False  # from several sources, so that `path` is all that names it
         self.is_merged = False  # from an adapter and its base
+        # Each run on rounded weights that was asked for, as `Recorded.rounded` takes it. `harness record` keeps some.
+        self.roundings: list[tuple[Rounding, Environment | None, bool]] = []
         self._seeding: Task[None] | None = None
 
     @property

@@ -9,10 +9,10 @@ import tokenizers
 
 from harness.core.finding import Finding, checked, wrong
 from harness.support.errors import HarnessError
-from harness.support.files import read_json
 from harness.support.spelling import common_start, quoted
 from harness.tokenizer.base import Tokenizer
-from harness.tokenizer.request import TokenizerRequest
+from harness.tokenizer.request import AWKWARD, TokenizerRequest
+from harness.tokenizer.rules import was_resaved
 from harness.tokenizer.tables import Original
 from harness.tokenizer.templates import template_item
 from harness.tokenizer.tokenizing import load_tokenizer, tokenize
@@ -20,22 +20,11 @@ from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 Difference = tuple[str, str]  # what is wrong, and an example
 Allowed = Sequence[Sequence[list[int]]]  # for each text, the ids that may be given for it
 
-# Pre-tokenizers differ in how they cut digits, spaces, contractions and scripts.
-AWKWARD = (
-    *("1 22 333 4444 55555 666666 1234567890", "3.14159, -0.5 and 1,000,000", "2024-01-31T09:05:00Z", "x  1", "a1b22"),
-    *("one  two   three    four", " leading", "trailing  ", "\ttab\t\tand\n\nlines\r\n", "end.\n\n\nNext", " \n "),
-    *("I'm sure they'll say it's John's, WE'RE DONE", "don’t “quote” me — ever…"),
-    "camelCaseWord HTTPServer snake_case",
-    *("if (a[i] >= 0x1F) {\n    return -1;\n}", "https://example.org/a/b?c=1&d=%20", "!!!???...///###", "$5 (50%)"),
-    *("Grüße aus Köln, señor", "Привет, мир", "Καλημέρα"),
-    *("你好，世界。", "こんにちはカタカナ", "안녕하세요", "مرحبا بالعالم"),
-    *("नमस्ते दुनिया", "สวัสดีครับ", "🙂 👍🏽 👨‍👩‍👧", "a\u00a0b ½ x² ٣٤٥"),
-)
 _MOST_SPECIAL = 8
 _SHOWN = 40  # characters
 _RESAVED = (
     "transformers 5 saved the reference's tokenizer, and can drop rules from it. "
-    "Try --tokenizer with the model that it first came from."
+    "Add --tokenizer with the model that it first came from: its own template and tokens are kept."
 )
 
 
@@ -98,7 +87,7 @@ def _on_texts(
             job.title, names, either, [direct(x, add_special_tokens=False) for x in texts], reference, hint
         )
     # A dropped rule changes a few texts, and another model's tokenizer most.
-    if 0 < sum(map(operator.ne, cut, trained)) < len(texts) / 4 and _was_resaved(Path(job.reference)):
+    if 0 < sum(map(operator.ne, cut, trained)) < len(texts) / 4 and was_resaved(Path(job.reference)):
         differences = [(reason, f"{where} {_RESAVED}") for reason, where in differences]
     return [*differences, *_start_and_end(own, encode, reference)]
 
@@ -108,11 +97,6 @@ def _through_transformers(own: Tokenizer, texts: list[str]) -> list[list[int]]:
         return list(load_tokenizer(str(own.folder))(texts, add_special_tokens=False).input_ids) if own.folder else []
     except HarnessError:
         return []  # its users read tokenizer.json some other way
-
-
-def _was_resaved(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    return config.exists() and "backend" in read_json(config)  # a key that only transformers 5 writes
 
 
 def as_trained(folder: Path, reference: Any) -> Callable[..., list[int]]:

@@ -4,6 +4,18 @@ from dataclasses import dataclass
 
 from harness.core.inputs import Prompt
 
+# Pre-tokenizers differ in how they cut digits, spaces, contractions and scripts.
+AWKWARD = (
+    *("1 22 333 4444 55555 666666 1234567890", "3.14159, -0.5 and 1,000,000", "2024-01-31T09:05:00Z", "x  1", "a1b22"),
+    *("one  two   three    four", " leading", "trailing  ", "\ttab\t\tand\n\nlines\r\n", "end.\n\n\nNext", " \n "),
+    *("I'm sure they'll say it's John's, WE'RE DONE", "don’t “quote” me — ever…"),
+    "camelCaseWord HTTPServer snake_case",
+    *("if (a[i] >= 0x1F) {\n    return -1;\n}", "https://example.org/a/b?c=1&d=%20", "!!!???...///###", "$5 (50%)"),
+    *("Grüße aus Köln, señor", "Привет, мир", "Καλημέρα"),
+    *("你好，世界。", "こんにちはカタカナ", "안녕하세요", "مرحبا بالعالم"),
+    *("नमस्ते दुनिया", "สวัสดีครับ", "🙂 👍🏽 👨‍👩‍👧", "a\u00a0b ½ x² ٣٤٥"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerRequest:

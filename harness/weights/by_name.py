@@ -111,7 +111,7 @@ class NamedPairs(WeightSource):
         if is_smoothed or self.is_merged:
             is_estimated = name.replace(".bias", ".weight") in smoothing.estimated
             stored = replace(
-                stored, type=_Recomputed(kind, _ESTIMATED_SLACK if is_estimated else _HALF_STEP * is_smoothed)
+                stored, type=Recomputed(kind, _ESTIMATED_SLACK if is_estimated else _HALF_STEP * is_smoothed)
             )
         return compare_by_value(name, stored, expected, name_part)
 
@@ -133,7 +133,7 @@ class CastType(TensorType):
         return min((rows_where(first != second) for first, second in ways), key=len)
 
 
-class _Recomputed(TensorType):
+class Recomputed(TensorType):
     """Values that a tool has worked out in its own way: to within `slack`, or else one step of their precision."""
 
     by_rows = True

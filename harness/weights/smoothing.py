@@ -55,7 +55,7 @@ def _from_norms(smoothing: Smoothing, pairs: Pairs, matrices: Pairs) -> None:
     for name, (stored, reference) in matrices.items():
         if best := _best_fit(stored, reference, offered):
             norm, smoothing.columns[name] = best
-            smoothing.norms[norm], smoothing.rows[_bias_of(norm)] = pairs[norm][0], 1 / best[1]
+            smoothing.norms[norm], smoothing.rows[bias_of(norm)] = pairs[norm][0], 1 / best[1]
 
 
 def _between_matrices(smoothing: Smoothing, matrices: Pairs, head_width: int) -> None:
@@ -73,7 +73,7 @@ def _between_matrices(smoothing: Smoothing, matrices: Pairs, head_width: int) ->
         rows = slopes[giver] / share
         rows[: max(0, len(rows) - stored.width)] = 1  # the gate, in a fused tensor
         smoothing.columns[name] = best[1] * share
-        smoothing.rows[giver] = smoothing.rows[_bias_of(giver)] = rows
+        smoothing.rows[giver] = smoothing.rows[bias_of(giver)] = rows
         smoothing.estimated |= {name, giver}
 
 
@@ -127,5 +127,5 @@ def _row_slopes(stored: Tensor, reference: Tensor) -> Floats:
     return np.concatenate(slopes)
 
 
-def _bias_of(name: str) -> str:
+def bias_of(name: str) -> str:
     return f"{name.removesuffix('weight')}bias"

@@ -90,6 +90,10 @@ class WeightSource:
         """The tensors among which to look for this one of the reference's: those of its layer, where that is known."""
         return self.tensors.values()
 
+    def smoothable(self) -> Iterable[tuple[str, str]]:
+        """Each norm and matrix between which its converter can move scales, as SmoothQuant does."""
+        return ()
+
     def factors(self, wanted: Tensor, config: Any) -> Floats | None:
         """What the converter multiplies each row of this tensor of the reference's by, if anything."""
         return None

@@ -120,13 +120,18 @@ BUILT_IN |= {"int8": Int8Type(FLOAT32), "float16+int8": Int8Type(FLOAT16), "bflo
 class Kernels:
     """What an engine rounds as it computes, beyond the inputs of each tensor's products."""
 
-    def __init__(self, *, in_float16: bool = False, gelu_by_tanh: bool = False) -> None:
+    def __init__(self, *, in_float16: bool = False, in_int8: bool = False, gelu_by_tanh: bool = False) -> None:
         self.in_float16 = in_float16  # every activation is rounded
+        self.in_int8 = in_int8  # each layer's input is rounded, with a scale for each position
         self.gelu_by_tanh = gelu_by_tanh  # also where the reference's is exact
 
     def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
         """Takes the queries and the transposed keys, or the attention weights and the values."""
         return left, right
+
+    def output_rounding(self, type_name: str, width: int) -> Round | None:
+        """What becomes of the product with a matrix of that type, whose sums have `width` terms."""
+        return None
 
 
 def rows_where(wrong: NDArray[np.bool_]) -> list[int]:

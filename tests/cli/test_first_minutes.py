@@ -83,8 +83,8 @@ def hub(tmp_path):
     class Mirror(BaseHTTPRequestHandler):
         def do_HEAD(self):
             path = self.path.partition("?")[0]
-            if listing := re.fullmatch(r"/api/models/(.*)/tree/main", path):
-                own = files.get(listing[1], {})
+            if listing := re.fullmatch(r"/api/models/(.*)/tree/(.*)", path):
+                own = files.get(f"{listing[1]}@{listing[2]}".removesuffix("@main"), {})
                 self.body = (
                     own
                     and json.dumps(
@@ -93,7 +93,8 @@ def hub(tmp_path):
                 )
             else:
                 repository, _, name = path[1:].partition("/resolve/")
-                self.body = files.get(repository, {}).get(name := name.partition("/")[2])
+                revision, _, name = name.partition("/")
+                self.body = files.get(f"{repository}@{revision}", files.get(repository, {})).get(name)
                 fetched.extend([name] if self.command == "GET" and name else [])
             self.send_response(200 if self.body else 404)
             self.body = self.body or b""
@@ -129,6 +130,16 @@ def test_a_file_on_the_hub_is_fetched_alone_and_goes_by_its_own_type(command, hu
     assert (done.returncode, fetched, "int8" in done.stdout + done.stderr) == (0, ["m-Q4_0.gguf"], False), done.stdout
     assert re.match(r"\nPASS.* · a/b:q4_0 \(Q4_0\)\n", done.stdout) and "The engine is llama.cpp" in done.stdout
     assert command("check", reference, "a/b/m-Q4_0.gguf", "--static", env=env | {"HF_HUB_OFFLINE": "1"}).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_checkpoint_at_a_revision_has_the_shards_of_its_index_and_its_recipe(command, hub, chat_model):
+    (files, env, fetched), own = hub, {file.name: file.read_bytes() for file in chat_model.iterdir()}
+    index = json.dumps({"metadata": {}, "weight_map": {"lm_head.weight": "layers-0.safetensors"}}).encode()
+    own |= {"layers-0.safetensors": own.pop("model.safetensors"), "model.safetensors.index.json": index}
+    files["a/b@v2"] = own | {"recipe.yaml": b"stage: {}", "consolidated.safetensors": b"other"}
+    done = command("check", chat_model, "hf.co/a/b@v2", "--static", env=env)
+    assert (done.returncode, set(fetched)) == (0, {*own, "recipe.yaml"}), done.stdout + done.stderr
 
 
 def test_a_missing_extra_is_found_before_any_download(command, hub, tmp_path):

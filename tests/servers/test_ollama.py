@@ -33,3 +33,20 @@ def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(che
     assert (several.returncode, "Choose with --served-model" in several.stderr) == (2, True)
     assert (plain.returncode, probes(plain.cell)["long"], held.returncode) == (0, "pass", 0), plain.stdout + held.stdout
     assert not any(word in str(exchange.body) for exchange in sent for word in ("num_ctx", "keep_alive"))
+
+
+def test_types_that_an_older_release_cannot_name(check, chat_model, ggufs, tmp_path):
+    """Before 0.30 it calls IQ tensors "unknown". The limit is then that of their bits, and not of the embedding's."""
+
+    def handle(exchange):
+        status, text = exchange.forward()
+        return status, text.replace('"type":"Q4_0"', '"type":"unknown"').replace("FROM /", "FROM /elsewhere/")
+
+    with (
+        running.ollama(tmp_path / "home", {"chat": f"FROM {ggufs['Q4_0']}{ONE_THREAD}"}) as url,
+        proxy(url, handle) as old,
+    ):
+        alone, with_the_file = (check(old, "--max-kl", 5, *flags) for flags in ((), ("--weights", ggufs["Q4_0"])))
+    of_the_model = {"file", "prompts", "random", "long"}
+    assert [of_the_model & set(done.faults) for done in (alone, with_the_file)] == [set(), set()], alone.stdout
+    assert "does not name the type of some tensors" in " ".join(alone.stdout.split())

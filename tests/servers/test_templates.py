@@ -14,6 +14,7 @@ from tests.servers.proxy import only_openai, proxy
 pytestmark = pytest.mark.needs("llama-server")
 
 DATE = "Today is {{ strftime_now('%A, %B %d, %Y') }}.\n"
+ONLY_OPENAI = only_openai("/v1/completions", "/v1/chat/completions")
 TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
 
 
@@ -23,7 +24,7 @@ def served(call, chat_model, ggufs, tmp_path):
     model = made_once("dated", lambda folder: with_a_template(chat_model, folder, lambda x: DATE + TOOLS + x))
     template = json.loads((model / "tokenizer_config.json").read_text())["chat_template"]
 
-    def check(change=("", ""), handle=only_openai("/v1/completions", "/v1/chat/completions")):
+    def check(change=("", ""), handle=ONLY_OPENAI):
         (file := tmp_path / "served.jinja").write_text(template.replace(*change))
         with running.llama_server(ggufs["F32"], "--chat-template-file", file) as url, proxy(url, handle) as seen:
             status = call("check", model, seen).returncode

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 GREEDY = Probe[None]("greedy", "greedy decoding", generates=True)
 STOPPING = Probe[None]("stopping", generates=True)
-BEAM = Probe[None]("beam", "beam search", required=False, generates=True)
+BEAM = Probe[None]("beam", "beam search", required=False, generates=True, is_a_feature=True)
 PRODUCTION = Probe[None]("production", "your production decoding", generates=True)
 
 SHORT_LIMIT = 3

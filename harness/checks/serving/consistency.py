@@ -24,9 +24,9 @@ from harness.support.spelling import common_start, quoted
 Pairs = list[tuple[Answer, Answer]]  # one request, in two ways
 Tries = tuple[list[str], list[str]]  # one request's texts: whole, and streamed
 
-CACHE = Probe[Pairs]("cache")
-CONCURRENT = Probe[Pairs]("concurrent", "concurrent requests")
-STREAMING = Probe[list[Tries]]("streaming")
+CACHE = Probe[Pairs]("cache", is_a_feature=True)
+CONCURRENT = Probe[Pairs]("concurrent", "concurrent requests", is_a_feature=True)
+STREAMING = Probe[list[Tries]]("streaming", is_a_feature=True)
 
 AT_A_TIME = 4
 _FEW_PROMPTS = 8

@@ -26,8 +26,9 @@ from harness.golden.golden import Entry, Input
 from harness.instances.server.answers import UNREADABLE, Messages
 from harness.reference.recorder import Recorder
 from harness.reference.recording.inputs import InputBuilder
-from harness.tokenizer.comparison import AWKWARD, as_trained
+from harness.tokenizer.comparison import as_trained
 from harness.tokenizer.dates import DAYS, FIXED_DAY, Dated, around_the_dates, written_on
+from harness.tokenizer.request import AWKWARD
 from harness.tokenizer.tokenizing import render
 
 _SYSTEM = {"role": "system", "content": "Answer briefly."}

@@ -41,7 +41,7 @@ _SHOWN = 48  # characters
 _OF_THE_DATE = -1  # stands for any id
 _OF_A_TEMPLATE = (400, 422)  # with these statuses a server refuses what it is sent. The others are a gateway's.
 
-TOOLS = Probe[int]("tools", "a request's tools")
+TOOLS = Probe[int]("tools", "a request's tools", is_a_feature=True)
 
 
 class Requests(ModelCheck):

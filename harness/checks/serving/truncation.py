@@ -15,7 +15,8 @@ from harness.instances.server.answers import Description
 from harness.instances.server.client import ServerClient
 from harness.instances.server.connection import InternalError, Refused
 
-TRUNCATION = Probe[tuple[int, int | None]]("truncation")  # the tokens sent, and those taken; none if it was refused
+# The tokens sent, and those taken; none if it was refused.
+TRUNCATION = Probe[tuple[int, int | None]]("truncation", is_a_feature=True)
 
 _PAST_THE_CONTEXT = 64
 # A server that refuses a long prompt computes nothing. One that may cut it computes its whole context.

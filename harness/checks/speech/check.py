@@ -25,9 +25,9 @@ from harness.golden.whisper_settings import LATEST_FIRST_TIMESTAMP
 from harness.protocol import Request, Search, SpeechBackend, Unsupported
 from harness.support.spelling import counted
 
-LANGUAGE = Probe[None]("language", generates=True)
-TIMESTAMPS = Probe[None]("timestamps", generates=True)
-END_TO_END = Probe[None]("end-to-end", "whole recordings, end-to-end", required=False)
+LANGUAGE = Probe[None]("language", generates=True, is_a_feature=True)
+TIMESTAMPS = Probe[None]("timestamps", generates=True, is_a_feature=True)
+END_TO_END = Probe[None]("end-to-end", "whole recordings, end-to-end", required=False, is_a_feature=True)
 
 BEAMS = 3
 BEAM_STEPS = 4

@@ -1,7 +1,7 @@
 """A CTranslate2 folder as an artifact, and its weights."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,18 @@ import numpy as np
 
 from harness.artifact import Artifact, TokenizerSource, plain_difference
 from harness.core.finding import Finding
+from harness.core.roundings import AsArtifact
 from harness.engines.ctranslate2 import whisper_folder
 from harness.engines.ctranslate2.folder import ROPE_TABLES, Folder, read_folder
 from harness.engines.ctranslate2.inventory import folder_items
-from harness.golden.checksums import Checksums, row_checksums
+from harness.golden.checksums import Checksums, layer_of, row_checksums
 from harness.golden.declared import Declared
 from harness.golden.golden import Facts, Golden
 from harness.protocol import Loaded, Unsupported
 from harness.support.errors import HarnessError
 from harness.weights.finite import count_non_finite
 from harness.weights.source import EVERY_ROW, ChecksummedSource, Rows, Tensor
-from harness.weights.types import BUILT_IN, Encoded
+from harness.weights.types import BUILT_IN, Encoded, Kernels
 
 _WEIGHTS = ("/weight", "/bias", "/gamma", "/beta")
 _MOST_SPECIAL_TOKENS = 3  # a start, an end and a language
@@ -29,6 +30,8 @@ _ADDED = {"source_start": "bos", "source_end": "eos"}
 
 
 class ConvertedFolder(Artifact):
+    kernels_vary_with = ("saturates",)
+
     def __init__(self, path: Path, convert: Mapping[str, Any] | None = None) -> None:
         """`convert` has the options that it was made with, where they are known."""
         self.path, self.folder, self._convert = path, read_folder(path), convert or {}
@@ -84,12 +87,17 @@ class ConvertedFolder(Artifact):
             "int16 or AWQ": dtypes & {"int16", "int32"},
             "int8 from before CTranslate2 2.12": self.folder.binary_version < 5
             and "int8" in stored,  # it cut values off
-            "SmoothQuant, which moves factors between tensors": "activation_scales" in self._convert,
             "float16 that was converted to another float type": rounded_twice,
         }
         for scheme in filter(uncovered.get, uncovered):
             raise Unsupported(f"goldens have no checksums for {scheme}")
         return FolderWeights(self.folder)
+
+    def kernels(self, run: AsArtifact) -> Kernels:
+        """Only a smoothed folder is read back. The noise of any other is the golden's."""
+        if "bfloat16" in run.computed:
+            raise Unsupported("the noise of a smoothed folder in bfloat16 is not simulated")
+        return Kernels(in_float16="float16" in run.computed, in_int8="int8" in run.computed)
 
     def non_finite(self) -> dict[str, int]:
         tensors = self.folder.tensors
@@ -138,6 +146,14 @@ class FolderWeights(ChecksummedSource):
 
     def checksums(self, tensor: Tensor) -> Checksums:
         return row_checksums(*self._encoded(tensor.name, EVERY_ROW))
+
+    def smoothable(self) -> Iterator[tuple[str, str]]:
+        for norm in (name for name in self.tensors if name.endswith("/layer_norm/gamma")):
+            if (matrix := norm.replace("layer_norm/gamma", "linear_0/weight")) in self.tensors:
+                yield norm, matrix
+
+    def near(self, wanted: Tensor) -> Iterable[Tensor]:
+        return [x for x in self.tensors.values() if layer_of(x.name) == layer_of(wanted.name)]
 
     def _tensor(self, name: str) -> Tensor:
         kind, shape = BUILT_IN[self._folder.tensors[name].dtype], self._array(name).shape

@@ -1,18 +1,19 @@
 """A GGUF file as an artifact."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import gguf
 
 from harness.artifact import Artifact, TokenizerSource, plain_difference
 from harness.core.finding import Finding
+from harness.core.roundings import AsArtifact
 from harness.engines.llama_cpp.file import FLOAT_TYPES, read_gguf
 from harness.engines.llama_cpp.inventory import file_items
+from harness.engines.llama_cpp.kernels import GgmlKernels
+from harness.engines.llama_cpp.scaled import GRID_LEVELS
 from harness.engines.llama_cpp.settings import LlamaSettings
-from harness.engines.llama_cpp.tensor_types import GgmlKernels
 from harness.engines.llama_cpp.weights import GgufWeights
 from harness.golden.declared import Declared
 from harness.golden.golden import Facts
@@ -23,12 +24,14 @@ from harness.weights.finite import count_non_finite
 
 class GgufModel(Artifact):
     has_own_rounding = True
+    kernel_options, kernels_vary_with = ("cache_type_k", "cache_type_v", "flash_attention"), ("on_gpu",)
 
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, (file := read_gguf(path))
         if (kind := file.metadata.get("general.type", "model")) != "model" or "token_embd.weight" not in file.tensors:
             what = "has no token embeddings" if kind == "model" else f"is of the kind {kind!r}"
             raise HarnessError(f"{path} {what}, and only whole text models can be checked. Give the model's file.")
+        self.is_held_to_activations = any(x.type in GRID_LEVELS and file.scale_of(x) for x in file.tensors.values())
         if "enc.output_norm.weight" in file.tensors:
             raise HarnessError(
                 f"{path} is a {file.architecture} model, and llama.cpp is not checked on encoder-decoders."
@@ -64,8 +67,8 @@ class GgufModel(Artifact):
     def weights(self) -> GgufWeights:
         return GgufWeights(self._file)
 
-    def kernels(self, options: Mapping[str, Any]) -> GgmlKernels:
-        return GgmlKernels(LlamaSettings(**options), gelu_by_tanh=self._file.has_exact_gelu)
+    def kernels(self, run: AsArtifact) -> GgmlKernels:
+        return GgmlKernels(LlamaSettings(**run.options), gelu_by_tanh=self._file.has_exact_gelu, on_gpu=run.on_gpu)
 
     def non_finite(self) -> dict[str, int]:
         floats = [tensor for tensor in self._file.tensors.values() if tensor.type in FLOAT_TYPES]

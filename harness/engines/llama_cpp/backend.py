@@ -51,7 +51,7 @@ class LlamaCpp:
 
     @staticmethod
     def lacks_cuda() -> str:
-        return "" if binding.library().llama_supports_gpu_offload() else "this build of llama.cpp finds no GPU"
+        return "" if binding.library().harness_has_gpu() else "this build of llama.cpp finds no GPU"
 
     def describe(self) -> Loaded:
         model, size = self._model, sum(tensor.size for tensor in self._file.tensors.values())

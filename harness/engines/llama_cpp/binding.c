@@ -17,15 +17,28 @@ static void keep_errors(enum ggml_log_level level, const char *text, void *unuse
 
 const char *harness_errors(void) { return errors; }
 
-void harness_start(const char *libraries) {
+void harness_start(const char *backends) {
     llama_log_set(keep_errors, NULL);
-    if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) ggml_backend_load_all_from_path(libraries);
+    if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) ggml_backend_load_all_from_path(backends);
     llama_backend_init();
 }
 
-struct llama_model *harness_load(const char *path, int vocabulary_only, int gpu_layers, int repack) {
+/* llama_supports_gpu_offload is also true of a CPU build that has RPC. */
+int harness_has_gpu(void) {
+    for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+        enum ggml_backend_dev_type type = ggml_backend_dev_type(ggml_backend_dev_get(i));
+        if (type != GGML_BACKEND_DEVICE_TYPE_CPU && type != GGML_BACKEND_DEVICE_TYPE_ACCEL) return 1;
+    }
+    return 0;
+}
+
+struct llama_model *harness_load(const char *path, int vocabulary_only, int gpu_layers, int repack,
+                                 const char *architecture) {
     static ggml_backend_dev_t no_devices[] = {NULL};
     struct llama_model_params params = llama_model_default_params();
+    struct llama_model_kv_override overrides[2] = {{.tag = LLAMA_KV_OVERRIDE_TYPE_STR, .key = "general.architecture"}};
+    snprintf(overrides[0].val_str, sizeof overrides[0].val_str, "%s", architecture);
+    if (*architecture) params.kv_overrides = overrides;
     params.vocab_only = vocabulary_only;
     params.n_gpu_layers = gpu_layers;
     if (!gpu_layers) params.devices = no_devices;

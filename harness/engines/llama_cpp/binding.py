@@ -17,7 +17,7 @@ from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 
 # The coordinator finds the build, and tells its workers.
-BINDING, LIBRARIES, CONVERTER_SCRIPT = "HARNESS_LLAMA_BINDING", "HARNESS_LLAMA_LIBRARIES", "HARNESS_LLAMA_CONVERTER"
+BINDING, BACKENDS, CONVERTER_SCRIPT = "HARNESS_LLAMA_BINDING", "HARNESS_LLAMA_BACKENDS", "HARNESS_LLAMA_CONVERTER"
 
 # What a context gives: logits, an embedding as the file pools it, or each token's state.
 GENERATING, POOLED, UNPOOLED = -2, -1, 0
@@ -25,14 +25,14 @@ GENERATING, POOLED, UNPOOLED = -2, -1, 0
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_errors": (c_char_p,),
     "harness_start": (None, c_char_p),
-    "harness_load": (c_void_p, c_char_p, c_int, c_int, c_int),
+    "harness_load": (c_void_p, c_char_p, c_int, c_int, c_int, c_char_p),
     "harness_open": (c_void_p, c_void_p, *[c_int] * 11),
     "harness_close": (None, c_void_p),
     "harness_forget": (None, c_void_p),
     "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "harness_most_tokens": (c_int, c_void_p),
     "harness_quantize": (c_int, c_char_p, c_char_p, c_int, c_int),
-    "llama_supports_gpu_offload": (c_bool,),
+    "harness_has_gpu": (c_int,),
     "llama_model_get_vocab": (c_void_p, c_void_p),
     "llama_model_n_embd": (c_int, c_void_p),
     "llama_vocab_n_tokens": (c_int, c_void_p),
@@ -58,7 +58,7 @@ def library() -> Any:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
-    loaded.harness_start(os.fsencode(os.environ[LIBRARIES]))
+    loaded.harness_start(os.fsencode(os.environ[BACKENDS]))
     return loaded
 
 
@@ -72,7 +72,7 @@ def dequantizer(kind: str) -> Any:
 
 def failure(what: str) -> Exception:
     said = " ".join(library().harness_errors().decode(errors="replace").split())
-    if "unknown model architecture" in said:
+    if "unknown model architecture" in said or "invalid ggml type" in said:
         return Unsupported(f"this build of llama.cpp is too old for the file: {said}")
     if "requantizing" in said:
         return Unsupported(f"the quantizer refuses it: {said}")
@@ -87,8 +87,11 @@ def quantize(source: Path, destination: Path, file_type: int, threads: int) -> N
 
 
 class LlamaModel:
-    def __init__(self, path: Path, *, vocabulary_only: bool = False, gpu_layers: int = 0, repack: bool = True) -> None:
-        self.pointer = library().harness_load(os.fsencode(path), vocabulary_only, gpu_layers, repack)
+    def __init__(
+        self, path: Path, *, vocabulary_only: bool = False, gpu_layers: int = 0, repack: bool = True, read_as: str = ""
+    ) -> None:
+        """`read_as` is an architecture to take the file for."""
+        self.pointer = library().harness_load(os.fsencode(path), vocabulary_only, gpu_layers, repack, read_as.encode())
         if not self.pointer:
             raise failure("load the model")
         self._vocabulary = library().llama_model_get_vocab(self.pointer)

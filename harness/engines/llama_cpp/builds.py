@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.metadata
-import json
 import os
 import platform
 import re
@@ -14,10 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.engines.llama_cpp import source_build
+from harness.engines.llama_cpp import headers, source_build
 from harness.install import compiler
 from harness.install.index import CannotInstall, Index
-from harness.support import cache
 from harness.support.errors import HarnessError
 from harness.support.files import stamp
 from harness.support.spelling import extra_command
@@ -28,6 +26,7 @@ _SCRIPT = "convert_hf_to_gguf.py"
 _WHAT_TO_NAME = "Name the folder that it is installed in, or its source tree, built with shared libraries."
 # In an installed prefix, a source tree, a prebuilt archive, and llama-cpp-python's site-packages.
 _LIBRARIES = ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu", "build/bin", "bin", ".", "llama_cpp/lib")
+_BACKENDS = (".", "../bin", "../libexec", "ggml/backends0", "ggml")  # from ggml's libraries
 _HEADERS = ("include", "ggml/include")
 _FEATURES = {"HAS_GLU": "GGML_GLU_OP_GEGLU", "HAS_KV_UNIFIED": "kv_unified", "HAS_FLASH_ATTN_TYPE": "flash_attn_type"}
 _FEATURES |= {"HAS_EXTRA_BUFTS": "use_extra_bufts"}
@@ -36,16 +35,24 @@ _FEATURES |= {"HAS_EXTRA_BUFTS": "use_extra_bufts"}
 @dataclass(frozen=True)
 class Build:
     root: Path
-    libraries: Path
+    libraries: Path  # libllama's folder
+    ggml: Path  # libggml's, which Homebrew has in another keg
     headers: list[Path]
     version: str  # its build number, or llama-cpp-python's release; 0 where it has neither
     origin: str = ""  # where it was found, in words
     passed_over: str = ""  # why the one on PATH was not taken
 
     @property
+    def backends(self) -> Path:
+        """The folder of the CPU's kernels, and of any others. With GGML_BACKEND_DL they lie beside the programs."""
+        places = [*(self.ggml / place for place in _BACKENDS), self.libraries, self.root / "bin"]
+        return next((place.resolve() for place in places if any(place.glob("libggml-cpu*.so"))), self.ggml)
+
+    @property
     def stamp(self) -> str:
         """Changes whenever it is built again. The quantizers and the kernels are in ggml's libraries."""
-        return stamp(file for name in ("llama", "ggml") for file in sorted(self.libraries.glob(f"lib{name}*.so*")))
+        folders = dict.fromkeys((self.libraries, self.ggml, self.backends))
+        return stamp(file for x in folders for name in ("llama", "ggml") for file in sorted(x.glob(f"lib{name}*.so*")))
 
 
 def find_build(own: str | None, variable: str | None) -> Build:
@@ -112,36 +119,66 @@ def _wheel_version() -> str:
 
 def _build_in(root: Path, places: Sequence[str] = _LIBRARIES) -> Build:
     libraries = next((root / place for place in places if (root / place / "libllama.so").exists()), None)
-    # Only a source tree lends its headers to the folder below it. Those of any other build would not fit.
-    trees = (root, root.parent) if (root.parent / "CMakeLists.txt").exists() else (root,)
-    folders = [tree / place for tree in trees for place in _HEADERS]
-    headers = [folder for folder in folders if any((folder / name).exists() for name in ("llama.h", "ggml.h"))]
     if not libraries:
         raise HarnessError(f"{root} has no libllama.so." if root.is_dir() else f"There is no folder {root}.")
-    if not any((folder / "llama.h").exists() for folder in headers):
-        raise HarnessError(f"{root} has no llama.h, which prebuilt archives leave out.")
-    return Build(root, libraries, headers, _number(root))
+    # Only a source tree lends its headers to the folder below it. Those of any other build would not fit.
+    trees, ggml = [root, root.parent] if (root.parent / "CMakeLists.txt").exists() else [root], _ggml_of(libraries)
+    folders = [tree / place for tree in trees + [ggml.parent] * (ggml != libraries) for place in _HEADERS]
+    own = [folder for folder in folders if any((folder / name).exists() for name in ("llama.h", "ggml.h"))]
+    if any((folder / "llama.h").exists() for folder in own):
+        return Build(root, libraries, ggml, own, _number(root))
+    if not (number := _number_it_says(libraries)):
+        raise HarnessError(f"{root} has no llama.h, and no program that tells its build number.")
+    try:
+        return Build(root, libraries, ggml, [headers.of_release(number)], number)
+    except CannotInstall as error:
+        raise HarnessError(
+            f"{root} has no llama.h, as prebuilt archives leave their headers out, and {error}. "
+            f"Copy that release's include and ggml/include folders into {root}."
+        ) from error
 
 
 @functools.cache
-def repacks(libraries: Path) -> bool:
+def _ggml_of(libraries: Path) -> Path:
+    """Where ggml does not lie beside libllama, the dynamic linker knows where it does."""
+    if (libraries / "libggml-base.so").exists() or not (ldd := shutil.which("ldd")):
+        return libraries
+    linked = subprocess.run([ldd, libraries / "libllama.so"], capture_output=True, text=True).stdout
+    found = re.search(r"libggml-base\S* => (/.*) \(", linked)
+    return Path(found[1]).resolve().parent if found else libraries
+
+
+@functools.cache
+def _number_it_says(libraries: Path) -> str:
+    """A build from a shallow clone calls itself 1."""
+    numbers = [file.name.rpartition(".")[2] for file in libraries.glob("libllama.so.0.0.*")]
+    for program in (x / name for name in _PROGRAMS[:2] for x in (libraries, libraries.parent / "bin")):
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            done = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace", timeout=30)
+            numbers += re.findall(r"(?:version: |\(build )(\d+)(?=[ ,])", done.stdout + done.stderr)
+    return next((number for number in numbers if number.isdigit() and int(number) > 1), "")
+
+
+@functools.cache
+def repacks(backends: Path) -> bool:
     """On x86 that takes AVX2, which some builds lack. Another process asks, as the library brings its own OpenMP."""
-    if platform.machine() != "x86_64" or not (library := libraries / "libggml-cpu.so").exists():
+    if platform.machine() != "x86_64" or not (library := backends / "libggml-cpu.so").exists():
         return True
     script = "import ctypes, sys; sys.exit(not ctypes.CDLL(sys.argv[1]).ggml_cpu_has_avx2())"
     return not subprocess.run([sys.executable, "-ISc", script, library], capture_output=True).returncode
 
 
 def compile_binding(build: Build) -> Path:
-    headers = [file for folder in build.headers for name in ("llama.h", "ggml.h") if (file := folder / name).exists()]
-    text = "".join(header.read_text(errors="replace") for header in headers)
+    files = [file for folder in build.headers for name in ("llama.h", "ggml.h") if (file := folder / name).exists()]
+    text = "".join(header.read_text(errors="replace") for header in files)
     flags = ["-O3", "-pthread", "-shared", "-fPIC", "-fexceptions", *(f"-I{folder}" for folder in build.headers)]
     flags += [f"-D{name}" for name, sign in _FEATURES.items() if sign in text]
-    flags += [f"-L{build.libraries}", "-Xlinker", f"-rpath={build.libraries}"]
+    for folder in dict.fromkeys((build.libraries, build.ggml)):
+        flags += [f"-L{folder}", "-Xlinker", f"-rpath={folder}"]
     flags += ["-lllama", "-lggml", "-lggml-base", "-lm"]
     source = Path(__file__).with_name("binding.c")
     try:
-        return compiler.library(source, flags, stamp([*headers, source.with_name("exact.c")]) + build.stamp)
+        return compiler.library(source, flags, stamp([*files, source.with_name("exact.c")]) + build.stamp)
     except compiler.CannotCompile as error:
         raise HarnessError(
             f"The binding to llama.cpp in {build.root} cannot be compiled ({error}). It takes gcc or CC, "
@@ -160,38 +197,9 @@ def converter_of(build: Build, index: Index) -> Path:
         raise HarnessError(f"{build.root} has no {_SCRIPT}, and {error}. Name a source tree as the build.") from error
 
 
-def conda_releases() -> list[str]:
-    try:
-        found = json.loads(_micromamba("search", "llama.cpp"))["result"]["pkgs"]
-    except CannotInstall as error:
-        raise HarnessError(f"The builds of llama.cpp cannot be listed: {error}.") from error
-    numbers = {x["version"] for x in found if x["version"].isdigit() and x["build"].startswith("cpu")}
-    return sorted(numbers, key=int, reverse=True)
-
-
-def conda_build(version: str) -> Path:
-    """conda-forge's, since PyPI has llama.cpp only as source, and that takes many minutes a release to build."""
-    path = cache.entry(cache.Kind.PACKAGES, f"llama.cpp-{version}")
-    if not cache.has(path):
-        with cache.work_folder() as folder:
-            _micromamba("create", "--yes", "--prefix", str(folder / "build"), f"llama.cpp={version}=cpu*")
-            cache.publish(folder / "build", path)
-    return path
-
-
-def _micromamba(*arguments: str) -> str:
-    if not (program := shutil.which("micromamba")):
-        raise CannotInstall(
-            "releases of llama.cpp come from conda-forge. Install micromamba, or give variants a `build`"
-        )
-    line = [program, *arguments, "--json", "--override-channels", "--channel=conda-forge"]
-    done = subprocess.run(line, capture_output=True, text=True, errors="replace", env=os.environ | {"NO_COLOR": "1"})
-    if done.returncode:
-        raise CannotInstall(" ".join((done.stderr or done.stdout).split())[:400])
-    return done.stdout
-
-
 def _number(root: Path) -> str:
+    if root.parent.name == "llama.cpp" and (keg := re.fullmatch(r"(\d+)(_\d+)?", root.name)):  # Homebrew's
+        return keg[1]
     for record in root.glob("conda-meta/llama.cpp-[0-9]*.json"):
         return record.name.split("-")[1]
     for config in (*root.glob("lib*/cmake/llama/llama-config.cmake"), *root.glob("*/llama-config.cmake")):

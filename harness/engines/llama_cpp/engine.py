@@ -14,7 +14,7 @@ from packaging.specifiers import SpecifierSet
 from harness.artifact import Artifact
 from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, NoOptions, OneProcess, UsualVariant
-from harness.engines.llama_cpp import binding, builds
+from harness.engines.llama_cpp import binding, builds, conda
 from harness.engines.llama_cpp.file import MAGIC, GgufTensor, read_gguf, split_parts
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.install.environment import Environment
@@ -55,15 +55,15 @@ class LlamaCppInstallation(Installation):
 
     def environment(self, options: EngineOptions, base: Environment) -> Environment:
         build = _build_for(options, base)
-        variables = {binding.BINDING: str(builds.compile_binding(build)), binding.LIBRARIES: str(build.libraries)}
+        variables = {binding.BINDING: str(builds.compile_binding(build)), binding.BACKENDS: str(build.backends)}
         versions = base.versions | {self.package: build.version}
         return replace(base, versions=versions, variables=variables, build=digest([base.build, build.stamp]))
 
     def releases(self, index: Index, bounds: str = "") -> list[str]:
-        return list(SpecifierSet(bounds).filter(builds.conda_releases()))
+        return list(SpecifierSet(bounds).filter(conda.releases()))
 
     def install_build(self, version: str) -> dict[str, str]:
-        return {builds.VARIABLE: str(builds.conda_build(version))}
+        return {builds.VARIABLE: str(conda.build(version))}
 
 
 @dataclass(frozen=True)
@@ -136,10 +136,10 @@ class LlamaCppEngine(Engine):
             return Needs(working + CUDA_CONTEXT, CUDA_CONTEXT + weights)
         if not builds.is_at_hand(options.build):
             return Needs(working + repacked)
-        libraries = _build_for(options, Environment()).libraries
-        repacks = dtype == QUANTIZED and options.load.get("repack", LlamaSettings.repack) and builds.repacks(libraries)
+        backends = _build_for(options, Environment()).backends
+        repacks = dtype == QUANTIZED and options.load.get("repack", LlamaSettings.repack) and builds.repacks(backends)
         # BLAS takes the whole output layer in float32.
-        widened = 4 * shape.vocabulary * shape.width if any(libraries.glob("libggml-blas*")) else 0
+        widened = 4 * shape.vocabulary * shape.width if any(backends.glob("libggml-blas*")) else 0
         return Needs(working + widened + (repacked if repacks else 0))
 
     def low_memory_options(self, options: EngineOptions) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import mmap
 import re
 import struct
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")  # settings, as tensors
 STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # llama.cpp stops at the token of each
+_NEWER_TYPES = {"Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of token
 _STRING, _ARRAY = 8, 9
@@ -104,8 +106,24 @@ class Gguf:
             return QUANTIZED
         return "bfloat16" if "bfloat16" in self.stored else "float16"
 
+    def scale_of(self, tensor: GgufTensor) -> GgufTensor | None:
+        """What llama.cpp multiplies this matrix's output by: one number, or one for each expert."""
+        scale = self.tensors.get(tensor.name.removesuffix("weight") + "scale")
+        count = tensor.shape[0] if len(tensor.shape) == 3 else 1
+        # Gemma 4 has a learned tensor under that name.
+        is_learned = self.architecture == "gemma4" and "down_exps" in tensor.name and tensor.type != "NVFP4"
+        return scale if scale and scale.shape == (count,) and len(tensor.shape) > 1 and not is_learned else None
+
     def token(self, role: str) -> int | None:
         return self.metadata.get(f"tokenizer.ggml.{role}_token_id")
+
+
+@cache
+def tensor_types() -> dict[str, tuple[int, int, int]]:
+    """Each type's number, the weights in a block, and its bytes. The gguf package lags behind llama.cpp."""
+    from gguf import GGML_QUANT_SIZES
+
+    return _NEWER_TYPES | {kind.name: (int(kind), block, size) for kind, (block, size) in GGML_QUANT_SIZES.items()}
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -139,14 +157,12 @@ def read_gguf(path: Path) -> Gguf:
 
 
 def _header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:
-    from gguf import GGML_QUANT_SIZES
-
     refuse_impostor(path)
     with path.open("rb") as file:
         if file.read(4) != MAGIC:
             raise HarnessError(f"{path} is not a GGUF file. Give the file that the converter wrote.")
         cursor = _Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    sizes, tensors = {int(kind): (kind.name, *size) for kind, size in GGML_QUANT_SIZES.items()}, []
+    sizes, tensors = {code: (kind, block, size) for kind, (code, block, size) in tensor_types().items()}, []
     try:
         if (version := cursor.number("I")) not in (2, 3):
             raise HarnessError(f"{path} has GGUF version {version}, or is big-endian. Convert the model again.")
@@ -159,7 +175,7 @@ def _header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:
         start = cursor.at + -cursor.at % metadata.get("general.alignment", 32)
         for name, axes, code, offset in listed:
             if code not in sizes:
-                raise HarnessError(f"{path} stores {name} in type {code}, which gguf does not know. Upgrade gguf.")
+                raise HarnessError(f"{path} stores {name} in type {code}, which the harness does not know.")
             kind, block, block_bytes = sizes[code]
             size = math.prod(axes) // block * block_bytes
             if not 0 < size <= len(cursor.content) - start - offset:

@@ -191,10 +191,11 @@ class LlamaServer(Dialect):
         )
         bits, name = 8 * meta["size"] / meta["n_params"], named[0] if named else ""
         if bits > 24:
-            return ServedPrecision(dtype="float16", name="F32")
+            return ServedPrecision(dtype="float16", name="F32", recipe=recipe_for("F32"))
         if bits > 15:
             if name in ("F16", "BF16"):
-                return ServedPrecision(dtype="float16" if name == "F16" else "bfloat16", name=name)
+                dtype = "float16" if name == "F16" else "bfloat16"
+                return ServedPrecision(dtype=dtype, name=name, recipe=recipe_for(name))
             return ServedPrecision(dtype="bfloat16", assumed="llama-server does not say which 16-bit type its file has")
         # Embeddings are kept finer than the layers, and can be most of a small model.
         is_tied = not golden.declared or all(golden.declared.values("tie_word_embeddings"))

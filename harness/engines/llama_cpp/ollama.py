@@ -164,7 +164,8 @@ class Ollama(Dialect):
             assumed = "Ollama does not name the type of some tensors"
         dtype = "bfloat16" if "BF16" in sizes else "float16"
         if not quantized:
-            return ServedPrecision(dtype=dtype, name=max(sizes, key=sizes.__getitem__))
+            name = max(sizes, key=sizes.__getitem__)
+            return ServedPrecision(dtype=dtype, name=name, recipe=recipe_for(name))
         # Each bit less gives four times the variance.
         variance = sum(sizes[x] * 4.0**-bits for x, bits in quantized.items()) / sum(sizes[x] for x in quantized)
         bits = -math.log(variance, 4)

@@ -1,29 +1,28 @@
-"""ggml's tensor types: how far each moves a weight, how it is made, and what its kernels do to activations."""
+"""ggml's tensor types: how far each moves a weight, and how it is made."""
 
 import copy
-import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 import gguf
 import numpy as np
 
 from harness.engines.llama_cpp import binding
-from harness.engines.llama_cpp.file import FLOAT_TYPES
-from harness.engines.llama_cpp.settings import LlamaSettings
+from harness.engines.llama_cpp.file import FLOAT_TYPES, tensor_types
 from harness.golden.sketch import Floats, Ids
 from harness.weights.rounding_tests import RUN, off_the_nearest_step, out_of_order
 from harness.weights.source import Rows, spread_rows
-from harness.weights.types import BUILT_IN, FLOAT16, Kernels, Round, TensorType, in_blocks, rows_where
+from harness.weights.types import BUILT_IN, TensorType, rows_where
 
 # As a share of a tensor's norm, by the start of the type's name. docs/figures.md has what sound tensors reach.
 _BOUNDS = {"Q8": 0.015, "Q6": 0.035, "Q5_K": 0.065, "Q5": 0.09, "Q4_K": 0.13, "Q4": 0.18, "Q3": 0.27, "Q2": 0.48}
-_BOUNDS |= {"IQ4": 0.15, "IQ3": 0.33, "IQ2": 0.56, "MXFP4": 0.22, "NVFP4": 0.2}
+_BOUNDS |= {"IQ4": 0.15, "IQ3": 0.33, "IQ2": 0.56, "MXFP4": 0.22, "NVFP4": 0.2, "F8": 0.1}
 _LOOSEST = 0.8  # one bit a weight, and the ternary types
+_BOUNDS = {"Q2_0": 0.95} | _BOUNDS  # it is made for weights that were trained to three levels
 CASTS = {kind: BUILT_IN[dtype] for kind, dtype in FLOAT_TYPES.items()}
-_SIMPLE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0")  # the others search for their scales
 _SOURCES = ("F32", "F16", "BF16", "Q8_0")  # what the file that was quantized may have been stored in
-_NEVER_CALIBRATED = ("Q8_0", "MXFP4", "TQ1_0", "TQ2_0")  # their quantizers ignore an importance matrix
+_NEVER_CALIBRATED = ("Q8_0", "MXFP4", "TQ1_0", "TQ2_0", "Q2_0", "F8_E4M3")  # these ignore an importance matrix
+_SIMPLE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", *_NEVER_CALIBRATED)  # the others search for their scales
 _SEARCHED_ROWS = 32  # searching for scales is slow, so only these rows are quantized again
 _TIE = 0.1  # two quantizers may round a tie either way, which leaves equal errors
 # The types on which each test of rounding was measured to hold. For a grid: its steps, and their bytes in a block.
@@ -43,14 +42,14 @@ class GgmlType(TensorType):
         self.name, self.deterministic = FLOAT_TYPES.get(kind, kind), kind in CASTS
         bounds = (bound for start, bound in _BOUNDS.items() if kind.startswith(start))
         self.bound = CASTS[kind].bound if kind in CASTS else next(bounds, _LOOSEST)
-        self.block, self.has_white_error = 0 if kind in CASTS else block_of(kind), kind in _LATTICES
+        self.block, self.has_white_error = block_of(kind) if block_of(kind) > 1 else 0, kind in _LATTICES
 
     def rounded(self, rows: Floats) -> Floats:
         """Rounds with ggml's own quantizer, and no importance matrix."""
         if self._kind in CASTS:
             return CASTS[self._kind].rounded(rows)
-        code, rows = gguf.GGMLQuantizationType[self._kind], np.ascontiguousarray(rows, np.float32)
-        content = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, code), np.uint8)
+        (code, block, size), rows = tensor_types()[self._kind], np.ascontiguousarray(rows, np.float32)
+        content = np.empty((len(rows), rows.shape[1] // block * size), np.uint8)
         binding.library().ggml_quantize_chunk(code, rows.ctypes.data, content.ctypes.data, 0, *rows.shape, None)
         return dequantize(content, self._kind)
 
@@ -99,7 +98,7 @@ class GgmlType(TensorType):
             rows = slice(start, min(start + step, len(expected)))
             ends, missed = self._ends(self.content(slice(first_row + rows.start, first_row + rows.stop))), {}
             for source in sources:
-                given = reduce(lambda each, kind: _stored_as(kind, each), source, expected[rows])
+                given = reduce(lambda each, kind: stored_as(kind, each), source, expected[rows])
                 missed[source] = rows_where(off_the_nearest_step(given, values[rows], ends, _GRIDS[self._kind][0]))
                 if not missed[source]:
                     break
@@ -136,54 +135,27 @@ def block_of(kind: str) -> int:
 
 def _sizes(kind: str) -> tuple[int, int]:
     """The weights in a block, and its bytes."""
-    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return int(weights), int(size)
+    return tensor_types()[kind][1:]
 
 
 def dequantize(content: np.ndarray, kind: str) -> Floats:
     """By the build's own function where there is one: it is several times as fast as the gguf package's."""
-    code, content = gguf.GGMLQuantizationType[kind], np.ascontiguousarray(content)
+    (block, size), content = _sizes(kind), np.ascontiguousarray(content)
     if binding.has_build() and (function := binding.dequantizer(kind)):
-        values = np.empty(gguf.quant_shape_from_byte_shape(content.shape, code), np.float32)
+        values = np.empty((*content.shape[:-1], content.shape[-1] // size * block), np.float32)
         function(content.ctypes.data, values.ctypes.data, values.size)
         return values
+    if kind not in gguf.GGMLQuantizationType.__members__:
+        raise NotImplementedError(kind)
     with np.errstate(all="ignore"):
-        return np.asarray(gguf.quants.dequantize(content, code))
+        return np.asarray(gguf.quants.dequantize(content, gguf.GGMLQuantizationType[kind]))
 
 
 def _needs_importance_matrix(kind: str) -> bool:
-    code = gguf.GGMLQuantizationType[kind]
-    return kind.startswith("IQ1") or bool(binding.library().ggml_quantize_requires_imatrix(code))
+    return kind.startswith("IQ1") or bool(binding.library().ggml_quantize_requires_imatrix(tensor_types()[kind][0]))
 
 
-def input_rounding(kind: str) -> Round:
-    """How ggml rounds what it multiplies by a tensor of this type. For float32, it stands for GELU's float16 table."""
-    if kind in CASTS:
-        return CASTS["BF16" if kind == "BF16" else "F16"].rounded
-    return partial(in_blocks, block=block_of(kind) if block_of(kind) == 256 else 32)
-
-
-class GgmlKernels(Kernels):
-    """What ggml's attention rounds."""
-
-    def __init__(self, settings: LlamaSettings, *, gelu_by_tanh: bool) -> None:
-        super().__init__(gelu_by_tanh=gelu_by_tanh)
-        self._settings, self._noise = settings, np.random.default_rng(0)
-
-    def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
-        kind = (self._settings.cache_type_v if of_values else self._settings.cache_type_k).upper()
-        if not of_values:
-            keys = _stored_as(kind, right.swapaxes(-1, -2)).swapaxes(-1, -2)
-            return input_rounding(kind)(left), np.ascontiguousarray(keys)
-        values = _stored_as(kind, right)
-        if kind == "F16" and self._settings.flash_attention is not False:
-            # Flash attention adds the values up in float16, so its error grows with the root of the length.
-            spread = 2.0**-12 * math.sqrt(right.shape[-2])
-            values = values * (1 + spread * self._noise.standard_normal(values.shape, np.float32))
-        return FLOAT16.rounded(left), values
-
-
-def _stored_as(kind: str, values: Floats) -> Floats:
+def stored_as(kind: str, values: Floats) -> Floats:
     if kind in CASTS:
         return CASTS[kind].rounded(values)
     blocks = np.ascontiguousarray(values).reshape(-1, block_of(kind))

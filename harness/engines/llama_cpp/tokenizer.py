@@ -26,7 +26,10 @@ def _is_misread(text: str) -> bool:
 class GgufTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         self._file = file = read_gguf(path)
-        self._model, vocabulary = LlamaModel(file.parts[0], vocabulary_only=True), file.vocabulary
+        # Some builds abort on printing an architecture's sizes, which they have not read for a vocabulary alone.
+        # Only encoders' tokenizers depend on the architecture.
+        read_as = "llama" if file.task == "decoder" else ""
+        self._model, vocabulary = LlamaModel(file.parts[0], vocabulary_only=True, read_as=read_as), file.vocabulary
         # llama.cpp's WordPiece misreads some scripts with any file. That is a fault only of a model that knows them.
         is_word_piece = file.metadata.get("tokenizer.ggml.model") == "bert"
         self._lacks_scripts = is_word_piece and sum(map(_is_misread, vocabulary)) < _KNOWS_A_SCRIPT * len(vocabulary)

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-import gguf
 import numpy as np
 
-from harness.engines.llama_cpp.file import ROPE_TABLES, Gguf, GgufTensor
-from harness.engines.llama_cpp.tensor_types import GgmlType, dequantize, input_rounding
+from harness.engines.llama_cpp.file import ROPE_TABLES, Gguf, GgufTensor, tensor_types
+from harness.engines.llama_cpp.kernels import input_rounding
+from harness.engines.llama_cpp.scaled import scale_names, with_its_scale
+from harness.engines.llama_cpp.tensor_types import GgmlType, dequantize
 from harness.golden.checksums import layer_of
 from harness.golden.sketch import Floats
 from harness.protocol import Unsupported
@@ -24,10 +25,14 @@ class GgufWeights(WeightSource):
     def tensors(self) -> Mapping[str, Tensor]:
         for kind in {tensor.type for tensor in self._file.tensors.values()}:
             try:
-                dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]), np.uint8), kind)
+                dequantize(np.zeros((1, tensor_types()[kind][2]), np.uint8), kind)
             except NotImplementedError as error:
-                raise Unsupported(f"the gguf package cannot read {kind} tensors") from error
-        return {x.name: self._tensor(x) for x in self._file.tensors.values() if x.name not in ROPE_TABLES}
+                raise Unsupported(
+                    f"neither this build of llama.cpp nor the gguf package reads {kind} tensors"
+                ) from error
+        others = {*ROPE_TABLES, *scale_names(self._file)}
+        stored = [x for x in self._file.tensors.values() if x.name not in others]
+        return {x.name: with_its_scale(self._tensor(x), x, self._file) for x in stored}
 
     def near(self, wanted: Tensor) -> Iterable[Tensor]:
         return self._by_layer.get(layer_of(wanted.name), [])

@@ -1,7 +1,7 @@
 """An ONNX export as an artifact: one to three graphs, and the files beside them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from harness.artifact import Artifact, TokenizerSource
 from harness.core.finding import OUTPUT, Finding, checked, not_examined, out_of_scope
 from harness.core.harmless import DESCRIBES, HarmlessKeys
+from harness.core.roundings import AsArtifact
 from harness.engines.onnxruntime import genai
 from harness.engines.onnxruntime.graphs import (
     BLOCKS,
@@ -46,6 +47,7 @@ HEADS = ("sentence_embedding", "logits")  # of an encoder
 
 
 class Export(Artifact):
+    kernels_vary_with = ("saturates",)
     has_own_rounding = True
 
     def __init__(self, path: Path) -> None:
@@ -165,7 +167,7 @@ class Export(Artifact):
     def weights(self) -> OnnxWeights:
         return OnnxWeights(self.layout)
 
-    def kernels(self, options: Mapping[str, Any]) -> Kernels:
+    def kernels(self, run: AsArtifact) -> Kernels:
         return StaticAttention() if any(map(rounds_attention, self.graphs)) else Kernels(in_float16=self._has_float16)
 
     @property

@@ -12,6 +12,8 @@ from harness.engines.transformers.artifact import STREAM
 from harness.engines.transformers.weights import LoadedWeights
 from harness.protocol import Load, Loaded, Unsupported
 from harness.reference import architecture
+from harness.reference.checkpoint import StoredCheckpoint
+from harness.reference.checkpoint_files import weight_files
 from harness.reference.model import WholeModel, attach_own_head, load_streamed
 from harness.reference.rounding import rounding_inputs
 from harness.support.dtypes import QUANTIZED
@@ -23,6 +25,8 @@ class Transformers(WholeModel):
     def __init__(self, load: Load) -> None:
         folder, options = Path(load.path), dict(load.options)
         scheme, self._streams = scheme_in(folder), options.pop(STREAM, False)
+        if not scheme and all(file.suffix == ".safetensors" for file in weight_files(folder)):
+            StoredCheckpoint(folder)  # which refuses packed matrices that no config describes
         self._rounds_inputs = load.dtype == QUANTIZED and bool(scheme and scheme.rounds_inputs)
         if self._rounds_inputs and load.ranks > 1:
             raise Unsupported("rounded activations are simulated only on one rank")

@@ -1,5 +1,6 @@
 """What the coordinator knows of transformers."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualV
 from harness.engines.transformers.artifact import STREAM, Checkpoint
 from harness.reference.checkpoint_files import WEIGHTS, weight_files
 from harness.support.dtypes import QUANTIZED
+from harness.weights.schemes import RECIPE
 
 _ALSO_SHOWS = "# It also shows what an upgrade of transformers changes."
 _QUERY = ("q_proj", "q", "query")
@@ -55,13 +57,14 @@ class TransformersEngine(Engine):
         return (path / "config.json").is_file() and bool(weight_files(path))
 
     def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
-        """A repository may have its weights in both formats, and transformers takes the first."""
-        for name, suffix in zip(WEIGHTS, (".safetensors", ".bin"), strict=True):
-            shards = [x for x in files if "/" not in x and x.endswith(suffix) and "-of-" in x]
-            if name in files or f"{name}.index.json" in files:
-                first = name if name in files else f"{name}.index.json"
-                beside = [x for x in small_files_beside(name, files) if not x.endswith(".index.json")]
-                return {first: [first, *([] if name in files else shards), *beside]}
+        """A repository may have its weights in both formats, and transformers takes the first.
+
+        The shards are those that the index lists.
+        """
+        for first in (x for name in WEIGHTS for x in (name, f"{name}.index.json") if x in files):
+            beside = [x for x in small_files_beside(first, files) if not x.endswith(".index.json")]
+            of_modules = [x for x in files if re.fullmatch(r"\d+_\w+/.*\.(json|safetensors)", x)]  # an embedder's
+            return {first: list(dict.fromkeys([first, *beside, *of_modules, *{RECIPE}.intersection(files)]))}
         return {}
 
     def path_of(self, file: Path) -> Path:

@@ -48,7 +48,9 @@ class BackendDriver(Driver):
         searched = BeamSearch in self.offers or any(
             x.score is not None for y in first.probes.values() for x in y.outputs
         )
-        loaded = LoadedCell(run, first.loaded, details.precisions, searches=searched)
+        loaded = LoadedCell(
+            run, first.loaded, details.precisions, searches=searched, on_gpu=run.prepared.device == "cuda"
+        )
         observed = replace(observed, traces=[first, *observed.traces[1:]], stored=first.loaded.stored)
         return observed, await expectation_of(loaded)
 

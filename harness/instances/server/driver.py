@@ -24,7 +24,11 @@ from harness.instances.server.connection import ServerFault
 from harness.instances.server.dialect import making_sense
 from harness.instances.server.expectations import in_a_served_precision, with_own_weights, with_rounded_merges
 from harness.instances.server.instance import Launching, Url
-from harness.instances.server.served_files import with_a_plain_quantization, with_the_named_file
+from harness.instances.server.served_files import (
+    with_a_plain_quantization,
+    with_each_recorded_file,
+    with_the_named_file,
+)
 from harness.protocol import Loaded
 from harness.runner.cell_run import CellRun
 from harness.runner.driver import Driver
@@ -47,6 +51,9 @@ class _ServerDriver(Driver):
     def opener(self, run: CellRun) -> Opener:
         raise NotImplementedError
 
+    def may_compute_on_a_gpu(self, run: CellRun) -> bool:
+        return run.prepared.device == "cuda"
+
     async def ask(self, run: CellRun) -> tuple[Observed, Expectation | NoExpectation | None]:
         if run.recorded.golden.facts.task != "decoder":
             case = run.prepared.reference.case.name
@@ -59,8 +66,9 @@ class _ServerDriver(Driver):
         (said,), has_file = observed.details, bool(self.variant.path)
         assert isinstance(said, Description)
         precision = _precision(said.precision, run.cell, has_file=has_file)
+        on_gpu = self.may_compute_on_a_gpu(run)
         if has_file:
-            computed, expectation = await _held_to_the_file(run, precision)
+            computed, expectation = await _held_to_the_file(run, precision, on_gpu=on_gpu)
         else:
             computed = QUANTIZED if precision.bits else precision.dtype
             expectation = await in_a_served_precision(run.recorded, precision)
@@ -71,8 +79,10 @@ class _ServerDriver(Driver):
             stored=run.stored,
             file_type=precision.name or (f"about {precision.bits:.0f} bits" if precision.bits else ""),
         )
-        if not has_file and precision.is_coarse and (sharper := await _of_a_plain_quantization(run, observed)):
-            expectation = sharper
+        # The noises of a golden are a CPU's. That of a GPU's kernels is measured on a file.
+        takes_a_file = precision.is_coarse or (on_gpu and _drifts(run, observed, expectation))
+        if not has_file and (own := await _of_a_likely_file(run, observed, on_gpu=on_gpu, may_make_one=takes_a_file)):
+            expectation = own
         elif not has_file and isinstance(expectation, Expectation):
             expectation = await _of_the_nearest_merge(run, observed, expectation)
         return observed, replace(expectation, link=Link.MODEL)
@@ -138,6 +148,11 @@ class RunningServerDriver(_ServerDriver):
         is_here = host in (each.name for each in cluster.hosts) or _is_this_hosts(host)
         return is_here or any(gpu.is_in_use for gpu in cluster.gpus)
 
+    def may_compute_on_a_gpu(self, run: CellRun) -> bool:
+        """Servers do not tell. Only one on this host can be known to have none."""
+        is_here = _is_this_hosts(urlsplit(self.address).hostname or "")
+        return not is_here or bool(run.prepared.reference.pool.cluster.gpus)
+
     def plan(self, cell: Cell, shape: Shape | None, cluster: Cluster, device: str, *, may_rehearse: bool) -> Planned:
         return Planned(cell, Needs(LIGHT_PROCESS))
 
@@ -193,22 +208,32 @@ def _precision(said: ServedPrecision, cell: Cell, *, has_file: bool) -> ServedPr
     return replace(said, dtype=cell.precision, assumed="", bits=said.bits if cell.precision != "float32" else None)
 
 
-def _drifts(run: CellRun, observed: Observed, expectation: Expectation) -> bool:
+def _drifts(run: CellRun, observed: Observed, expectation: Expectation | NoExpectation) -> bool:
     return any(finding.verdict is Verdict.DRIFT for finding in run.judge(observed, expectation).findings)
 
 
-async def _of_a_plain_quantization(run: CellRun, observed: Observed) -> Expectation | None:
-    """The limit of a file that was quantized plainly, if the server keeps to it. A sound one need not."""
+async def _of_a_likely_file(
+    run: CellRun, observed: Observed, *, on_gpu: bool, may_make_one: bool
+) -> Expectation | None:
+    """The limit of a recorded file, or of one that is quantized plainly, if the server keeps to it.
+
+    A sound server need not: it may have another file of the same model.
+    """
     (said,) = observed.details
     assert isinstance(said, Description)
-    if not (said.top and (made := await with_a_plain_quantization(run, said))):
-        return None
-    _, expectation = await _held_to_the_file(made, said.precision)
-    if isinstance(expectation, NoExpectation) or _drifts(run, observed, expectation):
-        return None
-    return replace(
-        expectation, notes=(f"It gives what the reference gives when it is quantized to {said.precision.name}.",)
-    )
+
+    async def kept_to(likely: CellRun | None, note: str) -> Expectation | None:
+        if not (likely and said.top):
+            return None
+        _, expectation = await _held_to_the_file(likely, said.precision, on_gpu=on_gpu)
+        is_kept = isinstance(expectation, Expectation) and not _drifts(run, observed, expectation)
+        return replace(expectation, notes=(note,)) if is_kept and isinstance(expectation, Expectation) else None
+
+    for recorded in with_each_recorded_file(run, said):
+        if own := await kept_to(recorded, f"It gives what the recorded {recorded.artifact.path.name} gives."):
+            return own
+    made = await with_a_plain_quantization(run, said) if may_make_one and said.top else None
+    return await kept_to(made, f"It gives what the reference gives when it is stored as {said.precision.name}.")
 
 
 async def _of_the_nearest_merge(run: CellRun, observed: Observed, expectation: Expectation) -> Expectation:
@@ -220,12 +245,14 @@ async def _of_the_nearest_merge(run: CellRun, observed: Observed, expectation: E
     )
 
 
-async def _held_to_the_file(run: CellRun, precision: ServedPrecision) -> tuple[str, Expectation | NoExpectation]:
+async def _held_to_the_file(
+    run: CellRun, precision: ServedPrecision, *, on_gpu: bool
+) -> tuple[str, Expectation | NoExpectation]:
     """The precision that the server computes the file in, and what it should then give."""
     artifact, own = run.artifact, run.artifact.precisions("cpu")[-1]
     is_the_files = own == QUANTIZED if artifact.computes_as_the_reference else own != "float32"
     computed = own if artifact.has_own_rounding and is_the_files else precision.dtype
-    expectation = await expectation_of(LoadedCell(run, Loaded(computed=computed, stored=run.stored)))
+    expectation = await expectation_of(LoadedCell(run, Loaded(computed=computed, stored=run.stored), on_gpu=on_gpu))
     if isinstance(expectation, NoExpectation):
         return computed, expectation
     expectation = await with_own_weights(run.recorded, expectation)

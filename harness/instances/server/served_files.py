@@ -1,13 +1,17 @@
 """Gets a file to hold a running server to, where the user has named none."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from harness import registry
+from harness.artifact import Artifact
 from harness.core.failures import StepFailed
 from harness.core.finding import note
 from harness.instances.server.answers import SAME_SIZE, Description, NamedWeights
+from harness.protocol import Loaded
+from harness.reference.recorded_artifacts import RecordedArtifact, artifacts_in, as_recorded
 from harness.runner.cell_run import CellRun
 from harness.runner.driver import driver_of
 from harness.sources.targets import Conversion
@@ -21,7 +25,8 @@ _DISK_MULTIPLE = 2  # of what converting takes, so that a serving host keeps its
 async def with_the_named_file(run: CellRun, named: NamedWeights) -> CellRun | None:
     """The cell with the file that a server on this host names, if that is a model of this kind and can be checked."""
     path, reference = Path(named.path), run.prepared.reference
-    if _is_on_its_golden_alone(run):
+    has_records = bool(artifacts_in(run.recorded.golden))
+    if _is_on_its_golden_alone(run) and not has_records:
         return None
     with contextlib.suppress(HarnessError, OSError, ValueError):
         # A folder can bring code, which only the user's own word may allow. Where it is relative, only a size can
@@ -32,16 +37,41 @@ async def with_the_named_file(run: CellRun, named: NamedWeights) -> CellRun | No
         variant = run.driver.variant.model_copy(update={"backend": engine.name, "path": str(path.absolute())})
         if "decoder" not in engine.tasks or engine.installation.lacks(variant):
             return None
-        await reference.folder()  # without the reference's weights, a file is of no use
+        if not has_records:
+            await reference.folder()  # without the reference's weights or a record, a file is of no use
         found = await CellRun.open(run.prepared, run.settings, run.libraries, run.cell, driver_of(variant))
         if not _has_the_size(found, named.size):
             return None
         found = await found.with_files_examined()
         inspection = found.observation(Inspection)
-        if inspection.was_checked or inspection.non_finite:
+        if inspection.was_checked or inspection.non_finite or (has_records and not reference.is_here):
             said = note(f"The server names {path}, which is on this host, so that was checked as its weights.")
             return replace(found, of_files=[*found.of_files, said])
     return None
+
+
+class _OnRecord(Artifact):
+    """A file that is not here, as far as the golden knows it."""
+
+    def __init__(self, recorded: RecordedArtifact) -> None:
+        self.path, self._recorded = Path(recorded.name), recorded
+        self.has_own_rounding = recorded.has_own_rounding
+        self.computes_as_the_reference = recorded.computes_as_the_reference
+        self.kernel_options, self.kernels_vary_with = tuple(recorded.kernel_options), tuple(recorded.kernels_vary_with)
+
+    def precisions(self, device: str) -> list[str]:
+        return self._recorded.precisions
+
+    def contents(self) -> Loaded:
+        return Loaded(computed="", stored=self._recorded.stored, whole_bytes=self._recorded.weight_bytes)
+
+
+def with_each_recorded_file(run: CellRun, said: Description) -> Iterator[CellRun]:
+    """The cell with each of the golden's files that the server may have, by what it says of its weights."""
+    for recorded in (each for each in artifacts_in(run.recorded.golden) if each.runs):
+        likely = replace(run, artifact=_OnRecord(recorded), of_files=[as_recorded(recorded)])
+        if _has_the_size(likely, said.weight_bytes if recorded.weight_bytes else None):
+            yield likely
 
 
 async def with_a_plain_quantization(run: CellRun, said: Description) -> CellRun | None:

@@ -6,7 +6,7 @@ import pytest
 
 from harness.weights.schemes import scheme_of
 from tests.conftest import ASSETS
-from tests.helpers import made_once
+from tests.helpers import artifact_of, made_once
 from tests.models import LLAMA, MIXTURE
 from tests.planted import schemes
 from tests.planted.checkpoints import edit_json
@@ -41,8 +41,16 @@ written = json.loads((folder / "config.json").read_text())
 
 
 @pytest.fixture
-def source(folders):
-    return folders({"architecture": WIDE, "recipe": 2})[0]
+def seeded(pool, settings):
+    """A checkpoint in bfloat16."""
+    return lambda model: pool.wait(
+        artifact_of({"architecture": model, "recipe": 2}, {"backend": "transformers"}, pool, settings)
+    )[0]
+
+
+@pytest.fixture
+def source(seeded):
+    return seeded(WIDE)
 
 
 @pytest.fixture
@@ -114,12 +122,12 @@ def test_a_scheme_that_only_a_side_file_names(checked, made, scheme, tmp_path):
     assert "no config describes" in unnamed.reason + str(unnamed.not_examined)
 
 
-def test_fp8_with_stacked_experts_and_scales_of_other_names(checked, folders, script, tmp_path):
+def test_fp8_with_stacked_experts_and_scales_of_other_names(checked, seeded, script, tmp_path):
     def with_short_names(tensors):
         for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
             tensors[name.replace("weight_scale_inv", "scale")] = tensors.pop(name)
 
-    model = folders({"architecture": EXPERTS, "recipe": 2})[0]
+    model = seeded(EXPERTS)
     script(AS_NATIVE_FP8, model, stacked := tmp_path / "stacked")
     name = "model.layers.1.mlp.experts.down_proj"
     sound, renamed, wrong = checked(
@@ -132,10 +140,10 @@ def test_fp8_with_stacked_experts_and_scales_of_other_names(checked, folders, sc
     assert f"{name}[2] is scaled by 1.1" in wrong.reason
 
 
-def test_gemmas_norms_under_awq(checked, folders, tmp_path):
-    model = folders({"architecture": GEMMA, "recipe": 2})[0]
+def test_gemmas_norms_under_awq(checked, seeded, tmp_path):
+    model = seeded(GEMMA)
     schemes.quantize(model, tmp_path / "made", "AWQ")
-    norm = "model.layers.1.post_feedforward_layernorm.weight"
+    norm = "model.norm.weight"
     sound, wrong = checked(
         tmp_path / "made/AWQ",
         edited(tmp_path / "made/AWQ", tmp_path / "wrong", lambda x: x[norm].add_(0.02)),
@@ -151,3 +159,22 @@ def test_modules_are_skipped_as_transformers_skips_them(entry):
     scheme = scheme_of({"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": [entry]}})
     modules = [f"model.layers.{n}.{x}" for n in (1, 11) for x in ("mlp.gate", "mlp.gate_proj", "self_attn.q_proj")]
     assert [bool(scheme.format_of(x)) for x in modules] == [should_convert_module(x, [entry]) for x in modules]
+
+
+def test_the_text_model_of_a_multimodal_reference_saved_alone(checked, script, source, tmp_path):
+    save = """
+import shutil, sys, torch, transformers
+torch.manual_seed(0)
+sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
+text, vision = sizes | dict(vocab_size=512, head_dim=16, sliding_window=16), sizes | dict(image_size=28, patch_size=14)
+whole = transformers.Gemma3ForConditionalGeneration(transformers.Gemma3Config(text, vision, mm_tokens_per_image=4))
+alone = transformers.Gemma3ForCausalLM(whole.config.text_config)
+alone.model.load_state_dict(whole.model.language_model.state_dict())
+alone.generation_config = whole.generation_config
+for model, folder in zip((whole, alone), sys.argv[2:]):
+    model.save_pretrained(shutil.copytree(sys.argv[1], folder))
+"""
+    script(save, source, whole := tmp_path / "whole", alone := tmp_path / "alone")
+    wrong = edited(alone, tmp_path / "wrong", lambda tensors: tensors[f"{UP}.weight"].mul_(1.01))
+    sound, scaled = checked(alone, wrong, reference=whole)
+    assert (sound.verdict, "up_proj.weight is scaled by 1.01" in scaled.reason) == ("pass", True), sound.reason
