@@ -179,7 +179,7 @@ def smallest() -> tuple[list[str], Iterator[list[object]]]:
     write_adapter(adapter := Path("adapter.gguf").resolve())
 
     def rows() -> Iterator[list[object]]:
-        for kind, first in (("F32", 0), ("Q8_0", 3), ("Q6_K", 3), ("Q4_K_M", 3), ("Q4_0", 3), ("Q2_K", 3)):
+        for kind, first in (("F32", 0), ("Q8_0", 3), ("Q6_K", 2), ("Q4_K_M", 3), ("Q4_0", 3), ("Q2_K", 3)):
             limit = ""
             for size in ADAPTER_SIZES[first:]:
                 with out_of_reach(quantized(kind), "--lora-scaled", f"{adapter}:{size}") as url:

@@ -29,11 +29,14 @@ from harness.weights.inspection import Inspection
 
 def record_artifacts(case: Case, pool: Pool, settings: Settings, device: str) -> list[str]:
     """Returns a line for each of the case's files. A server is not asked: the file that it should serve is run."""
-    lines, recorded, run = [], list[RecordedArtifact](), None
+    lines, recorded, run, seen = [], list[RecordedArtifact](), None, []
     for name in (name for name, variant in case.variants.items() if variant.path):
         try:
+            if (variant := (own := _of_its_file(case, name, device)).variants[name]) in seen:
+                continue  # a file, and its server
+            seen.append(variant)
             checking = Run(pool, replace(settings, ranks=1, device=device, report_dir=pool.folder / "report"))
-            cells = checking.run_cases([_of_its_file(case, name, device)]).cells
+            cells = checking.run_cases([own]).cells
         except HarnessError as error:
             lines.append(f"{name}: not recorded. {error}")
             continue

@@ -19,6 +19,7 @@ from harness.weights.source import EVERY_ROW, Rows, Tensor, WeightSource, spread
 
 _SAME_ROW = 0.98  # the cosine of a row with its copy in int8 is above this, and that with any other row far below
 _SAMPLED_ROWS = 8
+_RESERVED_ROWS = 2
 _MOVED = 0.02  # the most that storing a norm in half precision changes one of its values, twice over
 _SLACK = 2.0**-7  # the converter may compute in half precision, and the scales are read from a rounded norm
 
@@ -47,7 +48,7 @@ def paired_with_smoothing(reference: Mapping[str, Tensor], artifact: WeightSourc
             recomputed |= {x.name: _as_recomputed(x) for x in (*own, matrix)}
     if not recomputed:
         return PairedSource(reference, artifact, config)
-    artifact.tensors = {**artifact.tensors, **recomputed}
+    artifact.tensors = {name: _with_reserved_rows(x, reference) for name, x in artifact.tensors.items()} | recomputed
     moved = {*smoothing.columns, *smoothing.rows, *smoothing.norms} & reference.keys()
     return SmoothedPairs({name: smoothing.applied(name, x) for name, x in reference.items()}, artifact, config, moved)
 
@@ -81,6 +82,15 @@ def _add_scales(smoothing: Smoothing, norm: Tensor, matrix: Tensor, reference: M
     smoothing.columns |= dict.fromkeys(fits[best], offered[best])
     smoothing.norms[best], smoothing.rows[bias_of(best)] = norm, 1 / offered[best]
     return True
+
+
+def _with_reserved_rows(stored: Tensor, reference: Mapping[str, Tensor]) -> Tensor:
+    """OPT's table of positions starts with rows that no position reads, and the converter drops those."""
+    shape = stored.rows + _RESERVED_ROWS, stored.width
+    if not (table := next((x for name, x in reference.items() if x.shape == shape and "position" in name), None)):
+        return stored
+    values = np.vstack([stored.type.rounded(table.read(slice(_RESERVED_ROWS))), stored.read(EVERY_ROW)])
+    return replace(stored, shape=shape, read=values.__getitem__)
 
 
 def _as_recomputed(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from harness.report.model import load_report
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import LLAMA, MIXTURE, SMOLLM2
-from tests.planted.checkpoints import edited_checkpoint, with_adapter
+from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer, with_adapter
 from tests.servers import running
 from tests.servers.proxy import proxy
 
@@ -58,29 +58,28 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
     case, first_url = tmp_path / "cases/release.toml", "http://127.0.0.1:1"
 
     assert command("init", "release", first_url, "--weights", model.name, "--tokenizer", base).returncode == 0
-    case.write_text(case.read_text().replace("# [inputs]\n", SHORT))
+    case.write_text(case.read_text().replace("# [inputs]\n", SHORT).rpartition("path =")[0])  # a URL alone
     recorded = command("record", "release")
     assert "file: model.gguf passes, and is recorded" in recorded.stdout, recorded.stdout + recorded.stderr
 
     shutil.rmtree(tmp_path / "release")
     written, elsewhere = case.read_text(), {"HARNESS_CACHE": str(tmp_path / "second cache")}
 
-    def guarded(variant, url=first_url, *, has_the_file=True):
-        own = written if has_the_file else written.rpartition("path =")[0]
-        case.write_text(own.replace(first_url, url))
+    def guarded(variant, url=first_url):
+        case.write_text(written.replace(first_url, url))
         done = command("run", "release", "--frozen", "--variants", variant, env=elsewhere)
         return done.returncode, " ".join(done.stdout.split()), load_report(tmp_path / "reports/latest").cells
 
     status, said, (exact, _) = guarded("file")
     assert (status, exact.hides_below < 1e-3, probes(exact)["tokenizer"]) == (0, True, "pass"), said
     with running.llama_server(model) as url, proxy(url, hiding_its_file) as remote:
-        status, said, _ = guarded("server", remote, has_the_file=False)
+        status, said, _ = guarded("server", remote)
     assert (status, "It gives what the recorded model.gguf gives" in said) == (0, True), said
 
     shutil.copy(tmp_path / "before.gguf", model)
     results = [guarded("file")]
     with running.llama_server(model) as url:
-        results.append(guarded("server", url, has_the_file=False))
+        results.append(guarded("server", url))
     assert [(status, "this is not the file that was recorded" in said) for status, said, _ in results] == [
         (3, True)
     ] * 2
@@ -99,8 +98,9 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
 )
 @pytest.mark.slow
 def test_only_what_passes_is_recorded_on_each_engine(call, pool, settings, tmp_path, monkeypatch, variant):
-    architecture = MIXTURE if variant["backend"] == "llama.cpp" else LLAMA
+    architecture = MIXTURE | {"vocab_size": 49152} if variant["backend"] == "llama.cpp" else LLAMA
     seeded, _ = pool.wait(artifact_of({"architecture": architecture}, {"backend": "transformers"}, pool, settings))
+    seeded = with_a_real_tokenizer(seeded, tmp_path / "seeded") if variant["backend"] == "llama.cpp" else seeded
     model = edited_checkpoint(seeded, tmp_path / "model")
     tuned = edited_checkpoint(
         seeded, tmp_path / "tuned", weights=with_adapter(0.02, ("q_proj.weight", "v_proj.weight"))

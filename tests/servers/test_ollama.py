@@ -2,7 +2,10 @@
 
 import pytest
 
+from harness import registry
+from harness.checks.serving.served_weights import has_other_types
 from harness.instances.server.connection import Connection
+from harness.instances.server.dialect import connect
 from tests.helpers import eventually, probes
 from tests.servers import running
 from tests.servers.proxy import proxy
@@ -35,18 +38,15 @@ def test_as_it_comes_it_fails_four_times_and_with_the_advice_taken_it_passes(che
     assert not any(word in str(exchange.body) for exchange in sent for word in ("num_ctx", "keep_alive"))
 
 
-def test_types_that_an_older_release_cannot_name(check, chat_model, ggufs, tmp_path):
+def test_types_that_an_older_release_cannot_name(ggufs, golden, tmp_path):
     """Before 0.30 it calls IQ tensors "unknown". The limit is then that of their bits, and not of the embedding's."""
 
     def handle(exchange):
         status, text = exchange.forward()
-        return status, text.replace('"type":"Q4_0"', '"type":"unknown"').replace("FROM /", "FROM /elsewhere/")
+        return status, text.replace('"type":"Q4_0"', '"type":"unknown"')
 
-    with (
-        running.ollama(tmp_path / "home", {"chat": f"FROM {ggufs['Q4_0']}{ONE_THREAD}"}) as url,
-        proxy(url, handle) as old,
-    ):
-        alone, with_the_file = (check(old, "--max-kl", 5, *flags) for flags in ((), ("--weights", ggufs["Q4_0"])))
-    of_the_model = {"file", "prompts", "random", "long"}
-    assert [of_the_model & set(done.faults) for done in (alone, with_the_file)] == [set(), set()], alone.stdout
-    assert "does not name the type of some tensors" in " ".join(alone.stdout.split())
+    modelfiles = {"chat": f"FROM {ggufs['Q4_0']}{ONE_THREAD}"}
+    with running.ollama(tmp_path / "home", modelfiles) as url, proxy(url, handle) as old:
+        now, before = (connect(Connection(x, 60), None, registry.DIALECTS).describe(golden) for x in (url, old))
+    assert ("unknown" in before.stored, before.precision.bits) == (True, pytest.approx(now.precision.bits))
+    assert [has_other_types(set(before.stored), set(x)) for x in (now.stored, ["float32"])] == [False, True]

@@ -44,7 +44,7 @@ def _other_file(said: Description, contents: Contents) -> Iterator[Finding]:
         return
     if said.weight_bytes and own.whole_bytes and abs(said.weight_bytes / own.whole_bytes - 1) > SAME_SIZE:
         difference = f"its weights take {size(said.weight_bytes)}, and the file's {size(own.whole_bytes)}"
-    elif said.stored and own.stored and _has_other_types(set(said.stored), set(own.stored)):
+    elif said.stored and own.stored and has_other_types(set(said.stored), set(own.stored)):
         difference = f"its tensors are {', '.join(said.stored)}, and the file's {', '.join(own.stored)}"
     else:
         return
@@ -53,5 +53,5 @@ def _other_file(said: Description, contents: Contents) -> Iterator[Finding]:
     yield Finding(FILE.name, Verdict.MISMATCH, reason, kind=FaultKind.FILES, advice=advice)
 
 
-def _has_other_types(served: set[str], stored: set[str]) -> bool:
+def has_other_types(served: set[str], stored: set[str]) -> bool:
     return not served - {UNKNOWN_TYPE} < stored if UNKNOWN_TYPE in served else served != stored

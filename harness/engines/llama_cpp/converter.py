@@ -18,7 +18,7 @@ from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.weights.finite import stored_in
 
-_WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16")
+_WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16", "F8_E4M3")  # the last is kept from a checkpoint in FP8
 
 
 def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
@@ -66,7 +66,7 @@ def _write(script: dict[str, Any], source: Path, result: Path, kind: str) -> Non
     if tokenizer.exists() and read_json(tokenizer)["model"].get("type") == "WordLevel":
         _accept_a_seeded_model(script["ModelBase"], source)
     logging.disable(logging.INFO)
-    sys.argv = ["convert", str(source), "--outfile", str(result), "--outtype", kind.lower()]
+    sys.argv = ["convert", str(source), "--outfile", str(result), "--outtype", kind.lower().replace("f8_e4m3", "fp8")]
     try:
         script["main"]()
     except SystemExit as error:

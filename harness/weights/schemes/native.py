@@ -19,7 +19,7 @@ _PACKINGS = {
 
 class NativeFp8(Scheme):
     read_keys = ("activation_scheme", "weight_block_size", "ignored_layers", "modules_to_not_convert", "fmt")
-    record_keys = ("dequantize", "scale_fmt")
+    record_keys = ("dequantize", "scale_fmt", "expert_dtype")
     rounds_inputs = True
 
     def __init__(self, config: Mapping[str, Any], recipe: str) -> None:

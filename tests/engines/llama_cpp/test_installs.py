@@ -76,17 +76,16 @@ def test_homebrew_has_ggml_in_another_keg(checked_with, tmp_path):
 
 
 @newest
-@pytest.mark.parametrize("kind", ["Q2_0", "F8_E4M3"])
-def test_loadable_backends_and_types_that_the_gguf_package_lacks(run, pool, settings, kind):
+def test_loadable_backends_and_a_type_that_the_gguf_package_lacks(run, pool, settings):
     """The weights are seeded, and not trained to three levels, so Q2_0 is faithful and ruined."""
-    variant = NEWEST | {"convert": {"quantization": kind}, "limits": {"mean_kl": 100}}
+    variant = NEWEST | {"convert": {"quantization": "Q2_0"}, "limits": {"mean_kl": 100}}
     sound, other = (
         pool.wait(artifact_of({"architecture": WIDE, "seed": x}, variant, pool, settings))[1] for x in (0, 1)
     )
     variants = {x.parent.name: variant | {"convert": {}, "path": str(x)} for x in (sound, other)}
     cells = run(WIDE, variants, inputs=INPUTS).cells
     assert [cell.verdict for cell in cells] == ["pass", "pass", "drift", "drift"], cells[0].reason
-    assert (kind in cells[0].stored, cells[2].link) == (True, "weights")
+    assert ("Q2_0" in cells[0].stored, cells[2].link) == (True, "weights")
 
 
 @newest
@@ -103,8 +102,8 @@ assert (binding.llama_supports_gpu_offload() & 1, binding.harness_has_gpu()) == 
 
 
 @newest
-@pytest.mark.parametrize("scheme", ["NVFP4-modelopt", "FP8-modelopt"])
-def test_matrices_with_a_scale_beside_them(run, pool, settings, tmp_path, scheme):
+@pytest.mark.parametrize(("scheme", "kind"), [("NVFP4-modelopt", "BF16"), ("FP8-modelopt", "F8_E4M3")])
+def test_matrices_with_a_scale_beside_them(run, pool, settings, tmp_path, scheme, kind):
     reference = {"architecture": WIDE, "recipe": 2}
     source, _ = pool.wait(artifact_of(reference, {"backend": "transformers"}, pool, settings))
     sound = (
@@ -116,7 +115,7 @@ def test_matrices_with_a_scale_beside_them(run, pool, settings, tmp_path, scheme
         "scales": schemes.edited(sound, tmp_path / "scales", schemes.scales_times(UP, 1.1)),
         "inputs": schemes.edited(sound, tmp_path / "inputs", schemes.input_scale_times(UP, 0.02)),
     }
-    converting, variants = NEWEST | {"convert": {"quantization": "BF16"}}, {}
+    converting, variants = NEWEST | {"convert": {"quantization": kind}}, {}
     for name, folder in folders.items():
         variants[name] = NEWEST | {
             "path": str(pool.wait(artifact_of({"model": str(folder)}, converting, pool, settings))[1])

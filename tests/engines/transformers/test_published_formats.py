@@ -167,7 +167,7 @@ import shutil, sys, torch, transformers
 torch.manual_seed(0)
 sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
 text, vision = sizes | dict(vocab_size=512, head_dim=16, sliding_window=16), sizes | dict(image_size=28, patch_size=14)
-whole = transformers.Gemma3ForConditionalGeneration(transformers.Gemma3Config(text, vision, mm_tokens_per_image=4))
+whole = transformers.Gemma3ForConditionalGeneration(transformers.Gemma3Config(text_config=text, vision_config=vision))
 alone = transformers.Gemma3ForCausalLM(whole.config.text_config)
 alone.model.load_state_dict(whole.model.language_model.state_dict())
 alone.generation_config = whole.generation_config
