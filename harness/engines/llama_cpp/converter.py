@@ -17,6 +17,7 @@ from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.weights.finite import stored_in
+from harness.weights.schemes import known_scheme
 
 _WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16", "F8_E4M3")  # the last is kept from a checkpoint in FP8
 
@@ -30,6 +31,8 @@ def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
     types = {x.name.partition("_")[2]: x for x in file_types}
     if kind not in types:
         raise HarnessError(f"llama.cpp has no quantization {kind!r}. Choose from: {', '.join(types)}.")
+    if kind == "F8_E4M3" and not ((scheme := known_scheme(source)) and scheme.name == "FP8"):
+        raise HarnessError("llama.cpp makes F8_E4M3 only of a checkpoint that is in FP8 already.")
     destination.mkdir()
     result, source = destination / "model.gguf", _without_stale_buffers(source, destination.parent / "checkpoint")
     # The quantizer refuses experts that come in MXFP4. The script keeps them so.
@@ -66,7 +69,7 @@ def _write(script: dict[str, Any], source: Path, result: Path, kind: str) -> Non
     if tokenizer.exists() and read_json(tokenizer)["model"].get("type") == "WordLevel":
         _accept_a_seeded_model(script["ModelBase"], source)
     logging.disable(logging.INFO)
-    sys.argv = ["convert", str(source), "--outfile", str(result), "--outtype", kind.lower().replace("f8_e4m3", "fp8")]
+    sys.argv = ["convert", str(source), "--outfile", str(result), "--outtype", kind.lower().replace("f8_e4m3", "auto")]
     try:
         script["main"]()
     except SystemExit as error:
