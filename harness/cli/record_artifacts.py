@@ -15,7 +15,7 @@ from harness.core.failures import StepFailed
 from harness.core.finding import SkipCause, Verdict
 from harness.core.instance import Observed
 from harness.core.roundings import AsArtifact
-from harness.golden.golden import save_golden
+from harness.golden.golden import load_golden, save_golden
 from harness.reference.recorded_artifacts import ARTIFACTS, RecordedArtifact, RecordedGap, RecordedRun, kernels_of
 from harness.report.model import CellResult
 from harness.runner.cell_run import CellRun
@@ -49,9 +49,8 @@ def record_artifacts(case: Case, pool: Pool, settings: Settings, device: str) ->
         recorded.append(artifact := pool.wait(_kept(run, cells)))
         lines.append(f"{name}: {artifact.name} passes, and is recorded with the digest {artifact.digest}.")
     if run:
-        # On a golden that had to be given more entries, the runs are of that one.
-        golden = run.recorded.golden.with_part(ARTIFACTS, _merged(recorded))
-        save_golden(golden, run.prepared.golden_file.destination)
+        file = run.prepared.golden_file.destination
+        save_golden(load_golden(file).with_part(ARTIFACTS, _merged(recorded)), file)
     return lines
 
 

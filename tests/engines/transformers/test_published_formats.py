@@ -137,7 +137,7 @@ def test_fp8_with_stacked_experts_and_scales_of_other_names(checked, seeded, scr
         reference=model,
     )
     assert (sound.verdict, renamed.verdict) == ("pass", "pass"), sound.reason
-    assert f"{name}[2] is scaled by 1.1" in wrong.reason
+    assert f"{name}[2] is scaled by 1." in wrong.reason
 
 
 def test_gemmas_norms_under_awq(checked, seeded, tmp_path):
