@@ -100,7 +100,8 @@ class Weights(FileCheck):
         except NotMeasured as error:
             advice = WITH_THE_REFERENCE if error.cause is SkipCause.MACHINE else _ANOTHER_TYPE
             skip = replace(skipped(WEIGHTS.name, error.cause, error.reason), advice=advice)
-            if error.cause is SkipCause.MACHINE and (recorded := artifacts_in(files.recorded.golden)):
+            recorded = artifacts_in(files.recorded.golden)
+            if error.cause is SkipCause.MACHINE and recorded and not files.on_record:
                 skip = _not_the_recorded_one(skip, await files.recorded.digest_of(artifact), recorded)
         non_finite = await asyncio.to_thread(artifact.non_finite)  # other cells are supervised meanwhile
         return Inspection(non_finite, skip, lacks_checksums=isinstance(source, ChecksummedSource))

@@ -69,7 +69,7 @@ class Dialect:
     def _trial_completion(self) -> Answer:
         """Some gateways give a completion's prompt to the model as a user's message, inside its chat template."""
         answer, chatted = self.complete(_TRIAL, 4), None
-        with contextlib.suppress(Refused, InternalError):
+        with contextlib.suppress(Refused, ServerFault):  # it need not take conversations
             chatted = None if self.completes_natively else self.chat(as_chat(_TRIAL), 4)
         # Without counts, only the same text can show it.
         if chatted and (answer.prompt_tokens or answer.text) == (chatted.prompt_tokens or chatted.text):
