@@ -51,6 +51,10 @@ class Artifact:
     def files(self) -> list[Path]:
         return sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
 
+    def examined_files(self) -> list[Path]:
+        """All that its checks read: its `files`, and any side files that are not among those."""
+        return self.files()
+
     def type_name(self) -> str:
         """What its users call the way that it is stored, such as Q4_K_M, where no dtype says that."""
         return ""

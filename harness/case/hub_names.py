@@ -4,13 +4,13 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 _SITE = r"hf:/+(?:models/)?|(?:https?:/+)?(?:www\.)?(?:hf|huggingface)\.co/"  # as a path, a URL has only one slash
 _REVISION = r"refs/(?:pr|convert)/[^/:]+|[^/:@]+"
 _NAME = re.compile(
     rf"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<before>{_REVISION}))?"
-    rf"(?:/(?:(?:blob|resolve|tree)/(?P<in_url>{_REVISION})/?)?(?P<file>[^@]*)|:(?P<tag>\w[\w.-]*))?"
+    rf"(?:/(?:(?:blob|resolve|tree|raw|commit)/(?P<in_url>{_REVISION})/?)?(?P<file>[^@]*)|:(?P<tag>\w[\w.-]*))?"
     r"(?:@(?P<after>.+))?"
 )
 
@@ -40,7 +40,11 @@ def without_the_site(text: str) -> str:
     mirror = os.environ.get("HF_ENDPOINT", "").rstrip("/")
     sites = [_SITE, *([re.escape(f"{mirror}/").replace("//", "/+")] if mirror else [])]
     site = re.match("|".join(sites), text)
-    return unquote(text[site.end() :].partition("?")[0]) if site else text
+    if not site:
+        return text
+    url = urlsplit(text[site.end() :].replace(":", "%3A"))
+    path = "/".join([url.path, *parse_qs(url.query).get("show_file_info", [])])
+    return "%2F".join(map(unquote, re.split("%2[Ff]", path)))  # a branch's name may have a slash
 
 
 def is_on_hub(name: str, folder: Path) -> bool:

@@ -98,9 +98,14 @@ def _model(context: Context, job: Fetch) -> Fetched:
             "If it is a conversion, the reference is the model that it was made from."
         )
 
-    for file in files:
-        if file.suffix == ".safetensors" or file.stat().st_size < _POINTER_BYTES:  # a pytorch_model.bin is a zip
-            refuse_impostor(file)
+    try:
+        for file in files:
+            if file.suffix == ".safetensors" or file.stat().st_size < _POINTER_BYTES:  # a pytorch_model.bin is a zip
+                refuse_impostor(file)
+    except HarnessError:
+        if job.weights:
+            raise
+        files = []  # a checkout without Git LFS, where a golden may be enough
 
     def hashes(paths: list[Path], share_done: Callable[[float], None] = lambda _: None) -> str:
         digests = []
@@ -137,7 +142,7 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
     try:
         base = _model(context, asked)
     except Unsupported as error:
-        raise HarnessError(f"{job.model} is an adapter, and needs its base model. {error}") from error
+        raise Unsupported(f"{job.model} is an adapter, and needs its base model. {error}") from error
     if not job.local:
         _download(job.model, adapter.name, ("adapter_model.*",))
     if not (files := sorted(adapter.glob("adapter_model.*"))):

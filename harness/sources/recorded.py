@@ -107,7 +107,7 @@ class Recorded:
         return run, replace(self._with_file(folder).files, digest=folder.name)
 
     async def digest_of(self, artifact: Artifact) -> str:
-        files = artifact.files()
+        files = artifact.examined_files()
         inner = [x for file in files if file.is_dir() for x in sorted(file.rglob("*"))]
         return await self.reference.run(digest_files(files, stamp([*files, *inner])), "hashing", takes_torch=False)
 

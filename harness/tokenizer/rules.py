@@ -1,5 +1,6 @@
 """transformers 5 can drop rules from a tokenizer as it saves it. A fine-tune gets them back from its base."""
 
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from harness.support.files import read_table
 
 TOKENIZER_JSON = "tokenizer.json"
 _RULES = ("normalizer", "pre_tokenizer")
+_SHARED_TOKENS = 0.9  # of the base's, at the same ids. Unrelated vocabularies share little more than their bytes.
 
 
 def was_resaved(folder: Path) -> bool:
@@ -14,19 +16,17 @@ def was_resaved(folder: Path) -> bool:
 
 
 def shares_a_vocabulary(own: Path, base: Path) -> bool:
-    """Whether they have the same tokens, apart from those that were added."""
-    files = [folder / TOKENIZER_JSON for folder in (own, base)]
-    return all(map(Path.exists, files)) and _words(read_table(files[0])) == _words(read_table(files[1]))
+    """Whether they have the same tokens, apart from those that were added, and reserved ones that were renamed."""
+    if not all((folder / TOKENIZER_JSON).exists() for folder in (own, base)):
+        return False
+    first, second = _words_in(own), _words_in(base)
+    return sum(map(operator.eq, first, second)) >= _SHARED_TOKENS * len(second)
 
 
 def has_more_than(own: Path, base: Path) -> bool:
-    """Whether it has a chat template, added tokens or an EOS token of its own."""
+    """Whether it has a chat template or tokens of its own, or adds other tokens to a text."""
     template = _template_in(own)
-    tokens = [
-        ({x["content"] for x in read_table(folder / TOKENIZER_JSON)["added_tokens"]}, _end_token_in(folder))
-        for folder in (own, base)
-    ]
-    return bool(template and template != _template_in(base)) or tokens[0] != tokens[1]
+    return bool(template and template != _template_in(base)) or _tokens_in(own) != _tokens_in(base)
 
 
 def with_rules_of(base: Path, own: Path) -> dict[str, Any]:
@@ -35,8 +35,17 @@ def with_rules_of(base: Path, own: Path) -> dict[str, Any]:
     return read_table(own / TOKENIZER_JSON) | {key: rules.get(key) for key in _RULES}
 
 
-def _words(tokenizer: dict[str, Any]) -> list[Any]:
-    vocabulary = tokenizer["model"]["vocab"]
+def _tokens_in(folder: Path) -> tuple[object, ...]:
+    import tokenizers
+
+    tokenizer, config = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_JSON)), _config_in(folder)
+    tokenizer.no_padding()
+    roles = [x["content"] if isinstance(x, dict) else x for x in map(config.get, ("bos_token", "eos_token"))]
+    return tokenizer.get_vocab(), roles, tokenizer.encode("").ids
+
+
+def _words_in(folder: Path) -> list[Any]:
+    vocabulary = read_table(folder / TOKENIZER_JSON)["model"]["vocab"]
     return (
         sorted(vocabulary, key=vocabulary.__getitem__) if isinstance(vocabulary, dict) else [x[0] for x in vocabulary]
     )
@@ -49,8 +58,3 @@ def _config_in(folder: Path) -> dict[str, Any]:
 def _template_in(folder: Path) -> Any:
     file = folder / "chat_template.jinja"
     return file.read_text(encoding="utf-8") if file.exists() else _config_in(folder).get("chat_template")
-
-
-def _end_token_in(folder: Path) -> Any:
-    token = _config_in(folder).get("eos_token")
-    return token["content"] if isinstance(token, dict) else token

@@ -6,7 +6,9 @@ import subprocess
 import pytest
 from huggingface_hub import snapshot_download
 
+from harness.engines.onnxruntime.artifact import Export
 from harness.report.model import load_report
+from harness.tokenizer.rules import has_more_than, shares_a_vocabulary
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import LLAMA, MIXTURE, SMOLLM2
 from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer, with_adapter
@@ -58,7 +60,7 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
     case, first_url = tmp_path / "cases/release.toml", "http://127.0.0.1:1"
 
     assert command("init", "release", first_url, "--weights", model.name, "--tokenizer", base).returncode == 0
-    case.write_text(case.read_text().replace("# [inputs]\n", SHORT).rpartition("path =")[0])  # a URL alone
+    case.write_text(case.read_text().replace("# [inputs]\n", SHORT))
     recorded = command("record", "release")
     assert "file: model.gguf passes, and is recorded" in recorded.stdout, recorded.stdout + recorded.stderr
 
@@ -74,15 +76,18 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
     assert (status, exact.hides_below < 1e-3, probes(exact)["tokenizer"]) == (0, True, "pass"), said
     with running.llama_server(model) as url, proxy(url, hiding_its_file) as remote:
         status, said, _ = guarded("server", remote)
+        assert status == 0, said
+        written, whole_case = written.rpartition("path =")[0], written  # a URL alone
+        status, said, _ = guarded("server", remote)
     assert (status, "It gives what the recorded model.gguf gives" in said) == (0, True), said
+    written = whole_case
 
     shutil.copy(tmp_path / "before.gguf", model)
     results = [guarded("file")]
-    with running.llama_server(model) as url:
+    shutil.copy(tmp_path / "release.gguf", model)
+    with running.llama_server(tmp_path / "before.gguf") as url:
         results.append(guarded("server", url))
-    assert [(status, "this is not the file that was recorded" in said) for status, said, _ in results] == [
-        (3, True)
-    ] * 2
+    assert [(x, "this is not the file that was recorded" in said) for x, said, _ in results] == [(3, True)] * 2
 
 
 @pytest.mark.parametrize(
@@ -121,3 +126,26 @@ def test_only_what_passes_is_recorded_on_each_engine(call, pool, settings, tmp_p
     monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "second cache"))
     sound, other = (call("run", "x", "--frozen", "--variants", name) for name in ("sound", "other"))
     assert (sound.returncode, other.returncode != 0) == (0, True), sound.stdout + other.stdout
+
+
+def test_the_digest_of_an_export_has_its_side_files(pool, settings, tmp_path):
+    made = pool.wait(artifact_of({"architecture": LLAMA}, {"backend": "onnxruntime"}, pool, settings))[1]
+    (pooling := shutil.copytree(made, tmp_path / "export") / "1_Pooling").mkdir()
+    shutil.copy(made / "model.onnx", other := tmp_path / "export/model_fp16.onnx")
+    files = Export(tmp_path / "export").examined_files()
+    assert (pooling in files, other in files) == (True, False)
+
+
+@pytest.mark.parametrize("change", ["a renamed token", "a BOS token", "nothing"])
+def test_what_a_fine_tune_keeps_of_its_own_tokenizer(chat_model, tmp_path, change):
+    from tokenizers import Tokenizer, processors
+
+    file = shutil.copytree(chat_model, tmp_path / "own") / "tokenizer.json"
+    if change == "a renamed token":
+        file.write_text(file.read_text().replace("<jupyter_script>", "<tool_call>"))
+    elif change == "a BOS token":
+        tokenizer = Tokenizer.from_file(str(file))
+        tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A", None, [("<|im_start|>", 1)])
+        tokenizer.save(str(file))
+    assert shares_a_vocabulary(file.parent, chat_model)
+    assert has_more_than(file.parent, chat_model) == (change != "nothing")

@@ -92,3 +92,35 @@ def test_a_chat_answer_with_a_broken_character(check, sound):
     with proxy(sound, handle) as url:
         done = check(url)
     assert (done.returncode, probes(done.cell)["chat"], "with a broken character" in done.stdout) == (0, "pass", True)
+
+
+def refusing(is_refused, answer):
+    return lambda exchange: answer if is_refused(exchange) else only_openai(CHAT, COMPLETIONS)(exchange)
+
+
+def counting_nothing(exchange):
+    if exchange.path not in (CHAT, COMPLETIONS):
+        return only_openai()(exchange)
+    return exchange.edited(lambda reply: reply.update(usage={"prompt_tokens": 0, "completion_tokens": 0}))
+
+
+@pytest.mark.parametrize(
+    ("handle", "status"),
+    [
+        (counting_nothing, 3),
+        (refusing(lambda x: len((x.body or {}).get("messages", ())) > 32, (400, "at most 32 messages")), 3),
+        (refusing(lambda x: x.path == COMPLETIONS, (403, "Missing Authentication Token")), 3),
+        (refusing(lambda x: x.path == COMPLETIONS, (200, "<html>Welcome</html>")), 3),
+        (refusing(lambda x: "presence_penalty" in (x.body or {}), (400, "not supported")), 0),
+    ],
+    ids=["no counts", "few messages", "403", "a page", "no penalties"],
+)
+def test_the_limits_of_hosted_apis_are_no_faults(check, sound, handle, status):
+    with proxy(sound, handle) as url:
+        done = check(url)
+    assert (done.returncode, done.faults) == (status, {}), done.stdout + done.stderr
+
+
+def test_a_default_limit_on_answers_behind_a_gateway(check, sound):
+    with proxy(sound, only_openai(CHAT, COMPLETIONS, change=lambda body: body.setdefault("max_tokens", 32))) as url:
+        assert "cuts an answer short" in check(url).faults["default-limit"]

@@ -62,6 +62,8 @@ def test_a_server_whose_clock_is_elsewhere(served):
 def test_tools_that_never_reach_the_model(served):
     status, cell = served((TOOLS, ""))
     assert (status, "does not give them to the model" in cell.reason) == (1, True)
+    status, cell = served(("tool | tojson", "tool.function.name"))
+    assert (status, "without their descriptions" in cell.reason) == (1, True)
 
 
 def test_a_template_that_differs_only_on_rare_conversations(served):

@@ -18,6 +18,9 @@ from harness.case.options import CheckOptions
         ("hf://a/b@refs/pr/3/m.gguf", HubName("a/b", "refs/pr/3", "m.gguf")),
         ("https://huggingface.co/a/b/blob/v1/m%20x.gguf", HubName("a/b", "v1", "m x.gguf")),
         ("https://hf.co/a/b/resolve/refs%2Fpr%2F3/m.gguf?download=true", HubName("a/b", "refs/pr/3", "m.gguf")),
+        ("https://huggingface.co/a/b/tree/release%2Fv1", HubName("a/b", "release/v1")),
+        ("https://huggingface.co/a/b?show_file_info=m.gguf#usage", HubName("a/b", file="m.gguf")),
+        ("https://huggingface.co/a/b/commit/0123abc", HubName("a/b", "0123abc")),
         ("https://huggingface.co/a/b/tree/main/onnx/", HubName("a/b", "main", "onnx")),
     ],
 )

@@ -1,28 +1,37 @@
 """What a client gets that sets only the temperature: the server's default penalties, and where it stops."""
 
+import contextlib
+import math
 import statistics
 from collections.abc import Iterator
+from functools import partial
 
 from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import Asker, until_refused
-from harness.checks.serving.heard import GREEDY, NO_TEXTS, OTHER_TOKENS, Heard, refused
+from harness.checks.serving.heard import GREEDY, Heard, refused
+from harness.checks.serving.requests import passed, request_fault
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import Finding, Link, Probe, SkipCause, checked, out_of_scope, skipped
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import UNREADABLE, Answer
 from harness.instances.server.client import ServerClient
+from harness.instances.server.connection import BrokenCharacter
+from harness.instances.server.dialect import as_chat
 from harness.report.exhibits import Cost, Effect, OutputRow, Outputs, Texts
 from harness.support.spelling import common_start, some_of
 
 SAMPLING = Probe[dict[str, Answer]]("sampling")
 STOPPING = Probe[None]("stopping", generates=True)
+DEFAULT_LIMIT = Probe[str | None]("default-limit", "its default limit on an answer's length", required=False)
+_TO_WRITE_AT_LENGTH = "Write the numbers from 1 to 300 in words, one on each line."
+_LONG_EVENTS, _LONG_CHARACTERS = 256, 1024  # an answer that ends later may have come to the end of a small context
 _MOST_TEXTS = 8
 _SAME_DEFAULT = 1e-4  # servers keep their defaults in float32
 
 
 class Defaults(ModelCheck):
-    probes = (SAMPLING, STOPPING)
+    probes = (SAMPLING, STOPPING, DEFAULT_LIMIT)
     link = Link.REQUEST
     needs = (ServerClient,)
 
@@ -30,6 +39,8 @@ class Defaults(ModelCheck):
         asker = Asker(instance, golden)
         answers = ((x.name, asker.continued(x, 0, len(x.target), neutral=False)) for x in asker.prompts)
         yield SAMPLING, lambda: until_refused(answers, dict)
+        if asker.texts.chats and not asker.dialect.tells_its_limit:
+            yield DEFAULT_LIMIT, partial(_cut_answer, asker)
 
     def judge(self, evidence: Evidence) -> Iterator[object]:
         heard, by_default = Heard(evidence), evidence.answer(SAMPLING) or {}
@@ -46,6 +57,8 @@ class Defaults(ModelCheck):
             )
         if (most := heard.said.most_new_tokens) and most >= generated.LONG_ANSWER:
             yield out_of_scope(f"answers of over {most:,} tokens", "that is the server's default limit")
+        if heard.texts.chats and not heard.said.tells_its_limit:
+            yield refused(evidence, DEFAULT_LIMIT) or _judge_default_limit(heard)
         yield _outputs(by_default, evidence)
         # These prompts were asked once before, which is their warm-up.
         if answers := [answer for answer in by_default.values() if answer.generated]:
@@ -54,9 +67,26 @@ class Defaults(ModelCheck):
             yield Cost(tokens_per_second=tokens / sum(seconds), latency=statistics.median(seconds))
 
 
+def _cut_answer(asker: Asker) -> str | None:
+    with contextlib.suppress(BrokenCharacter):
+        return asker.dialect.cut_by_default(as_chat(_TO_WRITE_AT_LENGTH), _LONG_EVENTS)
+    return None
+
+
+def _judge_default_limit(heard: Heard) -> Finding:
+    cut, said = heard.evidence.answer(DEFAULT_LIMIT), heard.said
+    is_due = (heard.golden.declared.generation.get("max_new_tokens") or math.inf) <= _LONG_EVENTS
+    if cut is None or len(cut) >= _LONG_CHARACTERS or is_due or (said.context or math.inf) < 2 * _LONG_EVENTS:
+        return passed(DEFAULT_LIMIT.name, f"it did not cut an answer within {_LONG_EVENTS} tokens")
+    reason = f"{said.title} cuts an answer short, unless a request says otherwise"
+    return request_fault(
+        DEFAULT_LIMIT.name, reason, f"One ended at its limit after {len(cut)} characters.", said, "stopping"
+    )
+
+
 def _findings(heard: Heard, by_default: dict[str, Answer]) -> Iterator[Finding]:
     if not heard.neutral:
-        why = heard.evidence.run(GREEDY).skipped or (OTHER_TOKENS if heard.texts.texts else NO_TEXTS)
+        why = heard.evidence.run(GREEDY).skipped or heard.why_no_answers
         yield from (skipped(probe.name, SkipCause.EARLIER_STEP, why) for probe in (SAMPLING, STOPPING))
         return
     limit = None if heard.is_misled or heard.unevenness else heard.limit

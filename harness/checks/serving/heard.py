@@ -31,6 +31,7 @@ NUMBERS = (PROMPTS, CHAT, RANDOM, LONG)
 NO_TEXTS = "the golden was recorded for no server"
 NO_NUMBERS = "the server lists no log-probabilities"
 OTHER_TOKENS = "the model is given other tokens"
+_DATED = "it takes only conversations, and their template writes today's date, for which the golden has no numbers"
 CLEARLY_LESS = 3  # with a quantized cache, the error on one token was 6 to 12 times less; with other weights, no less
 
 
@@ -69,6 +70,14 @@ class Heard:
     def neutral(self) -> list[tuple[Entry, Answer]]:
         """Every answer that was generated with the server's penalties switched off."""
         return [*((self.golden[name], answer) for name, answer in self.greedy.items()), *self.chats]
+
+    @property
+    def why_no_answers(self) -> str:
+        """Why `neutral` is empty."""
+        if not self.texts.texts:
+            return NO_TEXTS
+        is_dated = not self.said.completes and any(chat.another_day for chat in self.texts.chats)
+        return _DATED if is_dated else OTHER_TOKENS
 
     def positions(self, probe: Probe[Positions]) -> Positions:
         if probe is CHAT:

@@ -14,7 +14,6 @@ from harness.checks.serving.heard import (
     GREEDY,
     LONG,
     NO_NUMBERS,
-    NO_TEXTS,
     NUMBERS,
     OTHER_TOKENS,
     PROMPTS,
@@ -43,7 +42,7 @@ from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.golden.noise import rms
 from harness.instances.server.answers import Positions
-from harness.instances.server.client import ServerClient
+from harness.instances.server.client import NO_COMPLETIONS, ServerClient
 from harness.report.evidence import points_to_plot
 from harness.report.exhibits import ErrorPlot
 from harness.support.messages import SETTING, Message, Phrase
@@ -136,7 +135,7 @@ def _text(heard: Heard) -> Finding:
         (x, y) for x, y in heard.neutral if (y.text is not None if x.name in heard.texts.spellings else y.steps)
     ]
     if not readable:
-        why = "no prompt could be put to it" if heard.has_texts else NO_TEXTS
+        why = "no prompt could be put to it" if heard.has_texts and heard.said.completes else heard.why_no_answers
         return refused(heard.evidence, GREEDY) or skipped(GREEDY.name, SkipCause.ENGINE, why)
     return generated.judge_text(GREEDY.name, readable, heard.limit)
 
@@ -144,8 +143,10 @@ def _text(heard: Heard) -> Finding:
 def _items(heard: Heard) -> Iterator[Finding]:
     yield checked("long inputs", LONG.name)
     asked = {entry.name for entry, _ in heard.neutral}
+    chat_only = "" if heard.said.completes else "Let /v1/completions through your gateway, or ask the server behind it."
     for entry in (x for x in heard.golden.group("text") if x.name not in asked):
-        yield not_examined(entry.name, _NOT_ASKED, advice="Shorten or remove that prompt.", gap="prompts")
+        why, advice = NO_COMPLETIONS if chat_only else _NOT_ASKED, chat_only or "Shorten or remove that prompt."
+        yield not_examined(entry.name, why, advice=advice, gap="prompts")
     for name, steps in heard.positions(LONG).items():
         if not steps and not heard.is_misled and (heard.said.takes_ids or name in heard.texts.spellings):
             item = f"an input of {(length := heard.golden.longest([name])):,} tokens"
@@ -153,7 +154,7 @@ def _items(heard: Heard) -> Iterator[Finding]:
                 yield out_of_scope(item, f"the server's context is {heard.said.context:,}")
             else:
                 yield not_examined(
-                    item, "the server cannot be given it", advice="Give it a longer context.", gap="long"
+                    item, "the server cannot be given it", advice=chat_only or "Give it a longer context.", gap="long"
                 )
     for name in (name for name, answer in heard.greedy.items() if answer.text is None):
         yield not_examined(

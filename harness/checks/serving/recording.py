@@ -14,6 +14,7 @@ from harness.checks.serving.texts import (
     ENDING,
     FIRST,
     LONG_TEXT,
+    LONGER_TOOLS,
     PROSE,
     TOOL,
     Rendering,
@@ -129,7 +130,7 @@ class _TextRecording:
         named.update(end_ids, *(x.target for x in entries), *(x.ids.ravel().tolist() for x in entries))
         # Alone, a token can lose the space that it starts with.
         anchor = self._encode("a", add_special_tokens=False)
-        before = len(self._text(anchor))
+        before, with_a_tool = len(self._text(anchor)), self._rendered([_USER], tools=[TOOL]) or ""
         return RequestTexts(
             texts=texts,
             chats=self._chats,
@@ -140,7 +141,12 @@ class _TextRecording:
             adds_start=self._encode("a", add_special_tokens=True)[0] == self._start,
             longest=self._source.longest,
             template=self._tokenizer.get_chat_template() if self._chats else "",
-            writes_tools="look_up_capital" in (self._rendered([_USER], tools=[TOOL]) or ""),
+            writes_tools="look_up_capital" in with_a_tool,
+            writes_of_tools=[
+                part
+                for part, tools in LONGER_TOOLS.items()
+                if len(self._rendered([_USER], tools=tools) or "") > len(with_a_tool)
+            ],
         )
 
     def _sample(self, text: str, *, add_special_tokens: bool) -> Sample:

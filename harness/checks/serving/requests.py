@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from harness.checks.serving.asking import Asker, until_refused
 from harness.checks.serving.heard import NO_TEXTS, TEMPLATE, TOKENS, refused
-from harness.checks.serving.texts import REQUEST_TEXTS, TOOL, Rendering, RequestTexts, Sample, chats_for, texts_in
+from harness.checks.serving.texts import (
+    LONGER_TOOLS,
+    REQUEST_TEXTS,
+    TOOL,
+    Rendering,
+    RequestTexts,
+    Sample,
+    chats_for,
+    texts_in,
+)
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import (
     RECORD_AGAIN,
@@ -30,7 +39,7 @@ from harness.golden.golden import Golden
 from harness.instances.server.answers import ChatAnswer, Description, Rendered
 from harness.instances.server.client import ServerClient
 from harness.instances.server.connection import InternalError, Refused
-from harness.support.spelling import common_start, counted, quoted
+from harness.support.spelling import common_start, counted, quoted, some_of
 from harness.tokenizer.dates import written_on
 
 if TYPE_CHECKING:
@@ -41,7 +50,8 @@ _SHOWN = 48  # characters
 _OF_THE_DATE = -1  # stands for any id
 _OF_A_TEMPLATE = (400, 422)  # with these statuses a server refuses what it is sent. The others are a gateway's.
 
-TOOLS = Probe[int]("tools", "a request's tools", is_a_feature=True)
+# The tokens of a prompt with a tool, and then with each of the longer ones that the reference writes.
+TOOLS = Probe[list[int | None]]("tools", "a request's tools", is_a_feature=True)
 
 
 class Requests(ModelCheck):
@@ -60,7 +70,7 @@ class Requests(ModelCheck):
         yield TOKENS, partial(_tokenized, asker)
         yield TEMPLATE, lambda: until_refused(_chats(asker))
         if asker.texts.writes_tools:
-            yield TOOLS, partial(_with_a_tool, asker)
+            yield TOOLS, partial(_with_tools, asker)
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         golden, said, texts = evidence.golden, evidence.get(Description), texts_in(evidence.golden)
@@ -95,10 +105,10 @@ def _chats(asker: Asker) -> Iterator[ChatAnswer]:
             yield ChatAnswer(Rendered(), None, str(refusal))
 
 
-def _with_a_tool(asker: Asker) -> int | None:
-    """The tokens of the first conversation's prompt, when the request has a tool."""
+def _with_tools(asker: Asker) -> list[int | None]:
+    lists = [[TOOL], *(LONGER_TOOLS[part] for part in asker.texts.writes_of_tools)]
     try:
-        return asker.dialect.prompt_tokens_with(asker.texts.chats[0].messages, [TOOL])
+        return [asker.dialect.prompt_tokens_with(asker.texts.chats[0].messages, tools) for tools in lists]
     except InternalError as error:  # some servers refuse so
         raise Refused(500, f"it {error.reason}") from None
 
@@ -107,11 +117,16 @@ def _judge_tools(evidence: Evidence, chats: Sequence[ChatAnswer], said: Descript
     """A server that refuses tools does not offer them. One that takes them has to give them to the model."""
     if refusal := evidence.run(TOOLS).skipped:
         return out_of_scope(TOOLS.name, refusal)
-    counts = evidence.answer(TOOLS), chats[0].answer.prompt_tokens if chats and chats[0].answer else None
+    with_one, *longer = evidence.answer(TOOLS) or [None]
+    counts = with_one, chats[0].answer.prompt_tokens if chats and chats[0].answer else None
     if counts[0] is None or counts[1] is None:
         return skipped(TOOLS.name, SkipCause.ENGINE, NO_COUNT)
     if counts[0] > counts[1]:
-        return passed(TOOLS.name, "a request's tools reach the model")
+        parts = zip(texts_in(evidence.golden).writes_of_tools, longer, strict=True)
+        if not (lost := [part for part, count in parts if count is not None and count <= counts[0]]):
+            return passed(TOOLS.name, "a request's tools reach the model")
+        reason = f"{said.title} gives a request's tools to the model without {some_of(lost, most=4)}"
+        return request_fault(TOOLS.name, reason, "Making those longer adds no token to the prompt.", said, "template")
     reason = f"{said.title} takes a request's tools, and does not give them to the model"
     where = f"A conversation has {counts[0]} tokens with a tool, and {counts[1]} without."
     return request_fault(TOOLS.name, reason, where, said, "template")
@@ -161,11 +176,20 @@ def judge_tokens(tokenized: Sequence[list[int] | int], golden: Golden, said: Des
 def judge_template(chats: Sequence[ChatAnswer], golden: Golden, said: Description, tokens: Finding) -> Finding:
     known = texts_in(golden)
     pairs = list(zip(chats_for(known, said), chats, strict=True))
+    # A hosted API may limit the number of messages. Only the long conversation has no entry.
+    too_long = [got.refusal for chat, got in pairs if not (chat.entry or got.answer)]
     for chat, got in pairs:
-        if not _lacks_the_day(chat, got) and (fault := _chat_fault(chat, got, golden, said, tokens)):
+        if (
+            (chat.entry or got.answer)
+            and not _lacks_the_day(chat, got)
+            and (fault := _chat_fault(chat, got, golden, said, tokens))
+        ):
             return fault
     if any(_lacks_the_day(*pair) for pair in pairs):
         return not_examined("template", "it writes the date, which the golden cannot follow", advice=RECORD_AGAIN)
+    if too_long:
+        why, advice = f"a long conversation is refused: {too_long[0]}", "Ask the server behind the gateway."
+        return not_examined("template", why, advice=advice, gap="long-conversations")
     if chats[0].rendered.text is not None:
         return passed("template", f"{counted(len(chats), 'conversation')} written as by the reference")
     if any(chat.answer and chat.answer.prompt_tokens is not None for chat in chats):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from harness.golden.golden import Golden
 from harness.golden.noise import BLOCK_NOISES
@@ -13,13 +14,20 @@ from harness.tokenizer.dates import Dated
 # The groups of the entries that this part adds to a golden.
 CHAT, ENDING, FIRST, LONG_TEXT, PROSE = "chat", "ending", "first", "long text", "prose"
 
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": "look_up_capital",
-        "description": "Gives the capital of a country.",
-        "parameters": {"type": "object", "properties": {"country": {"type": "string", "description": "Its name."}}},
-    },
+
+def _tool(name: str = "look_up_capital", description: str = "Gives the capital of a country.", *more: str) -> Any:
+    properties = {key: {"type": "string", "description": "Its name."} for key in ("country", *more)}
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+TOOL = _tool()
+# Each makes a prompt longer than `TOOL` does, if that part of a request's tools reaches the model.
+LONGER_TOOLS = {
+    "their names": [_tool("look_up_the_capital_city_of_any_country_on_earth")],
+    "their descriptions": [_tool(description="Gives the capital of a country, as it is spelled on English maps.")],
+    "their parameters": [_tool("look_up_capital", "Gives the capital of a country.", "continent", "language")],
+    "more than the first": [TOOL, _tool("look_up_flag")],
 }
 
 
@@ -66,6 +74,7 @@ class RequestTexts:
     longest: int | None = None  # the most tokens that the model takes
     template: str = ""  # the reference's own
     writes_tools: bool = False  # whether that puts a request's tools into the prompt
+    writes_of_tools: list[str] = field(default_factory=list)  # and which of `LONGER_TOOLS` it writes at more length
 
     def piece(self, token: int) -> str:
         return self.pieces.get(token, f"<id {token}>")

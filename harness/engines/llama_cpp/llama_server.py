@@ -35,7 +35,7 @@ _SCALE_BITS = 0.5  # what a block's scale adds to each weight
 
 class LlamaServer(Dialect):
     title = "llama-server"
-    takes_ids, completes_natively = True, True
+    takes_ids, completes_natively, tells_its_limit = True, True, True
     neutral = Dialect.neutral | {"repeat_penalty": 1, "dry_multiplier": 0}
     advice = {
         "template": "Start llama-server with --jinja, and without --chat-template. "

@@ -34,7 +34,7 @@ _MAYBE_A_CLIENTS = " It was already loaded with this context. If a client chose 
 
 class Ollama(Dialect):
     title = "Ollama"
-    completes_natively = True
+    completes_natively, tells_its_limit = True, True
     neutral = Dialect.neutral | {"repeat_penalty": 1}
 
     def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:

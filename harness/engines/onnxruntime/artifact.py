@@ -43,6 +43,7 @@ STATES = ("last_hidden_state", "token_embeddings")
 HARMLESS = HarmlessKeys("a graph's metadata", {DESCRIBES: ("onnx.infer", "onnx.quant.pre_process")})
 HARMLESS_FILES = HarmlessKeys("files of an export", {"it records how the model was made": ("quantize_config.json",)})
 _WITHOUT_BRANCHES = "Export it without merging its decoders."
+_MODELS = (".onnx", ".safetensors")  # the ends of their files' names
 HEADS = ("sentence_embedding", "logits")  # of an encoder
 
 
@@ -71,6 +72,17 @@ class Export(Artifact):
             *(file for graph in self.graphs for file in graph.files),
             *filter(None, map(self.layout.beside, (*KNOWN, genai.CONFIG))),
         ]
+
+    def examined_files(self) -> list[Path]:
+        files = self._with_neighbours()
+        others = {x for file in files if file.suffix in _MODELS for x in _files_of(file)}
+        return sorted(files - others | {*self.files()})
+
+    def _with_neighbours(self) -> set[Path]:
+        """A file may lie among anything, where a folder is named as a whole."""
+        folders = {self.path, self.layout.main.parent} if self.path.is_dir() else set()
+        inside = [x for folder in folders for x in folder.iterdir() if x.name != "onnx"]
+        return {*self.files(), *filter(None, [self.layout.beside("1_Pooling")]), *inside}
 
     def model_config(self) -> Path | None:
         return self.layout.beside("config.json")
@@ -108,19 +120,14 @@ class Export(Artifact):
         if config := self.layout.beside(genai.CONFIG):
             own.add(config)
             yield from genai.config_items(config, read_graph(self.layout.main), reference)
-        beside = [*self.files(), *filter(None, [self.layout.beside("1_Pooling")])]
-        # A file may lie among anything, where a folder is named as a whole.
-        if self.path.is_dir():
-            beside += [
-                x for folder in {self.path, self.layout.main.parent} for x in folder.iterdir() if x.name != "onnx"
-            ]
+        beside = self._with_neighbours()
         for record in {file for file in beside if file.name in HARMLESS_FILES}:
             own.add(record)
             yield HARMLESS_FILES.item(f"file {record.name}", record.name)
-        for other in sorted({file for file in beside if file.suffix in (".onnx", ".safetensors")} - own):
+        for other in sorted({file for file in beside if file.suffix in _MODELS} - own):
             own.update(_files_of(other))
             yield out_of_scope(f"file {other.name}", "it is another model, which a check of its own covers")
-        yield from side_files(sorted(set(beside) - own), reference, originals)
+        yield from side_files(sorted(beside - own), reference, originals)
 
     def _output(self, graph: Graph, output: str) -> Finding:
         name = f"the output {output}"

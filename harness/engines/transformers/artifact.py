@@ -122,6 +122,8 @@ class Checkpoint(Artifact):
         if self.scheme:
             yield out_of_scope(f"a GPU's kernels for {self.scheme.name}", _NO_KERNELS)
             yield from _quantization_config(self.scheme)
+            if (key := self.scheme.config_key) and key not in read_table(self.path / "config.json"):
+                yield wrong(f"config.json: {key}", f"is missing, and {self.scheme.name} is loaded by it", "audit")
 
 
 def _quantization_config(scheme: Scheme) -> Iterator[Finding]:
@@ -131,6 +133,8 @@ def _quantization_config(scheme: Scheme) -> Iterator[Finding]:
             yield checked(name, "weights")
         elif key in scheme.record_keys:
             yield out_of_scope(name, _NO_KERNELS)
+        elif key == "quantization_status":
+            yield not_examined(name, f"it is {value}, so transformers misreads the weights, and other engines may not")
         else:
             yield not_examined(name) if value else checked(name, "weights")
     for name, group in scheme.config.get("config_groups", {}).items():
@@ -145,6 +149,8 @@ def _second_config(file: Path, scheme: Scheme) -> Iterator[Finding]:
         if key == "kv_cache_quant_algo":
             expected = scheme.cache and scheme.cache.name
         is_read = key in scheme.read_keys and (key in scheme.config or key in _SAME_KEYS)
+        if key in _SAME_KEYS and isinstance(value, list) and isinstance(expected, list):
+            value, expected = sorted(map(str, value)), sorted(map(str, expected))
         if key == "quant_method" or value == expected or settings.is_same(value, expected):
             yield checked(name, SETTINGS)
         elif is_read:

@@ -1,17 +1,21 @@
 """A checkpoint's tensors under the names that transformers gives them, each with the type that it is stored in."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.core.failures import describe_error
+from harness.golden.checksums import layer_of
 from harness.golden.head import HEAD_MODULE
 from harness.protocol import Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
 from harness.reference.model import attach_own_head, from_tensors
 from harness.reference.weights import ModelWeights, is_linear
+from harness.support.spelling import counted
 from harness.weights.by_name import CastType
+from harness.weights.calibrated import cache_name
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.grids import GridType, InputRounding
 from harness.weights.source import Tensor
@@ -50,13 +54,24 @@ class LoadedWeights:
         for name in self._model.unexpected_keys:
             yield TensorComparison(name=name, rows=1 << 10, width=0, unpaired=Unpaired.EXTRA)
         yield from (_faulty(name, matrix.fault) for name, matrix in quantized.items() if matrix.fault)
+        if scheme and scheme.cache_scales_by:
+            yield from self._wrong_cache_scales(scheme.cache_scales_by)
         # Where it has neither a scale nor a place on the list, an engine looks for scales that are not there.
         for name in (name for name, slot in self._slots.items() if is_linear(slot.module)):
             for origin in (x for x in self._origins(name) if x not in quantized and _is_its_own(x, name)):
-                if scheme and scheme.lists_unquantized and scheme.format_of(origin.removesuffix(".weight")):
+                if scheme and scheme.must_be_quantized(origin.removesuffix(".weight")):
                     yield _faulty(
                         origin, "is not quantized, and quantization_config does not list it among those that are not"
                     )
+
+    def _wrong_cache_scales(self, strategy: str) -> Iterator[TensorComparison]:
+        config = self._model.config.get_text_config()
+        count = 1 if strategy == "tensor" else getattr(config, "num_key_value_heads", config.num_attention_heads)
+        layers = {layer_of(name) for name in self._slots if name.endswith(("k_proj.weight", "qkv_proj.weight"))}
+        for layer, of_values in itertools.product(sorted(x for x in layers if x is not None), (False, True)):
+            name = cache_name(layer, of_values=of_values)
+            if (found := len(self._checkpoint.cache_scales.get(name, ()))) != count:
+                yield _faulty(name, f"has {counted(found, 'value')}, and kv_cache_scheme calls for {count}")
 
     def _refuse_rearranged(self) -> None:
         """A quantized matrix that transformers cuts up or transposes as it loads it has lost its scales."""

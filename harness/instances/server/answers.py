@@ -98,6 +98,8 @@ class Description:
     template: str = ""  # its chat template, in Jinja
     takes_images: bool = False
     takes_ids: bool = False
+    completes: bool = True  # plain texts, and not only conversations
+    tells_its_limit: bool = False  # so that `most_new_tokens` is None only where it has none
     top: int = 0  # how many log-probabilities it lists a position
     advice: dict[str, str] = field(default_factory=dict)  # what to change on this server, by probe
     unsent: int = 0  # answers that it failed on, as they had a broken character

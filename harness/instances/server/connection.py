@@ -44,6 +44,10 @@ class InternalError(ServerFault):
     """It answers with a status of 500 or more, or with nonsense on a route of its own, and is still there."""
 
 
+class Hidden(ServerFault):
+    """One of OpenAI's routes wants a key, or answers with a page. A gateway may do so only on those that it lacks."""
+
+
 class BrokenCharacter(InternalError):
     """It cannot send an output that is not valid UTF-8, which random prompts bring about in sound models too."""
 
@@ -72,9 +76,9 @@ class Connection:
     def post(self, path: str, body: dict[str, Any]) -> Any:
         return self._parsed(self._send("POST", path, json.dumps(body).encode(), self._timeout), path)
 
-    def events(self, path: str, body: dict[str, Any]) -> list[Any]:
-        """The data of each event in a stream."""
-        lines = self._send("POST", path, json.dumps(body).encode(), self._timeout).splitlines()
+    def events(self, path: str, body: dict[str, Any], most: int | None = None) -> list[Any]:
+        """The data of each event in a stream. After `most` of them it hangs up, which ends the request."""
+        lines = self._send("POST", path, json.dumps(body).encode(), self._timeout, most).splitlines()
         if not (data := [line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")]):
             raise Refused(200, "it does not stream")
         return [self._parsed(each) for each in data if each != b"[DONE]"]
@@ -103,14 +107,14 @@ class Connection:
             return self._without_key(json.loads(content))
         except (ValueError, RecursionError):
             said = f"answers with something other than JSON: {self._shown(content)}"
-            raise (ServerFault if path.startswith(API) else InternalError)(Verdict.CRASH, said) from None
+            raise (Hidden if path.startswith(API) else InternalError)(Verdict.CRASH, said) from None
 
-    def _send(self, method: str, path: str, body: bytes | None, seconds: float) -> bytes:
+    def _send(self, method: str, path: str, body: bytes | None, seconds: float, events: int | None = None) -> bytes:
         deadline, wait = time.monotonic() + seconds, _FIRST_WAIT
         is_openais, bad_gateways = path.startswith(f"{API}/"), 0
         path = self.api + path.removeprefix(API) if is_openais else path
         while True:
-            status, headers, content = self._exchange(method, path, body, seconds)
+            status, headers, content = self._exchange(method, path, body, seconds, events)
             bad_gateways += status in _BAD_GATEWAY
             if status not in _BUSY and not (status in _BAD_GATEWAY and bad_gateways <= _MOST_BAD_GATEWAYS):
                 break
@@ -122,7 +126,7 @@ class Connection:
         said = f"{status} to {path.partition('?')[0]}: {self._shown(content)}"
         if status in (401, 403) and is_openais:
             problem = f"refuses the key in {KEY_VARIABLE}" if self._key else f"wants a key in {KEY_VARIABLE}"
-            raise ServerFault(Verdict.SKIP, f"{problem} ({status})")
+            raise Hidden(Verdict.SKIP, f"{problem} ({status})")
         if 300 <= status < 400 and is_openais:
             where = self._shown(headers.get("Location", "").encode())
             raise ServerFault(
@@ -136,7 +140,7 @@ class Connection:
         return content
 
     def _exchange(
-        self, method: str, path: str, body: bytes | None, seconds: float
+        self, method: str, path: str, body: bytes | None, seconds: float, events: int | None
     ) -> tuple[int, http.client.HTTPMessage, bytes]:
         url, started = urlsplit(self.root), time.monotonic()
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
@@ -156,7 +160,7 @@ class Connection:
             try:
                 link.request(method, url.path + path, body, headers)
                 response, problem = link.getresponse(), ""
-                content = response.read(_MOST_BYTES)
+                content = _first_events(response, events) if events else response.read(_MOST_BYTES)
             except (OSError, http.client.HTTPException) as error:
                 problem = self._shown(repr(error).encode())
         if time.monotonic() - started >= seconds:
@@ -169,6 +173,14 @@ class Connection:
         text = content.decode(errors="replace").replace("\0", "")  # UTF-16 has one beside each character of a key
         text = self._key_in_errors.sub(_HIDDEN, text) if self._key else text
         return " ".join(text.split())[:_MOST_SHOWN] or "nothing"
+
+
+def _first_events(response: http.client.HTTPResponse, count: int) -> bytes:
+    content = bytearray()
+    while count and len(content) < _MOST_BYTES and (line := response.readline(_MOST_BYTES)):
+        content += line
+        count -= line.startswith(b"data:")
+    return bytes(content)
 
 
 def _seconds_in(retry_after: str) -> float:

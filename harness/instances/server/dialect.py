@@ -1,6 +1,7 @@
 """How a server is asked. This class speaks OpenAI's API, and a server's own dialect adds what else it can tell."""
 
 import contextlib
+import itertools
 import math
 import pkgutil
 import re
@@ -23,7 +24,7 @@ from harness.instances.server.answers import (
     Step,
     Token,
 )
-from harness.instances.server.connection import API, Connection, InternalError, Refused, ServerFault
+from harness.instances.server.connection import API, Connection, Hidden, InternalError, Refused, ServerFault
 from harness.support.messages import SETTING, Message
 from harness.support.spelling import quoted, some_of
 from harness.weights.types import BASE_DTYPE
@@ -31,6 +32,7 @@ from harness.weights.types import BASE_DTYPE
 Prompt = str | list[int]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _TOPS = (20, 5, 0)  # OpenAI's own completions list 5
+_OF_REASONING = ("reasoning", "reasoning_content")
 _TRIAL = "Once upon a time"
 _CERTAIN = -1e-6  # the log-probability of a greedy token, where it is taken after the temperature
 
@@ -39,6 +41,7 @@ class Dialect:
     title = "the server"
     takes_ids = False
     completes_natively = False  # on a route of its own, which no gateway turns into a conversation
+    tells_its_limit = False  # on an answer's length, by default
     most_forced = 0  # the longest input that `forced` takes
     neutral: ClassVar[dict[str, Any]] = {"presence_penalty": 0, "frequency_penalty": 0}
     advice: ClassVar[dict[str, str]] = {}
@@ -46,24 +49,25 @@ class Dialect:
     def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
         """Takes the model's entry in /v1/models. Raises `Refused` where the server is of another kind."""
         self.connection, self.listed, self.model = connection, listed, str(listed["id"])
-        self.top, self.completes, self.allow_reload = 0, True, allow_reload
+        self.top, self.completes, self.takes_penalties, self.allow_reload = 0, True, True, allow_reload
 
     def settle(self) -> None:
-        """Finds out, with a short request, whether it completes texts, and how many log-probabilities it lists."""
-        refusals = []
-        for self.completes in (True, False):
-            for self.top in _TOPS:
-                try:
-                    answer = self._trial_completion() if self.completes else self.chat(as_chat(_TRIAL), 4)
-                except Refused as refusal:
-                    refusals.append(refusal)
-                    continue
-                # What it lists after a temperature of 0, or none at all, says nothing of the model.
-                if answer.steps and all(step.logprob > _CERTAIN for step in answer.steps):
-                    self.top = 0
-                elif self.top and answer.generated != 0 and not answer.stopped:
-                    self.top = min(self.top, max((len(step.top) for step in answer.steps), default=0))
-                return
+        """Finds out, with short requests, whether it takes penalties and texts, and how many tokens it lists."""
+        refusals: list[Exception] = []
+        for self.takes_penalties, self.completes, self.top in itertools.product((True, False), (True, False), _TOPS):
+            try:
+                answer = self._trial_completion() if self.completes else self.chat(as_chat(_TRIAL), 4)
+            except (Refused, Hidden) as refusal:
+                if isinstance(refusal, Hidden) and not self.completes and isinstance(refusals[0], Hidden):
+                    raise refusals[0] from None
+                refusals.append(refusal)
+                continue
+            # What it lists after a temperature of 0, or none at all, says nothing of the model.
+            if answer.steps and all(step.logprob > _CERTAIN for step in answer.steps):
+                self.top = 0
+            elif self.top and answer.generated != 0 and not answer.stopped:
+                self.top = min(self.top, max((len(step.top) for step in answer.steps), default=0))
+            return
         raise ServerFault(Verdict.SKIP, f"generates no text with {quoted(self.model)}: {refusals[-1]}")
 
     def _trial_completion(self) -> Answer:
@@ -84,6 +88,8 @@ class Dialect:
             precision=ServedPrecision(dtype=usual_dtype(golden), assumed=f"{self.title} does not say how it computes"),
             context=int(context) if context else None,
             takes_ids=self.takes_ids,
+            completes=self.completes,
+            tells_its_limit=self.tells_its_limit,
             top=self.top,
             advice=dict(self.advice),
         )
@@ -104,7 +110,15 @@ class Dialect:
     def prompt_tokens_with(self, messages: Messages, tools: list[Any]) -> int | None:
         """How long the conversation's prompt is, in a request that has these tools."""
         reply = self.send(CHAT, self._body(1, True) | {"messages": messages, "tools": tools})[0]
-        return as_count((reply.get("usage") or {}).get("prompt_tokens"))
+        return as_count(_usage_in(reply).get("prompt_tokens"))
+
+    def cut_by_default(self, messages: Messages, most_events: int) -> str | None:
+        """The answer to a conversation that sets no limit, if the server ends it at one of its own so soon."""
+        body = {"model": self.model, "messages": messages, "temperature": 0, "stream": True}
+        choices = [x for event in self.connection.events(CHAT, body, most_events) for x in event.get("choices") or ()]
+        deltas = [choice.get("delta") or {} for choice in choices]
+        text = self.connection.joined(x.get(key) or "" for x in deltas for key in (*_OF_REASONING, "content"))
+        return text if any(choice.get("finish_reason") == "length" for choice in choices) else None
 
     def text(self, request: Prompt | Messages, tokens: int, *, streamed: bool) -> str:
         """What OpenAI's clients get."""
@@ -131,15 +145,16 @@ class Dialect:
         return Rendered()
 
     def _body(self, tokens: int, neutral: bool) -> dict[str, Any]:
-        return {"model": self.model, "max_tokens": tokens, "temperature": 0} | (self.neutral if neutral else {})
+        penalties = self.neutral if neutral and self.takes_penalties else {}
+        return {"model": self.model, "max_tokens": tokens, "temperature": 0} | penalties
 
     def _answer(self, path: str, body: dict[str, Any]) -> Answer:
         reply, seconds = self.timed(path, body)
-        choice, usage = reply["choices"][0], reply.get("usage") or {}
+        choice, usage = reply["choices"][0], _usage_in(reply)
         message = choice.get("message") or {}
         if path == COMPLETIONS and message and "text" not in choice:
             raise Refused(404, "it turns completions into conversations")
-        is_split = any(message.get(key) for key in ("reasoning", "reasoning_content", "tool_calls"))
+        is_split = any(message.get(key) for key in (*_OF_REASONING, "tool_calls"))
         answer = Answer(
             text=None
             if is_split
@@ -178,6 +193,12 @@ class Dialect:
 
     def token(self, listed: Mapping[str, Any]) -> Token:
         return as_string(listed["token"])
+
+
+def _usage_in(reply: Mapping[str, Any]) -> Mapping[str, Any]:
+    """No prompt is empty, so a gateway that counts none of its tokens does not count."""
+    usage: Mapping[str, Any] = reply.get("usage") or {}
+    return {} if usage.get("prompt_tokens") == 0 else usage
 
 
 def step_of(token: Token, logprob: Any, top: Sequence[tuple[Token, Any]]) -> Step:

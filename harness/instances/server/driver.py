@@ -25,6 +25,7 @@ from harness.instances.server.dialect import making_sense
 from harness.instances.server.expectations import in_a_served_precision, with_own_weights, with_rounded_merges
 from harness.instances.server.instance import Launching, Url
 from harness.instances.server.served_files import (
+    may_be_another_release,
     with_a_plain_quantization,
     with_each_recorded_file,
     with_the_named_file,
@@ -136,7 +137,7 @@ class RunningServerDriver(_ServerDriver):
         """A server that cannot be asked at all is a usage error. One that fails later gets a verdict."""
         try:
             dialect = self._url(timeout).connect()
-            if not self.variant.path and _is_this_hosts(urlsplit(self.address).hostname or ""):
+            if _is_this_hosts(urlsplit(self.address).hostname or ""):
                 with contextlib.suppress(ServerFault), making_sense():  # it need not tell
                     self._named = dialect.named_weights()
         except ServerFault as fault:
@@ -157,7 +158,12 @@ class RunningServerDriver(_ServerDriver):
         return Planned(cell, Needs(LIGHT_PROCESS))
 
     async def with_files_examined(self, run: CellRun) -> CellRun:
-        return (self._named and await with_the_named_file(run, self._named)) or await run.with_files_examined()
+        if not self.variant.path:
+            return (self._named and await with_the_named_file(run, self._named)) or await run.with_files_examined()
+        given = await run.with_files_examined()
+        if self._named and await may_be_another_release(given, self._named):
+            return await with_the_named_file(run, self._named) or given
+        return given
 
     def unverified(self) -> Finding:
         advice = Message(

@@ -50,6 +50,22 @@ async def with_the_named_file(run: CellRun, named: NamedWeights) -> CellRun | No
     return None
 
 
+async def may_be_another_release(given: CellRun, named: NamedWeights) -> bool:
+    """Whether the server names a file that has the given one's kind and size, and other bytes.
+
+    Two releases of a fine-tune can differ by less than the server's limit. A file of another size fails by that.
+    """
+    path, engine, inspection = Path(named.path), given.driver.variant.engine, given.observation(Inspection)
+    if inspection.non_finite or (inspection.finding and inspection.finding.verdict.is_fault):
+        return False
+    with contextlib.suppress(HarnessError, OSError, ValueError):
+        if path.samefile(given.artifact.path) or not (engine.recognises(path) and _has_the_size(given, named.size)):
+            return False
+        served = engine.open(path, given.driver.variant)
+        return await given.recorded.digest_of(served) != await given.recorded.digest_of(given.artifact)
+    return False
+
+
 class _OnRecord(Artifact):
     """A file that is not here, as far as the golden knows it."""
 

@@ -128,6 +128,8 @@ def _unlike_the_config(matrix: Stored, kind: GridType, declared: Format | None, 
         return "is quantized, and quantization_config lists it among the layers that are not"
     if matrix.bits != declared.bits or (kind.name in (FP8.name, FP4.name)) != declared.is_float:
         return f"is stored as {kind.name}, and quantization_config says {declared.bits} bits"
+    if declared.layout and matrix.layout != declared.layout:
+        return f"is stored as {matrix.layout}, and by quantization_config a loader expects {declared.layout}"
     if declared.is_static and not (kind.inputs and kind.inputs.scale is not None):
         return "has no input scale, and quantization_config says that it is stored"
     if isinstance(scheme, BitsAndBytes):

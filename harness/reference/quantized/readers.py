@@ -10,7 +10,7 @@ import torch
 from harness.golden.sketch import Floats
 from harness.weights.grids import E2M1, FP4, FP8, WHOLE, GridType, by_groups, integers, microscaled, table, unsigned
 from harness.weights.schemes.base import Format, Scheme
-from harness.weights.schemes.compressed import CompressedTensors
+from harness.weights.schemes.compressed import MXFP4, NVFP4, PACKED, UNPACKED, CompressedTensors
 from harness.weights.schemes.mlx import Mlx
 from harness.weights.schemes.modelopt import ModelOpt
 from harness.weights.schemes.native import AutoRound, BitsAndBytes, NativeAwq, NativeFp8, NativeGptq
@@ -29,6 +29,7 @@ class Stored:
     kind: GridType
     whole: Callable[[], Any]
     bits: int
+    layout: str = ""  # as a `Format` names it
 
 
 def _grid(
@@ -53,8 +54,10 @@ def _times_scales(kind: GridType, steps: Any) -> Any:
 
 def _compressed_tensors(parts: Parts, declared: Format | None, scheme: Scheme) -> Stored:
     if "weight_packed" in parts and parts["weight_packed"].dtype == torch.uint8:
-        whole_scale = 1 / parts.pop("weight_global_scale") if "weight_global_scale" in parts else 1
-        return _fp4(parts.pop("weight_packed"), parts.pop("weight_scale"), whole_scale, declared)
+        divisor, scales = parts.pop("weight_global_scale", None), parts.pop("weight_scale")
+        layout = MXFP4 if scales.dtype == torch.uint8 else "FP4 with no global scale" if divisor is None else NVFP4
+        matrix = _fp4(parts.pop("weight_packed"), scales, 1 if divisor is None else 1 / divisor, declared)
+        return replace(matrix, layout=layout)
 
     from compressed_tensors.compressors import unpack_from_int32
     from compressed_tensors.quantization import QuantizationArgs, dequantize
@@ -87,18 +90,16 @@ def _compressed_tensors(parts: Parts, declared: Format | None, scheme: Scheme) -
         arguments = QuantizationArgs(strategy=strategy, group_size=kind.group[1] or None)
         return dequantize(values.float(), scales.float(), None if kind.symmetric else zeros, arguments)
 
-    return Stored((rows, columns), kind, whole, bits)
+    return Stored((rows, columns), kind, whole, bits, UNPACKED if packed is None else PACKED)
 
 
 def _fp8(parts: Parts, declared: Format | None, scheme: Scheme) -> Stored:
-    steps, scales = (
-        parts.pop("weight"),
-        parts.pop("weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"),
-    )
+    name = "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"
+    steps, scales = parts.pop("weight"), parts.pop(name)
     if not steps.is_floating_point():
         raise ValueError(f"its weights are {steps.dtype}")
     kind = _grid(FP8, steps.shape, _from_exponents(scales) if scales.dtype == torch.uint8 else scales, None, declared)
-    return Stored(tuple(steps.shape), kind, lambda: _times_scales(kind, steps), 8)
+    return Stored(tuple(steps.shape), kind, lambda: _times_scales(kind, steps), 8, f"FP8 with a {name}")
 
 
 def _fp4(packed: Any, scales: Any, whole_scale: Any, declared: Format | None) -> Stored:

@@ -29,6 +29,7 @@ class Format:
     is_float: bool = False
     inputs: InputRounding | None = None
     is_static: bool = False  # its inputs' scale is stored
+    layout: str = ""  # of its tensors, where the loader goes by the config and not by them
 
 
 class Scheme:
@@ -37,8 +38,9 @@ class Scheme:
     package = ""  # that reads it
     read_keys: tuple[str, ...] = ()  # which say how the tensors are to be read
     record_keys: tuple[str, ...] = ()  # which say how it was made, or how an engine is to run it
-    lists_unquantized = True  # false where a loader goes by the tensors, so that any module may be left as it is
     cache: Levels | None = None  # what keys and values are rounded to, by stored scales
+    cache_scales_by = ""  # "tensor" or "attn_head", where a loader needs each layer to have them
+    config_key = ""  # of config.json, where its loader looks only there
 
     def __init__(self, config: Mapping[str, Any], recipe: str) -> None:
         self.config, self.name, self.moves = config, "", Moves.NOT
@@ -55,6 +57,10 @@ class Scheme:
     def format_of(self, module: str) -> Format | None:
         """Takes the name of a linear layer. None for one that is to be left as it is."""
         raise NotImplementedError
+
+    def must_be_quantized(self, module: str) -> bool:
+        """Whether a loader looks for this linear layer's scales, and fails without them."""
+        return bool(self.format_of(module))
 
     def _skips(self, module: str, *keys: str) -> bool:
         """As transformers reads such a list: an entry ends the module's name, or matches its start up to a dot."""

@@ -8,15 +8,13 @@ from harness.protocol import Unsupported
 from harness.weights.grids import FP4, FP8, WHOLE, InputRounding, Levels, Moves, integers, microscaled
 from harness.weights.schemes.base import Format, Scheme
 
-_FORMATS = (
-    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
-)
+PACKED, NVFP4, MXFP4, UNPACKED = "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "unpacked"
+_LAYOUTS = {x: x for x in (PACKED, NVFP4, MXFP4)} | {f"{x}-quantized": UNPACKED for x in ("int", "float", "naive")}
 
 
 class CompressedTensors(Scheme):
     package = "compressed_tensors"
-    read_keys: tuple[str, ...] = ("config_groups", "format", "ignore", "quantization_status")
+    read_keys: tuple[str, ...] = ("config_groups", "format", "ignore")
     record_keys = ("global_compression_ratio", "version")
 
     def __init__(self, config: Mapping[str, Any], recipe: str) -> None:
@@ -26,13 +24,16 @@ class CompressedTensors(Scheme):
             if config.get(key):
                 raise Unsupported(f"compressed-tensors with {what}")
         formats = [group.get("format") or config.get("format") for group in self._groups]
-        if unknown := [name for name in formats or ["no groups"] if name not in _FORMATS]:
+        if unknown := [name for name in formats or ["no groups"] if name not in _LAYOUTS]:
             raise Unsupported(f"compressed-tensors in the format {unknown[0]}")
         self.name = " and ".join(dict.fromkeys(map(_label, self._groups)))
         is_gptq = "GPTQModifier" in recipe or any(group["weights"].get("actorder") for group in self._groups)
         cache = config.get("kv_cache_scheme")
         if cache and cache["num_bits"] == 8 and cache.get("symmetric", True) and not cache.get("dynamic"):
             self.cache, self.read_keys = _levels(cache), (*self.read_keys, "kv_cache_scheme")
+            self.cache_scales_by = cache.get("strategy") or "tensor"
+        # Under any other status transformers takes the stored steps for weights, and vLLM does not.
+        self.read_keys += ("quantization_status",) if config.get("quantization_status") == "compressed" else ()
         self.moves = Moves.FREELY if "AutoRound" in recipe else Moves.GPTQ if is_gptq else Moves.NOT
 
     @property
@@ -43,15 +44,22 @@ class CompressedTensors(Scheme):
         def names_it(pattern: str) -> bool:
             return bool(re.match(pattern[3:], module)) if pattern.startswith("re:") else pattern == module
 
-        by_name = [group for group in self._groups if any(map(names_it, group["targets"]))]
-        groups = by_name or [group for group in self._groups if "Linear" in group["targets"]]
-        if not groups or any(names_it(x) or x == "Linear" for x in self.config.get("ignore") or ()):
+        # The library takes an exact name first, then the patterns in alphabetical order, and then the class.
+        by_target = {target: group for group in self._groups for target in group["targets"]}
+        kind = "Embedding" if re.search(r"embed\w*$|\bw[tp]e$", module) else "Linear"
+        targets = [*filter(names_it, sorted(by_target, key=lambda x: ("re:" in x, x))), *({kind} & by_target.keys())]
+        if not targets or any(names_it(x) or x == kind for x in self.config.get("ignore") or ()):
             return None
-        weights, inputs = groups[0]["weights"], groups[0].get("input_activations")
-        rounding = inputs and InputRounding(_levels(inputs), _group(inputs), inputs.get("symmetric", True))
-        is_float, is_static = weights["type"] == "float", bool(inputs and inputs.get("dynamic") is not True)
+        group = by_target[targets[0]]
+        weights, inputs = group["weights"], group.get("input_activations")
         return Format(
-            weights["num_bits"], _group(weights), weights.get("symmetric", True), is_float, rounding, is_static
+            bits=weights["num_bits"],
+            group=_group(weights),
+            symmetric=weights.get("symmetric", True),
+            is_float=weights["type"] == "float",
+            inputs=inputs and InputRounding(_levels(inputs), _group(inputs), inputs.get("symmetric", True)),
+            is_static=bool(inputs and inputs.get("dynamic") is not True),
+            layout=_LAYOUTS[group.get("format") or self.config["format"]],
         )
 
 

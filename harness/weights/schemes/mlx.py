@@ -12,7 +12,7 @@ _MODES = ("affine", "mxfp4", "nvfp4")
 class Mlx(Scheme):
     """Its table has the defaults, and under a module's name that module's own settings."""
 
-    lists_unquantized = False
+    config_key = "quantization"
 
     def __init__(self, config: Mapping[str, Any], recipe: str) -> None:
         super().__init__(config, recipe)
@@ -29,3 +29,7 @@ class Mlx(Scheme):
         own = own if isinstance(own, Mapping) else self.config
         is_float = own.get("mode", "affine") != "affine"
         return Format(own["bits"], (1, own["group_size"]), symmetric=is_float, is_float=is_float)
+
+    def must_be_quantized(self, module: str) -> bool:
+        """For a module that the table does not list, mlx-lm goes by the tensors."""
+        return bool(self.config.get(module))

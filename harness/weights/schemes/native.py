@@ -8,6 +8,7 @@ from harness.protocol import Unsupported
 from harness.weights.grids import FP8, WHOLE, InputRounding, Moves
 from harness.weights.schemes.base import Format, Scheme, is_in_a_layer
 
+FP8_IN_BLOCKS = "FP8 with a weight_scale_inv"
 # auto-round's names for the layouts of GPTQ and AWQ.
 _PACKINGS = {
     "auto_round": "gptq_v2",
@@ -31,7 +32,8 @@ class NativeFp8(Scheme):
             return None
         rows, columns = self.config.get("weight_block_size") or (WHOLE, WHOLE)
         is_static = self.config.get("activation_scheme") == "static"
-        return Format(8, (rows, columns), is_float=True, inputs=InputRounding(FP8, (1, columns)), is_static=is_static)
+        inputs, layout = InputRounding(FP8, (1, columns)), FP8_IN_BLOCKS if rows else ""
+        return Format(8, (rows, columns), is_float=True, inputs=inputs, is_static=is_static, layout=layout)
 
 
 class NativeGptq(Scheme):

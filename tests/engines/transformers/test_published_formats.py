@@ -178,3 +178,41 @@ for model, folder in zip((whole, alone), sys.argv[2:]):
     wrong = edited(alone, tmp_path / "wrong", lambda tensors: tensors[f"{UP}.weight"].mul_(1.01))
     sound, scaled = checked(alone, wrong, reference=whole)
     assert (sound.verdict, "up_proj.weight is scaled by 1.01" in scaled.reason) == ("pass", True), sound.reason
+
+
+def without(ending):
+    return lambda tensors: [tensors.pop(name) for name in list(tensors) if name.endswith(ending)]
+
+
+def in_each_group(**values):
+    return lambda config: [group.update(values) for group in config["quantization_config"]["config_groups"].values()]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tensors", "config", "reason"),
+    [
+        ("FP8-cache", without("k_scale"), id, "cached keys has 0 values"),
+        ("NVFP4", without("weight_global_scale"), id, "is stored as FP4 with no global scale"),
+        ("MXFP4", id, in_each_group(format="nvfp4-pack-quantized"), "a loader expects nvfp4-pack-quantized"),
+        ("NVFP4", id, lambda x: x["quantization_config"].update(quantization_status="frozen"), "misreads the weights"),
+        ("Q4-mlx", id, lambda x: x.pop("quantization"), "config.json: quantization is missing"),
+    ],
+)
+def test_what_its_own_loader_would_misread(checked, made, scheme, tensors, config, reason, tmp_path):
+    edit_json((folder := edited(made(scheme), tmp_path / "edited", tensors)) / "config.json", config)
+    (cell,) = checked(folder, static=True)
+    assert (cell.verdict == "pass", reason in cell.reason) == (False, True), cell.reason
+
+
+def test_groups_are_matched_as_compressed_tensors_matches_them():
+    import torch
+    from compressed_tensors.utils.match import match_targets
+
+    bits = {"Linear": 2, "re:.*_proj": 3, "re:.*\\.down_proj": 4, UP: 5, "Embedding": 6}
+    weights = {"type": "int", "strategy": "channel"}
+    groups = {x: {"targets": [x], "weights": weights | {"num_bits": count}} for x, count in bits.items()}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+    scheme, linear = scheme_of({"quantization_config": config}), torch.nn.Linear(1, 1)
+    modules = dict.fromkeys((UP, "model.layers.1.mlp.down_proj", "lm_head"), linear)
+    for name, module in (modules | {"model.embed_tokens": torch.nn.Embedding(1, 1)}).items():
+        assert scheme.format_of(name).bits == bits[match_targets(name, module, bits)[0]]
