@@ -71,6 +71,10 @@ class Converter:
         """The `convert` table for one artifact that is to be run in all of these."""
         return next((self.storing(dtype) for dtype in dtypes if dtype != "float32"), {})
 
+    def options_for(self, artifact: Artifact, dtypes: Sequence[str]) -> dict[str, Any]:
+        """The `convert` table for a fresh artifact that is stored as this one is, and is run in these dtypes."""
+        return self.serving(dtypes)
+
     def needs(self, shape: Shape, options: EngineOptions) -> Needs:
         return Needs(TORCH_PROCESS + 8 * shape.parameters, disk=4 * shape.parameters)
 
@@ -181,6 +185,7 @@ class Engine:
     launcher = ""  # module:Class, for an engine that is a server: a `LaunchedServer`, which stands in for the backend
     searches_beams = True
     explainer = "harness.explain.explainer:Explainer"
+    fixer = ""  # module:Class, a `Fixer`, for an engine whose artifacts `harness fix` can correct
     converter: Converter | None = None  # none where it runs a checkpoint as it is
     # module:function(artifact, layers, destination), for an engine whose float32 takes 4 bytes a parameter.
     cutter = ""
@@ -207,6 +212,10 @@ class Engine:
     def path_of(self, file: Path) -> Path:
         """What to open, for the file that stands for an artifact."""
         return file
+
+    def name_of_a_copy(self, path: Path) -> str:
+        """A name that suits what its `fixer` writes of this artifact. By default that is a folder."""
+        return path.stem if path.is_file() else path.name
 
     def open(self, path: Path, options: EngineOptions) -> Artifact:
         return Artifact(path)

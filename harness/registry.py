@@ -28,6 +28,8 @@ DIALECTS = (
     "harness.engines.llama_cpp.llama_server:LlamaServer",
     "harness.engines.llama_cpp.ollama:Ollama",
 )
+# Each lists the quantized KV caches of a server, which `explain` tries on the reference.
+CACHE_TYPES = ("harness.engines.llama_cpp.caches:CACHE_TYPES",)
 DRIVERS = "harness.instances.drivers:driver_of"
 SERVER = "server"  # the backend of a variant that has a `url`, and no files that an engine knows
 REQUIRED = ("ctranslate2", "transformers")  # the others are extras

@@ -14,6 +14,7 @@ from harness import cli
 from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.cluster.task import Task
+from harness.explain.cures import try_cures
 from harness.explain.explain import explain, to_explain
 from harness.golden.golden import load_golden
 from harness.runner.run import Run
@@ -167,16 +168,28 @@ def call(pool, tmp_path, monkeypatch, capfd):
 def explained(pool, settings, tmp_path):
     """Takes a case, or the name of a planted fault."""
 
-    def explain_case(case, *, ranks=2, even_if_sound=False):
+    def explain_case(case, *, ranks=2, even_if_sound=False, is_thorough=True):
         if isinstance(case, str):
             (fault,) = [fault for fault in FAULTS if fault.name == case]
             case = pool.wait(planted_case(fault, tmp_path, pool, settings))
         run = Run(pool, replace(settings, ranks=ranks))
         report = run.run_cases([case])
         (cell,) = report.cells[-1:] if even_if_sound else to_explain(report)
-        return pool.wait(explain(cell, run.case_runs[0]))
+        return pool.wait(explain(cell, run.case_runs[0], is_thorough=is_thorough))
 
     return explain_case
+
+
+@pytest.fixture
+def cured(pool, settings):
+    """A case's first failed cell, once the cures have been tried on it."""
+
+    def cure_case(case):
+        (cell,) = to_explain((run := Run(pool, settings)).run_cases([case]))
+        try_cures(run, run.case_runs[0], cell, is_thorough=True)
+        return cell
+
+    return cure_case
 
 
 @pytest.fixture(scope="session")

@@ -88,9 +88,17 @@ class TorchModules(Protocol):
     model: Any  # a torch.nn.Module
 
 
+class InnerValues(Protocol):
+    """A backend that shows `explain` what it computes between its input and its output."""
+
+    def watching_values(self, width: int) -> AbstractContextManager[list[Floats]]:
+        """After the block, the list has each inner value of this width, with one row a position."""
+        ...
+
+
 CAPABILITIES = (
     *(OwnHead, NoDecodingLoop, ForcedRoutes, UnoptimizedGraph),
-    *(WatchedOverflow, StoredScales, SpeechFrontEnd, TorchModules),
+    *(WatchedOverflow, StoredScales, SpeechFrontEnd, TorchModules, InnerValues),
 )
 
 

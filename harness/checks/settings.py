@@ -21,7 +21,7 @@ from harness.core.finding import (
     out_of_scope,
 )
 from harness.golden.declared import DECLARED, OTHER_MODALITIES, Declared
-from harness.golden.golden import Facts, LengthLimit
+from harness.golden.golden import Facts, Golden, LengthLimit
 from harness.inventory import generation, model_config
 from harness.reference.steps import resolve_configs
 from harness.support.files import read_table
@@ -57,8 +57,7 @@ class Settings(FileCheck):
             passed = Finding(SETTINGS, Verdict.PASS, "as they were recorded")
             return Inventory([said, passed, checked(WHOLE_MODEL, OUTPUT), *(gap.finding() for gap in recorded.gaps)])
         golden = files.recorded.golden
-        facts, own_ends = golden.facts, sorted(set(golden.facts.end_ids) - golden.declared.end_ids)
-        declared = replace(golden.declared, tokenizer_ends=own_ends, special_ids=facts.special_ids)
+        declared = declared_in(golden)
         originals = await files.recorded.reference.small_files() if files.has_own_files else None
         items = await asyncio.to_thread(lambda: list(files.artifact.items(declared, originals)))
         items += await _config_items(files, declared)
@@ -69,6 +68,12 @@ class Settings(FileCheck):
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         yield from (evidence.get(Inventory) or Inventory([])).items
+
+
+def declared_in(golden: Golden) -> Declared:
+    """What the reference's files declare, along with its tokenizer's special tokens."""
+    own_ends = sorted(set(golden.facts.end_ids) - golden.declared.end_ids)
+    return replace(golden.declared, tokenizer_ends=own_ends, special_ids=golden.facts.special_ids)
 
 
 async def _config_items(files: "Files", reference: Declared) -> list[Finding]:

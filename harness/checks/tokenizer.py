@@ -32,7 +32,7 @@ from harness.tokenizer.request import TokenizerRequest
 
 if TYPE_CHECKING:
     from harness.install.environment import Environment
-    from harness.sources.recorded import Files
+    from harness.sources.recorded import Files, Recorded
     from harness.sources.reference import Reference
 
 TOKENIZER = Probe[None]("tokenizer")
@@ -87,7 +87,7 @@ async def tokenized(
 
 
 async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
-    reference, golden, inputs = files.recorded.reference, files.recorded.golden, files.recorded.inputs
+    reference, golden = files.recorded.reference, files.recorded.golden
     # An engine that is sent ids has its text tokenized by the reference's files, under the transformers beside it.
     is_in_question = source.path or (
         BackendClient in files.offers and _may_tokenize_differently(files.converter, golden)
@@ -102,18 +102,7 @@ async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
     if not original or not (version := environment.versions.get("transformers")):
         return [_without_the_reference(source, golden)]
     own_files = stamp(files.artifact.files()) if source.path else ""
-    request = TokenizerRequest(
-        title="its tokenizer" if source.path else f"transformers {version}",
-        reference=str(original),
-        fingerprint=reference.fingerprint.get("tokenizer", ""),
-        prompts=inputs.prompts,
-        recorded=[entry.prompt for entry in golden.group("text")],
-        languages=(inputs.source_language, inputs.target_language),
-        end_ids=golden.facts.end_ids,
-        tokens=golden.facts.tokens,
-        longest=min(golden.declared.values(*LONGEST), default=sys.maxsize),
-        generates=golden.facts.task != "encoder",
-    )
+    request = tokenizer_request(files.recorded, "its tokenizer" if source.path else f"transformers {version}", original)
     job = compare_tokenizer(Address(source.opener, str(source.path or original), own_files), request)
     try:
         differences, items = await reference.steps.run(reference.task(job, "tokenizing", environment))
@@ -124,6 +113,23 @@ async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
     wrong = [Finding(TOKENIZER.name, Verdict.MISMATCH, why, where, kind=FaultKind.FILES) for why, where in differences]
     sound = Finding(TOKENIZER.name, Verdict.PASS, f"{request.title} gives the reference's ids")
     return (wrong or [sound]) + (items if source.path and reference.path else [])
+
+
+def tokenizer_request(recorded: "Recorded", title: str, original: Path) -> TokenizerRequest:
+    """`original` is the folder of the tokenizer to compare with."""
+    golden, inputs = recorded.golden, recorded.inputs
+    return TokenizerRequest(
+        title=title,
+        reference=str(original),
+        fingerprint=recorded.reference.fingerprint.get("tokenizer", ""),
+        prompts=inputs.prompts,
+        recorded=[entry.prompt for entry in golden.group("text")],
+        languages=(inputs.source_language, inputs.target_language),
+        end_ids=golden.facts.end_ids,
+        tokens=golden.facts.tokens,
+        longest=min(golden.declared.values(*LONGEST), default=sys.maxsize),
+        generates=golden.facts.task != "encoder",
+    )
 
 
 def _without_the_reference(source: TokenizerSource, golden: Golden) -> Finding:

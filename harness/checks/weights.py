@@ -170,7 +170,7 @@ async def _if_smoothed(files: "Files", source: ChecksummedSource, by_checksum: I
 async def _by_value(files: "Files", *, runs_the_reference: bool = False) -> Inspection:
     artifact, recorded, environment = files.artifact, files.recorded, files.with_engine
     golden = recorded.files if artifact.is_held_to_activations or runs_the_reference else recorded.of_the_model
-    job = compare_values(golden, artifact.address, is_merged=recorded.reference.is_merged)
+    job = compare_values(golden, artifact.address, is_merged=bool(recorded.reference.base))
     tensors = await recorded.reference.measure(job, "judging the weights", environment)
     # A tensor that is all NaN resembles none of the reference's, and goes by the artifact's name for it.
     non_finite = {x.name: x.non_finite for x in tensors if x.non_finite} or await asyncio.to_thread(artifact.non_finite)

@@ -17,7 +17,7 @@ from harness.support.spelling import one_line
 if TYPE_CHECKING:
     from harness.cluster.transport import World
 
-_WRITE_A_REPORT = ("run", "check", "compare", "explain", "matrix", "bisect")
+_WRITE_A_REPORT = ("run", "check", "compare", "explain", "fix", "matrix", "bisect")
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

@@ -79,6 +79,23 @@ def explain(
 
 
 @app.command()
+@takes(Settings, without=["variants", "miniature", "frozen"])
+@takes(CheckOptions, without=["static", "weights", "served_model", "allow_reload"])
+def fix(
+    context: Context,
+    reference: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")],
+    converted: Annotated[str, Argument(help="A file or a folder. It is left as it is.")],
+    output: Annotated[Path, Option("--output", metavar="PATH", help="The copy. Nothing may be there yet.")],
+    **given: Any,
+) -> None:
+    """Write a copy with the settings, tokenizer, template and side files corrected, and check it."""
+    from harness.cli.fix import fix
+
+    asked = CheckOptions.read(given, reference=reference).of(converted)
+    raise Exit(fix(asked, output, Settings.read(given), context.obj))
+
+
+@app.command()
 @takes(CheckOptions, only=["revision", "tokenizer", "weights", "served_model", "trust_remote_code"])
 def init(
     model: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")],

@@ -7,26 +7,23 @@ from typing import Any
 import numpy as np
 
 from harness.core.finding import SETTINGS
-from harness.explain.steps import vary_options, watch_activations, watch_modules
-from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested
+from harness.explain.steps import vary_inputs, vary_options, watch_activations, watch_modules
+from harness.explain.subject import CLEAR_GAIN, Cause, Subject
 from harness.golden.golden import FLOAT16_MAX
 from harness.golden.noise import rms
 from harness.golden.sketch import Floats, Sketch
 from harness.support.spelling import plural
 
-_MOST_ENTRIES = 4
 _IGNORED_OPTION_ADVICE = (
-    "Convert it again from the reference, with the newest release. If that fails too, the engine cannot serve this "
-    "model: report it, with the reproducer. Changing the reference's config would only hide the fault."
+    "Try another release of the converter and the engine. If they ignore it too, report that, with the reproducer. "
+    "Changing the reference's config would only hide the fault."
 )
 # Relative to a module's output. Sound sharding stays 10 to 100 times below.
 _ASTRAY = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 
 
 async def ignored_option(subject: Subject) -> Cause | None:
-    sketches = dict(list(subject.sketches.items())[:_MOST_ENTRIES])
-    if next(iter(sketches.values())).forced_only:
-        raise Untested("the engine gives no whole logits")
+    sketches = subject.some_sketches()
     before = subject.error_in(sketches)
     matches: list[tuple[Any, ...]] = []
     job = vary_options(subject.run.recorded.files, list(sketches), subject.rounding)
@@ -50,6 +47,17 @@ async def ignored_option(subject: Subject) -> Cause | None:
     return Cause(text, before, least, f"against the reference with {used}", advice)
 
 
+async def changed_input(subject: Subject) -> Cause | None:
+    sketches = subject.some_sketches(2)
+    job = vary_inputs(subject.run.recorded.files, list(sketches), list(subject.sketches), subject.rounding)
+    if not (match := subject.best_of(await subject.on_reference(job), sketches)):
+        return None
+    fault, before, after = match
+    (probe,) = (x for x in subject.cell.probes if x.subject == subject.wrong[0])
+    when = "" if probe.subject in ("batched", "random") else f", in the probe of {probe.title}"
+    return Cause(f"{subject.variant.engine.title} {fault}{when}.", before, after, "against the reference that does so")
+
+
 async def overflow(subject: Subject) -> Cause | None:
     if not subject.golden.facts.overflows_float16:
         return None
@@ -60,7 +68,7 @@ async def overflow(subject: Subject) -> Cause | None:
     if wider.wrong or not wider.errors:
         return None
     text = f"{name} is the first module to overflow: it reaches {peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}."
-    return Cause(f"{text} Use bfloat16.", subject.largest_error, wider.largest_error, "in float32")
+    return Cause(text, subject.largest_error, wider.largest_error, "in float32", "Use bfloat16, or float32.")
 
 
 async def module_astray(subject: Subject) -> Cause | None:

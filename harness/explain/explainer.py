@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.explain import experiments
+from harness.explain.modules import first_module
 from harness.explain.observations import Shrunk
 from harness.explain.subject import Cause, Subject
 
@@ -42,6 +43,9 @@ class Explainer:
         """Causes that would bring about the patterns that every engine is searched for."""
         if self.subject.cell.ranks > 1:
             yield "a module that differs from the one-rank run", experiments.module_astray
+
+    async def first_module(self, subject: Subject) -> Cause | None:
+        return await first_module.by_inner_values(subject)
 
     def last_hypotheses(self) -> Iterator[Hypothesis]:
         yield from ()

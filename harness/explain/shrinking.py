@@ -1,7 +1,5 @@
 """The smallest input that still fails, and whether the fault starts at a length."""
 
-from dataclasses import replace
-
 from harness.explain.observations import Shrunk
 from harness.explain.steps import find_smallest_input
 from harness.explain.subject import Cause, Subject, Untested
@@ -27,9 +25,7 @@ async def shrink(subject: Subject) -> Shrunk:
     mode = mode if mode in modes else modes[0]
     limit = _PEAK * subject.baseline.limit.multiples.position * subject.baseline.limit.level(names).position
     job = find_smallest_input(subject.loading, subject.run.recorded.files, subject.rounding, names, mode, limit)
-    reference = await subject.run.recorded.reference.files(subject.run.recorded.device)
-    found, *_ = await subject.values_of(replace(subject.task(job, ranks=subject.cell.ranks), reference=reference))
-    if not found:
+    if not (found := await subject.beside_the_reference(job, ranks=subject.cell.ranks)):
         raise Untested("no request shows the fault in a direct comparison")
     return found
 

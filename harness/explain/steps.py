@@ -6,9 +6,9 @@ from typing import Any
 from harness.backends import lookup
 from harness.backends.capabilities import TorchModules, declared_by
 from harness.backends.client import client_for
-from harness.core.roundings import Rounding
+from harness.core.roundings import Address, AsArtifact, Rounding
 from harness.core.step import Context, step
-from harness.explain.observations import Shrunk, Varied
+from harness.explain.observations import Shrunk, Tried, Varied
 from harness.golden.golden import GoldenFiles
 from harness.golden.sketch import Floats
 from harness.instances.backend.instance import Loading
@@ -37,6 +37,37 @@ def vary_options(context: Context, files: GoldenFiles, entries: list[str], round
     from harness.explain.varied_options import with_each_option_changed
 
     return with_each_option_changed(context, files.load(), entries, rounding)
+
+
+@step
+def vary_inputs(
+    context: Context, files: GoldenFiles, entries: list[str], batch: list[str], rounding: Rounding | None
+) -> list[Tried]:
+    """Runs the reference with its inputs changed in one way at a time."""
+    from harness.explain.varied_inputs import with_each_input_changed
+
+    return with_each_input_changed(context, files.load(), entries, batch, rounding)
+
+
+@step
+def vary_row_order(context: Context, files: GoldenFiles, entries: list[str], weights: AsArtifact) -> list[Tried]:
+    """Runs the reference on an artifact's rows, in each order in which an engine may take them."""
+    from harness.explain.row_orders import with_each_order
+
+    return with_each_order(context, files.load(), entries, weights)
+
+
+@step
+def describe_tensors(context: Context, files: GoldenFiles, artifact: Address, names: list[str]) -> dict[str, str]:
+    """In what way each of these tensors of the reference's is wrong in the artifact."""
+    from harness.explain.weight_patterns import pattern_of
+    from harness.reference.model import load_reference
+    from harness.reference.rounded import paired
+    from harness.reference.weights import ModelWeights
+
+    model = load_reference(context, files.load().facts).model
+    pairs, wanted = paired(artifact, model), ModelWeights(model).untied_parameters()
+    return {name: pattern_of(wanted[name], pairs.candidates(name)) for name in names if name in wanted}
 
 
 @step

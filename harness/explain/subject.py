@@ -1,6 +1,7 @@
 """The cell that is to be explained, and the outcome of one hypothesis."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -18,11 +19,13 @@ from harness.core.instance import Observed
 from harness.core.roundings import Rounding
 from harness.core.step import Job
 from harness.core.trace import Trace, load_trace
+from harness.explain.observations import Tried
 from harness.golden.golden import Golden
 from harness.golden.sketch import Sketch
 from harness.instances.backend.driver import asking, loading
 from harness.instances.backend.instance import Loading
 from harness.instances.server.expectations import with_own_weights
+from harness.report.exhibits import LayerPlot
 from harness.report.model import CellResult
 from harness.runner.cell_run import CellRun
 from harness.runner.cells import CaseRun
@@ -42,15 +45,25 @@ class Untested(Exception):
 @dataclass(frozen=True)
 class Cause:
     text: str
-    before: float  # the largest error, in nats unless the text says otherwise
+    before: float | None  # the error, in nats unless the text says otherwise
     after: float | None  # with the cause taken away; none where that cannot be done
     without: str  # how it was taken away
-    advice: str = ""
+    advice: str = ""  # a suggestion, which was not tried
     is_a_clue: bool = False  # it says when the fault shows, and not what it is
+    plot: LayerPlot | None = None
 
     @property
     def line(self) -> str:
-        return f"{'Clue' if self.is_a_clue else 'Cause'}: {self.text}"
+        after = "" if self.after is None else f", and {_figure(self.after)} {self.without}"
+        effect = "" if self.before is None else f" The error is {_figure(self.before)}{after}."
+        return f"{'Clue' if self.is_a_clue else 'Cause'}: {self.text}{effect}"
+
+
+Test = Callable[[], Awaitable[Cause | None]]  # None where the hypothesis is ruled out. It may raise `Untested`.
+
+
+def _figure(error: float) -> str:
+    return f"{error:.2g}" if math.isfinite(error) else "not finite"
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,22 @@ class Subject:
             raise Untested("no probe has finite numbers that are wrong")
         return self.trace.probes[self.wrong[0]].sketches
 
+    def some_sketches(self, count: int = 4) -> dict[str, Sketch]:
+        """Those of the first failing probe that are furthest off, for an experiment to be run on."""
+        sketches = {name: x for name, x in self.sketches.items() if self.golden[name].kind in ("logits", "states")}
+        if not sketches or next(iter(sketches.values())).forced_only:
+            raise Untested("the engine gives no whole logits or hidden states for the inputs that fail")
+        return dict(sorted(sketches.items(), key=lambda pair: -self.error_in(dict([pair])))[:count])
+
+    def best_of(self, tried: Iterable[Tried], sketches: Mapping[str, Sketch]) -> tuple[str, float, float] | None:
+        """The planted fault that gives these sketches, with the error before and after."""
+        before, matches = self.error_in(sketches), []
+        for each in tried:
+            expected = {name: Sketch(each.sketches[name], sketches[name].top) for name in sketches}
+            if (after := self.error_in(sketches, expected)) * CLEAR_GAIN < before and self.fits(sketches, expected):
+                matches.append((each.fault, before, after))
+        return min(matches, key=lambda match: match[2], default=None)
+
     def error_in(self, sketches: Mapping[str, Sketch], expected: Mapping[str, Sketch] | None = None) -> float:
         expected = expected or expected_sketches(self.golden, sketches)
         largest = np.max([np.abs(sketches[name].values - wanted.values).max() for name, wanted in expected.items()])
@@ -137,10 +166,14 @@ class Subject:
 
     async def on_reference(self, job: Job[T]) -> T:
         reference = self.run.recorded.reference
-        (value,) = await self.values_of(
-            await reference.with_weights(reference.task(job, "explaining"), self.run.recorded.device)
-        )
+        task = reference.task(job, "explaining", self.run.with_engine)
+        (value,) = await self.values_of(await reference.with_weights(task, self.run.recorded.device))
         return value
+
+    async def beside_the_reference(self, job: Job[T], *, ranks: int = 1) -> T:
+        """The first rank's value, of a job that takes both the engine and the reference."""
+        reference = await self.run.recorded.reference.files(self.run.recorded.device)
+        return (await self.values_of(replace(self.task(job, ranks=ranks), reference=reference)))[0]
 
     async def rerun(self, *, ranks: int = 1, **changes: Any) -> Observed:
         """The cell again, with these changes to its `loading`."""

@@ -40,14 +40,26 @@ _OF_LONG_INPUTS = {
 _FLOAT32_ERROR = 1e-5
 
 
+def values_of(setting: Setting, reference: Declared) -> list[Any]:
+    """Each value that the reference has for a setting."""
+    values = reference.values(*setting)
+    if setting == HEAD_WIDTH and not values:
+        return [width // heads for width in reference.values(*WIDTH) for heads in reference.values(*HEADS)]
+    return [] if setting == WINDOW and False in reference.values("use_sliding_window") else values
+
+
+def linear_rope_factor(reference: Declared) -> float | None:
+    """What the reference divides its positions by. None where its RoPE is scaled in another way."""
+    kinds = set(reference.values("rope_type", "type")) - {"default"}
+    return None if kinds - {"linear"} else next(iter(reference.values("factor")), 1) if kinds else 1
+
+
 def held_to(name: str, value: Any, setting: Setting, reference: Declared) -> Finding:
-    expected = reference.values(*setting)
+    expected = values_of(setting, reference)
     if not reference.config and setting != WINDOW:
         return checked(name, "long", "head")
     if setting == WINDOW:
-        return _window(name, value, [] if False in reference.values("use_sliding_window") else expected, reference)
-    if setting == HEAD_WIDTH and not expected:
-        expected = [width // heads for width in reference.values(*WIDTH) for heads in reference.values(*HEADS)]
+        return _window(name, value, expected, reference)
     if setting == FEED_FORWARD and not expected and value in [4 * width for width in reference.values(*WIDTH)]:
         expected = [value]
     return compared(name, value, expected, setting)

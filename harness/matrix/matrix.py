@@ -102,6 +102,13 @@ def start(
     tasks: list[asyncio.Task[CellResult]] = []
     for name, variant in prepared.reference.case.variants.items():
         plan = [planned for planned in prepared.plan if planned.cell.variant == name]
+        package = variant.engine.installation.package
+        is_varied = any(package_of(x) in (package, *_FOR_CONVERTING) and role_of(x) != RUNTIME for x in combined[0])
+        if plan and variant.path and variant.engine.converter and is_varied:
+            run.note(
+                f"{prepared.reference.label}: the variant {name} has a `path`, so no converter ran for it. Its results "
+                "say nothing of converting with these versions. For that, add a variant without a `path`."
+            )
         for pins in dict.fromkeys(tuple(used_by(variant, each).items()) for each in combined if plan):
             libraries = _libraries(variant, dict(pins), index, cuda=prepared.device == "cuda")
             tasks += run.start(prepared, libraries, plan=plan, settings=settings).values()

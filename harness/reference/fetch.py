@@ -53,7 +53,7 @@ class Fetched:
     revision: str | None
     fingerprint: dict[str, str]
     assembled: bool = False  # from several sources, in the cache
-    is_merged: bool = False  # from an adapter and its base
+    base: str | None = None  # the folder of the model that an adapter was merged into
 
 
 @step
@@ -161,7 +161,7 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
 
     revision = None if job.local else adapter.name
     merged = Fetched(
-        _assembled(fingerprint, merge, context, job), revision, fingerprint, assembled=True, is_merged=True
+        _assembled(fingerprint, merge, context, job), revision, fingerprint, assembled=True, base=base.path
     )
     if not (adapter / "tokenizer_config.json").exists():
         return merged

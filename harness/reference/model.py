@@ -84,10 +84,24 @@ def from_tensors(folder: Path, config: Any, dtype: str, tensors: dict[str, Any],
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config() if hasattr(config, "get_text_config") else config):
         vars(part).pop("quantization_config", None)
+    tensors = _with_experts_stacked(tensors) if config.model_type.startswith("granitemoe") else tensors
     model = from_pretrained(str(folder), config, getattr(torch, dtype), **options, config=config, state_dict=tensors)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model
+
+
+def _with_experts_stacked(tensors: dict[str, Any]) -> dict[str, Any]:
+    """llm-compressor saves each expert's matrices apart. transformers stacks those of other families, not Granite's."""
+    tensors, first = dict(tensors), ".0.down_proj.weight"
+    for experts in [name.removesuffix(first) for name in tensors if name.endswith(f".experts{first}")]:
+        count = sum(name.startswith(f"{experts}.") and name.endswith(".down_proj.weight") for name in tensors)
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{experts}.{number}.{kind}_proj.weight") for number in range(count)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors |= {f"{experts}.gate_up_proj": torch.cat([gate, up], dim=1), f"{experts}.down_proj": down}
+    return tensors
 
 
 def load_whole(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:

@@ -21,14 +21,14 @@ _SAMPLED_VALUES = 1 << 18
 
 def can_take(model: Any, fault: PlantedFault) -> bool:
     if fault in (PlantedFault.HALF_POSITIONS, PlantedFault.TENTH_OF_THE_BASE):
-        return bool(_frequencies(model))
+        return bool(rope_frequencies(model))
     return bool(_changed_tensors(model, fault))
 
 
 @contextlib.contextmanager
 def planted(model: Any, fault: PlantedFault) -> Iterator[None]:
     """Modifies the model in place, so it has to be loaded again afterwards."""
-    for frequencies in _frequencies(model):
+    for frequencies in rope_frequencies(model):
         if fault is PlantedFault.HALF_POSITIONS:
             frequencies /= 2
         elif fault is PlantedFault.TENTH_OF_THE_BASE:
@@ -39,7 +39,7 @@ def planted(model: Any, fault: PlantedFault) -> Iterator[None]:
         yield
 
 
-def _frequencies(model: Any) -> list[Any]:
+def rope_frequencies(model: Any) -> list[Any]:
     return [x for name, x in model.named_buffers() if name.endswith("inv_freq") and "original" not in name]
 
 

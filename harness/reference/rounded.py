@@ -28,9 +28,13 @@ from harness.weights.by_value import PairedSource
 from harness.weights.smoothed_folders import paired_with_smoothing
 
 
+def dtype_for(asked: Rounding) -> str:
+    """What the reference has to be loaded in."""
+    return rounding.loaded_dtype(asked.name) if isinstance(asked, BuiltInNoise) else "float32"
+
+
 def run_with(context: Context, golden: Golden, asked: Rounding, *, searches: bool) -> RoundedRun:
-    dtype = rounding.loaded_dtype(asked.name) if isinstance(asked, BuiltInNoise) else "float32"
-    client = client_for(load_reference(context, golden.facts, dtype), golden, context.progress)
+    client = client_for(load_reference(context, golden.facts, dtype_for(asked)), golden, context.progress)
     run = measure(client, golden, asked, context.share_done, searches=searches)
     routes = run.effect.routes
     save_parts({ROUTES.name: ROUTES.pack(routes)} if routes else {}, context.output / PARTS_FILE)

@@ -89,7 +89,7 @@ def with_kernels(model: Any, source: WeightSource, kernels: Kernels, *, saturati
                 if kernels.in_int8:
                     stack.enter_context(_int8_product(slot.module, saturating=saturating))
         if not kernels.in_float16:
-            stack.enter_context(_RoundingAttention(kernels))
+            stack.enter_context(RoundingAttention(kernels))
         yield
 
 
@@ -120,7 +120,7 @@ class _BackendsType(TensorType):
         return np.asarray(self._round(self._tensor, rows.copy()))
 
 
-class _RoundingAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class RoundingAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Eager attention has the only products of two activations with an axis for the heads."""
 
     def __init__(self, kernels: Kernels) -> None:

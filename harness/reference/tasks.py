@@ -76,7 +76,7 @@ class _Generating(ModelTask):
         super().__init__(model, load, device)
         self._declared = model.generation_config
         start = architecture.start_id(self._declared, model.config) if load.start_id is None else load.start_id
-        self._lead: list[Any] = [start, *load.prefix]
+        self.lead: list[Any] = [start, *load.prefix]  # what a decoder starts from
         # Sampling, penalties and forced tokens are choices of the caller's, not part of the model.
         model.generation_config = transformers.GenerationConfig(
             pad_token_id=0, decoder_start_token_id=start if model.config.is_encoder_decoder else None
@@ -186,7 +186,7 @@ class EncoderDecoder(_Generating):
         return self._padded([request.prompt for request in requests])
 
     def _leads(self, requests: Sequence[Request]) -> list[list[int]]:
-        return [self._lead] * len(requests)
+        return [self.lead] * len(requests)
 
     def _start(self, requests: Sequence[Request]) -> dict[str, Any]:
         return self._source(requests) | {"decoder_input_ids": self._padded(self._leads(requests))["input_ids"]}
@@ -225,7 +225,7 @@ class Speech(EncoderDecoder):
         )
 
     def detect_language(self, requests: Sequence[Request]) -> list[dict[int, float]]:
-        starts = [Request(self._lead, [0], features=request.features) for request in requests]
+        starts = [Request(self.lead, [0], features=request.features) for request in requests]
         shares = [row[0, self.languages].double().softmax(0).tolist() for row in self._forward(starts)]
         return [dict(zip(self.languages, each, strict=True)) for each in shares]
 

@@ -31,6 +31,17 @@ class ErrorPlot:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerPlot:
+    """The error at each point of the forward pass, as a share of the reference's values there."""
+
+    measure: str  # what the errors are of
+    places: list[str]
+    errors: list[float]
+    noises: list[float]
+    multiple: float  # of the noise, past which a module differs
+
+
+@dataclass(frozen=True, kw_only=True)
 class Texts:
     prompt: str
     expected: list[str]

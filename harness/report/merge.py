@@ -1,5 +1,6 @@
 """Makes one report of several, such as the nightly's jobs."""
 
+from collections import Counter
 from pathlib import Path
 
 from harness.report.model import CellResult, Report, keep_trace
@@ -10,8 +11,12 @@ def merge(sources: list[tuple[Report, Path]], folder: Path) -> Report:
     """Of two results for one cell the later counts, but a skip never hides a verdict, nor a pass a failure."""
     reports = [report for report, _ in sources]
     cells: dict[object, CellResult] = {}
+    targets = {(cell.case, cell.variant, cell.target) for report in reports for cell in report.cells if cell.target}
+    counts = Counter((case, variant) for case, variant, _ in targets)
     for report, origin in sorted(sources, key=lambda source: source[0].created):
         for cell in report.cells:
+            if cell.target and counts[cell.case, cell.variant] > 1:  # `check` names a variant only for its engine
+                cell = cell.model_copy(update={"variant": f"{cell.variant} {cell.target}", "shown_as": cell.target})
             key = (cell.place, tuple(sorted(cell.asked.items())))
             if key not in cells or _gravity(cell) >= _gravity(cells[key]):
                 is_there = cell.trace and (origin / cell.trace).exists()

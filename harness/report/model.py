@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +24,7 @@ from harness.compare.quality import Quality
 from harness.core.conclude.conclusion import Conclusion
 from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict
 from harness.core.instance import RankUsage
-from harness.report.exhibits import Cost, Effect, ErrorPlot, OutputRow, TensorError, Texts
+from harness.report.exhibits import Cost, Effect, ErrorPlot, LayerPlot, OutputRow, TensorError, Texts
 from harness.report.migrate import LAYOUT, migrate
 from harness.support.errors import INCOMPLETE, HarnessError
 from harness.support.files import read_json, write_atomically
@@ -76,6 +77,21 @@ class RankResult(RankUsage):
     split_layers: int = 0
 
 
+class Attempt(StrEnum):
+    """A kind of cure."""
+
+    FIX = "fix"  # a corrected copy
+    CONVERSION = "conversion"  # a fresh one
+    WORKAROUND = "workaround"  # another way to run it
+
+
+class Cure(Record):
+    attempt: Attempt
+    text: str
+    command: str = ""
+    is_tested: bool  # the checks that had failed were run again with it, and passed
+
+
 class Change(Record):
     kind: str
     cell: str
@@ -114,6 +130,8 @@ class CellResult(Record):
     backend: str = ""
     case_shown_as: str = ""
     shown_as: str = ""  # the file, the URL or the engine, where no case file gave the variant a name
+    target: str = ""  # that file's whole path, or that URL
+    is_users: bool = False  # the harness has not made its files
     server: str = ""  # the kind of server that was asked
     requests: int = 0
     speed: Cost | None = None  # a server's, on the probes' own requests
@@ -145,6 +163,11 @@ class CellResult(Record):
     worst_cosine: float | None = None
     cost: Cost | None = None
     causes: list[str] = []  # as far as they were looked for
+    ruled_out: list[str] = []  # where none was found
+    by_layer: LayerPlot | None = None
+    cure: Cure | None = None
+    tried: list[Attempt] = []  # in vain
+    suggestion: str = ""  # what its cause calls for, where no cure was tried
     # Rank 0's, relative to the report.
     trace: Annotated[str, Field(pattern=r"^(traces/\w+\.trace)?$")] = ""
     golden: str = ""  # a digest: traces of one golden can be compared

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from harness.compare.logits import times
-from harness.core.finding import FaultKind, Verdict
+from harness.core.finding import FaultKind, Link, Verdict
 from harness.report import comparison
 from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
 from harness.report.model import CellResult, Report
@@ -189,7 +189,11 @@ def show_report(report: Report, *, verbose: bool = False, folder: Path | None = 
     show_ending(report)
     for cell, _ in first_failures(report.cells):
         is_named = cell.causes or ((fault := leading_fault(cell)) and fault.kind is FaultKind.FILES)
-        if cell.explain and cell.files_only:
+        if cell.cure and cell.cure.is_tested:
+            continue
+        if cell.explain and cell.tests is Link.MODEL:
+            say_lines([] if cell.causes or cell.ruled_out else [f"Find the cause: {cell.explain}"])
+        elif cell.explain and cell.files_only:
             say(f"To run the model too, and get a script that shows it: {cell.explain}")
         elif cell.explain:
             say(f"{'For more, and a script that shows it' if is_named else 'Find the cause'}: {cell.explain}")

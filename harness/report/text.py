@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from harness.core.conclude.faults import distinct_faults
 from harness.core.finding import LINKS_IN_FILES, OUTPUT_ITEM, WHOLE_MODEL, FaultKind, Finding, Link, Verdict
 from harness.report.model import CellResult, link_text
-from harness.report.words import leading_fault, verdict_on_failure, verdict_on_pass
+from harness.report.words import advice_lines, leading_fault, to_do, verdict_on_failure, verdict_on_pass
 from harness.support.spelling import one_line, quoted, sentence, some_of
 
 # An exception's frames, each with its source lines. The stack of a hang or a signal reads "line 7 in", and stays.
@@ -116,7 +116,8 @@ def known_fault_lines(cell: CellResult) -> list[str]:
 
 def known_fault_text(cell: CellResult) -> str:
     said = "This is not the same model. The case file declares the fault as known, so the run does not fail."
-    return _block(f"XFAIL {cell.title}", [said, *known_fault_lines(cell), *unexamined_lines(cell)])
+    explained = [*cause_lines(cell), *advice_lines(cell, cell.suggestion)]
+    return _block(f"XFAIL {cell.title}", [said, *known_fault_lines(cell), *explained, *unexamined_lines(cell)])
 
 
 def pass_text(cells: Sequence[CellResult], accept_flag: str = "--accept") -> tuple[str, bool]:
@@ -138,9 +139,9 @@ def fault_lines(cell: CellResult) -> list[str]:
     """What is wrong, and what to do. A server's faults each have a fix of their own."""
     leading, (_, advice) = leading_fault(cell), verdict_on_failure(cell)
     lines = [sentence(cell.summary), cell.where, *text_lines(cell)]
-    to_do = [f"To do: {advice}"] if advice else []
-    if leading and leading.advice:
-        lines, to_do = [*lines, *to_do], []
+    ending = [*cause_lines(cell), *cell.clues, *advice_lines(cell, advice)]
+    if leading and leading.advice and not cell.cure:
+        lines, ending = [*lines, *ending], []
     for fault in (each.worst for each in distinct_faults(cell.probes)):
         if cell.cause is None or fault is not cell.probes[cell.cause]:
             # The heading then names the file's type, and these numbers may be of its run in float32.
@@ -148,13 +149,16 @@ def fault_lines(cell: CellResult) -> list[str]:
             also = f"Also, run as {cell.precision}" if is_of_one_run and cell.precision != cell.file_type else "Also"
             lines += [
                 f"{also}: {sentence(str(fault.reason))} {fault.where}".rstrip(),
-                f"To do: {fault.advice}" if fault.advice else "",
+                to_do(fault.advice) if fault.advice and not cell.cure else "",
             ]
     faulty = [x for x in cell.probes if x.verdict.is_fault and x.kind is not FaultKind.FILES]
     if 0 < len(faulty) <= 3 and cell.trace and not cell.causes and cell.is_broken:
         lines.append(f"It shows only in: {', '.join(x.title for x in faulty)}.")
-    lines += [*cell.causes, *cell.clues, *to_do]
-    return list(filter(None, lines))
+    return list(filter(None, [*lines, *ending]))
+
+
+def cause_lines(cell: CellResult) -> list[str]:
+    return [*cell.causes, *([f"No cause was found. Ruled out: {'; '.join(cell.ruled_out)}."] if cell.ruled_out else [])]
 
 
 def failure_text(cell: CellResult, *, with_verdict: bool = True) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from harness.core.conclude.faults import distinct_faults
-from harness.core.finding import FaultKind, Finding, Link, Verdict
-from harness.report.model import CellResult
+from harness.core.finding import LINKS_IN_FILES, FaultKind, Finding, Link, Verdict
+from harness.report.model import Attempt, CellResult
 
 VERDICTS = {
     Verdict.OOM: "it ran out of memory",
@@ -16,10 +16,14 @@ VERDICTS = {
     Verdict.INCONCLUSIVE: "no fault was found, but something that can change its output was not examined",
     Verdict.XFAIL: "a fault that the case file declares as known",
 }
-_CONVERT_AGAIN = (
-    "Convert it again from the reference, with the newest converter. "
-    "If that fails too, the engine cannot serve this model: report it to the engine's makers."
+_OTHER_RELEASE = (
+    "Try another release of the converter or of the engine. If the newest has the fault too, report it to their makers."
 )
+_HARNESS_FIX = "Run `harness fix` on it, which writes a copy with the reference's settings, tokenizer and side files."
+_TRIED = {
+    Attempt.FIX: "No setting that `harness fix` can write corrects it.",
+    Attempt.CONVERSION: "A fresh conversion of the reference fails too.",
+}
 _OTHER_PRECISION = "Serve it in another precision, or try another release of the engine."
 # By link: what that says of the model, and what to do.
 _LINKS = {
@@ -29,33 +33,32 @@ _LINKS = {
     ),
     "weights": (
         "This is not the same model: its weights are not the reference's.",
-        "Make it again from the reference. If the fault stays, try another release of the tool that made it, "
-        "and see that the reference is the model that it was made from.",
+        "See that the reference is the model that it was made from, and that the files were copied whole. "
+        "Then try another release of the tool that made it.",
     ),
     "tokenizer": (
         "This will not answer as the reference does: text reaches it as other tokens.",
-        "Convert it again from the reference, with the newest converter and no override of its tokenizer.",
+        _OTHER_RELEASE,
     ),
     "settings": (
         "This will not answer as the reference does: its settings differ from the reference's.",
-        "Convert it again from the reference, with the newest converter. "
-        "If the value is still wrong, correct it in the file, or report it to the converter's makers.",
+        _OTHER_RELEASE,
     ),
-    "conversion": ("This is not the same model: even in float32 its output is not the reference's.", _CONVERT_AGAIN),
+    "conversion": ("This is not the same model: even in float32 its output is not the reference's.", _OTHER_RELEASE),
     "graph": (
-        "This is not the same model: its weights are right, but it computes something else with them.",
-        _CONVERT_AGAIN,
+        "This is not the same model: it has the reference's weights, and computes something else with them.",
+        _OTHER_RELEASE,
     ),
     "precision": ("It is the same model in float32, but not in this precision.", _OTHER_PRECISION),
     "kernels": ("Its weights are right, and it is the same model in float32, but not as you run it.", _OTHER_PRECISION),
     "sharding": (
         "It is the same model on one rank, but not when it is split over several.",
-        "Serve it on one rank, or try another release of the engine. Converting it again will not help.",
+        "Serve it on one rank, or try another release of the engine.",
     ),
     "request": ("This server's settings differ from the reference's.", ""),
     "model": (
         "This server does not compute what the reference does.",
-        "Check which weights it serves, and in which precision.",
+        "Compare its flags with the reference's settings, and try another release of the server.",
     ),
     "serving": ("This server's answer depends on how it is asked.", "Try another release of the server."),
 }
@@ -90,7 +93,7 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
         what, advice = _UNFINISHED[cell.verdict]
         return f"It is not known whether this is the same model: {what}.", advice
     if fault and fault.kind is FaultKind.FILES and fault.verdict is Verdict.DEGENERATE:
-        advice = "Copy it again. If that does not help, make it again, and look for an overflow in that step."
+        advice = "See whether the files were copied whole, and look for an overflow in the step that made them."
         return "This is not the same model: it is damaged, with NaN or infinity in its weights.", advice
     if len(suspects) != 1 or suspects[0] not in _LINKS:
         return (
@@ -102,7 +105,28 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
         said += f" It has {count} faults."
     if suspects == [Link.TOKENIZER]:
         said += " Given the right tokens, no fault shows in its numbers." if has_right_numbers else ""
-    return said, str(fault.advice if fault else "") or advice
+    if cell.is_users and cell.tests is not Link.MODEL and suspects[0] in (Link.TOKENIZER, Link.SETTINGS):
+        advice = advice if Attempt.FIX in cell.tried else _HARNESS_FIX
+    elif not cell.is_users and suspects == [Link.WEIGHTS]:
+        advice = _OTHER_RELEASE
+    return said, cell.suggestion or str(fault.advice if fault else "") or advice
+
+
+def advice_lines(cell: CellResult, suggestion: str) -> list[str]:
+    """A cure that was tried, or else a suggestion that is marked as one."""
+    if cure := cell.cure:
+        start = "Workaround" if cure.attempt is Attempt.WORKAROUND else "Fix"
+        return [
+            f"{start} ({'tested' if cure.is_tested else 'a suggestion'}): {cure.text}",
+            cure.command and f"  {cure.command}",
+        ]
+    is_of_files = any(link in LINKS_IN_FILES and link is not Link.WEIGHTS for link in cell.suspects)
+    tried = [_TRIED[x] for x in cell.tried if x is Attempt.CONVERSION or is_of_files]
+    return [f"Tried: {' '.join(tried)}" if tried else "", suggestion and to_do(suggestion)]
+
+
+def to_do(suggestion: object) -> str:
+    return f"To do (a suggestion): {suggestion}"
 
 
 def verdict_on_pass(cells: Sequence[CellResult]) -> str:

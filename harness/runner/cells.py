@@ -7,7 +7,7 @@ from dataclasses import replace
 from harness.case.options import Settings
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell, Scope
-from harness.core.check import OneRank, Sizes, UnverifiedWeights
+from harness.core.check import Evidence, OneRank, Sizes, UnverifiedWeights
 from harness.core.conclude.conclude import conclude
 from harness.core.conclude.conclusion import Conclusion, EarlierCells, Judged, judges_output
 from harness.core.failures import StepFailed
@@ -45,6 +45,7 @@ class CaseRun:
         self.prepared, self.case, self.settings, self.libraries = prepared, prepared.reference.case, settings, libraries
         self.results, self._peers = ResultMaker(prepared, settings, libraries), peers
         self._judged: dict[str, tuple[CellRun, Expectation | NoExpectation]] = {}  # by id
+        self._evidence: dict[str, Evidence] = {}  # by id, of the cells that keep no trace
         self.tasks: dict[Cell, asyncio.Task[CellResult]] = {}
         self._traces: dict[Cell, Trace] = {}  # of the cells on one rank that sharded ones wait for
 
@@ -65,7 +66,15 @@ class CaseRun:
 
     def run_of(self, result: CellResult) -> tuple[CellRun, Expectation | NoExpectation]:
         """How a cell that has a trace was run, and what it was held to."""
-        return self._judged[Cell(result.variant, result.dtype, result.ranks).id]
+        return self._judged[self._id_of(result)]
+
+    def _id_of(self, result: CellResult) -> str:
+        """A server's result has the precision that it turned out to have, which its cell did not know."""
+        return next(cell.id for cell, task in self.tasks.items() if task.done() and task.result() is result)
+
+    def evidence_of(self, result: CellResult) -> Evidence | None:
+        """What a cell that cannot be loaded again was judged on."""
+        return self._evidence.get(self._id_of(result))
 
     async def _result(self, planned: Planned, resumable: Mapping[str, CellResult]) -> CellResult:
         cell = planned.cell
@@ -110,6 +119,8 @@ class CaseRun:
             ).with_files_examined()
             run = replace(run, of_files=whole.of_files)
         evidence = run.judge(observed, expectation, await self._one_rank(cell) if is_its_own else None)
+        if expectation and is_its_own and not run.driver.can_be_explained:
+            self._evidence[cell.id] = evidence
         judged = Judged(
             cell=cell,
             findings=evidence.findings,

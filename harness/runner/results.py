@@ -79,15 +79,16 @@ class ResultMaker:
         left_out = [x for x in findings if x.subject and x.skip_cause is SkipCause.OUT_OF_SCOPE]
         file_type, known = driver.target.type_name or observed.file_type, conclusion.known_fault
         seen, command = [worded(x, tags=False) for x in known.seen] if known else [], self._command(planned)
-        can_be_explained = (
-            conclusion.verdict.breaks_a_link and command[0] in ("run", "check") and driver.can_be_explained
-        )
+        has_a_cause_to_find = driver.can_be_explained or conclusion.verdict is Verdict.DRIFT
+        can_be_explained = conclusion.verdict.breaks_a_link and command[0] in ("run", "check") and has_a_cause_to_find
         explain = shlex.join(["harness", "explain", *(x for x in command[1:] if x != "--static")])
         result = CellResult(
             case=case.name,
             case_shown_as=case.title,
             variant=cell.variant,
             shown_as=prepared.shown_as(cell.variant),
+            target="" if case.has_file else driver.address or driver.variant.path or "",
+            is_users=driver.target.is_users,
             dtype=cell.dtype,
             precision=precision_name(file_type, (planned if file_type else cell).precision),
             file_type=file_type,

@@ -50,7 +50,7 @@ class Reference:
         self.pool, self.settings, self.steps = pool, settings, Steps(pool)
         self.path: Path | None = None  # once its config and tokenizer are here
         self.assembled = False  # from several sources, so that `path` is all that names it
-        self.is_merged = False  # from an adapter and its base
+        self.base: str | None = None  # the folder of the model that it is an adapter of
         # Each run on rounded weights that was asked for, as `Recorded.rounded` takes it. `harness record` keeps some.
         self.roundings: list[tuple[Rounding, Environment | None, bool]] = []
         self._seeding: Task[None] | None = None
@@ -225,7 +225,7 @@ class Reference:
                 if error.failure.kind is FailureKind.UNSUPPORTED:
                     raise Unavailable(error.failure.reason) from error
                 raise self.error(error.failure, task) from error
-            self.path, self.assembled, self.is_merged = Path(found.path), found.assembled, found.is_merged
+            self.path, self.assembled, self.base = Path(found.path), found.assembled, found.base
             if not self.seeded:
                 self.revision, self.fingerprint = found.revision, found.fingerprint
 
@@ -246,7 +246,7 @@ class FirstLayers(Reference):
     def __init__(self, whole: Reference, layers: int) -> None:
         super().__init__(whole.case, whole.pool, whole.settings, miniature=whole.miniature)
         self._whole, self._layers, self.steps, self.path = whole, layers, whole.steps, whole.path
-        self.fingerprint, self.is_merged = whole.fingerprint | {"layers": str(layers)}, whole.is_merged
+        self.fingerprint, self.base = whole.fingerprint | {"layers": str(layers)}, whole.base
 
     @property
     def label(self) -> str:

@@ -31,7 +31,7 @@ _RESAVED = (
 def compare_tokenizers(
     own: Tokenizer, job: TokenizerRequest, progress: Callable[[str], None]
 ) -> tuple[list[Difference], list[Finding]]:
-    original = Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids, job.longest, job.generates)
+    original = original_of(job)
     encode = as_trained(original.folder, original.loaded)
     differences = _on_texts(own, original.loaded, encode, job, progress)
     template = template_item(own, original.loaded, job.prompts)
@@ -43,6 +43,24 @@ def compare_tokenizers(
         *own.items(original),
         _added_tokens(own, original, encode, job.tokens),
     ]
+
+
+def original_of(job: TokenizerRequest) -> Original:
+    return Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids, job.longest, job.generates)
+
+
+def texts_to_compare(
+    own: Tokenizer, reference: Any, encode: Callable[..., list[int]], job: TokenizerRequest
+) -> list[str]:
+    # A token that only tokenizer_config.json makes special is cut either way, by whoever reads the files.
+    special = [
+        f"a{token}b {token} c"
+        for token in reference.all_special_tokens[:_MOST_SPECIAL]
+        if reference.convert_tokens_to_ids(token) in encode(f"a{token}b", add_special_tokens=False)[1:]
+        and reference.convert_tokens_to_ids(token) < job.tokens
+    ]
+    awkward = [text for text in AWKWARD if not own.is_known_to_differ(text)]
+    return [*awkward, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
 
 
 def _on_texts(
@@ -59,15 +77,7 @@ def _on_texts(
         if differences := [*_other_ids(job.title, names, recorded, prompts, reference)]:
             return differences  # the other texts would show the same fault again
 
-    # A token that only tokenizer_config.json makes special is cut either way, by whoever reads the files.
-    special = [
-        f"a{token}b {token} c"
-        for token in reference.all_special_tokens[:_MOST_SPECIAL]
-        if reference.convert_tokens_to_ids(token) in encode(f"a{token}b", add_special_tokens=False)[1:]
-        and reference.convert_tokens_to_ids(token) < job.tokens
-    ]
-    awkward = [text for text in AWKWARD if not own.is_known_to_differ(text)]
-    texts = [*awkward, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
+    texts = texts_to_compare(own, reference, encode, job)
     names, trained = [quoted(x[:_SHOWN]) for x in texts], [encode(x, add_special_tokens=False) for x in texts]
     either = list(zip(trained, reference(texts, add_special_tokens=False).input_ids, strict=True))
     cut = []
@@ -116,11 +126,26 @@ def _other_ids(
     if wrong := [(name, allowed[0], actual) for name, allowed, actual in rows if actual not in allowed]:
         name, expected, actual = min(wrong, key=lambda each: len(each[0]))
         at = common_start(expected, actual)
-        wanted, got = (", ".join(quoted(reference.decode([x])) for x in ids[at : at + 4]) for ids in (expected, actual))
+        wanted, got = (", ".join(quoted(_piece(reference, x)) for x in ids[at : at + 4]) for ids in (expected, actual))
+        if all(_adds_spaces_after_special_tokens(reference, *each[1:]) for each in wrong):
+            hint = ": it puts a space after each special token"
         yield (
             f"{title} gives other ids than the reference's for {len(wrong)} of {len(names)} texts{hint}",
             f"In {name}: the tokens [{wanted}] expected, [{got}] here.",
         )
+
+
+def _piece(reference: Any, token: int) -> str:
+    """A token's text. Decoded alone, it could lose the space that it starts with."""
+    anchor = reference("a", add_special_tokens=False).input_ids
+    text = str(reference.decode([*anchor, token], clean_up_tokenization_spaces=False))[len(reference.decode(anchor)) :]
+    return text or str(reference.convert_ids_to_tokens(token))
+
+
+def _adds_spaces_after_special_tokens(reference: Any, expected: list[int], actual: list[int]) -> bool:
+    special = {*reference.all_special_ids, *reference.added_tokens_decoder}
+    with_spaces = "".join(_piece(reference, token) + " " * (token in special) for token in expected)
+    return not special.isdisjoint(expected) and with_spaces == "".join(_piece(reference, token) for token in actual)
 
 
 def _start_and_end(own: Tokenizer, encode: Callable[..., list[int]], reference: Any) -> Iterator[Difference]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.golden.checksums import PLUS_ONE, Weight, layer_of
+from harness.weights.casts import cast_fault
 from harness.weights.comparison import TensorComparison, Unpaired
 from harness.weights.matching import Match, match, same_place
 from harness.weights.merges import OF_MERGE, merge_of
@@ -21,7 +22,7 @@ def compare_by_checksum(
     """There is no recipe where the artifact's rounding cannot be redone on the reference."""
     matches, extra = match(source, weights)
     misplaced = _misplaced(matches, weights)
-    tensors = [replace(each.comparison, misplaced_as=each.tensor if each in misplaced else "") for each in matches]
+    tensors = [replace(_named(x, source), misplaced_as=x.tensor if x in misplaced else "") for x in matches]
     tensors += [replace(each.comparison, name=equal.name) for each in matches for equal in each.weights[1:]]
     found = {tensor.name for tensor in tensors}
     lost = {
@@ -34,9 +35,17 @@ def compare_by_checksum(
     return tensors, _recipe(matches) if is_read else None
 
 
+def _named(each: Match, source: ChecksummedSource) -> TensorComparison:
+    fault = (
+        "" if each.exact else cast_fault(source.tensors[each.tensor], each.comparison.error, each.weights[0].lossless)
+    )
+    return replace(each.comparison, fault=fault)
+
+
 def _if_lost(weight: Weight) -> Unpaired:
     """Outside the layers, a golden does not say which tensors are buffers, which an engine may compute anew."""
-    return Unpaired.MISSING if weight.expected or "lm_head" in weight.name else Unpaired.UNREAD
+    is_learned = weight.expected or re.search(r"lm_head|norm|\bln_f\b", weight.name, re.I)
+    return Unpaired.MISSING if is_learned else Unpaired.UNREAD
 
 
 def is_uniform(recipe: Recipe, weights: Sequence[Weight], dtype: str) -> bool:

@@ -71,6 +71,11 @@ class NamedPairs(WeightSource):
             self._pairs, getattr(self._config, "head_dim", 0) or (heads and self._config.hidden_size // heads)
         )
 
+    def candidates(self, name: str) -> list[Tensor]:
+        """The stored tensor that stands for one of the reference's, if there is one."""
+        stored = self._artifact.tensors.get(self._names[name])
+        return [stored] if stored and stored.size == self._reference[name].size else []
+
     def smoothed_reference(self) -> WeightSource:
         """The reference's tensors that the artifact has moved scales into or out of, with those scales."""
         source, moved = WeightSource(), {*self.smoothing.columns, *self.smoothing.rows, *self.smoothing.norms}

@@ -34,7 +34,7 @@ class PairedSource(WeightSource):
     """An artifact's tensors, under the reference's names and laid out as the reference's."""
 
     def __init__(self, reference: Mapping[str, Tensor], artifact: WeightSource, config: Any) -> None:
-        self._reference, self._config = reference, config
+        self._reference, self._artifact, self._config = reference, artifact, config
         self._pairing = Pairing(reference, artifact, config)
         self._copies = self._pairing.copies
         self._guessed, self.noisy_stand_ins = set[str](), False
@@ -65,6 +65,23 @@ class PairedSource(WeightSource):
                         compared, misplaced_as=misplaced.get(wanted.name, ""), rearranged=placement.rearranged
                     )
         yield from self._unpaired
+
+    def candidates(self, name: str) -> list[Tensor]:
+        """The stored tensors that may stand for a wrong or missing one of the reference's."""
+        wanted = self._reference[name]
+        return [copy.placement.read_back(wanted) for copy in self._copies[name]] or self._pairing.left_over(wanted)
+
+    def is_rearranged(self, name: str) -> bool:
+        return any(copy.placement.rearranged for copy in self._copies[name])
+
+    def in_stored_order(self, name: str) -> Tensor | None:
+        """The one stored tensor that has just this one's rows, in whichever order."""
+        pieces = self._copies[name][0].placement.pieces if self._copies[name] else ()
+        stored = self._artifact.tensors.get(pieces[0].stored.name) if len(pieces) == 1 else None
+        is_plain = (
+            stored and stored.shape == self._reference[name].shape and not (pieces[0].lines or pieces[0].transform)
+        )
+        return stored if is_plain else None
 
     def _compared(self, wanted: Tensor, piece: Piece, seen: SeenInputs | None) -> TensorComparison:
         """Rows go by their numbers in the reference."""

@@ -24,8 +24,8 @@ PATTERNED_SHARE = 0.1  # of the tensors: an adapter is in every layer, where a s
 NEAR = 0.5  # an unrelated tensor is about 1.4 away, and a fine-tuned one well under this
 RESHAPED = 0.05  # a converter that moves a factor from one tensor into another changes both by more
 _OTHER_CHECKPOINT = (
-    "Convert it again from the reference, with any adapter merged first. "
-    "If it is of another model, give that one as the first argument."
+    "See which checkpoint it was made from. If that lacked an adapter, merge the adapter first. "
+    "If it is the model that you want, give that one as the reference."
 )
 
 
@@ -64,7 +64,7 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
         reason += f", and {len(bounded)} within their types' bounds" if bounded else ""
         return Finding("weights", Verdict.PASS, reason, link=Link.WEIGHTS)
 
-    if retrained := _retrained([x for x in wrong if x.unrounded_rows or not x.fault]):
+    if retrained := _retrained(wrong):
         reason = (
             f"it is another checkpoint of the same architecture: {len(retrained)} of {len(names)} tensors "
             f"differ by more than rounding can explain. {_likely_cause(wrong)}"
@@ -84,6 +84,10 @@ def judge_weights(tensors: Sequence[TensorComparison]) -> Finding:
         moves_numbers=True,
         advice=_OTHER_CHECKPOINT if retrained else "",
     )
+
+
+def is_another_checkpoint(tensors: Sequence[TensorComparison]) -> bool:
+    return bool(_retrained(wrong_tensors(tensors)))
 
 
 def _in_words(name: str) -> str:
@@ -132,6 +136,7 @@ def _wrong_row(tensor: TensorComparison) -> int | None:
 
 def _retrained(wrong: Sequence[TensorComparison]) -> list[str]:
     """The tensors that differ a little, if there are enough of them to suggest another checkpoint."""
+    wrong = [x for x in wrong if x.unrounded_rows or not x.fault]
     all_over = [x for x in wrong if _wrong_row(x) is None and not x.wrong_blocks and x.part_slope is None]
     near = list(dict.fromkeys(x.name for x in all_over if x.error < max(NEAR, x.bound)))
     trained = len(near) > 2 or (len(near) == 2 and not any(map(_is_scaled, wrong)))
@@ -148,7 +153,7 @@ def _likely_cause(wrong: Sequence[TensorComparison]) -> str:
 def _how_it_differs(tensor: TensorComparison) -> str:
     if tensor.slope == 0:
         return f"{tensor.name} is all zeros"
-    if tensor.fault and not _is_scaled(tensor):
+    if tensor.fault and not (_is_scaled(tensor) and abs(tensor.slope - 1) > SMALLEST_PART_SLOPE):
         return f"{tensor.name} {tensor.fault}"
     is_an_expert = tensor.part.startswith("expert")
     if (row := _wrong_row(tensor)) is not None and not is_an_expert:

@@ -11,6 +11,7 @@ import numpy as np
 from harness.golden.sketch import Floats
 from harness.support.blocks import map_blocks, row_blocks
 from harness.weights import rounding_tests
+from harness.weights.casts import cast_fault, halves_that_hold
 from harness.weights.comparison import TensorComparison
 from harness.weights.judge import PART_MULTIPLE, SMALLEST_PART_SLOPE, WRONG_BLOCK, slope_limit
 from harness.weights.source import Tensor, spread_rows
@@ -78,6 +79,8 @@ def compare_by_value(
         unrounded_rows=len(unrounded),
         wrong_blocks=sum(x.wrong_blocks for x in stretches),
     )
+    if changed and (fault := cast_fault(tensor, whole.error, halves_that_hold(expected))):
+        return replace(whole, fault=fault)
     if not tensor.width:
         return whole
     if kind.block and kind.has_white_error and min(tensor.shape) >= _SPECTRUM_SIDES[0]:

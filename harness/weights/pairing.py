@@ -82,6 +82,23 @@ class Pairing:
                 return found[0].placement.stored
         return None
 
+    def left_over(self, wanted: Tensor) -> list[Tensor]:
+        """The stored tensors of its layer and size, and stretches of fused ones, that are none of the reference's."""
+        extra = {(x.file, x.name) for x in self.extra}
+        near = [
+            x
+            for x in self._artifact.near(wanted)
+            if (x.file, x.name) in extra and layer_of(x.name) in (layer_of(wanted.name), None)
+        ]
+        taken = {
+            (y.stored.name, y.stored.first_row)
+            for copies in self.copies.values()
+            for x in copies
+            for y in x.placement.pieces
+        }
+        parts = [x.stored for x in _stretches(wanted, near) if (x.stored.name, x.stored.first_row) not in taken]
+        return [x for x in near if x.size == wanted.size] + parts
+
     def _free(self, wanted: Tensor) -> list[Tensor]:
         return [x for x in self._artifact.near(wanted) if (x.file, x.name) not in self._taken]
 

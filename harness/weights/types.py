@@ -1,6 +1,6 @@
 """The types that weights are stored in, and what an engine's kernels do to activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,6 +132,13 @@ class Kernels:
     def output_rounding(self, type_name: str, width: int) -> Round | None:
         """What becomes of the product with a matrix of that type, whose sums have `width` terms."""
         return None
+
+
+class CacheType(NamedTuple):
+    """A way in which a server can store its KV cache."""
+
+    name: str  # it goes on from "the server keeps"
+    layouts: Sequence[Kernels]  # one for each order that its numbers may have
 
 
 def rows_where(wrong: NDArray[np.bool_]) -> list[int]:

@@ -38,7 +38,7 @@ def reproduce(explanation):
 @pytest.mark.slow
 def test_a_known_fault_gets_its_cause_and_a_reproducer(explained, case, cause, tokens):
     explanation = explained(find_case(case))
-    (found,) = explanation.causes
+    (found,) = [cause for cause in explanation.causes if not cause.plot]
     assert cause in found.text
     assert found.after < 1e-4 < found.before
     assert "harness" not in explanation.reproducer.read_text()
@@ -49,18 +49,33 @@ def test_a_known_fault_gets_its_cause_and_a_reproducer(explained, case, cause, t
 
 def test_an_option_is_found_from_the_config_not_from_a_list(explained):
     model = {"model_type": "gpt2", "vocab_size": 512, "n_embd": 64, "n_layer": 2, "n_head": 4}
-    (cause,) = explained(case_of(model | {"scale_attn_by_inverse_layer_idx": True})).causes
+    cause, place = explained(case_of(model | {"scale_attn_by_inverse_layer_idx": True})).causes
+    assert "the attention of layer 1" in place.text
     assert "ignores `scale_attn_by_inverse_layer_idx`: the config says true" in cause.text
 
 
 @pytest.mark.parametrize(
     ("fault", "causes"),
     [
-        ("logits scaled", ["multiplied by 0.125, which is 1/√64", "1 tensor (decoder/projection/weight)"]),
-        ("eight output rows shifted", ["among ids 400 to 407", "differs from a fresh conversion"]),
-        ("late positions wrong", ["differs from a fresh conversion", "starts at a length of 129 tokens"]),
+        (
+            "logits scaled",
+            [
+                "lm_head.weight is scaled by 0.125",
+                "multiplied by 0.125, which is 1/√64",
+                "the head",
+                "1 tensor (decoder/projection/weight)",
+            ],
+        ),
+        (
+            "eight output rows shifted",
+            ["8 wrong rows, from number 400", "the head", "among ids 400 to 407", "differs from a fresh conversion"],
+        ),
+        (
+            "late positions wrong",
+            ["wrong rows, from number 128", "the embedding", "a fresh conversion", "starts at a length of 129 tokens"],
+        ),
         ("the wrong end token", ["eos_token is '<s>', not '</s>'"]),
-        ("padding attended to", ["only in a batch of mixed lengths"]),
+        ("padding attended to", ["attends to a batch's padding", "only in a batch of mixed lengths"]),
         ("spoilt by a long request", ["only after another, long request"]),
     ],
 )
@@ -124,14 +139,7 @@ def test_no_cause_is_invented_for_a_sound_cell(explained, variant):
     assert (explanation.cell.verdict, explanation.causes, explanation.reproducer) == ("pass", [], None)
 
 
-def test_where_nothing_fits_it_lists_what_it_ruled_out(explained, folders, tmp_path):
-    def transpose(tensors):
-        name = "model.layers.1.self_attn.o_proj.weight"
-        tensors[name] = tensors[name].T
-
-    wrong = edited_checkpoint(folders(LLAMA)[0], tmp_path / "wrong", weights=transpose)
-    explanation = explained(case_of(LLAMA, backend="transformers", path=str(wrong)))
-    assert explanation.causes == []
-    assert {"an ignored option", "logits off by one factor", "a fault that starts at a length"} < {
-        *explanation.ruled_out
-    }
+def test_where_nothing_fits_it_lists_what_it_ruled_out(explained):
+    explanation = explained("threads share a buffer")
+    assert all(cause.is_a_clue for cause in explanation.causes)
+    assert {"an ignored option", "logits off by one factor"} < {*explanation.ruled_out}

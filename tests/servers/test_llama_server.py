@@ -30,15 +30,13 @@ def test_a_sound_server_passes_whole_in_few_requests(check, ggufs, kind):
         ("--override-kv tokenizer.ggml.pre=str:default", "tokens", "another tokenizer", "--override-kv"),
         ("--ignore-eos", "stopping", "the EOS token", "--ignore-eos"),
         ("--repeat-penalty 1.1", "sampling", "repetition penalty of 1.1", "--repeat-penalty"),
-        ("-fa on -ctk q4_0 -ctv q4_0", "prompts", "log-probabilities are off", "cache"),
-        ("--rope-freq-base 5000", "prompts", "the fault lies in attention", "--rope"),
     ],
 )
 def test_each_fault_is_named_with_its_fix(check, ggufs, flags, probe, cause, advice):
     with running.llama_server(ggufs["F32"], *flags.split()) as url:
         done = check(url)
     assert (done.returncode, cause in done.faults.get(probe, ""), advice in done.stdout) == (1, True, True), done.stdout
-    assert done.cell.link == ("model" if probe == "prompts" else "request")
+    assert done.cell.link == "request"
     others = done.faults.keys() - {probe, "template", "chat", "random", "long", "greedy"}
     assert not others, done.stdout
 

@@ -105,7 +105,7 @@ def judge_sampling(
     over = [x for x in _passed_over([*by_default, *neutral], golden) if not _is_end(x.best, golden)]
     if over:
         first, known = over[0], texts_in(golden)
-        is_a_penalty = 2 * sum(x.is_a_repeat for x in over) > len(over)
+        is_a_penalty = all(x.is_a_repeat for x in over)  # a penalty can make it pass over no other token
         cause = "applies a repetition penalty by default" if is_a_penalty else "does not take its likeliest token"
         best, chosen = (quoted(text_of(token, known)) for token in (first.best, first.chosen))
         where = f"First: {place(first.entry, first.step)}: it rates {best} highest, and takes {chosen}."

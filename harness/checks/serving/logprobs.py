@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import FEW_TOKENS, Asker, until_refused
 from harness.checks.serving.heard import (
     CHAT,
-    CLEARLY_LESS,
     FIRST_TOKENS,
     GREEDY,
     LONG,
@@ -40,13 +37,13 @@ from harness.core.finding import (
 )
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
-from harness.golden.noise import rms
 from harness.instances.server.answers import Positions
 from harness.instances.server.client import NO_COMPLETIONS, ServerClient
 from harness.report.evidence import points_to_plot
 from harness.report.exhibits import ErrorPlot
 from harness.support.messages import SETTING, Message, Phrase
 from harness.support.spelling import counted
+from harness.weights.inspection import Inspection
 
 _NOT_ASKED = "the server cannot be given its very tokens, or it is too long for it"
 _NO_TEXT = "a server lists too few log-probabilities for a text's own tokens"
@@ -71,10 +68,7 @@ class LogProbs(ModelCheck):
     def judge(self, evidence: Evidence) -> Iterator[object]:
         heard = Heard(evidence)
         findings = {probe: _numbers(heard, probe) for probe in NUMBERS}
-        wrong = [probe for probe, finding in findings.items() if finding.verdict is Verdict.DRIFT]
-        cause, advice = _likely_cause(heard, wrong) if wrong else ("", "")
-        for probe, finding in findings.items():
-            yield replace(finding, reason=Message(finding.reason, cause), advice=advice) if probe in wrong else finding
+        yield from (replace(x, advice=_advice(heard)) if x.verdict is Verdict.DRIFT else x for x in findings.values())
         yield _text(heard)
         yield from _items(heard)
 
@@ -106,23 +100,14 @@ def _numbers(heard: Heard, probe: Probe[Positions]) -> Finding:
     return skipped(probe.name, SkipCause.ENGINE, "the server gave no log-probabilities for these inputs")
 
 
-def _likely_cause(heard: Heard, wrong: list[Probe[Positions]]) -> tuple[str, Phrase]:
-    """What to add to the reason, and the advice.
-
-    On a prompt of one token, attention has no choice to get wrong, and other weights err as much as anywhere.
-    """
-    first, others = heard.errors(FIRST_TOKENS), [error for probe in wrong for error in heard.errors(probe)]
-    attention, assumed = heard.said.advice.get("attention"), heard.said.precision.assumed
-    if first and CLEARLY_LESS * np.median(first) < rms(np.array(others)):
-        cause = (
-            f"; a prompt of one token errs only by {np.median(first):.2g}, so the fault lies in attention, "
-            "most often in a quantized KV cache"
-        )
-        return cause, attention or "Check the type of its KV cache, and its RoPE settings."
-    return "", Message(
+def _advice(heard: Heard) -> Phrase:
+    """Only an experiment can name a cause, and `explain` runs those."""
+    if (heard.evidence.get(Inspection) or Inspection()).was_checked:
+        return ""
+    assumed = heard.said.precision.assumed
+    return Message(
         *("It may serve other weights: add ", SETTING["path"], " with its file, to find out."),
         f" The limit is a guess, as {assumed}." if assumed else "",
-        f" If the weights are right, suspect a quantized KV cache. {attention}" if attention else "",
     )
 
 

@@ -160,6 +160,11 @@ def judge_tokens(tokenized: Sequence[list[int] | int], golden: Golden, said: Des
     for change, problem in ((1, "puts a BOS token before"), (-1, "leaves out the BOS token of")):
         if len(wrong) == len(known.texts) and all(_is_one_of(x, _with_start(s, start, change)) for s, x in wrong):
             reason = f"{said.title} {problem} every text, and the reference's tokenizer does not"
+            if not isinstance(tokenized[-1], list):  # a count cannot tell which token it is
+                reason = (
+                    f"{said.title} gives every text one token {'more' if change > 0 else 'less'} than the reference"
+                )
+                return request_fault("tokens", reason, "", said, "start")
             if change == 1 and known.adds_start:
                 reason = f"{said.title} doubles the BOS token of every text"
             return request_fault("tokens", reason, f"The token is {quoted(known.start_token)}.", said, "start")
@@ -220,12 +225,14 @@ def _chat_fault(chat: Rendering, got: ChatAnswer, golden: Golden, said: Descript
         return None
     bos = golden.facts.special_ids.get("bos")
     for change, problem in ((1, "doubles the BOS token of"), (-1, "leaves out the BOS token of")):
-        if text is not None and _is_one_of(count or 0 if ids is None else ids, _with_start(today, bos, change)):
+        if ids is not None and _is_one_of(ids, _with_start(today, bos, change)):
             problem = problem if today.ids[0][0] == bos else "puts a BOS token before"
             reason = f"{said.title} {problem} a conversation"
             return request_fault("template", reason, f"The token is {quoted(start)}.", said, "start")
     if text is not None and tokens.verdict.is_fault:
         return None  # its text is right, and the tokenizer's fault is told already
+    if ids is None and count and abs(count - len(today.ids[0])) == 1:
+        return request_fault("template", f"{said.title} gives a conversation {counts}", "", said)
     cause = "has another chat template or tokenizer" if text is None else "cuts the right text into other tokens"
     reason = f"{said.title} {cause}" + ("" if has_right_count else f": a conversation has {counts}")
     return request_fault("template", reason, "", said, "template" if text is None else "tokenizer")

@@ -25,7 +25,7 @@ from harness.weights.types import BUILT_IN, Encoded, Kernels
 
 _WEIGHTS = ("/weight", "/bias", "/gamma", "/beta")
 _MOST_SPECIAL_TOKENS = 3  # a start, an end and a language
-_ROLES = {"end": "eos_token", "start": "decoder_start_token", "bos": "bos_token", "unk": "unk_token"}
+ROLES = {"end": "eos_token", "start": "decoder_start_token", "bos": "bos_token", "unk": "unk_token"}
 _ADDED = {"source_start": "bos", "source_end": "eos"}
 
 
@@ -46,7 +46,7 @@ class ConvertedFolder(Artifact):
     def contents(self) -> Loaded:
         folder, vocabulary = self.folder, self._vocabulary
         tokens, source = folder.special_tokens(), folder.vocabulary("source")
-        special = {role: _index(vocabulary, tokens[key]) for role, key in _ROLES.items() if tokens.get(key)}
+        special = {role: _index(vocabulary, tokens[key]) for role, key in ROLES.items() if tokens.get(key)}
         notes, settings, defects = [], {}, list[str]()
         if folder.task == "encoder":
             # Its config also names a BOS and an EOS token, which are defaults that nothing reads.

@@ -10,10 +10,11 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from harness.artifact import small_files_beside
+from harness.artifact import Artifact, small_files_beside
 from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, UsualVariant
 from harness.engines.ctranslate2.artifact import ConvertedFolder
+from harness.engines.ctranslate2.folder import read_folder
 from harness.engines.ctranslate2.sharding import TensorParallel
 
 _FIRST_VARIANT = """\
@@ -35,6 +36,10 @@ class CTranslate2Converter(Converter):
 
     def serving(self, dtypes: Sequence[str]) -> dict[str, Any]:
         return {}  # the engine rounds as it loads
+
+    def options_for(self, artifact: Artifact, dtypes: Sequence[str]) -> dict[str, Any]:
+        stored = read_folder(artifact.path).stored
+        return {"quantization": "_".join(sorted(stored, key=lambda dtype: dtype != "int8"))}
 
     def needs(self, shape: Shape, options: EngineOptions) -> Needs:
         """It holds the whole model, and beside it the layers that it fuses or rounds."""
@@ -63,6 +68,7 @@ class CTranslate2Engine(Engine):
     title = "CTranslate2"
     backend = "harness.engines.ctranslate2.backend:CTranslate2"
     explainer = "harness.engines.ctranslate2.explainer:CTranslate2Explainer"
+    fixer = "harness.engines.ctranslate2.fixer:FolderFixer"
     converter = CTranslate2Converter()
     cutter = "harness.engines.ctranslate2.cutting:cut_down"
     sharding = TensorParallel()

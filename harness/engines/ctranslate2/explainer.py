@@ -6,15 +6,20 @@ from pathlib import Path
 from harness.engines.ctranslate2 import hypotheses, sharding
 from harness.engines.ctranslate2.folder import read_folder
 from harness.explain.explainer import Explainer, Hypothesis, Script, Workaround
+from harness.explain.modules import first_module
 from harness.explain.observations import Shrunk
-from harness.explain.subject import Untested
+from harness.explain.subject import Cause, Subject, Untested
 
 
 class CTranslate2Explainer(Explainer):
     def first_hypotheses(self) -> Iterator[Hypothesis]:
-        yield "non-finite weights", hypotheses.non_finite_weights
+        if self.subject.artifact.non_finite():
+            yield "non-finite weights", hypotheses.non_finite_weights
         if self.subject.cell.ranks > 1:
             yield "attention weights split at the wrong rows", hypotheses.split_at_the_wrong_rows
+
+    async def first_module(self, subject: Subject) -> Cause | None:
+        return await first_module.by_silencing(subject, "harness.engines.ctranslate2.silencing:SilencedFolder")
 
     def last_hypotheses(self) -> Iterator[Hypothesis]:
         if self.subject.target.is_users and not self.subject.sound_on_one_rank:

@@ -93,20 +93,23 @@ class Folder:
             tokens["decoder_start_token"] = None if self.flag("user_decoder_start_tokens") else tokens[start]
         return tokens
 
-    def vocabulary(self, side: str = "target") -> list[str]:
-        """The tokens in the file that the engine reads."""
-        for stem in ("shared_vocabulary", f"{side}_vocabulary") if self.task == "encoder-decoder" else ("vocabulary",):
-            if (path := self.path / f"{stem}.json").exists():
-                tokens = read_json(path)
-                if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
-                    raise HarnessError(f"{path} is not a list of tokens. Copy it again, or convert the model again.")
-                return tokens
-            if (path := self.path / f"{stem}.txt").exists():
-                refuse_impostor(path)
-                lines = path.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
-                # A token may itself end in a carriage return, so only a file in which all do is from Windows.
-                return [line[:-1] for line in lines] if all(line.endswith("\r") for line in lines) else lines
+    def vocabulary_file(self, side: str = "target") -> Path:
+        """The one that the engine reads."""
+        stems = ("shared_vocabulary", f"{side}_vocabulary") if self.task == "encoder-decoder" else ("vocabulary",)
+        for path in filter(Path.exists, (self.path / f"{stem}.{kind}" for stem in stems for kind in ("json", "txt"))):
+            return path
         raise HarnessError(f"{self.path} lacks its {side} vocabulary. Copy the whole folder, or convert again.")
+
+    def vocabulary(self, side: str = "target") -> list[str]:
+        if (path := self.vocabulary_file(side)).suffix == ".json":
+            tokens = read_json(path)
+            if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+                raise HarnessError(f"{path} is not a list of tokens. Copy it again, or convert the model again.")
+            return tokens
+        refuse_impostor(path)
+        lines = path.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
+        # A token may itself end in a carriage return, so only a file in which all do is from Windows.
+        return [line[:-1] for line in lines] if all(line.endswith("\r") for line in lines) else lines
 
 
 def read_folder(path: Path) -> Folder:

@@ -21,14 +21,8 @@ _MOST_NAMES = 6
 
 
 async def non_finite_weights(subject: Subject) -> Cause | None:
-    if not (counts := subject.artifact.non_finite()):
-        return None
-    text = f"Weights are not finite: {_listed([f'{count:,} in {name}' for name, count in counts.items()])}."
-    try:
-        after = _error(subject, *(await subject.rerun(path=str(await _fresh(subject)))).traces)
-    except Untested:
-        after = None
-    return Cause(text, _error(subject, subject.trace), after, "with a fresh conversion")
+    counts = [f"{count:,} in {name}" for name, count in subject.artifact.non_finite().items()]
+    return Cause(f"Weights are not finite: {_listed(counts)}.", None, None, "")
 
 
 async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
@@ -81,9 +75,9 @@ async def _tried(subject: Subject, change: str, **loading: Any) -> Workaround:
 
 async def _fresh(subject: Subject) -> Path:
     """A new conversion that is stored as the folder is, so that equal weights are equal bytes."""
-    stored = "_".join(sorted(read_folder(subject.artifact.path).stored, key=lambda dtype: dtype != "int8"))
-    assert subject.variant.engine.converter
-    conversion = Conversion(subject.variant, subject.variant.engine.converter, {"quantization": stored})
+    converter = subject.variant.engine.converter
+    assert converter
+    conversion = Conversion(subject.variant, converter, converter.options_for(subject.artifact, subject.variant.dtypes))
     try:
         return (await conversion.open(subject.run.recorded.reference, subject.run.libraries)).path
     except StepFailed as error:

@@ -55,15 +55,48 @@ def folder_items(folder: Folder, reference: Declared, originals: Path | None) ->
         if name.endswith(ROPE_TABLES):
             yield _rope_table(folder, name, reference)
         elif not tensor.shape or name.endswith("_token"):
-            yield _scalar(folder, name, folder.scalar(name).item(), reference)
+            yield scalar_item(name, folder.scalar(name).item(), reference)
     for key, value in folder.config.items():
         yield _config_key(folder, key, value, reference)
     yield checked("the vocabulary", "audit")
-    others = [file for file in sorted(folder.path.iterdir()) if not _OWN_FILES.fullmatch(file.name)]
+    others = other_files(folder)
     if folder.task == "speech" and folder.path / FEATURES in others:
         others.remove(folder.path / FEATURES)
         yield checked(f"file {FEATURES}", "end-to-end", "audit")
     yield from side_files(others, reference, originals)
+
+
+def other_files(folder: Folder) -> list[Path]:
+    """Those that the engine does not read."""
+    return [file for file in sorted(folder.path.iterdir()) if not _OWN_FILES.fullmatch(file.name)]
+
+
+def right_scalar(name: str, reference: Declared) -> Any:
+    """The value that a scalar of model.bin should have, where `scalar_item` finds it wrong."""
+    if (key := name.rpartition("/")[2]) == "activation":
+        return _ACTIVATIONS[_activations_of(reference)[0]]
+    if key == "scale_outputs":
+        return _output_scale(reference)
+    return next(iter(settings.values_of(_SETTINGS[key], reference)), 0)
+
+
+def activation_name(code: int) -> str | int:
+    return next((name for name, own in _ACTIVATIONS.items() if own == code), code)
+
+
+def has_default_epsilon(folder: Folder, epsilon: float) -> bool:
+    """Whether the engine takes this value where config.json has none. It has one for each kind of norm."""
+    is_layer_norm = any(name.endswith("/beta") for name in folder.tensors)
+    return settings.is_same(epsilon, 1e-5 if is_layer_norm else 1e-6)
+
+
+def _activations_of(reference: Declared) -> list[str]:
+    return [name for name in reference.values(*_ACTIVATION_KEYS) if name in _ACTIVATIONS]
+
+
+def _output_scale(reference: Declared) -> float:
+    is_tied = reference.config.get("scale_decoder_outputs", reference.written.get("tie_word_embeddings", True))
+    return float(reference.config["d_model"] ** -0.5) if is_tied else 1
 
 
 def _rope_table(folder: Folder, name: str, reference: Declared) -> Finding:
@@ -74,16 +107,15 @@ def _rope_table(folder: Folder, name: str, reference: Declared) -> Finding:
     return settings.compared(f"model.bin: {name}", values, expected, setting)
 
 
-def _scalar(folder: Folder, name: str, value: Any, reference: Declared) -> Finding:
+def scalar_item(name: str, value: Any, reference: Declared) -> Finding:
     key, label = name.rpartition("/")[2], f"model.bin: {name}"
     if key == "sliding_window" and not value:
         return checked(label, "long")  # a layer of full attention, among others that slide
     if key in _SETTINGS and not (key == "num_heads_kv" and reference.config.get("multi_query")):
         return settings.held_to(label, value, _SETTINGS[key], reference)
     if key == "scale_outputs" and reference.written.get("model_type") in ("t5", "mt5"):
-        is_tied = reference.config.get("scale_decoder_outputs", reference.written.get("tie_word_embeddings", True))
-        return settings.compared(label, value, [reference.config["d_model"] ** -0.5 if is_tied else 1])
-    if key == "activation" and (names := [x for x in reference.values(*_ACTIVATION_KEYS) if x in _ACTIVATIONS]):
+        return settings.compared(label, value, [_output_scale(reference)])
+    if key == "activation" and (names := _activations_of(reference)):
         same = [name for name in (*names, *_ACTIVATIONS) if _ACTIVATIONS[name] == value]
         return settings.compared(label, next(iter(same), value), names)
     if key in HARMLESS_SCALARS:

@@ -1,8 +1,9 @@
 """llama.cpp with one GGUF file loaded: in exact settings for float32, and otherwise in the user's."""
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import gguf
 import numpy as np
 
 from harness.backends.batches import MOST_ROWS, chunks
-from harness.backends.capabilities import ForcedRoutes, NoDecodingLoop, OwnHead
+from harness.backends.capabilities import ForcedRoutes, InnerValues, NoDecodingLoop, OwnHead
 from harness.backends.client import NO_HEAD, Inapplicable
 from harness.engines import stepping
 from harness.engines.llama_cpp import binding
@@ -28,7 +29,7 @@ _GELU = "In float32, GELU was computed exactly. llama.cpp approximates it, which
 
 
 class LlamaCpp:
-    capabilities = (NoDecodingLoop, OwnHead, ForcedRoutes)
+    capabilities = (NoDecodingLoop, OwnHead, ForcedRoutes, InnerValues)
     gives_states = True
     leaves_normalizing = True  # to its tools, which do it by default
 
@@ -46,6 +47,7 @@ class LlamaCpp:
         self._settings = [MOST_ROWS, settings.batch_size or 0, threads, *types, flash, self._exact]
         self._settings += [self._file.has_exact_gelu, self._file.has_experts]
         self._routing: Routing | None = None
+        self._watched: tuple[int, list[Floats]] | None = None
         self._of_thread = threading.local()  # threads may share a model, and not a context
         self._context(1, binding.UNPOOLED if load.task == "encoder" else binding.GENERATING)
 
@@ -82,6 +84,14 @@ class LlamaCpp:
 
     def route_by(self, routing: Routing | None) -> None:
         self._routing = routing
+
+    @contextlib.contextmanager
+    def watching_values(self, width: int) -> Iterator[list[Floats]]:
+        self._watched = width, []
+        try:
+            yield self._watched[1]
+        finally:
+            self._watched = None
 
     def logits(self, requests: Sequence[Request], mode: str) -> Iterable[Floats]:
         if mode == "prefill":
@@ -135,6 +145,13 @@ class LlamaCpp:
 
     def _context(self, tokens: int, pooling: int = binding.GENERATING) -> LlamaContext:
         """An empty context. It is used again while it is large enough, as a server's is."""
+        if self._watched:  # in one graph, so that each value has all positions
+            rows, _, *settings, _ = self._settings
+            watched = LlamaContext(
+                self._model, tokens + -tokens % _CONTEXT_STEP, [rows, tokens, *settings, True], pooling
+            )
+            watched.watch_values(*self._watched)
+            return watched
         context: LlamaContext | None = getattr(self._of_thread, "context", None)
         if context and context.tokens >= tokens and context.pooling == pooling:
             context.forget()

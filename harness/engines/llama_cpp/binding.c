@@ -53,12 +53,14 @@ struct llama_model *harness_load(const char *path, int vocabulary_only, int gpu_
 }
 
 typedef void (*route_watcher)(int32_t *values, int width, int count); /* routes.py has it */
+typedef void (*value_watcher)(const float *values, int width, int count);
 
 struct session {
     struct llama_context *context;
     struct exact exact;
     int width, pooling, is_exact;
     route_watcher watcher;
+    value_watcher values;
 };
 
 /* The experts are a view of each token's whole ranking, on any device. */
@@ -75,6 +77,14 @@ static void exchange_routes(struct ggml_tensor *node, route_watcher watcher) {
     free(ranking);
 }
 
+static void show_values(const struct ggml_tensor *node, value_watcher watcher) {
+    if (node->type != GGML_TYPE_F32 || !ggml_is_contiguous(node) || !ggml_nelements(node)) return;
+    float *values = malloc(ggml_nbytes(node));
+    ggml_backend_tensor_get(node, values, 0, ggml_nbytes(node));
+    watcher(values, node->ne[0], ggml_nrows(node));
+    free(values);
+}
+
 static bool watch_node(struct ggml_tensor *node, bool before, void *data) {
     struct session *session = data;
     if (session->watcher && !strncmp(node->name, "ffn_moe_topk-", 13) && !strchr(node->name, ' ')) {
@@ -87,7 +97,9 @@ static bool watch_node(struct ggml_tensor *node, bool before, void *data) {
         session->watcher(tokens, 0, node->src[1]->ne[0]);
         free(tokens);
     }
-    return session->is_exact && compute_exactly(node, before, &session->exact);
+    bool is_wanted = session->is_exact && compute_exactly(node, before, &session->exact);
+    if (session->values && !before) show_values(node, session->values);
+    return is_wanted || session->values;
 }
 
 #define GENERATING -2 /* in place of a pooling type */
@@ -95,7 +107,7 @@ static bool watch_node(struct ggml_tensor *node, bool before, void *data) {
 /* A negative `flash_attention`, and a `batch` of 0, leave the build's default. */
 struct session *harness_open(struct llama_model *model, int tokens, int sequences, int batch, int threads,
                              int key_type, int value_type, int flash_attention, int exact, int by_erf,
-                             int has_experts, int pooling) {
+                             int is_watched, int pooling) {
     struct session *session = calloc(1, sizeof *session);
     struct llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = tokens;
@@ -115,7 +127,7 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
     session->is_exact = exact;
     session->exact.threads = threads;
     session->exact.by_erf = by_erf;
-    if (exact || has_experts) {
+    if (exact || is_watched) {
         params.cb_eval = watch_node;
         params.cb_eval_user_data = session;
     }
@@ -137,6 +149,8 @@ void harness_close(struct session *session) {
     free(session->exact.gelu);
     free(session);
 }
+
+void harness_watch_values(struct session *session, value_watcher watcher) { session->values = watcher; }
 
 int harness_most_tokens(struct session *session) { return llama_n_ubatch(session->context); }
 

@@ -28,11 +28,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_load": (c_void_p, c_char_p, c_int, c_int, c_int, c_char_p),
     "harness_open": (c_void_p, c_void_p, *[c_int] * 11),
     "harness_close": (None, c_void_p),
+    "harness_watch_values": (None, c_void_p, c_void_p),
     "harness_forget": (None, c_void_p),
     "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "harness_most_tokens": (c_int, c_void_p),
     "harness_quantize": (c_int, c_char_p, c_char_p, c_int, c_int),
     "harness_has_gpu": (c_int,),
+    "llama_model_free": (None, c_void_p),
     "llama_model_get_vocab": (c_void_p, c_void_p),
     "llama_model_n_embd": (c_int, c_void_p),
     "llama_vocab_n_tokens": (c_int, c_void_p),
@@ -110,6 +112,9 @@ class LlamaModel:
         )
         return list(ids[: max(count, 0)].tolist())
 
+    def close(self) -> None:
+        library().llama_model_free(self.pointer)
+
 
 class LlamaContext:
     """A cache for `tokens` tokens, shared by the sequences of a batch. `settings` are `harness_open`'s others."""
@@ -133,6 +138,16 @@ class LlamaContext:
         ):
             raise failure(f"decode (status {status})")
         return logits
+
+    def watch_values(self, width: int, values: list[Floats]) -> None:
+        """Each node of this width is added to the list as it is computed."""
+
+        def keep(pointer: Any, columns: int, rows: int) -> None:
+            if columns == width:
+                values.append(np.ctypeslib.as_array(pointer, (rows, columns)).copy())
+
+        self._value_watcher = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_float), c_int, c_int)(keep)
+        library().harness_watch_values(self._pointer, self._value_watcher)
 
     def forget(self) -> None:
         library().harness_forget(self._pointer)

@@ -77,6 +77,9 @@ class LlamaCppConverter(Converter):
     def storing(self, dtype: str) -> dict[str, Any]:
         return {"quantization": _STORED_FOR[dtype]} if dtype in _STORED_FOR else {}
 
+    def options_for(self, artifact: Artifact, dtypes: Sequence[str]) -> dict[str, Any]:
+        return {"quantization": artifact.type_name()}
+
     def type_name(self, options: Mapping[str, Any]) -> str:
         return str(options.get("quantization", "F32")).upper()
 
@@ -98,6 +101,7 @@ class LlamaCppEngine(Engine):
     title = "llama.cpp"
     tasks = ("decoder", "encoder")
     backend = "harness.engines.llama_cpp.backend:LlamaCpp"
+    fixer = "harness.engines.llama_cpp.fixer:GgufFixer"
     converter = LlamaCppConverter()
     searches_beams, runs_files_as_stored = False, True
     sharding = OneProcess(title)
@@ -115,6 +119,9 @@ class LlamaCppEngine(Engine):
     def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
         whole = [x for x in files if x.lower().endswith(".gguf") and not _NO_MODEL.search(x.rpartition("/")[2])]
         return {str(parts[0]): list(map(str, parts)) for parts in (split_parts(Path(name)) for name in whole)}
+
+    def name_of_a_copy(self, path: Path) -> str:
+        return path.name if path.is_file() and len(split_parts(path)) == 1 else path.stem
 
     def open(self, path: Path, options: EngineOptions) -> Artifact:
         if not importlib.util.find_spec("gguf"):

@@ -23,8 +23,8 @@ STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # llama.cpp
 _NEWER_TYPES = {"Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of token
-_STRING, _ARRAY = 8, 9
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRING, ARRAY = 8, 9
+NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +161,7 @@ def _header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:
     with path.open("rb") as file:
         if file.read(4) != MAGIC:
             raise HarnessError(f"{path} is not a GGUF file. Give the file that the converter wrote.")
-        cursor = _Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        cursor = Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     sizes, tensors = {code: (kind, block, size) for kind, (code, block, size) in tensor_types().items()}, []
     try:
         if (version := cursor.number("I")) not in (2, 3):
@@ -187,7 +187,7 @@ def _header(path: Path) -> tuple[dict[str, Any], list[GgufTensor]]:
     return metadata, tensors
 
 
-class _Cursor:
+class Cursor:
     def __init__(self, content: mmap.mmap) -> None:
         self.content, self.at = content, len(MAGIC)
 
@@ -202,9 +202,9 @@ class _Cursor:
         return self.content[self.at - length : self.at].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        if kind == _STRING:
+        if kind == STRING:
             return self.text()
-        if kind != _ARRAY:
-            return self.number(_NUMBERS[kind])
+        if kind != ARRAY:
+            return self.number(NUMBERS[kind])
         inner, count = self.number("I"), self.number("Q")
         return [self.value(inner) for _ in range(count)]

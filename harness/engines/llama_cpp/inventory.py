@@ -15,7 +15,7 @@ from harness.inventory import generation, settings
 from harness.support.spelling import quoted
 
 # By the rest of a key, after the architecture's name.
-_SETTINGS = {
+BY_KEY = {
     "block_count": settings.LAYERS,
     "embedding_length": settings.WIDTH,
     "feed_forward_length": settings.FEED_FORWARD,
@@ -74,9 +74,7 @@ HARMLESS = HarmlessKeys(
         "generating and embedding do not use it": ("tokenizer.ggml.padding_token_id", "tokenizer.ggml.mask_token_id"),
     },
 )
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
-    x: x for x in ("top_k", "top_p", "min_p")
-}
+SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {x: x for x in ("top_k", "top_p", "min_p")}
 _CUTS_TEXT = re.compile(
     r"tokenizer\.(chat_template|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep|padding|unknown)_token|add_space_prefix|"
     r"remove_extra_whitespaces|precompiled_charsmap|(bos|unknown|seperator|cls)_token_id))"
@@ -85,19 +83,19 @@ _STOPS = re.compile(rf"tokenizer\.ggml\.({'|'.join(STOP_ROLES)})_token_id")
 _OF_INFILLING = [
     f"tokenizer.ggml.{x}_token_id" for x in ("fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle")
 ]
-_POOLINGS = {0: "unset", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}  # in sentence-transformers' words
-_DEFAULT_BASE = 10_000
+POOLINGS = {0: "unset", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}  # in sentence-transformers' words
+DEFAULT_BASE = 10_000
 
 
 def file_items(file: Gguf, reference: Declared) -> Iterator[Finding]:
     own = f"{file.architecture}."
     for key, value in file.metadata.items():
         if key.startswith(own) and key != f"{own}pooling_type":
-            yield _of_the_model(key, key.removeprefix(own), value, reference)
+            yield model_item(key, key.removeprefix(own), value, reference)
         elif not key.startswith(own):
-            yield _of_the_file(file, key, value, reference)
+            yield file_item(file, key, value, reference)
     if f"{own}rope.freq_base" not in file.metadata and reference.values(*settings.ROPE_BASE):
-        yield settings.held_to(f"{own}rope.freq_base, by default,", _DEFAULT_BASE, settings.ROPE_BASE, reference)
+        yield settings.held_to(f"{own}rope.freq_base, by default,", DEFAULT_BASE, settings.ROPE_BASE, reference)
     if file.metadata.get(f"{own}rope.scaling.type") == "yarn" and False in reference.values("truncate"):
         reason = "is rounded to whole dimensions by llama.cpp, with any file, and the reference has truncate = false"
         yield wrong("YaRN's correction range", reason, SETTINGS, is_sure=False)
@@ -112,29 +110,29 @@ def file_items(file: Gguf, reference: Declared) -> Iterator[Finding]:
     yield from _pooling(file, reference)
 
 
-def _of_the_model(key: str, rest: str, value: Any, reference: Declared) -> Finding:
+def model_item(key: str, rest: str, value: Any, reference: Declared) -> Finding:
     if rest == "context_length":
         return settings.context_length(key, value, reference)
     if rest.startswith(("attention.head_count_kv", "attention.key_", "attention.value_")) and reference.values(
         "kv_lora_rank"
     ):
         return checked(key, OUTPUT)  # latent attention is stored as one wide head
-    if isinstance(value, list) and rest in _SETTINGS:
+    if isinstance(value, list) and rest in BY_KEY:
         return checked(key, OUTPUT) if "window" not in rest else not_examined(key)  # by layer
     if value == 0 and rest in ("feed_forward_length", "attention.head_count"):
         return checked(key, "weights")  # a state space has neither
     if rest == "n_deepstack_layers":
         return out_of_scope(key, "only images use it")
-    if rest in _SETTINGS:
-        return settings.held_to(key, value, _SETTINGS[rest], reference)
+    if rest in BY_KEY:
+        return settings.held_to(key, value, BY_KEY[rest], reference)
     return checked(key, OUTPUT) if _OF_EVERY_TOKEN.fullmatch(rest) else not_examined(key)
 
 
-def _of_the_file(file: Gguf, key: str, value: Any, reference: Declared) -> Finding:
+def file_item(file: Gguf, key: str, value: Any, reference: Declared) -> Finding:
     if (listed := re.sub(r"\.\d+\.", ".0.", key)) in HARMLESS:
         return HARMLESS.item(key, listed)
-    if (name := key.removeprefix("general.sampling.")) != key and name in _SAMPLING:
-        return generation.decoding_default(key, _SAMPLING[name], value, reference)
+    if (name := key.removeprefix("general.sampling.")) != key and name in SAMPLING:
+        return generation.decoding_default(key, SAMPLING[name], value, reference)
     if key == "general.architecture":
         return checked(key, OUTPUT)
     if key in (
@@ -192,7 +190,7 @@ def _llama3_factors(reference: Declared, count: int) -> list[float]:
 
 
 def _pooling(file: Gguf, reference: Declared) -> Iterator[Finding]:
-    key, pooling = f"{file.architecture}.pooling_type", _POOLINGS.get(file.pooling, str(file.pooling))
+    key, pooling = f"{file.architecture}.pooling_type", POOLINGS.get(file.pooling, str(file.pooling))
     if reference.poolings == [pooling]:
         yield checked(key, SETTINGS)
     elif reference.poolings:

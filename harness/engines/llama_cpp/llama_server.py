@@ -39,16 +39,17 @@ class LlamaServer(Dialect):
     neutral = Dialect.neutral | {"repeat_penalty": 1, "dry_multiplier": 0}
     advice = {
         "template": "Start llama-server with --jinja, and without --chat-template. "
-        "If you already do, convert the file again.",
-        "tokenizer": "Convert the file again from the reference, and start llama-server without --override-kv.",
+        "If you already do, run `harness fix` on its file.",
+        "tokenizer": "Start llama-server without --override-kv. If you already do, run `harness fix` on its file.",
         "start": "Set tokenizer.ggml.add_bos_token in the file as the reference has it, and start llama-server with "
         "--jinja, without --override-kv, and with the file's own template.",
         "sampling": "Start llama-server without --repeat-penalty, --presence-penalty, --frequency-penalty, "
         "--dry-multiplier, --logit-bias, --grammar and --reverse-prompt.",
         "stopping": "Start llama-server without --ignore-eos, --n-predict, --reverse-prompt and --override-kv.",
         "truncation": "Start llama-server with a larger --ctx-size, or with --no-context-shift.",
-        "attention": "Start llama-server without --cache-type-k and --cache-type-v. "
-        "If that does not help, remove its --rope options.",
+        "cache-type": "Start llama-server without --cache-type-k and --cache-type-v.",
+        "rope": "Start llama-server without its --rope options. If it has none, run `harness fix` on its file.",
+        "adapter": "Start llama-server with --lora, and without --lora-init-without-apply.",
         "cache": "Start llama-server with --no-cache-prompt.",
     }
 

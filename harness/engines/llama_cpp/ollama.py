@@ -191,7 +191,9 @@ class Ollama(Dialect):
             "and `PARAMETER num_predict`.",
             "truncation": f"Add `PARAMETER num_ctx {texts.longest or 'N'}` {_AGAIN}."
             + (_MAYBE_A_CLIENTS if self._guard and self._guard.may_be_a_clients_context else ""),
-            "attention": "Start Ollama without OLLAMA_KV_CACHE_TYPE.",
+            "cache-type": "Start Ollama without OLLAMA_KV_CACHE_TYPE.",
+            "rope": "Run `harness fix` on the file that its Modelfile names after FROM.",
+            "adapter": f"Add an ADAPTER line {_AGAIN}.",
         }
 
 

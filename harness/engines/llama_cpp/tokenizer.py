@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.core.finding import Finding, not_examined, out_of_scope, wrong
 from harness.engines.llama_cpp.binding import LlamaModel
-from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, STOP_ROLES, UNKNOWN, read_gguf
+from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, STOP_ROLES, UNKNOWN, Gguf, read_gguf
 from harness.support.spelling import quoted
 from harness.tokenizer.base import Tokenizer
 from harness.tokenizer.tables import Original, merges_of, table_item
@@ -52,7 +52,8 @@ class GgufTokenizer(Tokenizer):
         if self._lacks_scripts:
             why = "this vocabulary is not made for it, and llama.cpp's WordPiece cuts it differently with any file"
             yield out_of_scope("text in Hangul, or with combining marks", why)
-        yield from self._types(reference)
+        tokens = zip(self._file.vocabulary[: len(reference.loaded)], self._file.token_types, strict=False)
+        yield from filter(None, (type_item(self._file, at, *token, reference) for at, token in enumerate(tokens)))
         metadata, forms = self._file.metadata, reference.forms
         if merges := metadata.get("tokenizer.ggml.merges"):
             yield table_item("tokenizer.ggml.merges", merges, merges_of(forms[0]) if forms else None)
@@ -66,28 +67,6 @@ class GgufTokenizer(Tokenizer):
             yield not_examined("tokenizer.ggml.unknown_token_id", "it is not the reference's")
         if self._file.task == "decoder":
             yield from self._stops(reference)
-
-    def _types(self, reference: Original) -> Iterator[Finding]:
-        kinds, has_bytes = self._file.token_types, self._file.metadata.get("tokenizer.ggml.model") == "llama"
-        for token, text in enumerate(self._file.vocabulary[: len(reference.loaded)]):
-            kind, special = kinds[token], reference.added.get(token)
-            if special is None and kind == (BYTE if has_bytes and _BYTE.fullmatch(text) else NORMAL):
-                continue
-            name = f"the token {quoted(text)}"
-            if special is None and _MARKER.fullmatch(text) and not _BYTE.fullmatch(text):
-                yield not_examined(
-                    name, "it is typed as a marker, and the reference's tokenizer does not list it as one"
-                )
-            elif special is None:
-                yield wrong(name, "is an ordinary word, and is not typed as one", "tokenizer", "audit")
-            elif special and kind == NORMAL:
-                yield wrong(name, "is a special token, and is typed as an ordinary word", "tokenizer", "audit")
-            elif not special and kind == CONTROL and not _LOOKS_SPECIAL.fullmatch(text):
-                yield wrong(
-                    name, "is typed as a control token, so it would vanish from the output", "tokenizer", "audit"
-                )
-            elif special and kind not in (CONTROL, UNKNOWN):
-                yield out_of_scope(f"hiding {name}", "llama.cpp prints it, where the reference's caller can skip it")
 
     def _scores(self, scores: list[float], reference: Original) -> Finding:
         import sentencepiece
@@ -110,3 +89,22 @@ class GgufTokenizer(Tokenizer):
         for token in set(filter(self._model.stops_at, range(len(vocabulary)))) - set(reference.end_ids):
             if token not in keys:  # a key of the file has an item of its own
                 yield out_of_scope(f"text after {quoted(vocabulary[token])}", "llama.cpp stops there, with any file")
+
+
+def type_item(file: Gguf, token: int, text: str, kind: int, reference: Original) -> Finding | None:
+    """None for a token whose type is right."""
+    special, has_bytes = reference.added.get(token), file.metadata.get("tokenizer.ggml.model") == "llama"
+    if special is None and kind == (BYTE if has_bytes and _BYTE.fullmatch(text) else NORMAL):
+        return None
+    name = f"the token {quoted(text)}"
+    if special is None and _MARKER.fullmatch(text) and not _BYTE.fullmatch(text):
+        return not_examined(name, "it is typed as a marker, and the reference's tokenizer does not list it as one")
+    if special is None:
+        return wrong(name, "is an ordinary word, and is not typed as one", "tokenizer", "audit")
+    if special and kind == NORMAL:
+        return wrong(name, "is a special token, and is typed as an ordinary word", "tokenizer", "audit")
+    if not special and kind == CONTROL and not _LOOKS_SPECIAL.fullmatch(text):
+        return wrong(name, "is typed as a control token, so it would vanish from the output", "tokenizer", "audit")
+    if special and kind not in (CONTROL, UNKNOWN):
+        return out_of_scope(f"hiding {name}", "llama.cpp prints it, where the reference's caller can skip it")
+    return None

@@ -8,10 +8,18 @@ from pathlib import Path
 
 import onnxruntime
 
-from harness.backends.capabilities import NoDecodingLoop, OwnHead, StoredScales, UnoptimizedGraph, WatchedOverflow
+from harness.backends.capabilities import (
+    InnerValues,
+    NoDecodingLoop,
+    OwnHead,
+    StoredScales,
+    UnoptimizedGraph,
+    WatchedOverflow,
+)
 from harness.engines import stepping
 from harness.engines.onnxruntime.artifact import STATES, Export
 from harness.engines.onnxruntime.graphs import STATIC_INT8, can_saturate
+from harness.engines.onnxruntime.inner_values import InnerWatch
 from harness.engines.onnxruntime.overflow import OverflowWatch
 from harness.engines.onnxruntime.ranges import RangeWatch
 from harness.engines.onnxruntime.rewriting import MATMUL, sites_of
@@ -23,7 +31,7 @@ from harness.support.dtypes import QUANTIZED, dtype_name
 
 
 class OnnxRuntime:
-    capabilities = (NoDecodingLoop, OwnHead, UnoptimizedGraph, WatchedOverflow, StoredScales)
+    capabilities = (NoDecodingLoop, OwnHead, UnoptimizedGraph, WatchedOverflow, StoredScales, InnerValues)
     leaves_normalizing = False
 
     def __init__(self, load: Load) -> None:
@@ -34,6 +42,7 @@ class OnnxRuntime:
             )
         self._task = TASKS[load.task](self._export.layout, load, load.options.get("optimization", "all"))
         self.gives_states = not set(STATES).isdisjoint(self._task.main.outputs)
+        self.inputs = list((self._task.encoder or self._task.main).inputs)
 
     @staticmethod
     def lacks_cuda() -> str:
@@ -82,6 +91,11 @@ class OnnxRuntime:
             yield
         finally:
             self._task = optimized
+
+    @contextlib.contextmanager
+    def watching_values(self, width: int) -> Iterator[list[Floats]]:
+        with self.unoptimized(Changes(inner=(watch := InnerWatch(width)))):
+            yield watch.values
 
     def watching_overflow(self) -> contextlib.AbstractContextManager[list[str]]:
         return self._watching(OverflowWatch)

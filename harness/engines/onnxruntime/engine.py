@@ -78,6 +78,8 @@ class OnnxRuntimeEngine(Engine):
     title = "ONNX Runtime"
     tasks = ("decoder", "encoder-decoder", "encoder")
     backend = "harness.engines.onnxruntime.backend:OnnxRuntime"
+    explainer = "harness.engines.onnxruntime.explainer:OnnxExplainer"
+    fixer = "harness.engines.onnxruntime.fixer:ExportFixer"
     converter = OptimumExporter()
     searches_beams, runs_files_as_stored = False, True
     sharding = OneProcess(title)

@@ -46,21 +46,19 @@ def config_items(file: Path, graph: Graph, reference: Declared) -> Iterator[Find
             yield checked(name, OUTPUT)
         else:
             yield not_examined(name)
-    yield from _search(config.get("search", {}), reference)
+    yield from (search_item(key, config["search"], reference) for key in config.get("search", {}))
     yield from (not_examined(f"{CONFIG}: {key}") for key in config.keys() - {"model", "search"})
 
 
-def _search(search: dict[str, Any], reference: Declared) -> Iterator[Finding]:
-    for key, value in search.items():
-        name = f"{CONFIG}: {key}"
-        if key in _OF_ITS_LOOP or (key in _OF_SAMPLING and not search.get("do_sample")):
-            yield out_of_scope(name, _NOT_RUN)
-        else:
-            yield (
-                generation.decoding_default(name, key, value, reference)
-                if key in generation.DEFAULTS
-                else not_examined(name)
-            )
+def search_item(key: str, search: dict[str, Any], reference: Declared) -> Finding:
+    name = f"{CONFIG}: {key}"
+    if key in _OF_ITS_LOOP or (key in _OF_SAMPLING and not search.get("do_sample")):
+        return out_of_scope(name, _NOT_RUN)
+    return (
+        generation.decoding_default(name, key, search[key], reference)
+        if key in generation.DEFAULTS
+        else not_examined(name)
+    )
 
 
 def _names_the_graphs_own(key: str, value: Any, graph: Graph) -> bool:

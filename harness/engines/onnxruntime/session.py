@@ -1,7 +1,7 @@
 """One graph in ONNX Runtime, on the provider that was asked for."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from harness.engines.onnxruntime.graphs import FLOAT32, read_graph, with_data_resolved
+from harness.engines.onnxruntime.inner_values import InnerWatch
 from harness.engines.onnxruntime.overflow import OverflowWatch
 from harness.engines.onnxruntime.ranges import RangeWatch
 from harness.engines.onnxruntime.rewriting import without_rounded_activations
@@ -31,6 +32,8 @@ class Changes:
 
     watch: type[OverflowWatch | RangeWatch] | None = None
     rounded: Collection[str] | None = None  # the only operators whose activations are still rounded
+    inner: InnerWatch | None = None
+    feed: Callable[[Arrays], Arrays] | None = None  # changes the inputs
 
 
 class GraphSession:
@@ -44,8 +47,8 @@ class GraphSession:
             "session.record_ep_graph_assignment_info": "1",
         }
         model: str | bytes = str(path)
-        self.watch = changes.watch(graph) if changes and changes.watch else None
-        kept = changes.rounded if changes else None
+        self._changes = changes = changes or Changes()
+        self.watch, kept = changes.watch(graph) if changes.watch else None, changes.rounded
         is_widened, disabled = kept is not None or (load.dtype == "float32" and graph.scheme != FLOAT32), []
         if is_widened:
             entries["session.disable_quant_qdq"] = (
@@ -54,8 +57,9 @@ class GraphSession:
         if is_widened and not load.options.get("fold_constants", True):
             # In the file's order, each weight is widened just before its product, and let go after it.
             options.execution_order, disabled = onnxruntime.ExecutionOrder.PRIORITY_BASED, ["ConstantFolding"]
-        if self.watch or is_widened or any(file.is_symlink() for file in graph.files[1:]):
+        if self.watch or changes.inner or is_widened or any(file.is_symlink() for file in graph.files[1:]):
             changed = without_rounded_activations(graph, kept or ()) if is_widened else copy.deepcopy(graph.model)
+            changed = changes.inner.showing(changed) if changes.inner else changed
             model, folder = with_data_resolved(graph, self.watch.model if self.watch else changed)
             entries["session.model_external_initializers_file_folder_path"] = str(folder)
         for key, value in (entries | load.options.get("session", {})).items():
@@ -92,7 +96,10 @@ class GraphSession:
                 feed[name] = np.zeros((len(given["input_ids"]), shape[1], 0, width), dtype)
             else:
                 raise HarnessError(f"{self.name} takes {name} {shape}, which the harness does not know how to give.")
+        feed = self._changes.feed(feed) if self._changes.feed else feed
         outputs = dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+        if self._changes.inner:
+            self._changes.inner.look_at(outputs)
         if self.watch:
             self.watch.look_at(outputs)
         return outputs

@@ -35,7 +35,8 @@ class Sglang(Dialect):
         "sampling": "Start SGLang with --sampling-defaults openai, and without --preferred-sampling-params.",
         "stopping": "Start SGLang without --preferred-sampling-params, and check eos_token_id in its model's configs.",
         "truncation": "Start SGLang without --allow-auto-truncate.",
-        "attention": "Start SGLang without --kv-cache-dtype, or with another --attention-backend.",
+        "cache-type": "Start SGLang without --kv-cache-dtype.",
+        "rope": "Start SGLang without --json-model-override-args. If it has none, run `harness fix` on its checkpoint.",
         "cache": "Start SGLang with --disable-radix-cache.",
     }
 

@@ -48,6 +48,7 @@ class PlannedSharding(Sharding):
 class TransformersEngine(Engine):
     backend = "harness.engines.transformers.backend:Transformers"
     explainer = "harness.engines.transformers.explainer:TransformersExplainer"
+    fixer = "harness.engines.transformers.fixer:CheckpointFixer"
     runs_files_as_stored = True
     sharding = PlannedSharding()
     installation = Installation("transformers", imports=("tokenizers", "torch"))

@@ -20,7 +20,9 @@ class Vllm(Dialect):
         "template": "Start vLLM without --chat-template, and without --default-chat-template-kwargs.",
         "tokenizer": "Start vLLM with --tokenizer set to the reference.",
         "sampling": "Take the penalty out of generation_config.json, or start vLLM with --generation-config vllm.",
-        "attention": "Start vLLM without --kv-cache-dtype, and without --hf-overrides.",
+        "cache-type": "Start vLLM without --kv-cache-dtype.",
+        "rope": "Start vLLM without --hf-overrides. If it has none, run `harness fix` on its checkpoint.",
+        "adapter": "Start vLLM with --enable-lora and --lora-modules, and ask for the adapter by its name.",
         "cache": "Start vLLM with --no-enable-prefix-caching.",
     }
 

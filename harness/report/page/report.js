@@ -13,6 +13,15 @@ const plots = {
       { name: "limit", x: [0, errors.length - 1], y: [limit, limit], mode: "lines", line: { color: "#1c2330", dash: "dash" } },
     ],
   }),
+  layers: ([places, errors, noises, multiple]) => ({
+    x: "modules, from the input to the output",
+    y: { title: { text: "relative error" }, type: "log", dtick: 1, tickformat: ".0e", range: decades([...errors, ...noises.map((x) => x * multiple), ...noises]) },
+    traces: [
+      { name: "error", y: errors, text: places, mode: "markers", marker: { size: 7, color: errors.map((x, at) => (x > multiple * noises[at] ? "#b3261e" : "#2456a6")) } },
+      { name: "noise", y: noises, text: places, mode: "lines", line: { color: "#8a93a3" } },
+      { name: "limit", y: noises.map((x) => x * multiple), text: places, mode: "lines", line: { color: "#1c2330", dash: "dash" } },
+    ],
+  }),
   costs: ([measure, points]) => ({
     x: "tokens a second, one request at a time",
     y: { title: { text: measure } },

@@ -140,6 +140,15 @@ def test_fp8_with_stacked_experts_and_scales_of_other_names(checked, seeded, scr
     assert f"{name}[2] is scaled by 1." in wrong.reason
 
 
+def test_granites_experts_as_llm_compressor_saves_them(checked, seeded, tmp_path):
+    model = seeded(WIDE | {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2})
+    schemes.quantize(model, tmp_path / "made", "FP8")
+    expert = "model.layers.1.block_sparse_moe.experts.2.up_proj"
+    wrong = edited(tmp_path / "made/FP8", tmp_path / "wrong", schemes.scales_times(expert, 1.1))
+    sound, scaled = checked(tmp_path / "made/FP8", wrong, reference=model)
+    assert (sound.verdict, f"{expert}.weight is scaled by 1." in scaled.reason) == ("pass", True), sound.reason
+
+
 def test_gemmas_norms_under_awq(checked, seeded, tmp_path):
     model = seeded(GEMMA)
     schemes.quantize(model, tmp_path / "made", "AWQ")
@@ -192,7 +201,7 @@ def in_each_group(**values):
     ("scheme", "tensors", "config", "reason"),
     [
         ("FP8-cache", without("k_scale"), id, "cached keys has 0 values"),
-        ("NVFP4", without("weight_global_scale"), id, "is stored as FP4 with no global scale"),
+        ("NVFP4", without("weight_global_scale"), id, "q_proj.weight is scaled by"),
         ("MXFP4", id, in_each_group(format="nvfp4-pack-quantized"), "a loader expects nvfp4-pack-quantized"),
         ("NVFP4", id, lambda x: x["quantization_config"].update(quantization_status="frozen"), "misreads the weights"),
         ("Q4-mlx", id, lambda x: x.pop("quantization"), "config.json: quantization is missing"),
