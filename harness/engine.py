@@ -58,6 +58,7 @@ class Converter:
     function: str  # module:function(source, destination, options)
     imports: tuple[str, ...] = ()  # slow ones, which a fork server does ahead
     file_options: tuple[str, ...] = ()  # options of `convert` that name a file
+    tool = ""  # with its version, where it is no part of the engine's own package
 
     def storing(self, dtype: str) -> dict[str, Any]:
         """The `convert` table for an artifact that is stored in this dtype."""

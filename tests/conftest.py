@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -13,19 +14,15 @@ from hypothesis import settings as hypothesis_settings
 from harness import cli
 from harness.case.options import Settings
 from harness.cluster.pool import Pool
-from harness.cluster.task import Task
 from harness.explain.cures import try_cures
 from harness.explain.explain import explain, to_explain
 from harness.golden.golden import load_golden
 from harness.runner.run import Run
-from harness.sources.environments import base_environment, with_torch
-from harness.sources.steps import Steps
-from tests.helpers import made_once, make_case
+from harness.sources.environments import with_torch
+from tests.helpers import made_chat_model, made_once, make_case, run_with_torch
 from tests.planted.catalogue import FAULTS, converted, planted_case
 from tests.programs import lacking
-from tests.scripts import run_script
 from tests.servers import running
-from tests.servers.chat_model import WRITE_CHAT_MODEL
 
 ROOT = Path(__file__).parents[1]
 ASSETS = Path(sys.prefix) / "assets"
@@ -194,14 +191,7 @@ def cured(pool, settings):
 
 @pytest.fixture(scope="session")
 def script(pool):
-    """As `python -c`, for a program that takes torch."""
-
-    def run_program(program, *arguments):
-        job = run_script(program, list(map(str, arguments)))
-        task = Task(job=job, label="script", timeout=300, environment=base_environment(), preload=with_torch())
-        pool.wait(Steps(pool).run_uncached(task))
-
-    return run_program
+    return functools.partial(run_with_torch, pool)
 
 
 @pytest.fixture
@@ -211,8 +201,8 @@ def merging_with_torch_imported(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def chat_model(script):
-    return made_once("chat", lambda folder: script(WRITE_CHAT_MODEL, folder, 0))
+def chat_model(pool):
+    return made_chat_model(pool)
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,16 @@ import filelock
 import psutil
 
 from harness.case.case import build_case
-from harness.sources.environments import Libraries
+from harness.cluster.task import Task
+from harness.sources.environments import Libraries, base_environment, with_torch
 from harness.sources.reference import Reference
+from harness.sources.steps import Steps
 from harness.sources.targets import target_of
 from harness.support import cache
 from harness.weights.source import Tensor
 from harness.weights.types import FLOAT32
+from tests.scripts import run_script
+from tests.servers.chat_model import WRITE_CHAT_MODEL
 
 
 def make_case(name, values):
@@ -41,6 +45,17 @@ def made_once(name, make):
         if not folder.exists():
             make(folder)
     return folder
+
+
+def run_with_torch(pool, program, *arguments):
+    """As `python -c`, for a program that takes torch."""
+    job = run_script(program, list(map(str, arguments)))
+    task = Task(job=job, label="script", timeout=300, environment=base_environment(), preload=with_torch())
+    pool.wait(Steps(pool).run_uncached(task))
+
+
+def made_chat_model(pool):
+    return made_once("chat", lambda folder: run_with_torch(pool, WRITE_CHAT_MODEL, folder, 0))
 
 
 def tensor_of(rows, kind=FLOAT32):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.case.case import Case
 from harness.core.failures import StepFailed
-from harness.core.finding import FaultKind, Link
+from harness.core.finding import Link
 from harness.engine import CONVERTER
 from harness.fix.fixer import Change
 from harness.fix.trials import corrected, with_other_files
@@ -21,6 +21,7 @@ from harness.support.errors import FAILED, PASSED, HarnessError
 from harness.support.spelling import sentence, some_of
 
 _DISK_MULTIPLE = 2  # of an artifact's size has to be free, for a copy
+_STILL_TOO_COARSE = "Correct that, and store it in a finer type too: a corrected copy is over the limit on quality."
 _NOT_OF_FILES = (Link.REFERENCE, Link.SHARDING, Link.RUNNING, Link.REQUEST, Link.SERVING, Link.MODEL)
 
 
@@ -46,17 +47,18 @@ def _try_a_corrected_copy(running: Run, case_run: CaseRun, cell: CellResult, *, 
     )
     with cache.work_folder() as folder:
         copy = running.pool.wait(corrected(case_run, cells, folder / "copy" if may_run else None, links=True))
-        status = (
-            _check(running, with_other_files(case, cell.variant, path=str(copy.path))).exit_status
-            if copy.path
-            else None
-        )
-    if not copy.changes or status == FAILED:
+        report = _check(running, with_other_files(case, cell.variant, path=str(copy.path))) if copy.path else None
+    if not copy.changes or (report and _shows_a_fault(report)):
         cell.tried.append(Attempt.FIX)
         return
+    status = report.exit_status if report else None
     # Where no copy was checked, only a change that was seen to work by itself is known to be a cause.
     shown = [change for change in copy.changes if status is not None or change.result]
     cell.causes += [f"Cause: {sentence(change.fault)}" for change in shown]
+    cell.ruled_out = [] if shown else cell.ruled_out
+    if status == FAILED:
+        cell.suggestion = _STILL_TOO_COARSE
+        return
     results = {
         PASSED: "Its files then show no fault." if case.static else "The check then passes.",
         None: "The model was not run with it.",
@@ -95,16 +97,20 @@ def _try_a_fresh_conversion(running: Run, case_run: CaseRun, cell: CellResult) -
     options = converter.options_for(artifact, variant.dtypes)
     report = _check(running, with_other_files(case_run.case, cell.variant, path=None, convert=options))
     if report.exit_status == PASSED:
-        versions = report.cells[0].versions
-        tools = [
-            f"{x.removesuffix(f'.{CONVERTER}')} {y}"
-            for x, y in versions.items()
-            if x.endswith(CONVERTER) or x == "transformers"
-        ]
-        text = f"convert the reference with {' and '.join(tools)}. That gives other files than these, and they pass."
+        versions, package = report.cells[0].versions, variant.engine.installation.package
+        tool = converter.tool or f"{package} {versions[f'{package}.{CONVERTER}']}"
+        text = (
+            f"convert the reference with {tool} and transformers {versions['transformers']}. "
+            "That gives other files than these, and they pass."
+        )
         cell.cure = Cure(attempt=Attempt.CONVERSION, text=text, is_tested=True)
-    elif any(x.verdict.is_fault and x.kind is not FaultKind.QUALITY for each in report.cells for x in each.probes):
+    elif _shows_a_fault(report):
         cell.tried.append(Attempt.CONVERSION)
+
+
+def _shows_a_fault(report: Report) -> bool:
+    """Weights that are only rounded too coarsely are none."""
+    return any(cell.verdict.breaks_a_link for cell in report.cells)
 
 
 def _check(running: Run, case: Case) -> Report:

@@ -78,6 +78,7 @@ async def explain(cell: CellResult, run: CaseRun, *, is_thorough: bool = True) -
     if not run.prepared.drivers[cell.variant].can_be_explained:
         if evidence := run.evidence_of(cell):
             await result.test(list(server_hypotheses(run.run_of(cell)[0], evidence)))
+        result.causes = [cause for cause in result.causes if not cause.is_a_clue] or result.causes
         return result
     try:
         if not cell.trace:
@@ -109,6 +110,7 @@ def _of_every_engine(explainer: Explainer) -> Iterator[Hypothesis]:
         yield "weights whose rows are in a wrong order", weights.wrong_order
         yield "a module that differs in one forward pass", explainer.first_module
     yield "one part of the vocabulary", patterns.few_slices
+    yield "", patterns.only_in_generation
 
 
 def _by_shrinking(explainer: Explainer, result: Explanation) -> Iterator[Hypothesis]:

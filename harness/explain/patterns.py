@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
+from harness.core.finding import Verdict
 from harness.explain.subject import CLEAR_GAIN, Cause, Subject, Untested
 from harness.golden.noise import rms
 from harness.golden.sketch import SUMS, Floats, centring, slice_edges
 
 _MOST_SLICES = 4
+_GENERATING = ("greedy", "stopping", "beam", "timestamps")
 # A probe that fails, the one that differs from it in one thing alone, and that thing.
 _CONTRASTS = (
     ("random", "single", "in a batch of mixed lengths", "with the same requests one at a time"),
@@ -66,6 +68,15 @@ async def one_way_of_serving(subject: Subject) -> Cause | None:
             if before > after * CLEAR_GAIN:
                 return Cause(f"The fault shows only {when}.", before, after, without, is_a_clue=True)
     return None
+
+
+async def only_in_generation(subject: Subject) -> Cause | None:
+    faults = [probe for probe in subject.cell.probes if probe.verdict.breaks_a_link]
+    is_alone = all(x.subject in _GENERATING and x.verdict is not Verdict.CRASH for x in faults)
+    if not (faults and is_alone and subject.errors and subject.baseline.sharpness.is_exact):
+        return None
+    text = "The fault lies in its generation loop. Where it is fed the reference's tokens, all its logits are right."
+    return Cause(text, None, None, "")
 
 
 def _sums(subject: Subject) -> tuple[Floats, Floats, Floats]:

@@ -59,7 +59,7 @@ def vary_row_order(context: Context, files: GoldenFiles, entries: list[str], wei
 
 @step
 def describe_tensors(context: Context, files: GoldenFiles, artifact: Address, names: list[str]) -> dict[str, str]:
-    """In what way each of these tensors of the reference's is wrong in the artifact."""
+    """In what way each of these tensors of the reference's is wrong. It leaves out those that nothing stands for."""
     from harness.explain.weight_patterns import pattern_of
     from harness.reference.model import load_reference
     from harness.reference.rounded import paired
@@ -67,7 +67,8 @@ def describe_tensors(context: Context, files: GoldenFiles, artifact: Address, na
 
     model = load_reference(context, files.load().facts).model
     pairs, wanted = paired(artifact, model), ModelWeights(model).untied_parameters()
-    return {name: pattern_of(wanted[name], pairs.candidates(name)) for name in names if name in wanted}
+    candidates = {name: pairs.candidates(name) for name in names if name in wanted}
+    return {name: pattern_of(wanted[name], stored) for name, stored in candidates.items() if stored}
 
 
 @step

@@ -17,8 +17,6 @@ _LARGEST = 1 << 28  # values
 
 def pattern_of(wanted: Tensor, candidates: Sequence[Tensor]) -> str:
     """`candidates` are the stored tensors of its size that could stand for it. The text goes on from its name."""
-    if not candidates:
-        return "is missing"
     if wanted.size > _LARGEST:
         return ""
     expected = wanted.read(EVERY_ROW)
@@ -75,8 +73,8 @@ def _in_part(expected: Floats, values: Floats, tolerance: float) -> str:
         (row, column), *_ = places
         return f"has one wrong value, at [{row}, {column}]: {values[row, column]:.6g} for {expected[row, column]:.6g}"
     if 0 < len(rows) < len(expected) and (len(rows) <= _FEW * len(expected) or rows[-1] - rows[0] + 1 == len(rows)):
-        how = "zeroed" if not values[rows].any() else "wrong"
-        return f"has {counted(len(rows), f'{how} row')}, from number {rows[0]}"
+        how, unit = "wrong" if values[rows].any() else "zeroed", "row" if values.shape[1] > 1 else "value"
+        return f"has {counted(len(rows), f'{how} {unit}')}, {'from ' * (len(rows) > 1)}number {rows[0]}"
     return ""
 
 

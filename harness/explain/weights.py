@@ -24,6 +24,7 @@ async def wrong_weights(run: CellRun) -> Cause | None:
         patterns = await run.recorded.reference.measure(job, "explaining", run.with_engine)
     except NotMeasured as error:
         raise Untested(str(error.reason)) from error
+    patterns = {x.name: "is missing" for x in missing if x.name in names[:_MOST_TENSORS]} | patterns
     if not (found := [f"{name} {pattern}" for name, pattern in patterns.items() if pattern]):
         return None
     others = f" {len(names) - _MOST_TENSORS} more tensors are wrong." if len(names) > _MOST_TENSORS else ""

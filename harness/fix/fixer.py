@@ -34,7 +34,8 @@ class Diagnosis:
     declared: Declared
     texts: TokenizerRequest | None  # none for a seeded model, which knows no words
     has_failed: bool
-    has_wrong_tokens: bool
+    has_wrong_tokens: bool  # for a text or a conversation
+    has_failed_audit: bool  # of its vocabulary and special tokens
     has_wrong_numbers: bool  # so that a setting which only the output checks may be at fault too
 
     @cached_property

@@ -1,5 +1,6 @@
 """Restores the Hugging Face files beside a model from the reference's."""
 
+import contextlib
 import filecmp
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,8 +15,9 @@ from harness.inventory.side_files import EMBEDDING_CONFIGS, KNOWN, TOKENIZER_FIL
 from harness.reference.declared import resolved_config
 from harness.support.errors import HarnessError
 from harness.support.files import read_table
-from harness.support.spelling import some_of
+from harness.support.spelling import counted, some_of
 from harness.tokenizer.rules import TOKENIZER_JSON
+from harness.tokenizer.tokenizing import load_tokenizer, vocabulary_of
 
 
 def restore_side_files(
@@ -45,13 +47,15 @@ def restore_side_files(
 
 def _restore_tokenizer(copy: FolderCopy, own: Sequence[Path], diagnosis: Diagnosis) -> Iterator[Change]:
     """Its files overrule each other, so they are restored together."""
-    if not (diagnosis.has_wrong_tokens or problems_in(side_files(own, diagnosis.declared, diagnosis.folder))):
+    differs = diagnosis.has_failed_audit and not all(_is_same(file, diagnosis.folder / file.name) for file in own)
+    problems = problems_in(side_files(own, diagnosis.declared, diagnosis.folder))
+    if not (diagnosis.has_wrong_tokens or differs or problems):
         return
     folder = own[0].parent if own else copy.root
     changed = []
     for name in TOKENIZER_FILES:
         file, original = folder / name, diagnosis.folder / name
-        if original.exists() and not (file.exists() and filecmp.cmp(file, original, shallow=False)):
+        if original.exists() and not _is_same(file, original):
             copy.put(file.relative_to(copy.root), original)
         elif original.exists() or not file.exists():
             continue
@@ -62,7 +66,21 @@ def _restore_tokenizer(copy: FolderCopy, own: Sequence[Path], diagnosis: Diagnos
         changed.append(name)
     if changed:
         fault = f"its tokenizer's files are not the reference's ({', '.join(changed)})"
-        yield Change(fault, "replace its tokenizer's files by the reference's")
+        details = some_of([*_wrong_tokens(folder, diagnosis), *problems], "; ")
+        yield Change(f"{fault}: {details}" if details else fault, "replace its tokenizer's files by the reference's")
+
+
+def _is_same(file: Path, original: Path) -> bool:
+    return file.exists() and original.exists() and filecmp.cmp(file, original, shallow=False)
+
+
+def _wrong_tokens(folder: Path, diagnosis: Diagnosis) -> Iterator[str]:
+    if not (diagnosis.has_failed_audit and (folder / TOKENIZER_JSON).exists()):
+        return
+    with contextlib.suppress(HarnessError):
+        pairs = zip(vocabulary_of(load_tokenizer(str(folder))), vocabulary_of(diagnosis.tokenizer), strict=False)
+        if wrong := [token for token, (own, right) in enumerate(pairs) if own != right]:
+            yield f"they have {counted(len(wrong), 'wrong token')}, the first at id {wrong[0]}"
 
 
 def restore_config(copy: FolderCopy, file: Path, diagnosis: Diagnosis) -> Iterator[Change]:

@@ -1,8 +1,13 @@
 """The first module that differs, on each engine."""
 
+import os
+import shutil
+import subprocess
+
 import numpy as np
 import pytest
 
+from harness.sources.environments import Libraries, base_environment
 from tests.helpers import artifact_of, case_of
 from tests.models import BART, BERT, GPT2, LLAMA, MIXTURE, T5
 from tests.planted.artifacts import edited_export, edited_gguf
@@ -10,6 +15,11 @@ from tests.planted.checkpoints import edited_checkpoint
 
 GGUF = {"backend": "llama.cpp", "convert": {"quantization": "F32"}}
 NEEDS_LLAMA_CPP = pytest.mark.needs("llama.cpp")
+MERGE = """
+from optimum.onnx import merge_decoders
+graphs = "decoder_model.onnx", "decoder_with_past_model.onnx"
+merge_decoders(*graphs, save_path="decoder_model_merged.onnx", strict=False)
+"""
 
 
 def located(explanation):
@@ -89,11 +99,14 @@ def test_a_wrong_operator_in_an_onnx_graph(explained, converted, tmp_path, model
 
 
 @pytest.mark.slow
-def test_inside_a_merged_decoder(explained, converted):
-    variant = {"backend": "onnxruntime", "convert": {"merged": True}}
-    export = converted(T5, variant, config={"relative_attention_max_distance": 20})
+def test_inside_a_merged_decoder(explained, converted, tmp_path):
+    wrong = converted(T5, {"backend": "onnxruntime"}, **halved("decoder.block.1.layer.0.SelfAttention.v.weight"))
+    export, variant = shutil.copytree(wrong, tmp_path / "merged"), case_of(T5, backend="onnxruntime").variants["x"]
+    exporter = variant.engine.converter.environment(variant, base_environment(), Libraries().index)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(exporter.overlays)}
+    subprocess.run([exporter.python, "-c", MERGE], cwd=export, env=variables, check=True)
     explanation = explained(case_of(T5, backend="onnxruntime", path=str(export)), is_thorough=False)
-    assert "the attention of" in located(explanation)
+    assert "the attention of decoder layer 1" in located(explanation)
 
 
 def test_in_bfloat16_against_that_noise(explained):

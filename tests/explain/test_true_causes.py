@@ -38,12 +38,11 @@ def causes(explanation):
         (stream.normal("other", (64, 64)), "has values that are unrelated to the reference's, as noise is"),
         (MATRIX * (np.arange(64) < 60)[:, None], "has 4 zeroed rows, from number 60"),
         (MATRIX + 0.1 * stream.normal("other", (64, 64)), ""),
-        (None, "is missing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_pattern_of_a_wrong_tensor(stored, pattern):
-    assert pattern_of(tensor_of(MATRIX), [] if stored is None else [tensor_of(np.float32(stored))]) == pattern
+    assert pattern_of(tensor_of(MATRIX), [tensor_of(np.float32(stored))]) == pattern
 
 
 @pytest.mark.parametrize(

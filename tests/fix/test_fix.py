@@ -95,10 +95,16 @@ def test_the_side_files_of_a_checkpoint_and_of_an_export(
     ids=["pre-tokenizer", "BOS", "template and base", "scale", "stops"],
 )
 def test_a_gguf_file(followed, chat_model, ggufs, tmp_path, metadata, said):
-    text = followed(chat_model, edited_gguf(ggufs["Q4_0"], tmp_path / "model.gguf", metadata=metadata))
+    text = followed(chat_model, edited_gguf(ggufs["Q8_0"], tmp_path / "model.gguf", metadata=metadata))
     assert said in text and "onvert it again" not in text
-    fixed, sound = (read_gguf(path).tensors for path in (tmp_path / "fixed-model.gguf", ggufs["Q4_0"]))
+    fixed, sound = (read_gguf(path).tensors for path in (tmp_path / "fixed-model.gguf", ggufs["Q8_0"]))
     assert all((fixed[name].mapped == tensor.mapped).all() for name, tensor in sound.items())
+
+
+def test_the_cause_is_named_where_the_corrected_copy_is_still_too_coarse(call, chat_model, ggufs, tmp_path):
+    wrong = edited_gguf(ggufs["Q4_0"], tmp_path / "model.gguf", metadata={"tokenizer.ggml.pre": "gpt-2"})
+    said = " ".join(call("check", chat_model, wrong, *SHORT).stdout.split())
+    assert ("Cause: tokenizer.ggml.pre" in said, "a finer type" in said, "(tested)" in said) == (True, True, False)
 
 
 def test_a_split_gguf_file(call, chat_model, ggufs, tmp_path):

@@ -1,6 +1,7 @@
 """Corrects a CTranslate2 folder's settings, special tokens, vocabulary and side files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,9 @@ class FolderFixer(Fixer):
             config[key] = value
             self._copy.put_json("config.json", config)
         beside = [file for file in inventory.other_files(self._folder) if file.name != FEATURES]
-        self.changes += [*restore_side_files(self._copy, beside, diagnosis), *self._features()]
+        # The audit reads the folder's own vocabulary. Only its `defects` concern the files beside that.
+        of_side_files = replace(diagnosis, has_failed_audit=bool(self._loaded.defects))
+        self.changes += [*restore_side_files(self._copy, beside, of_side_files), *self._features()]
 
     def write(self, destination: Path, *, links: bool) -> Path:
         self._copy.write(destination, links=links)

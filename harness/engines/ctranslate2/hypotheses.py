@@ -33,7 +33,8 @@ async def unlike_a_fresh_conversion(subject: Subject) -> Cause | None:
     if subject.faults_in(observed := await subject.rerun(path=str(fresh.path))):
         return None
     text = f"The folder differs from a fresh conversion, which passes: {'; '.join(differences)}."
-    return Cause(text, _error(subject, subject.trace), _error(subject, *observed.traces), "with the fresh conversion")
+    before = _error(subject, subject.trace) if subject.wrong else None
+    return Cause(text, before, _error(subject, *observed.traces), "with the fresh conversion")
 
 
 async def split_at_the_wrong_rows(subject: Subject) -> Cause | None:

@@ -1,7 +1,7 @@
 """Corrects a GGUF file's tokenizer. What the reference does not spell out is found by trying llama.cpp's choices."""
 
 import contextlib
-import operator
+import itertools
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,7 +37,7 @@ class TokenizerFixer:
         self.changes: list[Change] = []
         self._correct_vocabulary()
         self._correct_special_tokens()
-        if diagnosis.texts and diagnosis.has_wrong_tokens:
+        if diagnosis.texts and (diagnosis.has_wrong_tokens or diagnosis.has_failed_audit):
             self._correct_tables(diagnosis.texts)
             self._correct_rules(diagnosis.texts)
             self._correct_added_tokens()
@@ -51,8 +51,9 @@ class TokenizerFixer:
         own = self._file.metadata.get(key := _KEY + name, [])
         if table != own:
             self.values[key] = table
-            count = sum(map(operator.ne, own, table)) + abs(len(own) - len(table))
-            self.changes.append(Change(f"{key} differs in {counted(count, 'place')}", f"write the reference's {key}"))
+            wrong = [at for at, (x, y) in enumerate(itertools.zip_longest(own, table)) if x != y]
+            fault = f"{key} differs in {counted(len(wrong), 'place')}, first at number {wrong[0]}"
+            self.changes.append(Change(fault, f"write the reference's {key}"))
 
     def _correct_vocabulary(self) -> None:
         tokens = list(self._file.metadata.get(f"{_KEY}tokens", []))
@@ -71,7 +72,8 @@ class TokenizerFixer:
         for key in (f"{_KEY}{role}_token_id" for role in STOP_ROLES[1:] if file.token(role) is not None):
             if problems_in([inventory.file_item(file, key, file.metadata[key], self._diagnosis.declared)]):
                 self._set(key, None)
-        for role, name in {"bos": "bos", "unknown": "unk"}.items() if self._diagnosis.has_wrong_tokens else ():
+        are_suspect = self._diagnosis.has_wrong_tokens or self._diagnosis.has_failed_audit
+        for role, name in {"bos": "bos", "unknown": "unk"}.items() if are_suspect else ():
             right = getattr(self._diagnosis.tokenizer, f"{name}_token_id")
             if right is not None and file.token(role) not in (None, right):
                 self._set(f"{_KEY}{role}_token_id", right)

@@ -45,6 +45,7 @@ class ConvertOptions:
 
 class OptimumExporter(Converter):
     function = "harness.engines.onnxruntime.converter:convert"
+    tool = f"optimum-onnx {EXPORTER['optimum-onnx']}"
 
     def storing(self, dtype: str) -> dict[str, Any]:
         return {"quantization": dtype} if dtype in ("int8", "float16") else {}

@@ -124,9 +124,7 @@ async def _on_one_token(heard: Heard, positions: Positions) -> Cause | None:
     if _lies_in_attention(heard, positions):
         text = f"A prompt of one token is off by only {error:.2g} nats, which points to attention or to its cache."
     else:
-        text = (
-            f"A prompt of one token is off by {error:.2g} nats too, which points to the weights, and not to attention."
-        )
+        text = f"A prompt of one token is off by {error:.2g} nats too, which points to the weights or to cached values."
     return Cause(text, None, None, "", is_a_clue=True)
 
 
