@@ -32,7 +32,7 @@ from harness.fix.trials import with_other_files
 from harness.report.model import Attempt, CellResult
 from harness.report.text import fault_lines
 from harness.runner.run import Run
-from harness.support.errors import PASSED
+from harness.support.errors import PASSED, HarnessError
 from tests.helpers import artifact_of, made_chat_model, make_case
 from tests.planted.artifacts import faults_for, planted_artifact
 from tests.planted.catalogue import FAULTS, planted_case
@@ -128,7 +128,11 @@ def measure(trial: Trial, pool: Pool, settings: Settings) -> Result:
         is_sharded = any(variant.tensor_parallel for variant in planted.case.variants.values())
         settings = replace(settings, ranks=2 if is_sharded else 1, report_dir=Path(folder, "report"))
         run = Run(pool, settings)
-        if not (cells := to_explain(run.run_cases([planted.case]))):
+        try:
+            cells = to_explain(run.run_cases([planted.case]))
+        except HarnessError as error:
+            return Result([str(error)], planted.item)
+        if not cells:
             return Result([])
         explain_thoroughly(run, cell := cells[0])
         followed = follow(cell, planted, Path(folder), pool, settings) if cell.cure and cell.cure.is_tested else None

@@ -5,6 +5,7 @@ Some faults go through the converter, and some are planted in the finished file.
 python -m benchmarks.power_artifacts      writes its tables into docs/figures.md
 """
 
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.failures import StepFailed
 from harness.report.model import CellResult
+from harness.support.errors import HarnessError
 from tests.helpers import artifact_of, make_case
 from tests.planted import one_item
 from tests.planted.artifacts import faults_for, planted_artifact
@@ -123,7 +125,8 @@ async def finished(title: str, pool: Pool, settings: Settings) -> list[str]:
     for seed, change in enumerate(changes):
         with tempfile.TemporaryDirectory() as folder:
             item = change(copy := shutil.copytree(made, Path(folder, "copy")), Random(seed))
-            missed += [] if any(cell.failed for cell in await cells_of(copy)) else [item]
+            with contextlib.suppress(HarnessError):  # a file that is refused has not passed
+                missed += [] if any(cell.failed for cell in await cells_of(copy)) else [item]
     cells = await cells_of(made)
     not_passed, used = sum(cell.verdict != "pass" for cell in cells), max(cell.used or 0 for cell in cells)
     caught = f"{len(changes) - len(missed)} of {len(changes)}"

@@ -65,7 +65,9 @@ TRUTHS = {
     "norm epsilon 1e-5 for 1e-6": Truth("rms_norm_eps|epsilon|the norm|a norm"),
     "exact GELU for tanh": Truth(f"activation|{FEED_FORWARD(0)}"),
     "ReLU for GELU": Truth(f"activation|{FEED_FORWARD(0)}"),
-    "the last layer missing": Truth(r"num_hidden_layers|block_count|layers\.1\.\S+ is missing|of layer 1"),
+    "the last layer missing": Truth(
+        r"num_hidden_layers|block_count|layers\.1\.\S+ is missing|of layer 1", r"layers\.1\.\S+ is missing"
+    ),
     "two heads for four": Truth("n_head|num_heads|head_count|the attention of layer 0"),
     "relative distance halved": Truth("relative_attention_max_distance|the attention of encoder layer 0"),
     "two rare tokens swapped": Truth("500", "tokenizer's files|2 (wrong )?tokens"),
@@ -123,7 +125,7 @@ TRUTHS = {
     "nonsense after a tie": Truth(GENERATION),
     "a translator's nonsense after a tie": Truth(GENERATION),
     "a transcript that turns to nonsense": Truth(GENERATION),
-    "one answer too many": Truth("answers? (for|to) \\d+ requests?|too many"),
+    "one answer too many": Truth("got more answers"),
     "two source tokens swapped": Truth("300", "2 (wrong )?tokens"),
     "a NaN in a row that no probe reads": tensor("wpe|position_encodings", "(?!)", IN_PART),
     "the base chat model for its fine-tune": fine_tune(),

@@ -21,7 +21,8 @@ class Tried:
 class ServerFault(StrEnum):
     """A kind of fault that can be planted in the reference, to see whether a server has it."""
 
-    ROPE = "another RoPE base or linear scale"
+    ROPE = "another RoPE base or scale"
+    EPSILON = "another epsilon in its norms"
     CACHE = "a quantized KV cache"
     BOS = "a doubled or missing BOS token"
     ADAPTER = "an adapter that is switched off"

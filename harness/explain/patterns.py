@@ -75,6 +75,11 @@ async def only_in_generation(subject: Subject) -> Cause | None:
     is_alone = all(x.subject in _GENERATING and x.verdict is not Verdict.CRASH for x in faults)
     if not (faults and is_alone and subject.errors and subject.baseline.sharpness.is_exact):
         return None
+    outputs = subject.trace.probes["greedy"].outputs if "greedy" in subject.trace.probes else []
+    answers = [subject.expectation.golden[output.entry].target for output in outputs]
+    if (moved := sum(x.tokens != own and x.tokens in answers for x, own in zip(outputs, answers, strict=True))) > 1:
+        text = f"It gives a batch's answers in another order: {moved} of {len(outputs)} are those of another prompt."
+        return Cause(text, None, None, "")
     text = "The fault lies in its generation loop. Where it is fed the reference's tokens, all its logits are right."
     return Cause(text, None, None, "")
 

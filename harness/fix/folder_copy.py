@@ -18,6 +18,10 @@ class FolderCopy:
         self._contents: dict[Path, Path | bytes] = {x.relative_to(root): x for x in _within(files or root.iterdir())}
         self._patches: dict[Path, dict[int, bytes]] = {}
 
+    def has(self, file: Path) -> bool:
+        """Whether the copy has a file in the place of this one of the original's."""
+        return file.relative_to(self.root) in self._contents
+
     def put(self, name: Path | str, source: Path | bytes) -> None:
         """`source` is a file's content, or a file or folder to copy."""
         self.remove(name)

@@ -84,9 +84,9 @@ def _wrong_tokens(folder: Path, diagnosis: Diagnosis) -> Iterator[str]:
 
 
 def restore_config(copy: FolderCopy, file: Path, diagnosis: Diagnosis) -> Iterator[Change]:
-    """Gives config.json the reference's values for as few keys as it takes."""
+    """Gives config.json the reference's values for as few keys as it takes. It follows `restore_side_files`."""
     own, original = read_table(file), read_table(diagnosis.folder / model_config.FILE)
-    reads_defaults = not file.with_name(generation.FILE).exists()
+    reads_defaults = not copy.has(file.with_name(generation.FILE))
 
     def problems(config: dict[str, Any]) -> list[str]:
         try:

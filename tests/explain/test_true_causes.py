@@ -148,3 +148,11 @@ def test_two_files_in_one_report_folder(call, folders, tmp_path):
         call("check", source, folder, "--static", "--prompts", "prompts.txt", "--report-dir", name)
     merged = merge([(load_report(tmp_path / name), tmp_path / name) for name in ("a", "b")], tmp_path / "merged")
     assert [(cell.name.split("/")[-2], cell.failed) for cell in merged.cells] == [("a", False), ("b", True)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("rows out of order", "answers in another order"), ("nonsense after a tie", "lies in its generation loop")],
+)
+def test_a_fault_that_only_generation_shows(explained, fault, cause):
+    assert cause in causes(explained(fault, ranks=1, is_thorough=False))

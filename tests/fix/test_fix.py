@@ -12,7 +12,7 @@ from harness.engines.llama_cpp.file import read_gguf
 from harness.support.files import stamp
 from tests.helpers import artifact_of, case_of
 from tests.models import LLAMA, T5, WHISPER
-from tests.planted.artifacts import edited_gguf
+from tests.planted.artifacts import OF_FILES, edited_gguf, planted_artifact
 from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, rewrite_model, swap
 from tests.servers.running import LLAMA_CPP
 
@@ -128,9 +128,18 @@ def test_an_option_that_the_converter_drops(cured, model, said):
 
 
 @pytest.mark.slow
+def test_an_end_token_that_every_side_file_has_wrong(cured, pool, settings, tmp_path):
+    (fault,) = [x for x in OF_FILES if x.name == "the wrong end token"]
+    variant = {"backend": "onnxruntime", "dtypes": ["float32"]}
+    cure = cured(pool.wait(planted_artifact(fault, variant, tmp_path, pool, settings))).cure
+    assert (cure.attempt, cure.is_tested) == ("fix", True)
+
+
+@pytest.mark.slow
 def test_whispers_lists(cured, copy_of):
     in_json("config.json", suppress_ids_begin=[7])(folder := copy_of(WHISPER))
-    assert "set suppress_ids_begin" in cured(case_of(WHISPER, path=str(folder))).cure.text
+    cell = cured(case_of(WHISPER, path=str(folder)))
+    assert ("set suppress_ids_begin" in cell.cure.text, len(cell.causes)) == (True, 1)
 
 
 def test_it_says_why_it_cannot_help_and_writes_nothing(call, chat_model, tmp_path):

@@ -25,6 +25,8 @@ def facts(cell):
     [
         ("--rope-freq-base 3700", "has a RoPE base of 3,700, and the reference one of 10,000", "--rope"),
         ("--rope-scaling linear --rope-scale 1.5", "divides its positions by 1.5,", "--rope"),
+        ("--rope-scaling yarn --rope-scale 4", "by YaRN, with a factor of 4", "--rope"),
+        ("--override-kv llama.attention.layer_norm_rms_epsilon=float:0.01", "an epsilon of 0.01", "--override-kv"),
         ("-fa on -ctk q4_0 -ctv q4_0", "keeps its KV cache in Q4_0", "--cache-type-k"),
     ],
 )
@@ -44,7 +46,9 @@ def test_other_weights_get_no_cause_and_a_list_of_what_was_ruled_out(check, gguf
         file.unlink()  # as on another host
         done = check(url, *SHORT)
     assert (done.returncode, facts(done.cell), "--cache-type" in done.stdout) == (1, [], False), done.stdout
-    assert "Ruled out: another RoPE base or linear scale; a quantized KV cache" in done.stdout
+    assert "Ruled out: another RoPE base or scale; another epsilon in its norms; a quantized KV" in " ".join(
+        done.stdout.split()
+    )
     assert "points to the weights" in done.stdout
 
 

@@ -36,8 +36,9 @@ class FolderFixer(Fixer):
             config[key] = value
             self._copy.put_json("config.json", config)
         beside = [file for file in inventory.other_files(self._folder) if file.name != FEATURES]
-        # The audit reads the folder's own vocabulary. Only its `defects` concern the files beside that.
-        of_side_files = replace(diagnosis, has_failed_audit=bool(self._loaded.defects))
+        # The audit reads the folder's own vocabulary, and only for Whisper also the tokenizer beside it.
+        right = diagnosis.facts.settings.get("tokenizer")
+        of_side_files = replace(diagnosis, has_failed_audit=self._loaded.settings.get("tokenizer", right) != right)
         self.changes += [*restore_side_files(self._copy, beside, of_side_files), *self._features()]
 
     def write(self, destination: Path, *, links: bool) -> Path:

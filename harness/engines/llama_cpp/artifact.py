@@ -29,7 +29,7 @@ class GgufModel(Artifact):
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, (file := read_gguf(path))
         if (kind := file.metadata.get("general.type", "model")) != "model" or "token_embd.weight" not in file.tensors:
-            what = "has no token embeddings" if kind == "model" else f"is of the kind {kind!r}"
+            what = "has no token embeddings (token_embd.weight)" if kind == "model" else f"is of the kind {kind!r}"
             raise HarnessError(f"{path} {what}, and only whole text models can be checked. Give the model's file.")
         self.is_held_to_activations = any(x.type in GRID_LEVELS and file.scale_of(x) for x in file.tensors.values())
         if "enc.output_norm.weight" in file.tensors:

@@ -49,6 +49,7 @@ class LlamaServer(Dialect):
         "truncation": "Start llama-server with a larger --ctx-size, or with --no-context-shift.",
         "cache-type": "Start llama-server without --cache-type-k and --cache-type-v.",
         "rope": "Start llama-server without its --rope options. If it has none, run `harness fix` on its file.",
+        "epsilon": "Start llama-server without --override-kv. If it has none, run `harness fix` on its file.",
         "adapter": "Start llama-server with --lora, and without --lora-init-without-apply.",
         "cache": "Start llama-server with --no-cache-prompt.",
     }

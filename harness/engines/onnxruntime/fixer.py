@@ -24,8 +24,8 @@ class ExportFixer(Fixer):
         self._copy, config = FolderCopy(root, files), artifact.model_config()
         beside = [x for x in files if x.name in (*KNOWN, *modules_in(diagnosis.folder))]
         self.changes = [
-            *(restore_config(self._copy, config, diagnosis) if config else ()),
             *restore_side_files(self._copy, beside, diagnosis),
+            *(restore_config(self._copy, config, diagnosis) if config else ()),
         ]
         if file := artifact.layout.beside(genai.CONFIG):
             self.changes += self._correct_genai_config(file, diagnosis.declared)

@@ -15,8 +15,8 @@ class CheckpointFixer(Fixer):
         self._copy, config = FolderCopy(artifact.path), artifact.model_config()
         beside = [file for file in artifact.files() if file.name in (*KNOWN, *modules_in(diagnosis.folder))]
         self.changes = [
-            *(restore_config(self._copy, config, diagnosis) if config else ()),
             *restore_side_files(self._copy, beside, diagnosis, is_whole=bool(config)),
+            *(restore_config(self._copy, config, diagnosis) if config else ()),
         ]
 
     def write(self, destination: Path, *, links: bool) -> Path:

@@ -30,6 +30,7 @@ _ADVICE = {
     ServerFault.BOS: ("start", "Let only one of the chat template and the tokenizer add the BOS token."),
     ServerFault.ADAPTER: ("adapter", "Load the adapter, and name it in your requests."),
     ServerFault.ROPE: ("rope", "Give it the reference's RoPE settings."),
+    ServerFault.EPSILON: ("epsilon", "Give it the reference's epsilon, in its flags or in its model's files."),
     ServerFault.CACHE: ("cache-type", "Start it with an unquantized KV cache."),
 }
 
@@ -43,7 +44,7 @@ def server_hypotheses(run: CellRun, evidence: Evidence) -> Iterator[tuple[str, T
         yield ServerFault.ADAPTER, partial(_planted, run, heard, ServerFault.ADAPTER, prompts)
     if not (positions := _wrong_positions(heard)):
         return
-    faults = [ServerFault.ROPE, ServerFault.CACHE]
+    faults = [ServerFault.ROPE, ServerFault.EPSILON, ServerFault.CACHE]
     faults += [] if miscounted else [ServerFault.BOS]
     faults += [ServerFault.ADAPTER] if run.recorded.reference.base else []
     yield from ((fault, partial(_planted, run, heard, fault, positions)) for fault in faults)

@@ -1,6 +1,7 @@
 """Runs the reference with each fault that servers are known to have, and keeps the best fit of each kind."""
 
 import contextlib
+import itertools
 import math
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from harness.golden.golden import Entry, Golden
 from harness.golden.noise import position_errors, rms
 from harness.golden.sketch import Floats
 from harness.instances.server.answers import Positions
-from harness.inventory.settings import ROPE_BASE
+from harness.inventory.settings import EPSILON, ROPE_BASE
 from harness.reference import rounded
 from harness.reference.model import load_reference
 from harness.reference.planting import rope_frequencies
@@ -30,6 +31,9 @@ from harness.weights.types import CacheType, Kernels
 _USUAL_BASES = (1e4, 5e4, 1e5, 5e5, 1e6)
 _BASE_FACTORS = (0.01, 0.1, 0.3, 0.7, 1, 1.4, 3, 10, 100)
 _SCALES = (0.25, 0.5, 0.8, 1, 1.25, 2, 4, 8)
+_YARN_FACTORS = (2, 4, 8, 16, 32)
+_YARN_TURNS = (32, 1)  # over the trained length. A faster frequency is kept, and a slower one is divided by the factor.
+_EPSILONS = (1e-12, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 _REFINEMENTS = 10
 _GOLDEN_SECTION = (3 - math.sqrt(5)) / 2
 _SAME_SIZE = 2.5  # a cache whose noise is within this factor of the server's error is tried in each layout
@@ -51,6 +55,8 @@ class Planting:
                 tried = [self._run("serves the base model, with the adapter switched off")]
             case ServerFault.ROPE:
                 tried = list(self._ropes())
+            case ServerFault.EPSILON:
+                tried = list(self._epsilons())
             case ServerFault.CACHE:
                 tried = list(self._caches(list(_cache_types(caches))))
         return min(tried, key=self._error, default=None)
@@ -94,10 +100,42 @@ class Planting:
             fault = f"divides its positions by {value:.4g}, as with a linear RoPE scale"
             return with_frequencies(fault, lambda own, _: own / value)
 
+        def with_yarn(factor: float) -> Tried:
+            def stretched(own: Any, _: Any) -> Any:
+                low, high = (len(own) * math.log(length / (turns * 2 * math.pi), base) for turns in _YARN_TURNS)
+                low, high = max(math.floor(low), 0), math.ceil(high)
+                share = ((torch.arange(len(own), device=own.device) - low) / max(high - low, 1)).clamp(0, 1)
+                return own * (1 - share + share / factor)
+
+            with self._setting(("attention_scaling",), 1 + 0.1 * math.log(factor)):
+                return with_frequencies(f"scales its RoPE by YaRN, with a factor of {factor:.4g}", stretched)
+
         yield self._fitted(with_base, sorted({*_USUAL_BASES, *(base * factor for factor in _BASE_FACTORS)}))
         yield self._fitted(with_scale, _SCALES)
         if kinds := set(self._golden.declared.values("rope_type")) - {"default"}:
-            yield with_frequencies(f"does not apply the reference's {kinds.pop()} RoPE scaling", lambda _, x: base**x)
+            with self._setting(("attention_scaling",), 1.0):
+                fault = f"does not apply the reference's {kinds.pop()} RoPE scaling"
+                unscaled = with_frequencies(fault, lambda _, powers: base**powers)
+            yield unscaled
+        elif length := max(self._golden.declared.values("max_position_embeddings"), default=0):
+            yield min(map(with_yarn, _YARN_FACTORS), key=self._error)
+
+    def _epsilons(self) -> Iterator[Tried]:
+        def with_epsilon(value: float) -> Tried:
+            with self._setting(("variance_epsilon", "eps"), value):
+                return self._run(f"has an epsilon of {value:.3g} in its norms, and the reference one of {own[0]:g}")
+
+        if own := self._golden.declared.values(*EPSILON):
+            yield min(map(with_epsilon, _EPSILONS), key=self._error)
+
+    def _setting(self, names: Sequence[str], value: float) -> contextlib.ExitStack:
+        """Sets these attributes for a while, in each of the reference's modules that has one."""
+        stack = contextlib.ExitStack()
+        for module, name in itertools.product(self._reference.model.modules(), names):
+            if isinstance(old := getattr(module, name, None), float):
+                stack.callback(setattr, module, name, old)
+                setattr(module, name, value)
+        return stack
 
     def _fitted(self, run: Callable[[float], Tried], grid: Sequence[float]) -> Tried:
         """The best value of the grid, refined by golden sections, and with no more digits than matter."""
