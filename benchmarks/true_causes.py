@@ -43,6 +43,7 @@ IN_GENERATION = [x.name for x in FAULTS if x.backend and x.probe in ("greedy", "
 ROPE = "the attention of layer 0"
 FEED_FORWARD = "the feed-forward of layer {}".format
 IN_PART = r"has (one wrong value|\d+ (wrong|zeroed) (row|value))"
+NO_LAYER = r"layers\.1\.\S+ is missing"
 SHIFTED = "has its rows shifted by 1"
 TRUTHS = {
     "a NaN weight": tensor(r"block\.0\.layer\.1\.DenseReluDense\.wo|encoder/layer_0/ffn/linear_1", "(?!)", IN_PART),
