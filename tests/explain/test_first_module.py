@@ -15,9 +15,12 @@ from tests.planted.checkpoints import edited_checkpoint
 
 GGUF = {"backend": "llama.cpp", "convert": {"quantization": "F32"}}
 NEEDS_LLAMA_CPP = pytest.mark.needs("llama.cpp")
-MERGE = """
+SPOIL_AND_MERGE = """
+import onnx
 from optimum.onnx import merge_decoders
-graphs = "decoder_model.onnx", "decoder_with_past_model.onnx"
+graphs = [onnx.load(name) for name in ("decoder_model.onnx", "decoder_with_past_model.onnx")]
+for model in graphs:
+    [node for node in model.graph.node if node.op_type == "Softmax"][-1].op_type = "Hardmax"
 merge_decoders(*graphs, save_path="decoder_model_merged.onnx", strict=False)
 """
 
@@ -100,13 +103,13 @@ def test_a_wrong_operator_in_an_onnx_graph(explained, converted, tmp_path, model
 
 @pytest.mark.slow
 def test_inside_a_merged_decoder(explained, converted, tmp_path):
-    wrong = converted(T5, {"backend": "onnxruntime"}, **halved("decoder.block.1.layer.0.SelfAttention.v.weight"))
-    export, variant = shutil.copytree(wrong, tmp_path / "merged"), case_of(T5, backend="onnxruntime").variants["x"]
+    export = shutil.copytree(converted(T5, {"backend": "onnxruntime"}), tmp_path / "merged")
+    variant = case_of(T5, backend="onnxruntime").variants["x"]
     exporter = variant.engine.converter.environment(variant, base_environment(), Libraries().index)
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(exporter.overlays)}
-    subprocess.run([exporter.python, "-c", MERGE], cwd=export, env=variables, check=True)
+    subprocess.run([exporter.python, "-c", SPOIL_AND_MERGE], cwd=export, env=variables, check=True)
     explanation = explained(case_of(T5, backend="onnxruntime", path=str(export)), is_thorough=False)
-    assert "the attention of decoder layer 1" in located(explanation)
+    assert "the cross-attention of decoder layer 1" in located(explanation)
 
 
 def test_in_bfloat16_against_that_noise(explained):
