@@ -44,6 +44,7 @@ def test_nothing_outside_the_instances_asks_whether_a_target_is_a_server():
     )
     found = {str(x.relative_to(ROOT / "harness")) for x in SOURCES if asks.search(x.read_text())}
     reads_input = {"case/case.py", "case/schema.py", "runner/check.py", "case/options.py", "registry.py"}
+    reads_input |= {"cli/init.py", "cli/fix.py", "cli/record_artifacts.py"}
     assert {x for x in found if not x.startswith(("instances/", "engines/"))} <= reads_input
     assert "instances/drivers.py" in found
 

@@ -20,7 +20,7 @@ class HubName:
     repository: str
     revision: str | None = None
     file: str = ""  # or a folder
-    tag: str = ""  # as llama.cpp and Ollama take it: a type, a file's name, or `latest`
+    tag: str = ""  # as servers take it after a colon: a type, a file's name, or `latest`
 
     def with_file(self, file: str) -> str:
         return f"{self.repository}/{file}" + (f"@{self.revision}" if self.revision else "")

@@ -52,7 +52,10 @@ def scope_line(cells: Sequence[CellResult]) -> str:
     by_reason: dict[str, dict[str, None]] = {}
     for reason, items in (each for cell in cells for each in cell.out_of_scope.items()):
         by_reason.setdefault(reason, {}).update(dict.fromkeys(OUTPUT_ITEM if x == WHOLE_MODEL else x for x in items))
-    left_out = [f"{some_of(list(items))} ({reason})" for reason, items in by_reason.items()]
+    left_out = [
+        f"{some_of(sorted(items, key=lambda item: item != OUTPUT_ITEM))} ({reason})"  # the largest omission first
+        for reason, items in by_reason.items()
+    ]
     longest = max(cell.longest_input for cell in cells)
     parts = [f"the longest input had {longest:,} tokens."] if longest else []
     parts += [f"{'Not' if parts else 'not'} covered: {'; '.join(left_out)}."] if left_out else []

@@ -182,7 +182,7 @@ def test_a_failure_says_the_verdict_then_what_is_wrong_then_what_to_do(call, fol
         True,
     )
     starts = [line.split(":")[0].strip() for line in lines]
-    assert starts.index("To do") < starts.index("Again") and not re.search(r"\[\w+\]", "".join(lines))
+    assert starts.index("To do (a suggestion)") < starts.index("Again") and not re.search(r"\[\w+\]", "".join(lines))
 
 
 def test_check_names_a_cheap_cause_by_itself(pool, settings, capsys):
@@ -271,7 +271,7 @@ def test_an_adapter_whose_base_is_gated_names_the_base(tmp_path, monkeypatch):
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "a/base"}')
     monkeypatch.setattr(fetch, "commit_of", gated)
     job = fetch.Fetch(model=str(tmp_path), local=True, revision=None, weights=True, digests="", assembled="")
-    with pytest.raises(fetch.HarnessError, match="a/base is gated. Accept its terms"):
+    with pytest.raises(fetch.Unsupported, match="needs its base model. a/base is gated. Accept its terms"):
         fetch._model(None, job)
 
 

@@ -6,7 +6,7 @@ from harness.golden.declared import Declared
 from harness.inventory.model_config import config_items
 from harness.inventory.side_files import side_files
 
-QWEN = {"sliding_window": 32768, "use_sliding_window": False, "eos_token_id": 2}
+QWEN = {"model_type": "qwen2", "sliding_window": 32768, "use_sliding_window": False, "eos_token_id": 2}
 BART = {"decoder_start_token_id": 2, "forced_bos_token_id": 0, "eos_token_id": 2}
 MEAN = {"pooling_mode_mean_tokens": True}
 

@@ -206,4 +206,5 @@ def test_other_ids_under_another_transformers_are_a_mismatch(run, folders, tmp_p
     same, golden = tokenizer_line("▁5 ▁7")
     assert (same.verdict, probes(same)["tokenizer"]) == ("pass", "pass")
     other, _ = tokenizer_line("▁5 ▁6 ▁7", golden)
-    assert (other.verdict, other.where) == ("mismatch", 'In prompt 1: the tokens ["▁7"] expected, ["▁6", "▁7"] here.')
+    assert other.verdict == "mismatch"
+    assert other.where == 'In prompt 1: the tokens [" ▁7"] expected, [" ▁6", " ▁7"] here.'

@@ -20,7 +20,7 @@ def test_a_wrong_end_token_breaks_the_settings_alone(run, copy_of, capsys):
         broken = [name for name, state in states(cell, report).items() if state == "broken"]
         assert broken == cell.suspects == ["settings"]
     show_report(report)
-    assert "no fault shows in its log-probabilities" in capsys.readouterr().out
+    assert "This will not answer as the reference does: its settings differ" in capsys.readouterr().out
 
 
 def test_nan_in_a_file_breaks_the_weights(run, copy_of):

@@ -104,11 +104,11 @@ def test_a_zeroed_norm_is_named_from_the_files_alone(run, copy_of, model, stored
     assert (cell.verdict, f"{name} is all zeros" in cell.reason) == ("drift", True), cell.reason
 
 
-def test_a_zeroed_bias_outside_the_layers_is_not_examined_in_the_files_and_fails_when_run(run, copy_of):
+def test_a_zeroed_bias_outside_the_layers_is_named_from_the_files_and_fails_when_run(run, copy_of):
     tensor_in(folder := copy_of(GPT2), "decoder/layer_norm/beta")[:] = 0
     variants = {"x": CT2 | {"path": str(folder)}}
     (cell,) = run(GPT2, variants, static=True).cells
-    assert any("transformer.ln_f.bias" in x.item for x in cell.not_examined)
+    assert (cell.verdict, "transformer.ln_f.bias is missing, or has other values" in cell.reason) == ("drift", True)
     assert run(GPT2, variants).cells[0].verdict == "drift"
 
 
