@@ -18,6 +18,7 @@ _BUILT_IN = {
     "ctranslate2": "harness.engines.ctranslate2.engine:CTranslate2Engine",
     "transformers": "harness.engines.transformers.engine:TransformersEngine",
     "llama.cpp": "harness.engines.llama_cpp.engine:LlamaCppEngine",
+    "llama-server": "harness.engines.llama_cpp.server_engine:LlamaServerEngine",
     "onnxruntime": "harness.engines.onnxruntime.engine:OnnxRuntimeEngine",
     "sglang": "harness.engines.sglang.engine:SglangEngine",
 }
@@ -60,7 +61,7 @@ class UsersBackend(Engine):
 
 class RunningServer(Engine):
     name, title = SERVER, "the server"
-    tasks = ("decoder",)
+    tasks = ("decoder", "encoder")
     searches_beams = False
     installation = Installation()
 

@@ -52,7 +52,7 @@ def wheels():
 
 def models():
     snapshot_download(**SMOLLM2, allow_patterns=["tokenizer*.json", "special_tokens_map.json"])
-    snapshot_download(MINILM, allow_patterns="tokenizer*.json")
+    snapshot_download(MINILM, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
     for model in ("google/flan-t5-small", "google/flan-t5-base", "openai/whisper-tiny"):
         patterns = ["*.json", "*.safetensors", "*.model", "*.txt"]
         snapshot_download(model, revision=commit_of(model), allow_patterns=patterns)

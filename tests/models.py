@@ -41,6 +41,6 @@ BART = SEQ2SEQ | {"model_type": "bart"}
 M2M = SEQ2SEQ | {"model_type": "m2m_100"}
 WHISPER = SEQ2SEQ | {"model_type": "whisper", "max_source_positions": 200}
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"  # for its WordPiece
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"  # for its WordPiece, and as an embedder on a server
 # A published tokenizer and chat template, at the shipped case's revision.
 SMOLLM2 = {"repo_id": "HuggingFaceTB/SmolLM2-135M-Instruct", "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}

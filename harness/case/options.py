@@ -121,6 +121,10 @@ class CheckOptions(Options):
     served_model: str | None = option(None, str, "For a URL that serves several models.", "NAME")
     weights: Path | None = option(None, Path, "For a URL: the file or folder that it should be serving.", "PATH")
     allow_reload: bool = option(False, bool, "For a URL: go on where asking would reload or evict a model.")
+    heavy: bool = option(False, bool, "For a URL that is not in production: more, longer and wider requests.")
+    skip: Sequence[str] = option(
+        (), str, "Switch off a probe of a feature that you do not use. Repeatable.", "PROBE", repeated=True
+    )
     revision: str | None = option(None, str, "The hub model's branch, tag or commit.", "REV")
     prompts: Path | None = option(None, Path, "A .txt, .jsonl, .csv or .tsv file.", "FILE")
     audio: Sequence[Path] = option((), Path, "For Whisper: WAV, FLAC or MP3. Repeatable.", "FILE|FOLDER", repeated=True)

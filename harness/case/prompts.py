@@ -6,11 +6,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.case.reading import MOST_FILE_BYTES, TOO_DEEP, read_text, too_deep
 from harness.case.schema import parse_prompt
-from harness.core.inputs import Prompt
+from harness.core.inputs import Conversation, Prompt
 from harness.support.errors import HarnessError
 
 MOST_PROMPTS = 10_000
@@ -18,6 +18,7 @@ MOST_PROMPT_CHARACTERS = 1_000_000
 _DELIMITERS = ",;\t|"
 _HEADING = re.compile(rf'(?:^|[{_DELIMITERS}]) *"? *prompt *"? *(?:$|[{_DELIMITERS}])', re.I)
 _MOST_TITLE_LINES = 20
+_OF_A_REQUEST = ("messages", "system", "tools", "documents", "response_format")
 AUDIO = (".wav", ".flac", ".mp3", ".ogg")
 
 # Short and long, questions and continuations, code, digits and other scripts. Every golden that
@@ -83,8 +84,8 @@ def _lines(text: str, _: Path) -> Iterator[PromptRow]:
 
 
 def _characters(prompt: Prompt) -> int:
-    if isinstance(prompt, list):
-        return sum(len(message["content"]) for message in prompt)
+    if isinstance(prompt, Conversation):
+        return sum(len(str(value)) for part in (*prompt.messages, prompt.options) for value in part.values())
     return len(prompt) if isinstance(prompt, str) else sum(map(len, prompt.values()))
 
 
@@ -99,24 +100,34 @@ def _json_lines(text: str, path: Path) -> Iterator[PromptRow]:
             raise HarnessError(f"{path}, line {number} {TOO_DEEP}.") from None
         except ValueError as error:
             raise HarnessError(f"{path}, line {number}: not JSON ({error}). Write one value a line.") from error
-        prompt, expected = value, None
-        if isinstance(value, dict):
-            keys = [key.strip().lower() for key in value]
-            if keys.count("prompt") > 1:
-                raise HarnessError(f"{path}, line {number}: two keys are spelled `prompt`. Keep one.")
-            value = dict(zip(keys, value.values(), strict=True))
-            prompt, expected = value.get("prompt", value), value.get("expected")
-        if isinstance(value, dict) and isinstance(prompt, str) and "text_pair" in value:
-            prompt = [prompt, value["text_pair"]]
         try:
-            yield PromptRow(
-                prompt if isinstance(prompt, str) else parse_prompt(prompt), None if expected is None else str(expected)
-            )
+            yield _row_of(value)
         except ValueError as error:
-            raise HarnessError(
-                f'{path}, line {number}: write a string, a pair of strings, or an object with a "prompt" string '
-                'or with "messages", each with a "role" and a "content".'
-            ) from error
+            ending = "" if str(error).endswith((".", "?")) else "."
+            raise HarnessError(f"{path}, line {number}: {error}{ending}") from error
+
+
+def _row_of(value: Any) -> PromptRow:
+    """Raises ValueError."""
+    if not isinstance(value, dict):
+        return PromptRow(value if isinstance(value, str) else parse_prompt(value))
+    keys = [key.strip().lower() for key in value]
+    for key in (key for key in keys if keys.count(key) > 1):
+        raise ValueError(f"two keys are spelled `{key}`. Keep one")
+    row = dict(zip(keys, value.values(), strict=True))
+    expected = None if (given := row.pop("expected", None)) is None else str(given)
+    if not row.keys() & {"prompt", "messages", "text_pair"}:
+        raise ValueError('write a string, a pair of strings, or an object with a "prompt" string or with "messages"')
+    if "prompt" not in row:
+        return PromptRow(parse_prompt(row), expected)
+    prompt = row.pop("prompt")
+    if isinstance(prompt, str) and "text_pair" in row:
+        return PromptRow(parse_prompt(row | {"text": prompt}), expected)
+    if isinstance(prompt, list) and row and "messages" not in row:
+        return PromptRow(parse_prompt(row | {"messages": prompt}), expected)
+    for key in row:
+        raise ValueError(f'the key {key!r} would not be used. Remove it. A request has "messages" in place of "prompt"')
+    return PromptRow(prompt if isinstance(prompt, str) else parse_prompt(prompt), expected)
 
 
 def _rows(text: str, path: Path) -> Iterator[PromptRow]:
@@ -131,6 +142,8 @@ def _rows(text: str, path: Path) -> Iterator[PromptRow]:
         header = [cell.strip().lower() for cell in next(reader)]
         if header.count("prompt") != 1:
             raise csv.Error("the headings must name one column `prompt`, with one kind of separator between them")
+        for name in (name for name in header if name in _OF_A_REQUEST):
+            raise csv.Error(f"the column `{name}` would not be used. Write conversations in a .jsonl file")
         column = header.index("prompt")
         for row in (row for row in reader if any(cell.strip() for cell in row)):
             headings = [cell.strip().lower() for cell in row]

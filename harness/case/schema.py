@@ -3,19 +3,10 @@
 from typing import Annotated, Any, Literal, Self
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ByteSize,
-    Field,
-    StrictBool,
-    StrictInt,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool, StrictInt, model_validator
 
 from harness import registry
+from harness.case.conversations import parse_conversation
 from harness.core.check import ModelCheck
 from harness.core.conclude.known_faults import Declaration
 from harness.core.conclude.sizes import DEFAULT_LIMITS
@@ -83,29 +74,20 @@ class ReferenceTable(Section):
         return self
 
 
-class Message(Section):
-    role: Text
-    content: str
-
-
 def parse_prompt(value: Any) -> Prompt:
-    """Text, a pair of texts, or a conversation: a list of messages, bare or under `messages`."""
+    """Text, a pair of texts, or a conversation: a list of messages, bare or in a request."""
     if isinstance(value, str):
         return not_blank(value)
-    pair = [value.get("text"), value["text_pair"]] if isinstance(value, dict) and "text_pair" in value else value
+    is_a_pair = isinstance(value, dict) and "text_pair" in value
+    for key in value.keys() - {"text", "text_pair"} if is_a_pair else ():
+        raise ValueError(f"the key {key!r} would not be used. Remove it")
+    pair = [value.get("text"), value["text_pair"]] if is_a_pair else value
     if isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair):
         return {"text": not_blank(pair[0]), "text_pair": not_blank(pair[1])}
-    messages = value.get("messages") if isinstance(value, dict) else value
-    try:
-        return [message.model_dump() for message in _CONVERSATION.validate_python(messages)]
-    except ValidationError:
-        raise ValueError(
-            "write a string, a pair of strings, or `messages`: a list, each with a `role` and a `content`"
-        ) from None
+    return parse_conversation(pair)
 
 
 Prompts = list[Annotated[Any, AfterValidator(parse_prompt)]]
-_CONVERSATION: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message], Field(min_length=1)])
 
 
 class InputsTable(Section):
@@ -175,6 +157,7 @@ class Variant(EngineOptions):
     url: Annotated[Text, AfterValidator(root_of)] | None = None  # of a running server, whose weights `path` may name
     served_model: Text | None = None
     allow_reload: StrictBool = False
+    heavy: StrictBool = False  # its server is not in production, and may be put under load
     dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
     tensor_parallel: StrictBool = False
     limits: Limits = Limits()
@@ -207,6 +190,8 @@ class Variant(EngineOptions):
             raise ValueError("a running server needs a `url`")
         if self.url:
             return self
+        if self.heavy and not self.engine.launcher:
+            raise ValueError("`heavy` applies only to a server")
         if self.tp_plan is not None and not self.tensor_parallel:
             raise ValueError("`tp_plan` needs `tensor_parallel = true`")
         if self.convert and not self.converts:

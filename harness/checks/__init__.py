@@ -13,9 +13,17 @@ from harness.checks.quality.outputs import VisibleOutputs
 from harness.checks.quality.sizes import OutputSize
 from harness.checks.reach import Reach
 from harness.checks.routes import ExpertRouting, OwnRoutes
+from harness.checks.serving.adapters import Adapters
+from harness.checks.serving.boundaries import Boundaries, HeavyBoundaries
 from harness.checks.serving.consistency import Consistency, OneRankLogProbs
+from harness.checks.serving.conversations import Conversations
 from harness.checks.serving.defaults import Defaults
+from harness.checks.serving.encoders import Encoders
 from harness.checks.serving.logprobs import LogProbs
+from harness.checks.serving.long_answers.check import LongAnswers
+from harness.checks.serving.parsing.check import Parsing
+from harness.checks.serving.parsing.puppetry import Puppetry
+from harness.checks.serving.parsing.response_format import ResponseFormat
 from harness.checks.serving.requests import Requests
 from harness.checks.serving.served_template import ServedTemplate
 from harness.checks.serving.served_weights import ServedWeights
@@ -43,10 +51,19 @@ CHECKS: list[Check] = [
     Reach(),
     Requests(),
     ServedTemplate(),
+    Conversations(),
     LogProbs(),
     Signatures(),
     Defaults(),
     Consistency(),
+    Puppetry(),
+    Parsing(),
+    ResponseFormat(),
+    Boundaries(),
+    HeavyBoundaries(),
+    LongAnswers(),
+    Adapters(),
+    Encoders(),
     Truncation(),  # its prompt can push all others out of a server's cache
     ExpertRouting(),  # after every check that adds inputs or runs the routers
     Sharded(),

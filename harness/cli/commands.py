@@ -80,7 +80,7 @@ def explain(
 
 @app.command()
 @takes(Settings, without=["variants", "miniature", "frozen"])
-@takes(CheckOptions, without=["static", "weights", "served_model", "allow_reload"])
+@takes(CheckOptions, without=["static", "weights", "served_model", "allow_reload", "heavy"])
 def fix(
     context: Context,
     reference: Annotated[str, Argument(help="A hub id or a Hugging Face folder.")],

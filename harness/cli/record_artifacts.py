@@ -64,7 +64,14 @@ def _of_its_file(case: Case, name: str, device: str) -> Case:
         parse_dtype(dtype_name(x)) for x in variant.engine.open(Path(variant.path or ""), variant).precisions(device)
     ]
     dtypes = list({variant.engine.precision_of(dtype): dtype for dtype in (*usual, *own)}.values())
-    changes = {"url": None, "served_model": None, "allow_reload": False, "tensor_parallel": False, "dtypes": dtypes}
+    changes = {
+        "url": None,
+        "served_model": None,
+        "allow_reload": False,
+        "heavy": False,
+        "tensor_parallel": False,
+        "dtypes": dtypes,
+    }
     return replace(case, variants={name: variant.model_copy(update=changes)})
 
 

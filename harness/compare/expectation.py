@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from harness.golden.sketch import Floats
 from harness.protocol import Loaded
 from harness.support.dtypes import QUANTIZED
 from harness.support.messages import Phrase
+
+if TYPE_CHECKING:
+    from harness.install.environment import Environment
 
 _QUANTIZED_KERNELS = "int8_float32"  # the noise of a quantized file whose own kernels are not known
 
@@ -79,6 +83,14 @@ class Expectation:
         if self.same_weights and self.same_weights.effect.beams is not None:
             return self.same_weights.effect.beams, self.same_weights.limit
         return self.golden.beams, self.limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnOwnWeights(Expectation):
+    """Its golden is the output of the reference with other weights: those that the server has."""
+
+    weights: Rounding
+    environment: "Environment | None" = None  # in which they can be read
 
 
 @dataclass(frozen=True)

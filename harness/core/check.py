@@ -115,8 +115,8 @@ class ModelCheck(Check):
         """Lists its questions. They are then asked in turn, on every rank."""
         return ()
 
-    async def follow_up(self, files: "Files", details: Sequence[object]) -> object:
-        """For what the instance has told of itself, and only a step can examine. As `FileCheck.ask`."""
+    async def follow_up(self, files: "Files", evidence: Evidence) -> object:
+        """For answers that only a step can examine. As `FileCheck.ask`. The evidence has the findings so far."""
         return None
 
 

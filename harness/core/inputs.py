@@ -1,13 +1,32 @@
 """What a case runs its models on."""
 
 import hashlib
+import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from harness.support.files import digest
 
-Prompt = str | list[dict[str, str]] | dict[str, str]  # a text, a conversation, or `text` and `text_pair`
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A request to OpenAI's chat API, without what says how to decode."""
+
+    messages: list[Message]
+    options: dict[str, Any] = field(default_factory=dict)  # its other keys, such as `tools`
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only roles and texts."""
+        has_texts = all(x.keys() == {"role", "content"} and isinstance(x["content"], str) for x in self.messages)
+        return has_texts and not self.options
+
+
+Prompt = str | Conversation | dict[str, str]  # the last is a pair: `text` and `text_pair`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,5 +50,16 @@ class Inputs:
             "source_language": self.source_language,
             "target_language": self.target_language,
         }
-        always = {"prompts": self.prompts, "max_new_tokens": self.max_new_tokens, "long_cap": self.long_cap}
+        always = {
+            "prompts": list(map(_as_json, self.prompts)),
+            "max_new_tokens": self.max_new_tokens,
+            "long_cap": self.long_cap,
+        }
         return digest(always | {key: value for key, value in optional.items() if value})
+
+
+def _as_json(prompt: Prompt) -> object:
+    if not isinstance(prompt, Conversation):
+        return prompt
+    # As a text, since a template writes a tool's keys in their order.
+    return prompt.messages if prompt.is_plain else {"request": json.dumps([prompt.messages, prompt.options])}

@@ -104,10 +104,18 @@ class CellRun:
             with_engine=self.with_engine,
         )
 
-    async def followed_up(self, observed: Observed) -> Observed:
-        """Adds what the checks find when they examine the instance's own words."""
-        checks = [check for check in registry.checks() if isinstance(check, ModelCheck)]
-        found = [await check.follow_up(self._files, observed.details) for check in checks]
+    async def followed_up(self, observed: Observed, expectation: Expectation | NoExpectation | None) -> Observed:
+        """Adds what the checks find when they have a step examine the instance's answers."""
+        checks = [
+            check
+            for check in registry.checks()
+            if isinstance(check, ModelCheck) and type(check).follow_up is not ModelCheck.follow_up
+            if set(check.needs) <= observed.offers
+        ]
+        if not (checks and observed.traces):
+            return observed
+        evidence = self.judge(observed, expectation)
+        found = await asyncio.gather(*(check.follow_up(self._files, evidence) for check in checks))
         return replace(observed, details=[*observed.details, *filter(None, found)])
 
     async def with_files_examined(self) -> Self:

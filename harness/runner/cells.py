@@ -105,7 +105,7 @@ class CaseRun:
             )
         except Unsupported as error:
             return skip(cell, SkipCause.MACHINE, str(error))
-        observed = await run.followed_up(observed)
+        observed = await run.followed_up(observed, expectation)
         is_unverified = run.driver.target.is_users and not run.observation(Inspection).was_attempted
         if is_unverified and isinstance(expectation, Expectation) and not expectation.sharpness.is_exact:
             run = replace(run, recorded=await run.recorded.with_parts_for(frozenset([UnverifiedWeights])))

@@ -38,8 +38,10 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
         )
     if asked.url:
         return _served(asked, settings)
-    if asked.weights or asked.served_model or asked.allow_reload:
-        raise HarnessError("--weights, --served-model and --allow-reload are for a server. Give its URL, or drop them.")
+    if asked.weights or asked.served_model or asked.allow_reload or asked.heavy:
+        raise HarnessError(
+            "--weights, --served-model, --allow-reload and --heavy are for a server. Give its URL, or drop them."
+        )
     if asked.converted and is_on_hub(str(asked.converted), Path.cwd()):
         model = find_on_hub(str(asked.converted), asked.command_for)
         named = None if model.engine.name == registry.REFERENCE else model.engine.name
@@ -63,7 +65,11 @@ def _served(asked: CheckOptions, settings: Settings) -> dict[str, Any]:
         if given:
             raise HarnessError(f"A running server is asked as it is, so {flag} does not apply. Leave it out.")
     keys = {"url": asked.url, "served_model": asked.served_model, "path": asked.weights and str(asked.weights)}
-    return {key: value for key, value in (keys | {"allow_reload": asked.allow_reload}).items() if value}
+    return {
+        key: value
+        for key, value in (keys | {"allow_reload": asked.allow_reload, "heavy": asked.heavy}).items()
+        if value
+    }
 
 
 def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
@@ -79,7 +85,7 @@ def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
             "reference": reference | {"model": asked.reference},
             "inputs": {key: value for key, value in inputs.items() if value is not None},
             "limits": asked.limits,
-            "variants": variants,
+            "variants": {name: x | {"skip": list(asked.skip)} if asked.skip else x for name, x in variants.items()},
         },
         name=Path(on_hub.repository if on_hub else asked.reference).resolve().name,
         folder=Path.cwd(),

@@ -49,12 +49,12 @@ class Recorded:
         for check, part in sorted(owners, key=lambda pair: pair[1].takes_weights):
             if part.is_wanted_by(offers) and part.applies(recorded.golden, self.inputs):
                 try:
-                    recorded = await recorded.with_part(check)
+                    recorded = await recorded.with_part(check, offers)
                 except NotMeasured as error:
                     recorded = replace(recorded, missing={**recorded.missing, part.name: error.reason})
         return recorded
 
-    async def with_part(self, check: Check) -> "Recorded":
+    async def with_part(self, check: Check, offers: frozenset[type] = frozenset()) -> "Recorded":
         """The one rule for a missing part: it is recorded from the reference, into the cache. No golden is changed.
 
         Raises `NotMeasured`.
@@ -63,15 +63,22 @@ class Recorded:
         if part is None or part.name in self.golden.parts:
             return self
         if part.with_entries:
-            return await self._with_entries_for(part)
+            return await self._with_entries_for(part, offers)
         job = record_part(*((self.of_the_model, _NO_INPUTS) if part.per_model else (self.files, self.inputs)), check)
         task = reference.task(job, f"recording the {part.name}")
         return self._with_file(await reference.measured(task, takes_weights=part.takes_weights))
 
-    async def _with_entries_for(self, part: Part[Any]) -> "Recorded":
+    async def _with_entries_for(self, part: Part[Any], offers: frozenset[type]) -> "Recorded":
+        """It takes a whole recording, which then serves every such part that these capabilities want."""
+
+        def is_due(other: Part[Any]) -> bool:
+            return (
+                other is part or other.name in self.golden.parts or (other.with_entries and other.wanted_by in offers)
+            )
+
         if self.reference.settings.frozen:
             raise NotMeasured("--frozen forbids recording a golden", SkipCause.MACHINE)
-        checks = [x for x in registry.checks() if x.part and (x.part is part or x.part.name in self.golden.parts)]
+        checks = [x for x in registry.checks() if x.part and is_due(x.part)]
         plan = RecordingPlan(inputs=self.inputs, provenance=self.golden.provenance, checks=checks)
         task = self.reference.task(record_golden(plan, self.files), "recording")
         path = await self.reference.measured(replace(task, is_slow=True), self.device) / GOLDEN_FILE

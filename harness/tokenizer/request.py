@@ -1,8 +1,12 @@
 """What a tokenizer is compared on."""
 
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.core.inputs import Prompt
+
+_KNOWS_A_SCRIPT = 0.01  # of a vocabulary's tokens
 
 # Pre-tokenizers differ in how they cut digits, spaces, contractions and scripts.
 AWKWARD = (
@@ -29,3 +33,13 @@ class TokenizerRequest:
     tokens: int  # how many the model has: converters drop those past it
     longest: int  # the most tokens that the model takes
     generates: bool  # its output is decoded to text
+
+
+def has_marks(text: str) -> bool:
+    """Whether it has a combining mark, or Hangul, whole or in its letters. Engines cut those differently."""
+    return any(unicodedata.category(x) == "Mn" or "가" <= x <= "힣" or "\u1100" <= x <= "\u11ff" for x in text)
+
+
+def lacks_marks(vocabulary: Sequence[str]) -> bool:
+    """Whether a vocabulary is not made for such text."""
+    return sum(map(has_marks, vocabulary)) < _KNOWS_A_SCRIPT * len(vocabulary)

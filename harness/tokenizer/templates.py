@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from harness.core import inputs
 from harness.core.finding import Finding, checked, not_examined, wrong
-from harness.core.inputs import Prompt
+from harness.core.inputs import Message, Prompt
 from harness.support.spelling import common_start, quoted, some_of
 from harness.tokenizer.base import Tokenizer
-from harness.tokenizer.tokenizing import render
+from harness.tokenizer.conversations import for_a_template, render
 
-Message = dict[str, Any]
 Conversation = tuple[list[Message], dict[str, Any]]  # with the template's options
 
 _NAME = "the chat template"
@@ -69,8 +69,9 @@ def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Find
     tokens = {"bos_token": own.start_token, "eos_token": own.end_token}
     theirs = {key: token for key, token in tokens.items() if token and getattr(reference, key)}
     templates = reference.get_chat_template(), own.chat_template
-    plain = [*_PLAIN, *(prompt for prompt in prompts if isinstance(prompt, list))]
-    conversations: list[Conversation] = [(x, {"add_generation_prompt": y}) for x in plain for y in (True, False)]
+    plain: list[Conversation] = [(messages, {}) for messages in _PLAIN]
+    plain += [for_a_template(x, templates[0]) for x in prompts if isinstance(x, inputs.Conversation)]
+    conversations = [(x, options | {"add_generation_prompt": y}) for x, options in plain for y in (True, False)]
     rarer = [*_rarer(templates[0]), *_for_what_differs(*templates)] if templates[0] != templates[1] else []
     # What the reference itself refuses, a fixed template may serve.
     conversations += [each for each in rarer if _rendered(reference, each, templates[0]) is not None]
@@ -107,6 +108,11 @@ def _rarer(template: str) -> Iterator[Conversation]:
         yield [_USER, _ASSISTANT | {word: "Add them."}], {}
         for value in (True, False, "low"):
             yield [_USER], {word: value, "add_generation_prompt": True}
+
+
+def names_in(template: str) -> list[str]:
+    """The words in a template's code that could be its own options."""
+    return sorted(set(re.findall(r"[a-z]\w+", _TEXT.sub("", _code_of(template)))) - _GIVEN)
 
 
 def _for_what_differs(*templates: str) -> Iterator[Conversation]:

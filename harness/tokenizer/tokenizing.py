@@ -1,16 +1,14 @@
 """Turns prompts into ids as production would: through the chat template, and with language tokens."""
 
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import transformers
 
 from harness.core.failures import describe_error
-from harness.core.inputs import Prompt
+from harness.core.inputs import Conversation, Prompt
 from harness.support import trust
 from harness.support.errors import HarnessError
-from harness.tokenizer.dates import FIXED_DAY, MARK, written_on
+from harness.tokenizer.conversations import text_of, write
 
 
 def load_tokenizer(path: str) -> Any:
@@ -64,7 +62,7 @@ def _in_order(ids: dict[str, int]) -> list[str]:
 def plain_text(prompt: Prompt) -> str:
     if isinstance(prompt, dict):
         return "\n".join(prompt.values())
-    return prompt if isinstance(prompt, str) else "\n".join(f"{x['role']}: {x['content']}" for x in prompt)
+    return prompt if isinstance(prompt, str) else "\n".join(f"{x['role']}: {text_of(x)}" for x in prompt.messages)
 
 
 def tokenize(tokenizer: Any, prompts: list[Prompt], source: str | None, target: str | None) -> list[list[int]]:
@@ -81,7 +79,7 @@ def token_types(tokenizer: Any, pair: dict[str, str]) -> list[int]:
 
 
 def _ids(tokenizer: Any, prompt: Prompt) -> list[int]:
-    if isinstance(prompt, list):
+    if isinstance(prompt, Conversation):
         return _chat(tokenizer, prompt)
     return list((tokenizer(prompt) if isinstance(prompt, str) else tokenizer(**prompt)).input_ids)
 
@@ -100,23 +98,11 @@ def language_id(tokenizer: Any, language: str) -> int:
     raise HarnessError(f"The tokenizer has no language {language!r}. {hint}")
 
 
-def render(tokenizer: Any, messages: list[Any], *, marks_dates: bool = False, **options: Any) -> str:
-    """The conversation as it is written on the fixed day, or else with a mark in the place of each date."""
-
-    def strftime(form: str) -> str:
-        return MARK.format(form) if marks_dates else written_on(FIXED_DAY, MARK.format(form))
-
-    # A template can be given only plain values, so its `strftime_now` has to be reached through the clock.
-    clock = SimpleNamespace(now=lambda: SimpleNamespace(strftime=strftime))
-    with mock.patch("transformers.utils.chat_template_utils.datetime", clock, create=True):
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
-
-
-def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+def _chat(tokenizer: Any, conversation: Conversation) -> list[int]:
     if not getattr(tokenizer, "chat_template", None):
         raise HarnessError("A prompt is given as messages, but the model has no chat template. Give plain text.")
     try:
-        text = render(tokenizer, messages, add_generation_prompt=True)
+        text = write(tokenizer, conversation)
     except Exception as error:
         raise HarnessError(f"The chat template refuses a prompt. {describe_error(error)}") from error
     return list(tokenizer(text, add_special_tokens=False).input_ids)

@@ -1,7 +1,6 @@
 """`harness check` on the real flan-t5-small."""
 
 import json
-import shlex
 import shutil
 
 import pytest
@@ -73,8 +72,7 @@ def test_the_scaled_logits_of_4_8_5_are_drift_though_every_token_is_right(check,
     assert {"probe": "greedy", "verdict": "pass", "reason": ""}.items() <= next(
         x for x in cell["probes"] if x["probe"] == "greedy"
     ).items()
-    advice = shlex.split(done.stdout.splitlines()[-1].partition(": harness")[2])
-    assert "Cause: All logits are multiplied by 0.0441942, which is 1/√512" in call(*advice).stdout
+    assert "Cause: All logits are multiplied by 0.0441942, which is 1/√512" in done.stdout
 
 
 @pytest.mark.parametrize(

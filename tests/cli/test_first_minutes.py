@@ -182,7 +182,9 @@ def test_a_failure_says_the_verdict_then_what_is_wrong_then_what_to_do(call, fol
         True,
     )
     starts = [line.split(":")[0].strip() for line in lines]
-    assert starts.index("Cause") < starts.index("Fix (tested)") < starts.index("Again") and not re.search(r"\[\w+\]", "".join(lines))
+    assert starts.index("Cause") < starts.index("Fix (tested)") < starts.index("Again") and not re.search(
+        r"\[\w+\]", "".join(lines)
+    )
 
 
 def test_check_names_a_cheap_cause_by_itself(pool, settings, capsys):

@@ -79,7 +79,8 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
         assert status == 0, said
         written, whole_case = written.rpartition("path =")[0], written  # a URL alone
         status, said, _ = guarded("server", remote)
-    assert (status, "It gives what the recorded model.gguf gives" in said) == (0, True), said
+    # By its numbers alone, it could be the release before.
+    assert (status, "It gives what the recorded model.gguf gives" in said, "served-weights" in said) == (3, True, True)
     written = whole_case
 
     shutil.copy(tmp_path / "before.gguf", model)

@@ -63,7 +63,7 @@ def test_out_of_reach_a_plain_quantization_passes_and_a_fine_tune_never_does(che
         sound = check(url)
     with out_of_reach(quantized(with_adapter(0.03)), tmp_path) as url:
         other = check(url, "--max-kl", "9")  # seeded weights make it ruined as well
-    assert (sound.returncode, "when it is quantized to Q4_0" in sound.stdout) == (0, True), sound.stdout
+    assert (sound.returncode, "when it is stored as Q4_0" in sound.stdout) == (0, True), sound.stdout
     assert (other.returncode, "wide enough to pass a fine-tune" in other.stdout) == (3, True), other.stdout
 
 

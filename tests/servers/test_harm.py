@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from harness import registry
+from harness.instances.server.connecting import connect
 from harness.instances.server.connection import Connection, Refused, ServerFault
-from harness.instances.server.dialect import CHAT, COMPLETIONS, connect
+from harness.instances.server.dialect import CHAT, COMPLETIONS
 from harness.support.urls import KEY_VARIABLE
 from tests.helpers import eventually, probes
 from tests.servers import running
@@ -127,7 +128,7 @@ class TestOllama:
         dialect.chat(messages, 1)
         dialect.render(messages)
         for request, streamed in itertools.product(("Hi", messages), (False, True)):
-            assert dialect.text(request, 2, streamed=streamed)
+            assert dialect.reply(request, 2, streamed=streamed).content
         assert ollama.state() == before
 
     def test_a_context_that_is_shown_cut_to_the_models_length_stops_it(self, ollama):
@@ -205,7 +206,7 @@ class TestRouter:
         for ask in (
             lambda: dialect.complete("Hi", 1),
             lambda: dialect.chat(messages, 1),
-            lambda: dialect.text("Hi", 1, streamed=True),
+            lambda: dialect.reply("Hi", 1, streamed=True).content,
             lambda: dialect.tokenize("Hi"),
             lambda: dialect.render(messages),
         ):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.needs("llama-server")
 @pytest.mark.parametrize("kind", ["F32", "Q8_0"])
 def test_a_sound_server_passes_whole_in_few_requests(check, ggufs, kind):
     with running.llama_server(ggufs[kind]) as url:
-        done = check(f"{url}/v1", "--strict")
+        done = check(f"{url}/v1", "--strict", whole=True)
     assert (done.returncode, set(probes(done.cell).values())) == (0, {"pass"}), done.stdout
     assert (done.cell.server, done.cell.file_type, done.cell.requests < 500) == ("llama-server", kind, True)
     assert done.stdout.split()[0] == "PASS" and "int8" not in done.stdout

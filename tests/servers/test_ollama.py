@@ -4,8 +4,8 @@ import pytest
 
 from harness import registry
 from harness.checks.serving.served_weights import has_other_types
+from harness.instances.server.connecting import connect
 from harness.instances.server.connection import Connection
-from harness.instances.server.dialect import connect
 from tests.helpers import eventually, probes
 from tests.servers import running
 from tests.servers.proxy import proxy

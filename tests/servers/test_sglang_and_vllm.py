@@ -73,7 +73,7 @@ def test_a_rank_that_ends_or_stalls_is_a_verdict(run, monkeypatch, variant, verd
 @pytest.mark.parametrize("server", [running.sglang, running.vllm])
 def test_a_running_server_passes_and_its_default_penalty_does_not(check, chat_model, server, tmp_path):
     with server(chat_model, "--dtype", "float32") as url:
-        done = check(url, "--dtypes", "float32", "--strict")
+        done = check(url, "--dtypes", "float32", "--strict", whole=True)
         held = check(url, "--dtypes", "float32", "--weights", chat_model)
     assert (done.returncode, held.returncode, done.cell.server.lower()) == (0, 0, server.__name__), (
         done.stdout + held.stdout

@@ -1,5 +1,6 @@
 """Puts a golden's entries to a server: as ids where it takes them, and otherwise as text."""
 
+import copy
 import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from harness.golden.golden import Entry, Golden
 from harness.instances.server.answers import UNREADABLE, Answer, Positions, Step
 from harness.instances.server.client import ServerClient
 from harness.instances.server.connection import Refused
-from harness.instances.server.dialect import Prompt, as_chat
+from harness.instances.server.dialect import Dialect, Prompt, as_chat
 
 FEW_TOKENS = 8
 _LAST_STEPS = 16  # of a long input, where each takes a request
@@ -38,8 +39,18 @@ class Asker:
         """The entries that the server is to continue."""
         return [x for x in (*self.golden.group("text"), *self.golden.group(ENDING)) if self._prompt(x, 0) is not None]
 
+    def through(self, dialect: Dialect) -> "Asker":
+        """As `ServerClient.through`."""
+        other = copy.copy(self)
+        other.client, other.dialect = self.client.through(dialect), dialect
+        return other
+
+    def can_continue(self, entry: Entry, step: int) -> bool:
+        """Whether the server can be given the entry up to there, even if not all of it."""
+        return self._prompt(entry, step, step) is not None
+
     def continued(self, entry: Entry, step: int, tokens: int, *, neutral: bool = True) -> Answer:
-        prompt = self._prompt(entry, step)
+        prompt = self._prompt(entry, step, step)
         assert prompt is not None
         return self.client.complete(prompt, tokens, neutral=neutral)
 
@@ -84,10 +95,10 @@ class Asker:
             return random.choices(list(words) or drawn, k=count)
         return "".join(random.choices(list(words.values()) or [" a", " the", " of", " in"], k=count))
 
-    def _prompt(self, entry: Entry, step: int) -> Prompt | None:
-        """None where the server cannot be given it."""
-        context = self.client.description.context
-        if not self.dialect.completes or (context and len(entry.prompt) + len(entry.target) + FEW_TOKENS > context):
+    def _prompt(self, entry: Entry, step: int, up_to: int | None = None) -> Prompt | None:
+        """None where the server cannot be given it, or where its target does not fit, by default whole."""
+        context, length = self.client.description.context, len(entry.prompt) + len(entry.target[:up_to])
+        if not self.dialect.completes or (context and length + FEW_TOKENS > context):
             return None
         if self.dialect.takes_ids:
             return entry.prompt + entry.target[:step]

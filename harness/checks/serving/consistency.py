@@ -3,26 +3,36 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
-from harness.checks.serving import numbers
+from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import FEW_TOKENS, Asker, until_refused
 from harness.checks.serving.heard import GREEDY, LONG, PROMPTS, RANDOM, Heard, refused, without_numbers
 from harness.checks.serving.texts import FIRST
 from harness.checks.sharding import NO_ONE_RANK, ONE_RANK
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, checked, skipped
+from harness.core.inputs import Conversation
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
-from harness.instances.server.answers import UNREADABLE, Answer, Messages
+from harness.instances.server.answers import UNREADABLE, Answer, Reply
 from harness.instances.server.client import NO_COMPLETIONS, ServerClient
 from harness.instances.server.connection import BrokenCharacter, Refused
-from harness.instances.server.dialect import Prompt
 from harness.support.messages import Message
 from harness.support.spelling import common_start, quoted
 
 Pairs = list[tuple[Answer, Answer]]  # one request, in two ways
-Tries = tuple[list[str], list[str]]  # one request's texts: whole, and streamed
+
+
+@dataclass(frozen=True)
+class Tries:
+    """One request, several times in each way."""
+
+    entry: str  # of the golden, if that has its answer
+    whole: list[Reply]
+    streamed: list[Reply]
+
 
 CACHE = Probe[Pairs]("cache", is_a_feature=True)
 CONCURRENT = Probe[Pairs]("concurrent", "concurrent requests", is_a_feature=True)
@@ -32,6 +42,7 @@ AT_A_TIME = 4
 _FEW_PROMPTS = 8
 _FRESH_PROMPTS = 3
 _FRESH_TOKENS = 96  # several blocks of any prefix cache
+_STREAMED_TOKENS = 16
 _STREAM_TRIES = 4  # two runs need not agree, so only a difference that keeps coming back is the stream's
 _TO_ECHO = "雪 снег 🙂 雪 снег 🙂 雪 снег 🙂"  # a model goes on with characters that take several tokens
 _SHOWN = 24  # characters
@@ -58,7 +69,7 @@ class Consistency(ModelCheck):
         yield skipped(CACHE.name, SkipCause.NOT_APPLICABLE, "the server used no prefix cache") if is_unused else cache
         problem = "a request among others gets other numbers than alone"
         yield _on_most(heard, CONCURRENT, [evidence.answer(CONCURRENT) or []], list(heard.greedy), problem)
-        yield refused(evidence, STREAMING) or _judge_streams(evidence.answer(STREAMING) or [])
+        yield refused(evidence, STREAMING) or _judge_streams(evidence.answer(STREAMING) or [], heard)
         yield checked("the prefix cache", CACHE.name)
         yield checked("requests among others", CONCURRENT.name)
         yield checked("streamed text", STREAMING.name)
@@ -114,17 +125,30 @@ def _alone_and_together(asker: Asker, greedy: dict[str, Answer]) -> Pairs:
 
 
 def _streams(asker: Asker) -> Iterator[Tries]:
-    requests: list[Prompt | Messages] = [chat.messages for chat in asker.texts.chats[:1]]
-    if asker.dialect.completes:
-        requests.append(_TO_ECHO if asker.texts.texts or not asker.dialect.takes_ids else asker.fresh(8))
-    for request in requests:
-        whole, streamed = list[str](), list[str]()
+    """The golden has the answer to the first request, unless that is a conversation with the date in it."""
+    chats, spellings = asker.texts.chats[:1], asker.texts.spellings
+    requests: list[tuple[str, Conversation | str]] = [
+        (x.entry * (not x.another_day), Conversation(x.messages)) for x in chats
+    ]
+    if asker.dialect.completes and asker.texts.texts:
+        texts = [(x.name, text) for x in asker.prompts if x.name in spellings and (text := spellings[x.name].before(0))]
+        requests += [*texts[:1], ("", _TO_ECHO)]
+    elif asker.dialect.completes:
+        requests.append(("", _TO_ECHO))
+    for entry, request in requests:
+        ask = partial(asker.client.reply, request, _STREAMED_TOKENS)
         with contextlib.suppress(BrokenCharacter):
-            while len(whole) < _STREAM_TRIES and not set(whole) & set(streamed):
-                asker.client.progress()
-                whole.append(asker.dialect.text(request, 2 * FEW_TOKENS, streamed=False).rstrip(UNREADABLE))
-                streamed.append(asker.dialect.text(request, 2 * FEW_TOKENS, streamed=True).rstrip(UNREADABLE))
-            yield whole, streamed
+            whole, streamed = [ask(streamed=False)], [ask(streamed=True) for _ in range(_STREAM_TRIES)]
+            while len(whole) < _STREAM_TRIES and not {*map(_text_of, streamed)} <= {*map(_text_of, whole)}:
+                whole.append(ask(streamed=False))
+            yield Tries(entry, whole, streamed)
+
+
+def _text_of(reply: Reply) -> str:
+    """A parser may trim the reasoning in one way and not in the other."""
+    return (f"{reply.reasoning.strip()} {reply.content.strip()}" if reply.reasoning else reply.content).rstrip(
+        UNREADABLE
+    )
 
 
 def _on_most(heard: Heard, probe: Probe[Pairs], parts: list[Pairs], entries: list[str], problem: str) -> Finding:
@@ -139,13 +163,37 @@ def _on_most(heard: Heard, probe: Probe[Pairs], parts: list[Pairs], entries: lis
     return replace(finding, reason=reason, kind=FaultKind.SERVER, advice=advice)
 
 
-def _judge_streams(streams: list[Tries]) -> Finding:
-    for whole, streamed in (x for x in streams if not set(x[0]) & set(x[1])):
-        if len(set(whole)) > 1:
+def _is_unexplained(reply: Reply, entry: str, heard: Heard) -> bool:
+    """Whether the reply leaves the reference's text other than at a tie."""
+    if not (entry and heard.limit) or reply.is_split or heard.unless_sound(STREAMING):
+        return False
+    answer = Answer(
+        text=reply.content,
+        steps=[],
+        asked=_STREAMED_TOKENS,
+        generated=None,
+        prompt_tokens=None,
+        stopped=reply.finish == "stop",
+    )
+    return bool(generated.unexplained([(heard.golden[entry], answer)], heard.limit))
+
+
+def _judge_streams(streams: list[Tries], heard: Heard) -> Finding:
+    """One stream is enough where the reference shows it to be wrong. Otherwise each has to differ."""
+    for tries in streams:
+        whole = list(map(_text_of, tries.whole))
+        other = [reply for reply in tries.streamed if _text_of(reply) not in whole]
+        is_right_whole = not all(_is_unexplained(reply, tries.entry, heard) for reply in tries.whole)
+        wrong = [reply for reply in other if is_right_whole and _is_unexplained(reply, tries.entry, heard)]
+        if not wrong and len(other) < len(tries.streamed):
+            continue
+        if not wrong and len(set(whole)) > 1:
             return skipped(STREAMING.name, SkipCause.ENGINE, "its answers differ from one request to the next")
-        at = max(0, common_start(whole[0], streamed[0]) - _SHOWN // 3)
-        where = f"{quoted(whole[0][at:][:_SHOWN])} whole, {quoted(streamed[0][at:][:_SHOWN])} streamed."
+        streamed = _text_of((wrong or other)[0])
+        at = max(0, common_start(whole[0], streamed) - _SHOWN // 3)
+        where = f"{quoted(whole[0][at:][:_SHOWN])} whole, {quoted(streamed[at:][:_SHOWN])} streamed."
         reason = "streamed text is not the text that the same request gets whole"
+        reason += f", in {len(other)} of {len(tries.streamed)} streams" if len(other) < len(tries.streamed) else ""
         advice = "Check whatever passes the stream on, such as a proxy, and then the server's own release."
         return Finding(STREAMING.name, Verdict.MISMATCH, reason, where, kind=FaultKind.SERVER, advice=advice)
     if not streams:

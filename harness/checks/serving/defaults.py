@@ -8,7 +8,7 @@ from functools import partial
 
 from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import Asker, until_refused
-from harness.checks.serving.heard import GREEDY, Heard, refused
+from harness.checks.serving.heard import GREEDY, SAMPLING, STOPPING, Heard, refused
 from harness.checks.serving.requests import passed, request_fault
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import Finding, Link, Probe, SkipCause, checked, out_of_scope, skipped
@@ -21,8 +21,6 @@ from harness.instances.server.dialect import as_chat
 from harness.report.exhibits import Cost, Effect, OutputRow, Outputs, Texts
 from harness.support.spelling import common_start, some_of
 
-SAMPLING = Probe[dict[str, Answer]]("sampling")
-STOPPING = Probe[None]("stopping", generates=True)
 DEFAULT_LIMIT = Probe[str | None]("default-limit", "its default limit on an answer's length", required=False)
 _TO_WRITE_AT_LENGTH = "Write the numbers from 1 to 300 in words, one on each line."
 _LONG_EVENTS, _LONG_CHARACTERS = 256, 1024  # an answer that ends later may have come to the end of a small context

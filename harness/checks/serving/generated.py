@@ -52,6 +52,18 @@ def unexplained(answers: Answers, limit: Limit) -> list[Divergence]:
     return [divergence for divergence in divergences if divergence and divergence.behind > tie]
 
 
+def first_is_behind(entry: Entry, step: int, answer: Answer, golden: Golden) -> float:
+    """How far the one token of an answer is behind the reference's best at that step, at the least."""
+    known, text = texts_in(golden), (answer.text or "").strip()
+    if not answer.steps or not (text or isinstance(answer.steps[0].token, int)):
+        return 0
+    listed = [answer.steps[0].token] if isinstance(answer.steps[0].token, int) else []
+    if not text or not known.pieces or UNREADABLE in text:
+        return _behind(entry, step, listed) if listed else 0
+    spelled = [token for token in entry.ids[step].tolist() if known.piece(token).strip() == text]
+    return max(_behind(entry, step, spelled), _behind(entry, step, listed) if listed else 0)
+
+
 def degenerate(answers: Answers, golden: Golden) -> Finding | None:
     """Most outputs have to be ill: any fault makes the odd one stick."""
     known, ill = texts_in(golden), []

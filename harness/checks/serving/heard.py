@@ -26,6 +26,8 @@ CHAT = Probe[Positions]("chat", "log-probabilities in a chat", sees_every_token=
 RANDOM = Probe[Positions]("random", "random tokens", sees_every_token=True)
 LONG = Probe[Positions]("long", "long inputs", sees_every_token=True, is_long=True)
 FIRST_TOKENS = Probe[Positions](FIRST)
+SAMPLING = Probe[dict[str, Answer]]("sampling")
+STOPPING = Probe[None]("stopping", generates=True)
 NUMBERS = (PROMPTS, CHAT, RANDOM, LONG)
 
 NO_TEXTS = "the golden was recorded for no server"
@@ -93,6 +95,14 @@ class Heard:
         drifting = [x.probe for x in self.evidence.findings if x.verdict is Verdict.DRIFT]
         wrong = [error for probe in NUMBERS if probe in drifting for error in self.errors(probe)]
         return CLEARLY_LESS * float(np.median(wrong)) if wrong else 0
+
+    def unless_sound(self, probe: Probe[Any]) -> Finding | None:
+        """The skip for a probe of serving, whose fault could not be told from one that earlier probes have found."""
+        if not self.limit:
+            return skipped(probe.name, SkipCause.EARLIER_STEP, self.why_no_limit)
+        if {*self._failed} & {TOKENS, TEMPLATE, GREEDY, SAMPLING, STOPPING, *NUMBERS}:
+            return skipped(probe.name, SkipCause.EARLIER_STEP, "short requests fail already")
+        return None
 
     def against_itself(self, name: str, listings: list[numbers.Listing], entries: list[str]) -> Finding | None:
         """Holds the server's numbers on one occasion to those on another, under the noise of these entries."""

@@ -95,7 +95,7 @@ def _numbers(heard: Heard, probe: Probe[Positions]) -> Finding:
     positions = {name: steps for name, steps in heard.positions(probe).items() if steps}
     if listings := numbers.against_golden(positions, heard.golden):
         return numbers.judge_listings(probe.name, listings, list(positions), heard.expectation)
-    if probe is CHAT or (probe is RANDOM and not heard.said.takes_ids):
+    if (probe is CHAT and not heard.chats) or (probe is RANDOM and not heard.said.takes_ids):
         return skipped(probe.name, SkipCause.NOT_APPLICABLE, "the server cannot be given these inputs")
     return skipped(probe.name, SkipCause.ENGINE, "the server gave no log-probabilities for these inputs")
 

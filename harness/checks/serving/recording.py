@@ -2,35 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from harness.checks.serving.texts import (
-    CHAT,
-    ENDING,
-    FIRST,
-    LONG_TEXT,
-    LONGER_TOOLS,
-    PROSE,
-    TOOL,
-    Rendering,
-    RequestTexts,
-    Sample,
-    Spelling,
-)
-from harness.core.inputs import Prompt
+from harness.checks.serving.spelling import Speller
+from harness.checks.serving.texts import CHAT, ENDING, FIRST, LONG_TEXT, LONGER_TOOLS, PROSE, STORY, TOOL, RequestTexts
+from harness.core.inputs import Conversation, Prompt
 from harness.golden.golden import Entry, Input
 from harness.instances.server.answers import UNREADABLE, Messages
 from harness.reference.recorder import Recorder
 from harness.reference.recording.inputs import InputBuilder
-from harness.tokenizer.comparison import as_trained
-from harness.tokenizer.dates import DAYS, FIXED_DAY, Dated, around_the_dates, written_on
+from harness.tokenizer.conversations import written
 from harness.tokenizer.request import AWKWARD
-from harness.tokenizer.tokenizing import render
 
 _SYSTEM = {"role": "system", "content": "Answer briefly."}
 _USER = {"role": "user", "content": "What is the capital of France?"}
@@ -42,17 +24,6 @@ _LONG = [
 ]  # a server may forget its start
 _MOST_OWN_CONVERSATIONS = 8  # the others reach the model as ids, like any prompt
 _FIRST_TOKENS = 8
-_STORY = (
-    "The harbour town of Velmar lies where the river Oss meets the sea. Its oldest building is the lighthouse, which "
-    "Marta Ilves designed in 1871 after a storm sank nine fishing boats. The lighthouse is 42 metres tall, and its "
-    "lamp can be seen from the island of Korr. Every spring the town holds a market on the north pier, where farmers "
-    "sell cheese, honey and wool. The mayor, Tomas Brandt, opened a new library last year, next to the railway "
-    "station. It has twelve thousand books, a reading room for children, and a map of the coast drawn by hand. Most "
-    "visitors arrive by train in the morning, walk along the river to the old bridge, and take the ferry to the island "
-    "in the afternoon. In winter the ferry runs only on Sundays, because the wind is too strong. The school has four "
-    "teachers and ninety pupils, who learn to sail before they learn to drive. The baker, Ines Falk, is known for a "
-    "dark bread with seeds, which she bakes before dawn."
-)
 _SUMMARY = (
     " To sum up: the town of Velmar lies on the river Oss. Its lighthouse was designed by Marta Ilves in 1871, and is "
     "42 metres tall. The market is held on the north pier, and the mayor, Tomas Brandt, opened the library. The ferry "
@@ -77,13 +48,12 @@ def record_texts(reference: Recorder) -> RequestTexts:
 
 class _TextRecording:
     def __init__(self, path: str, tokenizer: Any, source: InputBuilder, prompts: Sequence[Prompt]) -> None:
-        self._tokenizer, self._source, self._encode = tokenizer, source, as_trained(Path(path), tokenizer)
-        self._start = tokenizer.bos_token_id
-        own = [(f"prompt {n}", x) for n, x in enumerate(prompts, 1) if isinstance(x, list)][:_MOST_OWN_CONVERSATIONS]
-        built_in = [(f"conversation {n}", messages) for n, messages in enumerate(_CONVERSATIONS, 1)]
-        self._chats = [
-            chat for name, messages in [*built_in, *own, ("", _LONG)] if (chat := self._rendering(name, messages))
-        ]
+        self._tokenizer, self._source, self._speller = tokenizer, source, Speller(path, tokenizer)
+        self._encode = self._speller.encode
+        own = [(f"prompt {n}", x) for n, x in enumerate(prompts, 1) if isinstance(x, Conversation) and x.is_plain]
+        built_in = [(f"conversation {n}", Conversation(messages)) for n, messages in enumerate(_CONVERSATIONS, 1)]
+        asked = [*built_in, *own[:_MOST_OWN_CONVERSATIONS], ("", Conversation(_LONG))]
+        self._chats = [chat for name, conversation in asked if (chat := self._speller.rendering(name, conversation))]
 
     def to_continue(self, long: Sequence[Input]) -> list[Input]:
         """The inputs whose target is the reference's greedy output."""
@@ -108,7 +78,7 @@ class _TextRecording:
     def first_tokens(self) -> list[Input]:
         """Prompts of one token, whose attention has nothing to choose from."""
         drawn = self._source.draw("first", 4 * _FIRST_TOKENS)
-        drawn.sort(key=lambda token: self._encode(self._text([token]), add_special_tokens=False) != [token])
+        drawn.sort(key=lambda token: self._encode(self._speller.text([token]), add_special_tokens=False) != [token])
         return [
             Input(name=f"first token {n}", group=FIRST, prompt=[token], target=[token])
             for n, token in enumerate(drawn[:_FIRST_TOKENS], 1)
@@ -116,7 +86,7 @@ class _TextRecording:
 
     def prose(self) -> list[Input]:
         """A text, and a summary that has to look far back into it. That is where a fault of RoPE shows most."""
-        prompt, whole = (self._encode(text, add_special_tokens=True) for text in (_STORY, _STORY + _SUMMARY))
+        prompt, whole = (self._encode(text, add_special_tokens=True) for text in (STORY, STORY + _SUMMARY))
         fits = len(whole) <= (self._source.longest or len(whole))
         return (
             [Input(name="a summary", group=PROSE, prompt=whole[: len(prompt)], target=whole[len(prompt) :])]
@@ -125,20 +95,14 @@ class _TextRecording:
         )
 
     def texts(self, entries: Sequence[Entry], end_ids: Sequence[int]) -> RequestTexts:
-        texts = [self._sample(text, add_special_tokens=True) for text in AWKWARD]
-        named = {token for sample in (*texts, *(chat.today for chat in self._chats)) for token in sample.ids[0]}
-        named.update(end_ids, *(x.target for x in entries), *(x.ids.ravel().tolist() for x in entries))
-        # Alone, a token can lose the space that it starts with.
-        anchor = self._encode("a", add_special_tokens=False)
-        before, with_a_tool = len(self._text(anchor)), self._rendered([_USER], tools=[TOOL]) or ""
-        return RequestTexts(
-            texts=texts,
+        samples = [self._speller.sample(text, add_special_tokens=True) for text in AWKWARD]
+        named = {token for sample in (*samples, *(chat.today for chat in self._chats)) for token in sample.ids[0]}
+        with_a_tool = self._rendered([_USER], tools=[TOOL]) or ""
+        texts = RequestTexts(
+            texts=samples,
             chats=self._chats,
-            spellings={entry.name: self._spelling(entry) for entry in entries if entry.group not in ("random", "long")},
-            pieces={token: self._text([*anchor, token])[before:] for token in sorted(named)},
-            added=sorted(named & {*self._tokenizer.all_special_ids, *self._tokenizer.get_added_vocab().values()}),
             start_token=self._tokenizer.bos_token or "",
-            adds_start=self._encode("a", add_special_tokens=True)[0] == self._start,
+            adds_start=self._speller.adds_start,
             longest=self._source.longest,
             template=self._tokenizer.get_chat_template() if self._chats else "",
             writes_tools="look_up_capital" in with_a_tool,
@@ -148,44 +112,7 @@ class _TextRecording:
                 if len(self._rendered([_USER], tools=tools) or "") > len(with_a_tool)
             ],
         )
-
-    def _sample(self, text: str, *, add_special_tokens: bool) -> Sample:
-        ids = list(self._tokenizer(text, add_special_tokens=add_special_tokens).input_ids)
-        trained = self._encode(text, add_special_tokens=add_special_tokens)
-        return Sample(text, [ids] if ids == trained else [ids, trained])
-
-    def _rendering(self, entry: str, messages: Messages) -> Rendering | None:
-        if (today := self._rendered(messages)) is None:
-            return None
-        sample, marked = self._sample(today, add_special_tokens=False), self._rendered(messages, marks_dates=True)
-        if marked == today:
-            return Rendering(entry, messages, sample, None)
-        # A template that computes with the date's text cannot be written for another day from its marks.
-        is_plain = marked and written_on(FIXED_DAY, marked) == today
-        dated = Dated(marked, self._extra_tokens(around_the_dates(marked))) if marked and is_plain else None
-        return Rendering(entry, messages, sample, self._sample(marked or "", add_special_tokens=False), dated)
-
-    def _extra_tokens(self, marked: str) -> NDArray[np.int8]:
-        texts = [written_on(FIXED_DAY + timedelta(days), marked) for days in range(DAYS)]
-        counts = np.array([len(self._encode(text, add_special_tokens=False)) for text in texts])
-        return np.array(counts - counts[0], np.int8)
+        return self._speller.with_entries(texts, entries, {*named, *end_ids})
 
     def _rendered(self, messages: Messages, *, answering: bool = True, **options: Any) -> str | None:
-        try:
-            return render(self._tokenizer, messages, add_generation_prompt=answering, **options)
-        except Exception:  # there is no template, or it refuses a system message
-            return None
-
-    def _spelling(self, entry: Entry) -> Spelling:
-        """A server adds the BOS token to a text, so that is left out of it."""
-        adds_start = entry.prompt[0] == self._start == self._encode("a", add_special_tokens=True)[0]
-        ids = [entry.prompt + entry.target[:step] for step in range(len(entry.target) + 1)]
-        texts = [self._text(each[adds_start:]).rstrip(UNREADABLE) for each in ids]
-        is_exact = [
-            bool(text) and texts[-1].startswith(text) and self._sample(text, add_special_tokens=True).ids == [each]
-            for text, each in zip(texts, ids, strict=True)
-        ]
-        return Spelling(texts[-1], list(map(len, texts)), is_exact[:-1])
-
-    def _text(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return written(self._tokenizer, Conversation(messages, options), answering=answering)

@@ -34,6 +34,7 @@ from harness.core.finding import (
     out_of_scope,
     skipped,
 )
+from harness.core.inputs import Conversation
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import ChatAnswer, Description, Rendered
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 NO_COUNT = "the server does not count a prompt's tokens"
 _SHOWN = 48  # characters
 _OF_THE_DATE = -1  # stands for any id
-_OF_A_TEMPLATE = (400, 422)  # with these statuses a server refuses what it is sent. The others are a gateway's.
+OF_A_TEMPLATE = (400, 422)  # with these statuses a server refuses what it is sent. The others are a gateway's.
 
 # The tokens of a prompt with a tool, and then with each of the longer ones that the reference writes.
 TOOLS = Probe[list[int | None]]("tools", "a request's tools", is_a_feature=True)
@@ -98,17 +99,18 @@ def _chats(asker: Asker) -> Iterator[ChatAnswer]:
     for chat in chats_for(asker.texts, asker.client.description):
         try:
             answer = asker.client.chat(chat.messages, len(asker.golden[chat.entry].target) if chat.entry else 1)
-            yield ChatAnswer(asker.client.render(chat.messages), answer, asked_at=time.time())
+            yield ChatAnswer(asker.client.render(Conversation(chat.messages)), answer, asked_at=time.time())
         except Refused as refusal:
-            if refusal.status not in _OF_A_TEMPLATE:
+            if refusal.status not in OF_A_TEMPLATE:
                 raise
             yield ChatAnswer(Rendered(), None, str(refusal))
 
 
 def _with_tools(asker: Asker) -> list[int | None]:
     lists = [[TOOL], *(LONGER_TOOLS[part] for part in asker.texts.writes_of_tools)]
+    requests = [Conversation(asker.texts.chats[0].messages, {"tools": tools}) for tools in lists]
     try:
-        return [asker.dialect.prompt_tokens_with(asker.texts.chats[0].messages, tools) for tools in lists]
+        return [asker.client.reply(request, 1, streamed=False).prompt_tokens for request in requests]
     except InternalError as error:  # some servers refuse so
         raise Refused(500, f"it {error.reason}") from None
 
@@ -186,11 +188,11 @@ def judge_template(chats: Sequence[ChatAnswer], golden: Golden, said: Descriptio
     for chat, got in pairs:
         if (
             (chat.entry or got.answer)
-            and not _lacks_the_day(chat, got)
-            and (fault := _chat_fault(chat, got, golden, said, tokens))
+            and not lacks_the_day(chat, got)
+            and (fault := chat_fault(chat, got, golden, said, tokens))
         ):
             return fault
-    if any(_lacks_the_day(*pair) for pair in pairs):
+    if any(lacks_the_day(*pair) for pair in pairs):
         return not_examined("template", "it writes the date, which the golden cannot follow", advice=RECORD_AGAIN)
     if too_long:
         why, advice = f"a long conversation is refused: {too_long[0]}", "Ask the server behind the gateway."
@@ -202,7 +204,7 @@ def judge_template(chats: Sequence[ChatAnswer], golden: Golden, said: Descriptio
     return skipped("template", SkipCause.ENGINE, "the server neither shows a prompt nor counts its tokens")
 
 
-def _chat_fault(chat: Rendering, got: ChatAnswer, golden: Golden, said: Description, tokens: Finding) -> Finding | None:
+def chat_fault(chat: Rendering, got: ChatAnswer, golden: Golden, said: Description, tokens: Finding) -> Finding | None:
     if not got.answer:
         return request_fault("template", f"{said.title} refuses a conversation: {got.refusal}", "", said)
     start, ids, count = texts_in(golden).start_token, got.rendered.ids, got.answer.prompt_tokens
@@ -252,7 +254,7 @@ def _as_written_then(chat: Rendering, got: ChatAnswer, text: str | None, start: 
     """The reference's rendering on the server's day, and whether `text` is that. The date's own ids are unknown."""
     if not (chat.dated and chat.another_day):
         return chat.today, text == _without(chat.today.text, start)
-    dated, days = replace(chat.dated, marked=_without(chat.dated.marked, start)), _days_of(got)
+    dated, days = replace(chat.dated, marked=_without(chat.dated.marked, start)), days_of(got)
     shown = [day for day in days if text is not None and dated.is_text_of(day, text)]
     ids = []
     for own, other in zip(chat.today.ids, itertools.cycle(chat.another_day.ids)):
@@ -263,7 +265,7 @@ def _as_written_then(chat: Rendering, got: ChatAnswer, text: str | None, start: 
     return Sample(written_on((shown or days)[0], dated.marked), ids), bool(shown)
 
 
-def _days_of(got: ChatAnswer) -> list[date]:
+def days_of(got: ChatAnswer) -> list[date]:
     """The dates that it was somewhere on earth when the server answered, by our clock and by its own."""
     created = got.answer and got.answer.created
     moments = [got.asked_at, *([created] if created and 0 < created < 2 * got.asked_at else [])]
@@ -271,9 +273,9 @@ def _days_of(got: ChatAnswer) -> list[date]:
     return list(dict.fromkeys(days))
 
 
-def _lacks_the_day(chat: Rendering, got: ChatAnswer) -> bool:
+def lacks_the_day(chat: Rendering, got: ChatAnswer) -> bool:
     """Whether the template writes the date, and the golden cannot tell what it wrote when the server answered."""
-    return bool(chat.another_day) and (not chat.dated or chat.dated.extra_tokens_on(_days_of(got)[0]) is None)
+    return bool(chat.another_day) and (not chat.dated or chat.dated.extra_tokens_on(days_of(got)[0]) is None)
 
 
 def _is_one_of(got: Sequence[int] | int, sample: Sample) -> bool:

@@ -1,6 +1,6 @@
 """Holds the chat template that a server shows to the reference's, in every branch. A few requests reach only some."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -27,8 +27,8 @@ class ServedTemplate(ModelCheck):
     link = Link.REQUEST
     needs = (ServerClient,)
 
-    async def follow_up(self, files: "Files", details: Sequence[object]) -> _Compared | None:
-        own = next((said.template for said in details if isinstance(said, Description)), "")
+    async def follow_up(self, files: "Files", evidence: Evidence) -> _Compared | None:
+        own = said.template if (said := evidence.get(Description)) else ""
         expected, reference = texts_in(files.recorded.golden).template, files.recorded.reference
         if not (own and expected) or own.strip() == expected.strip():
             return None

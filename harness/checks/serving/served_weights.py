@@ -7,7 +7,6 @@ from harness.checks.serving.heard import PROMPTS
 from harness.core.check import Evidence, ModelCheck
 from harness.core.finding import FaultKind, Finding, Link, Probe, Verdict, not_examined, note
 from harness.instances.server.answers import SAME_SIZE, UNKNOWN_TYPE, Description
-from harness.instances.server.client import ServerClient
 from harness.support.messages import SETTING, Message
 from harness.support.spelling import size
 
@@ -17,7 +16,7 @@ FILE = Probe[None]("file")
 class ServedWeights(ModelCheck):
     probes = (FILE,)
     link = Link.MODEL
-    needs = (ServerClient,)
+    needs = (Description,)
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         said, contents = evidence.get(Description), evidence.get(Contents)

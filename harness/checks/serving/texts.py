@@ -1,6 +1,7 @@
 """What a server's requests are held to: the work of the reference's tokenizer and template, kept in a golden."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,20 @@ from harness.tokenizer.dates import Dated
 
 # The groups of the entries that this part adds to a golden.
 CHAT, ENDING, FIRST, LONG_TEXT, PROSE = "chat", "ending", "first", "long text", "prose"
+
+
+STORY = (
+    "The harbour town of Velmar lies where the river Oss meets the sea. Its oldest building is the lighthouse, which "
+    "Marta Ilves designed in 1871 after a storm sank nine fishing boats. The lighthouse is 42 metres tall, and its "
+    "lamp can be seen from the island of Korr. Every spring the town holds a market on the north pier, where farmers "
+    "sell cheese, honey and wool. The mayor, Tomas Brandt, opened a new library last year, next to the railway "
+    "station. It has twelve thousand books, a reading room for children, and a map of the coast drawn by hand. Most "
+    "visitors arrive by train in the morning, walk along the river to the old bridge, and take the ferry to the island "
+    "in the afternoon. In winter the ferry runs only on Sundays, because the wind is too strong. The school has four "
+    "teachers and ninety pupils, who learn to sail before they learn to drive. The baker, Ines Falk, is known for a "
+    "dark bread with seeds, which she bakes before dawn."
+)
+SENTENCES = re.findall(r"\S[^.]*\.", STORY)
 
 
 def _tool(name: str = "look_up_capital", description: str = "Gives the capital of a country.", *more: str) -> Any:
@@ -88,6 +103,11 @@ REQUEST_TEXTS = Part[RequestTexts](
     with_entries=True,
     noises=BLOCK_NOISES,
 )
+
+
+def has_words(golden: Golden, _: object) -> bool:
+    """Whether the reference is a decoder that knows words, as no seeded model does."""
+    return golden.facts.task == "decoder" and not golden.is_seeded
 
 
 def texts_in(golden: Golden) -> RequestTexts:

@@ -36,7 +36,7 @@ _OF_EVERY_TOKEN = (
     *("activation", "pre_norm", "alibi", "scale_embeddings", "scale_outputs", "queries_scale", "layer_scalar"),
     *("rotary_dim", "rotary_interleave", "rotary_scaling_type", "rotary_scaling_factor", "start_from_zero_embedding"),
     *("layer_norm_use_residual", "multiply_by_sqrt_depth", "alibi_use_positive_positions", "scale_alibi"),
-    *("embeddings_merge", "multi_query_attention"),
+    *("embeddings_merge", "multi_query_attention", "merged_encoder_attention"),
 )
 _ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn", "activation")
 _ACTIVATIONS = {"relu": 0, "gelu_new": 1, "gelu_pytorch_tanh": 1, "gelu_fast": 1, "silu": 2, "swish": 2, "gelu": 3}

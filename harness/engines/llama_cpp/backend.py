@@ -113,10 +113,11 @@ class LlamaCpp:
         return [Encoding(states) for states in np.split(self._embed(requests, binding.UNPOOLED), list(ends))]
 
     def head(self, requests: Sequence[Request]) -> Iterable[Floats]:
+        has_a_classifier = any(name.startswith("cls.") for name in self._file.tensors)
+        if self._file.pooling == gguf.PoolingType.RANK or (has_a_classifier and not self._file.pooling):
+            raise Unsupported("llama.cpp's ranking is not run, other than on llama-server")
         if not self._file.pooling:
             raise Inapplicable(NO_HEAD)
-        if self._file.pooling == gguf.PoolingType.RANK:
-            raise Unsupported("llama.cpp's ranking is not run")
         return list(self._embed(requests, binding.POOLED))
 
     def _embed(self, requests: Sequence[Request], pooling: int) -> Floats:

@@ -18,6 +18,7 @@ from harness.support.errors import HarnessError
 
 # The coordinator finds the build, and tells its workers.
 BINDING, BACKENDS, CONVERTER_SCRIPT = "HARNESS_LLAMA_BINDING", "HARNESS_LLAMA_BACKENDS", "HARNESS_LLAMA_CONVERTER"
+SERVER_PROGRAM = "HARNESS_LLAMA_SERVER"
 
 # What a context gives: logits, an embedding as the file pools it, or each token's state.
 GENERATING, POOLED, UNPOOLED = -2, -1, 0

@@ -49,12 +49,12 @@ class LlamaCppInstallation(Installation):
         return builds.lacks(options.build)
 
     def origin(self, options: EngineOptions, base: Environment) -> str:
-        build = _build_for(options, base)
+        build = build_for(options, base)
         number = f" {build.version}" if build.version.isdigit() and int(build.version) else ""
         return f"The engine is llama.cpp{number}, from {build.origin}: {build.root}. {build.passed_over}".rstrip()
 
     def environment(self, options: EngineOptions, base: Environment) -> Environment:
-        build = _build_for(options, base)
+        build = build_for(options, base)
         variables = {binding.BINDING: str(builds.compile_binding(build)), binding.BACKENDS: str(build.backends)}
         versions = base.versions | {self.package: build.version}
         return replace(base, versions=versions, variables=variables, build=digest([base.build, build.stamp]))
@@ -90,7 +90,7 @@ class LlamaCppConverter(Converter):
         return Needs(TORCH_PROCESS + 8 * shape.largest_tensor, disk=each * shape.parameters)
 
     def environment(self, options: EngineOptions, base: Environment, index: Index) -> Environment:
-        script = builds.converter_of(_build_for(options, base), index)
+        script = builds.converter_of(build_for(options, base), index)
         beside = [file for name in ("conversion", "gguf-py") for file in sorted((script.parent / name).rglob("*.py"))]
         runtime = LlamaCppEngine.installation.environment(options, base)  # its library quantizes
         variables = runtime.variables | {binding.CONVERTER_SCRIPT: str(script)}
@@ -108,7 +108,11 @@ class LlamaCppEngine(Engine):
     installation = LlamaCppInstallation("llama-cpp", imports=("gguf",))
     usual = UsualVariant("gguf", ("float32", QUANTIZED_KEY))
     takes_tp_plan = False
-    tables = {"load": LlamaSettings, "convert": ConvertOptions, "decode": NoOptions}  # samplers are not the model
+    tables: Mapping[str, type] = {
+        "load": LlamaSettings,
+        "convert": ConvertOptions,
+        "decode": NoOptions,
+    }  # samplers are not the model
 
     def recognises(self, path: Path) -> bool:
         if path.is_file():
@@ -143,7 +147,7 @@ class LlamaCppEngine(Engine):
             return Needs(working + CUDA_CONTEXT, CUDA_CONTEXT + weights)
         if not builds.is_at_hand(options.build):
             return Needs(working + repacked)
-        backends = _build_for(options, Environment()).backends
+        backends = build_for(options, Environment()).backends
         repacks = dtype == QUANTIZED and options.load.get("repack", LlamaSettings.repack) and builds.repacks(backends)
         # BLAS takes the whole output layer in float32.
         widened = 4 * shape.vocabulary * shape.width if any(backends.glob("libggml-blas*")) else 0
@@ -161,5 +165,5 @@ def _is_repacked(tensor: GgufTensor) -> bool:
     return tensor.type in kinds and tensor.name != "token_embd.weight"
 
 
-def _build_for(options: EngineOptions, base: Environment) -> builds.Build:
+def build_for(options: EngineOptions, base: Environment) -> builds.Build:
     return builds.find_build(options.build, base.variables.get(builds.VARIABLE) or os.environ.get(builds.VARIABLE))

@@ -121,6 +121,8 @@ def model_item(key: str, rest: str, value: Any, reference: Declared) -> Finding:
         return checked(key, OUTPUT) if "window" not in rest else not_examined(key)  # by layer
     if value == 0 and rest in ("feed_forward_length", "attention.head_count"):
         return checked(key, "weights")  # a state space has neither
+    if rest == "classifier.output_labels":
+        return checked(key, "head")
     if rest == "n_deepstack_layers":
         return out_of_scope(key, "only images use it")
     if rest in BY_KEY:
@@ -196,6 +198,6 @@ def _pooling(file: Gguf, reference: Declared) -> Iterator[Finding]:
     elif reference.poolings:
         yield wrong(key, f"is {pooling}, and the reference pools by {' and '.join(reference.poolings)}", SETTINGS)
     if not file.pooling and any(name.startswith("cls.") for name in file.tensors):
-        yield not_examined("its classifier", "llama.cpp's ranking is not run", advice="Check it on another engine.")
+        yield checked("its classifier", "head")
     if file.pooling:
         yield checked("its pooled output", "head")

@@ -4,29 +4,24 @@ import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import PurePath
+from typing import Any, Self
 from urllib.parse import quote
 
 from harness.core.finding import Verdict
+from harness.core.inputs import Conversation
 from harness.golden.golden import Golden
-from harness.instances.server.answers import (
-    Answer,
-    Description,
-    Messages,
-    NamedWeights,
-    Recipe,
-    Rendered,
-    ServedPrecision,
-    Token,
-)
+from harness.instances.server.answers import Answer, Description, NamedWeights, Recipe, Rendered, ServedPrecision, Token
 from harness.instances.server.connection import Connection, InternalError, Refused, ServerFault
-from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, would_reload
+from harness.instances.server.dialect import Dialect, Prompt, aligned, expect_owner, would_reload
+from harness.instances.server.replies import as_count, as_string
 from harness.support.spelling import quoted, some_of
 
 SAMPLING = {"repeat_penalty": "repetition_penalty"} | {x: x for x in ("temperature", "top_k", "top_p", "min_p")}
 SAMPLING |= {x: x for x in ("presence_penalty", "frequency_penalty", "dry_multiplier")}
 TYPE_NAME = re.compile(r"(?<![A-Z0-9])(I?Q\d(_[0-9A-Z]{1,3}(?![A-Z0-9]))*|MXFP4|BF16|F16|F32)(?![A-Z0-9])")
 _OVERRIDES = {"logit_bias": "a logit bias", "stop": "a stop string", "grammar": "a grammar"}
+_OWNER = "llamacpp"
 _MOST_STOPS = 32
 _KNOWN_BY_ITS_TEXT = re.compile(r"|_?<.*>|\[.*\]")  # llama.cpp stops at such markers with any file
 _Q8_BITS = 8.5
@@ -35,7 +30,8 @@ _SCALE_BITS = 0.5  # what a block's scale adds to each weight
 
 class LlamaServer(Dialect):
     title = "llama-server"
-    takes_ids, completes_natively, tells_its_limit = True, True, True
+    takes_ids = completes_natively = tells_its_limit = takes_template_options = True
+    _is_cold = False  # its next completion is not to use the cache
     neutral = Dialect.neutral | {"repeat_penalty": 1, "dry_multiplier": 0}
     advice = {
         "template": "Start llama-server with --jinja, and without --chat-template. "
@@ -51,11 +47,15 @@ class LlamaServer(Dialect):
         "rope": "Start llama-server without its --rope options. If it has none, run `harness fix` on its file.",
         "epsilon": "Start llama-server without --override-kv. If it has none, run `harness fix` on its file.",
         "adapter": "Start llama-server with --lora, and without --lora-init-without-apply.",
+        "parser": "Start llama-server with --jinja, and without --skip-chat-parsing. If you already do, try another "
+        "release, or a template in another style of tool call.",
+        "pooling": "Start llama-server without --pooling. If it has none, run `harness fix` on its file.",
+        "long-texts": "Start llama-server with a --batch-size and a --ubatch-size of the model's whole length.",
         "cache": "Start llama-server with --no-cache-prompt.",
     }
 
     def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
-        expect_owner(listed, "llamacpp")
+        expect_owner(listed, _OWNER)
         super().__init__(connection, listed, allow_reload=allow_reload)
         is_router = "status" in listed
         if is_router:
@@ -86,14 +86,14 @@ class LlamaServer(Dialect):
     def describe(self, golden: Golden) -> Description:
         described, defaults = super().describe(golden), self._settings["default_generation_settings"]
         return replace(
-            self._with_its_endings(described, golden),
+            self._with_its_endings(described, golden) if self.generates else described,
             template=str(self._settings.get("chat_template", "")),
             package="llama-server",
             version=str(self._settings.get("build_info", "")),
             precision=self._precision(golden) if self.listed.get("meta") else described.precision,
             weight_bytes=as_count((self.listed.get("meta") or {}).get("size")),
             context=as_count(defaults["n_ctx"]),
-            overrides=self._overrides(),
+            overrides=self._overrides() if self.generates else [],
             takes_images=bool((self._settings.get("modalities") or {}).get("vision")),
             ignores_end=bool(defaults["params"].get("ignore_eos")),
             sampling={ours: float(defaults["params"][x]) for x, ours in SAMPLING.items() if x in defaults["params"]},
@@ -101,6 +101,8 @@ class LlamaServer(Dialect):
 
     def named_weights(self) -> NamedWeights | None:
         path, size = self._settings.get("model_path"), as_count((self.listed.get("meta") or {}).get("size"))
+        if "lora" in self.listed:
+            return None
         with contextlib.suppress(Refused):
             if any(adapter.get("scale") for adapter in self.connection.get(f"/lora-adapters?{self._query}")):
                 return None
@@ -108,6 +110,7 @@ class LlamaServer(Dialect):
 
     def complete(self, prompt: Prompt, tokens: int, *, neutral: bool = True) -> Answer:
         body = self._body(tokens, neutral) | {"prompt": prompt, "n_predict": tokens, "n_probs": self.top}
+        body, self._is_cold = body | ({"cache_prompt": False} if self._is_cold else {}), False
         reply, seconds = self.timed("/completion", body | {"post_sampling_probs": False})
         answer = Answer(
             text=as_string(reply["content"]),
@@ -126,8 +129,39 @@ class LlamaServer(Dialect):
         body = {"model": self.model, "content": text, "add_special": True}
         return list(map(int, self.send("/tokenize", body)[0]["tokens"]))
 
-    def render(self, messages: Messages) -> Rendered:
-        text = as_string(self.send("/apply-template", {"model": self.model, "messages": messages})[0]["prompt"])
+    @classmethod
+    def unlisted_adapters(cls, connection: Connection, listed: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """Each is known by the name of its file. A router would load a model to answer."""
+        if listed.get("owned_by") != _OWNER or "status" in listed:
+            return []
+        with contextlib.suppress(Refused, ServerFault, LookupError, TypeError):  # a gateway may hide the route
+            return [
+                {
+                    **listed,
+                    "id": PurePath(x["path"]).stem,
+                    "aliases": [x["path"]],
+                    "parent": listed["id"],
+                    "lora": x["id"],
+                }
+                for x in connection.get("/lora-adapters")
+            ]
+        return []
+
+    def choose(self, listed: Mapping[str, Any]) -> None:
+        """Under its own name, the model has those adapters applied that the server was started with."""
+        self.listed, self._is_cold, self.model = listed, False, str(listed.get("parent") or listed["id"])
+        self.added = {key: x for key, x in self.added.items() if key != "lora"}
+        self.added |= {"lora": [{"id": listed["lora"], "scale": 1}]} if "lora" in listed else {}
+
+    def with_an_empty_cache(self) -> Self:
+        """It has no salt. Its first request fills a slot anew, and those that follow find that slot."""
+        other = self._adding()
+        other._is_cold = True
+        return other
+
+    def render(self, conversation: Conversation) -> Rendered:
+        body = {"model": self.model, "messages": conversation.messages} | conversation.options
+        text = as_string(self.send("/apply-template", body)[0]["prompt"])
         return Rendered(text, self.tokenize(text))
 
     def token(self, listed: Mapping[str, Any]) -> Token:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from harness.checks.serving.texts import RequestTexts, texts_in
+from harness.core.inputs import Conversation
 from harness.engines.llama_cpp.file import FLOAT_TYPES
 from harness.engines.llama_cpp.llama_server import SAMPLING, limit_in, recipe_for
 from harness.engines.llama_cpp.ollama_runner import RunnerGuard, parameters_of
@@ -20,10 +21,13 @@ from harness.instances.server.answers import (
     Messages,
     NamedWeights,
     Rendered,
+    Reply,
     ServedPrecision,
 )
 from harness.instances.server.connection import Connection, Refused, ServerFault
-from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, would_reload
+from harness.instances.server.dialect import Dialect, Prompt, aligned, would_reload
+from harness.instances.server.replies import OF_REASONING, as_count, as_string, reply_of
+from harness.tokenizer.conversations import for_a_template
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # its repeat penalty has differed between releases
 _DEFAULT_OWNER = "library"  # in /v1/models, of a model whose name has no namespace
@@ -97,25 +101,30 @@ class Ollama(Dialect):
         """OpenAI's route cannot switch the repeat penalty off."""
         return self._generate("/api/chat", {"messages": messages}, tokens, True)
 
-    def prompt_tokens_with(self, messages: Messages, tools: list[Any]) -> int | None:
-        return self._generate("/api/chat", {"messages": messages, "tools": tools}, 1, True).prompt_tokens
-
-    def render(self, messages: Messages) -> Rendered:
-        body = {"model": self.model, "messages": messages, "stream": False, "_debug_render_only": True}
+    def render(self, conversation: Conversation) -> Rendered:
+        body = {"model": self.model, "stream": False, "_debug_render_only": True} | _natively(conversation)
         reply = self.send("/api/chat", body | {"options": {"num_predict": 1}})[0]  # this takes a runner too
         return Rendered(as_string(reply["_debug_info"]["rendered_template"]) if "_debug_info" in reply else None)
 
-    def text(self, request: Prompt | Messages, tokens: int, *, streamed: bool) -> str:
-        """OpenAI's routes cannot carry `num_ctx`, so Ollama's own stand in where it has to be sent."""
-        if not (self._guard and self._guard.num_ctx):
-            return super().text(request, tokens, streamed=streamed)
-        options = {"num_predict": tokens, "temperature": 0} | self.neutral
-        body = {"model": self.model, "stream": streamed, "options": options}
+    def reply(
+        self, request: Conversation | str, tokens: int, *, streamed: bool, neutral: bool = True, listed: bool = False
+    ) -> Reply:
+        """OpenAI's routes cannot carry `num_ctx`, and give a text to the template. There Ollama's own stand in."""
+        if isinstance(request, Conversation) and not (self._guard and self._guard.num_ctx):
+            return super().reply(request, tokens, streamed=streamed, neutral=neutral, listed=listed)
+        options = {"num_predict": tokens, "temperature": 0} | (self.neutral if neutral else {})
+        body = {"model": self.model, "stream": streamed, "options": options, "logprobs": listed}
         if isinstance(request, str):
-            parts = self.send("/api/generate", body | {"prompt": request})
-            return self.connection.joined(x.get("response", "") for x in parts)
-        parts = self.send("/api/chat", body | {"messages": request})
-        return self.connection.joined(x.get("message", {}).get("content", "") for x in parts)
+            parts = self.send("/api/generate", body | {"prompt": request, "raw": True})
+        else:
+            parts = self.send("/api/chat", body | _natively(request))
+        return reply_of(list(map(_as_an_event, parts)), self.connection)
+
+    def embed(self, texts: Sequence[str]) -> list[Any]:
+        if not (self._guard and self._guard.num_ctx):
+            return super().embed(texts)
+        body = {"model": self.model, "input": list(texts), "stream": False, "options": {}}
+        return list(self.send("/api/embed", body)[0]["embeddings"])
 
     def send(self, path: str, body: dict[str, Any]) -> list[Any]:
         fields, options = self._guard.before_request() if self._guard else ({}, {})
@@ -195,6 +204,28 @@ class Ollama(Dialect):
             "rope": "Run `harness fix` on the file that its Modelfile names after FROM.",
             "adapter": f"Add an ADAPTER line {_AGAIN}.",
         }
+
+
+def _natively(conversation: Conversation) -> dict[str, Any]:
+    """A request to OpenAI's chat route, as Ollama's own takes it."""
+    messages, _ = for_a_template(conversation, "")
+    options, form = conversation.options, conversation.options.get("response_format", {})
+    schema = form.get("json_schema", {}).get("schema") or ("json" if form.get("type") == "json_object" else None)
+    given = {"tools": options.get("tools"), "format": schema, "think": options.get("reasoning_effort")}
+    return {"messages": messages} | {key: value for key, value in given.items() if value}
+
+
+def _as_an_event(part: Mapping[str, Any]) -> dict[str, Any]:
+    """A part of an answer on Ollama's own routes, in the form of OpenAI's. It sends each call whole."""
+    message = part.get("message") or {"content": part.get("response"), "thinking": part.get("thinking")}
+    calls = [
+        {"index": id(call), "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls") or ()
+    ]
+    delta = {"content": message.get("content"), OF_REASONING[0]: message.get("thinking"), "tool_calls": calls}
+    choice = {"delta": delta, "finish_reason": part.get("done_reason"), "logprobs": {"content": part.get("logprobs")}}
+    usage = {"prompt_tokens": part.get("prompt_eval_count", 0), "completion_tokens": part.get("eval_count")}
+    return {"choices": [choice], "usage": usage}
 
 
 def _go_template(texts: RequestTexts) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.instances.server.connection import Connection, Refused
-from harness.instances.server.dialect import as_count, as_string, would_reload
+from harness.instances.server.dialect import would_reload
+from harness.instances.server.replies import as_count, as_string
 from harness.support.spelling import quoted, some_of
 
 _OTHER_RUNNER_OPTIONS = ("num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")

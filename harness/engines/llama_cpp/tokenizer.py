@@ -1,7 +1,6 @@
 """A GGUF file's own tokenizer, as llama.cpp runs it."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,17 +9,12 @@ from harness.engines.llama_cpp.binding import LlamaModel
 from harness.engines.llama_cpp.file import BYTE, CONTROL, NORMAL, STOP_ROLES, UNKNOWN, Gguf, read_gguf
 from harness.support.spelling import quoted
 from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.request import has_marks, lacks_marks
 from harness.tokenizer.tables import Original, merges_of, table_item
 
 _MARKER = re.compile(r"\s*[<\[].*[>\]]|[\s▁]+", re.S)  # converters type such a token by its looks
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<(unused.*|pad|mask|2mass)>|\[@BOS@\]")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
-_KNOWS_A_SCRIPT = 0.01  # of a vocabulary's tokens
-
-
-def _is_misread(text: str) -> bool:
-    """Whether it has Hangul, whole or in its letters, or a combining mark."""
-    return any(unicodedata.category(x) == "Mn" or "가" <= x <= "힣" or "\u1100" <= x <= "\u11ff" for x in text)
 
 
 class GgufTokenizer(Tokenizer):
@@ -32,7 +26,7 @@ class GgufTokenizer(Tokenizer):
         self._model, vocabulary = LlamaModel(file.parts[0], vocabulary_only=True, read_as=read_as), file.vocabulary
         # llama.cpp's WordPiece misreads some scripts with any file. That is a fault only of a model that knows them.
         is_word_piece = file.metadata.get("tokenizer.ggml.model") == "bert"
-        self._lacks_scripts = is_word_piece and sum(map(_is_misread, vocabulary)) < _KNOWS_A_SCRIPT * len(vocabulary)
+        self._lacks_scripts = is_word_piece and lacks_marks(vocabulary)
         self.chat_template = file.metadata.get("tokenizer.chat_template", "")
         self.start_token, self.end_token = (
             vocabulary[token] if 0 <= token < len(vocabulary) else ""
@@ -46,7 +40,7 @@ class GgufTokenizer(Tokenizer):
         return self._model.tokenize(text, add_special_tokens=add_special_tokens)
 
     def is_known_to_differ(self, text: str) -> bool:
-        return self._lacks_scripts and _is_misread(text)
+        return self._lacks_scripts and has_marks(text)
 
     def items(self, reference: Original) -> Iterator[Finding]:
         if self._lacks_scripts:

@@ -1,22 +1,17 @@
 """SGLang's dialect."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
+from harness.core.inputs import Conversation
 from harness.golden.golden import Golden
-from harness.instances.server.answers import (
-    Answer,
-    Description,
-    Messages,
-    NamedWeights,
-    Rendered,
-    ServedPrecision,
-    Step,
-)
+from harness.instances.server.answers import Answer, Description, NamedWeights, Rendered, ServedPrecision, Step
 from harness.instances.server.connection import Connection, Refused
-from harness.instances.server.dialect import Dialect, Prompt, aligned, as_count, as_string, expect_owner, step_of
+from harness.instances.server.dialect import Dialect, Prompt, aligned, expect_owner, step_of
+from harness.instances.server.replies import as_count, as_string
 from harness.support.dtypes import parse_dtype
 
 # The bits of a blockwise integer type that errs as much. FP8 has three of mantissa.
@@ -26,7 +21,7 @@ _FEWEST_BITS = 4
 
 class Sglang(Dialect):
     title = "SGLang"
-    takes_ids, completes_natively = True, True
+    takes_ids = completes_natively = takes_template_options = True
     most_forced = 256  # it holds the logits of every forced position at once
     neutral = Dialect.neutral | {"repetition_penalty": 1}
     advice = {
@@ -37,6 +32,8 @@ class Sglang(Dialect):
         "truncation": "Start SGLang without --allow-auto-truncate.",
         "cache-type": "Start SGLang without --kv-cache-dtype.",
         "rope": "Start SGLang without --json-model-override-args. If it has none, run `harness fix` on its checkpoint.",
+        "parser": "Start SGLang with the --tool-call-parser and --reasoning-parser of this model.",
+        "adapter": "Start SGLang with --lora-paths, and ask for the adapter by its name.",
         "cache": "Start SGLang with --disable-radix-cache.",
     }
 
@@ -105,8 +102,19 @@ class Sglang(Dialect):
     def tokenize(self, text: str) -> list[int]:
         return list(map(int, self.connection.post("/tokenize", {"model": self.model, "prompt": text})["tokens"]))
 
-    def render(self, messages: Messages) -> Rendered:
-        ids = self.connection.post("/tokenize", {"model": self.model, "messages": messages})["tokens"]
+    def choose(self, listed: Mapping[str, Any]) -> None:
+        """Asked for an adapter by its listed name alone, it would answer with the base model."""
+        super().choose(listed)
+        self.added = {key: x for key, x in self.added.items() if key != "lora_path"}
+        if parent := listed.get("parent"):
+            self.model, self.added = f"{parent}:{listed['id']}", self.added | {"lora_path": listed["id"]}
+
+    def with_an_empty_cache(self) -> Self:
+        return self._adding(extra_key=secrets.token_hex(16))
+
+    def render(self, conversation: Conversation) -> Rendered:
+        body = {"model": self.model, "messages": conversation.messages} | conversation.options
+        ids = self.connection.post("/tokenize", body)["tokens"]
         body = {"model": self.model, "tokens": ids, "skip_special_tokens": False}
         return Rendered(as_string(self.connection.post("/detokenize", body)["text"]), list(map(int, ids)))
 
@@ -114,7 +122,11 @@ class Sglang(Dialect):
         """A temperature of 0 takes the best token, and leaves the log-probabilities as they are."""
         sampling = {"max_new_tokens": tokens, "temperature": 0} | (self.neutral if neutral else {})
         listing = {"return_logprob": True, "top_logprobs_num": self.top} if self.top else {}
-        return {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": sampling} | listing
+        return (
+            {"text" if isinstance(prompt, str) else "input_ids": prompt, "sampling_params": sampling}
+            | listing
+            | self.added
+        )
 
 
 def _steps(chosen: Sequence[Any], tops: Sequence[Any]) -> list[Step]:

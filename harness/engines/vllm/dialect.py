@@ -1,19 +1,22 @@
 """vLLM's dialect."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from harness.core.finding import Verdict
+from harness.core.inputs import Conversation
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Description, Messages, NamedWeights, Rendered, Step, Token
+from harness.instances.server.answers import Description, NamedWeights, Rendered, Step, Token
 from harness.instances.server.connection import Connection, Refused, ServerFault
-from harness.instances.server.dialect import COMPLETIONS, Dialect, as_string, expect_owner, step_of
+from harness.instances.server.dialect import COMPLETIONS, Dialect, expect_owner, step_of
+from harness.instances.server.replies import as_string
 
 
 class Vllm(Dialect):
     title = "vLLM"
-    takes_ids = True
+    takes_ids = takes_template_options = True
     most_forced = 256  # `prompt_logprobs` on a longer input can run the engine out of GPU memory, which ends it
     neutral = Dialect.neutral | {"repetition_penalty": 1}
     advice = {
@@ -23,6 +26,8 @@ class Vllm(Dialect):
         "cache-type": "Start vLLM without --kv-cache-dtype.",
         "rope": "Start vLLM without --hf-overrides. If it has none, run `harness fix` on its checkpoint.",
         "adapter": "Start vLLM with --enable-lora and --lora-modules, and ask for the adapter by its name.",
+        "parser": "Start vLLM with --enable-auto-tool-choice, and with the --tool-call-parser and --reasoning-parser "
+        "of this model.",
         "cache": "Start vLLM with --no-enable-prefix-caching.",
     }
 
@@ -56,8 +61,14 @@ class Vllm(Dialect):
     def tokenize(self, text: str) -> list[int]:
         return list(map(int, self.connection.post("/tokenize", {"model": self.model, "prompt": text})["tokens"]))
 
-    def render(self, messages: Messages) -> Rendered:
-        ids = list(map(int, self.connection.post("/tokenize", {"model": self.model, "messages": messages})["tokens"]))
+    def with_an_empty_cache(self) -> Self:
+        return self._adding(cache_salt=secrets.token_hex(16))
+
+    def render(self, conversation: Conversation) -> Rendered:
+        if "reasoning_effort" in conversation.options:
+            return Rendered()  # only the chat route gives that to the template
+        body = {"model": self.model, "messages": conversation.messages} | conversation.options
+        ids = list(map(int, self.connection.post("/tokenize", body)["tokens"]))
         text = self.connection.post("/detokenize", {"model": self.model, "tokens": ids})["prompt"]
         return Rendered(as_string(text), ids)
 

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from harness.core.inputs import Message
+
 UNREADABLE = "\ufffd"  # what a token decodes to if it is part of a character
 UNKNOWN_TYPE = "unknown"  # among a description's `stored`
 SAME_SIZE = 1e-3  # by which two counts of the same weights' bytes may differ
 
-Messages = list[dict[str, str]]
+Messages = list[Message]
 Token = int | str  # an id, or its text where the server gives no ids
 
 
@@ -30,6 +32,41 @@ class Answer:
     cached: int | None = None  # tokens of the prompt that came from its prefix cache
     seconds: float = 0
     created: float | None = None  # by the server's clock, in seconds since 1970
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  # JSON, unless the server is at fault
+    id: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """What a client gets: an answer as the server has parsed it, joined again if it was streamed."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    finish: str = ""  # as OpenAI's API names the reason. It is empty where the answer broke off.
+    chunks: list[str] = field(default_factory=list)  # of a streamed content
+    listed: list[tuple[int | None, str]] = field(default_factory=list)  # the generated tokens' ids and texts
+    generated: int | None = None
+    prompt_tokens: int | None = None
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.reasoning or self.calls)
+
+    @property
+    def message(self) -> Message:
+        """As a client would send it back."""
+        calls = [
+            {"id": f"call{n:05}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for n, call in enumerate(self.calls, 1)
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: x for key, x in parts.items() if x}
 
 
 @dataclass(frozen=True)
@@ -98,6 +135,9 @@ class Description:
     template: str = ""  # its chat template, in Jinja
     takes_images: bool = False
     takes_ids: bool = False
+    takes_template_options: bool = False  # in `chat_template_kwargs`, which is no part of OpenAI's API
+    generates: bool = True  # false for an embedder or a reranker
+    relatives: list[str] = field(default_factory=list)  # the other models on its weights: adapters, and their base
     completes: bool = True  # plain texts, and not only conversations
     tells_its_limit: bool = False  # so that `most_new_tokens` is None only where it has none
     top: int = 0  # how many log-probabilities it lists a position

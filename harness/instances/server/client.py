@@ -1,10 +1,12 @@
 """The capability to put requests to a model through a server's API."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from harness.core.inputs import Conversation
 from harness.golden.golden import Golden
-from harness.instances.server.answers import Answer, Messages, Rendered
+from harness.instances.server.answers import Answer, Messages, Rendered, Reply
 from harness.instances.server.connection import BrokenCharacter, InternalError, Refused
 from harness.instances.server.dialect import Dialect, Prompt
 from harness.protocol import Generation, Search
@@ -12,6 +14,21 @@ from harness.protocol import Generation, Search
 T = TypeVar("T")
 
 NO_COMPLETIONS = "the server takes only conversations"
+
+
+class HeavyLoad:
+    """Stands among the capabilities of a server that the user allows to be put under load."""
+
+
+class ReferenceAtHand:
+    """Stands among a server's capabilities where the reference can be run on whatever the server generates."""
+
+
+class EncoderClient:
+    """The capability to get embeddings, or a reranker's scores, through a server's API."""
+
+    def __init__(self, client: "ServerClient") -> None:
+        self.dialect, self.progress = client.dialect, client.progress
 
 
 class ServerClient:
@@ -43,8 +60,20 @@ class ServerClient:
     def tokenize(self, text: str) -> list[int] | None:
         return _unless_hidden(lambda: self.dialect.tokenize(text))
 
-    def render(self, messages: Messages) -> Rendered:
-        return _unless_hidden(lambda: self.dialect.render(messages)) or Rendered()
+    def reply(
+        self, request: Conversation | str, tokens: int, *, streamed: bool, neutral: bool = True, listed: bool = False
+    ) -> Reply:
+        self.progress()
+        return self.dialect.reply(request, tokens, streamed=streamed, neutral=neutral, listed=listed)
+
+    def render(self, conversation: Conversation) -> Rendered:
+        return _unless_hidden(lambda: self.dialect.render(conversation)) or Rendered()
+
+    def through(self, dialect: Dialect) -> "ServerClient":
+        """The same client, with a dialect that asks the same server in another way."""
+        other = copy.copy(self)
+        other.dialect = dialect
+        return other
 
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> list[Generation]:
         """`TextGeneration`, for a server that takes ids and lists them."""

@@ -1,17 +1,17 @@
 """How a server is asked. This class speaks OpenAI's API, and a server's own dialect adds what else it can tell."""
 
 import contextlib
+import copy
 import itertools
 import math
-import pkgutil
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
-from urllib.parse import urlsplit
+from functools import partial
+from typing import Any, ClassVar, Self
 
 from harness.core.finding import Verdict
+from harness.core.inputs import Conversation
 from harness.golden.golden import Golden
 from harness.instances.server.answers import (
     UNREADABLE,
@@ -20,19 +20,21 @@ from harness.instances.server.answers import (
     Messages,
     NamedWeights,
     Rendered,
+    Reply,
     ServedPrecision,
     Step,
     Token,
 )
 from harness.instances.server.connection import API, Connection, Hidden, InternalError, Refused, ServerFault
+from harness.instances.server.replies import OF_REASONING, as_count, as_string, reply_of, usage_in
 from harness.support.messages import SETTING, Message
-from harness.support.spelling import quoted, some_of
+from harness.support.spelling import quoted
 from harness.weights.types import BASE_DTYPE
 
 Prompt = str | list[int]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 _TOPS = (20, 5, 0)  # OpenAI's own completions list 5
-_OF_REASONING = ("reasoning", "reasoning_content")
 _TRIAL = "Once upon a time"
 _CERTAIN = -1e-6  # the log-probability of a greedy token, where it is taken after the temperature
 
@@ -41,6 +43,7 @@ class Dialect:
     title = "the server"
     takes_ids = False
     completes_natively = False  # on a route of its own, which no gateway turns into a conversation
+    takes_template_options = False
     tells_its_limit = False  # on an answer's length, by default
     most_forced = 0  # the longest input that `forced` takes
     neutral: ClassVar[dict[str, Any]] = {"presence_penalty": 0, "frequency_penalty": 0}
@@ -48,7 +51,11 @@ class Dialect:
 
     def __init__(self, connection: Connection, listed: Mapping[str, Any], *, allow_reload: bool = False) -> None:
         """Takes the model's entry in /v1/models. Raises `Refused` where the server is of another kind."""
-        self.connection, self.listed, self.model = connection, listed, str(listed["id"])
+        self.connection = connection
+        self.models: Sequence[Mapping[str, Any]] = [listed]  # all that the server has
+        self.added: dict[str, Any] = {}  # to each request for inference
+        self.generates = True  # false for an embedder or a reranker
+        self.choose(listed)
         self.top, self.completes, self.takes_penalties, self.allow_reload = 0, True, True, allow_reload
 
     def settle(self) -> None:
@@ -62,13 +69,27 @@ class Dialect:
                     raise refusals[0] from None
                 refusals.append(refusal)
                 continue
+            except InternalError:
+                if self._encodes():
+                    return
+                raise
             # What it lists after a temperature of 0, or none at all, says nothing of the model.
             if answer.steps and all(step.logprob > _CERTAIN for step in answer.steps):
                 self.top = 0
             elif self.top and answer.generated != 0 and not answer.stopped:
                 self.top = min(self.top, max((len(step.top) for step in answer.steps), default=0))
             return
-        raise ServerFault(Verdict.SKIP, f"generates no text with {quoted(self.model)}: {refusals[-1]}")
+        if not self._encodes():
+            raise ServerFault(Verdict.SKIP, f"generates no text with {quoted(self.model)}: {refusals[-1]}")
+
+    def _encodes(self) -> bool:
+        """Whether a server that has failed to generate is an embedder or a reranker."""
+        for ask in (self.embed, partial(self.rerank, _TRIAL)):
+            with contextlib.suppress(Refused, ServerFault), making_sense():
+                ask([_TRIAL])
+                self.generates, self.completes, self.top = False, False, 0
+                return True
+        return False
 
     def _trial_completion(self) -> Answer:
         """Some gateways give a completion's prompt to the model as a user's message, inside its chat template."""
@@ -88,6 +109,9 @@ class Dialect:
             precision=ServedPrecision(dtype=usual_dtype(golden), assumed=f"{self.title} does not say how it computes"),
             context=int(context) if context else None,
             takes_ids=self.takes_ids,
+            takes_template_options=self.takes_template_options,
+            generates=self.generates,
+            relatives=list(self.relatives()),
             completes=self.completes,
             tells_its_limit=self.tells_its_limit,
             top=self.top,
@@ -107,28 +131,71 @@ class Dialect:
         listing = {"logprobs": True, "top_logprobs": self.top} if self.top else {}
         return self._answer(CHAT, self._body(tokens, True) | {"messages": messages} | listing)
 
-    def prompt_tokens_with(self, messages: Messages, tools: list[Any]) -> int | None:
-        """How long the conversation's prompt is, in a request that has these tools."""
-        reply = self.send(CHAT, self._body(1, True) | {"messages": messages, "tools": tools})[0]
-        return as_count(_usage_in(reply).get("prompt_tokens"))
-
     def cut_by_default(self, messages: Messages, most_events: int) -> str | None:
         """The answer to a conversation that sets no limit, if the server ends it at one of its own so soon."""
-        body = {"model": self.model, "messages": messages, "temperature": 0, "stream": True}
+        body = {"model": self.model, "messages": messages, "temperature": 0, "stream": True} | self.added
         choices = [x for event in self.connection.events(CHAT, body, most_events) for x in event.get("choices") or ()]
         deltas = [choice.get("delta") or {} for choice in choices]
-        text = self.connection.joined(x.get(key) or "" for x in deltas for key in (*_OF_REASONING, "content"))
+        text = self.connection.joined(x.get(key) or "" for x in deltas for key in (*OF_REASONING, "content"))
         return text if any(choice.get("finish_reason") == "length" for choice in choices) else None
 
-    def text(self, request: Prompt | Messages, tokens: int, *, streamed: bool) -> str:
-        """What OpenAI's clients get."""
-        is_chat = isinstance(request[0], dict)
-        body = self._body(tokens, True) | {"messages" if is_chat else "prompt": request, "stream": streamed}
-        path = CHAT if is_chat else COMPLETIONS
-        choices = [choice for part in self.send(path, body) for choice in part["choices"]]
-        return self.connection.joined(
-            (x.get("delta") or x.get("message") or {}).get("content") or x.get("text") or "" for x in choices
+    def reply(
+        self, request: Conversation | str, tokens: int, *, streamed: bool, neutral: bool = True, listed: bool = False
+    ) -> Reply:
+        """What OpenAI's clients get. `listed` asks for the generated tokens too."""
+        is_chat = isinstance(request, Conversation)
+        asked = (
+            {"messages": request.messages} | request.options
+            if isinstance(request, Conversation)
+            else {"prompt": request}
         )
+        body = self._common(tokens, neutral) | asked | {"stream": streamed}
+        body |= {"stream_options": {"include_usage": True}} if streamed and self.takes_ids else {}  # a gateway may not
+        body |= {"logprobs": True, "top_logprobs": 1} if listed and self.top else {}
+        return reply_of(self.send(CHAT if is_chat else COMPLETIONS, body), self.connection)
+
+    def embed(self, texts: Sequence[str]) -> list[Any]:
+        rows = self.send(EMBEDDINGS, {"model": self.model, "input": list(texts), "encoding_format": "float"})[0]["data"]
+        return [row["embedding"] for row in sorted(rows, key=lambda row: row["index"])]
+
+    def rerank(self, query: str, texts: Sequence[str]) -> list[Any]:
+        body = {"model": self.model, "query": query, "documents": list(texts), "top_n": len(texts)}
+        try:
+            reply = self.send(RERANK, body)[0]
+        except Refused:
+            reply = self.send(RERANK.removeprefix(API), body | {"texts": list(texts)})[0]
+        rows = sorted(reply if isinstance(reply, list) else reply["results"], key=lambda row: row["index"])
+        return [row["score" if "score" in row else "relevance_score"] for row in rows]
+
+    def with_an_empty_cache(self) -> Self:
+        """The dialect for requests that find nothing of earlier ones in the prefix cache, if it has a way to that."""
+        return self
+
+    def relatives(self) -> dict[str, Self]:
+        """The other models on the same weights, by name: the adapters, and their base."""
+        base = self.listed.get("parent") or self.listed["id"]
+        others = (x for x in self.models if base in (x["id"], x.get("parent")) and x["id"] != self.listed["id"])
+        return {str(listed["id"]): self.choosing(listed) for listed in others}
+
+    @classmethod
+    def unlisted_adapters(cls, connection: Connection, listed: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """An entry as in /v1/models for each of that model's adapters that the server lists somewhere else."""
+        return []
+
+    def choosing(self, listed: Mapping[str, Any]) -> Self:
+        """The same dialect, for another of the server's models."""
+        other = copy.copy(self)
+        other.choose(listed)
+        return other
+
+    def choose(self, listed: Mapping[str, Any]) -> None:
+        """Sets what each request needs to reach this one of its models."""
+        self.listed, self.model = listed, str(listed["id"])
+
+    def _adding(self, **keys: Any) -> Self:
+        other = copy.copy(self)
+        other.added = self.added | keys
+        return other
 
     def send(self, path: str, body: dict[str, Any]) -> list[Any]:
         """Sends a request that needs the model to be loaded. Returns a stream's events, or else the one answer."""
@@ -141,20 +208,24 @@ class Dialect:
         """The ids that a completion of this text would get."""
         return None
 
-    def render(self, messages: Messages) -> Rendered:
+    def render(self, conversation: Conversation) -> Rendered:
         return Rendered()
 
-    def _body(self, tokens: int, neutral: bool) -> dict[str, Any]:
+    def _common(self, tokens: int, neutral: bool) -> dict[str, Any]:
         penalties = self.neutral if neutral and self.takes_penalties else {}
-        return {"model": self.model, "max_tokens": tokens, "temperature": 0} | penalties
+        return {"model": self.model, "max_tokens": tokens, "temperature": 0} | penalties | self.added
+
+    def _body(self, tokens: int, neutral: bool) -> dict[str, Any]:
+        """For a request whose log-probabilities are read."""
+        return self._common(tokens, neutral)
 
     def _answer(self, path: str, body: dict[str, Any]) -> Answer:
         reply, seconds = self.timed(path, body)
-        choice, usage = reply["choices"][0], _usage_in(reply)
+        choice, usage = reply["choices"][0], usage_in(reply)
         message = choice.get("message") or {}
         if path == COMPLETIONS and message and "text" not in choice:
             raise Refused(404, "it turns completions into conversations")
-        is_split = any(message.get(key) for key in (*_OF_REASONING, "tool_calls"))
+        is_split = any(message.get(key) for key in (*OF_REASONING, "tool_calls"))
         answer = Answer(
             text=None
             if is_split
@@ -195,12 +266,6 @@ class Dialect:
         return as_string(listed["token"])
 
 
-def _usage_in(reply: Mapping[str, Any]) -> Mapping[str, Any]:
-    """No prompt is empty, so a gateway that counts none of its tokens does not count."""
-    usage: Mapping[str, Any] = reply.get("usage") or {}
-    return {} if usage.get("prompt_tokens") == 0 else usage
-
-
 def step_of(token: Token, logprob: Any, top: Sequence[tuple[Token, Any]]) -> Step:
     """JSON has no NaN, and servers write null for it. Of two tokens with one text, the likelier stays."""
     own, *values = (math.nan if value is None else float(value) for value in (logprob, *(value for _, value in top)))
@@ -212,23 +277,15 @@ def aligned(answer: Answer) -> Answer:
     """Drops the steps unless each token has one, so that none is ever held to the wrong position."""
     count, texts = len(answer.steps), [step.token for step in answer.steps if isinstance(step.token, str)]
     is_whole = answer.generated is None or count >= answer.generated - answer.stopped
-    if texts and UNREADABLE not in (joined := "".join(texts)) and answer.generated != 1:
-        is_whole = is_whole and answer.text is not None and joined.strip().startswith(answer.text.strip())
+    if texts and answer.text is None:  # only the count can show it, where the server took the text apart
+        is_whole = is_whole and answer.generated is not None
+    elif texts and UNREADABLE not in (joined := "".join(texts)) and answer.generated != 1:
+        is_whole = is_whole and joined.strip().startswith((answer.text or "").strip())
     return answer if is_whole else replace(answer, steps=[])
 
 
 def as_chat(text: str) -> Messages:
     return [{"role": "user", "content": text}]
-
-
-def as_string(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"a text is {type(value).__name__}")
-    return value
-
-
-def as_count(value: Any) -> int | None:
-    return None if value is None else int(value)
 
 
 def usual_dtype(golden: Golden) -> str:
@@ -253,57 +310,6 @@ def would_reload(reason: str, alternative: str = "") -> ServerFault:
     return ServerFault(Verdict.SKIP, Message(f"{reason}. {advice} with ", SETTING["allow_reload"]))
 
 
-def connect(
-    connection: Connection, model: str | None, dialects: Sequence[str], *, allow_reload: bool = False
-) -> Dialect:
-    """Finds the server's dialect among `dialects`, which names classes as module:Class.
-
-    Raises `ServerFault`. Without `allow_reload`, it does so before any request that could reload or evict a model.
-    """
-    with making_sense():
-        listed = _find_model(connection, model)
-        for name in dialects:
-            with contextlib.suppress(Refused, InternalError):
-                dialect: Dialect = pkgutil.resolve_name(name)(connection, listed, allow_reload=allow_reload)
-                break
-        else:
-            dialect = Dialect(connection, listed, allow_reload=allow_reload)
-        dialect.settle()
-        return dialect
-
-
 def expect_owner(listed: Mapping[str, Any], owner: str) -> None:
     if listed.get("owned_by") != owner:
         raise Refused(404, "it is another kind of server")
-
-
-def _models(connection: Connection) -> Any:
-    """A base URL such as /v1/openai has OpenAI's routes right below it. This leaves the connection set to its kind."""
-    has_a_version = re.search(r"/v\d", path := urlsplit(connection.root).path)
-    errors: list[Exception] = []
-    for api in ("", API) if has_a_version else (API, "") if path else (API,):
-        connection.api = api
-        try:
-            return connection.get("/v1/models")["data"]
-        except (Refused, ServerFault) as error:
-            errors.append(error)
-    connection.api = "" if has_a_version else API
-    raise errors[0]
-
-
-def _find_model(connection: Connection, model: str | None) -> Mapping[str, Any]:
-    try:
-        listed = {as_string(each["id"]): each for each in _models(connection) or []}
-    except Refused as refusal:
-        if model:
-            return {"id": model}
-        problem = Message(f"lists no models: {refusal}. Check the URL, or give ", SETTING["served_model"])
-        raise ServerFault(Verdict.SKIP, problem) from None
-    served = some_of([quoted(name[:80]) for name in listed], most=8)
-    if model is None and len(listed) != 1:
-        several = Message("serves several models. Choose with ", SETTING["served_model"], f": {served}")
-        raise ServerFault(Verdict.SKIP, several if listed else "serves no model")
-    for name, each in listed.items():
-        if model in (None, name, name.removesuffix(":latest"), *(each.get("aliases") or ())):
-            return dict(each)
-    raise ServerFault(Verdict.SKIP, f"does not serve {quoted(model or '')}. It serves {served or 'no model'}")

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from harness import registry
 from harness.artifact import Artifact
+from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
 from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell
@@ -19,7 +20,7 @@ from harness.core.instance import Observed, Opener
 from harness.core.shape import LIGHT_PROCESS, Needs, Shape
 from harness.instances.expectations import LoadedCell, expectation_of
 from harness.instances.server.answers import Description, NamedWeights, ServedPrecision
-from harness.instances.server.client import ServerClient
+from harness.instances.server.client import EncoderClient, HeavyLoad, ReferenceAtHand, ServerClient
 from harness.instances.server.connection import ServerFault
 from harness.instances.server.dialect import making_sense
 from harness.instances.server.expectations import in_a_served_precision, with_own_weights, with_rounded_merges
@@ -31,6 +32,7 @@ from harness.instances.server.served_files import (
     with_the_named_file,
 )
 from harness.protocol import Loaded
+from harness.reference.recorded_artifacts import artifacts_in
 from harness.runner.cell_run import CellRun
 from harness.runner.driver import Driver
 from harness.runner.plan import Planned
@@ -44,7 +46,15 @@ from harness.weights.types import BASE_DTYPE
 
 
 class _ServerDriver(Driver):
-    offers = frozenset([ServerClient])
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        self.offers = frozenset([ServerClient, EncoderClient, *([HeavyLoad] if variant.heavy else [])])
+
+    def marks(self, run: CellRun) -> tuple[type, ...]:
+        """A file that is only on record cannot give the reference its weights."""
+        may_be_on_record = artifacts_in(run.recorded.golden) and not self.target.has_own_files
+        is_at_hand = run.prepared.reference.is_here and not may_be_on_record
+        return (*([HeavyLoad] if self.variant.heavy else []), *([ReferenceAtHand] if is_at_hand else []))
 
     def link_of(self, cell: Cell) -> Link:
         return Link.MODEL
@@ -56,15 +66,15 @@ class _ServerDriver(Driver):
         return run.prepared.device == "cuda"
 
     async def ask(self, run: CellRun) -> tuple[Observed, Expectation | NoExpectation | None]:
-        if run.recorded.golden.facts.task != "decoder":
+        if run.recorded.golden.facts.task not in ("decoder", "encoder"):
             case = run.prepared.reference.case.name
-            raise HarnessError(f"{case}: a server is checked only on a model that continues text, a decoder.")
+            raise HarnessError(f"{case}: a server is checked only on a decoder, an embedder or a reranker.")
         # A request's own timeout comes first, as it can say more. Backing off may take as long again.
         task = replace(run.asking(self.opener(run)), timeout=3 * run.settings.timeout + 200, memory_limit=None)
         observed = await run.observe(replace(task, preload=WITHOUT_TORCH, counts_io=True))
         if not observed.traces:
             return replace(observed, server=self.variant.engine.title), None
-        (said,), has_file = observed.details, bool(self.variant.path)
+        (said,), has_file = observed.details, self.target.has_own_files
         assert isinstance(said, Description)
         precision = _precision(said.precision, run.cell, has_file=has_file)
         on_gpu = self.may_compute_on_a_gpu(run)
@@ -92,6 +102,10 @@ class _ServerDriver(Driver):
 class LaunchedServerDriver(_ServerDriver):
     """A server that the harness starts for each cell."""
 
+    @property
+    def dtypes(self) -> list[str]:
+        return [AS_SERVED] if self.variant.engine.runs_files_as_stored else self.variant.dtypes
+
     def opener(self, run: CellRun) -> Opener:
         return Launching(
             launcher=self.variant.engine.launcher,
@@ -101,6 +115,8 @@ class LaunchedServerDriver(_ServerDriver):
             dialects=registry.DIALECTS,
             timeout=run.settings.timeout,
             memory_limit=self.variant.limits.host_memory,
+            case_folder=str(run.prepared.reference.case.folder.absolute()),
+            marks=self.marks(run),
         )
 
 
@@ -175,7 +191,7 @@ class RunningServerDriver(_ServerDriver):
         return None
 
     def opener(self, run: CellRun) -> Opener:
-        return self._url(run.settings.timeout)
+        return replace(self._url(run.settings.timeout), marks=self.marks(run))
 
     async def ask(self, run: CellRun) -> tuple[Observed, Expectation | NoExpectation | None]:
         observed, expectation = await super().ask(run)
@@ -229,7 +245,7 @@ async def _of_a_likely_file(
     assert isinstance(said, Description)
 
     async def kept_to(likely: CellRun | None, note: str) -> Expectation | None:
-        if not (likely and said.top):
+        if not (likely and (said.top or not said.generates)):
             return None
         _, expectation = await _held_to_the_file(likely, said.precision, on_gpu=on_gpu)
         is_kept = isinstance(expectation, Expectation) and not _drifts(run, observed, expectation)
@@ -238,7 +254,7 @@ async def _of_a_likely_file(
     for recorded in with_each_recorded_file(run, said):
         if own := await kept_to(recorded, f"It gives what the recorded {recorded.artifact.path.name} gives."):
             return own
-    made = await with_a_plain_quantization(run, said) if may_make_one and said.top else None
+    made = await with_a_plain_quantization(run, said) if may_make_one and (said.top or not said.generates) else None
     return await kept_to(made, f"It gives what the reference gives when it is stored as {said.precision.name}.")
 
 
@@ -261,7 +277,7 @@ async def _held_to_the_file(
     expectation = await expectation_of(LoadedCell(run, Loaded(computed=computed, stored=run.stored), on_gpu=on_gpu))
     if isinstance(expectation, NoExpectation):
         return computed, expectation
-    expectation = await with_own_weights(run.recorded, expectation)
+    expectation = await with_own_weights(run.recorded, expectation, run.with_engine)
     if computed != QUANTIZED or not artifact.computes_as_the_reference:
         return computed, expectation
     # Between its quantized matrix multiplications, a server computes in its own dtype.

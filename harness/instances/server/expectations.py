@@ -4,24 +4,29 @@ import contextlib
 from dataclasses import replace
 
 from harness import registry
-from harness.compare.expectation import Expectation, NoExpectation, expect
+from harness.compare.expectation import Expectation, NoExpectation, OnOwnWeights, expect
 from harness.core.failures import NotMeasured
+from harness.core.roundings import ByRecipe
 from harness.golden.golden import Golden
 from harness.golden.noise import BLOCKS_4, BLOCKS_8
 from harness.golden.routes import ROUTES
 from harness.golden.sketch import Sketch
+from harness.install.environment import Environment
 from harness.instances.expectations import effect_of
 from harness.instances.server.answers import ServedPrecision
 from harness.reference.step_values import MERGES, RoundedRun
 from harness.sources.recorded import Recorded
 
 
-async def with_own_weights(recorded: Recorded, expectation: Expectation) -> Expectation:
+async def with_own_weights(
+    recorded: Recorded, expectation: Expectation, environment: Environment | None = None
+) -> Expectation:
     """The expectation whose golden is the reference's output with the artifact's weights, where that can be had."""
     same, golden = expectation.same_weights, expectation.golden
     if not (same and same.rounding and (rounded := await recorded.finite_run(same.rounding))):
         return expectation
-    return Expectation(replace(same.limit, golden=_moved(golden, rounded).with_part(ROUTES, expectation.routes)))
+    limit = replace(same.limit, golden=_moved(golden, rounded).with_part(ROUTES, expectation.routes))
+    return OnOwnWeights(limit, weights=same.rounding, environment=environment)
 
 
 async def in_a_served_precision(recorded: Recorded, precision: ServedPrecision) -> Expectation | NoExpectation:
@@ -42,8 +47,13 @@ async def with_rounded_merges(recorded: Recorded, expectation: Expectation) -> l
     (check,) = [check for check in registry.checks() if check.part is MERGES]
     with contextlib.suppress(NotMeasured):
         recorded = await recorded.with_part(check)
-    runs = [merge.run for merge in recorded.golden.part(MERGES) or () if merge.run.differences]
-    return [Expectation(replace(expectation.limit, golden=_moved(expectation.golden, run))) for run in runs]
+    return [
+        OnOwnWeights(
+            replace(expectation.limit, golden=_moved(expectation.golden, x.run)), weights=ByRecipe(recipe=x.recipe)
+        )
+        for x in recorded.golden.part(MERGES) or ()
+        if x.run.differences
+    ]
 
 
 def _moved(golden: Golden, run: RoundedRun) -> Golden:

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from harness.core.finding import FaultKind, Finding, Probe, SkipCause, Verdict
@@ -12,25 +13,43 @@ from harness.core.instance import Instance, InstanceFailed, Observed, RankState,
 from harness.core.step import Context
 from harness.core.trace import ProbeRun, Trace
 from harness.golden.golden import Golden
-from harness.instances.server.client import ServerClient
+from harness.instances.server.answers import Description
+from harness.instances.server.client import EncoderClient, ServerClient
+from harness.instances.server.connecting import connect
 from harness.instances.server.connection import Connection, Refused, ServerFault
-from harness.instances.server.dialect import Dialect, connect, making_sense
+from harness.instances.server.dialect import Dialect, making_sense
 from harness.instances.server.launching import Launch, LaunchedServer
+from harness.instances.server.puppet import Puppets
 from harness.protocol import Load, Loaded, Unsupported
+from harness.support.errors import HarnessError
 from harness.support.messages import Message, Phrase
 from harness.support.urls import KEY_VARIABLE
 
 
 class ServerInstance(Instance):
-    """It offers a `ServerClient`, and `TextGeneration` where the server takes ids and lists them."""
+    """For a decoder it offers a `ServerClient`, and `TextGeneration` where the server takes ids and lists them."""
 
     def __init__(
-        self, context: Context, dialect: Dialect, golden: Golden, ranks: Callable[[], Sequence[RankState]] = list
+        self,
+        context: Context,
+        dialect: Dialect,
+        golden: Golden,
+        more: Mapping[type, object],
+        ranks: Callable[[], Sequence[RankState]] = list,
     ) -> None:
         with making_sense():
             self._client, self._ranks = ServerClient(dialect, golden, context.progress), ranks
-        generates = dialect.takes_ids and dialect.top and dialect.completes
-        super().__init__(context, dict.fromkeys([ServerClient, *([TextGeneration] if generates else [])], self._client))
+        capabilities: dict[type, object] = {Description: self._client.description, **more}
+        if golden.facts.task == "encoder":
+            capabilities[EncoderClient] = EncoderClient(self._client)
+        elif not dialect.generates:
+            raise HarnessError(
+                f"{dialect.title} only embeds or reranks, and the reference is a model that continues text."
+            )
+        else:
+            generates = dialect.takes_ids and dialect.top and dialect.completes
+            capabilities |= dict.fromkeys([ServerClient, *([TextGeneration] if generates else [])], self._client)
+        super().__init__(context, capabilities)
 
     def run(self, probe: Probe[Any], ask: Callable[[], ProbeRun]) -> ProbeRun:
         try:
@@ -61,6 +80,7 @@ class Url:
     dialects: tuple[str, ...]
     timeout: float  # of one request
     allow_reload: bool
+    marks: tuple[type, ...] = ()  # capabilities that only say something of the run, such as `HeavyLoad`
 
     def connect(self) -> Dialect:
         connection = Connection(self.url, self.timeout, os.environ.get(KEY_VARIABLE, ""))
@@ -69,7 +89,7 @@ class Url:
     @contextlib.contextmanager
     def open(self, context: Context, golden: Golden) -> Iterator[Instance]:
         try:
-            yield ServerInstance(context, self.connect(), golden)
+            yield ServerInstance(context, self.connect(), golden, {mark: mark() for mark in self.marks})
         except ServerFault as fault:
             raise _failed(fault.verdict, Message(f"the server at {self.url} ", fault.reason)) from None
 
@@ -85,6 +105,8 @@ class Launching:
     dialects: tuple[str, ...]
     timeout: float  # of one request
     memory_limit: int | None  # of one rank
+    case_folder: str
+    marks: tuple[type, ...]  # as `Url` has them
 
     @contextlib.contextmanager
     def open(self, context: Context, golden: Golden) -> Iterator[Instance]:
@@ -111,17 +133,35 @@ class Launching:
             options=self.options,
         )
         longest = max(len(entry.prompt) + len(entry.target) for entry in golden.entries)
-        launch = Launch(load, str(context.folder), longest, self.memory_limit, context.progress)
+        launch = Launch(load, str(context.folder), self.case_folder, longest, self.memory_limit, context.progress)
         context.progress("loading")
         server: LaunchedServer = pkgutil.resolve_name(self.launcher)(launch)
         with contextlib.closing(server):
             try:
                 server.wait()
                 dialect = connect(Connection(server.url, self.timeout), None, self.dialects)
-                yield ServerInstance(context, dialect, golden, server.ranks)
+                more = {mark: mark() for mark in self.marks} | {Puppets: _Puppets(server, launch, self.dialects)}
+                yield ServerInstance(context, dialect, golden, more, server.ranks)
             except ServerFault as fault:
                 cause, log = server.cause_of(fault)
                 raise _failed(cause.verdict, cause.reason, log, server.ranks()) from None
+
+
+@dataclass(frozen=True)
+class _Puppets:
+    server: LaunchedServer
+    launch: Launch
+    dialects: tuple[str, ...]
+
+    @contextlib.contextmanager
+    def start(self) -> Iterator[Dialect]:
+        (folder := Path(self.launch.folder) / "puppet").mkdir()
+        path, options = self.server.write_puppet(folder), self.server.puppet_options()
+        load = replace(self.launch.load, path=str(path), ranks=1, options=options)
+        kind: Any = type(self.server)
+        with contextlib.closing(kind(replace(self.launch, load=load, folder=str(folder), memory_limit=None))) as server:
+            server.wait()
+            yield connect(Connection(server.url, load.timeout), None, self.dialects)
 
 
 def _failed(verdict: Verdict, reason: Phrase, log: str = "", ranks: Sequence[RankState] = ()) -> InstanceFailed:

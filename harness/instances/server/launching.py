@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from harness.core.instance import RankState
 from harness.instances.server.connection import ServerFault
@@ -14,7 +15,8 @@ class Launch:
     """The argument of a launched server's constructor."""
 
     load: Load
-    folder: str
+    folder: str  # for its log, and whatever else it writes
+    case_folder: str  # where the paths in its flags start from
     longest: int  # the most tokens that a request will have
     memory_limit: int | None  # of one rank
     progress: Callable[[str], None] = field(repr=False)
@@ -30,6 +32,10 @@ class LaunchedServer(Protocol):
 
     def cause_of(self, fault: ServerFault) -> tuple[ServerFault, str]:
         """What its processes show of a fault that a request met, and the end of its log."""
+
+    def write_puppet(self, folder: Path) -> Path: ...
+
+    def puppet_options(self) -> dict[str, Any]: ...
 
     def close(self) -> None:
         """Ends all of its processes."""

@@ -35,7 +35,7 @@ async def with_the_named_file(run: CellRun, named: NamedWeights) -> CellRun | No
         if not (is_safe and (path.is_absolute() or named.size) and (engine := registry.owner_of(path))):
             return None
         variant = run.driver.variant.model_copy(update={"backend": engine.name, "path": str(path.absolute())})
-        if "decoder" not in engine.tasks or engine.installation.lacks(variant):
+        if run.recorded.golden.facts.task not in engine.tasks or engine.installation.lacks(variant):
             return None
         if not has_records:
             await reference.folder()  # without the reference's weights or a record, a file is of no use

@@ -1,0 +1,180 @@
+"""Has the model itself call tools and reason, and holds what the client gets to what it generated."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from harness.checks.serving.conversations import REQUESTS
+from harness.checks.serving.parsing.puppetry import has_tested
+from harness.checks.serving.parsing.reading import misparsed
+from harness.checks.serving.parsing.style import STYLE, Style, tool
+from harness.checks.serving.requests import passed, request_fault
+from harness.checks.serving.texts import texts_in
+from harness.core.check import Evidence, ModelCheck, Question
+from harness.core.finding import Finding, Link, Probe, SkipCause, not_examined, skipped
+from harness.core.inputs import Conversation
+from harness.core.instance import Instance
+from harness.golden.golden import Golden
+from harness.instances.server.answers import Description, Reply
+from harness.instances.server.client import ServerClient
+from harness.instances.server.connection import BrokenCharacter, InternalError, Refused
+from harness.support.spelling import counted, quoted
+
+if TYPE_CHECKING:
+    from harness.reference.recorder import Recorder
+
+_TOOLS = [
+    tool("get_weather", "Gives the weather in a city.", ["city"], city="string", days="integer"),
+    tool("save_note", "Saves a note with an amount.", ["text", "amount"], text="string", amount="number"),
+]
+_TO_CALL = (
+    "What is the weather in Zürich for the next 3 days?",
+    "Get the weather in Oslo, and get the weather in Lima. Call the tool once for each city.",
+    'Save a note with the text «if a < b: say("雪")» and the amount -0.25.',
+)
+_TO_REASON = "What is 17 + 25? Answer with the number."
+_TOKENS, _TOKENS_TO_REASON = 128, 512
+_MOST_OWN = 4
+_TRIES = 3  # two runs need not agree, so only a difference that keeps coming back is the server's
+_SHOWN = 160  # characters
+
+
+@dataclass(frozen=True)
+class Try:
+    generated: str | None  # none where the server does not show it
+    whole: Reply
+    streamed: Reply | None
+
+
+@dataclass(frozen=True)
+class Asked:
+    conversation: Conversation
+    tries: list[Try]
+
+
+TOOL_CALLS = Probe[list[Asked]]("tool-calls", "tool calls", is_a_feature=True)
+REASONING = Probe[list[Asked]]("reasoning", is_a_feature=True)
+
+
+class Parsing(ModelCheck):
+    probes = (TOOL_CALLS, REASONING)
+    link = Link.REQUEST
+    needs = (ServerClient,)
+    part = STYLE
+
+    def record(self, reference: "Recorder") -> Style:
+        from harness.checks.serving.parsing.recording import style_of
+        from harness.checks.serving.spelling import Speller
+
+        return style_of(Speller(reference.path, reference.recording.tokenizer), reference.golden.facts.end_ids)
+
+    def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
+        client, style = instance[ServerClient], golden.part(STYLE) or Style()
+        own = [x.conversation for x in golden.part(REQUESTS) or () if x.name.startswith("prompt")]
+        requests = built_in_requests() + [x for x in own if _is_free_to_call(x)][:_MOST_OWN]
+        if style.takes_tools:
+            yield TOOL_CALLS, lambda: [_asked(client, request, style, golden) for request in requests]
+        if style.after_reasoning:
+            yield REASONING, lambda: [_asked(client, request_to_reason(), style, golden)]
+
+    def judge(self, evidence: Evidence) -> Iterator[Finding]:
+        style = evidence.golden.part(STYLE) or Style()
+        if style.takes_tools:
+            yield _judge(TOOL_CALLS, "calls", evidence, style)
+        if style.after_reasoning:
+            yield _judge(REASONING, "reasoning", evidence, style)
+
+
+def built_in_requests() -> list[Conversation]:
+    return [Conversation([{"role": "user", "content": text}], {"tools": _TOOLS}) for text in _TO_CALL]
+
+
+def request_to_reason() -> Conversation:
+    return Conversation([{"role": "user", "content": _TO_REASON}])
+
+
+def _is_free_to_call(conversation: Conversation) -> bool:
+    """A forced call or format does not go through the parser that clients rely on."""
+    options = conversation.options
+    return "tools" in options and options.get("tool_choice", "auto") == "auto" and "response_format" not in options
+
+
+def _asked(client: ServerClient, conversation: Conversation, style: Style, golden: Golden) -> Asked:
+    tokens, tries = _TOKENS_TO_REASON if style.after_reasoning else _TOKENS, list[Try]()
+    try:
+        while len(tries) < _TRIES and (not tries or any(_problems(Asked(conversation, tries), style))):
+            try:
+                whole = client.reply(conversation, tokens, streamed=False, listed=True)
+            except Refused:  # some list no tokens beside tools
+                whole = client.reply(conversation, tokens, streamed=False)
+            streamed = None
+            with contextlib.suppress(Refused):
+                streamed = client.reply(conversation, tokens, streamed=True)
+            generated = _listed_text(whole, style) or _completed_text(client, conversation, tokens, golden, style)
+            tries.append(Try(generated, whole, streamed))
+    except BrokenCharacter:
+        pass
+    except InternalError as error:  # a server refuses tools so, or fails on a call that the model has malformed
+        raise Refused(500, f"it {error.reason}") from None
+    return Asked(conversation, tries)
+
+
+def _listed_text(reply: Reply, style: Style) -> str | None:
+    """A server may list no EOS token, and only the last of a character's tokens."""
+    text = "".join(piece or style.special.get(-1 if token is None else token, "") for token, piece in reply.listed)
+    unlisted = 1 + len(text.encode()) - len(text)
+    return text if reply.generated and len(reply.listed) + unlisted >= reply.generated else None
+
+
+def _completed_text(client: ServerClient, asked: Conversation, tokens: int, golden: Golden, style: Style) -> str | None:
+    """What the model gives for the same prompt where no parser reads it."""
+    rendered, texts = client.render(asked), texts_in(golden)
+    if rendered.text is None or not client.dialect.completes:
+        return None
+    text = rendered.text.removeprefix(texts.start_token if texts.adds_start else "")
+    return client.complete(rendered.ids if rendered.ids and client.dialect.takes_ids else text, tokens).text
+
+
+def _problems(asked: Asked, style: Style) -> tuple[str, str]:
+    """What is wrong with each whole reply, and with each streamed one. One that is right clears the others."""
+    tools, texts = asked.conversation.options.get("tools", []), [x.generated for x in asked.tries if x.generated]
+
+    def problem(replies: Sequence[Reply]) -> str:
+        found = [misparsed(text, reply, tools, style) or _wrong_finish(reply) for reply in replies for text in texts]
+        return found[0] if found and all(found) else ""
+
+    return problem([x.whole for x in asked.tries]), problem([x.streamed for x in asked.tries if x.streamed])
+
+
+def _wrong_finish(reply: Reply) -> str:
+    is_wrong = reply.calls and reply.finish not in ("tool_calls", "length")
+    return f"its finish_reason is {quoted(reply.finish)}, so a client would not run the call" if is_wrong else ""
+
+
+def _judge(probe: Probe[list[Asked]], part: str, evidence: Evidence, style: Style) -> Finding:
+    said, asked = evidence.get(Description), evidence.answer(probe) or []
+    assert said
+    why = evidence.run(probe).skipped or "the server does not show what the model generated"
+    for each in (x for x in asked if any(one.generated for one in x.tries)):
+        whole, streamed = _problems(each, style)
+        if (whole or streamed) and (text := each.tries[0].generated) and len({x.generated for x in each.tries}) == 1:
+            reason = f"{said.title} does not pass on what the model generated: {whole or f'when streamed, {streamed}'}"
+            return request_fault(probe.name, reason, f"The model generated {quoted(text[:_SHOWN])}.", said, "parser")
+        why = "its answers differ from one request to the next" if whole or streamed else "the model called no tool"
+    tested = [
+        one
+        for each in asked
+        for one in each.tries[:1]
+        if one.generated and not any(_problems(each, style))
+        if probe is REASONING or (one.whole.calls and one.whole.finish != "length")
+    ]
+    if tested:
+        return passed(probe.name, f"{counted(len(tested), 'answer')} reached the client as the model generated them")
+    if has_tested(evidence, part):
+        return skipped(probe.name, SkipCause.NOT_APPLICABLE, f"{why}, and a puppet has tested the parser")
+    advice = (
+        "Add a prompt with `tools` at which the model calls one, or let the harness start the server, which then tests "
+        "its parser with a puppet. Accept this if your clients do not use it."
+    )
+    return not_examined(probe.name, why, advice=advice)
