@@ -64,6 +64,10 @@ class Converter:
         """The `convert` table for an artifact that is stored in this dtype."""
         return {}
 
+    def preparation(self, reference: Path) -> str:
+        """What it does to this checkpoint before the engine's own tool gets it, as a sentence of advice."""
+        return ""
+
     def type_name(self, options: Mapping[str, Any]) -> str:
         """`Artifact.type_name`, of what it makes with this `convert` table."""
         return ""

@@ -27,6 +27,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # nohup has it ignored
+            signal.signal(signal.SIGHUP, signal.default_int_handler)
         if folder:
             supersede(folder)
         for word in arguments:

@@ -99,7 +99,10 @@ def _why_not(cells: Sequence[CellResult]) -> str:
         return "`harness fix` cannot help: the weights are rounded too coarsely, and it changes none."
     if any(fault.link in LINKS_IN_FILES for fault in faults):
         return "`harness fix` cannot help: no value that it can write makes the engine follow the reference there."
-    return "`harness fix` cannot help: the settings are right, and the fault lies in what the engine computes."
+    return (
+        "`harness fix` cannot help: it knows of no wrong setting. The fault lies in what the engine computes, or in a "
+        "setting that only the output checks."
+    )
 
 
 def _move(source: Path, output: Path) -> None:

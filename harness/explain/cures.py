@@ -101,9 +101,10 @@ def _try_a_fresh_conversion(running: Run, case_run: CaseRun, cell: CellResult) -
         tool = converter.tool or f"{package} {versions[f'{package}.{CONVERTER}']}"
         text = (
             f"convert the reference with {tool} and transformers {versions['transformers']}. "
-            "That gives other files than these, and they pass."
+            "That gives other files than these, and they pass. "
         )
-        cell.cure = Cure(attempt=Attempt.CONVERSION, text=text, is_tested=True)
+        text += converter.preparation(running.pool.wait(case_run.prepared.reference.folder()))
+        cell.cure = Cure(attempt=Attempt.CONVERSION, text=text.rstrip(), is_tested=True)
     elif _shows_a_fault(report):
         cell.tried.append(Attempt.CONVERSION)
 

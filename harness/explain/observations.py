@@ -23,7 +23,7 @@ class ServerFault(StrEnum):
 
     ROPE = "another RoPE base or scale"
     EPSILON = "another epsilon in its norms"
-    CACHE = "a quantized KV cache"
+    CACHE = "a quantized KV cache of one type"
     BOS = "a doubled or missing BOS token"
     ADAPTER = "an adapter that is switched off"
 

@@ -36,6 +36,7 @@ class Diagnosis:
     has_failed: bool
     has_wrong_tokens: bool  # for a text or a conversation
     has_failed_audit: bool  # of its vocabulary and special tokens
+    has_wrong_settings: bool
     has_wrong_numbers: bool  # so that a setting which only the output checks may be at fault too
 
     @cached_property

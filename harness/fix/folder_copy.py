@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-_NOT_THE_MODELS = (".git", ".cache")
+_NOT_THE_MODELS = (".git", ".cache", "reports")
 
 
 class FolderCopy:
@@ -44,6 +44,8 @@ class FolderCopy:
             (path := destination / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(source, bytes):
                 path.write_bytes(source)
+            elif not source.exists():  # a link that leads nowhere
+                path.symlink_to(source.readlink())
             elif links and name not in self._patches:
                 path.symlink_to(source.resolve())
             else:
@@ -52,6 +54,8 @@ class FolderCopy:
                 with path.open("r+b") as file:
                     file.seek(offset)
                     file.write(content)
+            if isinstance(source, Path) and not path.is_symlink():
+                shutil.copymode(source, path)
 
 
 def _within(paths: Iterable[Path]) -> Iterator[Path]:

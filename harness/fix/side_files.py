@@ -71,6 +71,8 @@ def _restore_tokenizer(copy: FolderCopy, own: Sequence[Path], diagnosis: Diagnos
 
 
 def _is_same(file: Path, original: Path) -> bool:
+    if file.is_dir() and original.is_dir():
+        return all(_is_same(file / x.name, original / x.name) for x in (*file.iterdir(), *original.iterdir()))
     return file.exists() and original.exists() and filecmp.cmp(file, original, shallow=False)
 
 
@@ -88,23 +90,27 @@ def restore_config(copy: FolderCopy, file: Path, diagnosis: Diagnosis) -> Iterat
     own, original = read_table(file), read_table(diagnosis.folder / model_config.FILE)
     reads_defaults = not copy.has(file.with_name(generation.FILE))
 
-    def problems(config: dict[str, Any]) -> list[str]:
+    def problems(config: dict[str, Any], *, with_suspects: bool = True) -> list[str]:
         try:
             items = list(model_config.config_items(resolved_config(config), resolved_config(original)))
         except HarnessError:
             items = list(model_config.config_items(config, original))
         if reads_defaults and (defaults := generation.in_config(config)):
             items += generation.generation_items(file.name, defaults, diagnosis.declared, is_whole=False)
-        suspected = [x for x in items if diagnosis.has_wrong_numbers and x.checked_by == (OUTPUT,)]
+        if not (diagnosis.has_wrong_numbers or diagnosis.has_wrong_settings):  # the output has cleared each doubt
+            items = [x for x in items if not (x.in_doubt and x.verdict.is_fault)]
+        suspected = [x for x in items if with_suspects and diagnosis.has_wrong_numbers and x.checked_by == (OUTPUT,)]
         return problems_in(items) + [f"{item.subject} is not the reference's" for item in suspected]
 
     if not (found := problems(own)):
         return
-    config = original | {key: own[key] for key in QUANTIZATION_KEYS if key in own}
+    config = original | {key: own[key] for key in (*QUANTIZATION_KEYS, "vocab_size") if key in own}
     for key in {**own, **original}:
         kept = config | {key: own[key]} if key in own else {name: x for name, x in config.items() if name != key}
         if kept != config and len(problems(kept)) <= len(problems(config)):
             config = kept
     if keys := [key for key in {**own, **config} if own.get(key) != config.get(key)]:
         copy.put_json(file.relative_to(copy.root), {key: config[key] for key in {**own, **config} if key in config})
-        yield Change(some_of(found, "; "), f"set {', '.join(keys)} in {file.name} as the reference has it")
+        found = problems(own, with_suspects=False) or found
+        fault = found[0] if len(found) == 1 else f"one or more of these: {some_of(found, '; ')}"
+        yield Change(fault, f"set {', '.join(keys)} in {file.name} as the reference has it")

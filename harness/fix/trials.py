@@ -34,6 +34,7 @@ async def corrected(
         has_wrong_tokens=any(x.link is Link.TOKENIZER for x in faults)
         or any("token" in item or "template" in item for item in gaps),
         has_failed_audit=any(x.subject == "audit" and x.link is not Link.WEIGHTS for x in faults),
+        has_wrong_settings=any(x.link is Link.SETTINGS and x.subject != "audit" for x in faults),
         has_wrong_numbers=any(x.kind is FaultKind.NUMBERS and x.verdict is Verdict.DRIFT for x in faults),
     )
     job = correct(run.driver.variant.engine.fixer, run.artifact.address, diagnosis, destination, links=links)

@@ -13,6 +13,7 @@ from harness.support.files import read_json, read_table
 
 EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 QUANTIZATION_KEYS = ("quantization", "quantization_config")  # MLX reads the first, and writes both
+NAMED_TEMPLATES = "additional_chat_templates"  # the folder of those beside the default one
 OTHER_MODALITIES = {"vision_config": "vision tower", "audio_config": "audio tower"}
 
 

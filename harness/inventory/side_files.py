@@ -17,13 +17,13 @@ from harness.core.finding import (
     wrong,
 )
 from harness.core.harmless import DESCRIBES, HarmlessKeys
-from harness.golden.declared import Declared, longest_text_in, poolings_of
+from harness.golden.declared import NAMED_TEMPLATES, Declared, longest_text_in, poolings_of
 from harness.inventory import generation, model_config, settings
 from harness.support.files import read_json, read_table
 
 TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 _VOCABULARIES = ("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "spiece.model", "tokenizer.model")
-_READ_BY_THE_PROBE = ("tokenizer.json", "chat_template.jinja")
+_READ_BY_THE_PROBE = (NAMED_TEMPLATES, "tokenizer.json", "chat_template.jinja")
 TOKENIZER_FILES = (*TOKENIZER_CONFIGS, *_READ_BY_THE_PROBE, *_VOCABULARIES)
 _MODULES, _INPUT_CONFIG, _EMBEDDER_CONFIG = EMBEDDING_CONFIGS = (
     "modules.json",
@@ -40,6 +40,7 @@ HARMLESS_FILES = HarmlessKeys(
             *(".md", ".png", ".jpg", ".pdf"),  # the ends of documents' names
             *("README", "LICENSE", "LICENSE.txt", "LICENCE", "NOTICE", "NOTICE.txt", "Notice"),
             *(".git", ".gitattributes", ".gitignore", ".cache", ".DS_Store"),
+            "reports",  # of a check that was run in that folder
         ),
         "it records how the model was made": (
             *("ort_config.json", "quant_log.csv", "training_args.bin", "trainer_state.json", "runs"),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness.core.failures import is_disk_full
 from harness.core.step import Context, step
-from harness.golden.declared import modules_in
+from harness.golden.declared import NAMED_TEMPLATES, modules_in
 from harness.protocol import Unsupported
 from harness.reference.checkpoint_files import WEIGHTS, shards_of, weight_files
 from harness.support import trust
@@ -24,7 +24,7 @@ from harness.weights.finite import half_precision_of
 
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "chat_template.jinja", f"{NAMED_TEMPLATES}/*.jinja"),
 )
 _CONFIGS = ("config.json", "generation_config.json")
 _OF_EMBEDDERS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
@@ -231,7 +231,9 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
 
     try:
         revision = commit_of(model, revision)
-        nested = [] if "/" in "".join(patterns) else ["*/*"]
+        # A pattern's * would also match in a subfolder. Each of those is left out unless it starts as a named one does.
+        initials = "".join({pattern[0] for pattern in patterns if "/" in pattern})
+        nested = [f"[!{initials}]*/*" if initials else "*/*"]
         return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), ignore_patterns=nested))
     except Exception as error:  # the hub's errors have no common base across its releases
         if is_disk_full(error):

@@ -1,22 +1,34 @@
 """The tokenizers that can be held to the reference's. Each takes a path."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from harness.core.finding import Finding, not_examined
+from harness.core.finding import Finding, not_examined, out_of_scope
 from harness.core.inputs import Prompt
+from harness.golden.declared import NAMED_TEMPLATES
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.tokenizer.tables import Original, configured_items, form_of, tokenizer_json_items
 from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 
+DEFAULT, FOR_TOOLS = "default", "tool_use"  # among a tokenizer's templates
+
+
+def templates_of(tokenizer: Any) -> dict[str, str]:
+    """The chat templates of one of transformers' tokenizers, by name."""
+    template = getattr(tokenizer, "chat_template", None) or {}
+    return {DEFAULT: template} if isinstance(template, str) else dict(template)
+
 
 class Tokenizer:
     # None for what the artifact does not decide. An empty string where it should, and names none.
     chat_template: str | None = None
+    named_templates: Mapping[str, str] | None = None  # its others, such as `tool_use`
+    gives_its_template_every_token = True  # and not only `bos_token` and `eos_token`
     start_token: str | None = None
     end_token: str | None = None
     hint = ""  # what in the artifact decides how text is cut
@@ -52,8 +64,8 @@ class TransformersTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         self._tokenizer = load_tokenizer(str(path))
         self.unread_file = file if (file := path / "tokenizer.json").exists() else None
-        template = getattr(self._tokenizer, "chat_template", None)
-        self.chat_template = template if isinstance(template, str) else None if template else ""
+        self.named_templates = templates_of(self._tokenizer)
+        self.chat_template = self.named_templates.pop(DEFAULT, "")
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=add_special_tokens).input_ids)
@@ -63,8 +75,6 @@ class TransformersTokenizer(Tokenizer):
 
     def items(self, reference: Original) -> Iterable[Finding]:
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        if self._tokenizer.chat_template != reference.loaded.chat_template and self.chat_template is None:
-            yield not_examined("the chat template", "it is several, which are not the reference's")
         yield from configured_items(self._tokenizer, reference)
         yield from () if backend is None else tokenizer_json_items(form_of(backend, as_called=True), reference)
 
@@ -79,12 +89,16 @@ class TokenizerFiles(Tokenizer):
         self._form = form_of(self._tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        named = {}
         if config := find("tokenizer_config.json"):
-            self.folder, template = config.parent, read_json(config).get("chat_template", "")
-            named = {x.get("name"): x.get("template") for x in template} if isinstance(template, list) else {}
-            self.chat_template = template if isinstance(template, str) else named.get("default")
-        if file := find("chat_template.jinja"):
-            self.chat_template = file.read_text(encoding="utf-8")
+            self.folder, template = config.parent, read_json(config).get("chat_template") or ""
+            named = {x["name"]: x["template"] for x in template} if isinstance(template, list) else {DEFAULT: template}
+        files = {x.stem: x for x in folder.glob("*.jinja")} if (folder := find(NAMED_TEMPLATES)) else {}
+        files |= {DEFAULT: file} if (file := find("chat_template.jinja")) else {}
+        named = {
+            name: file.read_text(encoding="utf-8") for name, file in files.items()
+        } or named  # as transformers does
+        self.chat_template, self.named_templates = named.pop(DEFAULT, "" if named else None), named
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
@@ -106,6 +120,11 @@ class CopiedTokenizer(TokenizerFiles):
     def __init__(self, path: Path) -> None:
         super().__init__(lambda name: path / name if (path / name).exists() else None)
         self.chat_template = self.chat_template or None
+
+    def items(self, reference: Original) -> Iterable[Finding]:
+        yield from super().items(reference)
+        if reference.loaded.chat_template and not self.chat_template:
+            yield out_of_scope("the chat template", "the folder has none, so your code has to take the reference's")
 
 
 class TemplateAlone(Tokenizer):

@@ -20,7 +20,7 @@ from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 Difference = tuple[str, str]  # what is wrong, and an example
 Allowed = Sequence[Sequence[list[int]]]  # for each text, the ids that may be given for it
 
-_MOST_SPECIAL = 8
+_MOST_SPECIAL, _MOST_STRIPPING = 8, 64
 _SHOWN = 40  # characters
 _RESAVED = (
     "transformers 5 saved the reference's tokenizer, and can drop rules from it. "
@@ -59,6 +59,10 @@ def texts_to_compare(
         if reference.convert_tokens_to_ids(token) in encode(f"a{token}b", add_special_tokens=False)[1:]
         and reference.convert_tokens_to_ids(token) < job.tokens
     ]
+    stripping = [
+        x.content for at, x in reference.added_tokens_decoder.items() if (x.lstrip or x.rstrip) and at < job.tokens
+    ]
+    special += [f"a {token}\n b" for token in stripping[:_MOST_STRIPPING]]  # these take the white space beside them
     awkward = [text for text in AWKWARD if not own.is_known_to_differ(text)]
     return [*awkward, *special, *(prompt for prompt in job.prompts if isinstance(prompt, str))]
 

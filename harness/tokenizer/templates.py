@@ -2,14 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from harness.core import inputs
-from harness.core.finding import Finding, checked, not_examined, wrong
+from harness.core.finding import Finding, checked, gravest, not_examined, wrong
 from harness.core.inputs import Message, Prompt
 from harness.support.spelling import common_start, quoted, some_of
-from harness.tokenizer.base import Tokenizer
+from harness.tokenizer.base import DEFAULT, FOR_TOOLS, Tokenizer, templates_of
 from harness.tokenizer.conversations import for_a_template, render
 
 Conversation = tuple[list[Message], dict[str, Any]]  # with the template's options
@@ -66,15 +66,36 @@ def template_item(own: Tokenizer, reference: Any, prompts: list[Prompt]) -> Find
         return None
     if not own.chat_template:
         return wrong("it", "has no chat template, and the reference has one", "tokenizer")
+    due, named = templates_of(reference), own.named_templates
+    default = due.get(DEFAULT) or next(iter(due.values())), own.chat_template
+    if named is None or FOR_TOOLS not in {*due, *named}:
+        items = [_compared(own, reference, default, prompts, lambda _: True)]
+    else:
+        for_tools = due.get(FOR_TOOLS, default[0]), named.get(FOR_TOOLS, default[1])
+        items = [_compared(own, reference, default, prompts, lambda options: "tools" not in options)]
+        items += [_compared(own, reference, for_tools, prompts, lambda options: "tools" in options)]
+    for name in sorted({*due, *named} - {DEFAULT, FOR_TOOLS}) if named is not None else ():
+        if due.get(name) != (named or {}).get(name):
+            items.append(not_examined(_NAME, f"its template {quoted(name)} is missing, or is not the reference's"))
+    return gravest(items)
+
+
+def _compared(
+    own: Tokenizer, reference: Any, templates: tuple[str, str], prompts: list[Prompt], serves: Callable[[Any], bool]
+) -> Finding:
+    """`templates` are the reference's and the artifact's, for those conversations whose options they serve."""
     tokens = {"bos_token": own.start_token, "eos_token": own.end_token}
     theirs = {key: token for key, token in tokens.items() if token and getattr(reference, key)}
-    templates = reference.get_chat_template(), own.chat_template
+    if not own.gives_its_template_every_token:
+        theirs |= dict.fromkeys(reference.special_tokens_map.keys() - tokens.keys(), "")
     plain: list[Conversation] = [(messages, {}) for messages in _PLAIN]
+    plain += [] if serves({}) else [(messages, {"tools": [_TOOL]}) for messages in _PLAIN]
     plain += [for_a_template(x, templates[0]) for x in prompts if isinstance(x, inputs.Conversation)]
     conversations = [(x, options | {"add_generation_prompt": y}) for x, options in plain for y in (True, False)]
     rarer = [*_rarer(templates[0]), *_for_what_differs(*templates)] if templates[0] != templates[1] else []
     # What the reference itself refuses, a fixed template may serve.
     conversations += [each for each in rarer if _rendered(reference, each, templates[0]) is not None]
+    conversations, rarer = ([x for x in each if serves(x[1])] for each in (conversations, rarer))
     for conversation in conversations:
         expected = _rendered(reference, conversation, templates[0])
         actual = _rendered(reference, (conversation[0], conversation[1] | theirs), templates[1])

@@ -48,7 +48,10 @@ class NamedPairs(WeightSource):
         self._names = {x: x if x in artifact.tensors else x.replace("language_model.", "") for x in reference}
         self.is_merged = False  # the reference is: another merge of the same adapter may round differently
         self._parts = {
-            name: _cut(_as_a_tool_kept(reference[name], stored), artifact.parts(self._names[name]))
+            name: _cut(
+                _as_a_tool_kept(reference[name], stored),
+                [self._unpadded(x, name) for x in artifact.parts(self._names[name])],
+            )
             for name, stored in self.tensors.items()
         }
         self._pairs = {stored.name: (stored, wanted) for own in self._parts.values() for stored, wanted in own}
@@ -57,10 +60,19 @@ class NamedPairs(WeightSource):
     def tensors(self) -> Mapping[str, Tensor]:
         stored = self._artifact.tensors
         return {
-            name: stored[own]
+            name: tensor
             for name, own in self._names.items()
-            if own in stored and stored[own].shape == self._reference[name].shape
+            if own in stored and (tensor := self._unpadded(stored[own], name)).shape == self._reference[name].shape
         }
+
+    def _unpadded(self, stored: Tensor, name: str) -> Tensor:
+        """Tools pad the vocabulary, so that it divides by their ranks. The output shows whether such a row wins."""
+        wanted = self._reference[name]
+        is_of_tokens = wanted.shape[:1] == (getattr(self._config, "vocab_size", 0),)
+        if not (is_of_tokens and stored.shape[1:] == wanted.shape[1:] and stored.shape[0] > wanted.shape[0]):
+            return stored
+        numbers = np.arange(wanted.rows)
+        return replace(stored, shape=wanted.shape, read=lambda rows: stored.read(numbers[rows]))
 
     @cached_property
     def smoothing(self) -> Smoothing:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from harness.engines.llama_cpp.file import read_gguf
@@ -169,3 +170,47 @@ def test_a_fresh_conversion_is_advised_only_if_it_passes(cured, copy_of):
     sound, ignored = (stale(LLAMA | {"hidden_act": name}) for name in ("silu", "gelu"))
     assert (sound.cure.attempt, sound.cure.is_tested) == ("conversion", True)
     assert (ignored.cure, "conversion" in ignored.tried) == (None, True)
+
+
+FOR_TOOLS = "{{ tools | tojson }}{% for message in messages %}{{ message.content + pad_token }}{% endfor %}"
+
+
+def with_a_template_for_tools(model, folder):
+    shutil.copytree(model, folder)
+    default = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.jinja").write_text(default)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(FOR_TOOLS)
+    return folder
+
+
+@pytest.mark.slow
+def test_a_checkpoint_gets_the_template_for_tools_that_it_lacks(followed, chat_model, tmp_path):
+    followed(
+        with_a_template_for_tools(chat_model, tmp_path / "reference"), shutil.copytree(chat_model, tmp_path / "model")
+    )
+    assert (tmp_path / "fixed-model/additional_chat_templates/tool_use.jinja").read_text() == FOR_TOOLS
+
+
+def test_a_gguf_file_gets_it_too_with_the_token_that_llama_cpp_does_not_give(followed, chat_model, ggufs, tmp_path):
+    followed(with_a_template_for_tools(chat_model, tmp_path / "reference"), ggufs["F32"])
+    written = read_gguf(tmp_path / "fixed-F32.gguf").metadata["tokenizer.chat_template.tool_use"]
+    assert written == '{% set pad_token = "<|im_end|>" %}' + FOR_TOOLS
+
+
+@pytest.mark.slow
+def test_a_padded_vocabulary_is_kept_and_so_are_modes_and_dangling_links(call, chat_model, tmp_path):
+    def pad(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = np.vstack([tensors[name], np.zeros((64, 64), np.float32)])
+
+    folder = edited_checkpoint(chat_model, tmp_path / "model", config={"vocab_size": 49216}, weights=pad)
+    in_json("generation_config.json", repetition_penalty=1.3)(folder)
+    (folder / "README.md").symlink_to("nowhere")
+    (folder / "config.json").chmod(0o600)
+    done = call("fix", chat_model, folder, "--output", "fixed", "--skip", "beam", *SHORT)
+    assert (done.returncode, done.stdout.count("Changed: ")) == (0, 1), done.stdout + done.stderr
+    assert ((tmp_path / "fixed/config.json").stat().st_mode & 0o777, (tmp_path / "fixed/README.md").is_symlink()) == (
+        0o600,
+        True,
+    )

@@ -16,15 +16,16 @@ EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 
 # llama.cpp gives each token the first type, and its converter keeps the whole of a head only in this form.
 WRITE_RERANKER = """
-import sys, torch, transformers
+import json, shutil, sys, torch, transformers
 torch.manual_seed(0)
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
 sizes |= dict(vocab_size=len(tokenizer), max_position_embeddings=258, type_vocab_size=1, pad_token_id=0)
 config = transformers.RobertaConfig(**sizes, num_labels=1, initializer_range=0.15)
 transformers.RobertaForSequenceClassification(config).save_pretrained(sys.argv[2])
-tokenizer.model_max_length = 256
-tokenizer.save_pretrained(sys.argv[2])
+shutil.copyfile(f"{sys.argv[1]}/vocab.txt", f"{sys.argv[2]}/vocab.txt")  # so the converter takes it for WordPiece
+with open(f"{sys.argv[2]}/tokenizer_config.json", "w") as file:
+    json.dump({"tokenizer_class": "BertTokenizer", "model_max_length": 256}, file)
 """
 
 

@@ -89,7 +89,7 @@ def test_a_server_without_log_probabilities_is_scored_by_its_text_however_it_is_
         choices = [choice for event in events for choice in event["choices"]]
         text = "".join((x["delta"].get("content") or "") if "delta" in x else x["text"] for x in choices)
         chunks = [{"choices": [{"delta": {"content": text[at : at + 3]}}]} for at in range(0, len(text), 3)]
-        return [*chunks, {"choices": [{"delta": {}, "finish_reason": "length"}]}]
+        return [*chunks, {"choices": [{"delta": {}, "finish_reason": choices[-1]["finish_reason"]}]}]
 
     hiding = only_openai(
         CHAT, COMPLETIONS, change=lambda body: [body.pop(x, None) for x in ("logprobs", "top_logprobs")]
@@ -146,7 +146,10 @@ def moved_where(is_wrong):
             lambda cached, _: cached > 256 and cached % 256 == 1,
             "where a cached prefix ends 1 token past a block of 256",
         ),
-        (lambda cached, length: not cached and 516 <= length <= 522, "517 tokens with 0 cached"),
+        (
+            lambda cached, length: not cached and 516 <= length <= 522,
+            "where a prompt ends 5 tokens past a block of 512",
+        ),
     ],
 )
 def test_a_fault_just_past_a_block(check, sound, is_wrong, cause):

@@ -12,7 +12,7 @@ import safetensors.torch
 
 from harness.core.failures import describe_error
 from harness.engines.llama_cpp import binding
-from harness.engines.llama_cpp.file import CONTROL, NORMAL
+from harness.engines.llama_cpp.file import CONTROL, NORMAL, STALE_BUFFERS
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
@@ -56,7 +56,7 @@ def _without_stale_buffers(source: Path, copy: Path) -> Path:
     if not (weights := source / "model.safetensors").exists():
         return source
     with safetensors.safe_open(weights, "pt") as file:
-        kept = [name for name in file.keys() if not name.endswith((".attn.bias", ".attn.masked_bias"))]  # noqa: SIM118
+        kept = [name for name in file.keys() if not name.endswith(STALE_BUFFERS)]  # noqa: SIM118
         if len(kept) == len(file.keys()):
             return source
         shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))

@@ -15,7 +15,7 @@ from harness.artifact import Artifact
 from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, NoOptions, OneProcess, UsualVariant
 from harness.engines.llama_cpp import binding, builds, conda
-from harness.engines.llama_cpp.file import MAGIC, GgufTensor, read_gguf, split_parts
+from harness.engines.llama_cpp.file import MAGIC, STALE_BUFFERS, GgufTensor, read_gguf, split_parts
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.install.environment import Environment
 from harness.install.index import Index
@@ -23,6 +23,7 @@ from harness.support.dtypes import QUANTIZED, QUANTIZED_KEY
 from harness.support.errors import HarnessError
 from harness.support.files import digest, stamp
 from harness.support.spelling import extra_command
+from harness.weights.finite import stored_in
 
 _STORED_FOR = {QUANTIZED_KEY: "Q8_0", "bfloat16": "BF16", "float16": "F16"}
 _REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")  # with AVX2
@@ -79,6 +80,14 @@ class LlamaCppConverter(Converter):
 
     def options_for(self, artifact: Artifact, dtypes: Sequence[str]) -> dict[str, Any]:
         return {"quantization": artifact.type_name()}
+
+    def preparation(self, reference: Path) -> str:
+        names = (name for file in reference.glob("*.safetensors") for name, *_ in stored_in(file))
+        if any(name.endswith(STALE_BUFFERS) for name in names):
+            return (
+                f"First drop its tensors that end in {' or '.join(STALE_BUFFERS)}: the converter refuses those masks."
+            )
+        return ""
 
     def type_name(self, options: Mapping[str, Any]) -> str:
         return str(options.get("quantization", "F32")).upper()

@@ -20,6 +20,7 @@ MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")  # settings, as tensors
 STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # llama.cpp stops at the token of each
+STALE_BUFFERS = (".attn.bias", ".attn.masked_bias")  # the causal masks of old GPT-2 checkpoints
 _NEWER_TYPES = {"Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of token

@@ -42,7 +42,7 @@ class GgufFixer(Fixer):
             destination.mkdir()
         self._header.write(destination / first.name if others else destination, self._values)
         for part in others:
-            (destination / part.name).symlink_to(part.resolve()) if links else shutil.copyfile(
+            (destination / part.name).symlink_to(part.resolve()) if links else shutil.copy(
                 part, destination / part.name
             )
         return destination
@@ -75,4 +75,9 @@ def _suspected_settings(file: Gguf, reference: Declared) -> dict[str, Any]:
     if factor is not None and not settings.is_same(file.metadata.get(f"{own}rope.scaling.factor") or 1, factor):
         values[f"{own}rope.scaling.type"] = None if factor == 1 else "linear"
         values[f"{own}rope.scaling.factor"] = None if factor == 1 else float(factor)
+    if factor is not None and f"{own}rope.scaling.attn_factor" in file.metadata:
+        values[f"{own}rope.scaling.attn_factor"] = None
+    turns_whole_heads = file.architecture == "llama" and set(reference.values("partial_rotary_factor")) <= {1}
+    if turns_whole_heads and f"{own}rope.dimension_count" in file.metadata and (width := reference.values("head_dim")):
+        values[f"{own}rope.dimension_count"] = width[0]
     return {key: value for key, value in values.items() if not settings.is_same(file.metadata.get(key), value)}

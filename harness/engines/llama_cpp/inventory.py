@@ -76,7 +76,7 @@ HARMLESS = HarmlessKeys(
 )
 SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {x: x for x in ("top_k", "top_p", "min_p")}
 _CUTS_TEXT = re.compile(
-    r"tokenizer\.(chat_template|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep|padding|unknown)_token|add_space_prefix|"
+    r"tokenizer\.(chat_template(s|\.\w+)?|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep|padding|unknown)_token|add_space_prefix|"
     r"remove_extra_whitespaces|precompiled_charsmap|(bos|unknown|seperator|cls)_token_id))"
 )
 _STOPS = re.compile(rf"tokenizer\.ggml\.({'|'.join(STOP_ROLES)})_token_id")

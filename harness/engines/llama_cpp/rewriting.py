@@ -42,6 +42,7 @@ class Header:
             if with_tensors:
                 old.seek(self._data)
                 shutil.copyfileobj(old, new, 1 << 24)
+        shutil.copymode(self._path, destination)
 
     def _encoded(self, key: str, value: Any) -> bytes:
         """In the type that the key has, as llama.cpp insists on it."""

@@ -1,5 +1,6 @@
 """A GGUF file's own tokenizer, as llama.cpp runs it."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,12 @@ _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<(unused.*|pad|mask|2mass)>|\[@BO
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
+TEMPLATE = "tokenizer.chat_template"
+
+
 class GgufTokenizer(Tokenizer):
+    gives_its_template_every_token = False
+
     def __init__(self, path: Path) -> None:
         self._file = file = read_gguf(path)
         # Some builds abort on printing an architecture's sizes, which they have not read for a vocabulary alone.
@@ -27,7 +33,9 @@ class GgufTokenizer(Tokenizer):
         # llama.cpp's WordPiece misreads some scripts with any file. That is a fault only of a model that knows them.
         is_word_piece = file.metadata.get("tokenizer.ggml.model") == "bert"
         self._lacks_scripts = is_word_piece and lacks_marks(vocabulary)
-        self.chat_template = file.metadata.get("tokenizer.chat_template", "")
+        self.chat_template = file.metadata.get(TEMPLATE, "")
+        named = {key.partition(f"{TEMPLATE}.")[2]: text for key, text in file.metadata.items()}
+        self.named_templates = {name: text for name, text in named.items() if name}
         self.start_token, self.end_token = (
             vocabulary[token] if 0 <= token < len(vocabulary) else ""
             for token in (self._model.start_id, self._model.end_id)
@@ -49,6 +57,9 @@ class GgufTokenizer(Tokenizer):
         tokens = zip(self._file.vocabulary[: len(reference.loaded)], self._file.token_types, strict=False)
         yield from filter(None, (type_item(self._file, at, *token, reference) for at, token in enumerate(tokens)))
         metadata, forms = self._file.metadata, reference.forms
+        if self._file.task == "decoder" and re.search('"NFK?[CD]"', json.dumps([x["normalizer"] for x in forms])):
+            why = "the reference normalizes it first, and llama.cpp does not, with any file"
+            yield out_of_scope("text that is not in Unicode's normal form", why)
         if merges := metadata.get("tokenizer.ggml.merges"):
             yield table_item("tokenizer.ggml.merges", merges, merges_of(forms[0]) if forms else None)
         reads_scores = metadata.get("tokenizer.ggml.model") != "gpt2"  # that one ranks by its merges

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,10 @@ from harness.engines.llama_cpp import inventory
 from harness.engines.llama_cpp.binding import LlamaModel
 from harness.engines.llama_cpp.file import CONTROL, NORMAL, STOP_ROLES, USER_DEFINED, Gguf
 from harness.engines.llama_cpp.rewriting import Header
-from harness.engines.llama_cpp.tokenizer import GgufTokenizer, type_item
+from harness.engines.llama_cpp.tokenizer import TEMPLATE, GgufTokenizer, type_item
 from harness.fix.fixer import Change, Diagnosis, problems_in, setting_change
 from harness.support.spelling import counted
+from harness.tokenizer.base import DEFAULT, templates_of
 from harness.tokenizer.comparison import as_trained, original_of, texts_to_compare
 from harness.tokenizer.request import AWKWARD, TokenizerRequest
 from harness.tokenizer.tables import merges_of
@@ -136,10 +138,12 @@ class TokenizerFixer:
     def _correct_template(self, request: TokenizerRequest) -> None:
         reference = self._diagnosis.tokenizer
         if (item := template_item(self._tokenizer(), reference, request.prompts)) and problems_in([item]):
-            template = reference.get_chat_template() if reference.chat_template else None
-            self.values[key := "tokenizer.chat_template"] = template
-            action = f"write the reference's chat template into {key}" if template else f"remove {key}"
-            self.changes.append(Change(f"{key} is not the reference's template", action))
+            right = {name: _with_its_tokens(text, reference) for name, text in templates_of(reference).items()}
+            values: dict[str, Any] = dict.fromkeys(key for key in self._file.metadata if key.startswith(TEMPLATE))
+            values |= {TEMPLATE if name == DEFAULT else f"{TEMPLATE}.{name}": text for name, text in right.items()}
+            self.values |= values | {f"{TEMPLATE}s": sorted(right.keys() - {DEFAULT}) or None}
+            action = f"write the reference's chat template into {TEMPLATE}" if right else f"remove {TEMPLATE}"
+            self.changes.append(Change(f"{TEMPLATE} does not write what the reference's template does", action))
 
     def _tokenizer(self) -> GgufTokenizer:
         self._write_trial({})
@@ -155,6 +159,15 @@ class TokenizerFixer:
         self._trial.unlink(missing_ok=True)  # the last one may still be mapped
         alone = dict.fromkeys(("split.no", "split.count", "split.tensors.count"))
         self._header.write(self._trial, self.values | changes | alone, with_tensors=False)
+
+
+def _with_its_tokens(template: str, reference: Any) -> str:
+    """llama.cpp gives a template only the BOS and EOS tokens, so this sets the others that it names."""
+    tokens = {name: x for name, x in reference.special_tokens_map.items() if name not in ("bos_token", "eos_token")}
+    lines = [
+        f"{{% set {name} = {json.dumps(x, ensure_ascii=False)} %}}" for name, x in tokens.items() if name in template
+    ]
+    return "".join(lines) + template
 
 
 def _mixed_texts() -> list[str]:

@@ -14,14 +14,20 @@ from harness.inventory import generation
 from harness.inventory.side_files import KNOWN
 from harness.support.files import read_table
 
+_DOCUMENTS = ("README", "LICEN", "NOTICE")
+
 
 class ExportFixer(Fixer):
-    """The copy is a folder with this model's graphs and their side files."""
+    """A folder is copied whole. Of a graph that is named by itself, the copy has the side files and the documents."""
 
     def __init__(self, artifact: Export, diagnosis: Diagnosis, scratch: Path) -> None:
         files, self._path = artifact.examined_files(), artifact.path
         root = Path(os.path.commonpath([x.parent for x in files] + [artifact.path] * artifact.path.is_dir()))
-        self._copy, config = FolderCopy(root, files), artifact.model_config()
+        own = [x for x in root.iterdir() if x.name in modules_in(root) or x.name.upper().startswith(_DOCUMENTS)]
+        self._copy, config = (
+            FolderCopy(root, None if artifact.path == root else [*files, *own]),
+            artifact.model_config(),
+        )
         beside = [x for x in files if x.name in (*KNOWN, *modules_in(diagnosis.folder))]
         self.changes = [
             *restore_side_files(self._copy, beside, diagnosis),

@@ -29,9 +29,10 @@ async def by_inner_values(subject: Subject) -> Cause | None:
     if not (wrong := [x for x in errors if x.error > least * x.noise]):
         return None
     first, text = wrong[0], f"The first module that differs is {wrong[0].stage}."
-    if len(wrong) > 1 and all((x.stage.part, x.stage.side) == (first.stage.part, first.stage.side) for x in wrong):
-        text += f" Each given the same input, {len(wrong)} such modules differ, and no others do."
-    elif len(wrong) == 1:
+    off = [x for x in errors if x.error > multiple * x.noise]
+    if len(off) > 1 and all((x.stage.part, x.stage.side) == (first.stage.part, first.stage.side) for x in off):
+        text += f" Each given the same input, {len(off)} such modules differ, and no others do."
+    elif len(off) == 1:
         text += " Given the same input, no other does."
     return _cause(text, first, errors, multiple, "each module's output, given the same input")
 

@@ -21,7 +21,7 @@ from harness.golden.golden import Entry, Golden
 from harness.golden.noise import position_errors, rms
 from harness.golden.sketch import Floats
 from harness.instances.server.answers import Positions
-from harness.inventory.settings import EPSILON, ROPE_BASE
+from harness.inventory.settings import EPSILON, ROPE_BASE, linear_rope_factor
 from harness.reference import rounded
 from harness.reference.model import load_reference
 from harness.reference.planting import rope_frequencies
@@ -32,6 +32,7 @@ _USUAL_BASES = (1e4, 5e4, 1e5, 5e5, 1e6)
 _BASE_FACTORS = (0.01, 0.1, 0.3, 0.7, 1, 1.4, 3, 10, 100)
 _SCALES = (0.25, 0.5, 0.8, 1, 1.25, 2, 4, 8)
 _YARN_FACTORS = (2, 4, 8, 16, 32)
+_YARN_SHORTER = (1, 2, 4, 8)  # the trained length that it is told, against the config's
 _YARN_TURNS = (32, 1)  # over the trained length. A faster frequency is kept, and a slower one is divided by the factor.
 _EPSILONS = (1e-12, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 _REFINEMENTS = 10
@@ -97,10 +98,12 @@ class Planting:
             return with_frequencies(fault, lambda own, powers: own * (value / base) ** powers)
 
         def with_scale(value: float) -> Tried:
-            fault = f"divides its positions by {value:.4g}, as with a linear RoPE scale"
+            due = linear_rope_factor(self._golden.declared) or 1
+            fault = f"divides its positions by {value * due:.4g}, as with a linear RoPE scale"
+            fault += f", and the reference by {due:.4g}" if due != 1 else ""
             return with_frequencies(fault, lambda own, _: own / value)
 
-        def with_yarn(factor: float) -> Tried:
+        def with_yarn(factor: float, length: int) -> Tried:
             def stretched(own: Any, _: Any) -> Any:
                 low, high = (len(own) * math.log(length / (turns * 2 * math.pi), base) for turns in _YARN_TURNS)
                 low, high = max(math.floor(low), 0), math.ceil(high)
@@ -117,8 +120,9 @@ class Planting:
                 fault = f"does not apply the reference's {kinds.pop()} RoPE scaling"
                 unscaled = with_frequencies(fault, lambda _, powers: base**powers)
             yield unscaled
-        elif length := max(self._golden.declared.values("max_position_embeddings"), default=0):
-            yield min(map(with_yarn, _YARN_FACTORS), key=self._error)
+        elif whole := max(self._golden.declared.values("max_position_embeddings"), default=0):
+            tried = itertools.product(_YARN_FACTORS, (whole // each for each in _YARN_SHORTER))
+            yield min(itertools.starmap(with_yarn, tried), key=self._error)
 
     def _epsilons(self) -> Iterator[Tried]:
         def with_epsilon(value: float) -> Tried:
@@ -126,7 +130,7 @@ class Planting:
                 return self._run(f"has an epsilon of {value:.3g} in its norms, and the reference one of {own[0]:g}")
 
         if own := self._golden.declared.values(*EPSILON):
-            yield min(map(with_epsilon, _EPSILONS), key=self._error)
+            yield self._fitted(with_epsilon, _EPSILONS)
 
     def _setting(self, names: Sequence[str], value: float) -> contextlib.ExitStack:
         """Sets these attributes for a while, in each of the reference's modules that has one."""

@@ -23,8 +23,8 @@ Request = Conversation | str | list[int]
 
 _TO_INVENT = "Write a long story about a lighthouse keeper, of at least two thousand words."
 _TO_COUNT = "Write the numbers from 1 to 500 in words, one on each line."
-_TO_COPY = f"{STORY}\n\n{STORY}"[: len(STORY) + 26]  # a server that drafts from the prompt has much to draft here
-_BEGINNINGS = ("It was the first night of the storm, and", "1, 2, 3, 4, 5,")
+TO_COPY = f"{STORY}\n\n{STORY}"[: len(STORY) + 26]  # a server that drafts from the prompt has much to draft here
+BEGINNINGS = ("It was the first night of the storm, and", "1, 2, 3, 4, 5,")
 _PROMPT_TOKENS, _SHORT_ANSWER, _SHORT_REQUESTS = 150, 12, 4  # the first is a generous mean of the prompts' lengths
 
 
@@ -84,9 +84,9 @@ def _requests(asker: Asker) -> list[Request]:
     if asker.golden.is_seeded:
         return [entry.prompt for entry in reversed(asker.golden.group("random"))]
     if not asker.texts.chats:
-        return [_BEGINNINGS[0], _TO_COPY, _BEGINNINGS[1]]
+        return [BEGINNINGS[0], TO_COPY, BEGINNINGS[1]]
     story, counting = (Conversation([{"role": "user", "content": text}]) for text in (_TO_INVENT, _TO_COUNT))
-    return [story, _TO_COPY if asker.dialect.completes else story, counting]
+    return [story, TO_COPY if asker.dialect.completes else story, counting]
 
 
 def _answer(asker: Asker, when: str, request: Request, tokens: int) -> LongAnswer | None:

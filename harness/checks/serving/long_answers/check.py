@@ -118,10 +118,8 @@ def _tie(heard: Heard) -> float:
 
 def _penalty(judged: Sequence[_Judged], heard: Heard) -> Finding | None:
     """A penalty passes over only tokens that have occurred. The `sampling` probe has cleared its completions."""
-    wrong = [token for each in judged for token in each.score.wrong]
-    in_chats = all(
-        each.is_a_chat == bool(each.score.wrong) for each in judged if each.score.scored > GENTLE.tokens // 8
-    )
+    wrong = [token for each in judged for token in each.score.wrong if token.got is not None]
+    in_chats = all(each.is_a_chat for each in judged if each.score.wrong)
     if len(wrong) < _FEWEST_FOR_A_PENALTY or not (in_chats and all(token.passes_over_a_repeat for token in wrong)):
         return None
     reason = f"{heard.said.title} applies a penalty to conversations by default, even at temperature 0"

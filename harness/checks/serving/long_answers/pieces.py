@@ -1,18 +1,18 @@
 """Without the reference, a long answer is held to what the server gives in short pieces, as the golden has them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from harness.checks.serving.asking import FEW_TOKENS, Asker
-from harness.checks.serving.long_answers.asking import Load, among_others, room_for
+from harness.checks.serving.long_answers.asking import BEGINNINGS, TO_COPY, Load, among_others, room_for
 from harness.checks.serving.long_answers.scores import Score, WrongToken
 from harness.checks.serving.numbers import text_of
-from harness.checks.serving.texts import STORY, RequestTexts
+from harness.checks.serving.texts import RequestTexts
 from harness.instances.server.answers import UNREADABLE, Answer, Step, Token
 from harness.instances.server.connection import Refused
 from harness.instances.server.dialect import Prompt
 
-_BEGINNING = f"{STORY[: STORY.index(' Every spring')]}\n\nThe story of that lighthouse is a long one. It begins"
 _REQUESTS_A_PIECE = 2  # at most, on average: a tie ends a piece early
 
 
@@ -36,13 +36,15 @@ class InPieces:
 def in_pieces(asker: Asker, load: Load) -> InPieces:
     if not (asker.dialect.top and asker.dialect.completes):
         raise Refused(404, "the reference is not here, and the server does not list a completion's tokens")
-    prompt: Prompt = asker.golden.group("random")[-1].prompt if asker.golden.is_seeded else _BEGINNING
+    asked, tried = max(room_for(asker, load, 1), FEW_TOKENS), list[tuple[Prompt, Answer]]()
+    for prompt in _prompts(asker):
+        (answer,) = among_others(asker, [partial(asker.client.complete, prompt, asked)])
+        tried.append((prompt, answer))
+        if answer.steps and not answer.stopped:
+            break
+    prompt, answer = max(tried, key=lambda pair: len(pair[1].steps))
     if isinstance(prompt, str) and asker.dialect.takes_ids:
-        prompt = asker.client.tokenize(prompt) or asker.golden.group("random")[-1].prompt
-    asked = max(room_for(asker, load, 1), FEW_TOKENS)
-    (answer,) = among_others(asker, [partial(asker.client.complete, prompt, asked)])
-    if not answer.steps:  # a token that is a part of a character has no step
-        answer = replace(answer, steps=asker.client.complete(prompt, FEW_TOKENS).steps)
+        raise Refused(404, "the reference is not here, and the server does not show a text's ids")
     tokens, at, departures = [step.token for step in answer.steps], 0, []
     for _ in range(_REQUESTS_A_PIECE * asked // FEW_TOKENS):
         if at >= len(tokens) or UNREADABLE in str(tokens[max(at - 1, 0)]):
@@ -56,6 +58,13 @@ def in_pieces(asker: Asker, load: Load) -> InPieces:
             same += 1
         at += max(same, 1)
     return InPieces(asked, answer, at, departures)
+
+
+def _prompts(asker: Asker) -> Iterator[Prompt]:
+    """The model may end its answer to some of them early."""
+    for text in () if asker.golden.is_seeded else (*BEGINNINGS, TO_COPY):
+        yield (asker.client.tokenize(text) if asker.dialect.takes_ids else None) or text
+    yield from (entry.prompt for entry in asker.golden.group("random") if asker.dialect.takes_ids)
 
 
 def _continued(prompt: Prompt, tokens: list[Token]) -> Prompt:
