@@ -90,7 +90,7 @@ def faulty():
         passes = f"It passes, off by {error_of(cell)} nats RMS"
         yield (
             f"llama-server, {file}, `{' '.join(flags)}`",
-            "; ".join(faults) or (cell.reason if cell.failed else passes),
+            "; ".join([*faults, *cell.causes]) or (cell.reason if cell.failed else passes),
         )
 
 

@@ -99,6 +99,6 @@ def _problem(error: ValidationError) -> str:
         return f"{name}: a content's parts have to be texts, each with only a `type` and a `text`"
     if deepest["type"] == "extra_forbidden":
         return f"the key {name} would not be used. Remove it"
-    if len(place) < 3 and place[:1] == ["messages"]:
+    if place[0] == "messages" and place[2:] in ([], ["role"], ["content"]):
         return "write a string, a pair of strings, or `messages`: a list, each with a `role` and a `content`"
     return f"{name}: {deepest['msg'].removeprefix('Value error, ')}"

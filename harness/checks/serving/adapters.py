@@ -79,5 +79,7 @@ def _judge(answers: Answers, when: str, heard: Heard) -> Finding | None:
     finding = numbers.judge_listings(ADAPTERS.name, listings, list(positions), heard.expectation)
     if not finding.verdict.is_fault:
         return finding
-    advice = "Serve each adapter from a server of its own, or try another release."
+    advice = heard.said.advice.get(
+        ADAPTERS.name, "Serve each adapter from a server of its own, or try another release."
+    )
     return replace(finding, reason=Message(f"{when}, ", finding.reason), kind=FaultKind.SERVER, advice=advice)

@@ -49,6 +49,7 @@ class LlamaServer(Dialect):
         "adapter": "Start llama-server with --lora, and without --lora-init-without-apply.",
         "parser": "Start llama-server with --jinja, and without --skip-chat-parsing. If you already do, try another "
         "release, or a template in another style of tool call.",
+        "adapters": "Have each request name its adapters in `lora`, also one that wants the base, with a scale of 0.",
         "pooling": "Start llama-server without --pooling. If it has none, run `harness fix` on its file.",
         "long-texts": "Start llama-server with a --batch-size and a --ubatch-size of the model's whole length.",
         "cache": "Start llama-server with --no-cache-prompt.",
