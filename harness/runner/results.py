@@ -151,7 +151,7 @@ class ResultMaker:
         result.quality = evidence.get(Quality) if ran.judged.cell.scope is Scope.WHOLE else None
         result.stored, result.longest_input = (
             list(ran.observed.stored),
-            (evidence.get(LongestInput) or LongestInput(0)).tokens,
+            max((x.tokens for x in evidence.details if isinstance(x, LongestInput)), default=0),
         )
         if evidence.traces:
             trace = evidence.traces[0]

@@ -41,6 +41,11 @@ class SmoothedPairs(PairedSource):
 
 
 def paired_with_smoothing(reference: Mapping[str, Tensor], artifact: WeightSource, config: Any) -> PairedSource:
+    if tables := {name: x for name, x in artifact.tensors.items() if x.is_lookup and "position" in name}:
+        artifact.tensors = {
+            **artifact.tensors,
+            **{name: _with_reserved_rows(x, reference) for name, x in tables.items()},
+        }
     smoothing, recomputed = Smoothing(), dict[str, Tensor]()
     for norm, matrix in (map(artifact.tensors.__getitem__, names) for names in artifact.smoothable()):
         if _add_scales(smoothing, norm, matrix, reference):
@@ -85,7 +90,7 @@ def _add_scales(smoothing: Smoothing, norm: Tensor, matrix: Tensor, reference: M
 
 
 def _with_reserved_rows(stored: Tensor, reference: Mapping[str, Tensor]) -> Tensor:
-    """OPT's table of positions starts with rows that no position reads, and the converter drops those."""
+    """OPT's and RoBERTa's tables of positions start with rows that no position reads, and converters drop those."""
     shape = stored.rows + _RESERVED_ROWS, stored.width
     if not (table := next((x for name, x in reference.items() if x.shape == shape and "position" in name), None)):
         return stored

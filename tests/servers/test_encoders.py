@@ -1,6 +1,7 @@
 """An embedder and a reranker behind a real llama-server."""
 
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,8 @@ import json, shutil, sys, torch, transformers
 torch.manual_seed(0)
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
 sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
-sizes |= dict(vocab_size=len(tokenizer), max_position_embeddings=258, type_vocab_size=1, pad_token_id=0)
+sizes |= dict(vocab_size=len(tokenizer), max_position_embeddings=258, type_vocab_size=1)
+sizes |= dict(bos_token_id=101, eos_token_id=102)
 config = transformers.RobertaConfig(**sizes, num_labels=1, initializer_range=0.15)
 transformers.RobertaForSequenceClassification(config).save_pretrained(sys.argv[2])
 shutil.copyfile(f"{sys.argv[1]}/vocab.txt", f"{sys.argv[2]}/vocab.txt")  # so the converter takes it for WordPiece
@@ -116,8 +118,14 @@ def test_a_reranker(check, minilm, script):
             exchange.body["query"] = "What?"
         return exchange.forward()
 
+    with running.llama_server(folder / "F32.gguf", "--rerank") as url:
+        as_it_comes = check(url, model=folder / "model")
+    said = " ".join(as_it_comes.stdout.split())
+    assert (as_it_comes.returncode, "for which the reference has" in said) == (1, True), said
     with (
-        running.llama_server(folder / "F32.gguf", "--rerank") as url,
+        running.llama_server(
+            folder / "F32.gguf", "--rerank", *re.search(r"(--override-kv) (\S+)\.", said).groups()
+        ) as url,
         proxy(url, scored(lambda x: 1 / (1 + math.exp(-x)))) as sigmoid,
         proxy(url, without_its_query) as deaf,
     ):

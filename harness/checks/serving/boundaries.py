@@ -9,7 +9,7 @@ from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import FEW_TOKENS, Asker, on_target
 from harness.checks.serving.heard import Heard, refused, without_numbers
 from harness.checks.serving.texts import REQUEST_TEXTS, SENTENCES, texts_in
-from harness.core.check import Evidence, ModelCheck, Question
+from harness.core.check import Evidence, LongestInput, ModelCheck, Question
 from harness.core.finding import (
     FaultKind,
     Finding,
@@ -84,7 +84,7 @@ class Boundaries(ModelCheck):
         runs = [sorted(set(growing)), leaping, *([length] for length in self.uncached)]
         yield self.probes[0], lambda: [asked for lengths in runs for asked in _in_turn(asker, entry, lengths)]
 
-    def judge(self, evidence: Evidence) -> Iterator[Finding]:
+    def judge(self, evidence: Evidence) -> Iterator[Finding | LongestInput]:
         heard, (probe,) = Heard(evidence), self.probes
         entry, asked = heard.golden[heard.golden.part(self.part) or ""], evidence.answer(probe) or []
         if not heard.said.completes:
@@ -94,6 +94,7 @@ class Boundaries(ModelCheck):
             yield without_numbers(probe)
         else:
             yield refused(evidence, probe) or heard.unless_sound(probe) or _judge(probe.name, entry, asked, heard)
+        yield LongestInput(max((each.length for each in asked), default=0))
         if HeavyLoad not in evidence.offers:
             more = "answers of 1,024 tokens, 16 requests at a time, and every length round blocks of up to 2,048"
             yield out_of_scope(more, Message("for a server that is not in production, give ", SETTING["heavy"]))

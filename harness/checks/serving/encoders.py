@@ -32,7 +32,7 @@ from harness.golden.golden import Golden, Input
 from harness.golden.head import pool
 from harness.golden.parts import Part
 from harness.golden.sketch import SLICES, Floats, Sketch, sketch_states
-from harness.instances.server.answers import Description
+from harness.instances.server.answers import Description, Encoded
 from harness.instances.server.client import EncoderClient
 from harness.instances.server.connection import InternalError, Refused
 from harness.support.spelling import quoted
@@ -46,6 +46,8 @@ Outputs = dict[str, list[float]]  # by entry
 ALONE = Probe[Outputs]("head", "single requests", sees_every_token=True)
 BATCHED = Probe[Outputs]("batched", "requests with many texts", sees_every_token=True)
 LONG = Probe[Outputs]("long", "long inputs", is_long=True)
+
+_COUNT = Probe[int | None]("count")  # of the last short text's tokens, which can only explain a fault
 
 _SHORT, _LONG = "served", "long served"  # the groups of its entries
 _QUERIES = ("How tall is the lighthouse?", "When does the ferry run?")
@@ -113,6 +115,7 @@ class Encoders(ModelCheck):
         ]
         if texts:
             yield ALONE, partial(_outputs, client, texts, [[name] for name in short])
+            yield _COUNT, lambda: _encoded(client, [texts[short[-1]]]).prompt_tokens
             yield BATCHED, partial(_outputs, client, texts, batches)
             yield LONG, partial(_long_outputs, client, texts, long, short[-1])
 
@@ -173,13 +176,16 @@ def _prompts(reference: "Recorder", *, in_pairs: bool) -> Iterator[tuple[str, st
         yield f"a text of up to {most} tokens", _LONG, of(" ".join(words[:count]))
 
 
+def _encoded(client: EncoderClient, texts: Sequence[Text]) -> Encoded:
+    client.progress()
+    (*query, _), given = texts[0].parts, [text.parts[-1] for text in texts]
+    return client.dialect.rerank(query[0], given) if query else client.dialect.embed(given)
+
+
 def _outputs(client: EncoderClient, texts: dict[str, Text], batches: Sequence[Sequence[str]]) -> Outputs:
     outputs: Outputs = {}
     for names in batches:
-        client.progress()
-        *query, _ = texts[names[0]].parts
-        given = [texts[name].parts[-1] for name in names]
-        rows = [[x] for x in client.dialect.rerank(query[0], given)] if query else client.dialect.embed(given)
+        rows = _encoded(client, [texts[name] for name in names]).rows
         outputs |= {
             name: [np.nan if x is None else float(x) for x in row] for name, row in zip(names, rows, strict=True)
         }
@@ -227,6 +233,10 @@ def _judge(probe: Probe[Outputs], evidence: Evidence, texts: dict[str, Text], sa
             "the outputs of its pooling or head", "its scores" if width == 1 else "its embeddings"
         ),
     )
+    count, due = evidence.answer(_COUNT), len(evidence.golden.group(_SHORT)[-1].prompt)
+    if count not in (None, due):
+        where = f"{finding.where} It counts {count} tokens in an input for which the reference has {due}."
+        return replace(finding, where=where, advice=said.advice.get("pairs" if width == 1 else "tokenizer", ""))
     if pooling := _other_pooling(outputs, texts, expectation.golden):
         reason = f"{said.title} pools in another way than the reference: it {_POOLINGS[pooling]}"
         return replace(finding, reason=reason, kind=FaultKind.SERVER, advice=said.advice.get("pooling", ""))

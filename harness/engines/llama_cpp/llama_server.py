@@ -50,6 +50,8 @@ class LlamaServer(Dialect):
         "parser": "Start llama-server with --jinja, and without --skip-chat-parsing. If you already do, try another "
         "release, or a template in another style of tool call.",
         "adapters": "Have each request name its adapters in `lora`, also one that wants the base, with a scale of 0.",
+        "pairs": "With WordPiece it leaves out a pair's last [SEP]. Start llama-server with --override-kv "
+        "tokenizer.ggml.add_eos_token=bool:true,tokenizer.ggml.add_sep_token=bool:false.",
         "pooling": "Start llama-server without --pooling. If it has none, run `harness fix` on its file.",
         "long-texts": "Start llama-server with a --batch-size and a --ubatch-size of the model's whole length.",
         "cache": "Start llama-server with --no-cache-prompt.",

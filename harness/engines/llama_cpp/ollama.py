@@ -18,6 +18,7 @@ from harness.instances.server.answers import (
     UNKNOWN_TYPE,
     Answer,
     Description,
+    Encoded,
     Messages,
     NamedWeights,
     Rendered,
@@ -120,11 +121,12 @@ class Ollama(Dialect):
             parts = self.send("/api/chat", body | _natively(request))
         return reply_of(list(map(_as_an_event, parts)), self.connection)
 
-    def embed(self, texts: Sequence[str]) -> list[Any]:
+    def embed(self, texts: Sequence[str]) -> Encoded:
         if not (self._guard and self._guard.num_ctx):
             return super().embed(texts)
         body = {"model": self.model, "input": list(texts), "stream": False, "options": {}}
-        return list(self.send("/api/embed", body)[0]["embeddings"])
+        reply = self.send("/api/embed", body)[0]
+        return Encoded(reply["embeddings"], as_count(reply.get("prompt_eval_count")))
 
     def send(self, path: str, body: dict[str, Any]) -> list[Any]:
         fields, options = self._guard.before_request() if self._guard else ({}, {})

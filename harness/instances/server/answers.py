@@ -1,6 +1,7 @@
 """What a server said of itself, and what it answered."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from harness.core.inputs import Message
 
@@ -67,6 +68,12 @@ class Reply:
         ]
         parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.content} | {key: x for key, x in parts.items() if x}
+
+
+@dataclass(frozen=True)
+class Encoded:
+    rows: list[Any]  # for each text: its embedding, or its score alone
+    prompt_tokens: int | None  # of them all
 
 
 @dataclass(frozen=True)

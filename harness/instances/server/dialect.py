@@ -17,6 +17,7 @@ from harness.instances.server.answers import (
     UNREADABLE,
     Answer,
     Description,
+    Encoded,
     Messages,
     NamedWeights,
     Rendered,
@@ -154,18 +155,21 @@ class Dialect:
         body |= {"logprobs": True, "top_logprobs": 1} if listed and self.top else {}
         return reply_of(self.send(CHAT if is_chat else COMPLETIONS, body), self.connection)
 
-    def embed(self, texts: Sequence[str]) -> list[Any]:
-        rows = self.send(EMBEDDINGS, {"model": self.model, "input": list(texts), "encoding_format": "float"})[0]["data"]
-        return [row["embedding"] for row in sorted(rows, key=lambda row: row["index"])]
+    def embed(self, texts: Sequence[str]) -> Encoded:
+        reply = self.send(EMBEDDINGS, {"model": self.model, "input": list(texts), "encoding_format": "float"})[0]
+        rows = [row["embedding"] for row in sorted(reply["data"], key=lambda row: row["index"])]
+        return Encoded(rows, as_count(usage_in(reply).get("prompt_tokens")))
 
-    def rerank(self, query: str, texts: Sequence[str]) -> list[Any]:
+    def rerank(self, query: str, texts: Sequence[str]) -> Encoded:
         body = {"model": self.model, "query": query, "documents": list(texts), "top_n": len(texts)}
         try:
             reply = self.send(RERANK, body)[0]
         except Refused:
             reply = self.send(RERANK.removeprefix(API), body | {"texts": list(texts)})[0]
-        rows = sorted(reply if isinstance(reply, list) else reply["results"], key=lambda row: row["index"])
-        return [row["score" if "score" in row else "relevance_score"] for row in rows]
+        reply = {"results": reply} if isinstance(reply, list) else reply
+        results = sorted(reply["results"], key=lambda row: row["index"])
+        rows = [[row["score" if "score" in row else "relevance_score"]] for row in results]
+        return Encoded(rows, as_count(usage_in(reply).get("prompt_tokens")))
 
     def with_an_empty_cache(self) -> Self:
         """The dialect for requests that find nothing of earlier ones in the prefix cache, if it has a way to that."""
