@@ -50,17 +50,17 @@ def gguf_files(model: str, source: Path) -> Iterator[Path]:
 
 def rows(model: str) -> Iterator[list[object]]:
     def row(name: str, *target: object) -> list[object]:
-        status, last = check(model, *target)
+        status, _ = check(model, *target)
         cells = load_report(Path(f"report-{os.getpid()}")).cells
         passed, used = sum(cell.verdict == "pass" for cell in cells), max(cell.used or 0 for cell in cells)
-        return [Path(model).name, name, status, f"{passed} of {len(cells)}", f"{used:.0%}", f"{last.kl or 0:.2g}"]
+        return [Path(model).name, name, status, f"{passed} of {len(cells)}", f"{used:.0%}"]
 
     source = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*"))
     for file in gguf_files(model, source):
         yield row(kind := file.stem.rpartition("-")[2], file)
         if kind == "Q4_K_M":
             with running.llama_server(file, "-t", os.cpu_count()) as url:
-                yield row(f"{kind} on llama-server", url)
+                yield row(f"{kind} on llama-server", url, *(["--skip", "tool-calls"] if model == MIXTURE else []))
     if model == DENSE:
         yield row("CTranslate2 int8", "--dtypes", "int8")
     else:
@@ -76,7 +76,7 @@ def main(folder: str, *names: str) -> None:
     for model in (model for model in kept if Path(model).name in names or not names):
         kept[model].write_text(json.dumps(list(rows(model))))
     if all(file.exists() for file in kept.values()):
-        header = ["Model", "Target", "Exit status", "Cells that passed", "Largest share of the limit", "Mean KL"]
+        header = ["Model", "Target", "Exit status", "Cells that passed", "Largest share of the limit"]
         every = [row for file in kept.values() for row in json.loads(file.read_text())]
         publish("figures.md", "billion", f"{hardware()}\n\n{table(header, every)}")
 

@@ -45,6 +45,7 @@ class Try:
     generated: str | None  # none where the server does not show it
     whole: Reply
     streamed: Reply | None
+    is_listed: bool  # the text is that of the very request which gave `whole`, and not of another like it
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,11 @@ def _asked(client: ServerClient, conversation: Conversation, style: Style, golde
             streamed = None
             with contextlib.suppress(Refused):
                 streamed = client.reply(conversation, tokens, streamed=True)
-            generated = _listed_text(whole, style) or _completed_text(client, conversation, tokens, golden, style)
-            tries.append(Try(generated, whole, streamed))
+            listed = _listed_text(whole, style)
+            generated = listed or _completed_text(client, conversation, tokens, golden, style)
+            tries.append(Try(generated, whole, streamed, bool(listed)))
+            if _sure_problem(Asked(conversation, tries), style):
+                break
     except BrokenCharacter:
         pass
     except InternalError as error:  # a server refuses tools so, or fails on a call that the model has malformed
@@ -147,6 +151,18 @@ def _problems(asked: Asked, style: Style) -> tuple[str, str]:
     return problem([x.whole for x in asked.tries]), problem([x.streamed for x in asked.tries if x.streamed])
 
 
+def _sure_problem(asked: Asked, style: Style) -> tuple[str, str] | None:
+    """A problem that no difference between two runs explains, with the text that the model generated."""
+    tools, texts = asked.conversation.options.get("tools", []), {x.generated for x in asked.tries}
+    for one in (x for x in asked.tries if x.is_listed and x.generated):
+        if problem := misparsed(one.generated or "", one.whole, tools, style) or _wrong_finish(one.whole):
+            return problem, one.generated or ""
+    whole, streamed = _problems(asked, style)
+    if (whole or streamed) and len(asked.tries) == _TRIES and len(texts) == 1:
+        return whole or f"when streamed, {streamed}", texts.pop() or ""
+    return None
+
+
 def _wrong_finish(reply: Reply) -> str:
     is_wrong = reply.calls and reply.finish not in ("tool_calls", "length")
     return f"its finish_reason is {quoted(reply.finish)}, so a client would not run the call" if is_wrong else ""
@@ -156,17 +172,18 @@ def _judge(probe: Probe[list[Asked]], part: str, evidence: Evidence, style: Styl
     said, asked = evidence.get(Description), evidence.answer(probe) or []
     assert said
     why = evidence.run(probe).skipped or "the server does not show what the model generated"
-    for each in (x for x in asked if any(one.generated for one in x.tries)):
-        whole, streamed = _problems(each, style)
-        if (whole or streamed) and (text := each.tries[0].generated) and len({x.generated for x in each.tries}) == 1:
-            reason = f"{said.title} does not pass on what the model generated: {whole or f'when streamed, {streamed}'}"
-            return request_fault(probe.name, reason, f"The model generated {quoted(text[:_SHOWN])}.", said, "parser")
-        why = "its answers differ from one request to the next" if whole or streamed else "the model called no tool"
+    for problem, text in filter(None, (_sure_problem(each, style) for each in asked)):
+        reason = f"{said.title} does not pass on what the model generated: {problem}"
+        return request_fault(probe.name, reason, f"The model generated {quoted(text[:_SHOWN])}.", said, "parser")
+    if is_unsure := any(any(_problems(each, style)) for each in asked):
+        why = "an answer was not what the model gave to the same request, and that differs from one request to the next"
+    elif any(one.generated for each in asked for one in each.tries):
+        why = "the model called no tool"
     tested = [
         one
         for each in asked
         for one in each.tries[:1]
-        if one.generated and not any(_problems(each, style))
+        if one.generated and not is_unsure
         if probe is REASONING or (one.whole.calls and one.whole.finish != "length")
     ]
     if tested:
