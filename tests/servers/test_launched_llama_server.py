@@ -56,8 +56,8 @@ def test_a_server_that_cannot_start_is_a_crash_with_its_log(run, chat_model, ggu
 @pytest.mark.parametrize(
     ("style", "faults"),
     [
-        ("json", ["a small number"]),
-        ("xml", ["a small number", "a value that starts with spaces"]),
+        ("json", ["a small number", "two calls"]),
+        ("xml", ["a small number", "two calls", "a value that starts with spaces", "a nullable text"]),
     ],
 )
 def test_the_puppet_finds_the_faults_of_its_parser(run, tool_models, style, faults):
