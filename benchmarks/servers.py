@@ -44,6 +44,7 @@ def error_of(cell):
 
 def repeated(url, *flags):
     first, seconds = check(url, *flags)
+    print(f"Alone, and with any recording that it needed: {seconds:.0f} s")
     with ThreadPoolExecutor(3) as pool:
         cells = [first, *pool.map(lambda n: check(url, *flags, name=f"report-{n}")[0], range(1, REPEATS))]
     whole = sum(cell.verdict == "pass" for cell in cells)
@@ -54,7 +55,6 @@ def repeated(url, *flags):
         f"{first.hides_below:.2g}",
         worst,
         first.requests,
-        f"{seconds:.0f} s",
     ]
 
 
@@ -126,7 +126,7 @@ def main(folder, *parts):
             own.append(row)
         (WORK / f"{part}.json").write_text(json.dumps(own))
     rows = {part: json.loads(file.read_text()) for part in PARTS if (file := WORK / f"{part}.json").exists()}
-    header = ["Server", "Precision", "Whole passes", "Error", "Limit", "Most of a limit", "Requests", "Time"]
+    header = ["Server", "Precision", "Whole passes", "Error", "Limit", "Most of a limit", "Requests"]
     publish("figures.md", "sound-servers", table(header, [x for part in rows if part != "faulty" for x in rows[part]]))
     publish("figures.md", "faulty-servers", table(["Server", "What the check says"], rows.get("faulty", [])))
 

@@ -11,14 +11,48 @@ from harness.core.inputs import Conversation, Message
 from harness.tokenizer.dates import FIXED_DAY, MARK, written_on
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
-_TAKES_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
+_DATE = "date_string"
+_A_PART = "'type': 'text'"  # as a template prints one that it takes for a text
+_OF_TRANSFORMERS = ("add_generation_prompt", "continue_final_message")
 
 
 def write(tokenizer: Any, conversation: Conversation, *, answering: bool = True, marks_dates: bool = False) -> str:
     """Raises whatever the template does."""
-    template = tokenizer.get_chat_template(tools=conversation.options.get("tools"))
-    messages, options = for_a_template(conversation, template)
-    return render(tokenizer, messages, marks_dates=marks_dates, **{"add_generation_prompt": answering} | options)
+    dated = {_DATE: MARK.format("%d %b %Y")} if marks_dates and has_a_default_date(tokenizer) else {}
+
+    def rendered(*, with_parts: bool) -> str:
+        messages, options = for_a_template(conversation, with_parts=with_parts)
+        return render(
+            tokenizer, messages, marks_dates=marks_dates, **{"add_generation_prompt": answering} | dated | options
+        )
+
+    if any(isinstance(message.get("content"), list) for message in conversation.messages):
+        with contextlib.suppress(Exception):  # where a template takes only texts, servers join the parts
+            if _A_PART not in (text := rendered(with_parts=True)) and all(
+                part in text for part in _parts_in(conversation)
+            ):
+                return text
+    return rendered(with_parts=False)
+
+
+def _parts_in(conversation: Conversation) -> list[str]:
+    lists = [x["content"] for x in conversation.messages if isinstance(x.get("content"), list)]
+    return [part["text"].strip() for parts in lists for part in parts]
+
+
+def unread_options(tokenizer: Any, conversation: Conversation) -> list[str]:
+    """Those of a request's tools, documents and options for the template that the template does not name."""
+    template, options = tokenizer.get_chat_template(tools=conversation.options.get("tools")), conversation.options
+    given = [*(["tools"] if options.get("tools") else []), *options.get("chat_template_kwargs", ())]
+    return [
+        name for name in given if name not in _OF_TRANSFORMERS and not re.search(rf"\b{re.escape(name)}\b", template)
+    ]
+
+
+def has_a_default_date(tokenizer: Any) -> bool:
+    """Llama 3.1's template has a fixed date, unless it is given another. Some servers give it today's."""
+    template = str(tokenizer.chat_template)
+    return _DATE in template and "strftime_now" not in template
 
 
 def written(tokenizer: Any, conversation: Conversation, **options: bool) -> str | None:
@@ -35,12 +69,11 @@ def turn_of(tokenizer: Any, conversation: Conversation, answer: Message) -> str 
     return whole.removeprefix(prompt) if whole and prompt and whole.startswith(prompt) else None
 
 
-def for_a_template(conversation: Conversation, template: str) -> tuple[list[Message], dict[str, Any]]:
+def for_a_template(conversation: Conversation, *, with_parts: bool = False) -> tuple[list[Message], dict[str, Any]]:
     """The messages and the options, as a template takes them."""
     given = conversation.options
     options = {key: given[key] for key in ("tools", "reasoning_effort") if key in given}
-    takes_parts = bool(_TAKES_PARTS.search(template))
-    messages = [_message(each, takes_parts=takes_parts) for each in conversation.messages]
+    messages = [_message(each, takes_parts=with_parts) for each in conversation.messages]
     return messages, options | given.get("chat_template_kwargs", {})
 
 

@@ -90,7 +90,7 @@ def _compared(
         theirs |= dict.fromkeys(reference.special_tokens_map.keys() - tokens.keys(), "")
     plain: list[Conversation] = [(messages, {}) for messages in _PLAIN]
     plain += [] if serves({}) else [(messages, {"tools": [_TOOL]}) for messages in _PLAIN]
-    plain += [for_a_template(x, templates[0]) for x in prompts if isinstance(x, inputs.Conversation)]
+    plain += [for_a_template(x) for x in prompts if isinstance(x, inputs.Conversation)]
     conversations = [(x, options | {"add_generation_prompt": y}) for x, options in plain for y in (True, False)]
     rarer = [*_rarer(templates[0]), *_for_what_differs(*templates)] if templates[0] != templates[1] else []
     # What the reference itself refuses, a fixed template may serve.

@@ -8,7 +8,7 @@ from harness.core.failures import describe_error
 from harness.core.inputs import Conversation, Prompt
 from harness.support import trust
 from harness.support.errors import HarnessError
-from harness.tokenizer.conversations import text_of, write
+from harness.tokenizer.conversations import text_of, unread_options, write
 
 
 def load_tokenizer(path: str) -> Any:
@@ -101,6 +101,8 @@ def language_id(tokenizer: Any, language: str) -> int:
 def _chat(tokenizer: Any, conversation: Conversation) -> list[int]:
     if not getattr(tokenizer, "chat_template", None):
         raise HarnessError("A prompt is given as messages, but the model has no chat template. Give plain text.")
+    for name in unread_options(tokenizer, conversation):
+        raise HarnessError(f"A prompt has `{name}`, which the model's chat template does not read. Remove it.")
     try:
         text = write(tokenizer, conversation)
     except Exception as error:

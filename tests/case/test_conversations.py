@@ -32,7 +32,7 @@ def test_a_request_reaches_the_template_whole(tmp_path):
         "chat_template_kwargs": {"thinking": False},
         "reasoning_effort": "low",
     }
-    given, kwargs = for_a_template(read(tmp_path, {"messages": messages, "tool_choice": "auto"} | options), "")
+    given, kwargs = for_a_template(read(tmp_path, {"messages": messages, "tool_choice": "auto"} | options))
     assert kwargs == {"tools": [TOOL], "documents": [{"text": "a"}], "thinking": False, "reasoning_effort": "low"}
     assert (given[1]["content"], given[1]["tool_calls"][0]["function"]["arguments"], given[2]) == (
         "",
@@ -68,3 +68,9 @@ def test_tools_make_a_golden_stale_and_a_plain_conversation_keeps_its_digest(tmp
         for more in ({}, {"tools": [TOOL]})
     )
     assert with_tools != plain == digest({"prompts": [[USER]], "max_new_tokens": 1, "long_cap": 2})
+
+
+def test_tools_that_the_template_does_not_read_are_an_error(call, chat_model, tmp_path):
+    read(tmp_path, {"messages": [USER], "tools": [TOOL]})
+    done = call("check", chat_model, "--prompts", "p.jsonl", "--static")
+    assert (done.returncode, "has `tools`, which the model's chat template does not read" in done.stderr) == (2, True)

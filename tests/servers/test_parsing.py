@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from harness.checks.serving.parsing.check import built_in_requests
 from tests.helpers import probes, unexamined
 from tests.servers import running
 from tests.servers.proxy import only_openai, proxy
@@ -76,6 +77,8 @@ def answer_as_reasoning(choice):
             "tool-calls",
             "would not run the call",
         ),
+        ("xml", in_arguments('\\")', ""), "tool-calls", "is not one that the model wrote"),
+        ("json", streamed('"id":"\\w+","type"', '"type"'), "tool-calls", "a call has no id"),
         ("json", streamed("Z", "S"), "tool-calls", "when streamed, the arguments"),
         ("json", whole(answer_as_reasoning), "reasoning", "parted at another place"),
         (
@@ -145,3 +148,18 @@ def test_a_reasoning_models_chats_are_judged_by_their_numbers_and_their_streams(
         ("drift", "pass"),
         ("pass", "mismatch"),
     ]
+
+
+def test_a_requests_own_tool_choice_has_to_be_kept(check, servers, tool_models, tmp_path):
+    asked = built_in_requests()[0]
+    rows = [{"messages": asked.messages, "tool_choice": "none"} | asked.options]
+    rows += [{"messages": [*asked.messages, {"role": "assistant", "content": "Well"}]}]  # which llama-server continues
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def dropping(exchange):
+        (exchange.body or {}).pop("tool_choice", None)
+        return exchange.forward()
+
+    with proxy(servers["xml"], dropping) as url:
+        right, wrong = (check(x, "--prompts", "p.jsonl", model=tool_models("xml")[0]) for x in (servers["xml"], url))
+    assert (right.returncode, list(wrong.faults)) == (0, ["constraints"]), right.stdout + wrong.stdout

@@ -16,6 +16,16 @@ IN_JSON = Style(
     before_a_call='<call>{"name":"',
     markup=["call", "name", "arguments"],
 )
+IN_XML = Style(
+    takes_tools=True,
+    writes_calls=True,
+    before_a_call="<function=",
+    around_a_value=(">", "</text>"),
+    after_reasoning="</think>",
+    markup=["function", "think"],
+)
+FIRST, SECOND = (f"<function=save><text>\n{x}\n</text></function>" for x in ("a.", "b."))
+A, B = (Call("save", f'{{"text": "{x}"}}') for x in ("a.", "b."))
 AS_JSON = '{"name": "save", "arguments": {"text": "K\\u00f6ln", "amount": 1e-7}}'
 RIGHT = Call("save", '{"amount":0.0000001,"text":"Köln"}')
 
@@ -29,6 +39,11 @@ RIGHT = Call("save", '{"amount":0.0000001,"text":"Köln"}')
         (PYTHONIC, "<|python|>[save(text='Köln', amount=1e-07)]", Reply(calls=[RIGHT]), ""),
         (PYTHONIC, "<|python|>[save(text='Köln', amount=1e-06)]", Reply(calls=[RIGHT]), "did not generate"),
         (PYTHONIC, "<|python|>[save(text='Köln')]", Reply(calls=[Call("save", "{}")]), 'does not get "text"'),
+        (IN_XML, FIRST + SECOND, Reply(calls=[A, B]), ""),
+        (IN_XML, FIRST + SECOND, Reply(calls=[B, A]), "is not one that the model wrote"),
+        (IN_XML, FIRST + SECOND, Reply(calls=[A], content=SECOND), "made 2 calls, and the client gets 1"),
+        (IN_XML, f"{FIRST}</think>{SECOND}", Reply(calls=[B], content=f"{FIRST}</think>"), ""),  # a draft is no call
+        (IN_JSON, f'<call>{{"type": "function", {AS_JSON[1:]}</call>', Reply(calls=[RIGHT]), ""),
         (IN_JSON, f"<call>{AS_JSON}</call>", Reply(calls=[RIGHT]), ""),
         (IN_JSON, f"Write {AS_JSON}", Reply(content=f"Write {AS_JSON}"), ""),  # without the marker it is no call
         (IN_JSON, f"<call>{AS_JSON[:-1]}", Reply(content=f"<call>{AS_JSON[:-1]}"), ""),  # nor is a malformed one

@@ -81,3 +81,15 @@ def test_a_running_server_passes_and_its_default_penalty_does_not(check, chat_mo
     flag = "--override-generation-config" if server is running.vllm else "--preferred-sampling-params"
     with server(chat_model, "--dtype", "float32", flag, '{"repetition_penalty": 1.3}') as url:
         assert list(check(url, "--dtypes", "float32").faults) == ["sampling"]
+
+
+def test_a_puppet_tests_the_parser_of_sglang(run, tool_models):
+    model, skip = str(tool_models("json")[0]), ["long-answers", "boundaries", "tool-calls", "reasoning"]
+    variant = {"backend": "sglang", "python": str(running.SGLANG_PYTHON), "skip": skip}
+    variants = {"parsing": variant | {"load": {"tool_call_parser": "qwen"}}, "without": variant}
+    parsing, without = (
+        next(x for x in cell.probes if x.subject == "parser") for cell in run({"model": model}, variants).cells
+    )
+    print(parsing.reason, parsing.where)
+    assert parsing.verdict != "skip" and "With one call" not in parsing.where, (parsing.reason, parsing.where)
+    assert "With one call, the model made 1 call, and the client gets none" in without.where

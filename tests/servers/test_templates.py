@@ -27,7 +27,7 @@ def served(call, chat_model, ggufs, tmp_path):
     def check(change=("", ""), handle=ONLY_OPENAI):
         (file := tmp_path / "served.jinja").write_text(template.replace(*change))
         with running.llama_server(ggufs["F32"], "--chat-template-file", file) as url, proxy(url, handle) as seen:
-            status = call("check", model, seen).returncode
+            status = call("check", model, seen, "--skip", "tool-calls", *running.QUICKLY).returncode
         return status, load_report(tmp_path / "reports/latest").cells[0]
 
     return check
@@ -77,3 +77,22 @@ def test_a_checkpoint_on_another_day_than_its_goldens(run, chat_model, tmp_path)
     variant = {"backend": "transformers", "path": str(with_a_template(model, tmp_path / "copy", str))}
     inputs = {"prompts": [[{"role": "user", "content": "Hello"}]], "max_new_tokens": 4}
     assert run({"model": str(model)}, {"x": variant}, inputs=inputs).exit_status == 0
+
+
+def test_a_fixed_date_may_be_kept_or_replaced_by_todays(check, chat_model, ggufs, tmp_path):
+    """llama-server gives Llama 3.1's template a `date_string`, and other servers do not."""
+    model = with_a_template(chat_model, tmp_path / "model", lambda x: "{{ date_string or '26 Jul 2024' }}\n" + x)
+    template, statuses = json.loads((model / "tokenizer_config.json").read_text())["chat_template"], []
+    for start in ("date_string or", "", "'Monday' or"):
+        (file := tmp_path / "served.jinja").write_text(template.replace("date_string or", start))
+        with (
+            running.llama_server(ggufs["F32"], "--chat-template-file", file) as url,
+            proxy(url, without_its_template) as seen,
+        ):
+            statuses.append(check(seen, model=model).returncode)
+    assert statuses == [0, 0, 1]
+
+
+def without_its_template(exchange):
+    status, text = without_its_file(exchange)
+    return status, text.replace('"chat_template"', '"unshown"')

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from harness.checks.serving.asking import until_refused
 from harness.checks.serving.heard import TEMPLATE, TOKENS, refused
 from harness.checks.serving.requests import NO_COUNT, OF_A_TEMPLATE, TOOLS, chat_fault, lacks_the_day, passed
-from harness.checks.serving.texts import TOOL, Rendering, has_words
+from harness.checks.serving.texts import TOOL, Rendering, asked_for_numbers, has_words
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import RECORD_AGAIN, Finding, Link, Probe, SkipCause, not_examined, out_of_scope, skipped
 from harness.core.inputs import Conversation, Message, Prompt
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 CONVERSATIONS = Probe[list[ChatAnswer | None]]("conversations", is_a_feature=True)  # None for one that is too long
 
 _OWN_OPTIONS = "chat_template_kwargs"
+_FOR_OWN_REQUESTS = (
+    "The server changes this request on its way to the template. Write the part that differs in another way, or try "
+    "another release."
+)
 _MOST_OWN, _MOST_SWITCHES, _TURNS = 32, 4, 10
 _SYSTEM, _USER = {"role": "system", "content": "Answer briefly."}, {"role": "user", "content": "Which is the capital?"}
 _ANSWER = {"role": "assistant", "content": "It is Bern."}
@@ -49,7 +53,7 @@ class Request:
     name: str  # as it stands in a sentence
     options: str  # as JSON, which keeps the order of its keys
     messages: str
-    right: list[Rendering]  # a server may show the model only those tools that `tool_choice` allows
+    right: list[Rendering]  # a server may continue an assistant's turn, and show only the tools that may be called
     without_own_options: Rendering | None = None  # for a built-in one that has some
 
     @property
@@ -102,7 +106,10 @@ class Conversations(ModelCheck):
 
 
 def _own(prompts: Sequence[Prompt]) -> list[tuple[str, Conversation]]:
-    return [(f"prompt {n}", x) for n, x in enumerate(prompts, 1) if isinstance(x, Conversation) and not x.is_plain]
+    """The user's conversations that the `template` probe has not sent, those with more than plain turns first."""
+    own, sent = [(f"prompt {n}", x) for n, x in enumerate(prompts, 1)], asked_for_numbers(prompts)
+    rest = [(name, x) for name, x in own if isinstance(x, Conversation) and name not in sent]
+    return sorted(rest, key=lambda pair: pair[1].is_plain)
 
 
 def _built_in(tokenizer: Any) -> Iterator[tuple[str, Conversation]]:
@@ -147,6 +154,13 @@ def _built_in(tokenizer: Any) -> Iterator[tuple[str, Conversation]]:
 
 def _as_servers_may_take_it(asked: Conversation) -> Iterator[Conversation]:
     yield asked
+    if asked.messages[-1]["role"] == "assistant":
+        continued = {"continue_final_message": True, "add_generation_prompt": False}
+        yield replace(asked, options=asked.options | {_OWN_OPTIONS: asked.options.get(_OWN_OPTIONS, {}) | continued})
+    if any(x["role"] == "developer" for x in asked.messages):  # OpenAI's newer name for it
+        yield replace(
+            asked, messages=[x | {"role": "system"} if x["role"] == "developer" else x for x in asked.messages]
+        )
     choice, tools = asked.options.get("tool_choice"), asked.options.get("tools", [])
     if choice == "none":
         yield replace(asked, options={key: value for key, value in asked.options.items() if key != "tools"})
@@ -197,6 +211,12 @@ def _findings(pairs: Sequence[tuple[Request, ChatAnswer | None]], evidence: Evid
             right += 1
     if faults and (first := faults[0][1]):
         others = f" Also wrong: {'; '.join(each for each, _ in faults[1:])}." if faults[1:] else ""
-        yield replace(first, subject=name, reason=f"with {faults[0][0]}, {first.reason}", where=first.where + others)
+        first = replace(first, advice=_FOR_OWN_REQUESTS) if faults[0][0].startswith("prompt") else first
+        yield replace(
+            first,
+            subject=name,
+            reason=f"with {faults[0][0]}, {first.reason}",
+            where=first.where + others,
+        )
     elif right:
         yield passed(name, f"{counted(right, 'request')} with more than plain turns reached the model rightly")

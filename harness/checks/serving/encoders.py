@@ -51,7 +51,7 @@ _COUNT = Probe[int | None]("count")  # of the last short text's tokens, which ca
 
 _SHORT, _LONG = "served", "long served"  # the groups of its entries
 _QUERIES = ("How tall is the lighthouse?", "When does the ferry run?")
-_MOST_OWN, _BATCH = 64, 16
+_MOST_OWN, _BATCH = 64, 8
 _POOLINGS = {"cls": "takes its first token", "mean": "takes the mean", "lasttoken": "takes its last token"}
 _UNIT = 1e-2  # by which the length of a normalized vector in half precision may miss 1
 

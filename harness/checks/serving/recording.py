@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.checks.serving.spelling import Speller
-from harness.checks.serving.texts import CHAT, ENDING, FIRST, LONG_TEXT, LONGER_TOOLS, PROSE, STORY, TOOL, RequestTexts
+from harness.checks.serving.texts import (
+    CHAT,
+    ENDING,
+    FIRST,
+    LONG_TEXT,
+    LONGER_TOOLS,
+    PROSE,
+    STORY,
+    TOOL,
+    RequestTexts,
+    asked_for_numbers,
+)
 from harness.core.inputs import Conversation, Prompt
 from harness.golden.golden import Entry, Input
 from harness.instances.server.answers import UNREADABLE, Messages
@@ -22,7 +33,6 @@ _CONVERSATIONS = [[_USER], [_SYSTEM, _USER], [_USER, _ANSWER, _AGAIN]]
 _LONG = [
     {"role": ("user", "assistant")[n % 2], "content": f"Say {n}."} for n in range(41)
 ]  # a server may forget its start
-_MOST_OWN_CONVERSATIONS = 8  # the others reach the model as ids, like any prompt
 _FIRST_TOKENS = 8
 _SUMMARY = (
     " To sum up: the town of Velmar lies on the river Oss. Its lighthouse was designed by Marta Ilves in 1871, and is "
@@ -50,9 +60,8 @@ class _TextRecording:
     def __init__(self, path: str, tokenizer: Any, source: InputBuilder, prompts: Sequence[Prompt]) -> None:
         self._tokenizer, self._source, self._speller = tokenizer, source, Speller(path, tokenizer)
         self._encode = self._speller.encode
-        own = [(f"prompt {n}", x) for n, x in enumerate(prompts, 1) if isinstance(x, Conversation) and x.is_plain]
         built_in = [(f"conversation {n}", Conversation(messages)) for n, messages in enumerate(_CONVERSATIONS, 1)]
-        asked = [*built_in, *own[:_MOST_OWN_CONVERSATIONS], ("", Conversation(_LONG))]
+        asked = [*built_in, *asked_for_numbers(prompts).items(), ("", Conversation(_LONG))]
         self._chats = [chat for name, conversation in asked if (chat := self._speller.rendering(name, conversation))]
 
     def to_continue(self, long: Sequence[Input]) -> list[Input]:

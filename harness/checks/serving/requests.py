@@ -41,7 +41,7 @@ from harness.instances.server.answers import ChatAnswer, Description, Rendered
 from harness.instances.server.client import ServerClient
 from harness.instances.server.connection import InternalError, Refused
 from harness.support.spelling import common_start, counted, quoted, some_of
-from harness.tokenizer.dates import written_on
+from harness.tokenizer.dates import FIXED_DAY, written_on
 
 if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
@@ -252,8 +252,10 @@ def _without(text: str, start: str) -> str:
 
 def _as_written_then(chat: Rendering, got: ChatAnswer, text: str | None, start: str) -> tuple[Sample, bool]:
     """The reference's rendering on the server's day, and whether `text` is that. The date's own ids are unknown."""
-    if not (chat.dated and chat.another_day):
-        return chat.today, text == _without(chat.today.text, start)
+    is_as_recorded = text == _without(chat.today.text, start)
+    has_its_default = chat.dated and is_as_recorded and chat.today.text != written_on(FIXED_DAY, chat.dated.marked)
+    if has_its_default or not (chat.dated and chat.another_day):
+        return chat.today, is_as_recorded
     dated, days = replace(chat.dated, marked=_without(chat.dated.marked, start)), days_of(got)
     shown = [day for day in days if text is not None and dated.is_text_of(day, text)]
     ids = []

@@ -14,7 +14,7 @@ from harness.core.inputs import Conversation
 from harness.golden.golden import Entry
 from harness.instances.server.answers import UNREADABLE
 from harness.tokenizer.comparison import as_trained
-from harness.tokenizer.conversations import written
+from harness.tokenizer.conversations import has_a_default_date, written
 from harness.tokenizer.dates import DAYS, FIXED_DAY, Dated, around_the_dates, written_on
 
 
@@ -55,7 +55,7 @@ class Speller:
         if (marked := written(self.tokenizer, conversation, marks_dates=True)) == today:
             return Rendering(entry, conversation.messages, sample, None)
         # A template that computes with the date's text cannot be written for another day from its marks.
-        is_plain = marked and written_on(FIXED_DAY, marked) == today
+        is_plain = marked and (written_on(FIXED_DAY, marked) == today or has_a_default_date(self.tokenizer))
         dated = Dated(marked, self._extra_tokens(around_the_dates(marked))) if marked and is_plain else None
         return Rendering(
             entry, conversation.messages, sample, self.sample(marked or "", add_special_tokens=False), dated

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.core.inputs import Conversation, Prompt
 from harness.golden.golden import Golden
 from harness.golden.noise import BLOCK_NOISES
 from harness.golden.parts import Part
@@ -16,6 +18,7 @@ from harness.tokenizer.dates import Dated
 CHAT, ENDING, FIRST, LONG_TEXT, PROSE = "chat", "ending", "first", "long text", "prose"
 
 
+_MOST_OWN_CONVERSATIONS = 8  # of the others, only the rendering is checked
 STORY = (
     "The harbour town of Velmar lies where the river Oss meets the sea. Its oldest building is the lighthouse, which "
     "Marta Ilves designed in 1871 after a storm sank nine fishing boats. The lighthouse is 42 metres tall, and its "
@@ -103,6 +106,17 @@ REQUEST_TEXTS = Part[RequestTexts](
     with_entries=True,
     noises=BLOCK_NOISES,
 )
+
+
+def asked_for_numbers(prompts: Sequence[Prompt]) -> dict[str, Conversation]:
+    """The user's conversations whose answers a server's are held to, by entry. Each has only one right rendering."""
+    own = {f"prompt {n}": x for n, x in enumerate(prompts, 1) if isinstance(x, Conversation)}
+    names = [
+        name
+        for name, x in own.items()
+        if x.is_plain and x.messages[-1]["role"] != "assistant" and all(y["role"] != "developer" for y in x.messages)
+    ]
+    return {name: own[name] for name in names[:_MOST_OWN_CONVERSATIONS]}
 
 
 def has_words(golden: Golden, _: object) -> bool:

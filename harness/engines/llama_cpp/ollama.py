@@ -210,7 +210,7 @@ class Ollama(Dialect):
 
 def _natively(conversation: Conversation) -> dict[str, Any]:
     """A request to OpenAI's chat route, as Ollama's own takes it."""
-    messages, _ = for_a_template(conversation, "")
+    messages, _ = for_a_template(conversation)
     options, form = conversation.options, conversation.options.get("response_format", {})
     schema = form.get("json_schema", {}).get("schema") or ("json" if form.get("type") == "json_object" else None)
     given = {"tools": options.get("tools"), "format": schema, "think": options.get("reasoning_effort")}
@@ -221,7 +221,11 @@ def _as_an_event(part: Mapping[str, Any]) -> dict[str, Any]:
     """A part of an answer on Ollama's own routes, in the form of OpenAI's. It sends each call whole."""
     message = part.get("message") or {"content": part.get("response"), "thinking": part.get("thinking")}
     calls = [
-        {"index": id(call), "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        {
+            "index": id(call),
+            "id": "call",
+            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])},
+        }
         for call in message.get("tool_calls") or ()
     ]
     delta = {"content": message.get("content"), OF_REASONING[0]: message.get("thinking"), "tool_calls": calls}

@@ -50,8 +50,10 @@ class Reply:
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     finish: str = ""  # as OpenAI's API names the reason. It is empty where the answer broke off.
+    flaw: str = ""  # in its form, on which OpenAI's clients would fail
     chunks: list[str] = field(default_factory=list)  # of a streamed content
     listed: list[tuple[int | None, str]] = field(default_factory=list)  # the generated tokens' ids and texts
+    has_a_forced_end: bool = False  # the last of those is not the model's best, so a grammar chose it
     generated: int | None = None
     prompt_tokens: int | None = None
 

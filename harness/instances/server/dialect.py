@@ -1,10 +1,12 @@
 """How a server is asked. This class speaks OpenAI's API, and a server's own dialect adds what else it can tell."""
 
+import base64
 import contextlib
 import copy
 import itertools
 import math
 import time
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -156,8 +158,14 @@ class Dialect:
         return reply_of(self.send(CHAT if is_chat else COMPLETIONS, body), self.connection)
 
     def embed(self, texts: Sequence[str]) -> Encoded:
-        reply = self.send(EMBEDDINGS, {"model": self.model, "input": list(texts), "encoding_format": "float"})[0]
-        rows = [row["embedding"] for row in sorted(reply["data"], key=lambda row: row["index"])]
+        """OpenAI's own client asks for float32 in Base64, and takes numbers too."""
+        body = {"model": self.model, "input": list(texts)}
+        try:
+            reply = self.send(EMBEDDINGS, body | {"encoding_format": "base64" if len(texts) > 1 else "float"})[0]
+        except Refused:
+            reply = self.send(EMBEDDINGS, body)[0]
+        rows = [row["embedding"] for row in sorted(reply["data"], key=lambda row: row.get("index", 0))]
+        rows = [array("f", base64.b64decode(row)).tolist() if isinstance(row, str) else row for row in rows]
         return Encoded(rows, as_count(usage_in(reply).get("prompt_tokens")))
 
     def rerank(self, query: str, texts: Sequence[str]) -> Encoded:

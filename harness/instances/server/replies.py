@@ -5,12 +5,15 @@ from typing import Any
 
 from harness.instances.server.answers import Call, Reply
 from harness.instances.server.connection import Connection
+from harness.support.spelling import quoted
 
 OF_REASONING = ("reasoning", "reasoning_content")  # servers have used both names, and some send both
+_CLEARLY_BEHIND = 0.1  # nats: a list and a choice are made of the same numbers
+_SHOWN = 100  # characters
 
 
 def reply_of(events: Sequence[Any], connection: Connection) -> Reply:
-    choices = [choice for event in events if "error" not in event for choice in event["choices"]]
+    choices = [choice for event in events if not event.get("error") for choice in _choices(event, events)]
     parts = [choice.get("delta") or choice.get("message") or {"content": choice.get("text")} for choice in choices]
     chunks = [as_string(part["content"]) for part in parts if part.get("content")]
     reasoning = (as_string(next(filter(None, map(part.get, OF_REASONING)), "")) for part in parts)
@@ -22,11 +25,34 @@ def reply_of(events: Sequence[Any], connection: Connection) -> Reply:
         reasoning=connection.joined(reasoning),
         calls=list(_calls(parts, connection)),
         finish=next((str(x["finish_reason"]) for x in reversed(choices) if x.get("finish_reason")), ""),
+        flaw=_flaw(events, parts),
         chunks=chunks if content == "".join(chunks) else [],  # otherwise they hold the key
         listed=listed_tokens(rows, connection),
+        has_a_forced_end=bool(rows) and _is_forced(rows[-1]),
         generated=as_count(usage.get("completion_tokens")),
         prompt_tokens=as_count(usage.get("prompt_tokens")),
     )
+
+
+def _choices(event: Mapping[str, Any], events: Sequence[Any]) -> Any:
+    """The event with a stream's usage has none."""
+    return event["choices"] if len(events) == 1 else event.get("choices") or ()
+
+
+def _is_forced(row: Mapping[str, Any]) -> bool:
+    values = [each["logprob"] for each in row.get("top_logprobs") or () if each.get("logprob") is not None]
+    return bool(values) and (row.get("logprob") is None or max(values) > row["logprob"] + _CLEARLY_BEHIND)
+
+
+def _flaw(events: Sequence[Any], parts: Sequence[Mapping[str, Any]]) -> str:
+    for event in (x for x in events if x.get("error")):
+        return f"its stream has an error: {quoted(str(event['error'])[:_SHOWN])}"
+    pieces = [call for part in parts for call in part.get("tool_calls") or ()]
+    if len(events) > 1 and any(call.get("index") is None for call in pieces):
+        return "a streamed call has no index, by which clients join its pieces"
+    if any(not call.get("id") for call in pieces if (call.get("function") or {}).get("name")):
+        return "a call has no id, so no client could send its result"
+    return ""
 
 
 def listed_tokens(rows: Sequence[Mapping[str, Any]], connection: Connection) -> list[tuple[int | None, str]]:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 LONG_ANSWERS = Probe[list[LongAnswer] | InPieces]("long-answers", "long answers", generates=True, is_a_feature=True)
 
-_NEARLY_ALL, _CLEARLY_FEWER = 0.9, 0.6  # of the tokens asked for. A text can be cut into fewer than the model took.
+_NEARLY_ALL = 0.9  # of the tokens asked for. A text can be cut into fewer than the model took.
 _FEWEST_FOR_A_PENALTY = 4  # wrong tokens, all of which pass over a repeat
 _FOR_A_CUT = "Look for a limit on tokens or on time, in the server and in whatever passes its stream on."
 _FOR_WRONG_TOKENS = "Try it without speculative decoding, then with one request at a time, and then another release."
@@ -175,9 +175,10 @@ def _cut_short(answer: _Judged) -> tuple[str, str] | None:
         return f"{start}: it ends after {token.at} tokens", f"The model goes on with {quoted(token.wanted)}."
     if not reply.finish:
         return f"{start}: its stream breaks off after {score.tokens} tokens", "It gives no reason for its end."
-    # A server that counts its tokens is believed, unless the text has clearly fewer.
-    least = answer.asked * (_NEARLY_ALL if reply.generated is None else _CLEARLY_FEWER)
-    if reply.finish == "length" and (score.tokens < least or (reply.generated or answer.asked) < answer.asked - 1):
+    if reply.flaw or reply.finish not in ("stop", "length"):
+        return f"{start}: it ends after {score.tokens} tokens", reply.flaw or f"Its reason is {quoted(reply.finish)}."
+    is_short = score.tokens < _NEARLY_ALL * answer.asked or (reply.generated or answer.asked) < answer.asked - 1
+    if reply.finish == "length" and is_short:
         reason = f"{start}: it has {score.tokens} tokens, where {answer.asked} were asked for"
         return reason, "It says that it came to its limit."
     return None

@@ -22,7 +22,7 @@ from harness.golden.sketch import Floats
 from harness.instances.server.answers import UNREADABLE, Reply
 from harness.reference import rounded
 from harness.reference.model import load_reference
-from harness.tokenizer.conversations import turn_of, written
+from harness.tokenizer.conversations import has_a_default_date, turn_of, written
 from harness.tokenizer.dates import written_on
 from harness.tokenizer.tokenizing import load_tokenizer
 
@@ -52,6 +52,9 @@ class Scorer:
             return [request if isinstance(request, list) else self._speller.encode(request, add_special_tokens=True)]
         marked = written(self._speller.tokenizer, request, marks_dates=bool(answer.days)) or ""
         texts = list(dict.fromkeys(written_on(date.fromisoformat(day), marked) for day in answer.days)) or [marked]
+        texts += (
+            [written(self._speller.tokenizer, request) or ""] if has_a_default_date(self._speller.tokenizer) else []
+        )
         shown = [text for text in texts if answer.shown and text.endswith(answer.shown)]
         return [self._speller.encode(text, add_special_tokens=False) for text in shown or texts if text]
 
@@ -77,6 +80,8 @@ class Scorer:
                 if answer.reply.is_split and wrong and not wrong[0].at:
                     return Score(tokens=len(ids), scored=0)  # it began with a marker that the template does not write
                 wrong += self._wrong_end(len(ids), rows[-1], prompt + ids) if has_ended else []
+                if is_broken and UNREADABLE in answer.reply.content + answer.reply.reasoning:
+                    wrong += self._wrong_break(len(ids), rows[-2:], prompt + ids)
                 return Score(
                     tokens=(answer.reply.generated or answer.asked) if is_broken else len(ids),
                     scored=len(ids),
@@ -152,6 +157,13 @@ class Scorer:
         if spaces and not self._rivals_of(end, self._logits(list(before), spaces)[-1], before):
             return []
         return [WrongToken(at, None, self._piece(rivals[0]), float(row[rivals[0]] - row[min(end, len(row) - 1)]))]
+
+    def _wrong_break(self, at: int, rows: Floats, before: Sequence[int]) -> list[WrongToken]:
+        """A character can break only at a token that is a part of one. It may begin with the space before."""
+        rivals = [token for row in rows for token in self._rivals_of(len(row), row, before)]
+        if any(UNREADABLE in self._piece(token) for token in rivals):
+            return []
+        return [WrongToken(at, UNREADABLE, self._piece(int(rows[-1].argmax())), self._tie)]
 
     def _wrong(self, at: int, token: int, best: int, row: Floats, before: Sequence[int]) -> WrongToken:
         behind = float(row[best] - (row[token] if token < len(row) else row.min()))

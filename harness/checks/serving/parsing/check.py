@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from harness.checks.serving.conversations import REQUESTS
 from harness.checks.serving.parsing.puppetry import has_tested
-from harness.checks.serving.parsing.reading import misparsed
+from harness.checks.serving.parsing.reading import count_calls, misparsed, unusable
 from harness.checks.serving.parsing.style import STYLE, Style, tool
 from harness.checks.serving.requests import passed, request_fault
 from harness.checks.serving.texts import texts_in
@@ -113,7 +113,9 @@ def _asked(client: ServerClient, conversation: Conversation, style: Style, golde
             with contextlib.suppress(Refused):
                 streamed = client.reply(conversation, tokens, streamed=True)
             listed = _listed_text(whole, style)
-            generated = listed or _completed_text(client, conversation, tokens, golden, style)
+            generated = listed or _completed_text(client, conversation, tokens, golden)
+            if listed and whole.calls and whole.has_a_forced_end:
+                generated = _with_its_other_calls(client, conversation, listed, tokens, golden, style)
             tries.append(Try(generated, whole, streamed, bool(listed)))
             if _sure_problem(Asked(conversation, tries), style):
                 break
@@ -124,6 +126,15 @@ def _asked(client: ServerClient, conversation: Conversation, style: Style, golde
     return Asked(conversation, tries)
 
 
+def _with_its_other_calls(
+    client: ServerClient, asked: Conversation, listed: str, tokens: int, golden: Golden, style: Style
+) -> str:
+    """A server's grammar may end the answer after one call, where the model would make more."""
+    free, tools = _completed_text(client, asked, tokens, golden) or "", asked.options.get("tools", [])
+    has_more = count_calls(free, tools, style) > count_calls(listed, tools, style)
+    return free if has_more and asked.options.get("parallel_tool_calls", True) else listed
+
+
 def _listed_text(reply: Reply, style: Style) -> str | None:
     """A server may list no EOS token, and only the last of a character's tokens."""
     text = "".join(piece or style.special.get(-1 if token is None else token, "") for token, piece in reply.listed)
@@ -131,7 +142,7 @@ def _listed_text(reply: Reply, style: Style) -> str | None:
     return text if reply.generated and len(reply.listed) + unlisted >= reply.generated else None
 
 
-def _completed_text(client: ServerClient, asked: Conversation, tokens: int, golden: Golden, style: Style) -> str | None:
+def _completed_text(client: ServerClient, asked: Conversation, tokens: int, golden: Golden) -> str | None:
     """What the model gives for the same prompt where no parser reads it."""
     rendered, texts = client.render(asked), texts_in(golden)
     if rendered.text is None or not client.dialect.completes:
@@ -145,7 +156,7 @@ def _problems(asked: Asked, style: Style) -> tuple[str, str]:
     tools, texts = asked.conversation.options.get("tools", []), [x.generated for x in asked.tries if x.generated]
 
     def problem(replies: Sequence[Reply]) -> str:
-        found = [misparsed(text, reply, tools, style) or _wrong_finish(reply) for reply in replies for text in texts]
+        found = [misparsed(text, reply, tools, style) or unusable(reply) for reply in replies for text in texts]
         return found[0] if found and all(found) else ""
 
     return problem([x.whole for x in asked.tries]), problem([x.streamed for x in asked.tries if x.streamed])
@@ -155,17 +166,15 @@ def _sure_problem(asked: Asked, style: Style) -> tuple[str, str] | None:
     """A problem that no difference between two runs explains, with the text that the model generated."""
     tools, texts = asked.conversation.options.get("tools", []), {x.generated for x in asked.tries}
     for one in (x for x in asked.tries if x.is_listed and x.generated):
-        if problem := misparsed(one.generated or "", one.whole, tools, style) or _wrong_finish(one.whole):
+        if problem := misparsed(one.generated or "", one.whole, tools, style) or unusable(one.whole):
             return problem, one.generated or ""
+    for reply in (x.streamed for x in asked.tries if x.streamed and not x.streamed.is_split):
+        if problem := misparsed(reply.content, reply, tools, style):  # a call that has stayed in the content
+            return f"when streamed, {problem}", reply.content
     whole, streamed = _problems(asked, style)
     if (whole or streamed) and len(asked.tries) == _TRIES and len(texts) == 1:
         return whole or f"when streamed, {streamed}", texts.pop() or ""
     return None
-
-
-def _wrong_finish(reply: Reply) -> str:
-    is_wrong = reply.calls and reply.finish not in ("tool_calls", "length")
-    return f"its finish_reason is {quoted(reply.finish)}, so a client would not run the call" if is_wrong else ""
 
 
 def _judge(probe: Probe[list[Asked]], part: str, evidence: Evidence, style: Style) -> Finding:
@@ -175,10 +184,15 @@ def _judge(probe: Probe[list[Asked]], part: str, evidence: Evidence, style: Styl
     for problem, text in filter(None, (_sure_problem(each, style) for each in asked)):
         reason = f"{said.title} does not pass on what the model generated: {problem}"
         return request_fault(probe.name, reason, f"The model generated {quoted(text[:_SHOWN])}.", said, "parser")
-    if is_unsure := any(any(_problems(each, style)) for each in asked):
+    is_unsure = True
+    if asked and not all(each.tries for each in asked):
+        why = "the server fails on an answer with a broken character"
+    elif any(one.streamed is None for each in asked for one in each.tries) and probe is TOOL_CALLS:
+        why = "the server does not stream its answer to a request with tools"
+    elif any(any(_problems(each, style)) for each in asked):
         why = "an answer was not what the model gave to the same request, and that differs from one request to the next"
     elif any(one.generated for each in asked for one in each.tries):
-        why = "the model called no tool"
+        why, is_unsure = "the model called no tool", False
     tested = [
         one
         for each in asked

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from harness.checks.serving.heard import TEMPLATE, TOKENS, refused
-from harness.checks.serving.parsing.reading import other_calls, squeezed
+from harness.checks.serving.parsing.reading import other_calls, squeezed, unusable
 from harness.checks.serving.parsing.style import STYLE, Script
 from harness.checks.serving.requests import passed, request_fault
 from harness.core.check import Evidence, ModelCheck, Question
@@ -113,10 +113,8 @@ def _fault(script: Script, said: Said) -> str:
 def _problem(script: Script, reply: Reply | str) -> str:
     if isinstance(reply, str):
         return f"it {reply.removeprefix('it ')}"
-    if problem := other_calls(script.calls, reply.calls):
+    if problem := other_calls(script.calls, reply.calls) or unusable(reply):
         return problem
-    if reply.calls and reply.finish != "tool_calls":
-        return f"its finish_reason is {quoted(reply.finish)}, so a client would not run the call"
     # Without a parser for reasoning, that stays in the content with its markers. Nothing is lost then.
     is_left_whole = squeezed(script.text).startswith(squeezed(reply.content)) and not reply.reasoning.strip()
     has_all = all(part in reply.content for part in (script.reasoning, script.content))

@@ -4,6 +4,7 @@ The template turns a message into text, so a right parser loses nothing but the 
 """
 
 import contextlib
+import itertools
 import json
 import re
 from collections import Counter
@@ -19,6 +20,7 @@ _WORD = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?|[^\W\d_]+")
 _ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
 _TAG = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]")
 _SAME_WORDS = {"True": "true", "False": "false", "None": "null"}
+_OF_A_CALL = ("name", "arguments", "parameters", "type", "function", "id")
 _TYPED = ("integer", "number", "boolean", "array", "object")
 _SHOWN = 60  # characters
 
@@ -84,6 +86,13 @@ def other_calls(wanted: Sequence[Call], got: Sequence[Call]) -> str:
     return ""
 
 
+def unusable(reply: Reply) -> str:
+    """Why a client could not go on with a reply whose parts are right."""
+    if reply.calls and reply.finish not in ("tool_calls", "length"):
+        return f"its finish_reason is {quoted(reply.finish)}, so a client would not run the call"
+    return reply.flaw
+
+
 def _is_the_same(wanted: Any, got: Any) -> bool:
     """As `==`, but that true is not 1."""
     flags = [sorted(json.dumps(x) for x in _leaves(each) if isinstance(x, bool)) for each in (wanted, got)]
@@ -93,22 +102,46 @@ def _is_the_same(wanted: Any, got: Any) -> bool:
 def misparsed(generated: str, reply: Reply, tools: Sequence[Mapping[str, Any]], style: Style) -> str:
     """What is wrong with a reply to a request with these tools. A server may hide the special tokens in both."""
     schemas = {x["function"]["name"]: x["function"].get("parameters") or {} for x in tools}
-    text, before = _visible(generated, style), squeezed(_visible(style.before_a_call, style))
-    answer = text.replace(reply.reasoning.strip(), "", 1)
+    text = _visible(generated, style)
+    answer = _after_reasoning(text.replace(reply.reasoning.strip(), "", 1), style)
     # A call is the model's only if it has the template's marker, and is whole.
-    is_marked = any(before + name in squeezed(answer) for name in schemas) if style.writes_calls else True
-    said = calls_as_json(answer, schemas) if style.calls_in_json or not style.writes_calls else []
-    if reply.finish == "length" and (reply.calls or said or (schemas and is_marked and style.writes_calls)):
+    marked = _marked_calls(answer, schemas, style)
+    is_json = style.calls_in_json or not style.writes_calls
+    said = calls_as_json(answer, schemas) if is_json else []
+    if reply.finish == "length" and (reply.calls or said or marked):
         return ""
-    if said and (reply.calls or is_marked) and (problem := other_calls(said, reply.calls)):
+    if said and (reply.calls or marked or not style.writes_calls) and (problem := other_calls(said, reply.calls)):
         return problem
-    if before and is_marked and not (style.calls_in_json or reply.calls):
-        return "the model made a call, and the client gets none"
-    return (
-        _misplaced_reasoning(text, reply, style)
-        or ("" if said else _wrong_values(text, reply.calls, schemas))
-        or _other_words(text, reply, style)
+    if not is_json and squeezed(_visible(style.before_a_call, style)) and len(marked) > len(reply.calls):
+        return f"the model made {counted(len(marked), 'call')}, and the client gets {len(reply.calls) or 'none'}"
+    texts = marked if len(marked) == len(reply.calls) else [answer] * len(reply.calls)
+    values = (
+        _wrong_values(own, call, schemas, style) for own, call in zip(texts, reply.calls, strict=True) if not said
     )
+    return (
+        _misplaced_reasoning(text, reply, style) or next(filter(None, values), "") or _other_words(text, reply, style)
+    )
+
+
+def count_calls(generated: str, tools: Sequence[Mapping[str, Any]], style: Style) -> int:
+    names, answer = [x["function"]["name"] for x in tools], _after_reasoning(_visible(generated, style), style)
+    is_json = style.calls_in_json or not style.writes_calls
+    return len(calls_as_json(answer, names) if is_json else _marked_calls(answer, names, style))
+
+
+def _after_reasoning(text: str, style: Style) -> str:
+    """A model may draft its call while it reasons."""
+    marker = _visible(style.after_reasoning, style).strip()
+    return text.partition(marker)[2] if marker and marker in text else text
+
+
+def _marked_calls(answer: str, names: Collection[str], style: Style) -> list[str]:
+    """The text from each of the template's markers for a call of these tools up to the next."""
+    if not (names and style.writes_calls):
+        return []
+    marker = r"\s*".join(map(re.escape, squeezed(_visible(style.before_a_call, style))))
+    starts = [found.start() for found in re.finditer(rf"{marker}\s*(?:{'|'.join(map(re.escape, names))})", answer)]
+    return [answer[start:end] for start, end in itertools.pairwise([*starts, len(answer)])]
 
 
 def _visible(text: str, style: Style) -> str:
@@ -130,22 +163,19 @@ def _misplaced_reasoning(text: str, reply: Reply, style: Style) -> str:
     return ""
 
 
-def _wrong_values(text: str, calls: Sequence[Call], schemas: Mapping[str, Any]) -> str:
-    """For calls in a style other than JSON, whose values have their types from the tool's schema."""
-    for call in calls:
-        if not isinstance(arguments := arguments_of(call), dict):
-            return f"the arguments {quoted(call.arguments[:_SHOWN])} are not a JSON object"
-        for key, value in ((key, x) for key, x in arguments.items() if isinstance(x, str)):
-            spellings = (value, repr(value), *(json.dumps(value, ensure_ascii=x) for x in (True, False)))
-            if not any(each in text for each in spellings):
-                return f"the value {quoted(value[:_SHOWN])} is not one that the model wrote"
-            kind = schemas.get(call.name, {}).get("properties", {}).get(key, {}).get("type")
-            if (
-                kind in _TYPED
-                and f'"{value}"' not in text
-                and not isinstance(arguments_of(Call("", value or "-")), str)
-            ):
-                return f"the {kind} {value[:_SHOWN]} comes as a text"
+def _wrong_values(text: str, call: Call, schemas: Mapping[str, Any], style: Style) -> str:
+    """For a call in a style other than JSON, whose values have their types from the tool's schema."""
+    before, after = (_visible(marker, style) for marker in style.around_a_value)
+    if not isinstance(arguments := arguments_of(call), dict):
+        return f"the arguments {quoted(call.arguments[:_SHOWN])} are not a JSON object"
+    for key, value in ((key, x) for key, x in arguments.items() if isinstance(x, str)):
+        spellings = (value, repr(value), *(json.dumps(value, ensure_ascii=x) for x in (True, False)))
+        is_whole = any(squeezed(f"{before}{each}{after}") in squeezed(text) for each in spellings)
+        if not (is_whole and any(each in text for each in spellings)):
+            return f"the value {quoted(value[:_SHOWN])} is not one that the model wrote"
+        kind = schemas.get(call.name, {}).get("properties", {}).get(key, {}).get("type")
+        if kind in _TYPED and f'"{value}"' not in text and not isinstance(arguments_of(Call("", value or "-")), str):
+            return f"the {kind} {value[:_SHOWN]} comes as a text"
     return ""
 
 
@@ -157,7 +187,8 @@ def _other_words(text: str, reply: Reply, style: Style) -> str:
     if added := [word for word in got - generated if word not in of_special_tokens]:
         return f"the client gets {quoted(added[0][:_SHOWN])}, which the model did not generate"
     markup = {*style.markup, *words_in(" ".join([*_TAG.findall(text), *(call.id for call in reply.calls)]))}
-    markup |= {"name", "arguments", "parameters"} if reply.calls and not style.writes_calls else set()
+    for call in reply.calls:  # models vary the keys of a call in JSON, and the word for its format
+        markup |= {*_OF_A_CALL, *words_in(" ".join(re.findall(rf"{re.escape(call.name)}([\w\s]*)\{{", text)))}
     lost = [word for word in generated - got if word not in markup]
     # A parser holds back what may be the start of a marker, and an answer can end there.
     if len(lost) > (reply.finish == "length"):

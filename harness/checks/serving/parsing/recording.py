@@ -3,20 +3,26 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from harness.checks.serving.parsing.reading import calls_as_json, squeezed, words_in
+from harness.checks.serving.parsing.reading import arguments_of, calls_as_json, squeezed, words_in
 from harness.checks.serving.parsing.style import Script, Style, tool
 from harness.checks.serving.spelling import Speller
 from harness.core.inputs import Conversation
 from harness.instances.server.answers import Call, Reply
 from harness.instances.server.puppet import DISTANCE
+from harness.support.spelling import common_start
 from harness.tokenizer.conversations import turn_of, written
 
 _TYPES: dict[str, Any] = {"text": "string", "amount": "number", "serial": "integer", "urgent": "boolean"}
-_TYPES |= {"label": ["string", "null"], "rows": {"type": "array", "items": {"type": "object"}}}
-_TOOLS = [tool("save", "Saves a note.", [], **_TYPES), tool("ping", "Tests the line.", [])]
+_ROWS, _PING = {"rows": {"type": "array", "items": {"type": "object"}}}, tool("ping", "Tests the line.", [])
+_OFFERS = [  # a template may refuse the rarer kinds of schema
+    [tool("save", "Saves a note.", [], **_TYPES, **_ROWS, label=["string", "null"]), _PING],
+    [tool("save", "Saves a note.", [], **_TYPES, **_ROWS), _PING],
+    [tool("save", "Saves a note.", ["text"], **_TYPES)],
+]
+_END_OF_REASONING = re.compile(r"</[\w:]*think\w*>|\[/THINK]")  # in a template that only strips earlier reasoning
 _CONTENT, _THOUGHT, _FILLER = "Very well.", "Let me ponder.", " a"
 
 
@@ -51,9 +57,10 @@ def style_of(speller: Speller, end_ids: Collection[int]) -> Style:
     tokenizer, user = speller.tokenizer, [{"role": "user", "content": "Go on."}]
     if not tokenizer.chat_template:
         return Style()
-    takes_tools = "ping" in (written(tokenizer, Conversation(user, {"tools": _TOOLS})) or "")
-    asked = Conversation(user, {"tools": _TOOLS} if takes_tools else {})
-    turns = {name: turn for name, reply in _ANSWERS.items() if (turn := _turn(speller, asked, reply))}
+    offers = [Conversation(user, {"tools": tools}) for tools in _OFFERS]
+    asked = next((x for x in offers if "Saves a note" in (written(tokenizer, x) or "")), Conversation(user))
+    takes_tools = bool(asked.options)
+    turns = {name: turn for name, reply in _ANSWERS.items() if (turn := _turn(speller, asked, reply, loosely=True))}
     plain, call, thought = (turns.get(name, "") for name in ("a plain answer", "one call", "reasoning"))
     # What a plain answer starts with too, such as empty reasoning, is no part of a call.
     before = squeezed(call.partition("save")[0]).removeprefix(squeezed(plain.partition(_CONTENT)[0]))
@@ -67,18 +74,24 @@ def style_of(speller: Speller, end_ids: Collection[int]) -> Style:
         writes_calls=bool(call),
         calls_in_json=bool(calls_as_json(call, ["save"])),
         before_a_call=before,
-        after_reasoning=squeezed(thought.partition("3 < 4.")[2].partition(_CONTENT)[0]),
+        around_a_value=(">", tagged[1]) if (tagged := re.search(r">\s*milk\s*(<[^<>]+>)", call)) else ("", ""),
+        after_reasoning=squeezed(thought.partition("3 < 4.")[2].partition(_CONTENT)[0])
+        or next(iter(_END_OF_REASONING.findall(str(tokenizer.chat_template))), ""),
         markup=sorted(markup),
         special={token: text for token in sorted(speller.added) if not (text := speller.inner_text([token])).isspace()},
         scripts=list(_scripts(speller, asked, answers, end_ids)) if is_parsed else [],
     )
 
 
-def _turn(speller: Speller, asked: Conversation, reply: Reply) -> str | None:
-    """None where the template does not write all of the reply."""
+def _turn(speller: Speller, asked: Conversation, reply: Reply, *, loosely: bool = False) -> str | None:
+    """None where the template does not write all of the reply. `loosely`: also where it does not follow the prompt."""
     turn = turn_of(speller.tokenizer, asked, reply.message)
-    has_no_use = reply.calls and "tools" not in asked.options
-    return turn if turn and not has_no_use and not words_in(reply) - words_in(turn) else None
+    if loosely and not turn:
+        whole = written(speller.tokenizer, replace(asked, messages=[*asked.messages, reply.message]), answering=False)
+        turn = whole and whole[common_start(whole, written(speller.tokenizer, asked) or "") :]
+    offered = {x["function"]["name"]: x["function"]["parameters"]["properties"] for x in asked.options.get("tools", ())}
+    is_offered = all(x.name in offered and arguments_of(x).keys() <= offered[x.name].keys() for x in reply.calls)
+    return turn if turn and is_offered and not words_in(reply) - words_in(turn) else None
 
 
 def _scripts(

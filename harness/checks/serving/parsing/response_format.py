@@ -1,13 +1,19 @@
-"""Does a server keep to a `response_format`? The schema allows one value, whose characters span tokens."""
+"""Does a server keep to a `response_format`, and to a `tool_choice` of the user's?
+
+The built-in schema allows one value, whose characters span tokens.
+"""
 
 import contextlib
 import json
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+from harness.checks.serving.conversations import REQUESTS
 from harness.checks.serving.heard import refused
 from harness.checks.serving.parsing.reading import squeezed
-from harness.checks.serving.requests import passed
+from harness.checks.serving.parsing.style import STYLE
+from harness.checks.serving.requests import passed, request_fault
 from harness.checks.serving.texts import texts_in
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, skipped
@@ -17,11 +23,16 @@ from harness.golden.golden import Golden
 from harness.instances.server.answers import UNREADABLE, Description, Reply
 from harness.instances.server.client import ServerClient
 from harness.instances.server.connection import InternalError, Refused
-from harness.support.spelling import quoted
+from harness.support.spelling import counted, quoted, some_of
 
 # Whole, and streamed. A server that refuses it does not offer it.
 FORMAT = Probe[list[Reply]]("response-format", "response_format", required=False, is_a_feature=True)
 
+OWN_CONSTRAINTS = Probe[dict[str, Reply]](
+    "constraints", "the format and the tools that your requests demand", is_a_feature=True
+)
+
+_MOST_OWN = 8
 _VALUE = {"word": "雪 снег 🙂 𝒳"}
 _SCHEMA = {
     "type": "object",
@@ -33,31 +44,73 @@ _REQUEST = Conversation(
     [{"role": "user", "content": "Give a word for snow, as JSON."}],
     {"response_format": {"type": "json_schema", "json_schema": {"name": "snow", "strict": True, "schema": _SCHEMA}}},
 )
-_TOKENS, _SHOWN = 64, 60
+_TOKENS, _TOKENS_TO_REASON, _SHOWN = 64, 512, 60
 
 
 class ResponseFormat(ModelCheck):
-    probes = (FORMAT,)
+    probes = (FORMAT, OWN_CONSTRAINTS)
     link = Link.REQUEST
     needs = (ServerClient,)
 
     def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
+        tokens = _TOKENS_TO_REASON if (style := golden.part(STYLE)) and style.after_reasoning else _TOKENS
         if texts_in(golden).chats:
-            yield FORMAT, partial(_replies, instance[ServerClient])
+            yield FORMAT, partial(_replies, instance[ServerClient], tokens)
+        if own := _constrained(golden):
+            ask = partial(instance[ServerClient].reply, tokens=tokens + _TOKENS, streamed=False)
+            yield OWN_CONSTRAINTS, lambda: {name: ask(conversation) for name, conversation in own.items()}
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         said, replies = evidence.get(Description), evidence.answer(FORMAT) or []
         if said and texts_in(evidence.golden).chats:
             yield refused(evidence, FORMAT) or _judge(replies, said)
+        if said and (own := _constrained(evidence.golden)):
+            yield refused(evidence, OWN_CONSTRAINTS) or _judge_own(own, evidence.answer(OWN_CONSTRAINTS) or {}, said)
 
 
-def _replies(client: ServerClient) -> list[Reply]:
+def _constrained(golden: Golden) -> dict[str, Conversation]:
+    own = [(x.name, x.conversation) for x in golden.part(REQUESTS) or () if x.name.startswith("prompt")]
+    keys = {"tool_choice", "response_format", "parallel_tool_calls"}
+    return dict([(name, x) for name, x in own if x.options.keys() & keys][:_MOST_OWN])
+
+
+def _judge_own(own: dict[str, Conversation], replies: dict[str, Reply], said: Description) -> Finding:
+    for name, reply in replies.items():
+        if key := _ignored(own[name].options, reply):
+            calls = some_of([quoted(call.name) for call in reply.calls])
+            where = f"It calls {calls}." if calls else f"It gave {quoted(reply.content[:_SHOWN])}."
+            return request_fault(
+                OWN_CONSTRAINTS.name, f"{said.title} does not keep to the {key} of {name}", where, said
+            )
+    return passed(OWN_CONSTRAINTS.name, f"it keeps to what {counted(len(replies), 'request')} demanded")
+
+
+def _ignored(options: dict[str, Any], reply: Reply) -> str:
+    """The key that the reply goes against. One that came to its limit may not have come to its call."""
+    choice, names = options.get("tool_choice", "auto"), {call.name for call in reply.calls}
+    lacks_a_call = not names and reply.finish != "length"
+    if (
+        isinstance(choice, dict)
+        and (named := choice.get("function", {}).get("name"))
+        and (names - {named} or lacks_a_call)
+    ):
+        return "tool_choice"
+    if (choice == "none" and names) or (choice == "required" and lacks_a_call):
+        return "tool_choice"
+    if options.get("parallel_tool_calls") is False and len(reply.calls) > 1:
+        return "parallel_tool_calls"
+    wants_json = options.get("response_format", {}).get("type") in ("json_object", "json_schema")
+    is_prose = reply.content.strip()[:1].isalpha() and reply.content.strip() not in ("true", "false", "null")
+    return "response_format" if wants_json and is_prose else ""
+
+
+def _replies(client: ServerClient, tokens: int) -> list[Reply]:
     try:
-        replies = [client.reply(_REQUEST, _TOKENS, streamed=False)]
+        replies = [client.reply(_REQUEST, tokens, streamed=False)]
     except InternalError as error:  # some servers refuse so
         raise Refused(500, f"it {error.reason}") from None
     with contextlib.suppress(Refused):
-        replies.append(client.reply(_REQUEST, _TOKENS, streamed=True))
+        replies.append(client.reply(_REQUEST, tokens, streamed=True))
     return replies
 
 
@@ -73,7 +126,7 @@ def _judge(replies: list[Reply], said: Description) -> Finding:
             )
             return Finding(FORMAT.name, Verdict.MISMATCH, reason, where, kind=FaultKind.SERVER, advice=advice)
     if not any(map(_is_whole, replies)):
-        return skipped(FORMAT.name, SkipCause.ENGINE, f"the model did not come to the value within {_TOKENS} tokens")
+        return skipped(FORMAT.name, SkipCause.ENGINE, "the model did not come to the value within its limit of tokens")
     return passed(FORMAT.name, "it gives the one value that a schema allows")
 
 

@@ -43,7 +43,8 @@ class Style:
     writes_calls: bool = False
     calls_in_json: bool = False  # each is an object with the name and the arguments
     before_a_call: str = ""  # up to its name, without white space
-    after_reasoning: str = ""  # the marker that ends it. It is empty where the template writes no reasoning.
+    around_a_value: tuple[str, str] = ("", "")  # the end of a tag before it, and the tag after it, where it has such
+    after_reasoning: str = ""  # the marker that ends it. It is empty where the template knows of no reasoning.
     markup: list[str] = field(default_factory=list)  # the words that the template adds to a turn
     special: dict[int, str] = field(default_factory=dict)  # the tokens whose text a server may hide
     scripts: list[Script] = field(default_factory=list)
