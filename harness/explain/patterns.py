@@ -10,6 +10,7 @@ from harness.golden.noise import rms
 from harness.golden.sketch import SUMS, Floats, centring, slice_edges
 
 _MOST_SLICES = 4
+_TELLING = 4  # tokens. A shorter answer, such as a bare EOS token, may be another prompt's by chance.
 _GENERATING = ("greedy", "stopping", "beam", "timestamps")
 # A probe that fails, the one that differs from it in one thing alone, and that thing.
 _CONTRASTS = (
@@ -76,8 +77,9 @@ async def only_in_generation(subject: Subject) -> Cause | None:
     if not (faults and is_alone and subject.errors and subject.baseline.sharpness.is_exact):
         return None
     outputs = subject.trace.probes["greedy"].outputs if "greedy" in subject.trace.probes else []
-    answers = [subject.expectation.golden[output.entry].target for output in outputs]
-    if (moved := sum(x.tokens != own and x.tokens in answers for x, own in zip(outputs, answers, strict=True))) > 1:
+    answers = [subject.expectation.golden[output.entry].target[:_TELLING] for output in outputs]
+    starts = [(output.tokens[:_TELLING], own) for output, own in zip(outputs, answers, strict=True)]
+    if (moved := sum(len(x) == _TELLING and x != own and x in answers for x, own in starts)) > 1:
         text = f"It gives a batch's answers in another order: {moved} of {len(outputs)} are those of another prompt."
         return Cause(text, None, None, "")
     text = "The fault lies in its generation loop. Where it is fed the reference's tokens, all its logits are right."
