@@ -90,6 +90,5 @@ def test_a_puppet_tests_the_parser_of_sglang(run, tool_models):
     parsing, without = (
         next(x for x in cell.probes if x.subject == "parser") for cell in run({"model": model}, variants).cells
     )
-    print(parsing.reason, parsing.where)
-    assert parsing.verdict != "skip" and "With one call" not in parsing.where, (parsing.reason, parsing.where)
+    assert parsing.verdict == "pass", (parsing.reason, parsing.where)
     assert "With one call, the model made 1 call, and the client gets none" in without.where

@@ -58,7 +58,7 @@ class SglangServer(ServerProcess):
 
     def puppet_options(self) -> dict[str, Any]:
         """It has to fit beside the first server."""
-        return super().puppet_options() | {"max_total_tokens": _LEAST_CACHE, "disable_cuda_graph": True}
+        return super().puppet_options() | {"max_total_tokens": _LEAST_CACHE}
 
     def _options(self) -> dict[str, Any]:
         load = self.launch.load
