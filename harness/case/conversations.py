@@ -95,10 +95,9 @@ def _problem(error: ValidationError) -> str:
     deepest = max(error.errors(), key=lambda each: len(each["loc"]))
     place = [x for x in deepest["loc"] if isinstance(x, int) or (x.isidentifier() and x != "str")]
     name = ".".join(str(x + 1) if isinstance(x, int) else x for x in place)
+    said = deepest["msg"].removeprefix("Value error, ")
     if "content" in place[:-1]:
         return f"{name}: a content's parts have to be texts, each with only a `type` and a `text`"
-    if deepest["type"] == "extra_forbidden":
-        return f"the key {name} would not be used. Remove it"
-    if place[0] == "messages" and place[2:] in ([], ["role"], ["content"]):
+    if place[0] == "messages" and place[2:] in ([], ["role"], ["content"]) and deepest["type"] != "value_error":
         return "write a string, a pair of strings, or `messages`: a list, each with a `role` and a `content`"
-    return f"{name}: {deepest['msg'].removeprefix('Value error, ')}"
+    return f"{name}: {said}"

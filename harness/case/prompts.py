@@ -115,6 +115,7 @@ def _row_of(value: Any) -> PromptRow:
     for key in (key for key in keys if keys.count(key) > 1):
         raise ValueError(f"two keys are spelled `{key}`. Keep one")
     row = dict(zip(keys, value.values(), strict=True))
+    row.pop("id", None)  # it only names the row
     expected = None if (given := row.pop("expected", None)) is None else str(given)
     if not row.keys() & {"prompt", "messages", "text_pair"}:
         raise ValueError('write a string, a pair of strings, or an object with a "prompt" string or with "messages"')

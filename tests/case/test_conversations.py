@@ -48,7 +48,7 @@ def test_a_request_reaches_the_template_whole(tmp_path):
         ({"messages": [USER], "temperature": 0.7}, "the harness chooses how to decode"),
         ({"prompt": "Hi", "tools": [TOOL]}, "the key 'tools' would not be used"),
         ({"text": "a", "text_pair": "b", "label": 1}, "the key 'label' would not be used"),
-        ({"messages": [USER | {"audio": {}}]}, "the key messages.1.audio would not be used"),
+        ({"messages": [USER | {"audio": {}}]}, "messages.1: unknown key 'audio'"),
         ({"messages": [USER | {"content": [{"type": "image_url", "image_url": {}}]}]}, "parts have to be texts"),
         ({"messages": [USER], "tools": [{"name": "f"}]}, "tools.1: write a tool as"),
         (

@@ -21,5 +21,5 @@ def test_a_feature_that_is_switched_off_is_not_judged_and_is_shown(run, pool, se
 
 @pytest.mark.parametrize("probe", ["batched", "weights", "tokenizer", "long"])
 def test_the_model_itself_cannot_be_switched_off(run, probe):
-    with pytest.raises(HarnessError, match="tests the model itself. `skip` takes: beam, cache"):
+    with pytest.raises(HarnessError, match="tests the model itself. `skip` takes: .*beam, .*cache"):
         run(LLAMA, {"x": {"backend": "ctranslate2", "skip": probe}})
