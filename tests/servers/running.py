@@ -14,7 +14,8 @@ from pathlib import Path
 from tests.servers.install import SERVERS
 
 LLAMA_CPP = Path(os.environ.get("HARNESS_LLAMA_CPP", "/nowhere")) / "bin"
-QUICKLY = ("--skip", "long-answers", "--skip", "boundaries")
+SLOWEST = ["long-answers", "boundaries"]  # probes that only their own tests need
+QUICKLY = tuple(word for probe in SLOWEST for word in ("--skip", probe))
 SGLANG_PYTHON = SERVERS / "sglang/bin/python"
 CONVERT = f"import runpy; runpy.run_path({str(LLAMA_CPP / 'convert_hf_to_gguf.py')!r}, run_name='__main__')"
 

@@ -132,13 +132,14 @@ def test_a_mixture_with_one_expert_zeroed(run, pool, settings, tmp_path):
     reports = []
     for server in (running.llama_server(sound), running.llama_server(wrong), out_of_reach(wrong, tmp_path)):
         with server as url:
-            reports.append(run(model, {"x": {"url": url, "accept": "stopping"}}))  # it never ends an answer
+            variant = {"url": url, "accept": "stopping", "skip": running.SLOWEST}  # it never ends an answer
+            reports.append(run(model, {"x": variant}))
     assert [report.exit_status for report in reports] == [0, 1, 3], [report.cells[0].reason for report in reports]
     assert ("expert 3" in reports[1].cells[0].reason, "one expert zeroed" in reports[2].cells[0].reason) == (True, True)
 
 
 def test_a_declared_cache_does_not_excuse_weights_of_noise(run, chat_model, ggufs, quantized, tmp_path):
-    variant, cells = {"xfail": {"verdict": "drift", "reason": "Its cache is quantized."}}, []
+    variant, cells = {"xfail": {"verdict": "drift", "reason": "Its cache is quantized."}, "skip": running.SLOWEST}, []
     for file in (ggufs["F32"], quantized(noise_in("_proj"), "F32")):
         with out_of_reach(file, tmp_path, *["-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0"]) as url:
             cells += run({"model": str(chat_model)}, {"x": variant | {"url": url}}).cells
@@ -157,11 +158,11 @@ def test_a_wrong_setting_in_the_given_file_is_not_cleared_by_its_limit(check, gg
 
 def test_a_case_whose_reference_is_gone(call, chat_model, ggufs, quantized, tmp_path):
     shutil.copytree(chat_model, tmp_path / "model")
-    with running.llama_server(quantized(with_adapter(0.03))) as last, running.llama_server(ggufs["F32"]) as sound:
+    with running.llama_server(quantized(with_adapter(0.03))) as last, out_of_reach(ggufs["F32"], tmp_path) as sound:
         variants = {
             "file": {"backend": "llama.cpp", "path": str(ggufs["Q4_0"])},
-            "last": {"url": last, "limits": {"mean_kl": 9}},
-            "sound": {"url": sound},
+            "last": {"url": last, "limits": {"mean_kl": 9}, "skip": running.SLOWEST},
+            "sound": {"url": sound, "skip": running.SLOWEST},
         }
         write_case(tmp_path, "x", reference={"model": "../model"}, variants=variants)
         assert call("record", "x").returncode == 0

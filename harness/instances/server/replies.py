@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from harness.instances.server.answers import Call, Reply
-from harness.instances.server.connection import Connection
+from harness.core.finding import Verdict
+from harness.instances.server.answers import UNREADABLE, Call, Reply
+from harness.instances.server.connection import BrokenCharacter, Connection
 from harness.support.spelling import quoted
 
 OF_REASONING = ("reasoning", "reasoning_content")  # servers have used both names, and some send both
@@ -13,6 +14,8 @@ _SHOWN = 100  # characters
 
 
 def reply_of(events: Sequence[Any], connection: Connection) -> Reply:
+    if any(UNREADABLE in str(event.get("error")) for event in events):
+        raise BrokenCharacter(Verdict.CRASH, "breaks off a stream at a broken character")
     choices = [choice for event in events if not event.get("error") for choice in _choices(event, events)]
     parts = [choice.get("delta") or choice.get("message") or {"content": choice.get("text")} for choice in choices]
     chunks = [as_string(part["content"]) for part in parts if part.get("content")]
