@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from harness import registry
+from harness.core.inputs import Conversation
 from harness.instances.server.connecting import connect
 from harness.instances.server.connection import Connection, Refused, ServerFault
 from harness.instances.server.dialect import CHAT, COMPLETIONS
@@ -126,8 +127,8 @@ class TestOllama:
         before, messages = ollama.state(), [{"role": "user", "content": "Hi"}]
         dialect = connected(ollama.url, asked)
         dialect.chat(messages, 1)
-        dialect.render(messages)
-        for request, streamed in itertools.product(("Hi", messages), (False, True)):
+        dialect.render(Conversation(messages))
+        for request, streamed in itertools.product(("Hi", Conversation(messages)), (False, True)):
             assert dialect.reply(request, 2, streamed=streamed).content
         assert ollama.state() == before
 
@@ -208,7 +209,7 @@ class TestRouter:
             lambda: dialect.chat(messages, 1),
             lambda: dialect.reply("Hi", 1, streamed=True).content,
             lambda: dialect.tokenize("Hi"),
-            lambda: dialect.render(messages),
+            lambda: dialect.render(Conversation(messages)),
         ):
             with pytest.raises(ServerFault, match="during the check.*allow_reload"):
                 ask()

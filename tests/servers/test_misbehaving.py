@@ -54,7 +54,7 @@ def test_without_log_probabilities_its_text_is_judged_and_the_rest_is_not_examin
         (adding(temperature=2, top_k=5, min_p=0), "sampling", "does not take its likeliest token"),
         (adding(logit_bias=[[2, False]]), "stopping", "ignores the EOS token"),
         (adding(stop=[" the", " of", " and", " to", " in", " is", " it", " was"]), "stopping", "stops before"),
-        (lambda body: body.update(max_tokens=min(body["max_tokens"], 5)), "stopping", "a limit of its own"),
+        (lambda body: body.update(max_tokens=min(body.get("max_tokens", 5), 5)), "stopping", "a limit of its own"),
         (
             lambda body: "prompt" in body and body.update(prompt=body["prompt"][-4000:]),
             "truncation",
@@ -118,14 +118,15 @@ def test_a_stream_that_loses_a_chunk(check, sound):
         return status, "\n\n".join(events[:2] + events[3:]) if (exchange.body or {}).get("stream") else text
 
     with proxy(sound, handle) as url:
-        assert list(check(url).faults) == ["streaming"]
+        assert check(url).faults.keys() == {"streaming", "response-format"}
 
 
 def test_numbers_that_are_not_finite_and_text_that_would_steer_a_page(check, sound, tmp_path):
     def spoil(reply):
         reply["content"] = "<script>alert(1)</script>\x1b[2J"
         for step in reply.get("completion_probabilities", []):
-            step["top_logprobs"][-1]["logprob"] = None
+            for listed in step.get("top_logprobs", [])[-1:]:
+                listed["logprob"] = None
 
     with proxy(sound, lambda x: x.edited(spoil) if x.path == "/completion" else x.forward()) as url:
         done = check(url)
