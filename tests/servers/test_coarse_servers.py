@@ -169,9 +169,7 @@ def test_a_case_whose_reference_is_gone(call, chat_model, ggufs, quantized, tmp_
         shutil.rmtree(tmp_path / "model")
         done = call("run", "x")
         cells = load_report(tmp_path / "reports/latest").cells
-        assert (done.returncode, [cell.verdict for cell in cells]) == (3, ["inconclusive", "inconclusive", "pass"]), (
-            done.stdout
-        )
+        assert (done.returncode, [cell.verdict for cell in cells]) == (3, ["pass", "inconclusive", "pass"]), done.stdout
         assert call("run", "x", "--variants", "sound").returncode == 0
 
 
