@@ -1,4 +1,7 @@
-"""Builds or downloads what the slow tests need of llama.cpp, where that can be had. `make test-all` runs it."""
+"""Builds or downloads what the slow tests need of llama.cpp, where that can be had.
+
+`make test-all` runs it. `make test-servers` adds --newest, which takes several minutes.
+"""
 
 import os
 import shutil
@@ -35,5 +38,5 @@ if not llama_cpp.installation.lacks(EngineOptions()):
     os.environ["HARNESS_CACHE"] = str(Path(sys.argv[1], "cache"))
     llama_cpp.converter.environment(EngineOptions(), base_environment(), Index())  # its build, and its converter
     snapshot_download(**SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
-    if source_build.has_extra() and not NEWEST_LLAMA_CPP.exists():
+    if "--newest" in sys.argv and not NEWEST_LLAMA_CPP.exists():
         build_the_newest()

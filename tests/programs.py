@@ -18,7 +18,9 @@ NEWEST_LLAMA_CPP = Path(sys.prefix, "assets/llama.cpp-newest")
 @cache
 def lacking(*names):
     missing = [name for name in names if not _is_installed(name)]
-    variable = "HARNESS_TEST_SERVERS" if {"sglang", "vllm"} & set(names) else "HARNESS_TEST_PROGRAMS"
+    variable = (
+        "HARNESS_TEST_SERVERS" if {"sglang", "vllm", "the newest llama.cpp"} & set(names) else "HARNESS_TEST_PROGRAMS"
+    )
     assert not (missing and os.environ.get(variable)), f"{variable} is set, and these are not installed: {missing}"
     return f"it takes {', '.join(missing)}: see .ci/run, or `make test-servers`" if missing else ""
 

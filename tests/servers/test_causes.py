@@ -52,6 +52,7 @@ def test_other_weights_get_no_cause_and_a_list_of_what_was_ruled_out(check, gguf
     assert "points to the weights" in done.stdout
 
 
+@pytest.mark.thorough
 def test_an_adapter_that_is_switched_off(call, chat_model, script, tmp_path):
     script(SAVE, chat_model, saved := tmp_path / "saved", 0.03, "v_proj", "o_proj")
     script(running.CONVERT, saved / "base", "--outtype", "f32", "--outfile", base := tmp_path / "base.gguf")
@@ -64,6 +65,7 @@ def test_an_adapter_that_is_switched_off(call, chat_model, script, tmp_path):
         assert "with the adapter switched off" in said and "--cache-type" not in said, said
 
 
+@pytest.mark.thorough
 def test_a_doubled_bos_token_where_no_ids_are_shown(call, chat_model, ggufs, tmp_path):
     template = json.loads((chat_model / "tokenizer_config.json").read_text())["chat_template"]
     causes = []

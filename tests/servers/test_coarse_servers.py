@@ -42,6 +42,7 @@ def out_of_reach(file, folder, *flags, name=None):
         yield url
 
 
+@pytest.mark.thorough
 def test_the_file_that_it_names_is_checked_like_any_other(check, ggufs, quantized):
     with running.llama_server(ggufs["Q4_0"]) as url:
         sound = check(url)
@@ -67,6 +68,7 @@ def test_out_of_reach_a_plain_quantization_passes_and_a_fine_tune_never_does(che
     assert (other.returncode, "wide enough to pass a fine-tune" in other.stdout) == (3, True), other.stdout
 
 
+@pytest.mark.thorough
 def test_with_no_type_named_it_cannot_tell_until_that_is_accepted(check, ggufs, tmp_path):
     with out_of_reach(ggufs["Q4_0"], tmp_path, name="model.gguf") as url:
         done, accepted = check(url), check(url, "--accept", "served-weights")
@@ -116,6 +118,7 @@ def test_a_named_path_is_opened_only_as_a_model_on_this_host(check, ggufs, tmp_p
         assert "weights" not in probes(check(url).cell)
 
 
+@pytest.mark.thorough
 def test_a_mixture_with_one_expert_zeroed(run, pool, settings, tmp_path):
     seeded, _ = pool.wait(
         artifact_of(
@@ -138,6 +141,7 @@ def test_a_mixture_with_one_expert_zeroed(run, pool, settings, tmp_path):
     assert ("expert 3" in reports[1].cells[0].reason, "one expert zeroed" in reports[2].cells[0].reason) == (True, True)
 
 
+@pytest.mark.thorough
 def test_a_declared_cache_does_not_excuse_weights_of_noise(run, chat_model, ggufs, quantized, tmp_path):
     variant, cells = {"xfail": {"verdict": "drift", "reason": "Its cache is quantized."}, "skip": running.SLOWEST}, []
     for file in (ggufs["F32"], quantized(noise_in("_proj"), "F32")):
@@ -147,6 +151,7 @@ def test_a_declared_cache_does_not_excuse_weights_of_noise(run, chat_model, gguf
     assert "that is more than the known fault: mean KL is" in cells[1].reason
 
 
+@pytest.mark.thorough
 def test_a_wrong_setting_in_the_given_file_is_not_cleared_by_its_limit(check, ggufs, tmp_path):
     wrong = edited_gguf(ggufs["Q4_0"], tmp_path / "wrong.gguf", metadata={"llama.rope.freq_base": 10_100.0})
     results = []
@@ -156,6 +161,7 @@ def test_a_wrong_setting_in_the_given_file_is_not_cleared_by_its_limit(check, gg
     assert ([done.returncode for done in results], list(results[0].faults)) == ([1, 0], ["settings"])
 
 
+@pytest.mark.thorough
 def test_a_case_whose_reference_is_gone(call, chat_model, ggufs, quantized, tmp_path):
     shutil.copytree(chat_model, tmp_path / "model")
     with running.llama_server(quantized(with_adapter(0.03))) as last, out_of_reach(ggufs["F32"], tmp_path) as sound:

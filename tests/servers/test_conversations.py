@@ -59,6 +59,7 @@ def test_what_a_gateway_drops_is_named(check, served, change, probe, cause):
     assert (done.returncode, cause in done.faults.get(probe, "")) == (1, True), done.stdout
 
 
+@pytest.mark.thorough
 def test_by_counts_alone_a_dropped_call_fails_and_options_for_the_template_are_not_expected(check, served):
     model, url = served
     drops_options = only_openai(CHAT, COMPLETIONS, change=lambda body: body.pop("chat_template_kwargs", None))
@@ -84,6 +85,7 @@ def test_a_template_that_lacks_the_tools_fails(check, tool_models, tmp_path):
     assert (done.returncode, "does not give them to the model" in done.faults["tools"]) == (1, True), done.stdout
 
 
+@pytest.mark.thorough
 def test_a_prompt_files_request_reaches_the_server_whole(check, served, tmp_path):
     model, url = served
     tool = {

@@ -32,6 +32,7 @@ def test_it_converts_the_reference_and_passes_with_speculative_decoding(run, cha
     assert {probes(cell)[x] for x in ("weights", "long-answers", "boundaries")} == {"pass"}
 
 
+@pytest.mark.thorough
 def test_its_flags_reach_it(run, chat_model, ggufs):
     variant = QUICK | {"path": str(ggufs["F32"]), "load": {"repeat_penalty": 1.2}}
     (cell,) = run({"model": str(chat_model)}, {"x": variant}).cells
@@ -73,6 +74,7 @@ def test_the_puppet_finds_the_faults_of_its_parser(run, tool_models, style, faul
     assert not any(f"With {name}, " in parser.where for name in ("one call", "reasoning", "a plain answer"))
 
 
+@pytest.mark.thorough
 def test_a_puppet_tests_the_parser_of_a_model_that_never_reasons(run, chat_model, tmp_path):
     """Its sound twin: the template writes reasoning and no tools, and llama-server parses that rightly."""
     model = shutil.copytree(chat_model, tmp_path / "model")

@@ -55,6 +55,7 @@ def test_a_4_bit_server_is_held_to_the_file_that_is_given(check, ggufs):
     assert "serves another file" in other.faults["file"] and "prompts" in other.faults
 
 
+@pytest.mark.thorough
 def test_another_model_fails_and_so_does_its_file(call, sound, ggufs, script, tmp_path):
     script(WRITE_CHAT_MODEL, other := tmp_path / "other", 1)
     links = []
@@ -74,6 +75,7 @@ def test_a_case_runs_on_its_golden_alone_and_under_pytest(call, command, sound, 
     assert (done.returncode, "served[live-served-1] PASSED" in done.stdout) == (0, True), done.stdout
 
 
+@pytest.mark.thorough
 def test_a_golden_that_was_recorded_for_no_server_is_kept_and_says_what_it_lacks(call, sound, chat_model, tmp_path):
     reference = {"model": str(chat_model)}
     write_case(tmp_path, "x", reference=reference, variants={"x": {"backend": "transformers"}})
@@ -85,6 +87,7 @@ def test_a_golden_that_was_recorded_for_no_server_is_kept_and_says_what_it_lacks
     assert (free.returncode, (tmp_path / "goldens/x.safetensors").read_bytes() == before) == (0, True), free.stdout
 
 
+@pytest.mark.thorough
 def test_compare_and_explain_take_a_url(call, sound, ggufs, chat_model):
     with running.llama_server(ggufs["F32"], "--repeat-penalty", "1.3") as faulty:
         compared, explained = call("compare", chat_model, sound, faulty), call("explain", chat_model, faulty)

@@ -97,6 +97,7 @@ def test_each_garbled_reply_fails_with_its_cause(check, servers, tool_models, st
 
 
 @pytest.mark.parametrize("style", ["json", "xml"])
+@pytest.mark.thorough
 def test_a_server_that_parses_no_call_fails(check, tool_models, style):
     model, file = tool_models(style)
     with running.llama_server(file, "--skip-chat-parsing") as url:
@@ -109,6 +110,7 @@ def test_a_response_format_that_is_ignored_fails(check, sound):
         assert "does not keep to it" in check(url).faults["response-format"]
 
 
+@pytest.mark.thorough
 def test_tool_calls_that_could_not_be_tested_are_a_gap(check, servers, tool_models):
     def refuse_tools(exchange):
         return (400, '{"error": "no tools"}') if "tools" in (exchange.body or {}) else exchange.forward()
@@ -121,6 +123,7 @@ def test_tool_calls_that_could_not_be_tested_are_a_gap(check, servers, tool_mode
     )
 
 
+@pytest.mark.thorough
 def test_a_reasoning_models_chats_are_judged_by_their_numbers_and_their_streams(check, sound):
     """The gateway gives every answer as reasoning, as a server does that has not come to the end of it."""
 

@@ -84,6 +84,7 @@ def test_each_fault_of_a_long_answer_fails_with_its_cause(check, sound, handle, 
     ), done.stdout
 
 
+@pytest.mark.thorough
 def test_a_server_without_log_probabilities_is_scored_by_its_text_however_it_is_chunked(check, sound):
     def in_threes(events):
         choices = [choice for event in events for choice in event["choices"]]
@@ -174,6 +175,7 @@ def test_one_stream_of_four_from_another_model_fails(check, sound, ggufs):
 
 
 @pytest.mark.parametrize(("flags", "at_once", "tokens"), [((), 4, 320), (("--heavy",), 16, 1024)])
+@pytest.mark.thorough
 def test_the_load_is_gentle_unless_more_is_asked_for(check, ggufs, flags, at_once, tokens):
     lock, running_now, seen = threading.Lock(), set(), []
 

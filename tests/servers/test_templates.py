@@ -47,6 +47,7 @@ def test_the_date_is_the_servers_and_one_token_more_is_a_fault(served, shows):
     assert (wrong, "another chat template" in cell.reason) == (1, True)
 
 
+@pytest.mark.thorough
 def test_a_server_whose_clock_is_elsewhere(served):
     then = time.time() + 200 * 86400
 
@@ -66,6 +67,7 @@ def test_tools_that_never_reach_the_model(served):
     assert (status, "without their descriptions" in cell.reason) == (1, True)
 
 
+@pytest.mark.thorough
 def test_a_template_that_differs_only_on_rare_conversations(served):
     status, cell = served(("message['content']", "message['content'] | trim"), without_its_file)
     assert (status, "the served chat template renders a conversation differently" in cell.reason) == (1, True)
