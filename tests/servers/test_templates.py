@@ -44,7 +44,7 @@ def test_the_date_is_the_servers_and_one_token_more_is_a_fault(served, shows):
     options = {"handle": without_its_file} if shows else {}
     (status, sound), (wrong, cell) = served(**options), served(("Today is", "Today it is"), **options)
     assert (status, probes(sound)["template"], probes(sound)["tools"]) == (0, "pass", "pass"), sound.reason
-    assert (wrong, "another chat template" in cell.reason) == (1, True)
+    assert (wrong, "tokens for the reference's" in cell.reason) == (1, True)
 
 
 @pytest.mark.thorough
@@ -81,6 +81,7 @@ def test_a_checkpoint_on_another_day_than_its_goldens(run, chat_model, tmp_path)
     assert run({"model": str(model)}, {"x": variant}, inputs=inputs).exit_status == 0
 
 
+@pytest.mark.thorough
 def test_a_fixed_date_may_be_kept_or_replaced_by_todays(check, chat_model, ggufs, tmp_path):
     """llama-server gives Llama 3.1's template a `date_string`, and other servers do not."""
     model = with_a_template(chat_model, tmp_path / "model", lambda x: "{{ date_string or '26 Jul 2024' }}\n" + x)

@@ -145,7 +145,9 @@ def _built_in(tokenizer: Any) -> Iterator[tuple[str, Conversation]]:
     for name in names_in(tokenizer.get_chat_template()):
         both = {value: Conversation([_USER], {_OWN_OPTIONS: {name: value}}) for value in (True, False)}
         texts = {value: written(tokenizer, each) for value, each in both.items()}
-        if None not in texts.values() and len(changing := [x for x in both if texts[x] != plain]) == 1:
+        changing = [value for value in both if texts[value] != plain]
+        is_printed = "True" in (texts[True] or "") and "True" not in (plain or "")  # so it is a text, and no switch
+        if None not in texts.values() and len(changing) == 1 and not is_printed:
             switches.append((f"the switch {name}={json.dumps(changing[0])}", both[changing[0]]))
     if written(tokenizer, effort := Conversation([_USER], {"reasoning_effort": "low"})) not in (None, plain):
         switches.insert(0, ("a reasoning effort", effort))

@@ -147,7 +147,7 @@ def test_explain_names_the_way_round_for_a_gpt2_and_its_reproducer_exits_1_only_
     done = command("explain", model, folder, "--ranks", 2, "--prompts", "prompts.txt")
     assert (done.returncode, "standing in for GPUs · sharding: tp-drift" in done.stdout) == (1, True)
     assert "The engine takes 192 rows for queries" in done.stdout
-    assert re.search(r'\(tested\): set "multi_query_attention": false.*on 2 ranks', done.stdout, re.S), done.stdout
+    assert re.search(r'\(tested\): set "multi_query_attention": false.*On 2 ranks', done.stdout, re.S), done.stdout
 
     def reproduce(**env):
         (script,) = tmp_path.glob("reports/latest/explain/*/reproduce.py")
