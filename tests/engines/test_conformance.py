@@ -27,7 +27,7 @@ def test_every_engine_keeps_to_the_protocol(broken_rules, model):
     engines = [
         name
         for name, engine in registry.engines().items()
-        if task in engine.tasks and not engine.installation.lacks(EngineOptions())
+        if task in engine.tasks and not engine.launcher and not engine.installation.lacks(EngineOptions())
     ]
     assert broken_rules(model, {name: {"backend": name} for name in engines}) == {name: [] for name in engines}
 

@@ -86,7 +86,7 @@ def test_each_fault_is_named_in_each_scheme(cells_of, source, quantized, scheme,
     assert f"{UP}.weight is quantized, and quantization_config lists it among" in listed.reason
     assert ("q_proj.weight errs" if may_move_freely else "another checkpoint of the same architecture") in base.reason
     assert ["adapter" in verdict_on_failure(cell)[1] for cell in (scales, order)] == [False, False]
-    assert may_move_freely or "with any adapter merged first" in verdict_on_failure(base)[1]
+    assert may_move_freely or "merge the adapter first" in verdict_on_failure(base)[1]
 
 
 @pytest.mark.slow
