@@ -89,6 +89,7 @@ def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
         engine.usual.name or backend: {"backend": backend, "dtypes": engine.usual.dtypes, "tensor_parallel": True}
         for backend, engine in registry.engines().items()
         if not engine.installation.lacks(EngineOptions())
+        if not (engine.launcher and engine.converter)  # such a server needs what the engine of its files does
     }
     return replace(case_with(asked, variants), name=name)
 
