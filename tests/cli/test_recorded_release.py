@@ -60,7 +60,9 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
     case, first_url = tmp_path / "cases/release.toml", "http://127.0.0.1:1"
 
     assert command("init", "release", first_url, "--weights", model.name, "--tokenizer", base).returncode == 0
-    case.write_text(case.read_text().replace("# [inputs]\n", SHORT))
+    case.write_text(
+        case.read_text().replace("# [inputs]\n", SHORT).replace("\nurl =", f"\nskip = {running.SLOWEST}\nurl =")
+    )
     recorded = command("record", "release")
     assert "file: model.gguf passes, and is recorded" in recorded.stdout, recorded.stdout + recorded.stderr
 

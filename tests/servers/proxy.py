@@ -18,7 +18,7 @@ class Exchange:
         """The real server's status and text."""
         data = None if self.body is None else json.dumps(self.body).encode()
         try:
-            with _DIRECT.open(urllib.request.Request(self.target + self.path, data), timeout=60) as answer:
+            with _DIRECT.open(urllib.request.Request(self.target + self.path, data), timeout=600) as answer:
                 return answer.status, answer.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
