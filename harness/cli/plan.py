@@ -89,7 +89,7 @@ def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
         engine.usual.name or backend: {"backend": backend, "dtypes": engine.usual.dtypes, "tensor_parallel": True}
         for backend, engine in registry.engines().items()
         if not engine.installation.lacks(EngineOptions())
-        if not (engine.launcher and engine.converter)  # such a server needs what the engine of its files does
+        if engine.backend or not engine.converter  # an engine that only serves another one's files needs the same
     }
     return replace(case_with(asked, variants), name=name)
 
