@@ -24,6 +24,7 @@ from harness.case.options import Settings
 from harness.cluster import launchers
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell
+from harness.core.parallel import Layout
 from harness.engines.ctranslate2 import sharding
 from harness.engines.ctranslate2.hypotheses import workarounds
 from harness.explain.subject import subject_of
@@ -104,7 +105,7 @@ async def try_one(trial: Trial, pool: Pool, settings: Settings) -> None:
         "inputs": {"max_new_tokens": 8},
         "variants": {"ct2": {"backend": "ctranslate2", "tensor_parallel": True}},
     }
-    cells = [Cell("ct2", "float32", ranks) for ranks in (1, *DEGREES)]
+    cells = [Cell("ct2", "float32", Layout(ranks)) for ranks in (1, *DEGREES)]
     try:
         prepared = await prepare(make_case("sharded", values), cells, pool, settings)
         run = CaseRun(prepared, settings, Libraries())

@@ -13,7 +13,8 @@ from pydantic import AfterValidator, StrictBool, StrictInt
 
 from harness.artifact import Artifact
 from harness.cluster.launchers import Launcher, open_mpi
-from harness.core.shape import CUDA_CONTEXT, TORCH_PROCESS, Needs, Obstacle, Shape, bytes_of
+from harness.core.parallel import Layout, Parallel
+from harness.core.shape import CUDA_CONTEXT, TORCH_PROCESS, Needs, Obstacle, Shape, TooFewLayers, bytes_of, undivided
 from harness.install.environment import Environment
 from harness.install.index import Index
 from harness.support.dtypes import QUANTIZED, QUANTIZED_KEY
@@ -99,14 +100,28 @@ class Rehearsal:
 class Sharding:
     """The part that splits a model over ranks."""
 
+    kinds: tuple[Parallel, ...] = tuple(Parallel)
     rehearsal: Rehearsal | None = None
 
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
-        """Why this many ranks can never work. It is None where they can, or where that is unknown."""
+    def obstacle(self, shape: Shape, options: EngineOptions, layout: Layout) -> Obstacle:
+        """Why this layout can never work. It is None where it can, or where that is unknown."""
+        if layout.parallel is Parallel.EXPERT:
+            return self.expert_obstacle(shape, layout.ranks) if shape.experts else "the model has no experts"
+        if layout.parallel is Parallel.PIPELINE:
+            return self.pipeline_obstacle(shape, layout.ranks)
+        return self.tensor_obstacle(shape, options, layout.ranks) if layout.parallel else None
+
+    def tensor_obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         return None
 
+    def expert_obstacle(self, shape: Shape, ranks: int) -> Obstacle:
+        return undivided({"experts": shape.experts}, ranks)
+
+    def pipeline_obstacle(self, shape: Shape, ranks: int) -> Obstacle:
+        return TooFewLayers(shape.layers) if shape.layers < ranks else None
+
     def advice(self, shape: Shape, options: EngineOptions) -> str:
-        """What `plan` adds to an obstacle."""
+        """What `plan` adds to an obstacle of tensor parallel."""
         return ""
 
     def variables(self, *, rehearsed: bool) -> dict[str, str]:
@@ -122,10 +137,12 @@ class Sharding:
 
 
 class OneProcess(Sharding):
+    kinds = (Parallel.TENSOR,)  # a variant may ask for it, and its cells on several ranks are then skipped
+
     def __init__(self, title: str) -> None:
         self._title = title
 
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
+    def tensor_obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         return f"{self._title} runs in one process"
 
 
@@ -232,13 +249,9 @@ class Engine:
         for name, kind in self.tables.items():
             check_table(self.title, name, getattr(options, name), kind)
 
-    def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
-        """The memory of one rank. By default, that of a torch model that is split by its plan."""
-        styles = shape.tp_plan | (options.tp_plan or {})
-        plan = {name for name, style in styles.items() if style not in _KEEPS_WHOLE}
-        if shape.experts % ranks == 0:
-            plan |= shape.ep_plan.keys()
-        weights = bytes_of(dtype) * shape.held(ranks, lambda name: name in plan or name.rpartition(".")[0] in plan)
+    def needs(self, shape: Shape, options: EngineOptions, dtype: str, layout: Layout, device: str) -> Needs:
+        """The memory of the largest rank. By default, that of a torch model that is split by its plans."""
+        weights = bytes_of(dtype) * _held_by_plan(shape, options, layout)
         if device == "cuda":
             return Needs(TORCH_PROCESS + CUDA_CONTEXT + 4 * shape.largest_tensor, CUDA_CONTEXT + weights)
         return Needs(TORCH_PROCESS + weights)
@@ -250,3 +263,13 @@ class Engine:
     def first_variant(self, shape: Shape) -> str:
         """The variant's table in the case file that `init` writes."""
         return ""
+
+
+def _held_by_plan(shape: Shape, options: EngineOptions, layout: Layout) -> int:
+    if layout.parallel is Parallel.PIPELINE:
+        return shape.held_by_a_stage(layout.ranks)
+    styles = shape.tp_plan | (options.tp_plan or {}) if layout.parallel is Parallel.TENSOR else {}
+    plan = {name for name, style in styles.items() if style not in _KEEPS_WHOLE}
+    if shape.experts % layout.ranks == 0:
+        plan |= shape.ep_plan.keys()
+    return shape.held(layout.ranks, lambda name: name in plan or name.rpartition(".")[0] in plan)

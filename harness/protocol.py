@@ -40,6 +40,7 @@ class Load:
     prefix: Sequence[int] = ()  # forced after it, such as the target language; no answer includes them
     rank: int = 0
     ranks: int = 1
+    parallel: str | None = None  # how to split it over several ranks: "tensor", "expert" or "pipeline"
     rendezvous: str = ""  # a file name that all ranks of the cell share, and no other cell
     shared_gpu: bool = False
     timeout: float = 600  # the harness's own; a collective's must be longer, or a hang reads as a crash
@@ -74,7 +75,11 @@ class Loaded:
     saturates: bool = False  # whether int8 multiplications saturate at 16 bits on this CPU
     rank_bytes: int = 0  # weights on this rank
     whole_bytes: int = 0  # weights of the whole model
-    split_layers: Sequence[str] = ()
+    split_layers: Sequence[str] = ()  # for tensor parallel: the names of those of which this rank holds a part
+    layers: Sequence[int] = ()  # for pipeline parallel: the numbers of those that this rank holds
+    layer_count: int = 0  # of the whole model
+    experts: Sequence[int] = ()  # for expert parallel: the numbers of those that this rank holds
+    expert_count: int = 0  # in each layer of the whole model
     vocabulary: Sequence[str] = ()
     source_vocabulary: Sequence[str] = ()  # where input has a vocabulary of its own
     end_ids: Sequence[int] = ()  # all that its own files stop at, where they can name several

@@ -21,6 +21,7 @@ _BUILT_IN = {
     "llama-server": "harness.engines.llama_cpp.server_engine:LlamaServerEngine",
     "onnxruntime": "harness.engines.onnxruntime.engine:OnnxRuntimeEngine",
     "sglang": "harness.engines.sglang.engine:SglangEngine",
+    "vllm": "harness.engines.vllm.engine:VllmEngine",
 }
 # Each is tried on a server in turn. One that none of them knows is spoken to in OpenAI's API alone.
 DIALECTS = (

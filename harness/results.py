@@ -39,6 +39,7 @@ class Cell:
     seconds: float
     versions: dict[str, str]
     rehearsed: bool = False
+    parallel: str | None = None
 
 
 class Results:

@@ -63,7 +63,7 @@ def tensor_of(rows, kind=FLOAT32):
 
 
 def verdicts(report):
-    return {f"{cell.variant}-{cell.dtype}-{cell.ranks}": cell.verdict.value for cell in report.cells}
+    return {cell.id: cell.verdict.value for cell in report.cells}
 
 
 def probes(cell):

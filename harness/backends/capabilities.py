@@ -3,11 +3,12 @@
 A declared capability is held to its protocol when the backend is loaded, so a mistyped method is an error.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from harness.backends.parallel import Experts, StageSeen
 from harness.golden.routes import Routing
 from harness.golden.sketch import Floats
 from harness.protocol import Request
@@ -96,8 +97,20 @@ class InnerValues(Protocol):
         ...
 
 
+class SplitExperts(Protocol):
+    """A mixture of experts whose experts are spread over the ranks, and can be called directly."""
+
+    split_experts: Experts
+
+
+class PipelineStage(Protocol):
+    """One stage of a pipeline. After the block, the value says what it did."""
+
+    watching_stage: Callable[[], AbstractContextManager[StageSeen]]
+
+
 CAPABILITIES = (
-    *(OwnHead, NoDecodingLoop, ForcedRoutes, UnoptimizedGraph),
+    *(OwnHead, NoDecodingLoop, ForcedRoutes, UnoptimizedGraph, SplitExperts, PipelineStage),
     *(WatchedOverflow, StoredScales, SpeechFrontEnd, TorchModules, InnerValues),
 )
 

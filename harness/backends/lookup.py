@@ -59,6 +59,9 @@ def check(backend: Any, loaded: Loaded, load: Load) -> None:
         values = getattr(loaded, name)
         if isinstance(values, str) or not isinstance(values, Sequence) or not all(isinstance(x, str) for x in values):
             raise HarnessError(f"A backend's describe() gives `{name}` as a list of strings.")
+    for name in ("layers", "experts"):
+        if not isinstance(values := getattr(loaded, name), list | tuple) or not all(type(x) is int for x in values):
+            raise HarnessError(f"A backend's describe() gives `{name}` as a list of integers.")
     # Engines fall back silently. Only int8's choice of a float type for the rest is no fallback.
     own = load.dtype != "float32" and loaded.computed in precisions(backend)
     asked, computed = dtype_name(load.dtype), dtype_name(loaded.computed)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.case.hub_names import without_the_site
+from harness.core.parallel import Parallel, parse_parallel
 from harness.report.superseding import DEFAULT_REPORT_DIR
 from harness.support.dtypes import parse_dtype
 from harness.support.errors import HarnessError
@@ -64,6 +65,14 @@ class Options:
 class Settings(Options):
     # By default, the size of the MPI job, or 1.
     ranks: int | None = option(None, int, "Run every degree from 1 to N. Starts mpirun.", "N", pytest_flag="--ranks")
+    parallel: tuple[Parallel, ...] = option(
+        (),
+        str,
+        "Split in these ways: tensor, expert, pipeline.",
+        "KIND[,KIND]",
+        commas=True,
+        pytest_flag="--harness-parallel",
+    )
     dtypes: tuple[str, ...] = option((), str, "Only these dtypes.", "A,B", commas=True)
     variants: tuple[str, ...] = option((), str, "Only these variants.", "A,B", commas=True)
     device: str = option("auto", str, "cuda never falls back.", "auto|cpu|cuda", pytest_flag="--harness-device")
@@ -108,6 +117,10 @@ class Settings(Options):
             object.__setattr__(self, "dtypes", tuple(dict.fromkeys(map(parse_dtype, self.dtypes))))
         except ValueError as error:
             raise HarnessError(f"--dtypes: {error}") from error
+        try:
+            object.__setattr__(self, "parallel", tuple(dict.fromkeys(map(parse_parallel, self.parallel))))
+        except ValueError as error:
+            raise HarnessError(f"--parallel: {error}") from error
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from harness.core.conclude.known_faults import Declaration
 from harness.core.conclude.sizes import DEFAULT_LIMITS
 from harness.core.finding import Verdict
 from harness.core.inputs import Prompt
+from harness.core.parallel import Layout, Parallel, parse_parallel
 from harness.engine import Engine, EngineOptions
 from harness.support.dtypes import parse_dtype
 from harness.support.spelling import nearest
@@ -52,6 +53,7 @@ def _has_a_unit(size: ByteSize) -> ByteSize:
 _one_or_many = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
 Dtypes = Annotated[list[Annotated[str, AfterValidator(parse_dtype)]], _one_or_many, _distinct]
+Kinds = Annotated[list[Annotated[Parallel, BeforeValidator(parse_parallel)]], _one_or_many, _distinct]
 Texts = Annotated[list[Text], _one_or_many]
 
 
@@ -128,17 +130,19 @@ class KnownFault(Section):
     versions: dict[str, Annotated[str, AfterValidator(_specifier)]] = {}
     dtypes: Dtypes = []
     ranks: Annotated[list[StrictInt], _one_or_many] = []
+    parallel: Kinds = []
     probes: Annotated[list[Annotated[str, AfterValidator(parse_probe)]], _one_or_many] = []
     devices: Annotated[list[Literal["cpu", "cuda"]], _one_or_many] = []
     # Its size, as results print it.
     mean_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
 
-    def declaration(self, *, ranks: int, device: str, versions: dict[str, str]) -> Declaration:
+    def declaration(self, *, layout: Layout, device: str, versions: dict[str, str]) -> Declaration:
         """The fault as it is declared for a cell that ran there, with these libraries."""
         holds_here = (
-            (ranks > 1 or self.verdict != "tp-drift")
-            and ranks in (self.ranks or [ranks])
+            (layout.ranks > 1 or self.verdict != "tp-drift")
+            and (layout.ranks in self.ranks or not self.ranks)
+            and (layout.parallel in self.parallel or not self.parallel)
             and (device in self.devices or not self.devices)
             and all(
                 package in versions and SpecifierSet(wanted).contains(versions[package], prereleases=True)
@@ -159,7 +163,8 @@ class Variant(EngineOptions):
     allow_reload: StrictBool = False
     heavy: StrictBool = False  # its server is not in production, and may be put under load
     dtypes: Annotated[Dtypes, Field(min_length=1)] = ["float32"]
-    tensor_parallel: StrictBool = False
+    parallel: Kinds = []
+    tensor_parallel: StrictBool = False  # short for "tensor" in `parallel`
     limits: Limits = Limits()
     xfail: Annotated[list[KnownFault], _one_or_many] = []
     skip: Annotated[list[Annotated[str, AfterValidator(_parse_feature)]], _one_or_many] = []  # probes to leave out
@@ -170,6 +175,11 @@ class Variant(EngineOptions):
         return registry.find(self.backend)
 
     @property
+    def kinds(self) -> list[Parallel]:
+        """The ways in which it is split."""
+        return [x for x in Parallel if x in self.parallel or (x is Parallel.TENSOR and self.tensor_parallel)]
+
+    @property
     def converts(self) -> bool:
         return self.engine.converter is not None and not (self.path or self.url)
 
@@ -178,7 +188,8 @@ class Variant(EngineOptions):
     def _take_a_server_as_it_is(cls, values: Any) -> Any:
         if not isinstance(values, dict) or "url" not in values:
             return values
-        for key in values.keys() & {"python", "convert", "decode", "env", "tp_plan", "own_mpi", "tensor_parallel"}:
+        of_ranks = {"parallel", "tensor_parallel", "tp_plan", "own_mpi"}
+        for key in values.keys() & {"python", "convert", "decode", "env", *of_ranks}:
             raise ValueError(f"the server at a `url` is running already, so `{key}` would change nothing")
         if "load" in values and "path" not in values:
             raise ValueError("with a `url`, `load` says how the server runs the file in `path`, and needs that")
@@ -192,8 +203,11 @@ class Variant(EngineOptions):
             return self
         if self.heavy and not self.engine.launcher:
             raise ValueError("`heavy` applies only to a server")
-        if self.tp_plan is not None and not self.tensor_parallel:
-            raise ValueError("`tp_plan` needs `tensor_parallel = true`")
+        if self.tp_plan is not None and Parallel.TENSOR not in self.kinds:
+            raise ValueError('`tp_plan` needs `tensor_parallel = true`, or "tensor" in `parallel`')
+        for kind in (kind for kind in self.parallel if kind not in self.engine.sharding.kinds):
+            able = [name for name, engine in registry.engines().items() if kind in engine.sharding.kinds]
+            raise ValueError(f"{self.engine.title} has no {kind} parallel. These engines do: {', '.join(able)}")
         if self.convert and not self.converts:
             raise ValueError("`convert` applies only to a backend that has a converter, and only without `path`")
         self.engine.installation.check_options(self)

@@ -30,7 +30,10 @@ from harness.checks.serving.served_weights import ServedWeights
 from harness.checks.serving.signatures import Signatures
 from harness.checks.serving.truncation import Truncation
 from harness.checks.settings import Settings
-from harness.checks.sharding import RanksAgree, Sharded
+from harness.checks.sharding.agreement import RanksAgree
+from harness.checks.sharding.experts import ExpertDispatch
+from harness.checks.sharding.proof import Sharded
+from harness.checks.sharding.stages import Stages
 from harness.checks.speech.check import Speech
 from harness.checks.tokenizer import Tokenizer
 from harness.checks.weights import Weights
@@ -67,10 +70,12 @@ CHECKS: list[Check] = [
     Truncation(),  # its prompt can push all others out of a server's cache
     ExpertRouting(),  # after every check that adds inputs or runs the routers
     Sharded(),
+    Stages(),
     RanksAgree(),
     OneRankLogProbs(),
     Tokenizer(),
     Weights(),
+    ExpertDispatch(),
     Settings(),
     HalfMerges(),
     Controls(),

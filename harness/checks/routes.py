@@ -15,17 +15,19 @@ from harness.compare.routes import AFTER_TIES, for_own_routes
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import Finding, Probe, SkipCause, Verdict, note, skipped
 from harness.core.instance import Instance
+from harness.core.parallel import Parallel
 from harness.core.trace import ProbeRun, Trace
 from harness.golden.golden import Golden
 from harness.golden.routes import ROUTES, Routes, Routing
-from harness.protocol import Unsupported
+from harness.protocol import Loaded, Unsupported
 from harness.support.spelling import some_of
 
 if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
 
 OWN_ROUTES = Probe[None]("own-routes", "output on its own expert routing", forces_routes=False)
-CHOICES = Probe[None]("routes", "expert routing", required=False, forces_routes=False)
+# Its answer says which of the reference's routers the rank has run.
+CHOICES = Probe[list[bool]]("routes", "expert routing", required=False, forces_routes=False)
 _NO_ROUTES = "This golden has no expert routing, so a tie between experts can fail a sound cell. Record it again."
 
 
@@ -56,10 +58,10 @@ class ExpertRouting(ModelCheck):
 
     def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
         if routing := instance.find(Routing):
-            yield CHOICES, partial(_choices, routing)
+            yield CHOICES, partial(_choices, routing, instance[BackendClient].loaded)
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
-        yield from on_every_rank(evidence, self.probes, _judge_choices)
+        yield from (_unrouted(evidence) or x for x in on_every_rank(evidence, self.probes, _judge_choices))
         if ROUTES.name in evidence.missing:
             yield note(_NO_ROUTES)
         widened = [x.subject for x in evidence.findings if x.ratios.get(AFTER_TIES) and x.probe is not OWN_ROUTES]
@@ -89,14 +91,20 @@ def _judge_choices(name: str, trace: Trace, expectation: Expectation | NoExpecta
     return Finding(name, Verdict.DRIFT, reason, where, used=used)
 
 
-def _choices(routing: Routing) -> ProbeRun:
+def _unrouted(evidence: Evidence) -> Finding | None:
+    """Each rank runs every router, or else each is run by one stage of a pipeline."""
+    if not (ran := [answer for trace in evidence.traces if (answer := trace.probes[CHOICES.name].answer)]):
+        return None
+    routers = np.any(ran, axis=0) if evidence.parallel is Parallel.PIPELINE else np.all(ran, axis=0)
+    reason = f"it routes in {routers.sum()} layers, and the reference in {len(routers)}"
+    return None if routers.all() else Finding(CHOICES.name, Verdict.DRIFT, reason)
+
+
+def _choices(routing: Routing, loaded: Loaded) -> ProbeRun:
     if routing.unlike:
         return ProbeRun(wrong=routing.unlike)
-    if routing.lost or not routing.compared.any():
+    is_a_stage = len(loaded.layers) < loaded.layer_count  # whose layers may all be dense
+    if routing.lost or not (routing.compared.any() or is_a_stage):
         raise Unsupported(routing.lost or "the engine's routers cannot be watched")
-    if not routing.compared.all():
-        return ProbeRun(
-            wrong=f"it routes in {(routing.compared > 0).sum()} layers, and the reference in {len(routing.compared)}"
-        )
     turned = f"{routing.turned:,} of {routing.compared.sum():,} routes differ, each at a tie" if routing.turned else ""
-    return ProbeRun(overturned=routing.overturned.tolist(), turned=turned)
+    return ProbeRun(answer=(routing.compared > 0).tolist(), overturned=routing.overturned.tolist(), turned=turned)

@@ -107,7 +107,7 @@ def _state(cells: list[CellResult], probe: str | None) -> Verdicts | None:
         if verdict is Verdict.INCONCLUSIVE:  # a gap is not a change between releases
             verdict = Verdict.PASS if cell.conclusion().has_right_output else Verdict.SKIP
         if verdict is not Verdict.SKIP:
-            state.append((f"{cell.variant}-{cell.dtype}-{cell.ranks}", verdict.value))
+            state.append((cell.id, verdict.value))
         elif cell.failed and not cell.probes:
             return None  # the worker died, so nothing is known of the probe
     return tuple(state) or None

@@ -118,7 +118,7 @@ def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE.
 
 
 @app.command()
-@takes(Settings, only=["ranks", "dtypes", "variants", "device", "miniature", "max_memory"])
+@takes(Settings, only=["ranks", "parallel", "dtypes", "variants", "device", "miniature", "max_memory"])
 @takes(CheckOptions, without=["static", "text", *LIMIT_OPTIONS])
 def plan(
     context: Context,

@@ -8,10 +8,13 @@ from harness import registry
 from harness.case.case import Case, find_case, names_a_model
 from harness.case.hub_names import is_on_hub
 from harness.case.options import CheckOptions, Settings
+from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
-from harness.core.shape import Shape, Undivided, obstacle_text
+from harness.core.cell import Cell
+from harness.core.parallel import Layout, Parallel
+from harness.core.shape import Obstacle, Shape, obstacle_text
 from harness.engine import EngineOptions
 from harness.report.terminal import Row, say, show_table
 from harness.runner.check import case_for_check, case_with
@@ -23,9 +26,9 @@ from harness.runner.prepare import may_fall_back, targets_of
 from harness.runner.selection import cells_of, check_selection
 from harness.sources.hub import find_on_hub
 from harness.sources.reference import Reference
-from harness.support.dtypes import precision_name
+from harness.support.dtypes import dtype_name, precision_name
 from harness.support.errors import HarnessError
-from harness.support.spelling import duration, size
+from harness.support.spelling import duration, in_ranges, size
 
 
 def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
@@ -54,10 +57,13 @@ def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
     for variant in dict.fromkeys(planned.cell.variant for planned in cells):
         say(f"\n{variant} ({case.variants[variant].backend}, {device})", "bold")
         own = [planned for planned in cells if planned.cell.variant == variant]
-        header = ("precision", "ranks", "host, a rank", "host, all", "GPU, a rank", "disk", "here")
+        header = ("precision", "ranks", "parallel", "host, a rank", "host, all", "GPU, a rank", "disk", "here")
         show_table(header, [_row(planned, targets[variant].type_name) for planned in own if not planned.never])
-        if never := sorted({planned.cell.ranks for planned in own if planned.never}):
-            _show_obstacles(shape, case, variant, never)
+        for kind in Parallel:
+            if never := sorted({x.cell.ranks for x in own if x.never and x.cell.parallel is kind}):
+                _show_obstacles(shape, case.variants[variant], kind, never)
+        if refused := next((x.cell for x in own if x.never and x.cell.ranks == ranks), None):
+            _show_other_kinds(shape, case.variants[variant], refused, device)
     total = estimate(case, shape, cells, targets, cluster)
     lacking = 0 if case.local or reference.is_here else shape.checkpoint_bytes
     say(f"\nMemory: {size(total.memory)}, beside mapped files.")
@@ -120,20 +126,31 @@ def _row(planned: Planned, type_name: str) -> Row:
     return (
         precision_name(type_name, cell.precision),
         str(cell.ranks),
+        str(cell.parallel or ""),
         *(size(x) if x else "" for x in sizes),
         planned.skip or here,
     )
 
 
-def _show_obstacles(shape: Shape, case: Case, name: str, degrees: list[int]) -> None:
-    variant, sharding = case.variants[name], case.variants[name].engine.sharding
-    by_cause: dict[Undivided | str, list[int]] = {}
-    for degree in degrees:
-        if obstacle := sharding.obstacle(shape, variant, degree):
-            by_cause.setdefault(obstacle, []).append(degree)
-    for obstacle, own in by_cause.items():
-        say(f"  {obstacle_text(obstacle, *own)}.")
-    working = [1] + [x for x in range(2, max(shape.heads, degrees[-1]) + 1) if not sharding.obstacle(shape, variant, x)]
+def _show_obstacles(shape: Shape, variant: Variant, kind: Parallel, degrees: list[int]) -> None:
+    def obstacle(degree: int) -> Obstacle:
+        return variant.engine.sharding.obstacle(shape, variant, Layout(degree, kind))
+
+    for cause in filter(None, dict.fromkeys(map(obstacle, degrees))):
+        own = [degree for degree in degrees if obstacle(degree) == cause]
+        say(f"  {kind.capitalize()} parallel cannot work: {obstacle_text(cause, *own)}.")
+    working = [x for x in range(1, max(shape.heads, shape.experts, degrees[-1]) + 1) if not obstacle(x)]
     nearest = [x for x in working if x < degrees[-1]] + [x for x in working if x > degrees[-1]][:1]
-    advice = sharding.advice(shape, variant)
-    say(f"  Degrees that work: {', '.join(map(str, nearest))}. {advice}".rstrip())
+    advice = variant.engine.sharding.advice(shape, variant) if kind is Parallel.TENSOR else ""
+    say(f"  Degrees that work: {in_ranges(nearest)}. {advice}".rstrip())
+
+
+def _show_other_kinds(shape: Shape, variant: Variant, refused: Cell, device: str) -> None:
+    """The layouts that can use as many ranks as a cell that cannot run."""
+    engine, precisions = variant.engine, list(map(variant.engine.precision_of, variant.dtypes))
+    for layout in (Layout(refused.ranks, kind) for kind in engine.sharding.kinds):
+        if not engine.sharding.obstacle(shape, variant, layout):
+            needs = {x: engine.needs(shape, variant, x, layout, device) for x in precisions}
+            sizes = ", ".join(f"{size(need.device or need.host)} in {dtype_name(x)}" for x, need in needs.items())
+            where = "a GPU" if device == "cuda" else "a rank"
+            say(f"  On {layout.ranks} ranks, --parallel {layout.parallel} can work. It takes on {where}: {sizes}.")

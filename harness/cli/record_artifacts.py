@@ -45,7 +45,7 @@ def record_artifacts(case: Case, pool: Pool, settings: Settings, device: str) ->
         if other := next((x for x in cells if x.verdict is not Verdict.PASS and not x.is_impossible), None):
             lines.append(f"{name}: not recorded, as its verdict is {other.verdict}: {other.reason}.")
             continue
-        run = pool.wait(checking.case_runs[0].open(Cell(name, cells[0].dtype, 1)))
+        run = pool.wait(checking.case_runs[0].open(Cell(name, cells[0].dtype)))
         recorded.append(artifact := pool.wait(_kept(run, cells)))
         lines.append(f"{name}: {artifact.name} passes, and is recorded with the digest {artifact.digest}.")
     if run:
@@ -69,6 +69,7 @@ def _of_its_file(case: Case, name: str, device: str) -> Case:
         "served_model": None,
         "allow_reload": False,
         "heavy": False,
+        "parallel": [],
         "tensor_parallel": False,
         "dtypes": dtypes,
     }

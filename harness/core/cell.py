@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from harness.core.parallel import ONE_RANK, Layout, Parallel
 from harness.support.dtypes import dtype_name
 
 
@@ -21,9 +22,17 @@ class Cell:
 
     variant: str
     precision: str  # a dtype, `QUANTIZED` or `AS_SERVED`
-    ranks: int = 1
+    layout: Layout = ONE_RANK
     scope: Scope = field(default=Scope.WHOLE, compare=False)
     layers: int = field(default=0, compare=False)  # how many, for `FIRST_LAYERS`
+
+    @property
+    def ranks(self) -> int:
+        return self.layout.ranks
+
+    @property
+    def parallel(self) -> Parallel | None:
+        return self.layout.parallel
 
     @property
     def dtype(self) -> str:
@@ -32,7 +41,7 @@ class Cell:
 
     @property
     def id(self) -> str:
-        return f"{self.variant}-{self.dtype}-{self.ranks}"
+        return f"{self.variant}-{self.dtype}-{self.layout.id}"
 
     @property
     def in_float32(self) -> "Cell":

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from harness.core.finding import RECORD_AGAIN, Finding, Link, Probe, Sharpness, SkipCause, not_examined, out_of_scope
 from harness.core.inputs import Inputs
 from harness.core.instance import Instance, InstanceFailed, Observed, Opener
+from harness.core.parallel import Parallel
 from harness.core.step import PROBE, Context, step
 from harness.core.trace import ProbeRun, Trace
 from harness.golden.golden import Golden, GoldenFiles
@@ -62,6 +63,7 @@ class Evidence:
     offers: frozenset[type] = frozenset()  # the capabilities of the instance
     traces: Sequence[Trace] = ()  # one for each rank that was asked
     ranks: Sequence[Loaded] = ()  # what each rank holds
+    parallel: Parallel | None = None  # how the model was to be split over them
     one_rank: OneRank | None = None
     limits: Mapping[str, float] = field(default_factory=dict)  # the user's, on quality
     skip: Sequence[str] = ()  # the probes that the variant switches off

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from harness.support.dtypes import QUANTIZED
+from harness.support.spelling import counted, in_ranges
 
 # A worker before it loads, with room for a batch's logits. tests/runner/test_needs.py holds them to real runs.
 TORCH_PROCESS = 400 << 20
@@ -48,7 +49,8 @@ class Shape:
     first_layers: int  # the fewest that have a layer of each kind
     products_a_position: int
     tp_plan: dict[str, str]  # transformers' own, or ours for T5
-    ep_plan: dict[str, str]  # for experts that `tp_plan` leaves whole
+    ep_plan: dict[str, str]  # transformers' own, for expert parallel
+    has_stages: bool  # transformers can split it by its layers
 
     @property
     def parameters(self) -> int:
@@ -95,6 +97,12 @@ class Shape:
         """The parameters on one rank."""
         return sum(math.ceil(count / ranks) if is_split(name) else count for name, count in self.tensors.items())
 
+    def held_by_a_stage(self, stages: int) -> int:
+        """The parameters on the largest stage of a pipeline: its layers, and the embedding or the output layer."""
+        inside = sum(count for name, count in self.tensors.items() if ".*." in name)
+        *small, largest = sorted(count for name, count in self.tensors.items() if ".*." not in name)
+        return inside * math.ceil(self.layers / stages) // self.layers + largest + sum(x for x in small if x < largest)
+
 
 def bytes_of(dtype: str) -> int:
     if dtype == QUANTIZED or dtype.startswith("int8"):
@@ -111,15 +119,23 @@ class Undivided:
 
     def over(self, *ranks: int) -> str:
         subject = f"1 {self.what[:-1]} does" if self.count == 1 else f"{self.count} {self.what} do"
-        return f"{subject} not divide over {', '.join(map(str, ranks))} ranks"
+        return f"{subject} not divide over {in_ranges(ranks)} ranks"
 
 
-Obstacle = Undivided | str | None  # why a number of ranks can never work
+@dataclass(frozen=True)
+class TooFewLayers:
+    count: int
+
+    def over(self, *ranks: int) -> str:
+        return f"{counted(self.count, 'layer')} cannot fill {in_ranges(ranks)} stages"
+
+
+Obstacle = Undivided | TooFewLayers | str | None  # why a number of ranks can never work
 
 
 def undivided(counts: Mapping[str, int], ranks: int) -> Undivided | None:
     return next((Undivided(what, count) for what, count in counts.items() if count % ranks), None)
 
 
-def obstacle_text(obstacle: Undivided | str, *ranks: int) -> str:
+def obstacle_text(obstacle: Undivided | TooFewLayers | str, *ranks: int) -> str:
     return obstacle if isinstance(obstacle, str) else obstacle.over(*ranks)

@@ -12,7 +12,7 @@ from harness.golden.sketch import Sketch, vocabulary_digests
 from harness.golden.text import as_text, is_byte_level
 from harness.protocol import Loaded
 
-FORMAT = 3
+FORMAT = 4
 UNCOUNTED = -1  # as `rank_bytes`: the backend had no means to count what it holds
 
 

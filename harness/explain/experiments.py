@@ -4,22 +4,16 @@ import json
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from harness.core.finding import SETTINGS
-from harness.explain.steps import vary_inputs, vary_options, watch_activations, watch_modules
+from harness.explain.steps import vary_inputs, vary_options, watch_activations
 from harness.explain.subject import CLEAR_GAIN, Cause, Subject
 from harness.golden.golden import FLOAT16_MAX
-from harness.golden.noise import rms
-from harness.golden.sketch import Floats, Sketch
-from harness.support.spelling import plural
+from harness.golden.sketch import Sketch
 
 _IGNORED_OPTION_ADVICE = (
     "Try another release of the converter and the engine. If they ignore it too, report that, with the reproducer. "
     "Changing the reference's config would only hide the fault."
 )
-# Relative to a module's output. Sound sharding stays 10 to 100 times below.
-_ASTRAY = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 
 
 async def ignored_option(subject: Subject) -> Cause | None:
@@ -69,38 +63,3 @@ async def overflow(subject: Subject) -> Cause | None:
         return None
     text = f"{name} is the first module to overflow: it reaches {peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}."
     return Cause(text, subject.largest_error, wider.largest_error, "in float32", "Use bfloat16, or float32.")
-
-
-async def module_astray(subject: Subject) -> Cause | None:
-    ranks = subject.cell.ranks
-    entry = next(iter(subject.trace.probes[subject.wrong[0]].sketches)) if subject.wrong else "random 2"
-    (whole,), sharded = [await _outputs(subject, degree, entry) for degree in (1, ranks)]
-    agreed = 0.0
-    for name in whole:
-        errors = {
-            rank: error
-            for rank, outputs in enumerate(sharded)
-            if name in outputs and (error := _distance(outputs[name], whole[name], rank, ranks)) is not None
-        }
-        if astray := [rank for rank, error in errors.items() if not error <= _ASTRAY[subject.cell.dtype]]:
-            text = (
-                f"{name} is the first module whose output leaves the one-rank run's, on "
-                f"{plural(len(astray), 'rank')} {', '.join(map(str, astray))}. Errors are relative to the output."
-            )
-            return Cause(text, max(errors[rank] for rank in astray), agreed, "in every module before it")
-        agreed = max([agreed, *errors.values()])
-    return None
-
-
-async def _outputs(subject: Subject, ranks: int, entry: str) -> list[dict[str, Floats]]:
-    job = watch_modules(subject.loading, subject.run.recorded.files, entry)
-    return await subject.values_of(subject.task(job, ranks=ranks))
-
-
-def _distance(part: Floats, whole: Floats, rank: int, ranks: int) -> float | None:
-    """A rank's distance from the whole output, or from its share of that. None where the shape fits neither."""
-    if part.ndim != whole.ndim:
-        return None
-    split = [axis for axis in range(whole.ndim) if part.shape[axis] != whole.shape[axis]]
-    wanted = np.array_split(whole, ranks, split[0])[rank] if len(split) == 1 else whole
-    return float(rms(part - wanted) / (rms(wanted) or 1)) if part.shape == wanted.shape else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.explain import experiments
+from harness.explain import ranks
 from harness.explain.modules import first_module
 from harness.explain.observations import Shrunk
 from harness.explain.subject import Cause, Subject
@@ -42,7 +42,7 @@ class Explainer:
     def first_hypotheses(self) -> Iterator[Hypothesis]:
         """Causes that would bring about the patterns that every engine is searched for."""
         if self.subject.cell.ranks > 1:
-            yield "a module that differs from the one-rank run", experiments.module_astray
+            yield "a module that differs from the one-rank run", ranks.place_of_the_fault
 
     async def first_module(self, subject: Subject) -> Cause | None:
         return await first_module.by_inner_values(subject)

@@ -20,7 +20,7 @@ async def write_reproducer(subject: Subject, shrunk: Shrunk, script: Script, par
     facts, reference = subject.golden.facts, subject.run.recorded.reference
     if isinstance(rounding, BackendsPrecision):
         raise Untested("a script could not round the reference as the backend's own precision does")
-    folder = parent / re.sub(r"[^\w.-]", "_", f"{cell.case}-{cell.variant}-{cell.dtype}-{cell.ranks}")
+    folder = parent / re.sub(r"[^\w.-]", "_", f"{cell.case}-{cell.id}")
     source = await reference.folder()
     if reference.seeded:
         shutil.copytree(source, folder / "model", dirs_exist_ok=True)

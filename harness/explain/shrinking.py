@@ -21,8 +21,7 @@ async def shrink(subject: Subject) -> Shrunk:
         raise Untested("no teacher-forced request goes wrong")
     group = {"batched": "text", "long": "long", "pooled": "pooled"}.get(probe.partition("-")[0], "random")
     entries = sorted(subject.golden.group(group), key=lambda entry: len(entry.prompt) + len(entry.target))
-    names, mode = [entry.name for entry in entries], probe.rpartition("-")[2]
-    mode = mode if mode in modes else modes[0]
+    names, mode = [entry.name for entry in entries], subject.mode_of(probe)
     limit = _PEAK * subject.baseline.limit.multiples.position * subject.baseline.limit.level(names).position
     job = find_smallest_input(subject.loading, subject.run.recorded.files, subject.rounding, names, mode, limit)
     if not (found := await subject.beside_the_reference(job, ranks=subject.cell.ranks)):

@@ -1,18 +1,11 @@
 """The steps of `explain`'s experiments."""
 
-from functools import partial
-from typing import Any
-
-from harness.backends import lookup
-from harness.backends.capabilities import TorchModules, declared_by
 from harness.backends.client import client_for
 from harness.core.roundings import Address, AsArtifact, Rounding
 from harness.core.step import Context, step
 from harness.explain.observations import Shrunk, Tried, Varied
 from harness.golden.golden import GoldenFiles
-from harness.golden.sketch import Floats
 from harness.instances.backend.instance import Loading
-from harness.protocol import Unsupported
 
 
 @step
@@ -82,26 +75,3 @@ def watch_activations(context: Context, files: GoldenFiles) -> list[tuple[str, f
         for _ in client_for(reference, golden).by_group(golden.entries):
             context.progress("explaining")
     return list(largest.items())
-
-
-@step
-def watch_modules(context: Context, loading: Loading, files: GoldenFiles, entry: str) -> dict[str, Floats]:
-    """Every module's output for one request, on one rank of a cell, in the order in which they run."""
-    import torch
-
-    backend_class, load = loading.backend_and_load(context, golden := files.load())
-    backend, outputs = backend_class(load), dict[str, Floats]()
-    if TorchModules not in declared_by(backend):
-        raise Unsupported("the backend declares no torch modules that could be watched")
-
-    def keep(name: str, _module: Any, _inputs: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple) and output else output
-        if torch.is_tensor(output) and output.is_floating_point() and name not in outputs:
-            whole = output.full_tensor() if hasattr(output, "full_tensor") else output
-            outputs[name] = whole.float().cpu().clone().numpy()
-
-    for name, module in backend.model.named_modules():
-        module.register_forward_hook(partial(keep, name))
-    client_for(backend, golden).sketches([golden[entry]], "forward")
-    lookup.close(backend)
-    return outputs

@@ -118,6 +118,11 @@ class Subject:
             raise Untested("no probe has finite numbers that are wrong")
         return self.trace.probes[self.wrong[0]].sketches
 
+    def mode_of(self, probe: str) -> str:
+        """The way in which a teacher-forced probe asked for its logits."""
+        mode, modes = probe.rpartition("-")[2], self.trace.loaded.modes
+        return mode if mode in modes else modes[0]
+
     def some_sketches(self, count: int = 4) -> dict[str, Sketch]:
         """Those of the first failing probe that are furthest off, for an experiment to be run on."""
         sketches = {name: x for name, x in self.sketches.items() if self.golden[name].kind in ("logits", "states")}

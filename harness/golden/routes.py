@@ -74,6 +74,10 @@ class Routing:
         with self._lock:
             return np.array([self._rows.setdefault(key, len(self._rows)) for key in keys.ravel().tolist()], int)
 
+    def routers_before(self, layer: int) -> int:
+        """A later stage of a pipeline starts in the middle of the expected routes."""
+        return int((self.expected.layers < layer).sum()) if self.expected else 0
+
     def take(self, rows: Ids, router: int, own: Ids, margins: Floats | None = None, layer: int = 0) -> Ids:
         """Takes the experts that a router chose for these tokens, and gives those that they are to go to."""
         with self._lock:
@@ -117,10 +121,10 @@ class Routing:
 
     def _tables(self, router: int, count: int) -> tuple[Ids, Floats]:
         """The router's experts and margins, with a row for each token."""
-        if router == len(self._experts):
+        while (added := len(self._experts)) <= router:
             given = self.expected if self._follows else None
-            self._experts.append(given.experts[:, router].astype(int) if given else np.zeros((0, count), int))
-            self._margins.append(given.margins[:, router].copy() if given else np.zeros(0, np.float32))
+            self._experts.append(given.experts[:, added].astype(int) if given else np.zeros((0, count), int))
+            self._margins.append(given.margins[:, added].copy() if given else np.zeros(0, np.float32))
         if len(self._experts[router]) < len(self._rows):
             more = 2 * len(self._rows) - len(self._experts[router])
             self._experts[router] = np.pad(self._experts[router], ((0, more), (0, 0)), constant_values=-1)

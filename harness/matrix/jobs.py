@@ -9,7 +9,7 @@ from pydantic import Field, StrictBool, StrictInt, ValidationError
 from harness.case.case import Case, find_case
 from harness.case.options import Settings
 from harness.case.reading import read_toml
-from harness.case.schema import Dtypes, Texts
+from harness.case.schema import Dtypes, Kinds, Texts
 from harness.matrix.versions import Axes, parse_axes
 from harness.support.errors import HarnessError
 from harness.support.spelling import nearest
@@ -21,6 +21,7 @@ class JobTable(Section):
     vary: dict[str, Annotated[Texts, Field(min_length=1)]] = {}
     runner: Texts = ["ubuntu-latest"]  # the labels of the CI machine that it needs
     ranks: Annotated[StrictInt, Field(ge=1)] | None = None
+    parallel: Kinds | None = None
     dtypes: Dtypes | None = None
     variants: Texts | None = None
     device: Literal["auto", "cpu", "cuda"] | None = None

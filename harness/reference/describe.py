@@ -65,6 +65,7 @@ def shape_of(config: dict[str, Any], path: str | None) -> Shape:
         products_a_position=int(inside / (2 if parsed.is_encoder_decoder else 1)) + vocabulary * width,
         tp_plan=plan,
         ep_plan=plans.expert_plan(model),
+        has_stages=plans.has_stages(model),
     )
 
 

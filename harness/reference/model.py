@@ -126,7 +126,7 @@ class WholeModel:
         self._notes = _fix_alibi(self.config)
         self.model = self.load_model(load).eval().requires_grad_(False)  # for every thread
         self.task = TASKS[load.task](self.model, load, self._device)
-        self.capabilities = (TorchModules, *self.task.capabilities)
+        self.capabilities: tuple[type, ...] = (TorchModules, *self.task.capabilities)
 
     def load_model(self, load: Load) -> Any:
         options = dict(load.options)

@@ -22,10 +22,14 @@ def t5_plan(model: Any) -> dict[str, str]:
 
 
 def expert_plan(model: Any) -> dict[str, str]:
-    """The model's rules for expert parallel, where its tensor-parallel plan leaves the experts whole."""
-    if not can_configure("ep_size") or any("experts" in name for name in getattr(model, "_tp_plan", None) or {}):
-        return {}
-    return dict(getattr(model, "_ep_plan", None) or {})
+    """The model's rules for expert parallel."""
+    return dict(getattr(model, "_ep_plan", None) or {}) if can_configure("ep_size") else {}
+
+
+def has_stages(model: Any) -> bool:
+    """Whether it has the modules that transformers' pipeline parallel hands out to the stages."""
+    has_parts = all(hasattr(model.base_model, name) for name in ("embed_tokens", "layers", "norm"))
+    return can_configure("pp_size") and has_parts and hasattr(model, "lm_head")
 
 
 def can_configure(option: str) -> bool:

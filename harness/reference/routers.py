@@ -44,6 +44,7 @@ class Routers:
             return experts[:, :count]
         if not running.router:
             running.rows = routing.rows_of(running.keys[:, -(len(scores) // len(running.keys)) :])
+            running.router = routing.routers_before(layer)
         router, running.router, ranked = running.router, running.router + 1, experts.cpu().numpy()
         if self.flips:
             return torch.from_numpy(_flipped(ranked, routing, running.rows, router)).to(experts)

@@ -13,6 +13,7 @@ from transformers.generation import logits_process
 from harness.backends.batches import chunks, padded
 from harness.backends.capabilities import ForcedRoutes, OwnHead
 from harness.backends.client import NO_HEAD, Inapplicable
+from harness.core.parallel import Parallel
 from harness.golden import whisper_settings
 from harness.golden.golden import ANY_TOKEN
 from harness.golden.head import HEAD_MODULE
@@ -35,7 +36,9 @@ class ModelTask:
 
     def __init__(self, model: Any, load: Load, device: Any) -> None:
         self._model, self._load, self._device = model, load, device
-        self.width = int((model.get_output_embeddings() or model.get_input_embeddings()).weight.shape[0])
+        # A stage of a pipeline has only some of the modules.
+        self._whole = whole = architecture.skeleton(model.config) if load.parallel == Parallel.PIPELINE else model
+        self.width = int((whole.get_output_embeddings() or whole.get_input_embeddings()).weight.shape[0])
 
     def settings(self) -> dict[str, Any]:
         return {}
@@ -145,7 +148,7 @@ class Decoder(_Generating):
         super().__init__(model, load, device)
         self.routers = Routers(model)
         has_a_state = getattr(model, "_is_stateful", False) or any(
-            isinstance(module, torch.nn.Conv1d) for _, module in text_modules(model)
+            isinstance(module, torch.nn.Conv1d) for _, module in text_modules(self._whole)
         )
         self.modes = ("forward", "prefill", "chunked") if has_a_state else ("forward", "prefill")
 

@@ -31,8 +31,7 @@ class ComparedRow:
 
     @property
     def name(self) -> str:
-        name, ranks = self.cell.variant_and_dtype, self.cell.ranks
-        return name if ranks == 1 else f"{name} on {ranks} ranks"
+        return self.cell.variant_and_dtype + (f" on {self.cell.layout}" if self.cell.ranks > 1 else "")
 
     @property
     def verdict(self) -> str:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from harness.core.finding import Verdict
 from harness.report import comparison
-from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, word
+from harness.report.grid import CPU_ONLY, REHEARSED, conclusion, grids, in_grid
 from harness.report.model import CellResult, Report
 from harness.report.text import failure_text, first_failures, gap_lines, pass_text
 from harness.support.spelling import printable
@@ -30,6 +30,7 @@ def row_of(cell: CellResult) -> dict[str, Any]:
         "versions": ", ".join(f"{name} {version}" for name, version in cell.versions.items()),
         "rehearsed": cell.rehearsed,
         "precision": cell.precision,
+        "parallel": cell.parallel and cell.parallel.value,
     }
 
 
@@ -41,9 +42,9 @@ def as_csv(report: Report) -> str:
 def outputs_csv(report: Report) -> str:
     cell = ("case", "variant", "dtype", "ranks")
     output = ("input", "reference_output", "output", "changed", "expected")
-    header = (*cell, *output, "asked", "precision")
+    header = (*cell, *output, "asked", "precision", "parallel")
     rows = [
-        [*(getattr(x, key) for key in cell), *(getattr(y, key) for key in output), x.libraries, x.precision]
+        [*(getattr(x, key) for key in cell), *(getattr(y, key) for key in output), x.libraries, x.precision, x.parallel]
         for x in report.cells
         for y in x.outputs
     ]
@@ -69,7 +70,7 @@ def as_junit(report: Report) -> str:
     }
     suite = ElementTree.SubElement(root, "testsuite", {"name": "harness"} | {k: str(v) for k, v in counts.items()})
     for cell in report.cells:
-        name = f"{cell.variant}-{cell.dtype}-{cell.ranks} on {cell.device} {cell.libraries}".strip()
+        name = f"{cell.id} on {cell.device} {cell.libraries}".strip()
         attributes = {"classname": printable(cell.subject), "name": printable(name), "time": f"{cell.seconds:.2f}"}
         test = ElementTree.SubElement(suite, "testcase", attributes)
         if cell.failed or cell.verdict is not Verdict.PASS:
@@ -89,8 +90,8 @@ def as_markdown(report: Report) -> str:
         lines = [f"- **{change.kind}**: {_escaped(f'{change.cell}: {change.text}')}" for change in report.changes]
         parts += ["### Since the last run", "\n".join(lines) or "Nothing changed."]
     for grid in grids(report.cells):
-        rows = [[*versions, *map(word, cells)] for versions, cells in grid.rows]
-        parts += [f"### {_escaped(grid.title)}", _table([*grid.axes, *grid.columns], rows)]
+        rows = [[*names, *map(in_grid, cells)] for names, cells in grid.rows]
+        parts += [f"### {_escaped(grid.title)}", _table([*grid.headings, *grid.columns], rows)]
     if compared := comparison.compared(report.cells):
         parts += [_table(header, rows) for header, rows in comparison.tables(compared)]
         parts += map(_escaped, comparison.method(compared))

@@ -1,8 +1,9 @@
-"""The grid of versions × variant, dtype and ranks, and the conclusion. Every form of report shows both."""
+"""The grid of verdicts, and the conclusion. Every form of report shows both."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.core.parallel import Layout, Parallel
 from harness.report.model import CellResult, Report
 from harness.report.text import by_variant, first_failures, is_sound
 from harness.report.words import verdict_on_failure, verdict_on_pass
@@ -14,10 +15,12 @@ REHEARSED = "A rehearsed cell ran the engine's multi-GPU code on the CPU, withou
 
 @dataclass(frozen=True)
 class Grid:
+    """Variants, precisions and a matrix's versions go down. Kinds of parallelism and numbers of ranks go across."""
+
     title: str
-    axes: list[str]
+    headings: list[str]  # of the names that each row starts with
     columns: list[str]
-    rows: list[tuple[list[str], list[CellResult | None]]]  # the versions, and a cell for each column
+    rows: list[tuple[list[str], list[CellResult | None]]]  # its names, and a cell for each column
 
 
 def grids(cells: Sequence[CellResult]) -> list[Grid]:
@@ -36,6 +39,10 @@ def word(cell: CellResult | None) -> str:
     if cell.failed:
         return f"FAIL {cell.verdict}"
     return cell.verdict.value
+
+
+def in_grid(cell: CellResult | None) -> str:
+    return word(cell) + (", rehearsed" if cell and cell.rehearsed else "")
 
 
 def conclusion(report: Report) -> str:
@@ -61,25 +68,20 @@ def conclusion(report: Report) -> str:
 
 
 def _grid(title: str, cells: list[CellResult]) -> Grid:
-    by_column: dict[str, dict[frozenset[tuple[str, str]], CellResult]] = {}
-    rehearsed = {(cell.variant, cell.dtype, cell.ranks) for cell in cells if cell.rehearsed}
-    for cell in cells:
-        column = f"{cell.name} {cell.precision}" + (f" ×{cell.ranks}" if cell.ranks > 1 else "")
-        if (cell.variant, cell.dtype, cell.ranks) in rehearsed:
-            column += " rehearsed"
-        by_column.setdefault(column, {})[frozenset(cell.asked.items())] = cell
-    # A cell that uses only some of the packages stands in every row that has its versions.
-    asked = list(dict.fromkeys(frozenset(cell.asked.items()) for cell in cells))
-    rows = [row for row in asked if not any(row < other for other in asked)]
     axes = list(dict.fromkeys(axis for cell in cells for axis in cell.asked))
+    layouts = sorted({x.layout for x in cells}, key=lambda x: ([None, *Parallel].index(x.parallel), x.ranks))
+    # A variant's rows stay together, so that a change from one release to the next is read down a column.
+    rows: dict[tuple[str, ...], dict[tuple[str, ...], dict[Layout, CellResult]]] = {}
+    for cell in cells:
+        names = (cell.name, cell.precision, *(_version(cell, axis) for axis in axes))
+        rows.setdefault((cell.variant, cell.target, cell.dtype), {}).setdefault(names, {})[cell.layout] = cell
+    columns = [f"{x.parallel} ×{x.ranks}" if x.parallel else "1 rank" for x in layouts]
+    lines = [(list(names), [row.get(x) for x in layouts]) for own in rows.values() for names, row in own.items()]
+    return Grid(title, ["variant", "precision", *axes], columns, lines)
 
-    def fitting(row: frozenset[tuple[str, str]], column: str) -> CellResult | None:
-        return by_column[column].get(max((x for x in by_column[column] if x <= row), key=len, default=row))
 
-    def version(row: dict[str, str], axis: str) -> str:
-        # Converter and runtime are set together or apart, so one form says nothing of the other.
-        otherwise = any(x.startswith(f"{axis}.") or axis.startswith(f"{x}.") for x in row)
-        return row.get(axis, "" if otherwise else "base")
-
-    lines = [([version(dict(row), axis) for axis in axes], [fitting(row, x) for x in by_column]) for row in rows]
-    return Grid(title, axes, list(by_column), lines)
+def _version(cell: CellResult, axis: str) -> str:
+    """Converter and runtime are set together or apart, so one form says nothing of the other."""
+    is_set_in_another_form = any(x.startswith(f"{axis}.") or axis.startswith(f"{x}.") for x in cell.asked)
+    is_used = axis.partition(".")[0] in cell.versions and not is_set_in_another_form
+    return cell.asked.get(axis, "base" if is_used else "")

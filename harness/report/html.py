@@ -10,7 +10,7 @@ from markupsafe import Markup
 from harness.compare.logits import share_of_limit
 from harness.report import comparison
 from harness.report.chain import chain_of, weights_map
-from harness.report.grid import CPU_ONLY, conclusion, grids, word
+from harness.report.grid import CPU_ONLY, conclusion, grids, in_grid, word
 from harness.report.model import CellResult, Report
 from harness.report.text import by_variant, fault_lines, first_failures, gap_lines, known_fault_lines, scope_line
 from harness.report.words import verdict_on_failure
@@ -24,6 +24,7 @@ def as_html(report: Report) -> str:
         report=report,
         conclusion=conclusion(report),
         grids=grids(report.cells),
+        in_grid=in_grid,
         opened={numbers[id(cell)] for cell, _ in first_failures(report.cells)[:3]},
         cpu_only=CPU_ONLY if any(cell.device == "cpu" for cell in report.cells) else "",
         number=lambda cell: numbers[id(cell)],

@@ -1,4 +1,4 @@
-"""Brings a report of an earlier layout into today's. Nothing else knows the earlier one.
+"""Brings a report of an earlier layout into today's. Nothing else knows the earlier ones.
 
 Layout 1 kept some facts only inside its sentences, so this is the one place that reads a sentence.
 """
@@ -12,17 +12,26 @@ from harness.core.finding import LINKS_IN_FILES, Link, Verdict
 from harness.support.dtypes import QUANTIZED, QUANTIZED_KEY, precision_name
 from harness.support.errors import USAGE_ERROR
 
-LAYOUT = 2
+LAYOUT = 3
 _TAG = re.compile(r" \[([a-z-]+)\](?=$|[.;])")
 _OF_FILES = {"tokenizer": Link.TOKENIZER, "weights": Link.WEIGHTS, "settings": Link.SETTINGS, "audit": Link.SETTINGS}
 
 
 def migrate(report: dict[str, Any]) -> dict[str, Any]:
-    if report.get("layout", 1) >= LAYOUT:
-        return report
+    for step in (_from_layout_1, _from_layout_2)[report.get("layout", 1) - 1 :]:
+        report = step(report) | {"layout": LAYOUT}
+    return report
+
+
+def _from_layout_2(report: dict[str, Any]) -> dict[str, Any]:
+    """Tensor parallel was the only kind."""
+    return report | {"cells": [x | {"parallel": "tensor" if x["ranks"] > 1 else None} for x in report.get("cells", [])]}
+
+
+def _from_layout_1(report: dict[str, Any]) -> dict[str, Any]:
     # The first reports have their error among the reasons for being incomplete.
     errors = report.get("errors") or (report.get("incomplete", []) if report.get("exit_status") == USAGE_ERROR else [])
-    return report | {"layout": LAYOUT, "errors": errors, "cells": list(map(_cell, report.get("cells", [])))}
+    return report | {"errors": errors, "cells": list(map(_cell, report.get("cells", [])))}
 
 
 def _cell(cell: dict[str, Any]) -> dict[str, Any]:

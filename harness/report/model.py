@@ -24,6 +24,7 @@ from harness.compare.quality import Quality
 from harness.core.conclude.conclusion import Conclusion
 from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict
 from harness.core.instance import RankUsage
+from harness.core.parallel import Layout, Parallel
 from harness.report.exhibits import Cost, Effect, ErrorPlot, LayerPlot, OutputRow, TensorError, Texts
 from harness.report.migrate import LAYOUT, migrate
 from harness.support.errors import INCOMPLETE, HarnessError
@@ -109,6 +110,7 @@ class CellResult(Record):
     verdict: Verdict
     reason: str
 
+    parallel: Parallel | None = None  # none on one rank
     failed: bool = False  # also true for a pass where a known fault was declared
     skip_cause: SkipCause | None = None
     strict: bool = False  # whether it was run under --strict
@@ -177,8 +179,16 @@ class CellResult(Record):
     identity: str = ""  # a digest of all that the verdict depends on, for going on after an interruption
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.ranks, self.parallel)
+
+    @property
+    def id(self) -> str:
+        return f"{self.variant}-{self.dtype}-{self.layout.id}"
+
+    @property
     def place(self) -> tuple[object, ...]:
-        return self.case, self.miniature, self.variant, self.dtype, self.ranks, self.device
+        return self.case, self.miniature, self.variant, self.dtype, self.layout, self.device
 
     @property
     def libraries(self) -> str:
@@ -194,14 +204,14 @@ class CellResult(Record):
 
     @property
     def precision_and_ranks(self) -> str:
-        return self.precision + (f" on {self.ranks} ranks" if self.ranks > 1 else "")
+        return self.precision + (f" on {self.layout}" if self.ranks > 1 else "")
 
     @property
     def title(self) -> str:
         return self.title_in(self.precision)
 
     def title_in(self, precision: str) -> str:
-        ranks = f"{self.ranks} ranks" + (", with the CPU standing in for GPUs" if self.rehearsed else "")
+        ranks = str(self.layout) + (", with the CPU standing in for GPUs" if self.rehearsed else "")
         name = self.name if self.name == precision else f"{self.name} ({precision})"
         parts = (self.subject, name, ranks if self.ranks > 1 else "", self.libraries)
         return " · ".join(filter(None, parts))

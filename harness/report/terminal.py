@@ -14,7 +14,7 @@ from rich.text import Text
 from harness.compare.logits import times
 from harness.core.finding import FaultKind, Link, Verdict
 from harness.report import comparison
-from harness.report.grid import CPU_ONLY, REHEARSED, grids, word
+from harness.report.grid import CPU_ONLY, REHEARSED, grids, in_grid, word
 from harness.report.model import CellResult, Report
 from harness.report.text import (
     by_variant,
@@ -258,8 +258,11 @@ def _show_comparison(rows: Sequence[comparison.ComparedRow], notes: Sequence[str
 def _show_grids(report: Report) -> None:
     for grid in grids(report.cells):
         say(f"\n{grid.title}", "bold")
-        rows = [[*versions, *(verdict_text(x) if x else "" for x in cells)] for versions, cells in grid.rows]
-        show_table([*grid.axes, *grid.columns], rows)
+        rows = [
+            [*names, *(Text(in_grid(x), verdict_text(x).style) if x else "" for x in cells)]
+            for names, cells in grid.rows
+        ]
+        show_table([*grid.headings, *grid.columns], rows)
     skipped = [cell for cell in report.cells if not cell.ran]
     reasons = [f"{x.subject}, {x.libraries}: {x.reason}" if x.untestable else f"Skipped: {x.reason}" for x in skipped]
     for (subject, variant), grouped in itertools.groupby(report.cells, key=lambda x: (x.subject, x.variant)):
@@ -314,7 +317,7 @@ def _row(cell: CellResult) -> Row:
     return (
         cell.name,
         cell.precision,
-        str(cell.ranks),
+        cell.layout.id.replace("-", " "),
         "" if cell.files_only else device,
         verdict_text(cell),
         *(("", "", "") if _fails_despite_its_figures(cell) else figures),
@@ -342,7 +345,6 @@ def _named(own: Sequence[CellResult], cells: Sequence[CellResult]) -> str:
         alike = [x for x in cells if (x.variant, x.dtype) == (cell.variant, cell.dtype)]
         every_rank = all(any(x is each for each in own) for x in alike)
         names.append(
-            cell.variant_and_dtype
-            + ("" if every_rank else f" on {cell.ranks} ranks" if cell.ranks > 1 else ", unsplit")
+            cell.variant_and_dtype + ("" if every_rank else f" on {cell.layout}" if cell.ranks > 1 else ", unsplit")
         )
     return ", ".join(dict.fromkeys(names))

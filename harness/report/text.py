@@ -75,10 +75,11 @@ def is_sound(cells: Sequence[CellResult]) -> bool:
 
 def first_failures(cells: Sequence[CellResult]) -> list[tuple[CellResult, list[CellResult]]]:
     """For each broken link, the cell nearest to it, and the others that fail behind it."""
-    groups: dict[tuple[str, ...], list[CellResult]] = {}
+    groups: dict[tuple[object, ...], list[CellResult]] = {}
     for cell in (cell for cell in cells if cell.failed):
         variant = "" if cell.suspects == [Link.REFERENCE] else cell.variant
-        groups.setdefault((cell.subject, cell.link, variant), []).append(cell)
+        kind = cell.parallel if Link.SHARDING in cell.suspects else None
+        groups.setdefault((cell.subject, cell.link, variant, kind), []).append(cell)
     return [(first, others) for first, *others in (sorted(group, key=_distance) for group in groups.values())]
 
 

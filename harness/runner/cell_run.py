@@ -14,6 +14,7 @@ from harness.compare.expectation import Expectation, NoExpectation
 from harness.core.cell import Cell, Scope
 from harness.core.check import Evidence, FileCheck, ModelCheck, OneRank, ask, judge
 from harness.core.instance import Observed, Opener, RankState
+from harness.core.parallel import ONE_RANK
 from harness.core.step import Job
 from harness.golden.golden import GoldenFiles
 from harness.install.environment import Environment
@@ -136,8 +137,9 @@ class CellRun:
         return replace(self, of_files=await self.prepared.reference.steps.once(key, examine))
 
     def task(self, job: Job[T], ranks: int | None = None) -> Task[T]:
-        """Runs the job where the cell runs, or would on that many ranks. Raises `Unsupported` where it cannot."""
-        cell, prepared, variant = replace(self.cell, ranks=ranks or self.cell.ranks), self.prepared, self.driver.variant
+        """Runs the job where the cell runs, or would with `ranks` of 1. Raises `Unsupported` where it cannot."""
+        cell = replace(self.cell, layout=ONE_RANK) if ranks == 1 else self.cell
+        prepared, variant = self.prepared, self.driver.variant
         planned, engine, env, mpirun = prepared.planned(cell), variant.engine, dict(variant.env), None
         if cell.ranks > 1:
             env |= engine.sharding.variables(rehearsed=planned.rehearsed)
@@ -187,6 +189,7 @@ class CellRun:
             offers=observed.offers,
             traces=observed.traces,
             ranks=[rank.loaded for rank in observed.ranks],
+            parallel=self.cell.parallel,
             one_rank=one_rank,
             limits=self.driver.variant.limits.on_quality if is_whole else {},
             skip=self.driver.variant.skip,

@@ -111,7 +111,7 @@ class CaseRun:
             run = replace(run, recorded=await run.recorded.with_parts_for(frozenset([UnverifiedWeights])))
         if expectation and is_its_own:
             self._judged[cell.id] = run, expectation
-            if run.driver.variant.tensor_parallel and cell.ranks == 1 and cell.scope is Scope.WHOLE:
+            if cell.scope is Scope.WHOLE and any(x.ranks > 1 and x.on_one_rank == cell for x in self.tasks):
                 self._traces[cell] = observed.traces[0]
         if cell.scope is Scope.FIRST_LAYERS:  # the files are still those of the whole model
             whole = await (

@@ -23,7 +23,7 @@ def case_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
     if asked.url:
         return case_with(asked, {registry.SERVER: variant})
     engine = registry.engines()[variant["backend"]]
-    is_a_checkpoint = engine.name == registry.REFERENCE and not asked.engine
+    is_a_checkpoint = engine.name == registry.REFERENCE and asked.converted and not asked.engine
     name = "checkpoint" if is_a_checkpoint else engine.usual.name or engine.name
     return case_with(asked, {name: variant})
 
@@ -49,10 +49,13 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
     swapped = asked.converted and registry.owner_of(asked.converted) is registry.find(registry.REFERENCE)
     if swapped and not weight_files(reference) and (owner := registry.owner_of(reference)):
         raise HarnessError(f"{reference} is for {owner.title}. Name the original model first, and then its conversion.")
-    engine = registry.for_check(asked.engine, asked.converted)
+    splits_otherwise = not set(settings.parallel) <= set(registry.find(registry.DEFAULT).sharding.kinds)
+    usual = registry.REFERENCE if splits_otherwise and not asked.converted else None
+    engine = registry.for_check(asked.engine or usual, asked.converted)
     if (sharded := (settings.ranks or len(pool.cluster.resources)) > 1) and asked.static:
         raise HarnessError("--static runs no model, so it has nothing to shard. Leave out --ranks, or --static.")
-    variant: dict[str, Any] = {"backend": engine.name, "tensor_parallel": sharded}
+    variant: dict[str, Any] = {"backend": engine.name}
+    variant |= {"parallel": list(settings.parallel)} if settings.parallel else {"tensor_parallel": sharded}
     if asked.converted:
         precisions = engine.open(asked.converted, EngineOptions()).precisions(choose_device(settings, pool.cluster))
         dtypes = list(map(dtype_name, precisions))
@@ -61,7 +64,8 @@ def variant_for_check(asked: CheckOptions, pool: Pool, settings: Settings) -> di
 
 
 def _served(asked: CheckOptions, settings: Settings) -> dict[str, Any]:
-    for flag, given in (("--static", asked.static), ("--engine", asked.engine), ("--ranks", (settings.ranks or 1) > 1)):
+    flags = {"--static": asked.static, "--engine": asked.engine, "--parallel": settings.parallel}
+    for flag, given in (flags | {"--ranks": (settings.ranks or 1) > 1}).items():
         if given:
             raise HarnessError(f"A running server is asked as it is, so {flag} does not apply. Leave it out.")
     keys = {"url": asked.url, "served_model": asked.served_model, "path": asked.weights and str(asked.weights)}

@@ -37,7 +37,7 @@ def plan_cell(
     if shape and shape.task not in engine.tasks and not target.is_users:  # the user's artifact is a usage error
         served = f"{engine.title} is checked only on these kinds of model: {', '.join(engine.tasks)}"
         return Planned(cell, skip=served, skip_cause=SkipCause.ENGINE)
-    if shape and cell.ranks > 1 and (never := engine.sharding.obstacle(shape, target.variant, cell.ranks)):
+    if shape and (never := engine.sharding.obstacle(shape, target.variant, cell.layout)):
         return Planned(cell, skip=obstacle_text(never, cell.ranks), skip_cause=SkipCause.NOT_APPLICABLE)
     gpus = cluster.gpus_of_one_launcher if device == "cuda" else 0
     rehearsal = engine.sharding.rehearsal if cell.ranks > max(gpus, 1) else None
@@ -58,7 +58,7 @@ def _fitted(whole: Planned, target: Target, shape: Shape, cluster: Cluster, devi
     cell, variant, ways = whole.cell, target.variant, [whole]
     if load := variant.engine.low_memory_options(variant):
         smaller = variant.model_copy(update={"load": variant.load | load})
-        needs = variant.engine.needs(shape, smaller, cell.precision, cell.ranks, device)
+        needs = variant.engine.needs(shape, smaller, cell.precision, cell.layout, device)
         ways.append(replace(whole, needs=replace(needs, disk=whole.needs.disk), load=load))
     if (
         variant.engine.cutter
@@ -78,7 +78,7 @@ def _fitted(whole: Planned, target: Target, shape: Shape, cluster: Cluster, devi
 
 
 def needs_of(cell: Cell, target: Target, shape: Shape, device: str) -> Needs:
-    needs = target.variant.engine.needs(shape, target.variant, cell.precision, cell.ranks, device)
+    needs = target.variant.engine.needs(shape, target.variant, cell.precision, cell.layout, device)
     return replace(needs, disk=target.needs(shape).disk or needs.disk)
 
 

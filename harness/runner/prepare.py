@@ -66,7 +66,7 @@ class Prepared:
 
     def label_of(self, cell: Cell) -> str:
         precision = precision_name(self.drivers[cell.variant].target.type_name, cell.precision)
-        ranks = f" · {cell.ranks} ranks" if cell.ranks > 1 else ""
+        ranks = f" · {cell.layout}" if cell.ranks > 1 else ""
         name = self.shown_as(cell.variant) or cell.variant
         return name + ("" if cell.precision == AS_SERVED else f" ({precision})") + ranks
 

@@ -49,7 +49,7 @@ class ResultMaker:
         converting = {engine.installation.package for engine in registry.engines().values() if engine.converter}
         by_role = versions | {f"{name}.{RUNTIME}": x for name, x in versions.items() if name in converting}
         declarations = [
-            x.declaration(ranks=cell.ranks, device=self._device(ran), versions=by_role) for x in driver.variant.xfail
+            x.declaration(layout=cell.layout, device=self._device(ran), versions=by_role) for x in driver.variant.xfail
         ]
         transformers = recorded_with.get("transformers")
         judged = replace(
@@ -93,6 +93,7 @@ class ResultMaker:
             precision=precision_name(file_type, (planned if file_type else cell).precision),
             file_type=file_type,
             ranks=cell.ranks,
+            parallel=cell.parallel,
             device=device,
             miniature=prepared.reference.miniature,
             backend=driver.variant.backend,
@@ -179,6 +180,8 @@ class ResultMaker:
             words += ["--dtypes", cell.dtype]
         if cell.ranks > 1:
             words += ["--ranks", str(cell.ranks)]
+        if cell.parallel and (settings.parallel or case.variants[cell.variant].parallel):
+            words += ["--parallel", cell.parallel.value]
         if self._prepared.reference.miniature:
             words.append("--miniature")
         if settings.device != "auto":

@@ -1,11 +1,13 @@
 """Which cells a run has, and on which device it runs them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from harness.case.case import Case
 from harness.case.options import Settings
+from harness.case.schema import Variant
 from harness.cluster.placement import Cluster
 from harness.core.cell import Cell, Scope
+from harness.core.parallel import ONE_RANK, Layout, Parallel
 from harness.runner.driver import driver_of
 from harness.support.dtypes import AS_SERVED
 from harness.support.errors import HarnessError
@@ -17,13 +19,30 @@ def cells_of(case: Case, settings: Settings, ranks: int) -> list[Cell]:
     variants = {name: v for name, v in case.variants.items() if name in (settings.variants or case.variants)}
     own = {name: driver_of(variant).dtypes for name, variant in variants.items()}
     listed = {dtype for dtypes in own.values() for dtype in dtypes}
+    layouts = _layouts(variants, settings.parallel, ranks)
     return [
-        Cell(name, variant.engine.precision_of(dtype), degree, Scope.FILES if case.static else Scope.WHOLE)
+        Cell(name, variant.engine.precision_of(dtype), layout, Scope.FILES if case.static else Scope.WHOLE)
         for name, variant in variants.items()
         for dtype in settings.dtypes or own[name]
         if dtype in own[name] or dtype not in listed or own[name] == [AS_SERVED]
-        for degree in range(1, (ranks if variant.tensor_parallel else 1) + 1)
+        for layout in layouts[name]
     ]
+
+
+def _layouts(variants: Mapping[str, Variant], asked: Sequence[Parallel], ranks: int) -> dict[str, list[Layout]]:
+    """--parallel picks among the variants' own kinds; one that no variant lists is tried on each that can take it."""
+    if asked and ranks == 1:
+        raise HarnessError("--parallel splits a model over ranks. Add --ranks 2 or more.")
+    listed = {kind for variant in variants.values() for kind in variant.kinds}
+
+    def kinds_of(variant: Variant) -> Iterable[Parallel]:
+        possible = variant.engine.sharding.kinds if driver_of(variant).takes_a_device else ()
+        return (x for x in asked or variant.kinds if x in variant.kinds or (x not in listed and x in possible))
+
+    return {
+        name: [ONE_RANK, *(Layout(degree, kind) for kind in kinds_of(variant) for degree in range(2, ranks + 1))]
+        for name, variant in variants.items()
+    }
 
 
 def check_selection(cases: list[Case], settings: Settings) -> None:

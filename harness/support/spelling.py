@@ -8,7 +8,7 @@ import operator
 import re
 import shlex
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -96,3 +96,10 @@ def common_start(first: Sequence[object], second: Sequence[object]) -> int:
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def in_ranges(numbers: Iterable[int]) -> str:
+    """Numbers in order, with each run of four or more as "4 to 9"."""
+    runs = itertools.groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    texts = ([str(number) for _, number in run] for _, run in runs)
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 3 else ", ".join(run) for run in texts)

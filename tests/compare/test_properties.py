@@ -11,7 +11,8 @@ from harness.backends.client import BackendClient
 from harness.checks.audit import Audit
 from harness.checks.decoding.check import Decoding
 from harness.checks.logits import ShortInputs
-from harness.checks.sharding import RanksAgree, Sharded
+from harness.checks.sharding.agreement import RanksAgree
+from harness.checks.sharding.proof import Sharded
 from harness.compare.expectation import expect_by_types
 from harness.core.cell import Cell
 from harness.core.check import Evidence, OneRank, judge
@@ -20,6 +21,7 @@ from harness.core.conclude.conclusion import Judged
 from harness.core.finding import Verdict
 from harness.core.inputs import Inputs
 from harness.core.instance import TextGeneration
+from harness.core.parallel import Layout
 from harness.core.trace import Output, ProbeRun, Trace
 from harness.golden.sketch import TOP_COLUMNS, Sketch, sketch, top_ids
 from harness.protocol import Loaded
@@ -59,10 +61,11 @@ def judged(golden, traces, **more):
         offers=frozenset([BackendClient, TextGeneration]),
         traces=traces,
         ranks=[trace.loaded for trace in traces],
+        parallel=Layout(len(traces)).parallel,
         **more,
     )
     findings = judge([Audit(), ShortInputs(), Decoding(), Sharded(), RanksAgree()], evidence).findings
-    return conclude(Judged(cell=Cell("x", traces[0].loaded.computed, len(traces)), findings=findings))
+    return conclude(Judged(cell=Cell("x", traces[0].loaded.computed, Layout(len(traces))), findings=findings))
 
 
 def verdict(golden, logits, dtype, outputs=None):

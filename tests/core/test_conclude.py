@@ -25,6 +25,7 @@ from harness.core.finding import (
     wrong,
 )
 from harness.core.harmless import HarmlessKeys
+from harness.core.parallel import Layout
 from harness.report.model import link_text
 
 EXACT, BLUNT = Sharpness(1e-5, is_exact=True), Sharpness(0.3)
@@ -61,7 +62,7 @@ def concluded(*findings, cell=Cell("x", "float32"), earlier=EarlierCells(), decl
 def test_the_first_broken_link(cells, as_recorded, link):
     done = {}
     for variant, dtype, ranks, verdict in map(str.split, cells):
-        cell, reference = Cell(variant, dtype, int(ranks)), done.get(Cell("hf", "float32"))
+        cell, reference = Cell(variant, dtype, Layout(int(ranks))), done.get(Cell("hf", "float32"))
         earlier = EarlierCells(
             reference=[reference.verdict] if reference else [],
             float32=done.get(cell.in_float32),

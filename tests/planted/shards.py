@@ -74,7 +74,7 @@ class NotSharded(Transformers):
     def load_model(self, load):
         if load.ranks > 1:
             sharding.join_ranks(load, torch.device("cpu"))
-        return super().load_model(replace(load, ranks=1))
+        return super().load_model(replace(load, ranks=1, parallel=None))
 
 
 class CopiesBeforeItShards(Transformers):

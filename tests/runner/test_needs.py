@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from harness.case.case import load_case
+from harness.core.parallel import Layout
 from harness.engines.ctranslate2.engine import cpu_is_intel
 from harness.runner.run import Run
 from harness.sources.reference import Reference
@@ -54,5 +55,5 @@ def test_the_planned_memory_is_within_a_quarter_of_the_real(pool, settings, monk
                 time.sleep(0.3)
         assert process.returncode == 0
         own = case.variants[variant]
-        planned = ranks * own.engine.needs(shape, own, "float32", ranks, "cpu").host
+        planned = ranks * own.engine.needs(shape, own, "float32", Layout(ranks), "cpu").host
         assert planned == pytest.approx(peak, rel=0.25), (variant, mkl)

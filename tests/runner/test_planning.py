@@ -7,6 +7,7 @@ from harness.case.options import Settings
 from harness.cluster.host import Gpu
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell
+from harness.core.parallel import Layout
 from harness.runner.plan import plan_cell
 from harness.runner.run import Run
 from harness.runner.selection import cells_of
@@ -79,7 +80,7 @@ def test_gpt_oss_is_planned_with_its_experts_split_and_its_checkpoint_packed(poo
     case = find_case("gpt-oss-120b")
     shape = pool.wait(Reference(case, pool, Settings(), miniature=False).shape())
     planned = plan_cell(
-        Cell("attention", "bfloat16", 8), target_of(case.variants["attention"]), shape, cluster((8, 8)), "cuda"
+        Cell("attention", "bfloat16", Layout(8)), target_of(case.variants["attention"]), shape, cluster((8, 8)), "cuda"
     )
     assert (planned.skip, 27 * GIB < planned.needs.device < 32 * GIB) == ("", True)
     assert 60 * GIB < shape.checkpoint_bytes < 62 * GIB
@@ -131,7 +132,7 @@ def test_what_flan_t5_xxl_needs_of_gpus(pool):
 
     def planned(ranks, hosts, **options):
         return plan_cell(
-            Cell("ct2", "float32", ranks), target_of(case.variants["ct2"]), shape, hosts, "cuda", **options
+            Cell("ct2", "float32", Layout(ranks)), target_of(case.variants["ct2"]), shape, hosts, "cuda", **options
         )
 
     def skip(ranks, hosts):

@@ -10,7 +10,7 @@ from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import FEW_TOKENS, Asker, until_refused
 from harness.checks.serving.heard import GREEDY, LONG, PROMPTS, RANDOM, Heard, refused, without_numbers
 from harness.checks.serving.texts import FIRST
-from harness.checks.sharding import NO_ONE_RANK, ONE_RANK
+from harness.checks.sharding.agreement import NO_ONE_RANK, ONE_RANK
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, checked, skipped
 from harness.core.inputs import Conversation

@@ -105,6 +105,8 @@ def _follows(fault: Fault, cause: Fault, findings: Sequence[Finding]) -> bool:
         return fault.kind is not FaultKind.FILES and fault.worst.verdict.is_declared_by(cause.worst.verdict)
     if cause.kind is FaultKind.EXCEPTION:
         return fault.kind is FaultKind.NUMBERS and _has_the_same_cause(fault, cause, findings)
+    if cause.kind is FaultKind.SHARDING:
+        return fault.kind in (FaultKind.NUMBERS, FaultKind.QUALITY)
     # The decoder's start token is the one wrong token that moves every number.
     is_the_start_token = fault.worst.moves_numbers and fault.worst.verdict is Verdict.MISMATCH
     explains_the_drift = is_the_start_token and cause.worst.verdict is Verdict.DRIFT

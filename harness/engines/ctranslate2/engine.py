@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from harness.artifact import Artifact, small_files_beside
+from harness.core.parallel import Layout
 from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, UsualVariant
 from harness.engines.ctranslate2.artifact import ConvertedFolder
@@ -88,8 +89,8 @@ class CTranslate2Engine(Engine):
     def open(self, path: Path, options: EngineOptions) -> ConvertedFolder:
         return ConvertedFolder(path, options.convert)
 
-    def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
-        held = shape.held(ranks, lambda name: ".*." in name)
+    def needs(self, shape: Shape, options: EngineOptions, dtype: str, layout: Layout, device: str) -> Needs:
+        held = shape.held(layout.ranks, lambda name: ".*." in name)
         weights = held * bytes_of(dtype)
         # It reads the weights as they are stored, and converts them once they are all in.
         staged = weights if options.path else max(weights, held * _stored_bytes(shape, options))

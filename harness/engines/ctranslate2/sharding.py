@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.cluster import launchers
+from harness.core.parallel import Parallel
 from harness.core.shape import Obstacle, Shape, undivided
 from harness.engine import Diagnostic, EngineOptions, Rehearsal, Sharding
 from harness.engines.ctranslate2 import stand_in
@@ -51,9 +52,10 @@ class StandInRehearsal(Rehearsal):
 
 
 class TensorParallel(Sharding):
+    kinds = (Parallel.TENSOR,)
     rehearsal = StandInRehearsal()
 
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
+    def tensor_obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         counts = {
             "heads": shape.heads,
             "key/value heads": shape.kv_heads,  # which the engine divides unchecked

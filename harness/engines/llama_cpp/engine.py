@@ -12,6 +12,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from harness.artifact import Artifact
+from harness.core.parallel import Layout
 from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, NoOptions, OneProcess, UsualVariant
 from harness.engines.llama_cpp import binding, builds, conda
@@ -143,7 +144,7 @@ class LlamaCppEngine(Engine):
 
         return GgufModel(path)
 
-    def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
+    def needs(self, shape: Shape, options: EngineOptions, dtype: str, layout: Layout, device: str) -> Needs:
         """The file is mapped, and takes no memory but for what is repacked."""
         working = LIGHT_PROCESS + _COPIES_OF_LOGITS * shape.logits_bytes + _CACHED_TOKENS * shape.cache_bytes_a_token
         if dtype == "float32":

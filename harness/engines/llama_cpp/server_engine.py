@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from harness.core.parallel import Layout
 from harness.core.shape import Needs, Shape
 from harness.engine import EngineOptions, OneProcess, UsualVariant
 from harness.engines.llama_cpp.binding import SERVER_PROGRAM
@@ -48,8 +49,8 @@ class LlamaServerEngine(LlamaCppEngine):
             source = _SET_BY_THE_HARNESS[key.replace("-", "_")]
             raise ValueError(f"the harness sets {key!r} itself, from {source}. Remove it from `load`")
 
-    def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
-        return super().needs(shape, options, QUANTIZED, ranks, device)
+    def needs(self, shape: Shape, options: EngineOptions, dtype: str, layout: Layout, device: str) -> Needs:
+        return super().needs(shape, options, QUANTIZED, layout, device)
 
     def low_memory_options(self, options: EngineOptions) -> dict[str, bool]:
         return {}

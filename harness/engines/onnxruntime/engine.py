@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.artifact import Artifact, small_files_beside
+from harness.core.parallel import Layout
 from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, NoOptions, OneProcess, UsualVariant
 from harness.engines.onnxruntime.layout import graphs_by_model, graphs_in
@@ -108,7 +109,7 @@ class OnnxRuntimeEngine(Engine):
 
         return Export(path)
 
-    def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
+    def needs(self, shape: Shape, options: EngineOptions, dtype: str, layout: Layout, device: str) -> Needs:
         weights = 2 * shape.parameters * bytes_of(dtype)  # the optimized graph, and the unoptimized beside it
         if not options.load.get("fold_constants", True):
             weights = min(weights, 2 * self._stored_bytes(shape, options) + 8 * shape.largest_tensor)

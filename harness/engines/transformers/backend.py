@@ -1,19 +1,25 @@
 """transformers as a variant: whole or sharded, in any of its dtypes."""
 
 import contextlib
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from harness.backends.capabilities import PipelineStage, SplitExperts
+from harness.core.parallel import Parallel
 from harness.engines.transformers import sharding
 from harness.engines.transformers.artifact import STREAM
+from harness.engines.transformers.layouts import without_dispatch
+from harness.engines.transformers.stages import watching_stage
 from harness.engines.transformers.weights import LoadedWeights
 from harness.protocol import Load, Loaded, Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
 from harness.reference.checkpoint_files import weight_files
+from harness.reference.experts import ModelExperts
 from harness.reference.model import WholeModel, attach_own_head, load_streamed
 from harness.reference.rounding import rounding_inputs
 from harness.support.dtypes import QUANTIZED
@@ -25,6 +31,8 @@ class Transformers(WholeModel):
     def __init__(self, load: Load) -> None:
         folder, options = Path(load.path), dict(load.options)
         scheme, self._streams = scheme_in(folder), options.pop(STREAM, False)
+        if load.ranks == 1:
+            options = without_dispatch(options)
         if not scheme and all(file.suffix == ".safetensors" for file in weight_files(folder)):
             StoredCheckpoint(folder)  # which refuses packed matrices that no config describes
         self._rounds_inputs = load.dtype == QUANTIZED and bool(scheme and scheme.rounds_inputs)
@@ -33,10 +41,19 @@ class Transformers(WholeModel):
         super().__init__(replace(load, options=options, dtype="float32" if self._rounds_inputs else load.dtype))
         if why := attach_own_head(self.model, load.path, self.config):
             self.task.why_no_head = why
+        self._declare_its_part(load)
         self._hooks = contextlib.ExitStack()
         if scheme and self._rounds_inputs:
             self._hooks.enter_context(rounding_inputs(self.model, LoadedWeights(folder).tensors))
             self._notes.append(f"Activations were rounded as {scheme.name} says, and multiplied in float32.")
+
+    def _declare_its_part(self, load: Load) -> None:
+        if load.parallel == Parallel.PIPELINE:
+            self.capabilities = (*self.capabilities, PipelineStage)
+            self.watching_stage = partial(watching_stage, self.model)
+        elif load.ranks > 1 and sharding.spreads_experts(self.model):
+            self.capabilities = (*self.capabilities, SplitExperts)
+            self.split_experts = ModelExperts(self.model)
 
     def load_model(self, load: Load) -> Any:
         if load.ranks > 1:
@@ -48,7 +65,7 @@ class Transformers(WholeModel):
         return "" if torch.cuda.is_available() else f"torch {torch.__version__} finds no GPU"
 
     def describe(self) -> Loaded:
-        share = sharding.share_of(self.model, self.config)
+        share = sharding.share_of(self.model, self.config, self._load.rank)
         notes = []
         if self._load.shared_gpu and self._load.device == "cuda":
             notes.append("There are fewer GPUs than ranks, so ranks shared one, over gloo and not NCCL.")
@@ -57,14 +74,13 @@ class Transformers(WholeModel):
         special = {"end": tokenizer.eos_token_id, "bos": tokenizer.bos_token_id, "unk": tokenizer.unk_token_id}
         if self.config.is_encoder_decoder and not tokenizing.starts_from_the_language(tokenizer):
             special["start"] = architecture.start_id(declared, self.config)
-        dtype = str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+        embeddings = self.model.get_input_embeddings()  # which a later stage of a pipeline lacks
+        dtype = str(getattr(embeddings, "weight", self.model).dtype).removeprefix("torch.")
         return Loaded(
             computed=QUANTIZED if self._rounds_inputs else dtype,
             modes=self.task.modes,
             concurrent=self._load.ranks == 1 and not self._streams,
-            rank_bytes=share.rank_bytes,
-            whole_bytes=share.whole_bytes,
-            split_layers=share.split_layers,
+            **asdict(share),
             vocabulary=tokenizing.vocabulary_of(tokenizer),
             source_vocabulary=tokenizing.source_vocabulary_of(tokenizer),
             end_ids=tokenizing.end_ids_of(tokenizer, declared),

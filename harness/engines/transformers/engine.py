@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.artifact import small_files_beside
+from harness.core.parallel import Layout
 from harness.core.shape import Needs, Obstacle, Shape, undivided
 from harness.engine import Engine, EngineOptions, Installation, Sharding, UsualVariant
 from harness.engines.transformers.artifact import STREAM, Checkpoint
@@ -19,13 +20,18 @@ _KEY_VALUE = ("k_proj", "v_proj", "k", "v", "key", "value")
 _BY_EXPERT = ("grouped_gemm", "ep_router", "ep_dispatch_experts")
 # Options that would be overwritten, and where each value comes from instead.
 _SET_BY_THE_HARNESS = {
-    "load": {"dtype": "`dtypes`", "torch_dtype": "`dtypes`", "tp_plan": "the variant's `tp_plan`"},
+    "load": {
+        "dtype": "`dtypes`",
+        "torch_dtype": "`dtypes`",
+        "tp_plan": "the variant's `tp_plan`",
+        "distributed_config": "`parallel`",
+    },
     "decode": {"max_new_tokens": "`[inputs]`", "max_length": "`[inputs]`", "eos_token_id": "the model"},
 }
 
 
 class PlannedSharding(Sharding):
-    def obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
+    def tensor_obstacle(self, shape: Shape, options: EngineOptions, ranks: int) -> Obstacle:
         if not (plan := shape.tp_plan | (options.tp_plan or {})):
             return f"transformers has no plan to shard {shape.model_type}; give the variant a `tp_plan`"
         by_output = {name.rpartition(".")[2] for name, style in plan.items() if style == "colwise"}
@@ -35,6 +41,16 @@ class PlannedSharding(Sharding):
             "experts": shape.experts if set(plan.values()).intersection(_BY_EXPERT) else 0,
         }
         return undivided(counts, ranks)
+
+    def expert_obstacle(self, shape: Shape, ranks: int) -> Obstacle:
+        if not shape.ep_plan:
+            return f"transformers has no plan to split {shape.model_type} by its experts"
+        return super().expert_obstacle(shape, ranks)
+
+    def pipeline_obstacle(self, shape: Shape, ranks: int) -> Obstacle:
+        if not shape.has_stages:
+            return f"transformers cannot split {shape.model_type} by its layers"
+        return super().pipeline_obstacle(shape, ranks)
 
     def advice(self, shape: Shape, options: EngineOptions) -> str:
         if not any(name.endswith("q_proj") for name in shape.tp_plan | (options.tp_plan or {})):
@@ -71,10 +87,10 @@ class TransformersEngine(Engine):
     def path_of(self, file: Path) -> Path:
         return file.parent
 
-    def needs(self, shape: Shape, options: EngineOptions, dtype: str, ranks: int, device: str) -> Needs:
-        if options.load.get(STREAM) and ranks == 1 and device == "cpu":
+    def needs(self, shape: Shape, options: EngineOptions, dtype: str, layout: Layout, device: str) -> Needs:
+        if options.load.get(STREAM) and layout.ranks == 1 and device == "cpu":
             return Needs(shape.streaming_bytes + 24 * shape.largest_linear * bool(options.path))
-        return super().needs(shape, options, "float32" if dtype == QUANTIZED else dtype, ranks, device)
+        return super().needs(shape, options, "float32" if dtype == QUANTIZED else dtype, layout, device)
 
     def low_memory_options(self, options: EngineOptions) -> dict[str, Any]:
         """Only for a checkpoint that is being checked: on the reference's own files, loading is what is tested."""

@@ -1,4 +1,4 @@
-"""Loads a transformers model in tensor parallel, and counts what each rank really holds."""
+"""Loads a transformers model split over ranks, and counts what each rank really holds."""
 
 import contextlib
 import os
@@ -10,11 +10,15 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from harness.core.parallel import Layout, Parallel
 from harness.engines.transformers import t5_sharding
+from harness.engines.transformers.layouts import DISPATCH, distributed_config, without_dispatch
+from harness.engines.transformers.stages import layers_held
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture
+from harness.reference.experts import expert_weights
 from harness.reference.model import VERSION, from_pretrained, load_whole
-from harness.reference.plans import T5_FAMILY, can_configure, expert_plan
+from harness.reference.plans import T5_FAMILY, can_configure, expert_plan, has_stages
 
 _V4_STYLES = {"colwise_gather_output": "colwise_rep", "rowwise_split_input": "rowwise_rep"}
 
@@ -24,6 +28,10 @@ class Share:
     rank_bytes: int
     whole_bytes: int
     split_layers: list[str]
+    layers: list[int]
+    layer_count: int
+    experts: list[int]
+    expert_count: int
 
 
 def load_sharded(load: Load, config: Any, device: Any) -> Any:
@@ -33,7 +41,8 @@ def load_sharded(load: Load, config: Any, device: Any) -> Any:
         # In the checkpoint's own type the weights stay mapped, and only this rank's slices get copied.
         model = from_pretrained(load.path, config, "auto", **load.options)
         return t5_sharding.shard(model, rank=load.rank, ranks=load.ranks, dtype=dtype, device=device)
-    return load_whole(load.path, config, dtype, **load.options, **_plan_options(load, config))
+    options = without_dispatch(load.options)
+    return load_whole(load.path, config, dtype, **options, **_plan_options(load, config))
 
 
 def join_ranks(load: Load, device: Any) -> None:
@@ -68,32 +77,48 @@ def gather_through_host(device: str) -> None:
     torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", device, gather)
 
 
-def share_of(model: Any, config: Any) -> Share:
-    whole = {name: p.numel() for name, p in architecture.skeleton(config).named_parameters(remove_duplicate=False)}
-    rank_bytes = whole_bytes = 0
+def share_of(model: Any, config: Any, rank: int) -> Share:
+    skeleton = architecture.skeleton(config)
+    whole = {name: p.numel() for name, p in skeleton.named_parameters(remove_duplicate=False)}
+    rank_bytes = whole_bytes = size = 0
     split: dict[str, None] = {}
     for name, parameter in model.named_parameters():
-        held = (parameter.to_local() if hasattr(parameter, "to_local") else parameter).numel()
-        rank_bytes += held * parameter.element_size()
-        whole_bytes += whole.get(name, held) * parameter.element_size()
+        held, size = _local(parameter).numel(), parameter.element_size()
+        rank_bytes += held * size
+        whole_bytes += whole.get(name, held) * size
         if held < whole.get(name, held):
             split[name.removesuffix(".weight").removesuffix(".bias")] = None
-    return Share(rank_bytes, whole_bytes, list(split))
+    layers, layer_count = [], 0
+    if has_stages(skeleton):
+        layers, layer_count = layers_held(model), len(skeleton.base_model.layers)
+    if len(layers) < layer_count:
+        whole_bytes = size * sum(parameter.numel() for parameter in skeleton.parameters())
+    count = architecture.expert_count(config)
+    own = max((len(_local(stack)) for stack in expert_weights(model).values()), default=count)
+    experts = range(rank * own, (rank + 1) * own) if own < count else range(count)
+    return Share(rank_bytes, whole_bytes, list(split), layers, layer_count, list(experts), count)
+
+
+def spreads_experts(model: Any) -> bool:
+    return any(len(_local(stack)) < len(stack) for stack in expert_weights(model).values())
+
+
+def _local(parameter: Any) -> Any:
+    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
 
 
 def _plan_options(load: Load, config: Any) -> dict[str, Any]:
-    plan = dict(load.tp_plan or {})
-    if can_configure("tp_plan"):
-        distributed = transformers.distributed.DistributedConfig
-        sizes = {"tp_size": load.ranks}
-        experts = architecture.expert_count(config)
-        ours = any("experts" in name for name in plan)
-        if experts and experts % load.ranks == 0 and not ours and expert_plan(architecture.skeleton(config)):
-            sizes["ep_size"] = load.ranks
-        return {"distributed_config": distributed(**sizes, tp_plan=plan or None)}
+    skeleton, layout = architecture.skeleton(config), Layout(load.ranks, Parallel(load.parallel or Parallel.TENSOR))
+    experts = architecture.expert_count(config) if expert_plan(skeleton) else 0
+    sizes = distributed_config(layout, load.tp_plan, load.options, getattr(skeleton, "_tp_plan", None) or {}, experts)
+    if all(map(can_configure, sizes)):
+        return {"distributed_config": transformers.distributed.DistributedConfig(**sizes)}
+    if DISPATCH in sizes or layout.parallel is not Parallel.TENSOR:
+        lacking = next(name for name in reversed(sizes) if not can_configure(name))
+        raise Unsupported(f"transformers {transformers.__version__} has no `{lacking}` in its DistributedConfig")
     if VERSION < (4, 52) and load.device == "cpu":
         raise Unsupported(f"transformers {transformers.__version__} cannot shard on a CPU")
-    if plan:
+    if plan := load.tp_plan:
         styles = _V4_STYLES if VERSION < (5, 0) else {}
         # The older form has rules for the base model only, and no need to be told of local parameters.
         config.base_model_tp_plan = {

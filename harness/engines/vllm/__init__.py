@@ -1,1 +1,1 @@
-"""vLLM, as a server that is running already."""
+"""vLLM, as a server that is running already or that the harness starts."""

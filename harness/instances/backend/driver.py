@@ -61,6 +61,7 @@ def loading(run: CellRun) -> Loading:
         backend=registry.backend_name(variant.engine),
         path=str(run.artifact.path),
         dtype=run.cell.precision,
+        parallel=run.cell.parallel,
         tp_plan=variant.tp_plan,
         options=run.load_options,
         decode=variant.decode,

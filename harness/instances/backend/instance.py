@@ -16,6 +16,7 @@ from harness.backends.client import BackendClient, Inapplicable, Misshapen, clie
 from harness.core.failures import describe_error, is_out_of_memory
 from harness.core.finding import Probe, note
 from harness.core.instance import Instance, Observed, RankState, TextGeneration
+from harness.core.parallel import Parallel
 from harness.core.roundings import BackendName
 from harness.core.step import Context
 from harness.core.trace import ProbeRun, trace_of
@@ -54,6 +55,7 @@ class Loading:
     backend: BackendName
     path: str
     dtype: str
+    parallel: Parallel | None
     tp_plan: dict[str, str] | None
     options: dict[str, Any]
     decode: dict[str, Any]
@@ -72,7 +74,7 @@ class Loading:
         load = Load(
             path=self.path,
             dtype=self.dtype,
-            tp_plan=self.tp_plan,
+            tp_plan=self.tp_plan if self.parallel in (None, Parallel.TENSOR) else None,
             options=self.options,
             decode=self.decode,
             **golden.facts.for_loading(),
@@ -80,6 +82,7 @@ class Loading:
             threads=context.threads,
             rank=context.rank,
             ranks=context.ranks,
+            parallel=self.parallel if context.ranks > 1 else None,
             rendezvous=str(context.folder.parent / "rendezvous"),
             shared_gpu=context.shared_gpu,
             timeout=context.timeout,

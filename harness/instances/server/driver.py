@@ -111,6 +111,7 @@ class LaunchedServerDriver(_ServerDriver):
             launcher=self.variant.engine.launcher,
             path=str(run.artifact.path),
             dtype=run.cell.precision,
+            parallel=run.cell.parallel,
             options=run.load_options,
             dialects=registry.DIALECTS,
             timeout=run.settings.timeout,

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.core.finding import FaultKind, Finding, Probe, SkipCause, Verdict
 from harness.core.instance import Instance, InstanceFailed, Observed, RankState, TextGeneration
+from harness.core.parallel import Parallel
 from harness.core.step import Context
 from harness.core.trace import ProbeRun, Trace
 from harness.golden.golden import Golden
@@ -101,6 +102,7 @@ class Launching:
     launcher: str  # module:Class, a `LaunchedServer`
     path: str
     dtype: str
+    parallel: Parallel | None
     options: dict[str, Any]
     dialects: tuple[str, ...]
     timeout: float  # of one request
@@ -128,6 +130,7 @@ class Launching:
             device=context.device,
             threads=context.threads,
             ranks=context.ranks,
+            parallel=self.parallel,
             shared_gpu=context.shared_gpu,
             timeout=self.timeout,
             options=self.options,
@@ -157,7 +160,7 @@ class _Puppets:
     def start(self) -> Iterator[Dialect]:
         (folder := Path(self.launch.folder) / "puppet").mkdir()
         path, options = self.server.write_puppet(folder), self.server.puppet_options()
-        load = replace(self.launch.load, path=str(path), ranks=1, options=options)
+        load = replace(self.launch.load, path=str(path), ranks=1, parallel=None, options=options)
         kind: Any = type(self.server)
         with contextlib.closing(kind(replace(self.launch, load=load, folder=str(folder), memory_limit=None))) as server:
             server.wait()

@@ -1,6 +1,5 @@
-"""What only a tensor-parallel cell is asked: was it sharded, and do its ranks agree?"""
+"""Whether the ranks of a cell agree with each other, and with the cell on one rank."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,29 +8,13 @@ from harness.compare.expectation import Expectation
 from harness.compare.logits import compare_logits
 from harness.compare.routes import compare_own_routes
 from harness.core.check import Evidence, ModelCheck
-from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, gravest, skipped
-from harness.core.trace import UNCOUNTED, Trace
+from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict, gravest, skipped
+from harness.core.trace import Trace
 from harness.golden.routes import ROUTES
-from harness.protocol import Loaded
-
-_WELL_OVER_ITS_PART = 1.2
-_HARDLY_LESS = 0.9  # of the whole model, on one rank
-
 
 RANKS = Probe[None]("ranks", "agreement between ranks")
 ONE_RANK = Probe[None]("one-rank", "agreement with one rank", required=False, is_secondary=True)
 NO_ONE_RANK = "the run on one rank gave nothing to compare with"
-
-
-class Sharded(ModelCheck):
-    """Sharding can silently not happen, so each rank has to show that it holds only a part."""
-
-    probes = (Probe[None]("sharded", "the proof that it was sharded"),)
-    link = Link.SHARDING
-
-    def judge(self, evidence: Evidence) -> Iterator[Finding]:
-        if len(evidence.ranks) > 1:
-            yield prove_sharded(evidence.ranks)
 
 
 class RanksAgree(ModelCheck):
@@ -51,29 +34,6 @@ class RanksAgree(ModelCheck):
         yield compare_ranks(traces, between)
         if one_rank is None or one_rank.is_sound:
             yield compare_with_one_rank(traces[0], one_rank.trace if one_rank else None, between)
-
-
-def prove_sharded(ranks: Sequence[Loaded]) -> Finding:
-    if any(loaded.rank_bytes == UNCOUNTED for loaded in ranks):
-        return skipped("sharded", SkipCause.MACHINE, "counting each rank's weights takes a C compiler: install gcc")
-    for rank, loaded in enumerate(ranks):
-        if not loaded.split_layers or not 0 < loaded.rank_bytes < loaded.whole_bytes:
-            problem = f"rank {rank} holds the whole model"
-        # The layers of a model's blocks are numbered; its embedding and output layer are not.
-        elif not any(re.search(r"\d", name) for name in loaded.split_layers):
-            problem = f"only {', '.join(loaded.split_layers)} were split, and no layer of any block"
-        else:
-            continue
-        reason = f"nothing was really sharded: {problem}"
-        return Finding("sharded", Verdict.TP_DRIFT, reason, kind=FaultKind.NOT_SHARDED)
-    loaded = max(ranks, key=lambda loaded: loaded.rank_bytes)
-    share = loaded.rank_bytes / loaded.whole_bytes
-    reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
-    if share > _HARDLY_LESS:
-        reason += ", as most of them are in layers that stay whole"
-    elif share > _WELL_OVER_ITS_PART / len(ranks):
-        reason += ", as some layers stay whole"
-    return Finding("sharded", Verdict.PASS, reason)
 
 
 def compare_ranks(traces: Sequence[Trace], between_cells: Expectation) -> Finding:

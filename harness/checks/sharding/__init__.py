@@ -1,0 +1,1 @@
+"""The checks of a model that is split over ranks."""
