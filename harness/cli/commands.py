@@ -109,7 +109,7 @@ def init(
 
 
 @app.command()
-@takes(Settings, only=["device", "timeout", "miniature", "max_memory", "goldens"])
+@takes(Settings, only=["device", "timeout", "miniature", "parallel", "max_memory", "goldens"])
 def record(context: Context, cases: Annotated[list[str], Argument(metavar="CASE...")], **given: Any) -> None:
     """Write goldens anew, with a record of each file that passes, and say what moved."""
     from harness.cli.record import record

@@ -30,6 +30,9 @@ from harness.support.dtypes import dtype_name, precision_name
 from harness.support.errors import HarnessError
 from harness.support.spelling import duration, in_ranges, size
 
+_EVERY_DEGREE = 4  # up to here, each has a row
+_POWERS_OF_TWO = [2**x for x in range(12)]
+
 
 def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
     with Pool(world=world, max_memory=settings.max_memory) as pool:
@@ -58,7 +61,11 @@ def plan(asked: CheckOptions, settings: Settings, world: World | None) -> None:
         say(f"\n{variant} ({case.variants[variant].backend}, {device})", "bold")
         own = [planned for planned in cells if planned.cell.variant == variant]
         header = ("precision", "ranks", "parallel", "host, a rank", "host, all", "GPU, a rank", "disk", "here")
-        show_table(header, [_row(planned, targets[variant].type_name) for planned in own if not planned.never])
+        possible = [planned for planned in own if not planned.never]
+        shown = [x for x in possible if x.cell.ranks <= _EVERY_DEGREE or x.cell.ranks in (ranks, *_POWERS_OF_TWO)]
+        show_table(header, [_row(planned, targets[variant].type_name) for planned in shown])
+        if between := {planned.cell.ranks for planned in possible if planned not in shown}:
+            say(f"  The table leaves out {in_ranges(between)} ranks. --ranks N shows N.")
         for kind in Parallel:
             if never := sorted({x.cell.ranks for x in own if x.never and x.cell.parallel is kind}):
                 _show_obstacles(shape, case.variants[variant], kind, never)

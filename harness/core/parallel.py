@@ -30,7 +30,7 @@ class Layout:
     def __str__(self) -> str:
         if self.ranks == 1:
             return "1 rank"
-        return f"{self.ranks} ranks" + (f", {self.parallel} parallel" if self._is_named else "")
+        return f"{self.ranks} ranks" + (f" in {self.parallel} parallel" if self._is_named else "")
 
     @property
     def _is_named(self) -> bool:

@@ -29,19 +29,22 @@ def head_counts(config: Config) -> tuple[int, int]:
     return heads, next((config[key] for key in _KV_HEADS if config.get(key)), heads)
 
 
-def shrink(given: Config, full: Config) -> Config:
-    """`given` is the config as it was written, and `full` the same with every default filled in."""
+def shrink(given: Config, full: Config, *, is_deep: bool = False) -> Config:
+    """`given` is the config as it was written, and `full` the same with every default filled in.
+
+    A deep miniature has enough layers for the faults of a pipeline.
+    """
     small = {key: copy.deepcopy(value) for key, value in given.items() if key != "quantization_config"}
     for key in _PARTS:
         if isinstance(full.get(key), dict):
-            small[key] = shrink(given.get(key) or {}, full[key])
+            small[key] = shrink(given.get(key) or {}, full[key], is_deep=is_deep)
     for key in ("vocab_size", "decoder_vocab_size", "vocab_size_per_layer_input"):
         if full.get(key):
             small[key] = min(full[key], VOCABULARY)
     if full.get("max_source_positions"):
         small["max_source_positions"] = min(full["max_source_positions"], AUDIO_POSITIONS)
     if any(full.get(key) for key in _WIDTHS):
-        small |= _widths(full) | _layers(full)
+        small |= _widths(full) | _layers(full, is_deep)
         _shorten(small, full)
     return small
 
@@ -84,10 +87,12 @@ def _like(size: int, least: int, heads: int) -> int:
     return min(size, next(n for n in itertools.count(least) if math.gcd(n, degrees) == math.gcd(size, degrees)))
 
 
-def _layers(full: Config) -> Config:
+def _layers(full: Config, is_deep: bool) -> Config:
     kinds = full.get("layer_types") or []
     # Long enough for every kind of layer to appear.
     count = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    if is_deep and not full.get("num_kv_shared_layers"):
+        count = 2 * count + 1  # each kind is then on more than one stage, and an even number of stages is uneven
     layers: Config = {key: min(full[key], count) for key in _LAYERS if full.get(key)}
     if kinds:
         layers["layer_types"] = kinds[:count]

@@ -26,7 +26,7 @@ def write_seeded(context: Context, job: Seeding) -> None:
     context.progress("seeding")
     config = {key: value for key, value in job.config.items() if key not in _NOT_SEEDED}
     if job.miniature:
-        config = shrink(config, architecture.read_config(config).to_dict())
+        config = shrink(config, architecture.read_config(config).to_dict(), is_deep=job.is_deep)
     size = min(architecture.settings(architecture.read_config(config), "vocab_size"))
     if size < 2 * SLICES:
         raise HarnessError(f"A vocabulary of {size} is too small to sketch. Set vocab_size to {2 * SLICES} or more.")

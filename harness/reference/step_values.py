@@ -18,6 +18,7 @@ GOLDEN_FILE, PARTS_FILE = "golden.safetensors", "parts.safetensors"  # in a step
 class Seeding:
     config: dict[str, Any]
     miniature: bool
+    is_deep: bool = False  # of a miniature
     seed: int
     recipe: int
     start: int | None  # the decoder's start token, where the case gives one

@@ -121,7 +121,8 @@ class GoldenFile:
         case = self._reference.case
         name = case.name if case.has_file else f"{case.name}-{self._inputs.digest[:12]}-{identity}"
         name = f"static-{name}" if case.static else name
-        return f"{name}.miniature.safetensors" if self._reference.miniature else f"{name}.safetensors"
+        size = ".deep-miniature" if self._reference.is_deep else ".miniature" if self._reference.miniature else ""
+        return f"{name}{size}.safetensors"
 
     def _how_to_fix(self) -> str:
         if not self._reference.case.has_file:
@@ -132,6 +133,8 @@ class GoldenFile:
         words = ["harness", "record", *self._reference.case.command[1:]]
         if self._reference.miniature:
             words.append("--miniature")
+        if self._reference.is_deep and self._reference.settings.parallel:
+            words += ["--parallel", "pipeline"]
         return shlex.join(words + (["--goldens", str(self._settings.goldens)] if self._settings.goldens else []))
 
 

@@ -14,6 +14,7 @@ from harness.cluster.pool import Pool
 from harness.cluster.task import Task
 from harness.core.failures import Failure, FailureKind, NotMeasured, StepFailed
 from harness.core.finding import SkipCause
+from harness.core.parallel import Parallel
 from harness.core.roundings import Rounding
 from harness.core.shape import Shape
 from harness.core.step import VALUE, Job, ReferenceFiles, read
@@ -44,6 +45,8 @@ class Unavailable(HarnessError):
 class Reference:
     def __init__(self, case: Case, pool: Pool, settings: Settings, *, miniature: bool) -> None:
         self.case, self.miniature = case, miniature
+        kinds = {*settings.parallel, *(kind for variant in case.variants.values() for kind in variant.kinds)}
+        self.is_deep = miniature and Parallel.PIPELINE in kinds
         self.seeded = miniature or not case.reference.model
         self.revision: str | None = None
         self.fingerprint: dict[str, str] = {}  # lacks what could not be seen from here
@@ -77,8 +80,16 @@ class Reference:
         # A start token that the case gives, where seeding would have chosen another.
         start = seeded_tokens.own_start(given.architecture) if given.architecture and not self.miniature else None
         recipe = [config, self.miniature, given.seed, self._recipe, *([] if start is None else [start])]
+        recipe += ["deep"] if self.is_deep else []
         self.fingerprint = {"architecture": digest(recipe)}
-        seeding = Seeding(config=config, miniature=self.miniature, seed=given.seed, recipe=self._recipe, start=start)
+        seeding = Seeding(
+            config=config,
+            miniature=self.miniature,
+            is_deep=self.is_deep,
+            seed=given.seed,
+            recipe=self._recipe,
+            start=start,
+        )
         self._seeding = self.task(seed(seeding), "seeding")
 
     async def config(self) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -25,10 +26,15 @@ SHORT = {"prompts": "Once upon a time", "max_new_tokens": 4}
 
 @pytest.mark.slow
 def test_gpt_oss_on_16_ranks_offline(command):
-    done = command("plan", "gpt-oss-120b", "--ranks", 16)
+    done = command("plan", "gpt-oss-120b", "--ranks", 16, "--device", "cuda")
+    attention, _, experts, stages = done.stdout.split("\n\n")[1:5]
     assert done.returncode == 0
-    assert "8 key/value heads do not divide over 16 ranks" in done.stdout
-    assert "Degrees that work: 1, 2, 4, 8. The gathering plan" in done.stdout
+    assert "Tensor parallel cannot work: 8 key/value heads do not divide over 16 ranks" in attention
+    assert "Degrees that work: 1, 2, 4, 8. The gathering plan" in attention
+    # An expert's rank has a 16th of 114.7 billion weights and all of the other 2.1. A stage has 3 layers of 36.
+    assert "--parallel expert can work. It takes on a GPU: 35.2 GiB in float32, 17.9 GiB in bfloat16" in attention
+    assert "--parallel pipeline can work. It takes on a GPU: 38.7 GiB in float32, 19.6 GiB in bfloat16" in attention
+    assert re.search(r"bfloat16 +16 +expert .* 17.9 GiB", experts) and re.search(r"16 +pipeline .* 19.6 GiB", stages)
 
 
 @pytest.mark.slow
@@ -64,16 +70,24 @@ def test_the_planner_agrees_with_real_runs(run, model, reason):
 
 
 @pytest.mark.slow
-def test_gpt_osss_miniature_passes_on_4_ranks_with_both_plans(settings, monkeypatch):
+def test_gpt_osss_miniature_passes_on_4_ranks_in_each_kind(settings, monkeypatch):
     monkeypatch.setattr(
         "harness.runner.run.cells_of", lambda *call: [cell for cell in cells_of(*call) if cell.ranks == 4]
     )
     settings = replace(settings, ranks=4, miniature=True, frozen=True, dtypes=("float32",))
+    case = find_case("gpt-oss-120b")
+    stages = case.variants["stages"].model_copy(
+        update={"backend": "tests.planted.parallel:CorrectedStages", "xfail": []}
+    )
     with Pool(4) as pool:
-        report = Run(pool, settings).run_cases([find_case("gpt-oss-120b")])
-    assert verdicts(report) == {"attention-float32-4": "pass", "gathering-float32-4": "pass"}
-    # The experts are most of the weights.
-    assert all(rank.weight_bytes < 0.3 * cell.whole_bytes for cell in report.cells for rank in cell.by_rank)
+        report = Run(pool, settings).run_cases([replace(case, variants=case.variants | {"stages": stages})])
+    assert verdicts(report) == {"attention-float32-4": "pass", "gathering-float32-4": "pass"} | {
+        "experts-float32-4-expert": "pass",
+        "stages-float32-4-pipeline": "pass",
+    }
+    # The experts are most of the weights, and the first stage has two layers of five.
+    shares = [max(rank.weight_bytes for rank in cell.by_rank) / cell.whole_bytes for cell in report.cells]
+    assert max(shares[:3]) < 0.3 < shares[3] < 0.42
 
 
 def test_gpt_oss_is_planned_with_its_experts_split_and_its_checkpoint_packed(pool):

@@ -1,4 +1,4 @@
-"""Faults for one of SGLang's ranks, planted through its --forward-hooks."""
+"""Faults for one of a server's ranks: planted through SGLang's --forward-hooks, or by a worker class of vLLM's."""
 
 import os
 import signal
@@ -18,3 +18,19 @@ def plant(config):
         return None
 
     return hook
+
+
+def __getattr__(name):
+    if name != "Worker":
+        raise AttributeError(name)
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    class Worker(CPUWorker):
+        def compile_or_warm_up_model(self):
+            times = super().compile_or_warm_up_model()
+            for path, module in self.get_model().named_modules():
+                if path.endswith(".1.mlp.act_fn"):
+                    module.register_forward_hook(plant({"fault": os.environ["FAULT"]}))
+            return times
+
+    return Worker

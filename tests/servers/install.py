@@ -45,7 +45,7 @@ def sglang(folder):
 
 def vllm(folder):
     packages = environment(folder)
-    shutil.copy(HERE / "vllm_operators.py", packages)
+    (packages / "vllm_operators.py").symlink_to(HERE.resolve() / "vllm_operators.py")
     rewrite(packages / "vllm/_cpu_ops.py", lambda text: f"{text}\nfrom vllm_operators import *\n")
     # Its runner for CPUs without Triton is otherwise only for those that are not x86.
     rewrite(

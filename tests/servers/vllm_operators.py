@@ -41,7 +41,10 @@ def combine_sampled_and_draft_tokens_cpu(ids, states, sampled, starts, lengths, 
 
 
 def post_update_cpu(states, computed, last, counts, sampled, how_many, rejected, starts, known, totals):
-    for row, state, tokens in _requests(states, starts):
+    """An earlier stage of a pipeline has counted its tokens already, and gives a request that has ended as -1."""
+    for row, state, tokens in _requests(states, torch.zeros(len(states) + 1) if starts is None else starts):
+        if state < 0:
+            continue
         for token in sampled[row, : how_many[row]].tolist():
             last[state] = known[state, totals[state]] = token
             totals[state] += 1

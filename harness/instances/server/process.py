@@ -127,7 +127,10 @@ class ServerProcess:
             reason = str(self._fault.reason) + (f": {raised[0][:300]}" if raised else "")
             return ServerFault(Verdict.OOM if is_oom else self._fault.verdict, reason), tail
         states = "; ".join(f"rank {rank} is {_state(x)}" for rank, x in sorted(self._ranks.items()))
-        return ServerFault(fault.verdict, f"{self.title} {fault.reason}" + (f": {states}" if states else "")), tail
+        # A stage that raises can leave the others waiting.
+        raised = self.error.search("\n".join(lines[-_LOG_LINES:])) if fault.verdict is Verdict.HANG else None
+        said = (f": {states}" if states else "") + (f". Its log has: {raised[0][:300]}" if raised else "")
+        return ServerFault(fault.verdict, f"{self.title} {fault.reason}{said}"), tail
 
     def close(self) -> None:
         self._closing.set()
