@@ -110,6 +110,22 @@ def test_a_response_format_that_is_ignored_fails(check, sound):
         assert "does not keep to it" in check(url).faults["response-format"]
 
 
+def test_a_response_format_that_reasoning_never_comes_to_is_a_gap(check, sound):
+    def still_reasoning(exchange):
+        if "response_format" not in (exchange.body or {}):
+            return exchange.forward()
+        if exchange.body.get("stream"):
+            return 400, '{"error": "no streams"}'
+        status, text = exchange.forward()
+        message = {"role": "assistant", "content": "", "reasoning_content": "Snow, then."}
+        (reply := json.loads(text))["choices"][0] |= {"message": message, "finish_reason": "length"}
+        return status, json.dumps(reply)
+
+    with proxy(sound, still_reasoning) as url:
+        done = check(url)
+    assert (done.returncode, [gap.name for gap in done.cell.not_examined]) == (3, ["response-format"]), done.stdout
+
+
 @pytest.mark.thorough
 def test_tool_calls_that_could_not_be_tested_are_a_gap(check, servers, tool_models):
     def refuse_tools(exchange):

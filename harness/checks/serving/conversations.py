@@ -57,6 +57,10 @@ class Request:
     without_own_options: Rendering | None = None  # for a built-in one that has some
 
     @property
+    def is_users(self) -> bool:
+        return self.name.startswith("prompt")
+
+    @property
     def conversation(self) -> Conversation:
         return Conversation(json.loads(self.messages), json.loads(self.options))
 

@@ -39,7 +39,7 @@ from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import ChatAnswer, Description, Rendered
 from harness.instances.server.client import ServerClient
-from harness.instances.server.connection import InternalError, Refused
+from harness.instances.server.connection import Refused, internal_errors_as_refusals
 from harness.support.spelling import common_start, counted, quoted, some_of
 from harness.tokenizer.dates import FIXED_DAY, written_on
 
@@ -109,10 +109,8 @@ def _chats(asker: Asker) -> Iterator[ChatAnswer]:
 def _with_tools(asker: Asker) -> list[int | None]:
     lists = [[TOOL], *(LONGER_TOOLS[part] for part in asker.texts.writes_of_tools)]
     requests = [Conversation(asker.texts.chats[0].messages, {"tools": tools}) for tools in lists]
-    try:
+    with internal_errors_as_refusals():
         return [asker.client.reply(request, 1, streamed=False).prompt_tokens for request in requests]
-    except InternalError as error:  # some servers refuse so
-        raise Refused(500, f"it {error.reason}") from None
 
 
 def _judge_tools(evidence: Evidence, chats: Sequence[ChatAnswer], said: Description) -> Finding:

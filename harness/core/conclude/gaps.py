@@ -36,8 +36,9 @@ def gap_name(finding: Finding) -> str:
 
 
 def _is_out_of_scope(finding: Finding) -> bool:
+    """An optional probe need not be offered. A check names the gap where it was offered, and could not be judged."""
     is_optional = finding.probe and not finding.probe.required and finding.skip_cause is not SkipCause.MACHINE
-    return bool(is_optional) or finding.skip_cause is SkipCause.OUT_OF_SCOPE
+    return bool(is_optional and not finding.gap) or finding.skip_cause is SkipCause.OUT_OF_SCOPE
 
 
 def unless_a_gap_is_open(conclusion: Conclusion, *, is_sized: bool) -> Conclusion:

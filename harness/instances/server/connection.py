@@ -7,7 +7,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from email.utils import parsedate_to_datetime
 from html.entities import html5
 from typing import Any
@@ -211,3 +211,12 @@ def _spellings(text: str) -> re.Pattern[str]:
 def _shut(link: socket.socket) -> None:
     with contextlib.suppress(OSError):
         link.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def internal_errors_as_refusals() -> Iterator[None]:
+    """Some servers refuse a feature with a status of 500."""
+    try:
+        yield
+    except InternalError as error:
+        raise Refused(500, f"it {error.reason}") from None

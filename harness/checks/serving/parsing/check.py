@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from harness.checks.serving.conversations import REQUESTS
 from harness.checks.serving.parsing.puppetry import has_tested
 from harness.checks.serving.parsing.reading import count_calls, misparsed, unusable
-from harness.checks.serving.parsing.style import STYLE, Style, tool
+from harness.checks.serving.parsing.style import STYLE, TOKENS_TO_REASON, Style, tool
 from harness.checks.serving.requests import passed, request_fault
 from harness.checks.serving.texts import texts_in
 from harness.core.check import Evidence, ModelCheck, Question
@@ -18,7 +18,7 @@ from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import Description, Reply
 from harness.instances.server.client import ServerClient
-from harness.instances.server.connection import BrokenCharacter, InternalError, Refused
+from harness.instances.server.connection import BrokenCharacter, Refused, internal_errors_as_refusals
 from harness.support.spelling import counted, quoted
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _TO_CALL = (
     'Save a note with the text «if a < b: say("雪")» and the amount -0.25.',
 )
 _TO_REASON = "What is 17 + 25? Answer with the number."
-_TOKENS, _TOKENS_TO_REASON = 128, 512
+_TOKENS = 128
 _MOST_OWN = 4
 _TRIES = 3  # two runs need not agree, so only a difference that keeps coming back is the server's
 _SHOWN = 160  # characters
@@ -72,7 +72,7 @@ class Parsing(ModelCheck):
 
     def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
         client, style = instance[ServerClient], golden.part(STYLE) or Style()
-        own = [x.conversation for x in golden.part(REQUESTS) or () if x.name.startswith("prompt")]
+        own = [x.conversation for x in golden.part(REQUESTS) or () if x.is_users]
         requests = built_in_requests() + [x for x in own if _is_free_to_call(x)][:_MOST_OWN]
         if style.takes_tools:
             yield TOOL_CALLS, lambda: [_asked(client, request, style, golden) for request in requests]
@@ -102,8 +102,9 @@ def _is_free_to_call(conversation: Conversation) -> bool:
 
 
 def _asked(client: ServerClient, conversation: Conversation, style: Style, golden: Golden) -> Asked:
-    tokens, tries = _TOKENS_TO_REASON if style.after_reasoning else _TOKENS, list[Try]()
-    try:
+    tokens, tries = TOKENS_TO_REASON if style.after_reasoning else _TOKENS, list[Try]()
+    # A server also fails so on a call that the model has malformed.
+    with internal_errors_as_refusals(), contextlib.suppress(BrokenCharacter):
         while len(tries) < _TRIES and (not tries or any(_problems(Asked(conversation, tries), style))):
             try:
                 whole = client.reply(conversation, tokens, streamed=False, listed=True)
@@ -119,10 +120,6 @@ def _asked(client: ServerClient, conversation: Conversation, style: Style, golde
             tries.append(Try(generated, whole, streamed, bool(listed)))
             if _sure_problem(Asked(conversation, tries), style):
                 break
-    except BrokenCharacter:
-        pass
-    except InternalError as error:  # a server refuses tools so, or fails on a call that the model has malformed
-        raise Refused(500, f"it {error.reason}") from None
     return Asked(conversation, tries)
 
 

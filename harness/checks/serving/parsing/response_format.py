@@ -12,17 +12,17 @@ from typing import Any
 from harness.checks.serving.conversations import REQUESTS
 from harness.checks.serving.heard import refused
 from harness.checks.serving.parsing.reading import squeezed
-from harness.checks.serving.parsing.style import STYLE
+from harness.checks.serving.parsing.style import STYLE, TOKENS_TO_REASON
 from harness.checks.serving.requests import passed, request_fault
 from harness.checks.serving.texts import texts_in
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, skipped
+from harness.core.finding import FaultKind, Finding, Link, Probe, Verdict, not_examined
 from harness.core.inputs import Conversation
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
 from harness.instances.server.answers import UNREADABLE, Description, Reply
 from harness.instances.server.client import ServerClient
-from harness.instances.server.connection import InternalError, Refused
+from harness.instances.server.connection import Refused, internal_errors_as_refusals
 from harness.support.spelling import counted, quoted, some_of
 
 # Whole, and streamed. A server that refuses it does not offer it.
@@ -44,7 +44,7 @@ _REQUEST = Conversation(
     [{"role": "user", "content": "Give a word for snow, as JSON."}],
     {"response_format": {"type": "json_schema", "json_schema": {"name": "snow", "strict": True, "schema": _SCHEMA}}},
 )
-_TOKENS, _TOKENS_TO_REASON, _SHOWN = 64, 512, 60
+_TOKENS, _SHOWN = 64, 60
 
 
 class ResponseFormat(ModelCheck):
@@ -53,7 +53,7 @@ class ResponseFormat(ModelCheck):
     needs = (ServerClient,)
 
     def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
-        tokens = _TOKENS_TO_REASON if (style := golden.part(STYLE)) and style.after_reasoning else _TOKENS
+        tokens = TOKENS_TO_REASON if (style := golden.part(STYLE)) and style.after_reasoning else _TOKENS
         if texts_in(golden).chats:
             yield FORMAT, partial(_replies, instance[ServerClient], tokens)
         if own := _constrained(golden):
@@ -69,7 +69,7 @@ class ResponseFormat(ModelCheck):
 
 
 def _constrained(golden: Golden) -> dict[str, Conversation]:
-    own = [(x.name, x.conversation) for x in golden.part(REQUESTS) or () if x.name.startswith("prompt")]
+    own = [(x.name, x.conversation) for x in golden.part(REQUESTS) or () if x.is_users]
     keys = {"tool_choice", "response_format", "parallel_tool_calls"}
     return dict([(name, x) for name, x in own if x.options.keys() & keys][:_MOST_OWN])
 
@@ -105,10 +105,8 @@ def _ignored(options: dict[str, Any], reply: Reply) -> str:
 
 
 def _replies(client: ServerClient, tokens: int) -> list[Reply]:
-    try:
+    with internal_errors_as_refusals():
         replies = [client.reply(_REQUEST, tokens, streamed=False)]
-    except InternalError as error:  # some servers refuse so
-        raise Refused(500, f"it {error.reason}") from None
     with contextlib.suppress(Refused):
         replies.append(client.reply(_REQUEST, tokens, streamed=True))
     return replies
@@ -125,9 +123,13 @@ def _judge(replies: list[Reply], said: Description) -> Finding:
                 "Check whatever passes the request and the answer on, such as a proxy, and then the server's release."
             )
             return Finding(FORMAT.name, Verdict.MISMATCH, reason, where, kind=FaultKind.SERVER, advice=advice)
-    if not any(map(_is_whole, replies)):
-        return skipped(FORMAT.name, SkipCause.ENGINE, "the model did not come to the value within its limit of tokens")
-    return passed(FORMAT.name, "it gives the one value that a schema allows")
+    if any(map(_is_whole, replies)):
+        return passed(FORMAT.name, "it gives the one value that a schema allows")
+    if any(reply.reasoning or _is_reasoning(reply) or not reply.content for reply in replies):
+        why = "the model did not come to the value within its limit of tokens, so the schema may have been ignored"
+        advice = f"Start the server with a budget for reasoning, or give --skip {FORMAT.name} if no client sends one."
+        return not_examined(FORMAT.name, why, advice=advice, gap=FORMAT.name)
+    return passed(FORMAT.name, "its answer keeps to a schema, as far as its limit of tokens")
 
 
 def _is_whole(reply: Reply) -> bool:
@@ -140,7 +142,11 @@ def _is_a_beginning(reply: Reply) -> bool:
     """A model can spend its tokens on reasoning, or on white space."""
     begun = squeezed(reply.content).rstrip(UNREADABLE).removeprefix("```json")
     wholes = (squeezed(json.dumps(_VALUE, ensure_ascii=x)) + "```" for x in (False, True))
-    is_reasoning = reply.content.lstrip()[:1] in ("<", "[") and "{" not in reply.content
     return reply.finish == "length" and (
-        is_reasoning or "```json".startswith(begun) or any(x.startswith(begun) for x in wholes)
+        _is_reasoning(reply) or "```json".startswith(begun) or any(x.startswith(begun) for x in wholes)
     )
+
+
+def _is_reasoning(reply: Reply) -> bool:
+    """Whether its content is reasoning that the server has not taken out."""
+    return reply.content.lstrip()[:1] in ("<", "[") and "{" not in reply.content

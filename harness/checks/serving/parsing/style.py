@@ -53,3 +53,5 @@ class Style:
 STYLE = Part[Style](
     "style of turns", Style, wanted_by=ServerClient, applies=has_words, takes_weights=False, is_costly=True
 )
+
+TOKENS_TO_REASON = 512  # the limit of an answer that starts with reasoning
