@@ -25,7 +25,7 @@ test-servers: export HARNESS_LLAMA_CPP = $(abspath $(VENV))/servers/llama.cpp
 test-servers: $(VENV)/assets/done extras
 	$(BIN)/python -m tests.servers.install llama.cpp ollama sglang vllm
 	$(BIN)/python -m tests.fetch_llama_cpp $(VENV)/assets --newest
-	unshare --map-root-user --net sh -c 'ip link set lo up && HARNESS_TEST_SERVERS=1 $(BIN)/pytest tests/servers tests/engines/llama_cpp/test_installs.py $(OPTIONS)'
+	unshare --map-root-user --net sh -c 'ip link set lo up && HARNESS_TEST_SERVERS=1 $(BIN)/pytest tests/servers tests/engines/llama_cpp/test_installs.py tests/cli/test_recorded_release.py $(OPTIONS)'
 
 cases: install
 	$(BIN)/pytest cases/ --ranks 2 --frozen

@@ -149,7 +149,7 @@ class Finding:
     verdict: Verdict
     reason: Phrase = ""
     where: str = ""  # the worst place, for a fault
-    # Error over noise, by measure: "rms", "position", "slice", "rounded".
+    # Error over noise, by measure: "rms", "position", "slice", "rounded". "token" is an expert's, over its output.
     ratios: dict[str, float] = field(default_factory=dict)
     used: float | None = None  # the largest share of a limit that was used; over 1 is outside
     kind: FaultKind = FaultKind.NUMBERS  # for a fault

@@ -49,8 +49,10 @@ def hiding_its_file(exchange):
 
 
 @pytest.mark.needs("llama-server")
-def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, script, tmp_path):
-    base = snapshot_download(**SMOLLM2, local_files_only=True, allow_patterns=["config.json", "model.safetensors"])
+@pytest.mark.parametrize("size", ["small", pytest.param("SmolLM2", marks=pytest.mark.thorough)])
+def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, script, chat_model, size, tmp_path):
+    files = ["config.json", "model.safetensors"]
+    base = chat_model if size == "small" else snapshot_download(**SMOLLM2, local_files_only=True, allow_patterns=files)
     script(FINE_TUNE, base, tmp_path)
     for name in ("before", "release"):
         script(running.CONVERT, tmp_path / name, "--outtype", "f16", "--outfile", whole := tmp_path / "f16.gguf")

@@ -49,13 +49,18 @@ def test_a_seeded_llama_passes_on_one_rank_and_split_on_two(run, server):
     for cell in split:
         assert cell.verdict == "pass", (cell.reason, cell.details)
         assert (probes(cell)["sharded"], probes(cell)["one-rank"]) == ("pass", "pass")
-        assert all(rank.weight_bytes < 0.6 * whole.by_rank[0].weight_bytes and rank.curve for rank in cell.by_rank)
+        most = 0.6 if cell.parallel == "tensor" else 0.75  # each of SGLang's stages has the output layer
+        assert all(rank.weight_bytes < most * whole.by_rank[0].weight_bytes and rank.curve for rank in cell.by_rank)
 
 
 @on_both
-def test_a_mixture_passes_split_by_its_experts(run, server):
-    whole, split = run(MIXTURE, {"x": SERVERS[server] | {"parallel": "expert", "skip": running.SLOWEST}}, ranks=2).cells
-    assert (whole.verdict, split.verdict) == ("pass", "pass"), (whole.reason, split.reason, split.details)
+def test_a_mixture_passes_in_tensor_parallel_and_expert_parallel_needs_gpus(run, server):
+    variant = SERVERS[server] | {"parallel": ["tensor", "expert"], "skip": running.SLOWEST}
+    report = run(MIXTURE, {"x": variant}, ranks=2)
+    assert (list(verdicts(report).values()), report.exit_status) == (["pass", "pass", "skip"], 3), report.cells[
+        1
+    ].reason
+    assert "expert parallel needs GPUs" in report.incomplete[0]
 
 
 @on_both

@@ -1,6 +1,6 @@
 """Plain torch in place of the CPU operators that vLLM's wheel lacks. `install.py` has `vllm._cpu_ops` import it.
 
-vLLM's routes, scheduler, prefix cache and model stay its own. Its attention kernel and its sampler's do not run.
+vLLM's routes, scheduler, prefix cache and model stay its own. Its kernels for attention, experts and sampling do not run.
 """
 
 import torch
@@ -97,3 +97,16 @@ def cpu_attention_with_kv_cache(*, query, key_cache, value_cache, output, query_
         output[tokens] = torch.nn.functional.scaled_dot_product_attention(
             query[tokens].transpose(0, 1).float(), keys, values, visible, scale=options["scale"], enable_gqa=True
         ).transpose(0, 1)
+
+
+def cpu_prepack_moe_weight(weight, _):
+    return weight
+
+
+def cpu_fused_moe(output, states, gate_and_up, down, gate_and_up_bias, down_bias, weights, experts, activation, *_):
+    assert activation == "silu" and gate_and_up_bias is None and down_bias is None
+    output.zero_()
+    for expert in range(len(down)):
+        tokens, slots = torch.where(experts == expert)
+        gate, up = (states[tokens] @ gate_and_up[expert].T).chunk(2, dim=1)
+        output[tokens] += weights[tokens, slots, None] * ((torch.nn.functional.silu(gate) * up) @ down[expert].T)

@@ -181,7 +181,7 @@ def judge_dispatches(
                 place = ", ".join(filter(None, [f"in layer {layer_of(call.layer.name)}", call.when]))
                 return Finding(EXPERTS.name, Verdict.TP_DRIFT, f"{place}, {fault}", kind=FaultKind.SHARDING)
     reason = f"each expert gives the reference's output to within {worst:.1g} of its size, on even and uneven routes"
-    return Finding(EXPERTS.name, Verdict.PASS, reason)
+    return Finding(EXPERTS.name, Verdict.PASS, reason, ratios={"token": worst})
 
 
 def _fault(call: Dispatch, token: int, residue: Floats, terms: Floats, table: Floats, ranks: Sequence[Loaded]) -> str:

@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from harness.backends.capabilities import SplitExperts
 from harness.core.check import Evidence, ModelCheck
-from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, skipped
+from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, out_of_scope, skipped
 from harness.core.parallel import Parallel
 from harness.core.trace import UNCOUNTED
 from harness.protocol import Loaded
@@ -25,6 +26,8 @@ class Sharded(ModelCheck):
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         if evidence.parallel:
             yield _PROOFS[evidence.parallel](evidence.ranks)
+        if evidence.parallel is Parallel.EXPERT and SplitExperts not in evidence.offers:
+            yield out_of_scope("experts that no input reaches", "its experts cannot be called directly")
 
 
 def by_shards(ranks: Sequence[Loaded]) -> Finding:

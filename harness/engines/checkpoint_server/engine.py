@@ -70,8 +70,8 @@ class CheckpointServerEngine(Engine):
         """It keeps a quantized checkpoint's weights as they are."""
         ranks, whole = layout.ranks, min(bytes_of(dtype) * shape.parameters, 2 * shape.checkpoint_bytes)
         whole = min(whole, shape.checkpoint_bytes) if device == "cuda" and dtype != "float32" else whole
-        is_a_pipeline = layout.parallel is Parallel.PIPELINE
-        weights = whole * shape.held_by_a_stage(ranks) // shape.parameters if is_a_pipeline else whole // ranks
+        of_a_stage = shape.held_by_a_stage(ranks) + shape.vocabulary * shape.width  # each may keep the output layer
+        weights = whole * of_a_stage // shape.parameters if layout.parallel is Parallel.PIPELINE else whole // ranks
         host = self.rank_process + self.other_processes // ranks
         working = weights + _CACHED_TOKENS * shape.cache_bytes_a_token // ranks + shape.logits_bytes
         if device == "cuda":

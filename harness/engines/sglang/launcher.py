@@ -37,7 +37,7 @@ class SglangServer(CheckpointServer):
         return options | ours | {"host": HOST, "port": self.port}
 
     def variables(self) -> dict[str, str]:
-        ranks, cpus, defaults = self.sizes()[0], sorted(os.sched_getaffinity(0)), {}
+        ranks, cpus, defaults = self.launch.load.ranks, sorted(os.sched_getaffinity(0)), {}
         if self.launch.load.device == "cpu":
             # By itself it wants a NUMA node for each rank.
             cores = "|".join(",".join(map(str, cpus[x::ranks] or [cpus[x % len(cpus)]])) for x in range(ranks))
@@ -52,7 +52,8 @@ class SglangServer(CheckpointServer):
         return int(found[1] or 0) if (found := _RANK_TITLE.match(" ".join(process.cmdline()))) else None
 
     def is_noise(self, line: str) -> bool:
-        return "Ignore import error" in line
+        """A line that names an error, and is no cause of a failure."""
+        return "Ignore import error" in line or "Connection refused" in line
 
     def puppet_options(self) -> dict[str, Any]:
         """It has to fit beside the first server."""
