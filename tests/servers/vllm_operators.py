@@ -1,6 +1,6 @@
 """Plain torch in place of the CPU operators that vLLM's wheel lacks. `install.py` has `vllm._cpu_ops` import it.
 
-vLLM's routes, scheduler, prefix cache and model stay its own. Its kernels for attention, experts and sampling do not run.
+vLLM's routes, scheduler, prefix cache and model stay its own. Its attention, expert and sampling kernels do not run.
 """
 
 import torch
