@@ -94,6 +94,8 @@ def test_a_sample_of_each_format_opens():
     traces = [load_trace(path) for path in (first, FORMATS / "trace-2.safetensors")]
     assert [bool(trace.probes["greedy"].outputs[0].behind) for trace in traces] == [False, True]
     assert load_trace(FORMATS / "trace-3.safetensors").probes["routes"].overturned == [0, 0]
+    fourth = sorted(load_trace(path).loaded.experts for path in (FORMATS / "report-1-layout-3/traces").iterdir())
+    assert fourth == [[0, 1], [0, 1, 2, 3]]
     for number in (4, 6):
         assert load_golden(FORMATS / f"golden-{number}.safetensors").routes.experts.shape[1:] == (2, 2)
     assert texts_in(load_golden(FORMATS / "golden-5.safetensors")).chats[0].today.text.endswith("assistant\n")
@@ -130,6 +132,8 @@ def test_a_stored_report_opens_whole_and_is_drawn_again(folder, call, tmp_path):
     assert set(lost(again, stored)) <= {".cells.probes.link", ".cells.notes"}
     for cell, table in zip(report.cells, stored["cells"], strict=True):
         assert len(cell.notes) + (len(x.seen) + bool(x.link) if (x := cell.known_fault) else 0) == len(table["notes"])
+    kinds = [table.get("parallel", "tensor" if table["ranks"] > 1 else None) for table in stored["cells"]]
+    assert [cell.parallel for cell in report.cells] == kinds
     done = call("report", folder, "--against", folder, "--report-dir", "out")
     assert (done.returncode, report.tally() in done.stdout) == (report.exit_status, True), done.stdout + done.stderr
     assert load_report(tmp_path / "out").tally() == report.tally()

@@ -53,7 +53,7 @@ _LINKS = {
     "kernels": ("Its weights are right, and it is the same model in float32, but not as you run it.", _OTHER_PRECISION),
     "sharding": (
         "It is the same model on one rank, but not when it is split over several.",
-        "Serve it on one rank, or try another release of the engine.",
+        "Serve it on one rank or in another kind of parallelism, or try another release of the engine.",
     ),
     "request": ("This server's settings differ from the reference's.", ""),
     "model": (
