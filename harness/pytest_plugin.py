@@ -14,6 +14,7 @@ import pytest
 from harness.case.options import Settings
 from harness.support.errors import HarnessError
 from harness.support.platforms import require_linux
+from harness.support.spelling import one_line
 
 if TYPE_CHECKING:
     from harness.case.case import Case
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from harness.pytest_session import Session
 
 _SESSION = pytest.StashKey["Session"]()
+_SHARES = pytest.StashKey[list[dict[str, Any]]]()  # of xdist's processes
+_SUMMARY = pytest.StashKey[list[str]]()
 _TABLES = [
     re.compile(rb"""^[\s\xef\xbb\xbf]*\[?\s*["']?%b["']?\s*[.\]=]""" % name, re.M)
     for name in (b"reference", b"variants")
@@ -80,15 +83,29 @@ class CellItem(pytest.Item):
         return self.path, 0, self.name
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    if share := getattr(node, "workeroutput", {}).get("harness"):
+        node.config.stash.setdefault(_SHARES, []).append(share)
+
+
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    if _SESSION in session.config.stash:
-        status = session.config.stash[_SESSION].finish()
-        if session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = status
+    config, status = session.config, 0
+    if _SESSION in config.stash:
+        status = (own := config.stash[_SESSION]).finish()
+        config.stash[_SUMMARY] = own.summary
+        getattr(config, "workeroutput", {})["harness"] = own.share
+    elif _SHARES in config.stash:
+        from harness.pytest_session import joined
+
+        report = joined(config.stash[_SHARES])
+        status, config.stash[_SUMMARY] = report.exit_status, [one_line(f"Incomplete: {x}") for x in report.incomplete]
+    if session.exitstatus == pytest.ExitCode.OK and not hasattr(config, "workerinput"):
+        session.exitstatus = status
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    for line in config.stash[_SESSION].summary if _SESSION in config.stash else ():
+    for line in config.stash.get(_SUMMARY, []):
         terminalreporter.write_line(line)
 
 

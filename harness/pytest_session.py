@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -12,9 +13,10 @@ from harness.case.options import Settings
 from harness.cluster.pool import Pool
 from harness.core.cell import Cell
 from harness.core.finding import Verdict
+from harness.core.parallel import Parallel
 from harness.report.files import write_all
 from harness.report.model import CellResult, Report
-from harness.report.status import with_exit_status
+from harness.report.status import not_sharded, with_exit_status
 from harness.report.superseding import supersede
 from harness.report.text import failure_text, pass_text, unexamined_lines
 from harness.runner.prepare import prepare
@@ -34,7 +36,7 @@ class Session:
             supersede(options["report_dir"])
         if worker := getattr(config, "workerinput", None):
             options["report_dir"] /= worker["workerid"]  # each xdist process has only some of the cells
-        self._settings = Settings(**options)
+        self._settings = Settings.read(options)
         self._selected: set[tuple[Path, str, Cell]] = set()
         self._reported: set[tuple[Path, str, Cell]] = set()
         self._sharded: set[tuple[Path, str, Cell]] = set()
@@ -45,6 +47,7 @@ class Session:
         self._run: Run | None = None
         self._started: dict[tuple[Path, str, Cell], asyncio.Task[Started]] = {}
         self.summary: list[str] = []
+        self.share: dict[str, Any] = {}  # what an xdist process sends for `joined`
 
     def collect(self, path: Path) -> tuple[Case, list[Cell]]:
         try:
@@ -91,8 +94,15 @@ class Session:
             self._run.report.errors = errors
             unreported = ["the session ended before all its cells had run."] if self._selected - self._reported else []
             # Cells that -k has left out, or that another xdist process runs, may be the sharded ones.
-            ranks = 1 if self._sharded - self._selected else self._settings.ranks or 1
-            report = self._run.finish(ranks=ranks, incomplete=[] if errors else unreported)
+            left_out = self._sharded - {(case.folder, case.name, cell) for case, cell in self._everything}
+            ranks = 1 if left_out else self._settings.ranks or 1
+            has_all = not self._sharded - self._selected
+            report = self._run.finish(ranks=ranks if has_all else 1, incomplete=[] if errors else unreported)
+            self.share = {
+                "report": report.model_copy(update={"incomplete": self._run.own_reasons}).model_dump_json(),
+                "ranks": ranks,
+                "parallel": [kind.value for kind in self._settings.parallel],
+            }
         passed = [cell for cell in report.cells if cell.accepted and not (cell.failed or cell.is_inconclusive)]
         accepted = [f"{cell.title}: {line}" for cell in passed for line in unexamined_lines(cell)]
         incomplete = [f"Incomplete: {reason}" for reason in report.incomplete]
@@ -119,3 +129,12 @@ class Session:
         small = self._settings.miniature or (case.reference.large and not self._full_size)
         device = choose_device(self._settings, run.pool.cluster, self._everything)
         return run.start(await prepare(case, cells, run.pool, replace(self._settings, miniature=small), device))
+
+
+def joined(shares: list[dict[str, Any]]) -> Report:
+    """The report of all of xdist's processes. None of them can tell alone whether all that was asked for has run."""
+    reports = [Report.model_validate_json(share["report"]) for share in shares]
+    cells = [cell for report in reports for cell in report.cells]
+    unsharded = not_sharded(cells, shares[0]["ranks"], list(map(Parallel, shares[0]["parallel"])))
+    reasons = [*(reason for report in reports for reason in report.incomplete), *unsharded]
+    return with_exit_status(Report(cells=cells, incomplete=reasons))

@@ -60,3 +60,12 @@ def test_other_toml_files_are_left_alone_but_a_mistyped_case_is_not(command, tmp
     typo.rename(tmp_path / typo.name)
     done = command(module="pytest")
     assert (done.returncode, "Did you mean 'variants'?" in done.stdout) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_kind_that_does_not_run_is_no_pass_under_xdist_either(command, tmp_path):
+    variants, inputs = {"x": {"backend": "transformers", "tensor_parallel": True}}, {"max_new_tokens": 2}
+    write_case(tmp_path, "dense", reference={"architecture": LLAMA}, inputs=inputs, variants=variants)
+    done = command("cases", "--ranks", 2, "--harness-parallel", "tensor,expert", "-n", 1, module="pytest")
+    assert (done.returncode, "2 passed, 1 skipped" in done.stdout) == (3, True), done.stdout
+    assert "did not run in expert parallel: the model has no experts" in done.stdout

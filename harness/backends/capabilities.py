@@ -98,7 +98,7 @@ class InnerValues(Protocol):
 
 
 class SplitExperts(Protocol):
-    """A mixture of experts whose experts are spread over the ranks, and can be called directly."""
+    """A mixture of experts whose experts are spread over the ranks or the stages, and can be called directly."""
 
     split_experts: Experts
 

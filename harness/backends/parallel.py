@@ -14,6 +14,7 @@ class ExpertLayer:
     count: int
     per_token: int
     width: int  # of their input
+    scale: float  # the size of its values, as a power of 2
 
 
 class Experts(Protocol):

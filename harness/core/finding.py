@@ -70,7 +70,7 @@ class FaultKind(StrEnum):
     SERVER = "server"  # a step that a server adds to the model
     NOT_SHARDED = "not-sharded"
     EXCEPTION = "exception"
-    SHARDING = "sharding"  # a fault of splitting whose place is known: an expert, or a stage
+    SHARDING = "sharding"  # shown to lie in the split itself, such as in one expert or one stage
     SHAPE = "shape"
     NUMBERS = "numbers"
     TOKENS = "tokens"

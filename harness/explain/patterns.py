@@ -21,6 +21,7 @@ _CONTRASTS = (
     ("random", "unoptimized", "in the engine's optimized graph", "with its optimizations switched off"),
     ("cached", "random", "when decoding token by token", "with the same requests in one pass"),
     ("prefill", "random", "when a prompt is prefilled and then decoded", "with the same requests in one pass"),
+    ("chunked", "random", "when a prompt is fed in chunks", "with the same requests in one pass"),
     ("forward", "random", "in one forward pass", "with the same requests token by token"),
 )
 

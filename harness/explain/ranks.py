@@ -39,7 +39,7 @@ Calls = dict[tuple[str, int], Call]  # by the module's name and the call's numbe
 
 async def place_of_the_fault(subject: Subject) -> Cause | None:
     """A probe of the experts or of the stages knows the place. Otherwise it is the first module that differs."""
-    placed = (x for x in subject.cell.probes if x.verdict.is_fault and x.kind is FaultKind.SHARDING)
+    placed = (x for x in subject.cell.probes if x.verdict.is_fault and x.kind is FaultKind.SHARDING and x.used is None)
     if finding := next(placed, None):
         return Cause(f"In {subject.cell.parallel} parallel, {finding.reason}.", None, None, "")
     (whole,), sharded = [await _calls(subject, ranks) for ranks in (1, subject.cell.ranks)]
@@ -114,7 +114,8 @@ def watch_modules(context: Context, loading: Loading, files: GoldenFiles, entrie
             calls[name, number] = Call(whole.float().cpu().clone().numpy(), parameters, mask)
 
     for name, module in backend.model.named_modules():
-        module.register_forward_hook(partial(keep, name), with_kwargs=True)
+        if ".experts." not in name:  # inside the experts, each rank has other tokens
+            module.register_forward_hook(partial(keep, name), with_kwargs=True)
     client_for(backend, golden).sketches([golden[name] for name in entries], mode)
     lookup.close(backend)
     return calls

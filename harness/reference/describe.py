@@ -40,7 +40,9 @@ def shape_of(config: dict[str, Any], path: str | None) -> Shape:
     scheme = known_scheme(config)
     # What a quantized checkpoint leaves unrounded is in half precision, also where its config names no dtype.
     dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if quantization else "float32")
-    experts = architecture.expert_count(parsed)
+    # A config may count experts that none of its layers has.
+    has_experts = any("expert" in name or "moe" in name for name in tensors)
+    experts = architecture.expert_count(parsed) if has_experts else 0
     routed = max(architecture.settings(parsed, "num_experts_per_tok"), default=1) / (experts or 1)
     vocabulary, kinds = model.get_input_embeddings().weight.shape[0], _kinds_of_layers(model, parsed)
     # A position goes through one side of an encoder-decoder, some of the experts, and the output layer.

@@ -19,6 +19,9 @@ _HEAD_WIDTHS = ("head_dim", "d_kv")
 FEED_FORWARD = ("intermediate_size", "d_ff", "ffn_dim", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim")
 _SIDES_LAYERS = ("num_decoder_layers", "encoder_layers", "decoder_layers")
 _LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", *_SIDES_LAYERS)
+_FIRST_DENSE = ("first_k_dense_replace", "moe_layer_start_index", "num_dense_layers")
+_LATENT = dict.fromkeys(("head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
+_LATENT |= {"qk_head_dim": 16, "kv_lora_rank": 32, "q_lora_rank": 32}
 _PARTS = ("text_config", "encoder", "decoder")
 
 
@@ -27,6 +30,17 @@ def head_counts(config: Config) -> tuple[int, int]:
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         return heads, 1
     return heads, next((config[key] for key in _KV_HEADS if config.get(key)), heads)
+
+
+def with_every_part(config: Config) -> Config:
+    """The config from which a miniature keeps its layers of experts, and a latent attention that fits its heads.
+
+    A golden's fingerprint has this config, so one that was recorded without these changes is known to be stale.
+    """
+    small = {key: 1 for key in _FIRST_DENSE if (config.get(key) or 0) > 1}
+    if config.get("qk_rope_head_dim"):
+        small |= {key: min(config[key], most) for key, most in _LATENT.items() if config.get(key)}
+    return config | small
 
 
 def shrink(given: Config, full: Config, *, is_deep: bool = False) -> Config:

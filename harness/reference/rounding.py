@@ -43,8 +43,9 @@ def in_built_in_precision(model: Any, noise: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if loaded_dtype(noise) != "float32":
             stack.enter_context(_wide_products(model))
-        for module in (x for x in model.modules() if in_int8 and is_linear(x) and not is_a_router(x)):
-            stack.enter_context(_int8_product(module, saturating=noise == SATURATED))
+        for module in (x for x in model.modules() if in_int8 and is_linear(x)):
+            if not (is_a_router(module) or type(module).__name__.endswith("Router")):  # Phi-MoE's calls no `topk`
+                stack.enter_context(_int8_product(module, saturating=noise == SATURATED))
         stack.enter_context(stored_by_recipe(model, recipe))
         yield
 

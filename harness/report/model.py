@@ -151,6 +151,7 @@ class CellResult(Record):
     out_of_scope: dict[str, list[str]] = {}  # by reason: what the target does not offer, or the user left out
     longest_input: int = 0  # in tokens
     is_too_large: bool = False  # it was skipped for want of memory
+    is_a_named_kind: bool = False  # `parallel` or --parallel has asked for its kind of parallelism
     may_be_skipped: bool = False  # the user has accepted that it does not run
     quality: Quality | None = None
     hides_below: float | None = None

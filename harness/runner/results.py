@@ -126,6 +126,7 @@ class ResultMaker:
             not_examined=_gaps(findings),
             out_of_scope=_grouped([(str(x.reason), x) for x in left_out]),
             is_too_large=prepared.planned(planned).too_large,
+            is_a_named_kind=self._is_a_named_kind(cell),
             may_be_skipped=NOT_RUN in self._accepted(cell),
             notes=[*dict.fromkeys(str(x.reason) for x in notes), *([rehearsal.note] if rehearsal else [])],
             clues=[str(x.reason) for x in notes if x.is_shown],
@@ -163,6 +164,9 @@ class ResultMaker:
     def _accepted(self, cell: Cell) -> list[str]:
         return [*self._settings.accept, *self._case.variants[cell.variant].accept]
 
+    def _is_a_named_kind(self, cell: Cell) -> bool:
+        return bool(cell.parallel and (self._settings.parallel or self._case.variants[cell.variant].parallel))
+
     def _device(self, ran: Ran) -> str:
         return ran.observed.device or (
             "cpu" if self._prepared.planned(ran.judged.cell).rehearsed else self._prepared.device
@@ -180,7 +184,7 @@ class ResultMaker:
             words += ["--dtypes", cell.dtype]
         if cell.ranks > 1:
             words += ["--ranks", str(cell.ranks)]
-        if cell.parallel and (settings.parallel or case.variants[cell.variant].parallel):
+        if cell.parallel and self._is_a_named_kind(cell):
             words += ["--parallel", cell.parallel.value]
         if self._prepared.reference.miniature:
             words.append("--miniature")

@@ -12,7 +12,7 @@ from harness.core.cell import Cell
 from harness.core.finding import SkipCause
 from harness.report.model import CellResult, Report
 from harness.report.sharing import ReportFolder
-from harness.report.status import NOT_RUN, exit_status, with_exit_status
+from harness.report.status import exit_status, not_sharded, with_exit_status
 from harness.report.superseding import UNFINISHED
 from harness.report.terminal import Display
 from harness.runner.cells import CaseRun
@@ -38,6 +38,7 @@ class Run:
         self.report = Report(finished=False, incomplete=[UNFINISHED])
         self.resumable: dict[str, CellResult] = {}  # results to keep, by their identity
         self._folder = ReportFolder(settings.report_dir)
+        self.own_reasons: list[str] = []  # why it is incomplete, beyond what its cells show
         self.case_runs: list[CaseRun] = []
         self._rows: list[slice] = []  # of each one's cells in the report
         if display:
@@ -124,33 +125,11 @@ class Run:
             if run.prepared.fell_back:
                 reasons.append(f"only the miniature of {run.case.name} ran. Pass --miniature if that is enough.")
             reasons += self._unused_gpus(run, report.cells[rows])
-        if ranks > 1 and report.finished and not any(cell.ran and cell.ranks > 1 for cell in report.cells):
-            why = (
-                "See the skips."
-                if any(cell.ranks > 1 for cell in report.cells)
-                else "No variant has `parallel` or `tensor_parallel`."
-            )
-            reasons.append(f"{ranks} ranks were asked for, and no cell was sharded. {why}")
-        elif ranks > 1 and report.finished:
-            reasons += dict.fromkeys(self._kinds_not_run())
-        report.incomplete = reasons
+        self.own_reasons = reasons
+        unsharded = not_sharded(report.cells, ranks, self.settings.parallel) if report.finished else ()
+        report.incomplete = [*reasons, *unsharded]
         self.publish()
         return report
-
-    def _kinds_not_run(self) -> Iterator[str]:
-        """A kind of parallelism that was asked for by name has to run on some number of ranks."""
-        for run, rows in zip(self.case_runs, self._rows, strict=True):
-            of_the_case = [cell for cell in self.report.cells if cell.case == run.case.name]
-            for kind in set(run.settings.parallel) - {cell.parallel for cell in of_the_case}:
-                yield f"no variant of {run.case.name} can take {kind} parallel."
-            for cell in self.report.cells[rows]:
-                is_named = cell.parallel in (*run.settings.parallel, *run.case.variants[cell.variant].parallel)
-                alike = [x for x in of_the_case if (x.variant, x.parallel) == (cell.variant, cell.parallel)]
-                if is_named and cell is alike[0] and not any(x.ran or x.may_be_skipped for x in alike):
-                    yield (
-                        f"{cell.subject} · {cell.name} did not run in {cell.parallel} parallel: "
-                        f"{cell.summary.rstrip('.')}. To go on without it: --accept {NOT_RUN}"
-                    )
 
     def _unused_gpus(self, run: CaseRun, cells: Sequence[CellResult]) -> Iterable[str]:
         gpus = len(self.pool.cluster.gpus)

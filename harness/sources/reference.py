@@ -21,6 +21,7 @@ from harness.core.step import VALUE, Job, ReferenceFiles, read
 from harness.install.environment import Environment
 from harness.reference import seeded_tokens
 from harness.reference.fetch import Fetch, fetch
+from harness.reference.miniature import with_every_part
 from harness.reference.step_values import Seeding
 from harness.reference.steps import check_quantizer, cut_reference, describe, find_unread_keys, seed
 from harness.sources.environments import WITHOUT_TORCH, base_environment, with_torch
@@ -77,6 +78,7 @@ class Reference:
             await self._fetch(weights=False)
             return
         config, given = await self.config(), self.case.reference
+        config = with_every_part(config) if self.miniature else config
         # A start token that the case gives, where seeding would have chosen another.
         start = seeded_tokens.own_start(given.architecture) if given.architecture and not self.miniature else None
         recipe = [config, self.miniature, given.seed, self._recipe, *([] if start is None else [start])]

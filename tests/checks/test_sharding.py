@@ -63,6 +63,7 @@ def test_a_mixture_passes_in_each_kind_with_that_kinds_proof(run):
         (planted("expert", "swapped experts"), "in layer 1, expert 2 on rank 1 gives the output of expert 3"),
         (planted("expert", "a dropped token", **ALL_TO_ALL), r"a token that is sent to expert 2 on rank 1 is dropped"),
         (planted("pipeline", "a skipped layer"), r"stage 1 \(rank 1, layer 2\) skips layer 2"),
+        (planted("pipeline", "a wrong expert on a stage"), "in layer 2, the output of expert 3 on rank 1 is off"),
         (planted("pipeline", "a lost layer"), "no rank holds layer 1"),
         (planted("pipeline", "rounded activations"), r"stage 1 \(rank 1.* of stage 0 rounded, by as much as float16"),
         (planted("pipeline", "untied"), r"the output layer of stage 1 \(rank 1, layer 2\) is not the embeddings"),
@@ -85,6 +86,21 @@ def test_a_fault_that_needs_all_tokens_on_one_rank_shows_only_in_the_probe_of_th
 def test_a_kind_that_splits_nothing_is_tp_drift(split, kind, part):
     cell, _ = split(MOE, {"backend": "tests.planted.shards:NotSharded", "parallel": kind})
     assert (cell.verdict, cell.summary) == ("tp-drift", f"nothing was really sharded: rank 0 holds every {part}")
+
+
+def test_a_fault_after_the_experts_is_not_put_down_to_them(split):
+    assert split(MOE, planted("expert", "a wrong norm"))[1]().startswith("model.norm is the first module")
+
+
+def test_a_declaration_excuses_no_second_fault_of_the_split(run):
+    wrong = {"backend": "tests.planted.parallel:WrongOnEveryRank", "xfail": {"verdict": "drift", "reason": "epsilon"}}
+    variants = {
+        "same": planted("expert", "none") | wrong,
+        "more": planted("expert", "swapped experts") | wrong,
+        "other": planted("pipeline", "a skipped layer") | {"xfail": {"verdict": "tp-drift", "reason": "padding"}},
+    }
+    found = [cell.verdict for cell in run(MOE, variants, ranks=2).cells]
+    assert found == ["xfail", "xfail", "xfail", "tp-drift", "pass", "tp-drift"]
 
 
 def test_a_rank_that_raises_in_the_all_to_all_is_a_crash_and_leaves_no_process(split):

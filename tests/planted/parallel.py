@@ -43,6 +43,12 @@ class Faulty(CorrectedStages):
             fault(self.model, load.rank)
 
 
+class WrongOnEveryRank(Faulty):
+    def __init__(self, load):
+        super().__init__(load)
+        self.model.model.layers[0].input_layernorm.variance_epsilon = 0.01
+
+
 def swap_experts(model, rank):
     for weights in model.model.layers[1].mlp.experts.parameters() if rank == 1 else ():
         weights.to_local()[[-2, -1]] = weights.to_local()[[-1, -2]]
@@ -78,6 +84,15 @@ def raise_in_the_all_to_all(model, rank):
         expert_parallel.all_to_all_single_autograd = refuse
 
 
+def spoil_an_expert(model, rank):
+    if rank == 1:
+        model.model.layers[2].mlp.experts.down_proj[3] *= -5
+
+
+def scale_the_last_norm(model, rank):
+    model.model.norm.weight *= 1.01
+
+
 def skip_a_layer(model, rank):
     if rank == 1:
         model.model.layers[-1].forward = lambda states, **_: states
@@ -103,6 +118,9 @@ def untie_the_last_stage(model, rank):
 
 
 FAULTS = {
+    "none": lambda model, rank: None,
+    "a wrong expert on a stage": spoil_an_expert,
+    "a wrong norm": scale_the_last_norm,
     "swapped experts": swap_experts,
     "a dropped token": drop_a_token(0),
     "a full rank drops tokens": drop_tokens_beside_an_idle_rank,

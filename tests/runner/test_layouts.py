@@ -4,7 +4,7 @@ import pytest
 
 from harness.case.options import Settings
 from harness.core.parallel import Layout, Parallel
-from harness.reference.miniature import shrink
+from harness.reference.miniature import shrink, with_every_part
 from harness.runner.selection import cells_of
 from harness.support.errors import HarnessError
 from tests.helpers import make_case, verdicts
@@ -61,6 +61,12 @@ def test_a_deep_miniature_has_each_kind_of_layer_on_two_uneven_stages():
     config = LLAMA | {"num_hidden_layers": 36, "layer_types": ["sliding", "full"] * 18}
     layers = [shrink(config, config, is_deep=x)["layer_types"] for x in (False, True)]
     assert layers == [["sliding", "full"], ["sliding", "full", "sliding", "full", "sliding"]]
+
+
+def test_a_miniature_keeps_a_layer_of_experts_and_leaves_other_configs_as_they_are():
+    small = with_every_part({"first_k_dense_replace": 3, "qk_rope_head_dim": 64, "q_lora_rank": None})
+    assert small == {"first_k_dense_replace": 1, "qk_rope_head_dim": 8, "q_lora_rank": None}
+    assert with_every_part(LLAMA) == LLAMA
 
 
 @pytest.mark.slow

@@ -121,9 +121,12 @@ def test_a_plan_that_splits_only_the_output_layer_is_not_sharding(run):
     model = {key: LLAMA[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")}
     model |= {"model_type": "gpt_oss", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     # Three experts do not divide, which leaves the default plan with the embedding alone.
-    report = run(model | {"num_local_experts": 3, "num_experts_per_tok": 2}, {"x": SHARDED}, inputs=SHORT, ranks=2)
-    assert report.cells[1].verdict == "tp-drift"
-    assert "no layer of any block" in report.cells[1].reason
+    variants = {"planned": SHARDED, "real": SHARDED | {"backend": "harness.engines.transformers.backend:Transformers"}}
+    _, planned, _, real = run(
+        model | {"num_local_experts": 3, "num_experts_per_tok": 2}, variants, inputs=SHORT, ranks=2
+    ).cells
+    assert (planned.verdict, planned.reason) == ("skip", "3 experts do not divide over 2 ranks")
+    assert (real.verdict, "no layer of any block" in real.reason) == ("tp-drift", True)
 
 
 @pytest.mark.slow

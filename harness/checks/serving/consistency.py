@@ -10,7 +10,7 @@ from harness.checks.serving import generated, numbers
 from harness.checks.serving.asking import FEW_TOKENS, Asker, until_refused
 from harness.checks.serving.heard import GREEDY, LONG, PROMPTS, RANDOM, Heard, refused, without_numbers
 from harness.checks.serving.texts import FIRST
-from harness.checks.sharding.agreement import NO_ONE_RANK, ONE_RANK
+from harness.checks.sharding.agreement import NO_ONE_RANK, ONE_RANK, as_a_second_fault
 from harness.core.check import Evidence, ModelCheck, Question
 from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, checked, skipped
 from harness.core.inputs import Conversation
@@ -88,14 +88,15 @@ class OneRankLogProbs(ModelCheck):
         heard, one = Heard(evidence), evidence.one_rank
         listings = [
             numbers.between(f"{name}, token {at + 1}", step, heard.positions(probe)[name][at])
-            for probe in ((PROMPTS, RANDOM, LONG) if one and one.is_sound else ())
+            for probe in ((PROMPTS, RANDOM, LONG) if one else ())
             for name, steps in (replace(evidence, traces=[one.trace] if one else []).answer(probe) or {}).items()
             for at, step in steps.items()
             if at in heard.positions(probe).get(name, {})
         ]
         if listings and heard.expectation:
             entries = [entry.name for entry in heard.golden.entries if entry.group != FIRST]
-            yield numbers.between_occasions(ONE_RANK.name, listings, entries, heard.expectation)
+            finding = numbers.between_occasions(ONE_RANK.name, listings, entries, heard.expectation)
+            yield from [finding] if one and one.is_sound else as_a_second_fault(finding)
         elif not one:
             yield skipped(ONE_RANK.name, SkipCause.EARLIER_STEP, NO_ONE_RANK)
 

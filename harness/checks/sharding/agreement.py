@@ -8,12 +8,13 @@ from harness.compare.expectation import Expectation
 from harness.compare.logits import compare_logits
 from harness.compare.routes import compare_own_routes
 from harness.core.check import Evidence, ModelCheck
-from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict, gravest, skipped
+from harness.core.finding import FaultKind, Finding, Link, Probe, SkipCause, Verdict, gravest, skipped
 from harness.core.trace import Trace
 from harness.golden.routes import ROUTES
 
 RANKS = Probe[None]("ranks", "agreement between ranks")
 ONE_RANK = Probe[None]("one-rank", "agreement with one rank", required=False, is_secondary=True)
+_PLAINLY_OVER = 3  # times the limit, which is the reference's: a wrong model may have more noise
 NO_ONE_RANK = "the run on one rank gave nothing to compare with"
 
 
@@ -34,6 +35,14 @@ class RanksAgree(ModelCheck):
         yield compare_ranks(traces, between)
         if one_rank is None or one_rank.is_sound:
             yield compare_with_one_rank(traces[0], one_rank.trace if one_rank else None, between)
+        else:
+            yield from as_a_second_fault(compare_with_one_rank(traces[0], one_rank.trace, between))
+
+
+def as_a_second_fault(against_one_rank: Finding) -> Iterator[Finding]:
+    """A model that is wrong on one rank has to be wrong in the same way on several."""
+    if against_one_rank.verdict in (Verdict.DRIFT, Verdict.TP_DRIFT) and (against_one_rank.used or 0) > _PLAINLY_OVER:
+        yield replace(against_one_rank, verdict=Verdict.TP_DRIFT, kind=FaultKind.SHARDING)
 
 
 def compare_ranks(traces: Sequence[Trace], between_cells: Expectation) -> Finding:

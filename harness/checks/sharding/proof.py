@@ -26,7 +26,8 @@ class Sharded(ModelCheck):
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         if evidence.parallel:
             yield _PROOFS[evidence.parallel](evidence.ranks)
-        if evidence.parallel is Parallel.EXPERT and SplitExperts not in evidence.offers:
+        has_experts = any(loaded.expert_count for loaded in evidence.ranks)
+        if evidence.parallel and has_experts and SplitExperts not in evidence.offers:
             yield out_of_scope("experts that no input reaches", "its experts cannot be called directly")
 
 

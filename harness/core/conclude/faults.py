@@ -22,7 +22,7 @@ class Fault:
 def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
     """The faults behind these findings, with the likeliest cause first."""
     failed = [finding for finding in findings if finding.verdict.is_fault]
-    failed = [finding for finding in failed if not (finding.probe and finding.probe.is_secondary)] or failed
+    failed = [x for x in failed if x.kind is FaultKind.SHARDING or not (x.probe and x.probe.is_secondary)] or failed
     included = {name for finding in failed if finding.probe for name in finding.probe.includes}
     failed = [finding for finding in failed if finding.subject not in included]
     # Wrong numbers explain wrong tokens. They do not explain a wrong stop.

@@ -76,7 +76,8 @@ def unexcused(
     named = {probe for declaration in declarations for probe in declaration.probes}
     left = distinct_faults(findings)
     for declaration in (x for x in declarations if not x.probes):
-        if cause := next((fault for fault in left if fault.worst.verdict.is_declared_by(declaration.verdict)), None):
+        unnamed = (fault for fault in left if fault.kind is not FaultKind.SHARDING)  # such a one has to be named
+        if cause := next((fault for fault in unnamed if fault.worst.verdict.is_declared_by(declaration.verdict)), None):
             left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
     # Drift in a probe of the output also covers the wrong setting behind it, and no setting of decoding.
     covered = named | {SETTINGS for x in declarations if x.verdict is Verdict.DRIFT and x.names_the_output}
@@ -102,11 +103,11 @@ def _identity(finding: Finding) -> object:
 
 def _follows(fault: Fault, cause: Fault, findings: Sequence[Finding]) -> bool:
     if cause.kind is FaultKind.FILES:
-        return fault.kind is not FaultKind.FILES and fault.worst.verdict.is_declared_by(cause.worst.verdict)
+        return fault.kind not in (FaultKind.FILES, FaultKind.SHARDING) and fault.worst.verdict.is_declared_by(
+            cause.worst.verdict
+        )
     if cause.kind is FaultKind.EXCEPTION:
         return fault.kind is FaultKind.NUMBERS and _has_the_same_cause(fault, cause, findings)
-    if cause.kind is FaultKind.SHARDING:
-        return fault.kind in (FaultKind.NUMBERS, FaultKind.QUALITY)
     # The decoder's start token is the one wrong token that moves every number.
     is_the_start_token = fault.worst.moves_numbers and fault.worst.verdict is Verdict.MISMATCH
     explains_the_drift = is_the_start_token and cause.worst.verdict is Verdict.DRIFT

@@ -19,7 +19,7 @@ from harness.protocol import Load, Loaded, Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
 from harness.reference.checkpoint_files import weight_files
-from harness.reference.experts import ModelExperts
+from harness.reference.experts import ModelExperts, expert_weights
 from harness.reference.model import WholeModel, attach_own_head, load_streamed
 from harness.reference.rounding import rounding_inputs
 from harness.support.dtypes import QUANTIZED
@@ -51,7 +51,8 @@ class Transformers(WholeModel):
         if load.parallel == Parallel.PIPELINE:
             self.capabilities = (*self.capabilities, PipelineStage)
             self.watching_stage = partial(watching_stage, self.model)
-        elif load.ranks > 1 and sharding.spreads_experts(self.model):
+        has_stacks = load.parallel == Parallel.PIPELINE and expert_weights(architecture.skeleton(self.config))
+        if has_stacks or (load.ranks > 1 and sharding.spreads_experts(self.model)):
             self.capabilities = (*self.capabilities, SplitExperts)
             self.split_experts = ModelExperts(self.model)
 

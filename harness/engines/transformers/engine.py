@@ -35,10 +35,11 @@ class PlannedSharding(Sharding):
         if not (plan := shape.tp_plan | (options.tp_plan or {})):
             return f"transformers has no plan to shard {shape.model_type}; give the variant a `tp_plan`"
         by_output = {name.rpartition(".")[2] for name, style in plan.items() if style == "colwise"}
+        splits_only_experts = shape.ep_plan and not any(".*." in name for name in plan)
         counts = {
             "heads": shape.heads if by_output.intersection(_QUERY) else 0,
             "key/value heads": shape.kv_heads if by_output.intersection(_KEY_VALUE) else 0,
-            "experts": shape.experts if set(plan.values()).intersection(_BY_EXPERT) else 0,
+            "experts": shape.experts if set(plan.values()).intersection(_BY_EXPERT) or splits_only_experts else 0,
         }
         return undivided(counts, ranks)
 

@@ -41,7 +41,11 @@ def watching_stage(model: Any) -> Iterator[StageSeen]:
         yield seen
     # A model that was made deeper can have layers that start out as zeros, and rightly change nothing.
     idle = (number for number in held if number not in worked)
-    seen.skipped_layers = [x for x in idle if all(each.any() for each in layers[x].parameters() if each.ndim > 1)]
+    seen.skipped_layers = [number for number in idle if not _has_zero_weights(layers[number])]
+
+
+def _has_zero_weights(layer: Any) -> bool:
+    return any(not weights.any() for name, weights in layer.named_parameters() if not name.endswith("bias"))
 
 
 def _tied(model: Any) -> Floats | None:
