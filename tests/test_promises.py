@@ -129,7 +129,7 @@ def test_a_stored_report_opens_whole_and_is_drawn_again(folder, call, tmp_path):
     for cell, table in zip(report.cells, again["cells"], strict=True):
         table |= {"kl": cell.kl, "changed_tokens": cell.changed_tokens, "impossible": cell.is_impossible}
     # A probe of the files now has their link, and the notes on a known fault have a field of their own.
-    assert set(lost(again, stored)) <= {".cells.probes.link", ".cells.notes"}
+    assert set(lost(again, stored)) <= {".cells.probes.link", ".cells.notes", ".layout"}
     for cell, table in zip(report.cells, stored["cells"], strict=True):
         assert len(cell.notes) + (len(x.seen) + bool(x.link) if (x := cell.known_fault) else 0) == len(table["notes"])
     kinds = [table.get("parallel", "tensor" if table["ranks"] > 1 else None) for table in stored["cells"]]

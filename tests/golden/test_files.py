@@ -17,7 +17,8 @@ PRECISIONS = {"float32", "float16", "bfloat16", "int8_float32", "int8_float16", 
 @pytest.mark.parametrize("path", sorted((ROOT / "goldens").glob("*.safetensors")), ids=lambda path: path.stem)
 def test_a_shipped_golden_is_small_and_complete(path):
     golden = load_golden(path)
-    assert path.stat().st_size <= 600 * golden.positions + 200 * len(golden.part(CHECKSUMS))
+    routing = golden.routes.experts.nbytes + golden.routes.margins.nbytes if golden.routes else 0  # for each layer
+    assert path.stat().st_size <= 600 * golden.positions + 200 * len(golden.part(CHECKSUMS)) + routing
     assert set(golden.noise) == PRECISIONS | {"stored_float16", "stored_bfloat16", "stored_int8"}
     assert {"transformers", "torch"} <= set(golden.provenance.versions)
 

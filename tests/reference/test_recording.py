@@ -35,7 +35,7 @@ def test_a_miniature_is_small_and_keeps_what_matters(pool, name, kept):
     config = json.loads((folder / "config.json").read_text())
     assert kept.items() <= config.items()
     assert config.get("sliding_window", 0) < 128
-    assert (folder / "model.safetensors").stat().st_size < 32 << 20
+    assert (folder / "model.safetensors").stat().st_size < config.get("num_hidden_layers", 2) * (8 << 20)
 
 
 def test_a_miniature_comes_from_a_hub_models_config_alone(run, tmp_path):

@@ -79,7 +79,7 @@ def test_csv_holds_no_formula(hostile):
 def test_markdown_holds_no_markup_of_the_users(hostile):
     html = MarkdownIt().enable("table").render((hostile[1] / "summary.md").read_text())
     assert not [tag for tag in ("<img", "<script", "<a ", "<b>") if tag in html]
-    assert (html.count("<td>"), html.count("<pre>")) == (4, 2)
+    assert (html.count("<td>"), html.count("<pre>")) == (12, 2)  # four rows: variant, precision, verdict
 
 
 def test_the_terminal_gets_no_control_code_and_no_markup(hostile, capsys):
