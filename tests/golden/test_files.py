@@ -19,7 +19,8 @@ def test_a_shipped_golden_is_small_and_complete(path):
     golden = load_golden(path)
     routing = golden.routes.experts.nbytes + golden.routes.margins.nbytes if golden.routes else 0  # for each layer
     assert path.stat().st_size <= 600 * golden.positions + 200 * len(golden.part(CHECKSUMS)) + routing
-    assert set(golden.noise) == PRECISIONS | {"stored_float16", "stored_bfloat16", "stored_int8"}
+    assert set(golden.noise) >= PRECISIONS | {"stored_float16", "stored_bfloat16", "stored_int8"}
+    assert ("flipped_routes" in golden.noise) == bool(golden.routes)
     assert {"transformers", "torch"} <= set(golden.provenance.versions)
 
 
