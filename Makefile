@@ -54,7 +54,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 # The extras that are only wheels.
 $(VENV)/wheel-extras: $(VENV)/installed
-	$(PIP) --editable '.[onnx,checkpoints,faster-whisper]'
+	$(PIP) --editable '.[onnx,checkpoints,faster-whisper,vision]'
 	touch $@
 
 # All that the tests would otherwise download: both MPIs, old releases, and three real models.

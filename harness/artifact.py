@@ -36,6 +36,7 @@ class Artifact:
     has_own_rounding = False
     # Whether the reference's own code runs it, so that in a half precision it has the noise that a golden knows.
     computes_as_the_reference = False
+    is_a_tower = False  # it has a vision tower and its projector, and no text model
     is_held_to_activations = False  # whether its scheme is calibrated, or could be
     kernel_options: tuple[str, ...] = ()  # the keys of a variant's `load` table that change its kernels' noise
     # The fields of `AsArtifact` that change that noise too, and that differ from one machine to the next.
@@ -99,6 +100,10 @@ class Artifact:
     def may_hold(self, tower: str) -> bool:
         """Whether it may have the reference's tower for images or audio, by that tower's key in a config."""
         return True
+
+    def tower(self) -> "Artifact | None":
+        """The file with its vision tower, where that is kept apart. Raises HarnessError for a damaged one."""
+        return None
 
     def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
         """Its keys, side files and outputs. `weights`, `tokenizers` and `model_config` cover the rest.

@@ -29,6 +29,7 @@ class EngineOptions(Section):
     """The keys of a variant that its engine reads. docs/cases.md describes each."""
 
     path: Text | None = None
+    mmproj: Text | None = None  # the file with the vision tower, for an engine that keeps that apart
     python: Text | None = None  # of an existing environment, which is used unchanged
     build: Text | None = None  # the folder of the user's own build of the engine
     convert: Table = {}
@@ -216,6 +217,7 @@ class Engine:
     installation = Installation(imports=REFERENCE_LIBRARIES)
     usual = UsualVariant()
     takes_tp_plan = True
+    takes_mmproj = False
     # A dataclass for each of `load`, `convert` and `decode` whose options it knows without importing its library.
     tables: Mapping[str, type] = {}
 
@@ -246,6 +248,8 @@ class Engine:
         """Raises ValueError for an option that would be ignored."""
         if options.tp_plan is not None and not self.takes_tp_plan:
             raise ValueError(f"{self.title} takes no `tp_plan`")
+        if options.mmproj and not self.takes_mmproj:
+            raise ValueError(f"{self.title} takes no `mmproj`")
         for name, kind in self.tables.items():
             check_table(self.title, name, getattr(options, name), kind)
 

@@ -31,6 +31,7 @@ class Load:
     """The argument of a backend's constructor."""
 
     path: str  # the variant's folder, or else the reference's
+    mmproj: str = ""  # the file with the vision tower, for an engine that keeps that apart
     task: str  # "decoder", "encoder-decoder", "encoder" or "speech"
     dtype: str
     device: str  # "cpu" or "cuda"; the visible GPU of index LOCAL_RANK is this rank's

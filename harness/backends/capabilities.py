@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from harness.backends.parallel import Experts, StageSeen
 from harness.golden.routes import Routing
 from harness.golden.sketch import Floats
+from harness.images.prompts import ImagePrompt, Seen
 from harness.protocol import Request
 from harness.support.errors import HarnessError
 
@@ -109,9 +110,17 @@ class PipelineStage(Protocol):
     watching_stage: Callable[[], AbstractContextManager[StageSeen]]
 
 
+class ImageInput(Protocol):
+    """A decoder that takes images."""
+
+    def see(self, prompt: ImagePrompt) -> Seen:
+        """Takes the prompt through its own processing, and for one that `is_run`, its tower and its decoder."""
+        ...
+
+
 CAPABILITIES = (
     *(OwnHead, NoDecodingLoop, ForcedRoutes, UnoptimizedGraph, SplitExperts, PipelineStage),
-    *(WatchedOverflow, StoredScales, SpeechFrontEnd, TorchModules, InnerValues),
+    *(WatchedOverflow, StoredScales, SpeechFrontEnd, TorchModules, InnerValues, ImageInput),
 )
 
 

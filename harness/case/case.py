@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness import registry
-from harness.case import prompts
+from harness.case import images, prompts
 from harness.case.hub_names import hub_name, is_on_hub
 from harness.case.reading import read_text, read_toml
 from harness.case.schema import CaseFile, Limits, ReferenceTable, Variant
@@ -119,6 +119,8 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
     elif inputs.file:
         rows = prompts.read_rows(folder / inputs.file)
         texts = [row.prompt for row in rows]
+    image_prompts, texts, rows = images.apart_from_texts(texts, rows, (folder / (inputs.file or "prompts")).parent)
+    image_prompts += images.asked_about([folder / Path(name).expanduser() for name in inputs.images])
     for path in audio:
         if not path.is_file():
             raise HarnessError(f"{source}: there is no audio file {path}.")
@@ -136,6 +138,7 @@ def build_case(values: dict[str, Any], *, name: str, folder: Path, source: objec
             own_prompts=tuple(texts) != prompts.BUILT_IN,
             expected=[row.expected for row in rows],
             audio=audio,
+            image_prompts=image_prompts,
             text=text,
             source_language=inputs.source_language,
             target_language=inputs.target_language,
@@ -180,6 +183,8 @@ def _resolved(variant: Variant, limits: Limits, folder: Path) -> Variant:
             if not (owner := registry.owner_of(path)):
                 raise HarnessError(f"{path} is no model's file or folder. Name the weights that the server was given.")
             variant = with_a_file_of(owner, variant)
+    if variant.mmproj:
+        update["mmproj"] = os.path.abspath(folder / Path(variant.mmproj).expanduser())  # noqa: PTH100
     if variant.build:
         update["build"] = str((folder / Path(variant.build).expanduser()).resolve())
     if variant.python:

@@ -1,7 +1,9 @@
 """A prompt that is a conversation, written as a request to OpenAI's chat API."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
+from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, Field, StrictBool, ValidationError
 
@@ -38,6 +40,22 @@ class _TextPart(Section):
     text: str
 
 
+def _is_here(url: str) -> str:
+    if re.match(r"(?!file:)[a-z][\w+.-]*://", url, re.I):
+        raise ValueError("the harness downloads no images. Give a file's path, or a data URL")
+    return unquote(urlsplit(url).path) if url.startswith("file:") else url
+
+
+class _ImageUrl(Section):
+    url: Annotated[Text, AfterValidator(_is_here)]
+    detail: Literal["auto"] | None = None  # only OpenAI's own models read another
+
+
+class _ImagePart(Section):
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
 class _Function(Section):
     name: Text
     arguments: Annotated[str | dict[str, Any], AfterValidator(_is_an_object)]
@@ -51,7 +69,7 @@ class _Call(Section):
 
 class _Message(Section):
     role: Text
-    content: str | list[_TextPart] | None = None
+    content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -96,8 +114,10 @@ def _problem(error: ValidationError) -> str:
     place = [x for x in deepest["loc"] if isinstance(x, int) or (x.isidentifier() and x != "str")]
     name = ".".join(str(x + 1) if isinstance(x, int) else x for x in place)
     said = deepest["msg"].removeprefix("Value error, ")
+    if place[-1] in ("url", "detail"):
+        return f"the `{place[-1]}` of an image in message {int(place[1]) + 1}: {said}"
     if "content" in place[:-1]:
-        return f"{name}: a content's parts have to be texts, each with only a `type` and a `text`"
+        return f"{name}: a content's parts have to be texts, with only a `type` and a `text`, or `image_url` parts"
     if place[0] == "messages" and place[2:] in ([], ["role"], ["content"]) and deepest["type"] != "value_error":
         return "write a string, a pair of strings, or `messages`: a list, each with a `role` and a `content`"
     return f"{name}: {said}"

@@ -141,6 +141,12 @@ class CheckOptions(Options):
     revision: str | None = option(None, str, "The hub model's branch, tag or commit.", "REV")
     prompts: Path | None = option(None, Path, "A .txt, .jsonl, .csv or .tsv file.", "FILE")
     audio: Sequence[Path] = option((), Path, "For Whisper: WAV, FLAC or MP3. Repeatable.", "FILE|FOLDER", repeated=True)
+    images: Sequence[Path] = option(
+        (), Path, "PNG, JPEG or WebP, beside the built-in ones. Repeatable.", "FILE|FOLDER", repeated=True
+    )
+    mmproj: Path | None = option(
+        None, Path, "The file with the vision tower. Default: the one beside CONVERTED.", "FILE"
+    )
     source_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
     target_language: str | None = option(None, str, "As the model's tokenizer spells it.", "CODE")
     max_new_tokens: int | None = option(None, int, "The longest output. Default: 24.", "N")

@@ -10,7 +10,7 @@ from harness.case.conversations import parse_conversation
 from harness.core.check import ModelCheck
 from harness.core.conclude.known_faults import Declaration
 from harness.core.conclude.sizes import DEFAULT_LIMITS
-from harness.core.finding import Verdict
+from harness.core.finding import Link, Verdict
 from harness.core.inputs import Prompt
 from harness.core.parallel import Layout, Parallel, parse_parallel
 from harness.engine import Engine, EngineOptions
@@ -97,6 +97,7 @@ class InputsTable(Section):
     file: Text | None = None
     text: Text | None = None  # a file, to measure quality on
     audio: Texts = []
+    images: Texts = []
     source_language: Text | None = None
     target_language: Text | None = None
     max_new_tokens: Annotated[StrictInt, Field(ge=1, le=MOST_NEW_TOKENS)] = 24
@@ -150,7 +151,8 @@ class KnownFault(Section):
             )
         )
         unused = sorted(self.versions.keys() - versions.keys())
-        of_output = {x.name for check in registry.checks() if isinstance(check, ModelCheck) for x in check.probes}
+        of_text = [x for x in registry.checks() if isinstance(x, ModelCheck) and x.link is not Link.IMAGES]
+        of_output = {probe.name for check in of_text for probe in check.probes}
         given = Verdict(self.verdict), self.reason, self.link, self.probes, self.dtypes
         sizes = self.model_dump(include=set(DEFAULT_LIMITS), exclude_none=True)
         return Declaration(*given, holds_here, unused, not of_output.isdisjoint(self.probes), sizes)
@@ -191,6 +193,8 @@ class Variant(EngineOptions):
         of_ranks = {"parallel", "tensor_parallel", "tp_plan", "own_mpi"}
         for key in values.keys() & {"python", "convert", "decode", "env", *of_ranks}:
             raise ValueError(f"the server at a `url` is running already, so `{key}` would change nothing")
+        if "mmproj" in values and "path" not in values:
+            raise ValueError("with a `url`, `mmproj` belongs to the file that the server has. Name that file too")
         if "load" in values and "path" not in values:
             raise ValueError("with a `url`, `load` says how the server runs the file in `path`, and needs that")
         return values | {"backend": registry.SERVER}  # with a `path`, it becomes that file's engine

@@ -5,6 +5,8 @@ from harness.checks.controls import Controls
 from harness.checks.decoding.check import Decoding
 from harness.checks.encoder import EncoderOutputs
 from harness.checks.graph import Activations, Overflow, Unoptimized
+from harness.checks.images.check import Images
+from harness.checks.images.tower_file import TowerFile
 from harness.checks.logits import LongInputs, ShortInputs
 from harness.checks.merges import HalfMerges
 from harness.checks.quality.distance import Distance
@@ -77,6 +79,8 @@ CHECKS: list[Check] = [
     Weights(),
     ExpertDispatch(),
     Settings(),
+    TowerFile(),
+    Images(),  # after the settings, which say whether the reference has a tower
     HalfMerges(),
     Controls(),
     ServedWeights(),

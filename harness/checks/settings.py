@@ -20,7 +20,7 @@ from harness.core.finding import (
     note,
     out_of_scope,
 )
-from harness.golden.declared import DECLARED, OTHER_MODALITIES, Declared
+from harness.golden.declared import DECLARED, Declared
 from harness.golden.golden import Facts, Golden, LengthLimit
 from harness.inventory import generation, model_config
 from harness.reference.steps import resolve_configs
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from harness.reference.recorder import Recorder
     from harness.sources.recorded import Files
 
+_AUDIO = "audio_config"
 _OF_WHISPER = ("lang_to_id", "task_to_id", "is_multilingual", "alignment_heads")
 _SAME_AT_EVERY_LENGTH = {"llama3", "yarn", "linear"}  # kinds of RoPE
 
@@ -93,11 +94,10 @@ def _reference_items(files: "Files", reference: Declared, artifact: Sequence[Fin
         yield from (out_of_scope(str(x), "it has the reference's value, and its code") for x in facts.unreached)
     else:
         yield from _length_limits(facts, reference, artifact)
-    for key, tower in OTHER_MODALITIES.items():
-        if reference.config.get(key) or reference.written.get(key):
-            name, advice = f"the reference's {tower}", "The harness cannot check it. Accept this if you send only text."
-            gap = not_examined(name, "only its text model is checked", advice=advice)
-            yield gap if files.artifact.may_hold(key) else out_of_scope(name, "this is the text model alone")
+    if reference.config.get(_AUDIO) or reference.written.get(_AUDIO):
+        name, advice = "the reference's audio tower", "The harness cannot check it. Accept this if you send no audio."
+        gap = not_examined(name, "audio into a language model is not checked", advice=advice)
+        yield gap if files.artifact.may_hold(_AUDIO) else out_of_scope(name, "the artifact takes no audio")
     if scheme := known_scheme(reference.written):
         yield note(
             f"The reference is quantized as {scheme.name}. It was dequantized, and its activations were not rounded."

@@ -10,6 +10,7 @@ from harness.case.case import Case
 from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
+from harness.core.cell import Cell, Scope
 from harness.core.failures import StepFailed
 from harness.core.finding import LINKS_IN_FILES, Link, Verdict
 from harness.fix.trials import corrected, with_other_files
@@ -65,7 +66,9 @@ def fix_and_check(
         if not copy.path:
             return _as_tried(first), [f"Nothing was written. {_why_not(report.cells)}"]
         second = Run(pool, first.settings, display)
-        report = second.run_cases([with_other_files(shown, name, path=str(copy.path))])
+        report = second.run_cases(
+            [with_other_files(shown, name, path=str(copy.path), mmproj=_mmproj_of(first, report))]
+        )
         if not report.finished:
             raise KeyboardInterrupt
         if report.exit_status == FAILED:
@@ -75,6 +78,12 @@ def fix_and_check(
         "It passes." if report.exit_status == PASSED else "It shows no fault, but its check cannot tell: see above."
     )
     return report, [*(lines or ["No change was needed."]), f"Wrote {output}. {result}"]
+
+
+def _mmproj_of(run: Run, report: Report) -> str | None:
+    """The copy lies in another folder, and is checked with the original's vision tower."""
+    cell = report.cells[0]
+    return run.pool.wait(run.case_runs[0].open(Cell(cell.variant, cell.dtype, scope=Scope.FILES))).mmproj or None
 
 
 def _beside(output: Path) -> tempfile.TemporaryDirectory[str]:
@@ -95,6 +104,8 @@ def _why_not(cells: Sequence[CellResult]) -> str:
     faults = [probe for cell in cells for probe in cell.probes if probe.verdict.is_fault]
     if any(fault.link is Link.WEIGHTS for fault in faults):
         return "`harness fix` cannot help: the weights are wrong, and it changes none."
+    if faults and all(fault.link is Link.IMAGES for fault in faults):
+        return "`harness fix` cannot help: it changes nothing of how images are processed."
     if all(cell.verdict is Verdict.OVER_LIMIT for cell in cells if cell.failed):
         return "`harness fix` cannot help: the weights are rounded too coarsely, and it changes none."
     if any(fault.link in LINKS_IN_FILES for fault in faults):

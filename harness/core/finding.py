@@ -75,6 +75,7 @@ class FaultKind(StrEnum):
     NUMBERS = "numbers"
     TOKENS = "tokens"
     STOPPING = "stopping"
+    IMAGES = "images"  # in one of the links between an image and the answer
     QUALITY = "quality"
 
 
@@ -92,6 +93,7 @@ class Link(StrEnum):
     KERNELS = "kernels"  # output in a lower precision, after `graph`
     MODEL = "model"  # all from the weights to the kernels, where they can only be run together
     SERVING = "serving"  # caches, batches and streams
+    IMAGES = "images"  # from an image to the answer. The links of text do not depend on it.
     SHARDING = "sharding"
     RUNNING = "running"  # it ended before any link could be told
 

@@ -1,7 +1,10 @@
 """What a case runs its models on."""
 
+import base64
+import copy
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +38,7 @@ class Inputs:
     own_prompts: bool = True  # false for the built-in ones
     expected: list[str | None] = field(default_factory=list)  # for each prompt, where a file gives any
     audio: list[Path] = field(default_factory=list)
+    image_prompts: list[Conversation] = field(default_factory=list)  # each image is a full path, or a data URL
     text: str = ""  # to measure quality on
     source_language: str | None = None
     target_language: str | None = None
@@ -47,6 +51,7 @@ class Inputs:
         """A digest of those that a golden depends on. A key that is not used is left out, and so stales nothing."""
         optional = {
             "audio": [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.audio],
+            "images": list(map(_by_content, self.image_prompts)),
             "source_language": self.source_language,
             "target_language": self.target_language,
         }
@@ -63,3 +68,34 @@ def _as_json(prompt: Prompt) -> object:
         return prompt
     # As a text, since a template writes a tool's keys in their order.
     return prompt.messages if prompt.is_plain else {"request": json.dumps([prompt.messages, prompt.options])}
+
+
+def about_images(sources: Sequence[str]) -> Conversation:
+    """The prompt for images that come without one."""
+    parts = [{"type": "image_url", "image_url": {"url": source}} for source in sources]
+    return Conversation([{"role": "user", "content": [*parts, {"type": "text", "text": "Describe what you see."}]}])
+
+
+def image_parts(conversation: Conversation) -> list[dict[str, Any]]:
+    lists = [x["content"] for x in conversation.messages if isinstance(x.get("content"), list)]
+    return [part["image_url"] for parts in lists for part in parts if part["type"] == "image_url"]
+
+
+def images_in(prompt: Prompt) -> list[str]:
+    return [part["url"] for part in image_parts(prompt)] if isinstance(prompt, Conversation) else []
+
+
+def with_images(conversation: Conversation, sources: Sequence[str]) -> Conversation:
+    """A copy in which its images are these."""
+    for part, source in zip(image_parts(conversation := copy.deepcopy(conversation)), sources, strict=True):
+        part["url"] = source
+    return conversation
+
+
+def image_bytes(source: str) -> bytes:
+    return base64.b64decode(source.partition(",")[2]) if source.startswith("data:") else Path(source).read_bytes()
+
+
+def _by_content(conversation: Conversation) -> object:
+    hashes = [hashlib.sha256(image_bytes(source)).hexdigest() for source in images_in(conversation)]
+    return _as_json(with_images(conversation, hashes))

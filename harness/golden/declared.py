@@ -14,7 +14,8 @@ from harness.support.files import read_json, read_table
 EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 QUANTIZATION_KEYS = ("quantization", "quantization_config")  # MLX reads the first, and writes both
 NAMED_TEMPLATES = "additional_chat_templates"  # the folder of those beside the default one
-OTHER_MODALITIES = {"vision_config": "vision tower", "audio_config": "audio tower"}
+PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
+OTHER_MODALITIES = ("vision_config", "audio_config")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,12 @@ class Declared:
 
     def has_a_copy_of(self, file: Path) -> bool:
         return file.name in self.files and file.is_file() and self.files[file.name] == digest_of(file)
+
+    @property
+    def takes_images(self) -> bool:
+        return any(
+            config.get(key) for config in (self.config, self.written) for key in ("vision_config", "num_channels")
+        )
 
     @property
     def end_ids(self) -> set[int]:

@@ -17,7 +17,7 @@ from harness.core.finding import (
     wrong,
 )
 from harness.core.harmless import DESCRIBES, HarmlessKeys
-from harness.golden.declared import NAMED_TEMPLATES, Declared, longest_text_in, poolings_of
+from harness.golden.declared import NAMED_TEMPLATES, PROCESSOR_FILES, Declared, longest_text_in, poolings_of
 from harness.inventory import generation, model_config, settings
 from harness.support.files import read_json, read_table
 
@@ -99,6 +99,8 @@ def side_files(files: Sequence[Path], reference: Declared, originals: Path | Non
                 yield from generation.generation_items(name, own, reference, is_whole=False)
         elif _same_content(file, original) if original else reference.has_a_copy_of(file):
             yield checked(item, SETTINGS)
+        elif any(map(file.match, PROCESSOR_FILES)) and reference.takes_images and "video" not in name:
+            yield checked(item, "images")
         elif name.endswith("_Pooling") and (file / "config.json").exists() and reference.poolings:
             yield _pooling(file, reference)
         elif name.endswith("_Normalize") and "Normalize" in reference.modules and _normalizes_plainly(file):

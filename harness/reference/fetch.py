@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness.core.failures import is_disk_full
 from harness.core.step import Context, step
-from harness.golden.declared import NAMED_TEMPLATES, modules_in
+from harness.golden.declared import NAMED_TEMPLATES, PROCESSOR_FILES, modules_in
 from harness.protocol import Unsupported
 from harness.reference.checkpoint_files import WEIGHTS, shards_of, weight_files
 from harness.support import trust
@@ -28,7 +28,8 @@ _TOKENIZER = (
 )
 _CONFIGS = ("config.json", "generation_config.json")
 _OF_EMBEDDERS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-_SMALL = (*_CONFIGS, "adapter_config.json", "*processor_config.json", *_OF_EMBEDDERS, *_TOKENIZER)
+_SMALL = (*_CONFIGS, "adapter_config.json", *PROCESSOR_FILES, *_OF_EMBEDDERS, *_TOKENIZER)
+IMAGE_PROCESSOR = "image processor"  # a part of the fingerprint
 _ADAPTER = "adapter_config.json"
 _TARGET_VOCABULARY = "target_vocab.json"  # Marian's, where the two languages do not share one
 _POINTER_BYTES = 1024
@@ -121,6 +122,8 @@ def _model(context: Context, job: Fetch) -> Fetched:
     }
     if (folder / _TARGET_VOCABULARY).exists():
         fingerprint["target vocabulary"] = hashes([folder / _TARGET_VOCABULARY])
+    if "vision_config" in configs[0] or "num_channels" in configs[0]:
+        fingerprint[IMAGE_PROCESSOR] = hashes(_processor_files(folder))
     if modules:
         fingerprint["modules"] = hashes(
             [folder / "modules.json", *(x for y in modules for x in sorted(folder.glob(f"{y}/*.*")))]
@@ -157,7 +160,7 @@ def _merged(adapter: Path, context: Context, job: Fetch) -> Fetched:
 
         context.progress("merging the adapter")
         merge(Path(base.path), adapter, folder)
-        _link(_tokenizer_files(Path(base.path)) + list(Path(base.path).glob("*processor_config.json")), folder)
+        _link(_tokenizer_files(Path(base.path)) + _processor_files(Path(base.path)), folder)
 
     revision = None if job.local else adapter.name
     merged = Fetched(
@@ -198,6 +201,10 @@ def _with_tokenizer(model: Fetched, source: Path, context: Context, job: Fetch) 
 
 def _tokenizer_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in _TOKENIZER for path in folder.glob(pattern))
+
+
+def _processor_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in PROCESSOR_FILES for path in folder.glob(pattern))
 
 
 def _link(files: list[Path], folder: Path) -> None:

@@ -16,13 +16,14 @@ from harness.golden.golden import Golden, RoundingEffect
 from harness.golden.noise import fold, measure_noise
 from harness.golden.parts import save_parts
 from harness.golden.routes import ROUTES, Routing
+from harness.images.prompts import VISION
 from harness.protocol import Unsupported
 from harness.reference import rounding
 from harness.reference.beams import search_again
 from harness.reference.model import load_reference
 from harness.reference.planting import planted
 from harness.reference.step_values import PARTS_FILE, RoundedRun
-from harness.reference.weights import ModelWeights, reading_from
+from harness.reference.weights import ModelWeights, all_modules, reading_from, text_modules, tower_modules
 from harness.weights.by_name import NamedPairs, NamedSource
 from harness.weights.by_value import PairedSource
 from harness.weights.smoothed_folders import paired_with_smoothing
@@ -85,9 +86,12 @@ def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
 
 
 def paired(artifact: Address, model: Any) -> PairedSource | NamedPairs:
-    if not (weights := open_address(artifact).weights()):
+    if not (weights := (opened := open_address(artifact)).weights()):
         raise Unsupported("the artifact gives no weights")
-    reference = ModelWeights(model).untied_parameters()
+    if opened.is_a_tower:
+        return PairedSource(ModelWeights(model, tower_modules).untied_parameters(), weights, model.config.vision_config)
+    is_whole = isinstance(weights, NamedSource) and opened.may_hold(VISION)
+    reference = ModelWeights(model, all_modules if is_whole else text_modules).untied_parameters()
     if isinstance(weights, NamedSource):
         return NamedPairs(reference, weights, model.config.get_text_config())
     return paired_with_smoothing(reference, weights, model.config)

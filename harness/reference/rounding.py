@@ -13,7 +13,15 @@ from harness.golden.noise import BLOCK_NOISES, BLOCKS_8, SATURATED, is_stored_on
 from harness.golden.sketch import Floats
 from harness.protocol import Precision
 from harness.reference.routers import is_a_router
-from harness.reference.weights import ModelWeights, is_linear, reading_from, rows_of, shape_as_rows, wrapping
+from harness.reference.weights import (
+    ModelWeights,
+    all_modules,
+    is_linear,
+    reading_from,
+    rows_of,
+    shape_as_rows,
+    wrapping,
+)
 from harness.support.blocks import map_blocks
 from harness.weights.merges import OF_MERGE, MergedSource
 from harness.weights.source import RoundedSource, Tensor, WeightSource
@@ -66,7 +74,7 @@ def in_backends_precision(model: Any, precision: Precision, *, computing: bool) 
         if computing and precision.round_inputs:
             for module in filter(is_linear, model.modules()):
                 stack.enter_context(_rounding_inputs(module, precision.round_inputs))
-        rounded = RoundedSource(ModelWeights(model), lambda tensor: _BackendsType(precision, tensor))
+        rounded = RoundedSource(ModelWeights(model, all_modules), lambda tensor: _BackendsType(precision, tensor))
         with reading_from(rounded, model):
             yield
 
@@ -78,7 +86,7 @@ def with_kernels(model: Any, source: WeightSource, kernels: Kernels, *, saturati
         if kernels.in_float16:
             stack.enter_context(_wide_products(model.half()))
         stack.enter_context(rounding_inputs(model, source.tensors))
-        for name, slot in ModelWeights(model).slots.items():
+        for name, slot in ModelWeights(model, all_modules).slots.items():
             kind = source.tensors[name].type if name in source.tensors and name.endswith("weight") else None
             if saturating and kind and kind.integer_product:
                 stack.enter_context(_saturating(slot.module, kind.integer_product))
@@ -99,7 +107,7 @@ def rounding_inputs(model: Any, tensors: Mapping[str, Tensor]) -> Iterator[None]
     """Rounds what each of the model's tensors is multiplied by, as the type of the tensor of that name says."""
     stacks: dict[Any, dict[int, Round]] = {}
     with contextlib.ExitStack() as stack:
-        for name, slot in ModelWeights(model).slots.items():
+        for name, slot in ModelWeights(model, all_modules).slots.items():
             if not (tensor := tensors.get(name)) or not tensor.type.round_inputs:
                 continue
             if tensor.is_stack:

@@ -18,7 +18,10 @@ from harness.weights.types import BUILT_IN, FLOAT32
 _MATRICES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d)
 # Buffers that an engine computes for itself, where transformers keeps a table or a constant.
 _COMPUTED = ("embed_positions", "embed_scale", "masked_bias")
-_OF_IMAGES = ("vision_tower", "multi_modal_projector", "eoi_embedding")  # where no module is the language model
+# Where no module is the language model.
+_OF_IMAGES = ("vision_tower", "vision_model", "multi_modal_projector", "connector", "eoi_embedding")
+
+Modules = Callable[[Any], list[tuple[str, Any]]]  # picks some of a model's, with their names
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,9 @@ class Slot:
 class ModelWeights(WeightSource):
     """A tensor that is tied to others goes by the first of its names."""
 
-    def __init__(self, model: Any) -> None:
-        self.slots = {slot.name: slot for slot in _slots(model)}
+    def __init__(self, model: Any, modules: Modules | None = None) -> None:
+        """By default it has those of the text model."""
+        self.slots = {slot.name: slot for slot in _slots(model, modules or text_modules)}
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -97,7 +101,7 @@ def reading_from(source: WeightSource, model: Any) -> Iterator[None]:
     """The model takes each tensor that the source has. A kept one is gone for good: there is room for one copy."""
     taken: dict[Tensor, Any] = {}
     with contextlib.ExitStack() as stack:
-        for slot in _slots(model):
+        for slot in _slots(model, all_modules):
             if not (tensor := source.tensors.get(slot.name)):
                 continue
             if isinstance(slot.weight, Streamed):
@@ -153,16 +157,26 @@ def _is_transposed(module: Any, weight: Any) -> bool:
 
 def text_modules(model: Any) -> list[tuple[str, Any]]:
     """A multimodal model has its towers and their projectors beside its language model."""
-    modules = list(model.named_modules(remove_duplicate=False))
+    modules = all_modules(model)
     if not (own := next((name for name, _ in modules if name.endswith("language_model")), "")):
         return [(name, module) for name, module in modules if not any(part in name for part in _OF_IMAGES)]
     return [(name, module) for name, module in modules if name.startswith((own, "lm_head"))]
 
 
-def _slots(model: Any) -> list[Slot]:
+def all_modules(model: Any) -> list[tuple[str, Any]]:
+    return list(model.named_modules(remove_duplicate=False))
+
+
+def tower_modules(model: Any) -> list[tuple[str, Any]]:
+    """The vision tower and its projector."""
+    of_text = dict(text_modules(model))
+    return [(name, module) for name, module in all_modules(model) if name not in of_text and "audio" not in name]
+
+
+def _slots(model: Any, modules: Modules) -> list[Slot]:
     return [
         Slot(f"{prefix}.{name}".lstrip("."), module)
-        for prefix, module in text_modules(model)
+        for prefix, module in modules(model)
         for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if weight.is_floating_point() and "inv_freq" not in name and name not in (*_COMPUTED, *_OF_IMAGES)
     ]

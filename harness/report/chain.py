@@ -9,7 +9,7 @@ from harness.report.exhibits import TensorError
 from harness.report.model import CellResult
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
-_APART = ("request", "tokenizer", "serving")  # they neither spoil the model's links, nor are spoilt by them
+_APART = ("request", "tokenizer", "serving", "images")  # they neither spoil the model's links, nor are spoilt by them
 _MEANINGS = {
     "request": "Does the model get the reference's tokens, and is its choice taken as it is?",
     "tokenizer": "Does text become the reference's tokens?",
@@ -21,6 +21,7 @@ _MEANINGS = {
     "kernels": "Do this precision's kernels add only their rounding?",
     "model": "Are its log-probabilities the reference's?",
     "serving": "Do its cache, its batches and its streams leave the answer as it is?",
+    "images": "Does an image become the reference's tokens, pixels and embeddings, and are those decoded rightly?",
     "sharding": "Do several ranks give what one does?",
 }
 
@@ -58,6 +59,8 @@ def chain_of(cell: CellResult, cells: Sequence[CellResult]) -> list[ChainLink]:
         steps[Link.GRAPH if on_own_weights else Link.CONVERSION] = of(own("float32"), Link.CONVERSION, Link.GRAPH)
         if cell.dtype != "float32":
             steps[Link.KERNELS if on_own_weights else Link.PRECISION] = of(on_one_rank, Link.PRECISION, Link.KERNELS)
+    if of_images := of(on_one_rank, Link.IMAGES):
+        steps[Link.IMAGES] = of_images
     if cell.ranks > 1:
         steps[Link.SHARDING] = [x for x in cell.probes if x.link not in LINKS_IN_FILES]
 

@@ -42,6 +42,21 @@ class LayerPlot:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pixels:
+    """One tile as the reference has it and as the engine does. Each picture is a PNG file in a data URL."""
+
+    name: str
+    expected: str
+    actual: str
+    difference: str
+    magnified: int  # the factor of the difference
+
+
+class PixelExhibits(list[Pixels]):
+    """Those of one cell."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Texts:
     prompt: str
     expected: list[str]

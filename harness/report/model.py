@@ -25,7 +25,7 @@ from harness.core.conclude.conclusion import Conclusion
 from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict
 from harness.core.instance import RankUsage
 from harness.core.parallel import Layout, Parallel
-from harness.report.exhibits import Cost, Effect, ErrorPlot, LayerPlot, OutputRow, TensorError, Texts
+from harness.report.exhibits import Cost, Effect, ErrorPlot, LayerPlot, OutputRow, Pixels, TensorError, Texts
 from harness.report.migrate import LAYOUT, migrate
 from harness.support.errors import INCOMPLETE, HarnessError
 from harness.support.files import read_json, write_atomically
@@ -160,6 +160,7 @@ class CellResult(Record):
     seconds: float = 0
     tensors: list[TensorError] = []
     evidence: ErrorPlot | None = None
+    pixels: list[Pixels] = []
     texts: list[Texts] = []
     outputs: list[OutputRow] = []
     effect: Effect | None = None

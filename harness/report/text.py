@@ -155,7 +155,7 @@ def fault_lines(cell: CellResult) -> list[str]:
                 f"{also}: {sentence(str(fault.reason))} {fault.where}".rstrip(),
                 to_do(fault.advice) if fault.advice and not cell.cure else "",
             ]
-    faulty = [x for x in cell.probes if x.verdict.is_fault and x.kind is not FaultKind.FILES]
+    faulty = [x for x in cell.probes if x.verdict.is_fault and x.kind not in (FaultKind.FILES, FaultKind.IMAGES)]
     if 0 < len(faulty) <= 3 and cell.trace and not cell.causes and cell.is_broken:
         lines.append(f"It shows only in: {', '.join(x.title for x in faulty)}.")
     return list(filter(None, [*lines, *ending]))

@@ -1,5 +1,6 @@
 """A result in plain words: whether it is the same model, and what to do if it is not."""
 
+import json
 from collections.abc import Sequence
 
 from harness.core.conclude.faults import distinct_faults
@@ -60,6 +61,7 @@ _LINKS = {
         "This server does not compute what the reference does.",
         "Compare its flags with the reference's settings, and try another release of the server.",
     ),
+    "images": ("Its text shows no fault, but it will not answer about an image as the reference does.", _OTHER_RELEASE),
     "serving": ("This server's answer depends on how it is asked.", "Try another release of the server."),
 }
 _UNFINISHED = {
@@ -105,6 +107,11 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
         said += f" It has {count} faults."
     if suspects == [Link.TOKENIZER]:
         said += " Given the right tokens, no fault shows in its numbers." if has_right_numbers else ""
+    if suspects == [Link.IMAGES]:
+        probes = json.dumps([x.subject for x in cell.probes if x.verdict.is_fault and x.link is Link.IMAGES])
+        advice += (
+            f' To go on with it, declare xfail = {{ verdict = "{cell.verdict}", probes = {probes}, reason = "…" }}.'
+        )
     if cell.is_users and cell.tests is not Link.MODEL and suspects[0] in (Link.TOKENIZER, Link.SETTINGS):
         advice = advice if Attempt.FIX in cell.tried else _HARNESS_FIX
     elif not cell.is_users and suspects == [Link.WEIGHTS]:

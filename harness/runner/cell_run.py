@@ -17,6 +17,7 @@ from harness.core.instance import Observed, Opener, RankState
 from harness.core.parallel import ONE_RANK
 from harness.core.step import Job
 from harness.golden.golden import GoldenFiles
+from harness.images.prompts import IMAGE_PROMPTS, has_a_tower
 from harness.install.environment import Environment
 from harness.protocol import Loaded
 from harness.runner.driver import Driver
@@ -68,6 +69,8 @@ class CellRun:
         offers = frozenset[type]() if cell.scope is Scope.FILES else driver.offers
         recorded = await recorded.with_parts_for(offers)
         given = {"prepared": prepared, "settings": settings, "libraries": libraries}
+        if driver.variant.mmproj and recorded.golden.declared.config and not has_a_tower(recorded.golden):
+            raise HarnessError(f"{driver.variant.mmproj} would not be used: the reference takes no images.")
         return cls(**given, cell=cell, driver=driver, recorded=recorded, artifact=artifact)  # type: ignore[arg-type]
 
     @property
@@ -89,6 +92,12 @@ class CellRun:
         """The types that the artifact's files say that its weights are stored in."""
         return contents.stored if (contents := self.artifact.contents()) else ()
 
+    @property
+    def mmproj(self) -> str:
+        """The file with the artifact's vision tower, if it has one apart and the variant does not skip images."""
+        is_wanted = has_a_tower(self.recorded.golden) and IMAGE_PROMPTS.name not in self.driver.variant.skip
+        return str(tower.path) if is_wanted and (tower := self.artifact.tower()) else ""
+
     def observation(self, kind: type[T]) -> T:
         return next(each for each in self.of_files if isinstance(each, kind))
 
@@ -102,6 +111,8 @@ class CellRun:
             runs_on_reference_code=variant.backend == registry.REFERENCE,
             offers=self.driver.offers,
             converter=target.environment(self.libraries),
+            load=self.load_options,
+            skip=variant.skip,
             with_engine=self.with_engine,
         )
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from harness.case.options import Settings
 from harness.compare.expectation import Expectation, NoExpectation
@@ -222,7 +223,8 @@ class CaseRun:
         if not run.driver.is_repeatable or run.cell.scope is not Scope.WHOLE:
             return ""
         inputs, settings, libraries = self.case.inputs, self.settings, self.libraries
-        subject = [self.case.name, run.cell.id, run.driver.variant.model_dump(mode="json"), stamp(run.artifact.files())]
+        files = [*run.artifact.files(), *([Path(run.mmproj)] if run.mmproj else [])]
+        subject = [self.case.name, run.cell.id, run.driver.variant.model_dump(mode="json"), stamp(files)]
         asked = [self.prepared.golden_digest, inputs.expected, inputs.text, settings.strict, settings.timeout]
         asked += [list(settings.accept), inputs.reaches_cap]
         code = [cache.own_version(), run.driver.target.environment(libraries).identity, run.runtime.identity]

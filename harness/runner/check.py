@@ -79,17 +79,19 @@ def _served(asked: CheckOptions, settings: Settings) -> dict[str, Any]:
 def case_with(asked: CheckOptions, variants: dict[str, dict[str, Any]]) -> Case:
     inputs = {key: getattr(asked, key) for key in ("source_language", "target_language", "long_cap", "max_new_tokens")}
     inputs |= {"file": asked.prompts and str(asked.prompts), "audio": list(map(str, asked.audio))}
+    inputs["images"] = list(map(str, asked.images))
     inputs["text"] = asked.text and str(asked.text)
     if asked.static and (asked.limits or asked.text):
         raise HarnessError("--static runs no model, so it measures no quality. Leave out --static.")
     reference = {key: getattr(asked, key) for key in ("revision", "tokenizer", "trust_remote_code")}
+    given = {key: x for key, x in {"skip": list(asked.skip), "mmproj": str(asked.mmproj or "")}.items() if x}
     on_hub = is_on_hub(asked.reference, Path.cwd()) and hub_name(asked.reference)
     return build_case(
         {
             "reference": reference | {"model": asked.reference},
             "inputs": {key: value for key, value in inputs.items() if value is not None},
             "limits": asked.limits,
-            "variants": {name: x | {"skip": list(asked.skip)} if asked.skip else x for name, x in variants.items()},
+            "variants": {name: x | given for name, x in variants.items()},
         },
         name=Path(on_hub.repository if on_hub else asked.reference).resolve().name,
         folder=Path.cwd(),

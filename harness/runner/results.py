@@ -11,12 +11,12 @@ from harness.core.cell import Cell, Scope
 from harness.core.check import LongestInput
 from harness.core.conclude.conclude import conclude
 from harness.core.conclude.conclusion import Conclusion, EarlierCells
-from harness.core.finding import OUTPUT_ITEM, WHOLE_MODEL, Finding, SkipCause, Verdict
+from harness.core.finding import OUTPUT_ITEM, WHOLE_MODEL, Finding, Link, SkipCause, Verdict
 from harness.core.instance import RankState
 from harness.core.trace import trace_bytes
 from harness.engine import RUNTIME
 from harness.report.evidence import error_plot
-from harness.report.exhibits import Cost, ErrorPlot, Outputs, TensorErrors
+from harness.report.exhibits import Cost, ErrorPlot, Outputs, PixelExhibits, TensorErrors
 from harness.report.model import CellResult, KnownFaultSeen, RankResult, Unexamined, keep_trace, link_text
 from harness.report.status import NOT_RUN
 from harness.runner.endings import Ran
@@ -80,6 +80,7 @@ class ResultMaker:
         file_type, known = driver.target.type_name or observed.file_type, conclusion.known_fault
         seen, command = [worded(x, tags=False) for x in known.seen] if known else [], self._command(planned)
         has_a_cause_to_find = driver.can_be_explained or conclusion.verdict is Verdict.DRIFT
+        has_a_cause_to_find &= Link.IMAGES not in conclusion.links  # their findings name it
         can_be_explained = conclusion.verdict.breaks_a_link and command[0] in ("run", "check") and has_a_cause_to_find
         explain = shlex.join(["harness", "explain", *(x for x in command[1:] if x != "--static")])
         result = CellResult(
@@ -149,6 +150,7 @@ class ResultMaker:
             evidence.get(Cost),
             list(evidence.get(TensorErrors) or ()),
         )
+        result.pixels = list(evidence.get(PixelExhibits) or ())
         # How far the first layers' output is from the reference's says nothing of the whole model.
         result.quality = evidence.get(Quality) if ran.judged.cell.scope is Scope.WHOLE else None
         result.stored, result.longest_input = (

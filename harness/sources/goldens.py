@@ -8,6 +8,7 @@ from harness.case.case import Case
 from harness.case.options import Settings
 from harness.golden.golden import Golden, Provenance, load_golden
 from harness.golden.store import Damaged
+from harness.reference.fetch import IMAGE_PROCESSOR
 from harness.reference.step_values import GOLDEN_FILE
 from harness.reference.steps import record_golden
 from harness.sources.recorded import recording_plan
@@ -69,7 +70,8 @@ class GoldenFile:
             refuse_impostor(path)
             raise HarnessError(f"The golden {path} is damaged: {error}. {self._how_to_fix()}") from error
         then, now = golden.provenance, self._reference.fingerprint | {"inputs": self._inputs.digest}
-        if changed := [x for x in now if then.fingerprint.get(x) != now[x] and x not in then.not_recorded]:
+        unknown = [*then.not_recorded, *({IMAGE_PROCESSOR} - then.fingerprint.keys())]  # text does not depend on that
+        if changed := [x for x in now if then.fingerprint.get(x) != now[x] and x not in unknown]:
             raise HarnessError(f"The golden {path} is stale: the {' and '.join(changed)} changed. {self._how_to_fix()}")
         return golden
 

@@ -1,6 +1,6 @@
 """A golden along with its reference, from which all that the golden lacks is recorded on first use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -147,6 +147,8 @@ class Files:
     offers: frozenset[type]  # the capabilities of the instance that is to run them
     converter: Environment  # the one that made them, and whose transformers tokenizes for them
     with_engine: Environment  # the reference's libraries, and the engine's build
+    load: Mapping[str, Any] = field(default_factory=dict)  # the options that they are loaded with
+    skip: Sequence[str] = ()  # the probes that the variant switches off
     on_record: RecordedArtifact | None = None  # the golden's record of them, where that stands in for the reference
 
 

@@ -60,7 +60,7 @@ LIMIT_OPTIONS = {
     "min_cosine": "min_cosine",
 }
 _NAMED_ALIKE = (
-    *("allow_reload", "dtypes", "heavy", "long_cap", "max_new_tokens", "served_model", "skip"),
+    *("allow_reload", "dtypes", "heavy", "long_cap", "max_new_tokens", "mmproj", "served_model", "skip"),
     *("source_language", "target_language", "trust_remote_code"),
 )
 _OPTIONS = LIMIT_OPTIONS | {"weights": "path"} | {key: key for key in _NAMED_ALIKE}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness.checks.audit import Contents
 from harness.checks.serving.heard import PROMPTS
 from harness.core.check import Evidence, ModelCheck
-from harness.core.finding import FaultKind, Finding, Link, Probe, Verdict, not_examined, note
+from harness.core.finding import FaultKind, Finding, Link, Probe, Verdict, note
 from harness.instances.server.answers import SAME_SIZE, UNKNOWN_TYPE, Description
 from harness.support.messages import SETTING, Message
 from harness.support.spelling import size
@@ -23,9 +23,6 @@ class ServedWeights(ModelCheck):
         assert said and contents
         precision, other_file = said.precision, list(_other_file(said, contents))
         yield from other_file
-        if said.takes_images and contents.has_own_files:  # without a file, the reference's tower is the gap
-            advice = "The harness cannot check it. Accept this if you send only text."
-            yield not_examined("its vision tower", "only its text model is checked", advice=advice)
         is_as_the_file_says = contents.has_own_files and evidence.traces[0].loaded.computed != precision.dtype
         if precision.assumed and not (is_as_the_file_says or evidence.expectation.findings):
             what = f"weights of about {precision.bits:.0f} bits" if precision.bits else precision.dtype

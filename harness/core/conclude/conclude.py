@@ -52,7 +52,7 @@ def conclude(
     if _is_exactly_right(earlier.float32.findings if earlier.float32 else _of_the_run(findings)):
         findings = overruled(findings)
     findings = with_wrong_items(findings)
-    if not any(finding.verdict.breaks_a_link for finding in findings):
+    if not any(finding.verdict.breaks_a_link and finding.link is not Link.IMAGES for finding in findings):
         findings = without_blunt_passes(findings) + ruined(judged.sizes, judged.own_limits)
     if judged.cell.scope is not Scope.FILES and not any(map(_ended_the_cell, findings)):
         findings += [*unverified_weights(judged, findings), *_unjudged_output(findings)]
@@ -82,7 +82,7 @@ def _of_the_run(findings: Sequence[Finding]) -> list[Finding]:
 
 def _is_exactly_right(findings: Sequence[Finding]) -> bool:
     """Only output that is held to float32's limit can show that files which look different are the same model."""
-    if any(finding.verdict in (Verdict.DRIFT, Verdict.DEGENERATE) for finding in findings):
+    if any(x.verdict in (Verdict.DRIFT, Verdict.DEGENERATE) and x.link is not Link.IMAGES for x in findings):
         return False
     passes = [x for x in findings if x.verdict is Verdict.PASS and x.probe and x.probe.sees_every_token]
     return any(finding.sharpness and finding.sharpness.is_exact for finding in passes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from harness.core.finding import FaultKind, Finding, Link, gravest
 from harness.support.messages import Message, Phrase, ProbeTag
 
-_EACH_ITS_OWN = (FaultKind.FILES, FaultKind.SERVER)
+_EACH_ITS_OWN = (FaultKind.FILES, FaultKind.SERVER, FaultKind.IMAGES)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from harness.core.conclude.conclusion import Conclusion
-from harness.core.finding import OUTPUT, Finding, SkipCause, Verdict
+from harness.core.finding import OUTPUT, Finding, Link, SkipCause, Verdict
 from harness.support.messages import Message
 
 _ADVICE = "Remove the obstacle that is named, and run the check again."
@@ -48,7 +48,8 @@ def unless_a_gap_is_open(conclusion: Conclusion, *, is_sized: bool) -> Conclusio
     """
     if conclusion.failed or conclusion.verdict not in (Verdict.PASS, Verdict.XFAIL):
         return conclusion
-    if conclusion.verdict is Verdict.XFAIL and is_sized:
+    spoils_text = any(x.verdict.is_fault and x.link is not Link.IMAGES for x in conclusion.findings)
+    if conclusion.verdict is Verdict.XFAIL and is_sized and spoils_text:
         findings = [
             replace(x, gap="", skip_cause=SkipCause.OUT_OF_SCOPE) if x.skip_cause is SkipCause.EARLIER_STEP else x
             for x in conclusion.findings

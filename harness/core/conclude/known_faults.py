@@ -10,6 +10,7 @@ from harness.core.conclude.sizes import beyond_the_declared, size_text
 from harness.core.finding import SETTINGS, SUBTLE_FAULT, FaultKind, Finding, Link, Verdict, note
 from harness.support.messages import Message
 
+_ONLY_BY_NAME = (FaultKind.SHARDING, FaultKind.IMAGES)  # a declaration excuses these only if it names their probes
 _MAY_BE_HIDDEN = "The case's known fault does not show here, which this precision's rounding may explain."
 
 
@@ -76,7 +77,7 @@ def unexcused(
     named = {probe for declaration in declarations for probe in declaration.probes}
     left = distinct_faults(findings)
     for declaration in (x for x in declarations if not x.probes):
-        unnamed = (fault for fault in left if fault.kind is not FaultKind.SHARDING)  # such a one has to be named
+        unnamed = (fault for fault in left if fault.kind not in _ONLY_BY_NAME)
         if cause := next((fault for fault in unnamed if fault.worst.verdict.is_declared_by(declaration.verdict)), None):
             left = [fault for fault in left if fault is not cause and not _follows(fault, cause, findings)]
     # Drift in a probe of the output also covers the wrong setting behind it, and no setting of decoding.
@@ -103,7 +104,7 @@ def _identity(finding: Finding) -> object:
 
 def _follows(fault: Fault, cause: Fault, findings: Sequence[Finding]) -> bool:
     if cause.kind is FaultKind.FILES:
-        return fault.kind not in (FaultKind.FILES, FaultKind.SHARDING) and fault.worst.verdict.is_declared_by(
+        return fault.kind not in (FaultKind.FILES, *_ONLY_BY_NAME) and fault.worst.verdict.is_declared_by(
             cause.worst.verdict
         )
     if cause.kind is FaultKind.EXCEPTION:

@@ -22,6 +22,8 @@ def first_broken_links(judged: Judged, own: Conclusion, earlier: EarlierCells) -
     cell, broken = judged.cell, {finding.link for finding in own.probes if finding.verdict.is_fault}
     if not judged.converted:
         return [Link.CONVERSION]
+    if own.cause and own.cause.link is Link.IMAGES:
+        return [Link.IMAGES]
     if judged.tests is Link.MODEL:  # no other cell tests a part of it, so only its own findings can tell
         ended = Link.SHARDING if _state_of(earlier.one_rank) else Link.RUNNING
         return [next((link for link in _AROUND_THE_MODEL if link in broken), ended)]
@@ -54,6 +56,8 @@ def _chain(judged: Judged, earlier: EarlierCells) -> list[tuple[Link, bool | Non
 
 
 def _state_of(cell: Conclusion | None) -> bool | None:
+    if cell and {x.link for x in cell.findings if x.verdict.is_fault} == {Link.IMAGES}:
+        return True
     if cell and cell.verdict is Verdict.INCONCLUSIVE:
         is_broken = any(finding.verdict.breaks_a_link for finding in cell.findings)
         return False if is_broken else cell.has_right_output or None

@@ -9,25 +9,32 @@ import gguf
 from harness.artifact import Artifact, TokenizerSource, plain_difference
 from harness.core.finding import Finding
 from harness.core.roundings import AsArtifact
-from harness.engines.llama_cpp.file import FLOAT_TYPES, read_gguf
+from harness.engines.llama_cpp.file import FLOAT_TYPES, non_finite_in, read_gguf
 from harness.engines.llama_cpp.inventory import file_items
 from harness.engines.llama_cpp.kernels import GgmlKernels
+from harness.engines.llama_cpp.mmproj import Mmproj, mmproj_beside
 from harness.engines.llama_cpp.scaled import GRID_LEVELS
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.engines.llama_cpp.weights import GgufWeights
 from harness.golden.declared import Declared
 from harness.golden.golden import Facts
+from harness.images.prompts import VISION
 from harness.protocol import Loaded
 from harness.support.errors import HarnessError
-from harness.weights.finite import count_non_finite
 
 
 class GgufModel(Artifact):
     has_own_rounding = True
     kernel_options, kernels_vary_with = ("cache_type_k", "cache_type_v", "flash_attention"), ("on_gpu",)
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._file = path, (file := read_gguf(path))
+    def __init__(self, path: Path, mmproj: Path | None = None) -> None:
+        self.path, self._file, self._mmproj = path, (file := read_gguf(path)), mmproj
+        if file.architecture == "clip":
+            raise HarnessError(
+                f"{path} has only a vision tower. Give the text model's file, and this one as its mmproj."
+            )
+        if mmproj:
+            Mmproj(mmproj)
         if (kind := file.metadata.get("general.type", "model")) != "model" or "token_embd.weight" not in file.tensors:
             what = "has no token embeddings (token_embd.weight)" if kind == "model" else f"is of the kind {kind!r}"
             raise HarnessError(f"{path} {what}, and only whole text models can be checked. Give the model's file.")
@@ -71,15 +78,19 @@ class GgufModel(Artifact):
         return GgmlKernels(LlamaSettings(**run.options), gelu_by_tanh=self._file.has_exact_gelu, on_gpu=run.on_gpu)
 
     def non_finite(self) -> dict[str, int]:
-        floats = [tensor for tensor in self._file.tensors.values() if tensor.type in FLOAT_TYPES]
-        return {x.name: count for x in floats if (count := count_non_finite(x.content().ravel(), FLOAT_TYPES[x.type]))}
+        return non_finite_in(self._file)
 
     def other_model(self, facts: Facts) -> str:
         width = self._file.tensors["token_embd.weight"].shape[-1]
         return plain_difference(facts, task=self._file.task, width=width, vocabulary=self._file.vocabulary)
 
     def may_hold(self, tower: str) -> bool:
-        return False
+        if tower == VISION:
+            return bool(self._mmproj or mmproj_beside(self._file))
+        return False  # an mmproj that takes audio says so among its own items
+
+    def tower(self) -> Mmproj | None:
+        return Mmproj(path) if (path := self._mmproj or mmproj_beside(self._file)) else None
 
     def items(self, reference: Declared, originals: Path | None) -> Iterable[Finding]:
         return file_items(self._file, reference)

@@ -5,21 +5,24 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from harness.backends.batches import MOST_ROWS, chunks
-from harness.backends.capabilities import ForcedRoutes, InnerValues, NoDecodingLoop, OwnHead
+from harness.backends.capabilities import ForcedRoutes, ImageInput, InnerValues, NoDecodingLoop, OwnHead
 from harness.backends.client import NO_HEAD, Inapplicable
 from harness.engines import stepping
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.binding import LlamaContext, LlamaModel
 from harness.engines.llama_cpp.file import read_gguf
 from harness.engines.llama_cpp.settings import EXACT, LlamaSettings
+from harness.engines.llama_cpp.vision import Tower
 from harness.golden.routes import Routing
 from harness.golden.sketch import Floats
+from harness.images.prompts import ImagePrompt, Seen
 from harness.protocol import Encoding, Generation, Load, Loaded, Request, Search, Unsupported
 from harness.support.dtypes import dtype_name
 
@@ -29,7 +32,7 @@ _GELU = "In float32, GELU was computed exactly. llama.cpp approximates it, which
 
 
 class LlamaCpp:
-    capabilities = (NoDecodingLoop, OwnHead, ForcedRoutes, InnerValues)
+    capabilities: tuple[type, ...] = (NoDecodingLoop, OwnHead, ForcedRoutes, InnerValues)
     gives_states = True
     leaves_normalizing = True  # to its tools, which do it by default
 
@@ -49,6 +52,10 @@ class LlamaCpp:
         self._routing: Routing | None = None
         self._watched: tuple[int, list[Floats]] | None = None
         self._of_thread = threading.local()  # threads may share a model, and not a context
+        if load.mmproj:
+            self._of_images = {"threads": threads, "on_gpu": on_gpu, "flash_attention": flash, "exact": self._exact}
+            self.capabilities = (*self.capabilities, ImageInput)
+            self.see = self._see
         self._context(1, binding.UNPOOLED if load.task == "encoder" else binding.GENERATING)
 
     @staticmethod
@@ -107,6 +114,13 @@ class LlamaCpp:
 
     def generate(self, prompts: Sequence[Sequence[int]], search: Search) -> Sequence[Generation]:
         return stepping.greedy(self._prefill, prompts, search, self._load.end_ids)
+
+    def _see(self, prompt: ImagePrompt) -> Seen:
+        return self._tower.see(prompt, self._context)
+
+    @cached_property
+    def _tower(self) -> Tower:
+        return Tower(Path(self._load.mmproj), self._model, **self._of_images)  # type: ignore[arg-type]
 
     def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
         ends = itertools.accumulate(len(request.prompt) for request in requests[:-1])

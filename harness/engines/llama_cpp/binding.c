@@ -9,7 +9,7 @@
 
 static char errors[1024];
 
-static void keep_errors(enum ggml_log_level level, const char *text, void *unused) {
+void harness_log(enum ggml_log_level level, const char *text, void *unused) {
     (void)unused;
     if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
     if (level == GGML_LOG_LEVEL_ERROR) strncat(errors, text, sizeof errors - strlen(errors) - 1);
@@ -18,7 +18,7 @@ static void keep_errors(enum ggml_log_level level, const char *text, void *unuse
 const char *harness_errors(void) { return errors; }
 
 void harness_start(const char *backends) {
-    llama_log_set(keep_errors, NULL);
+    llama_log_set(harness_log, NULL);
     if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) ggml_backend_load_all_from_path(backends);
     llama_backend_init();
 }
@@ -137,7 +137,7 @@ struct session *harness_open(struct llama_model *model, int tokens, int sequence
         params.embeddings = true;
         params.pooling_type = pooling;
         params.n_ubatch = tokens; /* an encoder sees a whole text at once */
-        session->width = llama_model_n_embd(model);
+        session->width = pooling == LLAMA_POOLING_TYPE_RANK ? (int)llama_model_n_cls_out(model) : llama_model_n_embd(model);
     }
     if ((session->context = llama_init_from_model(model, params))) return session;
     free(session);
@@ -148,6 +148,19 @@ void harness_close(struct session *session) {
     llama_free(session->context);
     free(session->exact.gelu);
     free(session);
+}
+
+/* vision.c takes these three. */
+struct llama_context *harness_context(struct session *session) { return session->context; }
+
+struct exact *harness_exact(int threads) {
+    struct exact *state = calloc(1, sizeof *state);
+    state->threads = threads;
+    return state;
+}
+
+bool harness_compute_exactly(struct ggml_tensor *node, bool before, void *state) {
+    return compute_exactly(node, before, state);
 }
 
 void harness_watch_values(struct session *session, value_watcher watcher) { session->values = watcher; }

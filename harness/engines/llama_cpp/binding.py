@@ -18,10 +18,10 @@ from harness.support.errors import HarnessError
 
 # The coordinator finds the build, and tells its workers.
 BINDING, BACKENDS, CONVERTER_SCRIPT = "HARNESS_LLAMA_BINDING", "HARNESS_LLAMA_BACKENDS", "HARNESS_LLAMA_CONVERTER"
-SERVER_PROGRAM = "HARNESS_LLAMA_SERVER"
+SERVER_PROGRAM, VISION_BINDING = "HARNESS_LLAMA_SERVER", "HARNESS_LLAMA_VISION"
 
-# What a context gives: logits, an embedding as the file pools it, or each token's state.
-GENERATING, POOLED, UNPOOLED = -2, -1, 0
+# What a context gives: logits, an embedding as the file pools it, each token's state, or a classifier's scores.
+GENERATING, POOLED, UNPOOLED, RANKING = -2, -1, 0, 4
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_errors": (c_char_p,),
@@ -30,6 +30,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "harness_open": (c_void_p, c_void_p, *[c_int] * 11),
     "harness_close": (None, c_void_p),
     "harness_watch_values": (None, c_void_p, c_void_p),
+    "harness_context": (c_void_p, c_void_p),
+    "harness_exact": (c_void_p, c_int),
     "harness_forget": (None, c_void_p),
     "harness_decode": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "harness_most_tokens": (c_int, c_void_p),
@@ -38,6 +40,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_model_free": (None, c_void_p),
     "llama_model_get_vocab": (c_void_p, c_void_p),
     "llama_model_n_embd": (c_int, c_void_p),
+    "llama_model_n_cls_out": (c_int, c_void_p),
     "llama_vocab_n_tokens": (c_int, c_void_p),
     "llama_vocab_bos": (c_int, c_void_p),
     "llama_vocab_eos": (c_int, c_void_p),
@@ -122,7 +125,8 @@ class LlamaContext:
 
     def __init__(self, model: LlamaModel, tokens: int, settings: Sequence[int], pooling: int) -> None:
         self.tokens, self.pooling = tokens, pooling
-        self._width = model.width if pooling == GENERATING else library().llama_model_n_embd(model.pointer)
+        width_of = library().llama_model_n_cls_out if pooling == RANKING else library().llama_model_n_embd
+        self._width = model.width if pooling == GENERATING else width_of(model.pointer)
         self._pointer = library().harness_open(model.pointer, tokens, *settings, pooling)
         if not self._pointer:
             raise failure("make a context")
@@ -149,6 +153,11 @@ class LlamaContext:
 
         self._value_watcher = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_float), c_int, c_int)(keep)
         library().harness_watch_values(self._pointer, self._value_watcher)
+
+    @property
+    def pointer(self) -> int:
+        """llama.cpp's own context."""
+        return int(library().harness_context(self._pointer))
 
     def forget(self) -> None:
         library().harness_forget(self._pointer)

@@ -30,6 +30,7 @@ _BACKENDS = (".", "../bin", "../libexec", "ggml/backends0", "ggml")  # from ggml
 _HEADERS = ("include", "ggml/include")
 _FEATURES = {"HAS_GLU": "GGML_GLU_OP_GEGLU", "HAS_KV_UNIFIED": "kv_unified", "HAS_FLASH_ATTN_TYPE": "flash_attn_type"}
 _FEATURES |= {"HAS_EXTRA_BUFTS": "use_extra_bufts"}
+_VISION_FEATURES = {"HAS_TEXT_LENGTH": "text_len;", "HAS_DECODE_CALLBACK": "mtmd_helper_post_decode_callback"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Build:
     def stamp(self) -> str:
         """Changes whenever it is built again. The quantizers and the kernels are in ggml's libraries."""
         folders = dict.fromkeys((self.libraries, self.ggml, self.backends))
-        return stamp(file for x in folders for name in ("llama", "ggml") for file in sorted(x.glob(f"lib{name}*.so*")))
+        return stamp(
+            file for x in folders for name in ("llama", "ggml", "mtmd") for file in sorted(x.glob(f"lib{name}*.so*"))
+        )
 
 
 def find_build(own: str | None, variable: str | None) -> Build:
@@ -168,14 +171,32 @@ def repacks(backends: Path) -> bool:
     return not subprocess.run([sys.executable, "-ISc", script, library], capture_output=True).returncode
 
 
-def compile_binding(build: Build) -> Path:
-    files = [file for folder in build.headers for name in ("llama.h", "ggml.h") if (file := folder / name).exists()]
-    text = "".join(header.read_text(errors="replace") for header in files)
-    flags = ["-O3", "-pthread", "-shared", "-fPIC", "-fexceptions", *(f"-I{folder}" for folder in build.headers)]
-    flags += [f"-D{name}" for name, sign in _FEATURES.items() if sign in text]
+def _flags(build: Build, headers: Sequence[Path], features: dict[str, str]) -> list[str]:
+    """For a library of ours, with a macro for each of the features that these headers have."""
+    text = "".join(header.read_text(errors="replace") for header in headers)
+    folders = dict.fromkeys([*build.headers, *(header.parent for header in headers)])
+    flags = ["-pthread", "-shared", "-fPIC", "-fexceptions", *(f"-I{folder}" for folder in folders)]
+    flags += [f"-D{name}" for name, sign in features.items() if sign in text]
     for folder in dict.fromkeys((build.libraries, build.ggml)):
         flags += [f"-L{folder}", "-Xlinker", f"-rpath={folder}"]
-    flags += ["-lllama", "-lggml", "-lggml-base", "-lm"]
+    return [*flags, "-lllama", "-lggml", "-lggml-base", "-lm"]
+
+
+def compile_vision(build: Build) -> Path | None:
+    """The binding to libmtmd. It is None for a build that has none that can be called, which still checks text."""
+    folders = [place for folder in build.headers for place in (folder, folder.parent / "tools/mtmd")]
+    files = [file for folder in folders for name in ("mtmd.h", "mtmd-helper.h") if (file := folder / name).exists()]
+    if not (files and (build.libraries / "libmtmd.so").exists() and "cb_eval" in files[0].read_text(errors="replace")):
+        return None
+    with contextlib.suppress(compiler.CannotCompile):
+        flags = [*_flags(build, files, _VISION_FEATURES), "-lmtmd"]
+        return compiler.library(Path(__file__).with_name("vision.c"), flags, stamp(files) + build.stamp)
+    return None
+
+
+def compile_binding(build: Build) -> Path:
+    files = [file for folder in build.headers for name in ("llama.h", "ggml.h") if (file := folder / name).exists()]
+    flags = ["-O3", *_flags(build, files, _FEATURES)]
     source = Path(__file__).with_name("binding.c")
     try:
         return compiler.library(source, flags, stamp([*files, source.with_name("exact.c")]) + build.stamp)

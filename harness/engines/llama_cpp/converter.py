@@ -1,5 +1,6 @@
 """Converts a reference with llama.cpp's own script, and quantizes it with its own library."""
 
+import contextlib
 import logging
 import os
 import runpy
@@ -13,12 +14,14 @@ import safetensors.torch
 from harness.core.failures import describe_error
 from harness.engines.llama_cpp import binding
 from harness.engines.llama_cpp.file import CONTROL, NORMAL, STALE_BUFFERS
+from harness.images.prompts import VISION
 from harness.protocol import Unsupported
 from harness.support.errors import HarnessError
 from harness.support.files import read_json
 from harness.weights.finite import stored_in
 from harness.weights.schemes import known_scheme
 
+_OF_TOWERS = ("F32", "F16", "BF16", "Q8_0")
 _WRITTEN_BY_THE_SCRIPT = ("F32", "F16", "BF16", "F8_E4M3")  # the last is kept from a checkpoint in FP8
 
 
@@ -44,6 +47,9 @@ def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
         _write(script, source, whole := destination / "whole", _narrowest_exact_type(source))
         binding.quantize(whole, result, types[kind], len(os.sched_getaffinity(0)))
         whole.unlink()
+    if VISION in read_json(source / "config.json") and any(source.glob("*processor_config.json")):
+        with contextlib.suppress(Unsupported):  # the text model is then checked alone, and the result says so
+            _write(script, source, destination / "mmproj.gguf", kind if kind in _OF_TOWERS else "F16", "--mmproj")
 
 
 def _narrowest_exact_type(source: Path) -> str:
@@ -64,12 +70,13 @@ def _without_stale_buffers(source: Path, copy: Path) -> Path:
     return copy
 
 
-def _write(script: dict[str, Any], source: Path, result: Path, kind: str) -> None:
+def _write(script: dict[str, Any], source: Path, result: Path, kind: str, *flags: str) -> None:
     tokenizer = source / "tokenizer.json"
     if tokenizer.exists() and read_json(tokenizer)["model"].get("type") == "WordLevel":
         _accept_a_seeded_model(script["ModelBase"], source)
     logging.disable(logging.INFO)
     sys.argv = ["convert", str(source), "--outfile", str(result), "--outtype", kind.lower().replace("f8_e4m3", "auto")]
+    sys.argv += flags
     try:
         script["main"]()
     except SystemExit as error:

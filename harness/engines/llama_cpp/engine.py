@@ -16,7 +16,15 @@ from harness.core.parallel import Layout
 from harness.core.shape import CUDA_CONTEXT, LIGHT_PROCESS, TORCH_PROCESS, Needs, Shape, bytes_of
 from harness.engine import Converter, Engine, EngineOptions, Installation, NoOptions, OneProcess, UsualVariant
 from harness.engines.llama_cpp import binding, builds, conda
-from harness.engines.llama_cpp.file import MAGIC, STALE_BUFFERS, GgufTensor, read_gguf, split_parts
+from harness.engines.llama_cpp.file import (
+    MAGIC,
+    STALE_BUFFERS,
+    GgufTensor,
+    best_mmproj,
+    is_an_mmproj,
+    read_gguf,
+    split_parts,
+)
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.install.environment import Environment
 from harness.install.index import Index
@@ -58,6 +66,7 @@ class LlamaCppInstallation(Installation):
     def environment(self, options: EngineOptions, base: Environment) -> Environment:
         build = build_for(options, base)
         variables = {binding.BINDING: str(builds.compile_binding(build)), binding.BACKENDS: str(build.backends)}
+        variables[binding.VISION_BINDING] = str(builds.compile_vision(build) or "")
         versions = base.versions | {self.package: build.version}
         return replace(base, versions=versions, variables=variables, build=digest([base.build, build.stamp]))
 
@@ -117,7 +126,7 @@ class LlamaCppEngine(Engine):
     sharding = OneProcess(title)
     installation = LlamaCppInstallation("llama-cpp", imports=("gguf",))
     usual = UsualVariant("gguf", ("float32", QUANTIZED_KEY))
-    takes_tp_plan = False
+    takes_tp_plan, takes_mmproj = False, True
     tables: Mapping[str, type] = {
         "load": LlamaSettings,
         "convert": ConvertOptions,
@@ -132,7 +141,13 @@ class LlamaCppEngine(Engine):
 
     def models_among(self, files: Sequence[str]) -> dict[str, list[str]]:
         whole = [x for x in files if x.lower().endswith(".gguf") and not _NO_MODEL.search(x.rpartition("/")[2])]
-        return {str(parts[0]): list(map(str, parts)) for parts in (split_parts(Path(name)) for name in whole)}
+        models = {str(parts[0]): list(map(str, parts)) for parts in (split_parts(Path(name)) for name in whole)}
+        for first, parts in models.items():
+            beside = [
+                x for x in files if is_an_mmproj(x) and x.endswith(".gguf") and Path(x).parent == Path(first).parent
+            ]
+            parts += [best_mmproj(first, beside)] if beside else []
+        return models
 
     def name_of_a_copy(self, path: Path) -> str:
         return path.name if path.is_file() and len(split_parts(path)) == 1 else path.stem
@@ -142,7 +157,7 @@ class LlamaCppEngine(Engine):
             raise HarnessError(self.installation.lacks(options))
         from harness.engines.llama_cpp.artifact import GgufModel  # it takes the extra
 
-        return GgufModel(path)
+        return GgufModel(path, Path(options.mmproj) if options.mmproj else None)
 
     def needs(self, shape: Shape, options: EngineOptions, dtype: str, layout: Layout, device: str) -> Needs:
         """The file is mapped, and takes no memory but for what is repacked."""

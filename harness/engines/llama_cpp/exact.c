@@ -134,12 +134,16 @@ static int rounds_its_input(const struct ggml_tensor *node) {
     return node->src[0]->type != GGML_TYPE_F32 && node->src[1]->type == GGML_TYPE_F32;
 }
 
+static int is_quick_gelu(const struct ggml_tensor *node) {
+    return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU_QUICK;
+}
+
 static int is_gelu(const struct ggml_tensor *node) {
     if (node->type != GGML_TYPE_F32) return 0;
 #ifdef HAS_GLU
     if (node->op == GGML_OP_GLU) return ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU && node->src[1];
 #endif
-    return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU;
+    return is_quick_gelu(node) || (node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU);
 }
 
 static float *row_of(const struct ggml_tensor *tensor, int64_t row) {
@@ -157,6 +161,7 @@ static void keep_gelu(const struct ggml_tensor *node, struct exact *state) {
             double x = input[i];
             double share = state->by_erf ? (1 + erf(x * M_SQRT1_2)) / 2
                                          : 1 / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)));
+            if (is_quick_gelu(node)) share = 1 / (1 + exp(-1.702 * x));
             state->gelu[row * width + i] = x * share * (gate ? gate[i] : 1);
         }
     }

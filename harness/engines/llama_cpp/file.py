@@ -4,6 +4,7 @@ import math
 import mmap
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from harness.support.dtypes import QUANTIZED
 from harness.support.errors import HarnessError
 from harness.support.files import refuse_impostor
+from harness.weights.finite import count_non_finite
 
 MAGIC = b"GGUF"
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -130,12 +132,31 @@ def tensor_types() -> dict[str, tuple[int, int, int]]:
 def parts_of(path: Path) -> list[Path]:
     """A file, any part of a split one, or a folder that has one model."""
     if path.is_dir():
-        models = sorted({parts_of(file)[0] for file in path.glob("*.gguf")})
+        models = sorted({parts_of(file)[0] for file in path.glob("*.gguf") if not is_an_mmproj(file.name)})
         if len(models) != 1:
             names = f": {', '.join(model.name for model in models)}" if models else ""
             raise HarnessError(f"{path} has {len(models)} GGUF models{names}. Name one file.")
         return parts_of(models[0])
     return split_parts(path)
+
+
+def is_an_mmproj(name: str) -> bool:
+    return "mmproj" in name.rpartition("/")[2].lower()
+
+
+def best_mmproj(model: str, names: Sequence[str]) -> str:
+    """The one that is named most like the model, and of equals the one in F16, which publishers recommend."""
+
+    def likeness(name: str) -> tuple[int, bool]:
+        words, own = (set(re.split(r"[-./]", each.lower())) for each in (model, name))
+        return len(words & own), "f16" in own
+
+    return max(names, key=likeness)
+
+
+def non_finite_in(file: Gguf) -> dict[str, int]:
+    floats = [tensor for tensor in file.tensors.values() if tensor.type in FLOAT_TYPES]
+    return {x.name: count for x in floats if (count := count_non_finite(x.content().ravel(), FLOAT_TYPES[x.type]))}
 
 
 def split_parts(path: Path) -> list[Path]:

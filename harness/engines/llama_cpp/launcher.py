@@ -28,6 +28,7 @@ class LlamaServerProcess(ServerProcess):
             raise Unsupported("this build of llama.cpp has no llama-server. Name one that has, with `build`")
         options: dict[str, object] = {"threads": load.threads, "ctx_size": max(_CONTEXT, 2 * self.launch.longest)}
         options |= {"n_gpu_layers": 0} if load.device == "cpu" else {}
+        options |= {"mmproj": Path(load.mmproj).absolute()} if load.mmproj else {}
         own = {"model": parts_of(Path(load.path))[0].absolute(), "host": HOST, "port": self.port}
         line = [os.environ[SERVER_PROGRAM]]
         for key, value in (options | self.options | own).items():

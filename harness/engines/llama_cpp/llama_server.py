@@ -31,6 +31,7 @@ _SCALE_BITS = 0.5  # what a block's scale adds to each weight
 class LlamaServer(Dialect):
     title = "llama-server"
     takes_ids = completes_natively = tells_its_limit = takes_template_options = True
+    image_marker = re.compile(r"<__media_\w*>")
     _is_cold = False  # its next completion is not to use the cache
     neutral = Dialect.neutral | {"repeat_penalty": 1, "dry_multiplier": 0}
     advice = {
@@ -97,7 +98,7 @@ class LlamaServer(Dialect):
             weight_bytes=as_count((self.listed.get("meta") or {}).get("size")),
             context=as_count(defaults["n_ctx"]),
             overrides=self._overrides() if self.generates else [],
-            takes_images=bool((self._settings.get("modalities") or {}).get("vision")),
+            takes_images=(self._settings.get("modalities") or {}).get("vision"),
             ignores_end=bool(defaults["params"].get("ignore_eos")),
             sampling={ours: float(defaults["params"][x]) for x, ours in SAMPLING.items() if x in defaults["params"]},
         )
@@ -158,7 +159,7 @@ class LlamaServer(Dialect):
 
     def with_an_empty_cache(self) -> Self:
         """It has no salt. Its first request fills a slot anew, and those that follow find that slot."""
-        other = self._adding()
+        other = self.adding()
         other._is_cold = True
         return other
 

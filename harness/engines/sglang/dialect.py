@@ -110,7 +110,7 @@ class Sglang(Dialect):
             self.model, self.added = f"{parent}:{listed['id']}", self.added | {"lora_path": listed["id"]}
 
     def with_an_empty_cache(self) -> Self:
-        return self._adding(extra_key=secrets.token_hex(16))
+        return self.adding(extra_key=secrets.token_hex(16))
 
     def render(self, conversation: Conversation) -> Rendered:
         body = {"model": self.model, "messages": conversation.messages} | conversation.options

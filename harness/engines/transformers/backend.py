@@ -2,19 +2,20 @@
 
 import contextlib
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.backends.capabilities import PipelineStage, SplitExperts
+from harness.backends.capabilities import ImageInput, PipelineStage, SplitExperts
 from harness.core.parallel import Parallel
 from harness.engines.transformers import sharding
 from harness.engines.transformers.artifact import STREAM
 from harness.engines.transformers.layouts import without_dispatch
 from harness.engines.transformers.stages import watching_stage
 from harness.engines.transformers.weights import LoadedWeights
+from harness.images.prompts import VISION, ImagePrompt, Seen
 from harness.protocol import Load, Loaded, Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
@@ -22,6 +23,8 @@ from harness.reference.checkpoint_files import weight_files
 from harness.reference.experts import ModelExperts, expert_weights
 from harness.reference.model import WholeModel, attach_own_head, load_streamed
 from harness.reference.rounding import rounding_inputs
+from harness.reference.vision.model import VisionModel
+from harness.reference.vision.processor import Processor
 from harness.support.dtypes import QUANTIZED
 from harness.tokenizer import tokenizing
 from harness.weights.schemes import scheme_in
@@ -42,6 +45,9 @@ class Transformers(WholeModel):
         if why := attach_own_head(self.model, load.path, self.config):
             self.task.why_no_head = why
         self._declare_its_part(load)
+        if getattr(self.config, VISION, None):
+            self.capabilities = (*self.capabilities, ImageInput)
+            self.see = self._see
         self._hooks = contextlib.ExitStack()
         if scheme and self._rounds_inputs:
             self._hooks.enter_context(rounding_inputs(self.model, LoadedWeights(folder).tensors))
@@ -55,6 +61,15 @@ class Transformers(WholeModel):
         if has_stacks or (load.ranks > 1 and sharding.spreads_experts(self.model)):
             self.capabilities = (*self.capabilities, SplitExperts)
             self.split_experts = ModelExperts(self.model)
+
+    def _see(self, prompt: ImagePrompt) -> Seen:
+        if self._load.parallel == Parallel.PIPELINE:
+            raise Unsupported("the harness does not send images through the stages of a pipeline")
+        return self._vision.see(prompt)
+
+    @cached_property
+    def _vision(self) -> VisionModel:
+        return VisionModel(self.model, Processor(self._load.path))
 
     def load_model(self, load: Load) -> Any:
         if load.ranks > 1:

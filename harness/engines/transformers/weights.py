@@ -12,7 +12,7 @@ from harness.protocol import Unsupported
 from harness.reference import architecture
 from harness.reference.checkpoint import StoredCheckpoint
 from harness.reference.model import attach_own_head, from_tensors
-from harness.reference.weights import ModelWeights, is_linear
+from harness.reference.weights import ModelWeights, all_modules, is_linear
 from harness.support.spelling import counted
 from harness.weights.by_name import CastType
 from harness.weights.calibrated import cache_name
@@ -35,7 +35,7 @@ class LoadedWeights:
             raise
         except Exception as error:  # the cell, which loads it too, has the verdict
             raise Unsupported(f"the checkpoint does not load: {describe_error(error)}") from error
-        weights = ModelWeights(self._model)
+        weights = ModelWeights(self._model, all_modules)
         self._slots, self._untyped = weights.slots, weights.untied_parameters()
         self._refuse_rearranged()
         self.tensors: Mapping[str, Tensor] = {
@@ -57,7 +57,7 @@ class LoadedWeights:
         if scheme and scheme.cache_scales_by:
             yield from self._wrong_cache_scales(scheme.cache_scales_by)
         # Where it has neither a scale nor a place on the list, an engine looks for scales that are not there.
-        for name in (name for name, slot in self._slots.items() if is_linear(slot.module)):
+        for name in (name for name, slot in ModelWeights(self._model).slots.items() if is_linear(slot.module)):
             for origin in (x for x in self._origins(name) if x not in quantized and _is_its_own(x, name)):
                 if scheme and scheme.must_be_quantized(origin.removesuffix(".weight")):
                     yield _faulty(
@@ -67,7 +67,11 @@ class LoadedWeights:
     def _wrong_cache_scales(self, strategy: str) -> Iterator[TensorComparison]:
         config = self._model.config.get_text_config()
         count = 1 if strategy == "tensor" else getattr(config, "num_key_value_heads", config.num_attention_heads)
-        layers = {layer_of(name) for name in self._slots if name.endswith(("k_proj.weight", "qkv_proj.weight"))}
+        layers = {
+            layer_of(name)
+            for name in ModelWeights(self._model).slots
+            if name.endswith(("k_proj.weight", "qkv_proj.weight"))
+        }
         for layer, of_values in itertools.product(sorted(x for x in layers if x is not None), (False, True)):
             name = cache_name(layer, of_values=of_values)
             if (found := len(self._checkpoint.cache_scales.get(name, ()))) != count:

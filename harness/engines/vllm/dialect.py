@@ -62,7 +62,7 @@ class Vllm(Dialect):
         return list(map(int, self.connection.post("/tokenize", {"model": self.model, "prompt": text})["tokens"]))
 
     def with_an_empty_cache(self) -> Self:
-        return self._adding(cache_salt=secrets.token_hex(16))
+        return self.adding(cache_salt=secrets.token_hex(16))
 
     def render(self, conversation: Conversation) -> Rendered:
         if "reasoning_effort" in conversation.options:

@@ -60,6 +60,7 @@ def loading(run: CellRun) -> Loading:
     return Loading(
         backend=registry.backend_name(variant.engine),
         path=str(run.artifact.path),
+        mmproj=run.mmproj,
         dtype=run.cell.precision,
         parallel=run.cell.parallel,
         tp_plan=variant.tp_plan,

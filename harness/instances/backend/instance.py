@@ -54,6 +54,7 @@ class Loading:
 
     backend: BackendName
     path: str
+    mmproj: str = ""
     dtype: str
     parallel: Parallel | None
     tp_plan: dict[str, str] | None
@@ -73,6 +74,7 @@ class Loading:
             device = "cpu"
         load = Load(
             path=self.path,
+            mmproj=self.mmproj,
             dtype=self.dtype,
             tp_plan=self.tp_plan if self.parallel in (None, Parallel.TENSOR) else None,
             options=self.options,

@@ -142,7 +142,7 @@ class Description:
     most_new_tokens: int | None = None  # that an answer gets by default
     stop_words: list[str] = field(default_factory=list)  # ordinary tokens at which it ends an answer
     template: str = ""  # its chat template, in Jinja
-    takes_images: bool = False
+    takes_images: bool | None = None  # none where it does not say
     takes_ids: bool = False
     takes_template_options: bool = False  # in `chat_template_kwargs`, which is no part of OpenAI's API
     generates: bool = True  # false for an embedder or a reranker

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import itertools
 import math
+import re
 import time
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,6 +49,7 @@ class Dialect:
     completes_natively = False  # on a route of its own, which no gateway turns into a conversation
     takes_template_options = False
     tells_its_limit = False  # on an answer's length, by default
+    image_marker: re.Pattern[str] | None = None  # what `render` writes for an image
     most_forced = 0  # the longest input that `forced` takes
     neutral: ClassVar[dict[str, Any]] = {"presence_penalty": 0, "frequency_penalty": 0}
     advice: ClassVar[dict[str, str]] = {}
@@ -204,7 +206,8 @@ class Dialect:
         """Sets what each request needs to reach this one of its models."""
         self.listed, self.model = listed, str(listed["id"])
 
-    def _adding(self, **keys: Any) -> Self:
+    def adding(self, **keys: Any) -> Self:
+        """The same dialect, with these keys in each request for inference."""
         other = copy.copy(self)
         other.added = self.added | keys
         return other

@@ -110,6 +110,7 @@ class LaunchedServerDriver(_ServerDriver):
         return Launching(
             launcher=self.variant.engine.launcher,
             path=str(run.artifact.path),
+            mmproj=run.mmproj,
             dtype=run.cell.precision,
             parallel=run.cell.parallel,
             options=run.load_options,

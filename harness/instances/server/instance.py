@@ -101,6 +101,7 @@ class Launching:
 
     launcher: str  # module:Class, a `LaunchedServer`
     path: str
+    mmproj: str
     dtype: str
     parallel: Parallel | None
     options: dict[str, Any]
@@ -125,6 +126,7 @@ class Launching:
     def _started(self, context: Context, golden: Golden) -> Iterator[Instance]:
         load = Load(
             path=self.path,
+            mmproj=self.mmproj,
             task=golden.facts.task,
             dtype=self.dtype,
             device=context.device,
@@ -160,7 +162,7 @@ class _Puppets:
     def start(self) -> Iterator[Dialect]:
         (folder := Path(self.launch.folder) / "puppet").mkdir()
         path, options = self.server.write_puppet(folder), self.server.puppet_options()
-        load = replace(self.launch.load, path=str(path), ranks=1, parallel=None, options=options)
+        load = replace(self.launch.load, path=str(path), mmproj="", ranks=1, parallel=None, options=options)
         kind: Any = type(self.server)
         with contextlib.closing(kind(replace(self.launch, load=load, folder=str(folder), memory_limit=None))) as server:
             server.wait()
