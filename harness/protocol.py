@@ -98,7 +98,9 @@ class Request:
     target: Sequence[int]
     _: KW_ONLY
     token_types: Sequence[int] = ()  # for an encoder; none means zeros
-    features: NDArray[np.floating[Any]] | None = None  # for speech: [mels, frames]; the prompt has the task tokens
+    # For speech [mels, frames], and the prompt has the task tokens. For an image encoder [3, height, width],
+    # normalized, and the prompt has a zero for each position.
+    features: NDArray[np.floating[Any]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

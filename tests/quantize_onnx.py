@@ -19,8 +19,8 @@ BLOCKS = {
 }
 
 
-def quantized_export(source, destination, scheme, rows):
-    """`rows` has the ids of the texts to calibrate on."""
+def quantized_export(source, destination, scheme, rows, **options):
+    """`rows` has the ids of the texts to calibrate on. `options` go to the static quantizer."""
     import onnx
     from onnxruntime import quantization
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -38,7 +38,7 @@ def quantized_export(source, destination, scheme, rows):
 
     file = shutil.copytree(source, destination) / "model.onnx"
     if scheme in STATIC:
-        quantization.quantize_static(source / "model.onnx", file, Batches(), **STATIC[scheme])
+        quantization.quantize_static(source / "model.onnx", file, Batches(), **STATIC[scheme], **options)
     else:
         quantizer = MatMulNBitsQuantizer(onnx.load(file), **BLOCKS[scheme])
         quantizer.process()

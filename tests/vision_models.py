@@ -11,7 +11,7 @@ SIGLIP = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "
 SIGLIP |= {"image_size": 64, "patch_size": 16, "layer_norm_eps": 1e-6}
 QWEN = {"hidden_size": 64, "intermediate_size": 128, "depth": 4, "num_heads": 2, "out_hidden_size": 64}
 TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-TEXT |= {"num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 32768, "rms_norm_eps": 1e-6}
+TEXT |= {"num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 32768, "rms_norm_eps": 1e-6}
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 CLIP = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 QWEN_TOKENS = {f"{role}_token_id": f"<|{name}|>" for role, name in {"image": "image_pad", "video": "video_pad"}.items()}
@@ -99,7 +99,10 @@ TEMPLATE = (
     "{% for part in message.content %}{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}"
     "{% endif %}<|im_end|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
 )
-_WRITE = f"import pathlib, sys, {__name__} as own; own.write_vision_model(pathlib.Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))"
+_WRITE = f"""
+import pathlib, sys, {__name__}
+{__name__}.write_vision_model(pathlib.Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+"""
 
 
 def vision_model(pool, family, seed=0):

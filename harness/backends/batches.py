@@ -11,6 +11,7 @@ from harness.golden.golden import Input
 
 MOST_ROWS = 16
 MOST_CLIPS = 3  # each is 1,500 positions to the encoder
+_MOST_PADDED = 1024  # positions, for a head's inputs, which are many short ones and a few long ones
 
 
 S = TypeVar("S", bound=Input)
@@ -22,7 +23,8 @@ def batches(sequences: Sequence[S], width: int) -> Iterator[list[S]]:
     for sequence in sequences:
         longest = max(len(row.prompt) + len(row.target) for row in (*batch, sequence))
         most = MOST_CLIPS if sequence.clip else MOST_ROWS
-        if len(batch) == most or (len(batch) > 1 and (len(batch) + 1) * longest * width > MOST_LOGITS):
+        most = min(most, max(2, _MOST_PADDED // longest)) if sequence.kind == "head" else most
+        if len(batch) >= most or (len(batch) > 1 and (len(batch) + 1) * longest * width > MOST_LOGITS):
             yield batch
             batch = []
         batch.append(sequence)

@@ -23,7 +23,7 @@ class OwnHead(Protocol):
     leaves_normalizing: bool  # to its caller, for an embedding that the reference normalizes
 
     def head(self, requests: Sequence[Request]) -> Iterable[Floats]:
-        """One vector a request. Raises `Inapplicable` where the artifact has no head."""
+        """One vector a request, or one row a token. Raises `Inapplicable` where the artifact has no head."""
         ...
 
 

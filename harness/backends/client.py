@@ -14,9 +14,10 @@ from harness.backends.batches import batches
 from harness.backends.capabilities import ForcedRoutes, declared_by
 from harness.core.trace import Output, ProbeRun
 from harness.golden.golden import Entry, Facts, Golden, Input
-from harness.golden.head import pool
+from harness.golden.head import BY_TOKEN, pool
 from harness.golden.routes import Routing
 from harness.golden.sketch import SLICES, Floats, Sketch, sketch, sketch_states
+from harness.images import drawing
 from harness.protocol import Generation, Loaded, Request, Search, Unsupported
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class BackendClient:
         self, backend: Any, facts: Facts, clips: Mapping[str, audio.Samples], tick: Callable[[], None] = lambda: None
     ) -> None:
         self.backend, self.facts, self.tick = backend, facts, tick
+        self._clips = clips
         self.sketching = 0.0  # seconds that were the harness's, not the engine's
         self.pooled: dict[str, Floats] = {}  # an encoder's first answer to each prompt, for its head
         self.heads: dict[str, Floats] = {}  # what the artifact's own head gave
@@ -73,6 +75,8 @@ class BackendClient:
 
     def request(self, item: Input) -> Request:
         features = self._features(item.clip) if item.clip else None
+        if item.image:
+            features = drawing.normalized(item.image, self._clips, self.facts.image_shape, self.facts.image_scale)
         target = item.target if item.kind == "logits" else ()
         return Request(item.prompt, target, token_types=item.token_types, features=features)
 
@@ -95,12 +99,14 @@ class BackendClient:
 
     def _of_head(self, item: Input, answer: Any) -> Floats:
         values, count = as_floats(answer), self.facts.head_outputs
-        if values.shape != (count,):
-            raise Misshapen(f"its head gives the shape {list(values.shape)}, and the reference's gives [{count}]")
+        shape = [len(item.prompt), count] if self.facts.head in BY_TOKEN else [count]
+        if list(values.shape) != shape:
+            raise Misshapen(f"its head gives the shape {list(values.shape)}, and the reference's gives {shape}")
         if self.facts.head_normalizes and self.backend.leaves_normalizing:
             values = values / np.linalg.norm(values)
         self.heads[item.name] = values
-        return np.resize(values, (1, max(count, SLICES)))  # repeated, so that no slice of the sketch is empty
+        # Repeated, so that no slice of the sketch is empty.
+        return np.atleast_2d(values)[:, np.arange(max(count, SLICES)) % count]
 
     def _checked(self, rows: Floats, item: Input, mode: str) -> Floats:
         logits = item.kind == "logits"

@@ -6,6 +6,7 @@ from harness.checks.decoding.check import Decoding
 from harness.checks.encoder import EncoderOutputs
 from harness.checks.graph import Activations, Overflow, Unoptimized
 from harness.checks.images.check import Images
+from harness.checks.images.own_processor import OwnProcessor
 from harness.checks.images.tower_file import TowerFile
 from harness.checks.logits import LongInputs, ShortInputs
 from harness.checks.merges import HalfMerges
@@ -79,6 +80,7 @@ CHECKS: list[Check] = [
     Weights(),
     ExpertDispatch(),
     Settings(),
+    OwnProcessor(),
     TowerFile(),
     Images(),  # after the settings, which say whether the reference has a tower
     HalfMerges(),

@@ -57,6 +57,8 @@ def audit(trace: Trace, golden: Golden) -> list[Finding]:
     problems = [*_weights(trace), *tokens, *_settings(trace, facts), *map(_mismatch, trace.loaded.defects)]
     if problems:
         return problems
+    if facts.image_shape:
+        return [Finding("audit", Verdict.PASS, "its weights are finite")]
     if not trace.vocabulary:
         return [skipped("audit", SkipCause.ENGINE, "the backend does not give its vocabulary")]
     audited = [name for name in facts.settings if name in trace.loaded.settings]

@@ -90,7 +90,8 @@ class LongInputs(ModelCheck):
         # Where a prompt can be prefilled, feeding a long one token by token only takes time.
         first, *others = [mode for mode in modes if mode != "cached" or "prefill" not in modes]
         in_first_mode = cache(partial(client.forced, long, first, alone=True))
-        yield LONG, in_first_mode
+        if long:  # an image encoder takes one size
+            yield LONG, in_first_mode
         for mode in others:
             if instance.saves_time and (golden.facts.task, first, mode) == ("decoder", "forward", "prefill"):
                 yield LONG_BY_MODE[mode], partial(_decoding_the_ends, client, long, in_first_mode)

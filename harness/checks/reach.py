@@ -22,9 +22,8 @@ def _falls_short(golden: Golden, inputs: Inputs) -> bool:
         if golden.facts.task != "encoder-decoder"
         else []
     )
-    return (
-        inputs.reaches_cap and bool(golden.positions) and golden.longest(golden.rows) < min([inputs.long_cap, *lengths])
-    )
+    takes_tokens = bool(golden.positions) and not golden.facts.image_shape
+    return inputs.reaches_cap and takes_tokens and golden.longest(golden.rows) < min([inputs.long_cap, *lengths])
 
 
 # Every recording adds that input. This part marks a golden whose model takes no longer one than it has.

@@ -105,7 +105,9 @@ def _reference_items(files: "Files", reference: Declared, artifact: Sequence[Fin
     if facts.head_outputs:
         yield checked("the reference's head", "head")
     elif (facts.head or reference.modules) and files.runs_on_reference_code and files.has_own_files:
-        advice = "The harness cannot check it. Accept this if you use only the hidden states."
+        advice = (
+            "If the golden is an old one, record it again. Otherwise accept this if you use only the hidden states."
+        )
         yield not_examined("the reference's head", "it is of a kind that the harness does not run", advice=advice)
     elif facts.head or reference.modules:
         yield out_of_scope("the reference's head", "only what the artifact itself gives is judged")

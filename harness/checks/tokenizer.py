@@ -51,7 +51,8 @@ class Tokenizer(FileCheck):
     link = Link.TOKENIZER
 
     async def ask(self, files: "Files") -> Tokenizers:
-        sources = [] if files.recorded.golden.is_seeded else files.artifact.tokenizers()  # it knows no words
+        knows_no_words = files.recorded.golden.is_seeded or files.recorded.golden.facts.image_shape
+        sources = [] if knows_no_words else files.artifact.tokenizers()
         compare = _with_its_record if files.on_record else _compare
         return Tokenizers([finding for source in sources for finding in await compare(files, source)])
 
@@ -129,6 +130,8 @@ def tokenizer_request(recorded: "Recorded", title: str, original: Path) -> Token
         tokens=golden.facts.tokens,
         longest=min(golden.declared.values(*LONGEST), default=sys.maxsize),
         generates=golden.facts.task != "encoder",
+        has_token_types=any(entry.token_types for entry in golden.entries)
+        or bool(golden.declared.values("type_vocab_size")),
     )
 
 

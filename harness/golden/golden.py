@@ -33,6 +33,7 @@ class Input:
     target: list[int] = field(default_factory=list)
     token_types: list[int] = field(default_factory=list)
     clip: str = ""  # one of the golden's, or a built-in one
+    image: str = ""  # the same, for an image encoder
     text: str = ""
     audio_file: str = ""  # the user's file that the clip is a window of
     starts_at: float = 0  # seconds into that file
@@ -126,6 +127,9 @@ class Facts:
     max_new_tokens: int
     prefix: list[int] = field(default_factory=list)
     audio_shape: list[int] = field(default_factory=list)
+    # Of an image encoder: the shape of its input, and each channel's mean and then its spread, in levels.
+    image_shape: list[int] = field(default_factory=list)
+    image_scale: list[float] = field(default_factory=list)
     width: int = 0  # ids below this are compared
     embedding_width: int = 0
     tokens: int = 0  # how many of the ids the tokenizer names
@@ -177,7 +181,7 @@ class Golden:
     entries: list[Entry]
     noise: dict[str, Noise]
     choices: list[Choices] = field(default_factory=list)
-    # The samples themselves: decoders and resamplers differ between machines by more than float32's noise.
+    # Samples or pixels, not files: decoders and resamplers differ between machines by more than float32's noise.
     clips: dict[str, NDArray[np.int16]] = field(default_factory=dict)
     rounded_beams: dict[str, list[Beam]] = field(default_factory=dict)  # with the weights of each of the `shifts`
     parts: Mapping[str, Packed] = field(default_factory=dict)
@@ -230,7 +234,7 @@ class Golden:
 
         def length(entry: Entry) -> int:
             is_one_sequence = self.facts.task in ("decoder", "speech")
-            return len(entry.prompt) + (len(entry.target) if is_one_sequence else 0)
+            return 0 if entry.image else len(entry.prompt) + (len(entry.target) if is_one_sequence else 0)
 
         return max((length(self[name]) for name in names), default=0)
 

@@ -1,9 +1,12 @@
 """The built-in images. They are drawn with integer arithmetic, so they are the same on every machine."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.golden import stream
+from harness.golden.sketch import Floats
 
 Picture = NDArray[np.uint8]  # [height, width, 3], in RGB
 
@@ -34,3 +37,14 @@ def drawn(name: str, width: int, height: int) -> Picture:
 
 def _places(width: int, height: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return np.arange(width)[None] * _SIDE // width, np.arange(height)[:, None] * _SIDE // height
+
+
+def normalized(
+    name: str, stored: Mapping[str, NDArray[np.int16]], shape: Sequence[int], scale: Sequence[float]
+) -> Floats:
+    """What an image encoder is given: one of a golden's images, or else one that is drawn at the model's size."""
+    levels = stored[name] if name in stored else drawn(name, shape[2], shape[1]).transpose(2, 0, 1)
+    if name.startswith("noisy"):
+        levels = levels // 2 + stream.integers(name, levels.size, 128).reshape(levels.shape)
+    mean, spread = np.reshape(scale, (2, 3, 1, 1))
+    return np.asarray((levels - mean) / spread, np.float32)

@@ -31,6 +31,7 @@ _MODULES, _INPUT_CONFIG, _EMBEDDER_CONFIG = EMBEDDING_CONFIGS = (
     "config_sentence_transformers.json",
 )
 _CONFIGS = (model_config.FILE, generation.FILE)
+IMAGE_PROCESSOR = "preprocessor_config.json"
 KNOWN = (*_CONFIGS, *TOKENIZER_FILES, *EMBEDDING_CONFIGS)
 
 HARMLESS_FILES = HarmlessKeys(

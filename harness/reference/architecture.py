@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from harness.core.failures import describe_error
-from harness.golden.declared import EXPERTS, values_in
+from harness.golden.declared import EXPERTS, modules_in, values_in
 from harness.golden.golden import LengthLimit
 from harness.reference.seeded_tokens import ROBERTAS
 from harness.support import trust
@@ -18,6 +18,7 @@ from harness.support.errors import HarnessError
 from harness.support.files import read_json, write_json
 from harness.support.messages import SETTING, Message, Phrase
 
+_EMBEDS = "_is_an_embedder"
 AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
     "encoder-decoder": "AutoModelForSeq2SeqLM",
@@ -38,9 +39,17 @@ def config_in(path: str) -> Any:
     values = read_json(Path(path, "config.json"))
     _know(values, own_code=trust.remote_code and "auto_map" in values)
     try:
-        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust.remote_code)
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust.remote_code)
     except Exception as error:
         raise HarnessError(f"transformers refuses the model's config. {describe_error(error)}") from error
+    return as_an_embedder(config, "Pooling" in modules_in(Path(path)).values())
+
+
+def as_an_embedder(config: Any, is_one: bool) -> Any:
+    """Marks the config of a decoder whose hidden states are its output. Only the files beside it say that."""
+    if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and is_one != hasattr(config, _EMBEDS):
+        setattr(config, _EMBEDS, True) if is_one else delattr(config, _EMBEDS)
+    return config
 
 
 def task_of(config: Any) -> str:
@@ -50,7 +59,7 @@ def task_of(config: Any) -> str:
     if config.is_encoder_decoder:
         if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES or "AutoModelForSeq2SeqLM" in own:
             return "encoder-decoder"
-    elif kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or _is_a_classifier(config):
+    elif takes_only_images(config) or _is_a_text_encoder(config):
         return "encoder"
     elif (
         kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -58,13 +67,39 @@ def task_of(config: Any) -> str:
         or _is_only_multimodal(config)
     ):
         return "decoder"
-    raise HarnessError(f"A {kind} model is not a text generator, a text encoder or Whisper, so it cannot be checked.")
+    raise HarnessError(
+        f"A {kind} model is not a text generator, a text or image encoder, or Whisper, so it cannot be checked."
+    )
 
 
-def _is_a_classifier(config: Any) -> bool:
-    """A decoder that was trained as one gives states and labels, as an encoder does, and no text."""
+def takes_only_images(config: Any) -> bool:
+    """Whether it is an image classifier or its encoder, such as ViT, DINOv2 or ResNet."""
+    is_a_classifier = config.model_type in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    is_usual = re.search("(Model|ForImageClassification)$", (config.architectures or ["Model"])[0])
+    return bool(is_a_classifier and is_usual and hasattr(config, "num_channels") and not hasattr(config, "vocab_size"))
+
+
+def _is_a_text_encoder(config: Any) -> bool:
+    """A decoder that was trained with a head, or as an embedder, gives states as an encoder does, and no text."""
+    if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return not hasattr(config, "conv_kernel")  # wav2vec 2.0 is listed there, and takes audio
     is_a_decoder = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return is_a_decoder and str((config.architectures or [""])[0]).endswith("ForSequenceClassification")
+    has_a_head = re.search(
+        "For(Sequence|Token)Classification$|ForQuestionAnswering$", (config.architectures or [""])[0]
+    )
+    return is_a_decoder and bool(has_a_head or hasattr(config, _EMBEDS))
+
+
+def embedding_shape(model: Any) -> tuple[int, int]:
+    """The rows and the width of its table of tokens. A model of images has none, and both are its states' width."""
+    if not takes_only_images(config := model.config):
+        rows, width = model.get_input_embeddings().weight.shape
+        return int(rows), int(width)
+    if not (width := getattr(config, "hidden_size", 0) or getattr(config, "hidden_sizes", [0])[-1]):
+        raise HarnessError(
+            f"The harness does not know the width of a {config.model_type} model, so it cannot be checked."
+        )
+    return width, width
 
 
 def head_of(config: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.models.auto import modeling_auto
 
 from harness.golden.declared import QUANTIZATION_KEYS, Declared, digest_of, modules_in, pooling_config_in, poolings_in
-from harness.inventory.side_files import KNOWN
+from harness.inventory.side_files import IMAGE_PROCESSOR, KNOWN
 from harness.reference import architecture
 from harness.support.files import read_table
 
@@ -24,7 +24,7 @@ def declared_by(folder: Path) -> Declared:
         modules=list(modules_in(folder).values()),
         poolings=poolings_in(folder),
         pools_prompts=pooling_config_in(folder).get("include_prompt", True),
-        files={name: digest_of(folder / name) for name in KNOWN if (folder / name).is_file()},
+        files={name: digest_of(folder / name) for name in (*KNOWN, IMAGE_PROCESSOR) if (folder / name).is_file()},
     )
 
 
@@ -43,6 +43,8 @@ def _usual_classes(config: Any) -> list[str]:
     kinds = ["FOR_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_"]
     if config.is_encoder_decoder:
         kinds = ["FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_SPEECH_SEQ_2_SEQ_"]
+    elif architecture.takes_only_images(config):
+        kinds = [""]
     elif config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         kinds = ["", "FOR_MASKED_LM_", "FOR_PRETRAINING_"]
     mappings = (getattr(modeling_auto, f"MODEL_{kind}MAPPING_NAMES", {}) for kind in kinds)

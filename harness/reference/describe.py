@@ -34,7 +34,7 @@ def shape_of(config: dict[str, Any], path: str | None) -> Shape:
     text = parsed.get_text_config(decoder=True) if hasattr(parsed, "get_text_config") else parsed
     # The decoder's view of a BART-like config has lost its head count.
     heads, kv_heads = head_counts(parsed.to_dict() | text.to_dict())
-    width = model.get_input_embeddings().weight.shape[1]
+    vocabulary, width = architecture.embedding_shape(model)
     ffn = architecture.settings(parsed, *(name for name in FEED_FORWARD if name != "encoder_ffn_dim"))
     quantization = config.get("quantization_config") or {}
     scheme = known_scheme(config)
@@ -44,7 +44,7 @@ def shape_of(config: dict[str, Any], path: str | None) -> Shape:
     has_experts = any("expert" in name or "moe" in name for name in tensors)
     experts = architecture.expert_count(parsed) if has_experts else 0
     routed = max(architecture.settings(parsed, "num_experts_per_tok"), default=1) / (experts or 1)
-    vocabulary, kinds = model.get_input_embeddings().weight.shape[0], _kinds_of_layers(model, parsed)
+    kinds = _kinds_of_layers(model, parsed)
     # A position goes through one side of an encoder-decoder, some of the experts, and the output layer.
     inside = sum(count * (routed if ".experts." in name else 1) for name, count in tensors.items() if ".*." in name)
     return Shape(

@@ -7,13 +7,17 @@ import numpy as np
 import torch
 import transformers
 
+from harness.golden import stream
 from harness.golden.checksums import layer_of
 from harness.golden.declared import modules_in, poolings_in
-from harness.golden.head import ACTIVATIONS, POOLINGS, Head, Layer, pool
+from harness.golden.head import ACTIVATIONS, ANSWERS, BY_TOKEN, POOLINGS, Head, Layer, as_positions, pool
 from harness.protocol import Unsupported
 from harness.reference.checkpoint import read_tensors
 from harness.support import trust
 from harness.support.files import read_table
+
+_OF_IMAGES = "ImageClassification"
+_USUAL_SIDE = 224
 
 
 class HeadModule(torch.nn.Module):  # type: ignore[misc]
@@ -28,8 +32,14 @@ class HeadModule(torch.nn.Module):  # type: ignore[misc]
             self.add_module(f"linear{number}", linear)
 
     def forward(self, states: Any, lengths: list[int]) -> Any:
-        rows = [pool(each[:length].float().cpu().numpy()) for each, length in zip(states, lengths, strict=True)]
-        values = torch.tensor(self._head.pooled(np.array(rows))).to(states)
+        """One vector for each input, or one matrix with a row for each of its tokens."""
+        own = [each[:length] for each, length in zip(states, lengths, strict=True)]
+        if not self._head.poolings:
+            return self._through_layers(torch.cat(own)).split(lengths)
+        rows = np.array([pool(each.float().cpu().numpy()) for each in own])
+        return self._through_layers(torch.tensor(self._head.pooled(rows)).to(states))
+
+    def _through_layers(self, values: Any) -> Any:
         for linear, layer in zip(self.children(), self._head.layers, strict=True):
             values = getattr(torch.nn, layer.activation)()(linear(values))
         return torch.nn.functional.normalize(values) if self._head.normalizes else values
@@ -37,34 +47,43 @@ class HeadModule(torch.nn.Module):  # type: ignore[misc]
 
 def read_head(path: str, kind: str) -> Head | None:
     """`kind` is that of `Facts.head`. Raises `Unsupported`."""
-    if kind not in ("", "SequenceClassification"):
-        raise Unsupported("the harness applies only heads for whole texts")
-    return _classifier(path) if kind else _embedding(Path(path))
+    if kind not in ("", "SequenceClassification", _OF_IMAGES, *BY_TOKEN):
+        raise Unsupported(f"the harness does not apply a head for {kind}")
+    return _classifier(path, kind) if kind else _embedding(Path(path))
 
 
-def _classifier(path: str) -> Head:
+def _classifier(path: str, kind: str) -> Head:
     """Watches the linear layers that come after the encoder's, and finds what lies between them."""
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(path, trust_remote_code=trust.remote_code)
-    model, calls = model.float().eval().requires_grad_(False), list[tuple[Any, Any, Any]]()
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(path, trust_remote_code=trust.remote_code)
+    model, calls, encoded = model.float().eval().requires_grad_(False), list[tuple[Any, Any, Any]](), list[Any]()
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and layer_of(name) is None:
             module.register_forward_hook(
                 lambda own, inputs, output: calls.append((own, inputs[0][0], output[0].clone()))
             )
-    output = model(torch.arange(4, 12)[None], output_hidden_states=True)
-    pooled = pool(output.hidden_states[-1][0].numpy())
-    # A decoder's classifier scores every token, and keeps the last one's scores.
-    calls = [(own, x[-1], y[-1]) if x.ndim == 2 else (own, x, y) for own, x, y in calls]
+    model.base_model.register_forward_hook(lambda _, __, output: encoded.append(as_positions(output[0])[0].numpy()))
+    output = model(_some_pixels(model.config) if kind == _OF_IMAGES else torch.arange(4, 12)[None])
+    scores = torch.stack([output.start_logits, output.end_logits], -1) if kind == ANSWERS else output.logits
+    if kind in BY_TOKEN:
+        calls = [call for call in calls if call[1].shape[:1] == encoded[0].shape[:1] and call[1].ndim == 2]
+    else:  # a decoder's classifier scores every token, and keeps the last one's scores
+        calls = [(own, x[-1], y[-1]) if x.ndim == 2 else (own, x, y) for own, x, y in calls]
     layers = []
-    next_inputs = [*(inputs for _, inputs, _ in calls[1:]), output.logits[0]]
+    next_inputs = [*(inputs for _, inputs, _ in calls[1:]), scores[0]]
     for (module, _, given), taken in zip(calls, next_inputs, strict=False):
         fitting = (name for name, apply in ACTIVATIONS.items() if _same(apply(given.numpy()), taken))
         layers.append(_layer(module.weight, module.bias, next(fitting, "")))
-    poolings = [name for name, row in zip(POOLINGS, pooled, strict=True) if calls and _same(row, calls[0][1])]
+    inputs = {"": encoded[0]} if kind in BY_TOKEN else dict(zip(POOLINGS, pool(encoded[0]), strict=True))
+    poolings = [name for name, row in inputs.items() if calls and _same(row, calls[0][1])]
     if not poolings or not all(layer.activation for layer in layers):
-        raise Unsupported("it is more than linear layers on one pooled state")
+        raise Unsupported("it is more than linear layers on the hidden states")
     labels = [str(model.config.id2label[index]) for index in range(model.config.num_labels)]
-    return Head(poolings=poolings[:1], layers=layers, labels=labels, expected=np.zeros(0))
+    return Head(poolings=list(filter(None, poolings[:1])), layers=layers, labels=labels, expected=np.zeros(0))
+
+
+def _some_pixels(config: Any) -> Any:
+    side = getattr(config, "image_size", _USUAL_SIDE)
+    return torch.tensor(stream.normal("head", (1, config.num_channels, *np.broadcast_to(side, 2).tolist())))
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -49,8 +49,8 @@ def load_reference(context: Context, facts: Facts, dtype: str = "float32", **opt
 def attach_head(model: Any, path: str, kind: str) -> None:
     """Gives an encoder the classifier or the pooling that its own folder has. Raises `Unsupported`."""
     if head := read_head(path, kind):
-        embeddings = model.get_input_embeddings().weight
-        model.add_module(HEAD_MODULE, HeadModule(head).to(embeddings.device, embeddings.dtype).requires_grad_(False))
+        first = next(model.parameters())
+        model.add_module(HEAD_MODULE, HeadModule(head).to(first.device, first.dtype).requires_grad_(False))
 
 
 def from_pretrained(path: str, config: Any, dtype: Any, /, **options: Any) -> Any:
@@ -122,7 +122,7 @@ class WholeModel:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._load = load
         self._device = torch.device("cuda", cuda.local_rank()) if load.device == "cuda" else torch.device("cpu")
-        self.config = architecture.config_in(load.path)
+        self.config = architecture.as_an_embedder(architecture.config_in(load.path), load.task == "encoder")
         self._notes = _fix_alibi(self.config)
         self.model = self.load_model(load).eval().requires_grad_(False)  # for every thread
         self.task = TASKS[load.task](self.model, load, self._device)

@@ -17,7 +17,6 @@ from harness.core.step import Context
 from harness.core.worker import memory
 from harness.core.worker.process import imported_versions
 from harness.golden.golden import Entry, Facts, Golden, Input, Provenance
-from harness.golden.head import pool
 from harness.golden.noise import (
     BUILT_IN_NOISES,
     FLIPPED,
@@ -35,6 +34,7 @@ from harness.reference.beams import search_again
 from harness.reference.model import device_for, load_reference
 from harness.reference.recording import RECORDINGS
 from harness.reference.recording.common import Recording
+from harness.reference.recording.images import ImageRecording
 from harness.reference.recording.text import with_greedy_targets
 from harness.reference.rounded import measure
 from harness.reference.step_values import RoundedRun
@@ -65,7 +65,8 @@ class Recorder:
     def recording(self) -> Recording:
         """The task's own inputs, and the reference's tokenizer."""
         config = architecture.config_in(self.path)
-        return RECORDINGS[architecture.task_of(config)](self.path, config, self.inputs, seeded=self.golden.is_seeded)
+        kind = ImageRecording if architecture.takes_only_images(config) else RECORDINGS[architecture.task_of(config)]
+        return kind(self.path, config, self.inputs, seeded=self.golden.is_seeded)
 
     @property
     def client(self) -> BackendClient:
@@ -145,11 +146,17 @@ class Recorder:
             audio_shape=list(recording.audio_shape),
             head=architecture.head_of(config),
         )
+        self._learn(image_shape=list(recording.image_shape), image_scale=list(recording.image_scale))
         if head := recording.head():
-            outputs = head.apply(pool(np.ones((1, config.hidden_size), np.float32))[None]).shape[1]
+            width = (
+                architecture.embedding_shape(architecture.skeleton(config))[1]
+                if recording.image_shape
+                else config.hidden_size
+            )
+            outputs = head.on_states(np.ones((1, width), np.float32)).shape[1]
             self._learn(head_outputs=outputs, head_normalizes=head.normalizes)
         self.golden = replace(self.golden, clips=recording.clips, choices=recording.choices)
-        embedding_width = self.model.get_input_embeddings().weight.shape[1]
+        embedding_width = architecture.embedding_shape(self.model)[1]
         self._learn(width=self.client.backend.task.width, embedding_width=embedding_width)
         provenance = replace(self.golden.provenance, versions=imported_versions(), device=device_for(self.context))
         self.golden = replace(self.golden, provenance=provenance)

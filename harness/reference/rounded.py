@@ -1,7 +1,7 @@
 """Runs the reference with a rounding that its golden does not have."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,16 @@ from harness.backends import lookup
 from harness.backends.client import BackendClient, client_for
 from harness.core.roundings import Address, AsArtifact, BackendsPrecision, BuiltInNoise, ByRecipe, Planted, Rounding
 from harness.core.step import Context
-from harness.golden.golden import Golden, RoundingEffect
-from harness.golden.noise import fold, measure_noise
+from harness.golden.golden import Entry, Golden, RoundingEffect
+from harness.golden.noise import fold, measure_noise, position_errors, rms
 from harness.golden.parts import save_parts
 from harness.golden.routes import ROUTES, Routing
+from harness.golden.sketch import Floats
 from harness.images.prompts import VISION
 from harness.protocol import Unsupported
 from harness.reference import rounding
+from harness.reference.activations import float32_jitter
+from harness.reference.batch_norms import fold_batch_norms
 from harness.reference.beams import search_again
 from harness.reference.model import load_reference
 from harness.reference.planting import planted
@@ -27,6 +30,9 @@ from harness.reference.weights import ModelWeights, all_modules, reading_from, t
 from harness.weights.by_name import NamedPairs, NamedSource
 from harness.weights.by_value import PairedSource
 from harness.weights.smoothed_folders import paired_with_smoothing
+
+_STANDS_OUT = 15  # times the median position's error. SmolVLM in Q8_0 reaches 30 on one random input.
+_DRAWS = 8
 
 
 def dtype_for(asked: Rounding) -> str:
@@ -51,6 +57,8 @@ def measure(
     with applied(asked, client.backend.model), client.routed_by(routing if golden.routes else None):
         part = 0.7 if searches else 1
         differences, overturned = client.differences(golden.entries, lambda share: share_done(part * share))
+        if isinstance(asked, AsArtifact) and asked.computing:
+            differences = _with_the_worst_draws(client, golden.entries, differences)
         searches = searches and all(np.isfinite(each).all() for each in differences)
         beams = search_again(client, golden.beams, golden.entries) if searches else []
     with np.errstate(all="ignore"):
@@ -59,6 +67,23 @@ def measure(
     if routes := routing.routes():
         noise = replace(noise, by_router=routing.moved)
     return RoundedRun(differences, RoundingEffect(noise, shifts, beams, routes))
+
+
+def _with_the_worst_draws(client: BackendClient, entries: Sequence[Entry], differences: list[Floats]) -> list[Floats]:
+    """A model can be so unsure at a few positions that any rounding throws it far, by an amount that is pure chance.
+
+    One run says little of that amount. The short input on which it stands out most is run again, several times in
+    one batch, and its largest error counts.
+    """
+    errors = list(map(position_errors, differences))
+    short = [n for n, entry in enumerate(entries) if entry.group in ("text", "random") and entry.kind == "logits"]
+    worst = max(short, key=lambda number: errors[number].max(), default=None)
+    if worst is None or not errors[worst].max() > _STANDS_OUT * np.median(np.concatenate(errors)):
+        return differences
+    with float32_jitter(client.backend.model):  # which makes each copy round differently
+        draws, _ = client.differences([entries[worst]] * _DRAWS)
+    largest = max([differences[worst], *draws], key=lambda draw: float(rms(position_errors(draw))))
+    return [largest if number == worst else each for number, each in enumerate(differences)]
 
 
 @contextlib.contextmanager
@@ -90,6 +115,8 @@ def paired(artifact: Address, model: Any) -> PairedSource | NamedPairs:
         raise Unsupported("the artifact gives no weights")
     if opened.is_a_tower:
         return PairedSource(ModelWeights(model, tower_modules).untied_parameters(), weights, model.config.vision_config)
+    if weights.folds_batch_norms:
+        fold_batch_norms(model)
     is_whole = isinstance(weights, NamedSource) and opened.may_hold(VISION)
     reference = ModelWeights(model, all_modules if is_whole else text_modules).untied_parameters()
     if isinstance(weights, NamedSource):

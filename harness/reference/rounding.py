@@ -88,7 +88,7 @@ def with_kernels(model: Any, source: WeightSource, kernels: Kernels, *, saturati
         stack.enter_context(rounding_inputs(model, source.tensors))
         for name, slot in ModelWeights(model, all_modules).slots.items():
             kind = source.tensors[name].type if name in source.tensors and name.endswith("weight") else None
-            if saturating and kind and kind.integer_product:
+            if saturating and kind and kind.integer_product and not isinstance(slot.module, torch.nn.Conv2d):
                 stack.enter_context(_saturating(slot.module, kind.integer_product))
             if kind and kind.round_outputs:
                 stack.enter_context(_rounding_outputs(slot.module, kind.round_outputs))

@@ -27,6 +27,8 @@ def write_seeded(context: Context, job: Seeding) -> None:
     config = {key: value for key, value in job.config.items() if key not in _NOT_SEEDED}
     if job.miniature:
         config = shrink(config, architecture.read_config(config).to_dict(), is_deep=job.is_deep)
+    if architecture.takes_only_images(architecture.read_config(config)):
+        raise HarnessError("A model of images cannot be seeded. Give a `model`, and run it at its full size.")
     size = min(architecture.settings(architecture.read_config(config), "vocab_size"))
     if size < 2 * SLICES:
         raise HarnessError(f"A vocabulary of {size} is too small to sketch. Set vocab_size to {2 * SLICES} or more.")

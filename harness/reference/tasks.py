@@ -16,7 +16,7 @@ from harness.backends.client import NO_HEAD, Inapplicable
 from harness.core.parallel import Parallel
 from harness.golden import whisper_settings
 from harness.golden.golden import ANY_TOKEN
-from harness.golden.head import HEAD_MODULE
+from harness.golden.head import HEAD_MODULE, as_positions
 from harness.golden.routes import Routing
 from harness.golden.sketch import Floats
 from harness.protocol import Encoding, Generation, Load, Request, Search, Unsupported
@@ -38,7 +38,8 @@ class ModelTask:
         self._model, self._load, self._device = model, load, device
         # A stage of a pipeline has only some of the modules.
         self._whole = whole = architecture.skeleton(model.config) if load.parallel == Parallel.PIPELINE else model
-        self.width = int((whole.get_output_embeddings() or whole.get_input_embeddings()).weight.shape[0])
+        outputs = whole.get_output_embeddings()
+        self.width = int(outputs.weight.shape[0]) if outputs else architecture.embedding_shape(whole)[0]
 
     def settings(self) -> dict[str, Any]:
         return {}
@@ -55,10 +56,13 @@ class Encoder(ModelTask):
     def head(self, requests: Sequence[Request]) -> list[Floats]:
         if not hasattr(self._model, HEAD_MODULE):
             raise Unsupported(self.why_no_head) if self.why_no_head else Inapplicable(NO_HEAD)
-        states, lengths = self._run(requests).last_hidden_state, [len(request.prompt) for request in requests]
-        return list(_array(getattr(self._model, HEAD_MODULE)(states, lengths)))
+        states, lengths = as_positions(self._run(requests).last_hidden_state), [len(x.prompt) for x in requests]
+        return list(map(_array, getattr(self._model, HEAD_MODULE)(states, lengths)))
 
     def _run(self, requests: Sequence[Request]) -> Any:
+        if requests[0].features is not None:
+            pixels = torch.tensor(np.array([request.features for request in requests]))
+            return self._model(pixel_values=pixels.to(self._device, self._model.dtype))
         inputs = self._padded([request.prompt for request in requests])
         if any(request.token_types for request in requests):
             types = self._padded([request.token_types or [0] * len(request.prompt) for request in requests])
@@ -69,8 +73,10 @@ class Encoder(ModelTask):
         output = self._run(requests)
         pooled = getattr(output, "pooler_output", None)
         return [
-            Encoding(_array(states[: len(request.prompt)]), None if pooled is None else _array(pooled[row]))
-            for row, (request, states) in enumerate(zip(requests, output.last_hidden_state, strict=True))
+            Encoding(
+                _array(states[: len(request.prompt) or None]), None if pooled is None else _array(pooled[row]).ravel()
+            )
+            for row, (request, states) in enumerate(zip(requests, as_positions(output.last_hidden_state), strict=True))
         ]
 
 

@@ -18,6 +18,7 @@ from harness.weights.types import BUILT_IN, FLOAT32
 _MATRICES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.Conv1d)
 # Buffers that an engine computes for itself, where transformers keeps a table or a constant.
 _COMPUTED = ("embed_positions", "embed_scale", "masked_bias")
+_OF_TRAINING = ("mask_token",)
 # Where no module is the language model.
 _OF_IMAGES = ("vision_tower", "vision_model", "multi_modal_projector", "connector", "eoi_embedding")
 
@@ -178,7 +179,9 @@ def _slots(model: Any, modules: Modules) -> list[Slot]:
         Slot(f"{prefix}.{name}".lstrip("."), module)
         for prefix, module in modules(model)
         for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        if weight.is_floating_point() and "inv_freq" not in name and name not in (*_COMPUTED, *_OF_IMAGES)
+        if weight.is_floating_point()
+        and "inv_freq" not in name
+        and name not in (*_COMPUTED, *_OF_TRAINING, *_OF_IMAGES)
     ]
 
 

@@ -82,7 +82,7 @@ class OutputRow:
 class Effect:
     """What users would see change."""
 
-    what: str  # "outputs", "labels", "rankings" or "nearest neighbours"
+    what: str  # "outputs", "labels", "labellings", "answers", "rankings" or "nearest neighbours"
     changed: int
     of: int
 

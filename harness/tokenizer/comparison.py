@@ -46,7 +46,9 @@ def compare_tokenizers(
 
 
 def original_of(job: TokenizerRequest) -> Original:
-    return Original(load_tokenizer(job.reference), Path(job.reference), job.end_ids, job.longest, job.generates)
+    return Original(
+        load_tokenizer(job.reference), Path(job.reference), job.end_ids, job.longest, job.generates, job.has_token_types
+    )
 
 
 def texts_to_compare(

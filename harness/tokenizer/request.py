@@ -33,6 +33,7 @@ class TokenizerRequest:
     tokens: int  # how many the model has: converters drop those past it
     longest: int  # the most tokens that the model takes
     generates: bool  # its output is decoded to text
+    has_token_types: bool  # the model reads them
 
 
 def has_marks(text: str) -> bool:

@@ -28,6 +28,7 @@ class Original:
     end_ids: list[int]
     longest: float = math.inf  # the most tokens that the model takes
     generates: bool = True  # its output is decoded to text
+    has_token_types: bool = False  # its model reads them
 
     @cached_property
     def forms(self) -> list[dict[str, Any]]:
@@ -89,9 +90,8 @@ def configured_items(loaded: Any, reference: Original) -> Iterator[Finding]:
         names = ("truncation_side", "split_special_tokens", "bos_token", "eos_token", "sep_token", "cls_token")
         found = {name: getattr(tokenizer, name, None) for name in (*names, "unk_token", "mask_token")}
         found["model_max_length"] = min(tokenizer.model_max_length, reference.longest, embedded)
-        found["what it gives a model"] = sorted(
-            {*tokenizer.model_input_names} - {"token_type_ids"} if reference.generates else tokenizer.model_input_names
-        )
+        unread = set() if reference.has_token_types else {"token_type_ids"}
+        found["what it gives a model"] = sorted({*tokenizer.model_input_names} - unread)
         return found | ({"the text that it decodes": tokenizer.decode(ids)} if reference.generates else {})
 
     for (key, value), due in zip(settings(loaded).items(), settings(reference.loaded).values(), strict=True):

@@ -114,7 +114,8 @@ def _is_beyond_rounding(tensor: TensorComparison) -> bool:
 
 
 def _has_a_wrong_row(tensor: TensorComparison) -> bool:
-    return bool(tensor.width) and tensor.worst_row_error > row_limit(tensor.bound)
+    """With one scale for a whole tensor, its quantizer rounds a small row to zeros."""
+    return bool(tensor.width) and tensor.worst_row_error > row_limit(tensor.bound) and tensor.changed_rows != 0
 
 
 def _is_scaled(tensor: TensorComparison) -> bool:

@@ -81,6 +81,11 @@ def by_share_done(tensors: Collection[Tensor], share_done: Callable[[float], Non
 
 
 class WeightSource:
+    @property
+    def folds_batch_norms(self) -> bool:
+        """Whether each has been folded into the convolution before it."""
+        return False
+
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         """The tensors by name. Tied names give one object. Raises `Unsupported` for a scheme that cannot be read."""

@@ -77,7 +77,8 @@ def _unpaired(name: str, reason: str, tensor: TensorComparison) -> Finding:
 
 def acts_on_every_token(name: str) -> bool:
     """Only such a tensor is cleared by right output. Inputs reach few experts, few rows of a table, and no head."""
-    return not re.search(
+    is_of_patches = name.endswith("embeddings.position_embeddings")  # every image takes all of its rows
+    return is_of_patches or not re.search(
         rf"expert|_exps|embed_tokens|(word|token|position)_emb|wte|wpe|shared\.|pooler|{HEAD_MODULE}", name
     )
 

@@ -49,7 +49,10 @@ def test_a_request_reaches_the_template_whole(tmp_path):
         ({"prompt": "Hi", "tools": [TOOL]}, "the key 'tools' would not be used"),
         ({"text": "a", "text_pair": "b", "label": 1}, "the key 'label' would not be used"),
         ({"messages": [USER | {"audio": {}}]}, "messages.1: unknown key 'audio'"),
-        ({"messages": [USER | {"content": [{"type": "image_url", "image_url": {}}]}]}, "parts have to be texts"),
+        (
+            {"messages": [USER | {"content": [{"type": "image_url", "image_url": {}}]}]},
+            "the `url` of an image in message 1",
+        ),
         ({"messages": [USER], "tools": [{"name": "f"}]}, "tools.1: write a tool as"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[]"}}]}]},

@@ -77,7 +77,10 @@ def test_a_faithful_static_export_that_is_ruined(checked, made, folders, tmp_pat
         model = as_embedder(
             edited_checkpoint(folders(BERT)[0], tmp_path / name, weights=change), tmp_path / f"{name}-e"
         )
-        export = quantized_export(made(model, "onnxruntime"), tmp_path / f"{name}-q", "inputs of products", rows)
+        # In 7 bits no product saturates, so every CPU computes the same.
+        export = quantized_export(
+            made(model, "onnxruntime"), tmp_path / f"{name}-q", "inputs of products", rows, reduce_range=True
+        )
         results.append(checked(model, export, "onnxruntime", dtypes=["float32", "int8"]))
     (status, cell), (sound, _) = results
     assert (status, cell.verdict, "the worst cosine is" in cell.reason, sound) == (1, "over-limit", True, 0), (

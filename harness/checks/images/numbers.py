@@ -57,7 +57,9 @@ class ReferenceRuns:
 
     @contextlib.contextmanager
     def noisy(self, roundings: Roundings) -> Iterator[VisionModel]:
-        with self._rounded(roundings.computing or roundings.stored) as model, float32_jitter(model.model):
+        with self._rounded(roundings.computing or roundings.stored) as model, contextlib.ExitStack() as stack:
+            if not roundings.computing:
+                stack.enter_context(float32_jitter(model.model))
             yield model
 
     @contextlib.contextmanager
@@ -145,24 +147,27 @@ def _tower(runs: ReferenceRuns, answers: Sequence[Seen], roundings: Roundings) -
             if own.shape != due.shape:
                 shapes = f"the shape {list(own.shape)}, and the reference's {list(due.shape)}"
                 return fault(TOWER, f"the embeddings of a tile have {shapes}", verdict=Verdict.MISMATCH)
-        errors, cause = _Errors(_relative(actual, expected), _relative(noisy, expected), not roundings.computing), ""
-        if errors.used > 1 and any(seen.approximates_gelu for seen in answers):
+        errors = _Errors(_relative(actual, expected), _relative(noisy, expected), not roundings.computing)
+        approximates = any(seen.approximates_gelu for seen in answers)
+        if errors.used > 1 and approximates:
             with _WithActivation(_BY_TANH):
                 errors = min(errors, replace(errors, own=_relative(actual, embeddings(model))), key=lambda x: x.used)
-        for name, changes in (
-            _hypotheses(model, any(seen.approximates_gelu for seen in answers)) if errors.used > 1 else ()
-        ):
-            with contextlib.ExitStack() as stack:
-                for change in changes:
-                    stack.enter_context(change)
-                other = replace(errors, own=_relative(actual, embeddings(model)))
-            if other.used <= 1 and _CLEAR_GAIN * rms(other.own) < rms(errors.own):
-                cause = f". It {name}: with that change, the reference gives its embeddings"
-                break
-    finding = errors.finding(
-        TOWER, "on its own pixels, the vision tower's embeddings", f"{rms(errors.own):.2g} of their size"
-    )
+        cause = _cause(model, *encoded[0], errors, approximates) if errors.used > 1 else ""
+    size = f"{rms(errors.own):.2g} of their size"
+    finding = errors.finding(TOWER, "on its own pixels, the vision tower's embeddings", size)
     return replace(finding, reason=f"{finding.reason}{cause}")
+
+
+def _cause(model: VisionModel, tile: Floats, actual: Floats, errors: _Errors, approximates_gelu: bool) -> str:
+    """Plants each known fault in the reference, and names one with which that gives the first tile's embeddings."""
+    for name, changes in _hypotheses(model, approximates_gelu):
+        with contextlib.ExitStack() as stack:
+            for change in changes:
+                stack.enter_context(change)
+            other = replace(errors, own=_relative([actual], [model.embed(tile)]))
+        if other.used <= 1 and _CLEAR_GAIN * rms(other.own) < rms(errors.own[: len(actual)]):
+            return f". It {name}: with that change, the reference gives its embeddings of the first tile"
+    return ""
 
 
 def _hypotheses(model: VisionModel, approximates_gelu: bool) -> Iterator[tuple[str, list[Any]]]:

@@ -20,6 +20,7 @@ from harness.images.drawing import Picture
 from harness.images.files import as_data_url
 from harness.images.layout import other_layout, without_sizes
 from harness.images.pixels import SAME_RESIZING, Aspect, Compared, compare_tiles
+from harness.images.plain_filters import PLAIN_FILTERS, plain_resize
 from harness.images.prompts import IMAGE_PROMPTS, ImagePrompt, Seen
 from harness.reference.model import load_reference
 from harness.reference.vision.model import VisionModel
@@ -27,8 +28,6 @@ from harness.reference.vision.processor import ImageProcessor, Processor
 from harness.report.exhibits import Pixels
 
 _FILTERS = {"nearest-neighbour": 0, "Lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4}  # by Pillow's numbers
-_PLAIN = "plain bilinear, with no antialiasing"
-_FROM_THE_CORNER = f"{_PLAIN}, and shifted by up to a pixel"
 _CLEAR_GAIN = 5  # times nearer to the engine, for a filter to be named
 _SHOWN_SIDE = 256
 _MAGNIFIED = 4
@@ -112,10 +111,7 @@ def _nearest_filter(processor: ImageProcessor, pair: Pair) -> str:
     """Has the reference's processor resize by each filter, and names the one that explains most of the difference."""
     resize = Image.Image.resize
     filters: dict[str, Callable[..., Any]] = {name: partial(resize, resample=x) for name, x in _FILTERS.items()}
-    filters |= {
-        _PLAIN: partial(_plain_bilinear, centres=True),
-        _FROM_THE_CORNER: partial(_plain_bilinear, centres=False),
-    }
+    filters |= {name: partial(plain_resize, *how) for name, how in PLAIN_FILTERS.items()}
 
     def error(tiles: Sequence[Floats]) -> float:
         """The median, as an overview of the whole image may be resized twice."""
@@ -130,17 +126,6 @@ def _nearest_filter(processor: ImageProcessor, pair: Pair) -> str:
     if least > max(SAME_RESIZING, error(pair.expected) / _CLEAR_GAIN):
         return f". The reference's filter is {own}"
     return f". The reference's filter is {own}, and this one is {nearest}"
-
-
-def _plain_bilinear(image: Image.Image, size: tuple[int, int], *, centres: bool) -> Image.Image:
-    """Each new pixel is mixed from its four neighbours alone. Its place counts from the pixels' centres, or not."""
-    values = np.array(image, np.float32)
-    for length in size[::-1]:
-        old, new = len(values), np.arange(length)
-        places = np.clip((new + 0.5) * old / length - 0.5 if centres else new * (old - 1) / length, 0, old - 1)
-        before, share = places.astype(int), (places % 1).astype(np.float32)[:, None, None]
-        values = (values[before] * (1 - share) + values[np.minimum(before + 1, old - 1)] * share).swapaxes(0, 1)
-    return Image.fromarray((values.round() if centres else values).astype(np.uint8))
 
 
 def _cost(model: VisionModel, prompt: ImagePrompt, seen: Seen) -> Finding:

@@ -1,7 +1,7 @@
 """What a cell's users would see: its texts, or what the reference's head makes of its hidden states."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,13 @@ from harness.backends.client import BackendClient
 from harness.checks.encoder import HEAD as HEAD_PROBE
 from harness.core.check import Evidence, ModelCheck
 from harness.core.finding import LINKS_IN_FILES, note
-from harness.core.inputs import Inputs
+from harness.core.inputs import Inputs, Prompt
 from harness.core.trace import ProbeRun, Trace
+from harness.golden import rankings
 from harness.golden.golden import Golden
-from harness.golden.head import Head, pool
+from harness.golden.head import ANSWERS, Head
 from harness.golden.parts import Part
-from harness.golden.sketch import Floats
+from harness.golden.sketch import SLICES, Floats, sketch_states
 from harness.instances.backend.instance import BackendDetails
 from harness.report.evidence import texts_of
 from harness.report.exhibits import Effect, OutputRow, Outputs
@@ -52,7 +53,7 @@ class VisibleOutputs(ModelCheck):
         if not (head := read_head(reference.path, reference.golden.facts.head)):
             return None
         answers = reference.client.by_group(reference.golden.group("text"))
-        return replace(head, expected=head.apply(np.array([pool(states) for _, states in answers])))
+        return replace(head, expected=np.concatenate([head.on_states(states) for _, states in answers]))
 
     def judge(self, evidence: Evidence) -> Iterator[object]:
         if evidence.golden.facts.task == "encoder":
@@ -99,6 +100,9 @@ def _through_the_head(evidence: Evidence) -> Iterator[object]:
     if not (head := golden.part(HEAD)):
         return
     inputs = [entry.text for entry in entries]
+    if not head.poolings:
+        yield from _by_token(golden, head, own) if has_own_head else ()
+        return
     actual = np.array(own) if has_own_head else head.apply(np.array([pooled[entry.name] for entry in entries]))
     if not np.isfinite(actual).all():
         return
@@ -106,7 +110,8 @@ def _through_the_head(evidence: Evidence) -> Iterator[object]:
         yield from _embeddings(inputs, head.expected, actual, has_own_head=has_own_head)
         return
     if len(head.labels) == 1:
-        yield (outputs := _ranked(evidence.inputs, inputs, head.expected[:, 0], actual[:, 0]))
+        own_prompts = evidence.inputs.prompts, inputs, head.expected[:, 0], actual[:, 0]
+        yield (outputs := _ranked(*_built_in_queries(golden, pooled) or own_prompts))
     else:
         yield (outputs := _labelled(evidence.inputs, inputs, head, actual))
     assert outputs.effect
@@ -124,10 +129,40 @@ def _labelled(case: Inputs, inputs: list[str], head: Head, actual: Floats) -> Ou
     return Outputs(rows, Effect(what="labels", changed=sum(row.changed for row in rows), of=len(rows)))
 
 
-def _ranked(case: Inputs, inputs: list[str], expected: Floats, actual: Floats) -> Outputs:
+def _by_token(golden: Golden, head: Head, actual: Sequence[Floats]) -> Iterator[object]:
+    """Each token's label, or the tokens that an answer starts and ends at."""
+
+    def shown(scores: Floats) -> str:
+        if golden.facts.head == ANSWERS:
+            return "tokens {} to {}".format(*scores.argmax(axis=0) + 1)
+        return " ".join(head.labels[label] for label in scores.argmax(axis=1))
+
+    expected = np.split(head.expected, np.cumsum([len(each) for each in actual])[:-1])
+    rows = [
+        OutputRow(input=entry.text, reference_output=shown(was), output=shown(now))
+        for entry, was, now in zip(golden.group("text"), expected, actual, strict=True)
+    ]
+    what, changed = "answers" if golden.facts.head == ANSWERS else "labellings", sum(row.changed for row in rows)
+    yield Outputs(rows, Effect(what=what, changed=changed, of=len(rows)))
+    yield note(f"{changed} of {len(rows)} {what} changed.")
+
+
+def _built_in_queries(
+    golden: Golden, own: Mapping[str, Floats]
+) -> tuple[list[Prompt], list[str], Floats, Floats] | None:
+    """`_ranked`'s arguments, where the artifact's own head has scored those."""
+    pairs = {entry: pair for name, pair in rankings.pairs() if (entry := f"{name}, head") in own}
+    if not pairs:
+        return None
+    unit = sketch_states(np.ones((1, SLICES))).values[0]  # an entry's sketch is its score times this
+    expected = np.array([golden[name].sketch.values[0] @ unit / (unit @ unit) for name in pairs])
+    return list(pairs.values()), [golden[x].text for x in pairs], expected, np.array([own[x][0] for x in pairs])
+
+
+def _ranked(prompts: Sequence[Prompt], inputs: list[str], expected: Floats, actual: Floats) -> Outputs:
     """Pairs with the same first text are one query's. Where no query has two, all are ranked together."""
     queries = defaultdict(list)
-    for index, prompt in enumerate(case.prompts):
+    for index, prompt in enumerate(prompts):
         queries[prompt["text"] if isinstance(prompt, dict) else ""].append(index)
     groups = [group for group in queries.values() if len(group) > 1] or [list(range(len(inputs)))]
     places, changed = dict[int, tuple[int, int]](), 0

@@ -80,7 +80,7 @@ class Encoders(ModelCheck):
         from harness.tokenizer.tokenizing import token_types, tokenize
 
         golden, tokenizer, head = reference.golden, reference.recording.tokenizer, reference.recording.head()
-        if golden.is_seeded or not head or len(head.labels) > 1:
+        if golden.is_seeded or not head or len(head.labels) > 1 or not head.poolings or golden.facts.image_shape:
             return {}
         has_types, texts = getattr(reference.model.config, "type_vocab_size", 1) > 1, {}
         for name, group, prompt in _prompts(reference, in_pairs=bool(head.labels)):

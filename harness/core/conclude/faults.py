@@ -33,7 +33,8 @@ def distinct_faults(findings: Sequence[Finding]) -> list[Fault]:
         if own and kind not in _EACH_ITS_OWN:
             faults.append(Fault(kind, own))
     # The other probes are sent the golden's ids, so a tokenizer is the cause of nothing that they show.
-    return sorted(faults, key=lambda fault: fault.worst.link is Link.TOKENIZER)
+    # A fault of the text model also shows on images.
+    return sorted(faults, key=lambda fault: (fault.worst.link is Link.IMAGES, fault.worst.link is Link.TOKENIZER))
 
 
 def tagged(finding: Finding) -> Phrase:

@@ -82,7 +82,10 @@ class GgufModel(Artifact):
 
     def other_model(self, facts: Facts) -> str:
         width = self._file.tensors["token_embd.weight"].shape[-1]
-        return plain_difference(facts, task=self._file.task, width=width, vocabulary=self._file.vocabulary)
+        task = (
+            facts.task if (self._file.task, facts.task) == ("decoder", "encoder") else self._file.task
+        )  # it can embed
+        return plain_difference(facts, task=task, width=width, vocabulary=self._file.vocabulary)
 
     def may_hold(self, tower: str) -> bool:
         if tower == VISION:

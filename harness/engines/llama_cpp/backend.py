@@ -127,15 +127,15 @@ class LlamaCpp:
         return [Encoding(states) for states in np.split(self._embed(requests, binding.UNPOOLED), list(ends))]
 
     def head(self, requests: Sequence[Request]) -> Iterable[Floats]:
-        has_a_classifier = any(name.startswith("cls.") for name in self._file.tensors)
-        if self._file.pooling == gguf.PoolingType.RANK or (has_a_classifier and not self._file.pooling):
-            raise Unsupported("llama.cpp's ranking is not run, other than on llama-server")
+        if self._file.has_a_classifier:
+            return list(self._embed(requests, binding.RANKING))
         if not self._file.pooling:
             raise Inapplicable(NO_HEAD)
         return list(self._embed(requests, binding.POOLED))
 
     def _embed(self, requests: Sequence[Request], pooling: int) -> Floats:
-        if any(any(request.token_types) for request in requests):
+        # A classifier is given pairs all the same, and so is run as llama.cpp runs it.
+        if any(any(request.token_types) for request in requests) and not self._file.has_a_classifier:
             raise Unsupported("llama.cpp takes no token types")
         items = [
             (token, position, row, pooling == binding.UNPOOLED or position == 0)

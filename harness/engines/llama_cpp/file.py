@@ -26,6 +26,7 @@ STALE_BUFFERS = (".attn.bias", ".attn.masked_bias")  # the causal masks of old G
 _NEWER_TYPES = {"Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of token
+_RANK = 4  # a type of pooling
 STRING, ARRAY = 8, 9
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
@@ -93,6 +94,11 @@ class Gguf:
     def has_a_state(self) -> bool:
         """Whether some layers are recurrent."""
         return any(re.search(r"\.(ssm_|shortconv|time_mix)", name) for name in self.tensors)
+
+    @property
+    def has_a_classifier(self) -> bool:
+        """Whether llama.cpp ranks with it. A file that names another pooling is an embedder."""
+        return self.pooling == _RANK or (not self.pooling and any(name.startswith("cls.") for name in self.tensors))
 
     @property
     def pooling(self) -> int:

@@ -197,7 +197,10 @@ def _pooling(file: Gguf, reference: Declared) -> Iterator[Finding]:
         yield checked(key, SETTINGS)
     elif reference.poolings:
         yield wrong(key, f"is {pooling}, and the reference pools by {' and '.join(reference.poolings)}", SETTINGS)
-    if not file.pooling and any(name.startswith("cls.") for name in file.tensors):
+    if file.has_a_classifier:
         yield checked("its classifier", "head")
+    if file.has_a_classifier and max(reference.values("type_vocab_size"), default=1) > 1:
+        reason = "is always 0 in llama.cpp, with any file, and the reference gives type 1 to the second text of a pair"
+        yield wrong("a token's type", reason, SETTINGS)
     if file.pooling:
         yield checked("its pooled output", "head")

@@ -1,7 +1,7 @@
 """An ONNX export as an artifact: one to three graphs, and the files beside them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,8 @@ from harness.engines.onnxruntime.quantized import INT8_PRODUCTS, StaticAttention
 from harness.engines.onnxruntime.weights import OnnxWeights
 from harness.golden.declared import Declared
 from harness.golden.golden import Facts
-from harness.inventory.side_files import KNOWN, side_files
+from harness.golden.head import BY_TOKEN
+from harness.inventory.side_files import IMAGE_PROCESSOR, KNOWN, side_files
 from harness.protocol import Loaded
 from harness.support.dtypes import QUANTIZED
 from harness.support.errors import HarnessError
@@ -45,6 +46,9 @@ HARMLESS_FILES = HarmlessKeys("files of an export", {"it records how the model w
 _WITHOUT_BRANCHES = "Export it without merging its decoders."
 _MODELS = (".onnx", ".safetensors")  # the ends of their files' names
 HEADS = ("sentence_embedding", "logits")  # of an encoder
+ANSWER = ("start_logits", "end_logits")
+PIXELS = "pixel_values"
+_FEWEST_TOKENS = 128  # fewer scores for each position are labels
 
 
 class Export(Artifact):
@@ -70,7 +74,7 @@ class Export(Artifact):
     def files(self) -> list[Path]:
         return [
             *(file for graph in self.graphs for file in graph.files),
-            *filter(None, map(self.layout.beside, (*KNOWN, genai.CONFIG))),
+            *filter(None, map(self.layout.beside, (*KNOWN, IMAGE_PROCESSOR, genai.CONFIG))),
         ]
 
     def examined_files(self) -> list[Path]:
@@ -133,7 +137,7 @@ class Export(Artifact):
         name = f"the output {output}"
         if output.startswith("present"):
             return checked("the outputs of the cache", "prefill")
-        if self._task == "encoder" and output == next((x for x in HEADS if x in graph.outputs), None):
+        if self._task == "encoder" and output in head_outputs(graph.outputs):
             return checked(name, "head")
         if output == "pooler_output":
             return checked(name, "pooled")
@@ -186,34 +190,49 @@ class Export(Artifact):
         return {given[attribute] for given in products if attribute in given}
 
     def other_model(self, facts: Facts) -> str:
-        if (self._task, facts.task) == ("decoder", "encoder"):
+        if (self._task, facts.task) == ("decoder", "encoder") and facts.head not in BY_TOKEN:
             raise HarnessError(
-                f"{self.path} gives logits for each token, and an encoder is checked by its last_hidden_state, "
-                "or by a head for whole texts."
+                f"{self.path} gives logits for each token, and the reference has no such head that is checked. "
+                "Export its last_hidden_state."
             )
+        if (PIXELS in read_graph(self.layout.main).inputs) != bool(facts.image_shape):
+            return "one of the two takes images, and the other text"
+        if (self._task, facts.task) == ("decoder", "encoder"):
+            self._task = "encoder"  # without a config, many labels look like a vocabulary
         if self._task != facts.task:
             return f"it is of the kind {self._task}, and the reference is {facts.task}"
         matrices = [x for x in initializers(read_graph(self.layout.main).model).values() if len(x.dims) == 2]
-        if self.runs_exactly and not any(facts.embedding_width in matrix.dims for matrix in matrices):
+        if (
+            self.runs_exactly
+            and not facts.image_shape
+            and not any(facts.embedding_width in matrix.dims for matrix in matrices)
+        ):
             return f"none of its matrices has the reference's width, {facts.embedding_width}"
         return ""
 
     def _find_task(self) -> str:
         first, path, main = self.layout.graphs[0], self.layout.main, read_graph(self.layout.main)
-        if any("input_ids" not in graph.inputs for graph in self.graphs):
-            raise HarnessError(f"{first} takes no input_ids, and ONNX Runtime is checked only on text models.")
+        if list(main.inputs) != [PIXELS] and any("input_ids" not in graph.inputs for graph in self.graphs):
+            raise HarnessError(
+                f"{first} takes neither input_ids nor pixel_values alone. ONNX Runtime is checked on text models "
+                "and on image encoders."
+            )
         if "encoder_hidden_states" in main.inputs and not self.layout.encoder:
             raise HarnessError(f"{path} is the decoder of an encoder-decoder, and its encoder_model is not beside it.")
-        ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in main.model.graph.output}
-        if (
-            "logits" in ranks
-            and ranks["logits"] != 2
-            and not (set(STATES) & set(ranks) and "token_type_ids" in main.inputs)
-        ):
+        axes = {each.name: each.type.tensor_type.shape.dim for each in main.model.graph.output}
+        has_labels = "logits" in axes and (len(axes["logits"]) == 2 or self._labels_each_token(axes["logits"]))
+        if "logits" in axes and not has_labels and not (set(STATES) & set(axes) and "token_type_ids" in main.inputs):
             return "encoder-decoder" if self.layout.encoder else "decoder"
-        if not {*STATES, *HEADS} & set(main.outputs):
+        if not (set(STATES) & set(main.outputs) or head_outputs(main.outputs)):
             raise HarnessError(f"{path} gives {', '.join(main.outputs)}, and neither logits nor last_hidden_state.")
         return "encoder"
+
+    def _labels_each_token(self, axes: Any) -> bool:
+        if config := self.model_config():
+            return any(
+                name.endswith("ForTokenClassification") for name in read_table(config).get("architectures") or ()
+            )
+        return bool(axes and 0 < axes[-1].dim_value < _FEWEST_TOKENS)
 
     def _read_vocabulary(self) -> list[str]:
         if not (file := self.layout.beside("tokenizer.json")):
@@ -226,6 +245,11 @@ class Export(Artifact):
         except (LookupError, TypeError) as error:
             raise HarnessError(f"{file} is not a tokenizer. Copy it again, or remove it.") from error
         return sorted(ids, key=ids.__getitem__)
+
+
+def head_outputs(outputs: Collection[str]) -> tuple[str, ...]:
+    """Those that make up the output of an encoder's head."""
+    return ANSWER if set(ANSWER) <= set(outputs) else tuple(name for name in HEADS if name in outputs)[:1]
 
 
 def _files_of(model: Path) -> list[Path]:

@@ -51,7 +51,7 @@ class OnnxRuntime:
 
     def describe(self) -> Loaded:
         first, notes = self._task.encoder or self._task.main, []
-        if "attention_mask" not in first.inputs:
+        if "attention_mask" not in first.inputs and "input_ids" in first.inputs:
             notes.append(f"{first.name} takes no attention_mask, so it cannot tell padding from text.")
         if not self._export.runs_exactly:
             notes.append("This export's constants are rounded too, so its graph cannot be held to float32's limit.")

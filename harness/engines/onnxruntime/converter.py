@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import transformers
 from optimum.exporters.onnx import main_export
 
 from harness.protocol import Unsupported
@@ -16,11 +15,16 @@ _TASKS = {
     "encoder-decoder": "text2text-generation-with-past",
     "encoder": "feature-extraction",
 }
+_BY_HEAD = {
+    "TokenClassification": "token-classification",
+    "QuestionAnswering": "question-answering",
+    "ImageClassification": "image-classification",
+}
 
 
 def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust.remote_code)
-    task = _TASKS[architecture.task_of(config)]
+    config = architecture.config_in(str(source))
+    task = _BY_HEAD.get(architecture.head_of(config)) or _TASKS[architecture.task_of(config)]
     quantization = options.pop("quantization", None)
     if not options.pop("cache", True):
         task = task.removesuffix("-with-past")

@@ -18,15 +18,14 @@ from harness.support.files import read_table, refuse_impostor, stamp
 FLOAT32, FLOAT16, DYNAMIC_INT8 = "float32", "float16", "dynamic int8"
 STATIC_INT8, BLOCKS = "static int8", "blocks"
 QUANTIZED = "_quantized"  # ONNX Runtime's quantizer names X's parts X_quantized, X_scale and X_zero_point
+INTEGER_PRODUCTS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}  # each with its operator in float32
 _SMALLEST_TABLE = 128  # the long probe reads this far into any table
 _OTHER_SCHEMES = {
     "QMoE": "quantized experts",
     **dict.fromkeys(("QLinearMatMul", "QLinearAdd", "QLinearMul", "QGemm"), "static int8 as operators of their own"),
     "MatMulBnb4": "bitsandbytes' 4 bits",
     "GatherBlockQuantized": "embeddings in blocks",
-    **dict.fromkeys(
-        ("QAttention", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "ConvInteger"), "fused int8 operators"
-    ),
+    **dict.fromkeys(("QAttention", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"), "fused int8 operators"),
 }
 
 
@@ -158,7 +157,7 @@ def _scheme(model: Any) -> str:
     if other := next((_OTHER_SCHEMES[x.op_type] for x in every if x.op_type in _OTHER_SCHEMES), ""):
         return other
     types = {onnx.TensorProto.DataType.Name(x.data_type) for x in tensors.values() if len(x.dims) > 1}
-    integers = [node.input[1] for node in every if node.op_type == "MatMulInteger"]
+    integers = [node.input[1] for node in every if node.op_type in INTEGER_PRODUCTS]
     eight_bits = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
     integers += [name for name, x in tensors.items() if len(x.dims) > 1 and x.data_type in eight_bits]
     if unusual := sorted(types - {"FLOAT", "FLOAT16", "INT8", "UINT8", "INT32", "INT64", "BOOL"}):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from harness.engines.onnxruntime.graphs import Graph, initializers, nodes, subgraphs
+from harness.engines.onnxruntime.graphs import INTEGER_PRODUCTS, Graph, initializers, nodes, subgraphs
 
 MATMUL = "MatMul"
 
@@ -58,13 +58,15 @@ def _in_float32(node: Any, dropped: dict[str, Site]) -> Iterator[Any]:
         values, scale, _ = node.output
         yield make("Identity", node.input, [values])
         yield make("Constant", [], [scale], value=onnx.numpy_helper.from_array(np.array(1, np.float32)))
-    elif node.op_type == "MatMulInteger":
+    elif node.op_type in INTEGER_PRODUCTS:
         weight, result = f"{node.output[0]}/weight", node.output[0]
         yield make("Cast", [node.input[1]], [weight], to=real)
         if len(node.input) > 3 and node.input[3]:
             yield make("Cast", [node.input[3]], [f"{result}/zero"], to=real)
             yield make("Sub", [weight, f"{result}/zero"], [weight := f"{result}/centred"])
-        yield make("MatMul", [node.input[0], weight], [result])
+        product = make(INTEGER_PRODUCTS[node.op_type], [node.input[0], weight], [result])
+        product.attribute.extend(node.attribute)
+        yield product
     elif node.op_type == "QuantizeLinear" and (site := dropped.get(node.output[0])):
         yield make("Relu" if site.lacks_relu else "Identity", node.input[:1], node.output)
     elif node.op_type == "DequantizeLinear" and node.input[0] in dropped:

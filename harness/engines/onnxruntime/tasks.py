@@ -7,10 +7,11 @@ import numpy as np
 
 from harness.backends.batches import padded
 from harness.backends.client import NO_HEAD, Inapplicable, Misshapen
-from harness.engines.onnxruntime.artifact import HEADS, STATES
+from harness.engines.onnxruntime.artifact import ANSWER, PIXELS, STATES, head_outputs
 from harness.engines.onnxruntime.layout import Layout
 from harness.engines.onnxruntime.session import PAST, PRESENT, Arrays, Changes, GraphSession
 from harness.engines.stepping import Step
+from harness.golden.head import as_positions
 from harness.golden.sketch import Floats
 from harness.protocol import Encoding, Load, Request
 from harness.support.files import read_table
@@ -27,25 +28,37 @@ class OnnxTask:
         self.modes = ("forward", "prefill") if self.later.has_past else ("forward",)
 
     def head(self, requests: Sequence[Request]) -> Iterable[Floats]:
-        if not (names := [name for name in HEADS if name in self.main.outputs]):
+        if not (names := head_outputs(self.main.outputs)):
             raise Inapplicable(NO_HEAD)
-        return list(_floats(self._encoded(requests)[names[0]]))
+        outputs = self._encoded(requests)
+        scores = _floats(np.stack([outputs[name] for name in names], axis=-1) if names == ANSWER else outputs[names[0]])
+        return [x[: len(request.prompt)] if x.ndim == 2 else x for x, request in zip(scores, requests, strict=False)]
 
     def _encoded(self, requests: Sequence[Request]) -> Arrays:
+        if PIXELS in self.main.inputs:
+            return self._on_images(np.array([request.features for request in requests]))
         ids, mask = padded([request.prompt for request in requests])
         ids[mask == 0] = self._padding  # a decoder's classifier finds the last token by it
         types, _ = padded([request.token_types or [0] * len(request.prompt) for request in requests])
         return self.main.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": types, **_positions(mask)})
 
+    def _on_images(self, pixels: np.ndarray) -> Arrays:
+        """Many exports of image encoders take one image at a time."""
+        batches = pixels[:, None] if self.main.inputs[PIXELS].shape[0] == 1 else [pixels]
+        parts = [self.main.run({PIXELS: batch}) for batch in batches]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
     def encode(self, requests: Sequence[Request]) -> Iterable[Encoding]:
         if not (names := [name for name in STATES if name in self.main.outputs]):
             raise Inapplicable("the export gives only its head's output")
         outputs = self._encoded(requests)
-        states, pooled = outputs[names[0]], outputs.get("pooler_output")
-        if not np.array_equal(states, outputs[names[-1]], equal_nan=True):
+        states, pooled = as_positions(outputs[names[0]]), outputs.get("pooler_output")
+        if not np.array_equal(outputs[names[0]], outputs[names[-1]], equal_nan=True):
             raise Misshapen(f"its outputs {' and '.join(names)} should be the same, and are not")
         return [
-            Encoding(_floats(states[row, : len(request.prompt)]), None if pooled is None else _floats(pooled[row]))
+            Encoding(
+                _floats(states[row, : len(request.prompt)]), None if pooled is None else _floats(pooled[row]).ravel()
+            )
             for row, request in enumerate(requests)
         ]
 

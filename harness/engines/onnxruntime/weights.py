@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.engines.onnxruntime.graphs import (
+    INTEGER_PRODUCTS,
     QUANTIZED,
     STATIC_INT8,
     Graph,
@@ -30,6 +31,11 @@ from harness.weights.types import FLOAT16, FLOAT32, TensorType, rows_where
 class OnnxWeights(WeightSource):
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+
+    @property
+    def folds_batch_norms(self) -> bool:
+        operators = {node.op_type for path in self._layout.graphs for node in nodes(read_graph(path).model)}
+        return "BatchNormalization" not in operators
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -99,7 +105,7 @@ def _tensors(graph: Graph) -> Iterator[Tensor]:
 def _int8_parts(graph: Graph) -> dict[str, _Int8Parts]:
     stored, every = initializers(graph.model), nodes(graph.model)
     if graph.scheme != STATIC_INT8:
-        multiplied = {node.input[1] for node in every if node.op_type == "MatMulInteger"}
+        multiplied = {node.input[1] for node in every if node.op_type in INTEGER_PRODUCTS}
         stems = {
             name: stem
             for name in stored

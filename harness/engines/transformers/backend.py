@@ -85,24 +85,31 @@ class Transformers(WholeModel):
         notes = []
         if self._load.shared_gpu and self._load.device == "cuda":
             notes.append("There are fewer GPUs than ranks, so ranks shared one, over gloo and not NCCL.")
+        # A later stage of a pipeline has no embeddings.
+        embeddings = None if architecture.takes_only_images(self.config) else self.model.get_input_embeddings()
+        dtype = str(getattr(embeddings, "weight", self.model).dtype).removeprefix("torch.")
+        loaded = Loaded(
+            computed=QUANTIZED if self._rounds_inputs else dtype,
+            modes=self.task.modes,
+            concurrent=self._load.ranks == 1 and not self._streams,
+            **asdict(share),
+            settings=self.task.settings(),
+            notes=[*notes, *self._notes],
+        )
+        return loaded if architecture.takes_only_images(self.config) else self._with_its_tokens(loaded)
+
+    def _with_its_tokens(self, loaded: Loaded) -> Loaded:
         tokenizer = tokenizing.load_tokenizer(self._load.path)
         declared = tokenizing.declared_generation(self._load.path, self.config)
         special = {"end": tokenizer.eos_token_id, "bos": tokenizer.bos_token_id, "unk": tokenizer.unk_token_id}
         if self.config.is_encoder_decoder and not tokenizing.starts_from_the_language(tokenizer):
             special["start"] = architecture.start_id(declared, self.config)
-        embeddings = self.model.get_input_embeddings()  # which a later stage of a pipeline lacks
-        dtype = str(getattr(embeddings, "weight", self.model).dtype).removeprefix("torch.")
-        return Loaded(
-            computed=QUANTIZED if self._rounds_inputs else dtype,
-            modes=self.task.modes,
-            concurrent=self._load.ranks == 1 and not self._streams,
-            **asdict(share),
+        return replace(
+            loaded,
             vocabulary=tokenizing.vocabulary_of(tokenizer),
             source_vocabulary=tokenizing.source_vocabulary_of(tokenizer),
             end_ids=tokenizing.end_ids_of(tokenizer, declared),
             special_ids={role: token for role, token in special.items() if token is not None},
-            settings=self.task.settings(),
-            notes=[*notes, *self._notes],
         )
 
     def close(self) -> None:

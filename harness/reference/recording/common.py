@@ -7,6 +7,7 @@ from harness.backends.client import BackendClient
 from harness.core.inputs import Inputs
 from harness.golden.golden import Choices, Input, LengthLimit
 from harness.golden.head import Head
+from harness.images.prompts import VISION
 from harness.reference.recording.inputs import InputBuilder
 from harness.support.errors import HarnessError
 from harness.tokenizer import tokenizing
@@ -15,6 +16,8 @@ from harness.tokenizer import tokenizing
 class Recording:
     takes_audio = takes_pairs = False
     audio_shape: tuple[int, ...] = ()
+    image_shape: tuple[int, ...] = ()
+    image_scale: tuple[float, ...] = ()
 
     def __init__(self, path: str, config: Any, given: Inputs, *, seeded: bool) -> None:
         if given.audio and not self.takes_audio:
@@ -23,18 +26,26 @@ class Recording:
             raise HarnessError(f"A {config.model_type} model takes audio, not text. Give it audio files.")
         if not self.takes_pairs and any(isinstance(prompt, dict) for prompt in given.prompts):
             raise HarnessError(f"Only encoders take pairs of texts, and this is a {config.model_type} model.")
-        self._config, self._given, self.tokenizer = config, given, tokenizing.load_tokenizer(path)
-        self._path, self._seeded = path, seeded
-        self._declared = tokenizing.declared_generation(path, config)
-        self.source = InputBuilder(config, self.tokenizer)
-        self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
+        self._config, self._given, self._path, self._seeded = config, given, path, seeded
         self.prompts: list[Input] = []  # those that are text, as ids
         self.prefix: list[int] = []
         self.start_id: int | None = None
         self.clips: dict[str, audio.Samples] = {}
         self.unreached: list[LengthLimit] = []
         self.choices: list[Choices] = []
+        self._load_processing()
         self.set_up()
+
+    def _load_processing(self) -> None:
+        config = self._config
+        if self._given.image_prompts and (self._seeded or not getattr(config, VISION, None)):
+            raise HarnessError(
+                f"A {'seeded' if self._seeded else config.model_type} model takes no images. Remove them."
+            )
+        self.tokenizer = tokenizing.load_tokenizer(self._path)
+        self._declared = tokenizing.declared_generation(self._path, config)
+        self.source = InputBuilder(config, self.tokenizer)
+        self.vocabulary = tokenizing.vocabulary_of(self.tokenizer)
 
     @property
     def end_ids(self) -> list[int]:

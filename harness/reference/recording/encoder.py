@@ -5,9 +5,10 @@ from pathlib import Path
 
 from harness.backends.client import BackendClient
 from harness.core.inputs import Prompt
+from harness.golden import rankings
 from harness.golden.declared import modules_in
 from harness.golden.golden import Input
-from harness.golden.head import Head
+from harness.golden.head import BY_TOKEN, Head
 from harness.protocol import Unsupported
 from harness.reference import architecture
 from harness.reference.head import read_head
@@ -39,9 +40,26 @@ class EncoderRecording(Recording):
         items = [*self.prompts, *random, *(self._drawn(x.name, "long", len(x.prompt)) for x in long)]
         states = [replace(item, kind="states", target=item.prompt) for item in items]
         short = [self._drawn(f"short {n}", "", 2 + n % 8) for n in range(1, POOLED_PROMPTS + 1)]
-        if client.backend.encode([client.request(states[0])])[0].pooled is not None:
-            states += _of_kind("pooled", [*self.prompts, *short])
-        return states + _of_kind("head", [*items, *short] if client.facts.head_outputs else [])
+        queries = (
+            self._queries() if client.facts.head_outputs == 1 and not (self._seeded or self._given.own_prompts) else []
+        )
+        return states + self._of_its_outputs(client, [*self.prompts, *short], [*items, *short, *queries])
+
+    def _of_its_outputs(self, client: BackendClient, for_pooler: list[Input], for_head: list[Input]) -> list[Input]:
+        has_a_pooler = client.backend.encode([client.request(for_pooler[0])])[0].pooled is not None
+        heads = _of_kind("head", for_head if client.facts.head_outputs else [])
+        if client.facts.head in BY_TOKEN:
+            heads = [replace(item, target=item.prompt) for item in heads]
+        return _of_kind("pooled", for_pooler if has_a_pooler else []) + heads
+
+    def _queries(self) -> list[Input]:
+        """For a reranker. The built-in prompts are no pairs, and would make only one ranking."""
+        items = []
+        for name, pair in rankings.pairs():
+            (ids,) = tokenizing.tokenize(self.tokenizer, [pair], None, None)
+            item = Input(name=name, group="", prompt=ids, text=tokenizing.plain_text(pair))
+            items += [self._with_token_types(item, pair)] if len(ids) <= (self.source.longest or len(ids)) else []
+        return items
 
     def head(self) -> Head | None:
         try:
