@@ -11,7 +11,7 @@ from harness.golden.noise import rms
 from harness.golden.sketch import Floats
 
 # Levels, RMS over a tile. docs/figures.md has how far two correct libraries are apart, and how far two filters.
-SAME_RESIZING = 0.6
+SAME_RESIZING = 0.5
 # The same, over the means of blocks in which the image changes slowly. No filter moves those by more.
 SAME_PICTURE = 1.5
 _BLOCKS = 16  # along each side of a tile

@@ -10,6 +10,7 @@ from harness.report.html import as_html
 from tests.helpers import artifact_of, probes, unexamined
 from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import edit_json, edited_checkpoint
+from tests.planted.images import FAULTS
 from tests.servers.running import SLOWEST, llama_server
 from tests.vision_models import vision_model
 
@@ -99,6 +100,14 @@ def test_each_wrong_setting_of_a_checkpoint_is_named(checked, model, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_engine_that_mixes_up_channels_or_tiles_is_named(checked, model):
+    variants = [{"backend": "tests.planted.images:FaultyImages", "load": {"fault": name}} for name in FAULTS]
+    channels, tiles = map(faults, checked(model, *variants).cells)
+    assert (list(channels), "its order is BGR" in channels["image-colours"]) == (["image-colours"], True)
+    assert (list(tiles), "the reference's tile 2 is its tile 3" in tiles["image-order"]) == (["image-order"], True)
+
+
+@pytest.mark.slow
 def test_a_sharded_checkpoint_in_half_precision_takes_the_users_images(checked, model, tmp_path):
     from PIL import Image
 
@@ -164,7 +173,7 @@ def test_a_declared_fault_of_images_excuses_none_of_text(checked, converted, mod
     (alone := tmp_path / "alone").mkdir()
     shutil.copy(folder / "model.gguf", alone)
     shutil.copy(folder / "mmproj.gguf", tmp_path / "mmproj-F16.gguf")
-    wrong, text_only = checked(model, gguf(tmp_path, xfail=DECLARED), gguf(alone), static=False).cells
+    wrong, text_only = checked(model, gguf(tmp_path, xfail=DECLARED), gguf(alone)).cells
     assert wrong.failed and "rope.freq_base" in wrong.reason
     assert (text_only.verdict, "vision tower" in str(text_only.out_of_scope)) == ("pass", True)
 

@@ -110,6 +110,7 @@ def test_a_space_after_each_special_token(chat_model):
     reference = transformers.AutoTokenizer.from_pretrained(chat_model)
     trained = tokenizers.Tokenizer.from_file(str(chat_model / "tokenizer.json"))
     given = {"prompts": [], "recorded": [], "languages": (None, None), "end_ids": [2], "generates": True}
+    given["has_token_types"] = False
     request = TokenizerRequest(title="it", reference=str(chat_model), fingerprint="", tokens=49152, longest=99, **given)
     ((reason, example),), _ = compare_tokenizers(AddsSpaces(chat_model), request, str)
     assert reason.endswith("it puts a space after each special token")
