@@ -9,12 +9,14 @@ from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
 from harness.cluster.transport import World
 from harness.core.finding import FaultKind
-from harness.explain.explain import Explanation, explain_thoroughly, to_explain
+from harness.explain.explain import Explanation, explain_thoroughly, is_of_images, to_explain
 from harness.report.terminal import Display, say, show_block, show_ending
 from harness.report.text import failure_text, known_fault_text
 from harness.runner.check import case_for_check
 from harness.runner.run import Run
 from harness.support.errors import HarnessError
+
+_NAME_THEIR_CAUSE = (FaultKind.FILES, FaultKind.SERVER, FaultKind.IMAGES)
 
 
 def run_explain(asked: CheckOptions, settings: Settings, world: World | None) -> int:
@@ -25,7 +27,8 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
     with Pool(settings.ranks, world, settings.max_memory) as pool, Display() as display:
         running = Run(pool, replace(settings, saves_time=False), display)
         report = running.run_cases(cases or [case_for_check(asked, pool, settings)])
-        explanations = [explain_thoroughly(running, cell) for cell in to_explain(report) if report.finished]
+        cells = to_explain(report) if report.finished else []
+        explanations = [Explanation(x) if is_of_images(x) else explain_thoroughly(running, x) for x in cells]
     for explanation in explanations:
         _show(explanation)
     if explanations:
@@ -39,7 +42,7 @@ def run_explain(asked: CheckOptions, settings: Settings, world: World | None) ->
 def _show(explanation: Explanation) -> None:
     cell = explanation.cell
     show_block(failure_text(cell) if cell.failed else known_fault_text(cell), "red" if cell.failed else "magenta")
-    is_named = any(x.verdict.is_fault and x.kind in (FaultKind.FILES, FaultKind.SERVER) for x in cell.probes)
+    is_named = any(x.verdict.is_fault and x.kind in _NAME_THEIR_CAUSE for x in cell.probes)
     say("" if cell.causes or is_named else "\n  No hypothesis fits.")
     if explanation.ruled_out and not cell.ruled_out:
         say(f"  Ruled out: {'; '.join(explanation.ruled_out)}.", "dim")

@@ -67,10 +67,10 @@ def to_explain(report: Report) -> list[CellResult]:
     """The cell nearest to each broken link. A known fault has a cause too."""
     known = {(cell.subject, cell.variant): cell for cell in reversed(report.cells) if cell.verdict is Verdict.XFAIL}
     failed = [cell for cell, _ in first_failures(report.cells) if cell.verdict.is_fault]
-    return [cell for cell in (*failed, *known.values()) if not _is_of_images(cell)]
+    return [*failed, *known.values()]
 
 
-def _is_of_images(cell: CellResult) -> bool:
+def is_of_images(cell: CellResult) -> bool:
     """The findings on images name their own causes, and every hypothesis here is about text."""
     return {probe.link for probe in cell.probes if probe.verdict.is_fault} == {Link.IMAGES}
 
@@ -150,9 +150,7 @@ def run_and_name_causes(running: Run, case: Case) -> Report:
     """What `check` does."""
     if (report := running.run_cases([case])).finished and any(cell.is_broken for cell in report.cells):
         with running.guarded():
-            for cell in (
-                cell for cell, _ in first_failures(report.cells) if cell.is_broken and not _is_of_images(cell)
-            ):
+            for cell in (cell for cell, _ in first_failures(report.cells) if cell.is_broken and not is_of_images(cell)):
                 with contextlib.suppress(HarnessError):
                     _explain_cheaply(running, cell)
         running.publish()

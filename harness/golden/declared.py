@@ -15,6 +15,7 @@ EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_expe
 QUANTIZATION_KEYS = ("quantization", "quantization_config")  # MLX reads the first, and writes both
 NAMED_TEMPLATES = "additional_chat_templates"  # the folder of those beside the default one
 PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
+IMAGE_PROCESSORS = ("processor_config.json", "preprocessor_config.json")
 OTHER_MODALITIES = ("vision_config", "audio_config")
 
 
@@ -105,3 +106,9 @@ def poolings_of(config: dict[str, Any]) -> list[str]:
     names = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
     chosen = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
     return sorted((names.get(name, name) for name in chosen), key=lambda name: (*POOLINGS, name).index(name))
+
+
+def image_settings_in(folder: Path) -> dict[str, Any]:
+    """transformers 5 saves them inside the whole processor's file, and looks there first."""
+    whole, own = (read_table(folder / name) if (folder / name).exists() else {} for name in IMAGE_PROCESSORS)
+    return dict(whole.get("image_processor") or own)

@@ -17,7 +17,14 @@ from harness.core.finding import (
     wrong,
 )
 from harness.core.harmless import DESCRIBES, HarmlessKeys
-from harness.golden.declared import NAMED_TEMPLATES, PROCESSOR_FILES, Declared, longest_text_in, poolings_of
+from harness.golden.declared import (
+    IMAGE_PROCESSORS,
+    NAMED_TEMPLATES,
+    PROCESSOR_FILES,
+    Declared,
+    longest_text_in,
+    poolings_of,
+)
 from harness.inventory import generation, model_config, settings
 from harness.support.files import read_json, read_table
 
@@ -31,7 +38,6 @@ _MODULES, _INPUT_CONFIG, _EMBEDDER_CONFIG = EMBEDDING_CONFIGS = (
     "config_sentence_transformers.json",
 )
 _CONFIGS = (model_config.FILE, generation.FILE)
-IMAGE_PROCESSOR = "preprocessor_config.json"
 KNOWN = (*_CONFIGS, *TOKENIZER_FILES, *EMBEDDING_CONFIGS)
 
 HARMLESS_FILES = HarmlessKeys(
@@ -191,6 +197,8 @@ def _embedding_config(file: Path, original: Path) -> Iterator[Finding]:
 
 def _tokenizer_config(file: Path, originals: Path) -> Iterator[Finding]:
     known = [read_table(originals / name) for name in TOKENIZER_CONFIGS if (originals / name).exists()]
+    processors = [read_table(originals / name) for name in IMAGE_PROCESSORS if (originals / name).exists()]
+    known += [{"processor_class": table.get("processor_class")} for table in processors]  # saving copies it here
     for key, value in read_table(file).items():
         name, expected = f"{file.name}: {key}", [_text(table[key]) for table in known if key in table]
         if _text(value) in expected:

@@ -6,8 +6,16 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
-from harness.golden.declared import QUANTIZATION_KEYS, Declared, digest_of, modules_in, pooling_config_in, poolings_in
-from harness.inventory.side_files import IMAGE_PROCESSOR, KNOWN
+from harness.golden.declared import (
+    IMAGE_PROCESSORS,
+    QUANTIZATION_KEYS,
+    Declared,
+    digest_of,
+    modules_in,
+    pooling_config_in,
+    poolings_in,
+)
+from harness.inventory.side_files import KNOWN
 from harness.reference import architecture
 from harness.support.files import read_table
 
@@ -24,7 +32,7 @@ def declared_by(folder: Path) -> Declared:
         modules=list(modules_in(folder).values()),
         poolings=poolings_in(folder),
         pools_prompts=pooling_config_in(folder).get("include_prompt", True),
-        files={name: digest_of(folder / name) for name in (*KNOWN, IMAGE_PROCESSOR) if (folder / name).is_file()},
+        files={name: digest_of(folder / name) for name in (*KNOWN, *IMAGE_PROCESSORS) if (folder / name).is_file()},
     )
 
 

@@ -31,8 +31,9 @@ from harness.weights.by_name import NamedPairs, NamedSource
 from harness.weights.by_value import PairedSource
 from harness.weights.smoothed_folders import paired_with_smoothing
 
-_STANDS_OUT = 15  # times the median position's error. SmolVLM in Q8_0 reaches 30 on one random input.
+_STANDS_OUT = 15  # times the median position's error. SmolVLM in Q8_0 reaches 20 and 45 on two inputs.
 _DRAWS = 8
+_MOST_REDRAWN = 4
 
 
 def dtype_for(asked: Rounding) -> str:
@@ -72,18 +73,19 @@ def measure(
 def _with_the_worst_draws(client: BackendClient, entries: Sequence[Entry], differences: list[Floats]) -> list[Floats]:
     """A model can be so unsure at a few positions that any rounding throws it far, by an amount that is pure chance.
 
-    One run says little of that amount. The short input on which it stands out most is run again, several times in
-    one batch, and its largest error counts.
+    One run says little of that amount. The short inputs on which it stands out are run again, several times in one
+    batch, and the largest error of each counts.
     """
     errors = list(map(position_errors, differences))
+    usual = np.median(np.concatenate(errors))
     short = [n for n, entry in enumerate(entries) if entry.group in ("text", "random") and entry.kind == "logits"]
-    worst = max(short, key=lambda number: errors[number].max(), default=None)
-    if worst is None or not errors[worst].max() > _STANDS_OUT * np.median(np.concatenate(errors)):
-        return differences
-    with float32_jitter(client.backend.model):  # which makes each copy round differently
-        draws, _ = client.differences([entries[worst]] * _DRAWS)
-    largest = max([differences[worst], *draws], key=lambda draw: float(rms(position_errors(draw))))
-    return [largest if number == worst else each for number, each in enumerate(differences)]
+    chaotic = sorted((n for n in short if errors[n].max() > _STANDS_OUT * usual), key=lambda n: -errors[n].max())
+    largest = list(differences)
+    for number in chaotic[:_MOST_REDRAWN]:
+        with float32_jitter(client.backend.model):  # which makes each copy round differently
+            draws, _ = client.differences([entries[number]] * _DRAWS)
+        largest[number] = max([differences[number], *draws], key=lambda draw: float(rms(position_errors(draw))))
+    return largest
 
 
 @contextlib.contextmanager

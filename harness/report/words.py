@@ -61,7 +61,7 @@ _LINKS = {
         "This server does not compute what the reference does.",
         "Compare its flags with the reference's settings, and try another release of the server.",
     ),
-    "images": ("Its text shows no fault, but it will not answer about an image as the reference does.", _OTHER_RELEASE),
+    "images": ("It will not treat an image as the reference does.", _OTHER_RELEASE),
     "serving": ("This server's answer depends on how it is asked.", "Try another release of the server."),
 }
 _UNFINISHED = {

@@ -71,6 +71,10 @@ class CellRun:
         given = {"prepared": prepared, "settings": settings, "libraries": libraries}
         if driver.variant.mmproj and recorded.golden.declared.config and not has_a_tower(recorded.golden):
             raise HarnessError(f"{driver.variant.mmproj} would not be used: the reference takes no images.")
+        if driver.variant.mmproj and not (driver.variant.url or artifact.tower()):
+            raise HarnessError(
+                f"{driver.variant.mmproj} would not be used: {artifact.path} has no tower apart from it."
+            )
         return cls(**given, cell=cell, driver=driver, recorded=recorded, artifact=artifact)  # type: ignore[arg-type]
 
     @property
@@ -113,6 +117,7 @@ class CellRun:
             converter=target.environment(self.libraries),
             load=self.load_options,
             skip=variant.skip,
+            names_a_tower=bool(variant.mmproj),
             with_engine=self.with_engine,
         )
 

@@ -108,6 +108,13 @@ def test_an_engine_that_mixes_up_channels_or_tiles_is_named(checked, model):
 
 
 @pytest.mark.slow
+def test_a_declared_drift_does_not_excuse_a_ruined_tower(checked, model):
+    declared = {"verdict": "drift", "probes": ["image-tower", "image-decoder"], "reason": "It is a little off."}
+    (cell,) = checked(model, {"backend": "tests.planted.images:RuinedTower", "xfail": declared}).cells
+    assert (cell.failed, probes(cell)["image-tower"]) == (True, "degenerate")
+
+
+@pytest.mark.slow
 def test_a_sharded_checkpoint_in_half_precision_takes_the_users_images(checked, model, tmp_path):
     from PIL import Image
 
@@ -115,6 +122,38 @@ def test_a_sharded_checkpoint_in_half_precision_takes_the_users_images(checked, 
     variant = {"backend": "transformers", "dtypes": ["bfloat16"], "tensor_parallel": True}
     cells = checked(model, variant, inputs={"images": [str(file)]}, ranks=2).cells
     assert [(cell.verdict, probes(cell)["image-decoder"]) for cell in cells] == [("pass", "pass")] * 2, cells[-1].reason
+
+
+def test_a_processor_setting_that_no_built_in_image_shows_does_not_pass(checked, model, tmp_path):
+    nested = shutil.copytree(model, tmp_path / "nested")
+    own = json.loads((model / "preprocessor_config.json").read_text())
+    edit_json(nested / "processor_config.json", lambda config: config.update(image_processor=own))
+    wrong = shutil.copytree(nested, tmp_path / "wrong")
+    edit_json(wrong / "processor_config.json", lambda config: config["image_processor"].update(image_mean=[0, 0, 0]))
+    grey = with_settings(model, tmp_path / "grey", do_convert_rgb=False)
+    sound, failed, unknown = checked(model, *map(checkpoint, (nested, wrong, grey)), static=True).cells
+    assert (sound.verdict, "image_mean is [0, 0, 0]" in faults(failed)["image-settings"]) == ("pass", True)
+    assert (unknown.verdict, "do_convert_rgb" in str(unexamined(unknown))) == ("inconclusive", True)
+
+
+@pytest.mark.slow
+def test_a_template_that_drops_the_images_of_later_turns_fails(checked, model, tmp_path):
+    file = shutil.copytree(model, tmp_path / "own") / "chat_template.jinja"
+    file.write_text(
+        "{% set messages = messages[:1] if messages[-1].content is not string else messages %}" + file.read_text()
+    )
+    (cell,) = checked(model, checkpoint(file.parent)).cells
+    assert (cell.failed, cell.link) == (True, "images"), cell.reason
+
+
+@pytest.mark.needs("llama.cpp")
+def test_images_that_a_text_only_file_cannot_take_give_cannot_tell(checked, converted, model, tmp_path):
+    from PIL import Image
+
+    shutil.copy(converted(model) / "model.gguf", tmp_path)
+    Image.new("RGB", (50, 30)).save(file := tmp_path / "black.png")
+    (cell,) = checked(model, gguf(tmp_path), inputs={"images": [str(file)]}).cells
+    assert (cell.verdict, "takes no images" in str(unexamined(cell))) == ("inconclusive", True)
 
 
 def test_what_is_not_given_images_cannot_tell_unless_they_are_skipped(checked, model, tmp_path):

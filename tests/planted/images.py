@@ -21,3 +21,9 @@ class FaultyImages(Transformers):
             return ids, fault(tiles)
 
         processor.process = with_the_fault
+
+
+class RuinedTower(Transformers):
+    def see(self, prompt):
+        seen = super().see(prompt)
+        return replace(seen, embeddings=[-rows for rows in seen.embeddings])

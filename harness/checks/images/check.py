@@ -22,7 +22,7 @@ from harness.checks.images.probes import (
     gap,
 )
 from harness.checks.images.served import ServedAnswer, ask_server
-from harness.checks.images.tower_file import takes_images
+from harness.checks.images.tower_file import WEIGHTS, takes_images
 from harness.compare.expectation import OnOwnWeights
 from harness.compare.limit import HALF_STEP
 from harness.core.check import Evidence, ModelCheck, Question
@@ -124,7 +124,7 @@ def _of_a_backend(files: "Files", evidence: Evidence) -> list[Job[Judgement]]:
     is_sound = not (inspection.non_finite or (inspection.read_back and not inspection.may_be_read_back))
     decoder = tower = _roundings(files, evidence, inspection.read_back) if is_sound else None
     if own := files.artifact.tower():
-        has_right_weights = not any(x.subject == "mmproj-weights" and x.verdict.is_fault for x in held.findings)
+        has_right_weights = not any(x.subject == WEIGHTS.name and x.verdict.is_fault for x in held.findings)
         tower = _roundings(files, evidence, AsArtifact(artifact=own.address)) if has_right_weights else None
     return [
         compare_processing(golden, processed),

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from harness.checks.images.probes import DECODER, TOWER, Roundings, fault, gap
+from harness.checks.images.probes import DECODER, RUINED_ANSWER, RUINED_EMBEDDINGS, TOWER, Roundings, fault, gap
 from harness.compare.limit import EXACT, Multiples
 from harness.compare.logits import times
 from harness.core.finding import Finding, Probe, Verdict
@@ -119,13 +119,14 @@ class _Errors:
         )
         return float(np.nan_to_num(np.max(shares), nan=np.inf, posinf=np.inf))
 
-    def finding(self, probe: Probe[None], subject: str, size: str) -> Finding:
+    def finding(self, probe: Probe[None], subject: str, size: str, ruined: float) -> Finding:
         if self.used <= 1:
             return Finding(probe.name, Verdict.PASS, f"off by {size}", used=self.used)
         if not np.isfinite(self.own).all():
             return fault(probe, f"{subject} are not finite", verdict=Verdict.DEGENERATE)
+        reason = f"{subject} are off by {size}, which is {times(self.used)} what rounding explains"
         return fault(
-            probe, f"{subject} are off by {size}, which is {times(self.used)} what rounding explains", used=self.used
+            probe, reason, verdict=Verdict.DEGENERATE if rms(self.own) > ruined else Verdict.DRIFT, used=self.used
         )
 
 
@@ -154,7 +155,7 @@ def _tower(runs: ReferenceRuns, answers: Sequence[Seen], roundings: Roundings) -
                 errors = min(errors, replace(errors, own=_relative(actual, embeddings(model))), key=lambda x: x.used)
         cause = _cause(model, *encoded[0], errors, approximates) if errors.used > 1 else ""
     size = f"{rms(errors.own):.2g} of their size"
-    finding = errors.finding(TOWER, "on its own pixels, the vision tower's embeddings", size)
+    finding = errors.finding(TOWER, "on its own pixels, the vision tower's embeddings", size, RUINED_EMBEDDINGS)
     return replace(finding, reason=f"{finding.reason}{cause}")
 
 
@@ -206,7 +207,10 @@ def _decoder(runs: ReferenceRuns, asked: Sequence[tuple[ImagePrompt, Seen]], rou
     own, noise, due = (np.take_along_axis(log_probabilities(x[:, :width]), best, 1) for x in (actual, noisy, expected))
     errors = _Errors(rms(own - due, axis=1), rms(noise - due, axis=1), not roundings.computing)
     return errors.finding(
-        DECODER, "on its own embeddings of an image, the log-probabilities", f"{rms(errors.own):.2g} nats"
+        DECODER,
+        "on its own embeddings of an image, the log-probabilities",
+        f"{rms(errors.own):.2g} nats",
+        RUINED_ANSWER,
     )
 
 

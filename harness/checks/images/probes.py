@@ -27,6 +27,10 @@ PIXELS = Probe[None]("image-pixels", "the pixels that a server makes of an image
 TOWER = Probe[None]("image-tower", "the embeddings of an image")
 DECODER = Probe[None]("image-decoder", "the answer to an image")
 
+# Past these a link is `degenerate`, so that a known drift does not excuse a ruined model.
+RUINED_EMBEDDINGS = 0.5  # of their size
+RUINED_ANSWER = 1.0  # nats
+
 GAP = "vision-tower"
 ONLY_TEXT = Message("If you send only text, switch images off with ", SETTING["skip"], " images.")
 
@@ -37,6 +41,7 @@ class HeldTower:
 
     is_held: bool
     findings: Sequence[Finding] = ()
+    is_asked_for: bool = False  # the user has given images, or a file for the tower
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.checks.images.numbers import ReferenceRuns, log_probabilities
-from harness.checks.images.probes import LAYOUT, PIXELS, TOWER, Roundings, fault, gap
+from harness.checks.images.probes import LAYOUT, PIXELS, RUINED_ANSWER, TOWER, Roundings, fault, gap
 from harness.checks.images.served import ServedAnswer
 from harness.compare.logits import times
 from harness.core.finding import Finding, Probe, Verdict
@@ -90,7 +90,9 @@ def _numbers(runs: ReferenceRuns, scored: Sequence[_Scored], roundings: Rounding
         if used <= 1:
             return Finding(probe.name, Verdict.PASS, f"off by {errors[number]:.2g} nats", used=used)
         size = f"off by {errors[number]:.2g} nats, which is {times(used)} what rounding explains"
-        return fault(probe, f"for {scored[number].prompt.name} its log-probabilities are {size}. {cause}", used=used)
+        reason = f"for {scored[number].prompt.name} its log-probabilities are {size}. {cause}"
+        is_ruined = probe is TOWER and errors[number] > RUINED_ANSWER
+        return fault(probe, reason, verdict=Verdict.DEGENERATE if is_ruined else Verdict.DRIFT, used=used)
 
     tower = judged(TOWER, plain, "The fault lies in its colours, its vision tower or its decoder")
     if not tower.verdict.is_fault and rms(control - expected[plain]) <= limits[plain]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from harness.artifact import Artifact
-from harness.checks.images.probes import IMAGES, TOWER, HeldTower, gap, is_switched_off
+from harness.checks.images.probes import GAP, IMAGES, ONLY_TEXT, TOWER, HeldTower, gap, is_switched_off
 from harness.core.check import Evidence, FileCheck
 from harness.core.failures import NotMeasured
 from harness.core.finding import (
@@ -18,6 +18,7 @@ from harness.core.finding import (
     Probe,
     Verdict,
     checked,
+    not_examined,
     note,
     out_of_scope,
 )
@@ -50,12 +51,13 @@ class TowerFile(FileCheck):
     async def ask(self, files: "Files") -> HeldTower | None:
         if not has_a_tower(files.recorded.golden):
             return None
+        is_asked_for = files.names_a_tower or bool(files.recorded.inputs.image_prompts)
         if IMAGES.name in files.skip or not (tower := files.artifact.tower()):
-            return HeldTower(files.artifact.may_hold(VISION))
+            return HeldTower(files.artifact.may_hold(VISION), is_asked_for=is_asked_for)
         originals = await files.recorded.reference.small_files()
         findings = [*_settings(tower, list(tower.items(files.recorded.golden.declared, originals)))]
         findings += await _weights(files, tower)
-        return HeldTower(True, [note(f"The vision tower is that of {tower.path.name}."), *findings])
+        return HeldTower(True, [note(f"The vision tower is that of {tower.path.name}."), *findings], is_asked_for)
 
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         if not (held := evidence.get(HeldTower)):
@@ -64,6 +66,9 @@ class TowerFile(FileCheck):
             yield out_of_scope(_ITEM, "the variant's `skip` switches images off")
         elif takes_images(evidence):
             yield from (checked(_ITEM, IMAGES.name), *held.findings)
+        elif held.is_asked_for:
+            reason = "you gave images or an mmproj file, and this target takes no images"
+            yield not_examined(_ITEM, reason, advice=Message("Give it its vision tower. ", ONLY_TEXT), gap=GAP)
         else:
             yield out_of_scope(_ITEM, "this is the text model alone")
 

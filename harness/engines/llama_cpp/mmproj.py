@@ -19,11 +19,10 @@ from harness.engines.llama_cpp.kernels import GgmlKernels
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.engines.llama_cpp.weights import GgufWeights
 from harness.golden.checksums import layer_of
-from harness.golden.declared import Declared
+from harness.golden.declared import Declared, image_settings_in
 from harness.images.prompts import VISION
 from harness.inventory import settings
 from harness.support.errors import HarnessError
-from harness.support.files import read_table
 from harness.weights.source import Rows, Tensor
 
 _OWN = "clip.vision."
@@ -65,7 +64,7 @@ class Mmproj(Artifact):
         return non_finite_in(self.file)
 
     def items(self, reference: Declared, originals: Path | None) -> Iterator[Finding]:
-        tower, processor = reference.config.get(VISION) or {}, _processor_settings(originals)
+        tower, processor = reference.config.get(VISION) or {}, image_settings_in(originals) if originals else {}
         for key, value in self.file.metadata.items():
             rest = key.removeprefix(_OWN)
             if rest in _OF_THE_TOWER:
@@ -106,28 +105,25 @@ def _activation_of(tower: Mapping[str, Any]) -> str:
     return known.get(tower.get("hidden_act", ""), "")
 
 
-def _processor_settings(folder: Path | None) -> dict[str, Any]:
-    """transformers 5 saves them inside the whole processor's file."""
-    if (
-        folder
-        and (file := folder / "processor_config.json").exists()
-        and (own := read_table(file).get("image_processor"))
-    ):
-        return dict(own)
-    return read_table(file) if folder and (file := folder / "preprocessor_config.json").exists() else {}
-
-
 def mmproj_beside(model: Gguf) -> Path | None:
-    """One folder may hold several models. A file whose embeddings have another width is another model's."""
-    first, width = model.parts[0], model.metadata.get(f"{model.architecture}.embedding_length")
-
-    def may_fit(file: Path) -> bool:
-        with contextlib.suppress(HarnessError):  # a damaged one is an error once it is used
-            return bool(read_gguf(file).metadata.get(_WIDTH, width) == width)
-        return True
-
-    names = [file.name for file in sorted(first.parent.glob("*.gguf")) if is_an_mmproj(file.name) and may_fit(file)]
+    """One folder may hold several models. A file whose embeddings have the width of another of them is that one's."""
+    first, files = model.parts[0], sorted(model.parts[0].parent.glob("*.gguf"))
+    towers = {file.name: _width_in(file) for file in files if is_an_mmproj(file.name)}
+    names = [name for name, width in towers.items() if width in (None, _width_of(model))]
+    if towers and not names:
+        others = {_width_in(file) for file in files if file.name not in towers}
+        names = [name for name, width in towers.items() if width not in others]
     return first.with_name(best_mmproj(first.name, names)) if names else None
+
+
+def _width_in(file: Path) -> int | None:
+    with contextlib.suppress(HarnessError):  # a damaged one is an error once it is used
+        return _width_of(read_gguf(file))
+    return None
+
+
+def _width_of(file: Gguf) -> int | None:
+    return file.metadata.get(_WIDTH) or file.metadata.get(f"{file.architecture}.embedding_length")
 
 
 class _TowerWeights(GgufWeights):

@@ -30,10 +30,10 @@ from harness.engines.onnxruntime.graphs import (
 from harness.engines.onnxruntime.layout import layout_of
 from harness.engines.onnxruntime.quantized import INT8_PRODUCTS, StaticAttention, rounds_attention
 from harness.engines.onnxruntime.weights import OnnxWeights
-from harness.golden.declared import Declared
+from harness.golden.declared import IMAGE_PROCESSORS, Declared
 from harness.golden.golden import Facts
 from harness.golden.head import BY_TOKEN
-from harness.inventory.side_files import IMAGE_PROCESSOR, KNOWN, side_files
+from harness.inventory.side_files import KNOWN, side_files
 from harness.protocol import Loaded
 from harness.support.dtypes import QUANTIZED
 from harness.support.errors import HarnessError
@@ -74,7 +74,7 @@ class Export(Artifact):
     def files(self) -> list[Path]:
         return [
             *(file for graph in self.graphs for file in graph.files),
-            *filter(None, map(self.layout.beside, (*KNOWN, IMAGE_PROCESSOR, genai.CONFIG))),
+            *filter(None, map(self.layout.beside, (*KNOWN, *IMAGE_PROCESSORS, genai.CONFIG))),
         ]
 
     def examined_files(self) -> list[Path]:

@@ -15,6 +15,7 @@ _TASKS = {
     "encoder-decoder": "text2text-generation-with-past",
     "encoder": "feature-extraction",
 }
+_REFUSALS = ("custom or unsupported architecture", "doesn't support task", "only supports the tasks")
 _BY_HEAD = {
     "TokenClassification": "token-classification",
     "QuestionAnswering": "question-answering",
@@ -42,7 +43,7 @@ def convert(source: Path, destination: Path, options: dict[str, Any]) -> None:
             **options,
         )
     except ValueError as error:
-        if "custom or unsupported architecture" in str(error) or "doesn't support task" in str(error):
+        if any(refusal in str(error) for refusal in _REFUSALS):
             raise Unsupported(f"the exporter refuses it: {str(error).partition('. ')[0]}") from error
         raise
     for graph in sorted(destination.glob("*.onnx")) if quantization else ():

@@ -99,6 +99,7 @@ class Checkpoint(Artifact):
     def other_model(self, facts: Facts) -> str:
         config = Declared(written=read_table(file) if (file := self.path / "config.json").is_file() else {})
         widths = config.values(*settings.WIDTH, "embedding_size", "word_embed_proj_dim")
+        widths += config.written.get("hidden_sizes", [])[-1:]  # a ResNet's stages
         is_another = widths and facts.embedding_width not in widths
         return f"its width is {widths[0]}, and the reference's is {facts.embedding_width}" if is_another else ""
 

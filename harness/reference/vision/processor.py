@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -48,6 +49,11 @@ class ImageProcessor:
 
     def tiles(self, images: Sequence[Picture]) -> list[Floats]:
         return self._tiles_in(self.own(_for_pillow(images), return_tensors="pt"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """With the defaults of its class."""
+        return dict(json.loads(self.own.to_json_string())) | {"class": type(self.own).__name__}
 
     @property
     def scale(self) -> tuple[Floats, Floats]:

@@ -1,5 +1,6 @@
 """The prompts with images that a model is given: the built-in ones, and the user's."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from harness.support.errors import HarnessError
 STRIP = (1000, 200)
 SIZES = (STRIP, (666, 666), (333, 517), (1920, 1080), (60, 44), (2600, 1500))
 _TWO_IMAGES = ((500, 120), (90, 370))
+_EARLIER_TURN = [{"role": "user", "content": "Can you see pictures?"}, {"role": "assistant", "content": "Yes."}]
 _MOST_RUN = 2  # of the user's prompts. The others are followed as far as their pixels.
 _ANSWER = " The image shows coloured discs and boxes on a smooth background. Some have fine stripes, and none has text."
 
@@ -35,10 +37,19 @@ def image_prompts(processor: Processor, inputs: Inputs) -> list[ImagePrompt]:
     prompts.append(
         asked("an image that needs no resizing", [_unresized(processor)], is_served=True, needs_no_resizing=True)
     )
+    later = Conversation([*_EARLIER_TURN, *about_images([""]).messages])
+    with contextlib.suppress(HarnessError):  # some templates take an image only in the first turn
+        prompts.append(
+            replace(_prompt(processor, "an image in a later turn", later, [built_in(*STRIP)]), is_served=True)
+        )
     for number, conversation in enumerate(inputs.image_prompts, 1):
         first, *others = sources = images_in(conversation)
         name = f"your prompt {number} with images" if others or first.startswith("data:") else Path(first).name
         own = _prompt(processor, name, conversation, list(map(read_image, sources)))
+        try:
+            processor.tiles(own.images)
+        except ValueError as error:
+            raise HarnessError(f"The reference's processor refuses {name}. {describe_error(error)}") from error
         prompts.append(replace(own, is_run=number <= _MOST_RUN, is_served=number <= _MOST_RUN))
     return prompts
 
