@@ -51,6 +51,7 @@ class AsArtifact(Rounding):
     computed: str = ""  # the precision that the engine computes in
     on_gpu: bool = False
     saturates: bool = False
+    on_images: bool = False  # whose positions can all hold much the same
     stand_ins: bool = False  # each rounded tensor that cannot be read gets as much noise as its type allows
 
 

@@ -1,5 +1,6 @@
 """Heads that score each token, image encoders, and rerankers and embedders in GGUF files."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from harness.support.errors import HarnessError
 from tests.helpers import artifact_of, made_once, probes
 from tests.models import BERT, MINILM
 from tests.planted.artifacts import edited_export, edited_gguf
-from tests.planted.checkpoints import as_embedder, edit_json, edited_checkpoint, with_a_real_tokenizer
+from tests.planted.checkpoints import as_embedder, edited_checkpoint, with_a_real_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -124,11 +125,16 @@ def test_a_head_that_scores_each_token(checked, made, with_a_head, tmp_path, kin
 def test_an_image_encoder(checked, made, of_images, tmp_path, family, output):
     export = made(model := of_images(family))
     other_mean = shutil.copytree(export, tmp_path / "mean")
-    edit_json(other_mean / "preprocessor_config.json", lambda config: config.update(image_mean=[0.485, 0.456, 0.406]))
+    own = json.loads((export / "preprocessor_config.json").read_text()) | {"image_mean": [0.485, 0.456, 0.406]}
+    file, nested = other_mean / "preprocessor_config.json", other_mean / "processor_config.json"
+    nested.write_text(json.dumps({"image_processor": own})) if family == "vit" else file.write_text(json.dumps(own))
     reversed_output = edited_export(export, tmp_path / "reversed", with_reversed(output))
     sound, wrong, normalized = checked(model, "onnxruntime", export, reversed_output, other_mean, inputs={})
     assert (sound.verdict, sound.not_examined, wrong.verdict) == ("pass", [], "drift"), sound.reason
-    assert (normalized.verdict, "another mean or standard deviation" in normalized.reason) == ("drift", True)
+    assert (normalized.verdict, "image_mean is [0.485" in normalized.reason) == ("drift", True)
+    assert probes(normalized)["image-colours"] == "drift"
+    (copy,) = checked(model, "transformers", shutil.copytree(model, tmp_path / "copy"), inputs={})
+    assert copy.verdict == "pass", copy.reason
 
 
 def test_an_image_classifier_in_int8_and_as_a_checkpoint_on_the_users_images(checked, made, of_images, tmp_path):

@@ -139,9 +139,7 @@ def test_a_processor_setting_that_no_built_in_image_shows_does_not_pass(checked,
 @pytest.mark.slow
 def test_a_template_that_drops_the_images_of_later_turns_fails(checked, model, tmp_path):
     file = shutil.copytree(model, tmp_path / "own") / "chat_template.jinja"
-    file.write_text(
-        "{% set messages = messages[:1] if messages[-1].content is not string else messages %}" + file.read_text()
-    )
+    file.write_text(file.read_text().replace("'<image>'", "('<image>' if message is sameas messages[0] else '')"))
     (cell,) = checked(model, checkpoint(file.parent)).cells
     assert (cell.failed, cell.link) == (True, "images"), cell.reason
 

@@ -24,6 +24,6 @@ class FaultyImages(Transformers):
 
 
 class RuinedTower(Transformers):
-    def see(self, prompt):
-        seen = super().see(prompt)
+    def _see(self, prompt):
+        seen = super()._see(prompt)
         return replace(seen, embeddings=[-rows for rows in seen.embeddings])

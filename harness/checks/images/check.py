@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import pickle
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -143,7 +143,7 @@ def _roundings(files: "Files", evidence: Evidence, weights: AsArtifact | None) -
     options = {key: value for key, value in files.load.items() if key in files.artifact.kernel_options}
     on_gpu = files.recorded.device == "cuda"
     kernels = AsArtifact(artifact=weights.artifact, computing=True, computed=computed, options=options, on_gpu=on_gpu)
-    return Roundings(stored=stored, computing=[kernels])
+    return Roundings(stored=stored, computing=[replace(kernels, on_images=True)])
 
 
 def _of_a_server(files: "Files", evidence: Evidence) -> list[Job[Judgement]]:

@@ -75,7 +75,7 @@ class GgufModel(Artifact):
         return GgufWeights(self._file)
 
     def kernels(self, run: AsArtifact) -> GgmlKernels:
-        return GgmlKernels(LlamaSettings(**run.options), gelu_by_tanh=self._file.has_exact_gelu, on_gpu=run.on_gpu)
+        return GgmlKernels(LlamaSettings(**run.options), run=run, gelu_by_tanh=self._file.has_exact_gelu)
 
     def non_finite(self) -> dict[str, int]:
         return non_finite_in(self._file)

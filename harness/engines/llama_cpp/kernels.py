@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from harness.core.roundings import AsArtifact
 from harness.engines.llama_cpp.settings import LlamaSettings
 from harness.engines.llama_cpp.tensor_types import CASTS, block_of, stored_as
 from harness.golden.sketch import Floats
@@ -24,9 +25,9 @@ def input_rounding(kind: str) -> Round:
 class GgmlKernels(Kernels):
     """What its attention rounds, and on a GPU its matrix multiplications too."""
 
-    def __init__(self, settings: LlamaSettings, *, gelu_by_tanh: bool, on_gpu: bool) -> None:
+    def __init__(self, settings: LlamaSettings, *, run: AsArtifact, gelu_by_tanh: bool) -> None:
         super().__init__(gelu_by_tanh=gelu_by_tanh)
-        self._settings, self._on_gpu, self._noise = settings, on_gpu, np.random.default_rng(0)
+        self._settings, self._run, self._noise = settings, run, np.random.default_rng(0)
 
     def round_attention(self, left: Floats, right: Floats, *, of_values: bool) -> tuple[Floats, Floats]:
         kind = (self._settings.cache_type_v if of_values else self._settings.cache_type_k).upper()
@@ -37,7 +38,9 @@ class GgmlKernels(Kernels):
         if kind == "F16" and self._settings.flash_attention is not False:
             # Flash attention adds the values up in float16, so its error grows with the root of the length.
             spread = 2.0**-12 * math.sqrt(right.shape[-2])
-            values = values * (1 + spread * self._noise.standard_normal(values.shape, np.float32))
+            # The error is the sum's. Over an image's like values, noise on each by itself would average out.
+            shape = (*values.shape[:-2], 1, values.shape[-1]) if self._run.on_images else values.shape
+            values = values * (1 + spread * self._noise.standard_normal(shape, np.float32))
         return FLOAT16.rounded(left), values
 
     def output_rounding(self, type_name: str, width: int) -> Round | None:
@@ -46,7 +49,7 @@ class GgmlKernels(Kernels):
         Each partial sum is rounded, and those grow as a random walk does. For BF16 only the result is rounded, and
         for F32 only the factors, to TF32.
         """
-        if not self._on_gpu:
+        if not self._run.on_gpu:
             return None
         if type_name == "bfloat16":
             return CASTS["BF16"].rounded

@@ -56,9 +56,9 @@ class Mmproj(Artifact):
         return _TowerWeights(self.file)
 
     def kernels(self, run: AsArtifact) -> GgmlKernels:
-        """The tower has no cache, so the types of that do not bear on it."""
+        """The tower has no cache, so the types of that do not bear on it. It errs no more on like values."""
         own = LlamaSettings(flash_attention=run.options.get("flash_attention"))
-        return GgmlKernels(own, gelu_by_tanh=True, on_gpu=run.on_gpu)
+        return GgmlKernels(own, run=replace(run, on_images=False), gelu_by_tanh=True)
 
     def non_finite(self) -> dict[str, int]:
         return non_finite_in(self.file)

@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
+from harness.core.roundings import AsArtifact
 from harness.engines.llama_cpp import builds, headers
 from harness.engines.llama_cpp.kernels import GgmlKernels
 from harness.engines.llama_cpp.settings import LlamaSettings
@@ -161,7 +162,21 @@ def test_a_gpus_noise_is_that_of_summing_in_float16(width):
     exact, summed = left @ right, np.zeros((32, 64), np.float16)
     for start in range(0, width, 16):
         summed = (summed + left[:, start : start + 16] @ right[start : start + 16]).astype(np.float16)
-    on_cpu, on_gpu = (GgmlKernels(LlamaSettings(), gelu_by_tanh=False, on_gpu=x) for x in (False, True))
+    on_cpu, on_gpu = (kernels_with(on_gpu=x) for x in (False, True))
     simulated = on_gpu.output_rounding("float16", width)(exact)
     assert np.std(simulated - exact) == pytest.approx(np.std(summed - exact), rel=0.15)
     assert on_cpu.output_rounding("float16", width) is None
+
+
+def kernels_with(**run):
+    return GgmlKernels(LlamaSettings(), run=AsArtifact(artifact=None, **run), gelu_by_tanh=False)
+
+
+def test_flash_attentions_noise_on_an_image_is_that_of_summing_like_values_in_float16():
+    random = np.random.default_rng(0)
+    values = (random.standard_normal(512) + 0.3 * random.standard_normal((1000, 512))).astype(np.float32)
+    summed, exact = np.zeros(512, np.float16), values.sum(axis=0)
+    for row in values:
+        summed = (summed + row).astype(np.float16)
+    _, noisy = kernels_with(on_images=True).round_attention(np.ones((1, 1000), np.float32), values, of_values=True)
+    assert 0.5 < np.std(noisy.sum(axis=0) - exact) / np.std(summed - exact) < 2
