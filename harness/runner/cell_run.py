@@ -71,7 +71,7 @@ class CellRun:
         given = {"prepared": prepared, "settings": settings, "libraries": libraries}
         if driver.variant.mmproj and recorded.golden.declared.config and not has_a_tower(recorded.golden):
             raise HarnessError(f"{driver.variant.mmproj} would not be used: the reference takes no images.")
-        if driver.variant.mmproj and not (driver.variant.url or artifact.tower()):
+        if driver.variant.mmproj and driver.target.has_own_files and not artifact.tower():
             raise HarnessError(
                 f"{driver.variant.mmproj} would not be used: {artifact.path} has no tower apart from it."
             )

@@ -120,7 +120,7 @@ def hub(tmp_path):
 @pytest.mark.needs("llama-server")
 def test_a_file_on_the_hub_is_fetched_alone_and_goes_by_its_own_type(command, hub, chat_model, ggufs):
     (files, env, fetched), reference, file = hub, chat_model, ggufs["Q4_0"]
-    files["a/b"] = {"m-Q4_0.gguf": file.read_bytes(), "m-Q8_0.gguf": b"GGUF", "mmproj-F16.gguf": b"GGUF"}
+    files["a/b"] = {"m-Q4_0.gguf": file.read_bytes(), "m-Q8_0.gguf": b"GGUF", "other/mmproj-F16.gguf": b"GGUF"}
     several = command("check", reference, "a/b", "--static", env=env)
     lines = [line.split("#")[0].strip() for line in several.stderr.splitlines()[1:]]
     assert (several.returncode, fetched) == (2, [])
@@ -148,6 +148,11 @@ def test_a_missing_extra_is_found_before_any_download(command, hub, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(onnx=None)")
     done = command("check", "c/d", "a/b", env=env | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"})
     assert (done.returncode, "[onnx]" in done.stderr, fetched) == (2, True, []), done.stderr
+
+
+def test_a_file_on_the_hub_is_fetched_with_the_mmproj_file_of_its_own_folder():
+    files = ["m-Q4_0.gguf", "mmproj-F16.gguf", "text/m-Q8_0.gguf"]
+    assert registry.find("llama.cpp").models_among(files) == {files[0]: files[:2], files[2]: files[2:]}
 
 
 def test_each_engine_takes_only_its_own_files_of_a_repository():

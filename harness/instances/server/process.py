@@ -29,7 +29,7 @@ HOST = "127.0.0.1"
 _POLL_SECONDS, _CURVE_SECONDS = 0.05, 0.5
 _GROWTH = 8 << 20  # bytes
 _LOG_LINES = 40
-_OF_PARSING = re.compile("jinja|template|reasoning|tool_call|pars|special|prefill|grammar")
+_OF_PARSING = re.compile("jinja|template|reasoning|tool_call|tool_choice|pars|special|prefill|grammar")
 
 
 class _Killed(ServerFault):
