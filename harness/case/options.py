@@ -64,7 +64,7 @@ class Options:
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
     # By default, the size of the MPI job, or 1.
-    ranks: int | None = option(None, int, "Run every degree from 1 to N. Starts mpirun.", "N", pytest_flag="--ranks")
+    ranks: int | None = option(None, int, "Run on 1 to N ranks. Starts mpirun.", "N", pytest_flag="--ranks")
     parallel: tuple[Parallel, ...] = option(
         (),
         str,
@@ -85,7 +85,12 @@ class Settings(Options):
     frozen: bool = option(False, bool, "Never record a missing golden.", pytest_flag="--frozen")
     strict: bool = option(False, bool, "Allow no skipped cell, and no accepted gap.", pytest_flag="--harness-strict")
     accept: Sequence[str] = option(
-        (), str, "Go on without what a result names. Repeatable.", "NAME", repeated=True, pytest_flag="--harness-accept"
+        (),
+        str,
+        "Accept a gap, by the name that a cannot-tell result gives. Repeatable.",
+        "NAME",
+        repeated=True,
+        pytest_flag="--harness-accept",
     )
     max_memory: int | None = option(
         None,

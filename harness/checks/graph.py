@@ -100,7 +100,7 @@ def _static_activations(backend: StoredScales, forced: Callable[[], ProbeRun]) -
         harmful = [f"{operator} ({moved:.2g})" for moved, operator in alone if moved > min(least, whole / HARM)]
         return ProbeRun(
             wrong=f"rounding the activations of {some_of(harmful or others, most=5)} does the harm. The output moves "
-            f"by {whole:.2g}, and by {least:.2g} with only the matrix multiplications' rounded. Quantize only those"
+            f"by {whole:.2g}, and by {least:.2g} if only the matrix multiplications are quantized. Quantize only those"
             + "".join(f". Also, {fault}" for fault in wrong_ranges[:1])
         )
     return ProbeRun(wrong=some_of(wrong_ranges, "; ")) if wrong_ranges else forced()

@@ -86,7 +86,10 @@ def _judge_choices(name: str, trace: Trace, expectation: Expectation | NoExpecta
     shares = np.array(run.overturned) / np.maximum(expectation.sharpest.route_ties, np.finfo(np.float32).tiny)
     if (used := float(shares.max())) <= 1:
         return Finding(name, Verdict.PASS, run.turned, used=used)
-    reason = f"a router chooses other experts than the reference's, against a margin of {share_of_limit(used)} a tie"
+    reason = (
+        "a router chooses other experts than the reference's, where their scores differ by "
+        f"{share_of_limit(used)} what rounding explains"
+    )
     where = f"First: layer {expectation.routes.layers[(shares > 1).argmax()]}."
     return Finding(name, Verdict.DRIFT, reason, where, used=used)
 

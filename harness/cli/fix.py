@@ -109,7 +109,7 @@ def _why_not(cells: Sequence[CellResult]) -> str:
     if all(cell.verdict is Verdict.OVER_LIMIT for cell in cells if cell.failed):
         return "`harness fix` cannot help: the weights are rounded too coarsely, and it changes none."
     if any(fault.link in LINKS_IN_FILES for fault in faults):
-        return "`harness fix` cannot help: no value that it can write makes the engine follow the reference there."
+        return "`harness fix` cannot help: no setting that it can write would make the engine match the reference."
     return (
         "`harness fix` cannot help: it knows of no wrong setting. The fault lies in what the engine computes, or in a "
         "setting that only the output checks."

@@ -22,7 +22,7 @@ WITH_THE_REFERENCE = "Run it where the reference and transformers are available.
 RECORD_AGAIN = "Run it where the reference is available, without --frozen, or record the golden again."
 
 _UNKNOWN = "the harness does not know it"
-_AS_THE_REFERENCE = "Make it as the reference has it, or remove it if the reference has no such thing."
+_AS_THE_REFERENCE = "Set it to the reference's value, or remove it if the reference does not have it."
 
 
 class Verdict(StrEnum):

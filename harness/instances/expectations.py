@@ -124,7 +124,7 @@ async def _by_recipe(cell: LoadedCell, recipe: Recipe) -> Expectation | NoExpect
             return expect_by_types(golden, cell.loaded, await _effects(cell), effect, rounding)
     if run := await cell.run.recorded.finite_run(rounding):
         return expect(golden, [run.effect.noise], same_weights=run.effect, rounding=rounding)
-    why = "only some weights are rounded, and their noise takes the reference"
+    why = "only some weights are rounded, and measuring their noise needs the reference's weights"
     return _by_types(cell, await _effects(cell), [_NO_REFERENCE], if_mixed=why)
 
 

@@ -115,7 +115,7 @@ def side_files(files: Sequence[Path], reference: Declared, originals: Path | Non
         elif re.fullmatch(r"checkpoint-\d+", name) and file.is_dir():
             yield out_of_scope(item, "it is an earlier step of the training, which a check of its own covers")
         elif not originals:
-            yield not_examined(item, "it takes the reference's own file", advice=WITH_THE_REFERENCE)
+            yield not_examined(item, "it needs the reference's own file", advice=WITH_THE_REFERENCE)
         elif name in TOKENIZER_CONFIGS:
             yield from _tokenizer_config(file, originals)
         elif name in _READ_BY_THE_PROBE or (name in _VOCABULARIES and not original):

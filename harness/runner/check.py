@@ -67,7 +67,7 @@ def _served(asked: CheckOptions, settings: Settings) -> dict[str, Any]:
     flags = {"--static": asked.static, "--engine": asked.engine, "--parallel": settings.parallel}
     for flag, given in (flags | {"--ranks": (settings.ranks or 1) > 1}).items():
         if given:
-            raise HarnessError(f"A running server is asked as it is, so {flag} does not apply. Leave it out.")
+            raise HarnessError(f"{flag} cannot change a server that is already running. Leave it out.")
     keys = {"url": asked.url, "served_model": asked.served_model, "path": asked.weights and str(asked.weights)}
     return {
         key: value

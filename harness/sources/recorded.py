@@ -108,7 +108,9 @@ class Recorded:
     def _as_recorded(self, rounding: AsArtifact) -> tuple[RoundedRun, GoldenFiles]:
         (artifact, *_) = (each for each in artifacts_in(self.golden) if each.digest == rounding.artifact.stamp)
         if not (run := artifact.run_with(rounding)):
-            raise NotMeasured(f"{artifact.name} was recorded in other precisions or settings", SkipCause.MACHINE)
+            raise NotMeasured(
+                f"{artifact.name} was recorded with other dtypes or `load` options; record it again", SkipCause.MACHINE
+            )
         folder = self.reference.pool.folder / digest([self.files.digest, artifact.digest, kernels_of(rounding)])
         save_parts({ROUTES.name: ROUTES.pack(run.effect.routes)} if run.effect.routes else {}, folder / PARTS_FILE)
         return run, replace(self._with_file(folder).files, digest=folder.name)

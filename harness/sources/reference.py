@@ -36,7 +36,7 @@ T = TypeVar("T")
 ALWAYS_STREAM = "HARNESS_STREAM"  # a variable that has even a small model streamed
 
 _TOKEN_KEY = re.compile("_token_id$|_ids$|suppress_tokens$")
-_NOT_HERE = "it takes the reference's weights, and they are not here"
+_NOT_HERE = "it needs the reference's weights, which are not on this machine"
 
 
 class Unavailable(HarnessError):

@@ -189,7 +189,10 @@ def items_of_grids(tensors: Sequence[TensorComparison]) -> Iterator[Finding]:
 def _without_inputs(name: str) -> Finding:
     """Under --static no layer has inputs, which is the user's choice. Stacked experts have none in any run."""
     gap = not_examined(
-        name, "it takes that layer's real inputs", advice="The harness cannot check it.", gap="calibration"
+        name,
+        "checking it needs that layer's real inputs, which this run does not have",
+        advice="The harness cannot check it.",
+        gap="calibration",
     )
     return replace(gap, checked_by=(OUTPUT,))
 

@@ -31,7 +31,7 @@ def test_a_declared_drift_excuses_shuffled_weights_only_where_they_are_the_fault
 
     as_converted = CT2 | {"path": str(folders(GELU)[1])} | known("drift")
     declared, second = run(GELU, {"declared": as_converted, "second": shuffled(GELU, "gelu")}).cells
-    assert (declared.verdict, second.failed, "known fault does not cover" in second.reason) == ("xfail", True, True)
+    assert (declared.verdict, second.failed, "not among the faults" in second.reason) == ("xfail", True, True)
     assert run(LLAMA, {"x": shuffled(LLAMA, "silu")}).cells[0].verdict == "xfail"
 
 
@@ -50,7 +50,7 @@ def test_a_declared_crash_does_not_excuse_drift(run):
     (alone,), (both,) = (
         run(x, {"x": CT2 | known("crash")}).cells for x in (WINDOWED, WINDOWED | {"hidden_act": "gelu"})
     )
-    assert (alone.verdict, both.failed, "known fault does not cover" in both.reason) == ("xfail", True, True)
+    assert (alone.verdict, both.failed, "not among the faults" in both.reason) == ("xfail", True, True)
 
 
 def test_drift_that_is_declared_by_its_probes_covers_the_setting_behind_it(run):

@@ -64,7 +64,7 @@ def fault(probe: Probe[Any], reason: str, *, verdict: Verdict = Verdict.DRIFT, u
     return Finding(probe.name, verdict, reason, kind=FaultKind.IMAGES, used=used)
 
 
-def gap(probe: Probe[Any], reason: Phrase, advice: Phrase = "Remove the obstacle that is named.") -> Finding:
+def gap(probe: Probe[Any], reason: Phrase, advice: Phrase = "Correct the cause given above.") -> Finding:
     name = GAP if probe is IMAGES else probe.name
     return not_examined(probe.name, reason, advice=Message(advice, " ", ONLY_TEXT), gap=name)
 

@@ -89,7 +89,13 @@ def judge_pixels(processor: ImageProcessor, pairs: Sequence[Pair]) -> Judgement:
             findings.append(fault(probe, f"for {pair.name} it {difference.text}{more}"))
             shown[pair.name] = pair
         elif not any(aspect in pair.compared.examined for pair in pairs):
-            findings.append(gap(probe, "another difference hides it in every image", "Correct that difference first."))
+            findings.append(
+                gap(
+                    probe,
+                    "another difference in the preprocessing hides it in every image",
+                    "Correct that difference first.",
+                )
+            )
         elif aspect is Aspect.RESIZING:
             error = max(pair.compared.error for pair in pairs if aspect in pair.compared.examined)
             findings.append(Finding(probe.name, Verdict.PASS, used=error / SAME_RESIZING))

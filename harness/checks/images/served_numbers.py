@@ -101,7 +101,7 @@ def _numbers(runs: ReferenceRuns, scored: Sequence[_Scored], roundings: Rounding
     cause = "They are right for an image that needs no resizing, so it resizes or pads differently"
     others = [judged(PIXELS, number, cause) for number in range(len(scored)) if number != plain]
     if tower.verdict is not Verdict.PASS:
-        yield gap(PIXELS, "only a sound tower can show them", _FILES)
+        yield gap(PIXELS, "they can be judged only once the vision tower passes", _FILES)
     elif len(scored) < of and not any(finding.verdict.is_fault for finding in others):
         yield gap(PIXELS, unknown, _FILES)
     else:

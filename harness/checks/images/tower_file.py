@@ -68,7 +68,12 @@ class TowerFile(FileCheck):
             yield from (checked(_ITEM, IMAGES.name), *held.findings)
         elif held.is_asked_for:
             reason = "you gave images or an mmproj file, and this target takes no images"
-            yield not_examined(_ITEM, reason, advice=Message("Give it its vision tower. ", ONLY_TEXT), gap=GAP)
+            yield not_examined(
+                _ITEM,
+                reason,
+                advice=Message("Give the target its vision tower, such as its mmproj file. ", ONLY_TEXT),
+                gap=GAP,
+            )
         else:
             yield out_of_scope(_ITEM, "this is the text model alone")
 

@@ -46,7 +46,9 @@ def within_limits(limits: Mapping[str, float], measures: Mapping[str, float], wh
         reason = Message(exceeded[0], *(Message("; ", each) for each in exceeded[1:]))
         return Finding(QUALITY.name, Verdict.OVER_LIMIT, reason, kind=FaultKind.QUALITY)
     for key in (key for key in limits if key not in measures):
-        why = why_no_logits if why_no_logits and LIMITS[key][1] == _LOGITS else f"it takes {LIMITS[key][1]}"
-        reason = Message("the limit ", SETTING[key], " cannot be held: ", why)
-        return not_examined(QUALITY.name, reason, advice="Set a limit that this target can be held to.")
+        why = why_no_logits if why_no_logits and LIMITS[key][1] == _LOGITS else f"it needs {LIMITS[key][1]}"
+        reason = Message("the limit ", SETTING[key], " cannot be checked: ", why)
+        return not_examined(
+            QUALITY.name, reason, advice="Remove that limit, or set one on a measure that this target gives."
+        )
     return Finding(QUALITY.name, Verdict.PASS)

@@ -51,7 +51,9 @@ def _part(name: str, wanted_by: type) -> Part[str]:
 
 
 class Boundaries(ModelCheck):
-    probes: ClassVar[Sequence[Probe[list[Asked]]]] = (Probe("boundaries", "lengths round blocks", is_a_feature=True),)
+    probes: ClassVar[Sequence[Probe[list[Asked]]]] = (
+        Probe("boundaries", "lengths near the edges of cache blocks", is_a_feature=True),
+    )
     link = Link.SERVING
     needs: ClassVar[Sequence[type]] = (ServerClient,)
     part: ClassVar[Part[str]] = _part("boundaries", ServerClient)
@@ -96,12 +98,12 @@ class Boundaries(ModelCheck):
             yield refused(evidence, probe) or heard.unless_sound(probe) or _judge(probe.name, entry, asked, heard)
         yield LongestInput(max((each.length for each in asked), default=0))
         if HeavyLoad not in evidence.offers:
-            more = "answers of 1,024 tokens, 16 requests at a time, and every length round blocks of up to 2,048"
+            more = "answers of 1,024 tokens, 16 requests at a time, and the edges of all cache blocks up to 2,048"
             yield out_of_scope(more, Message("for a server that is not in production, give ", SETTING["heavy"]))
 
 
 class HeavyBoundaries(Boundaries):
-    probes = (Probe("all-boundaries", "every length round blocks", is_a_feature=True),)
+    probes = (Probe("all-boundaries", "lengths near the edges of all cache blocks", is_a_feature=True),)
     needs = (ServerClient, HeavyLoad)
     part = _part("all boundaries", HeavyLoad)
 
@@ -156,4 +158,5 @@ def _when(wrong: Sequence[Asked], asked: Sequence[Asked]) -> str:
             span = counted(min(past), "token") if len(past) == 1 else f"{min(past)} to {max(past)} tokens"
             return f"where {what} ends {span} past a block of {block}"
     examples = some_of([f"{x.length} tokens with {x.cached} cached" for x in wrong])
-    return f"on {len(wrong)} of {len(asked)} lengths round blocks ({examples})" if wrong else "on lengths round blocks"
+    lengths = "lengths near the edges of cache blocks"
+    return f"on {len(wrong)} of {len(asked)} {lengths} ({examples})" if wrong else f"on {lengths}"

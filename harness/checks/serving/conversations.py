@@ -102,7 +102,7 @@ class Conversations(ModelCheck):
                 f"the server's rendering of {counted(len(more), 'more request')}", "to keep the load low"
             )
         if any(x.verdict.is_fault and x.probe in (TOKENS, TEMPLATE, TOOLS) for x in evidence.findings):
-            yield skipped(CONVERSATIONS.name, SkipCause.EARLIER_STEP, "simpler requests fail already")
+            yield skipped(CONVERSATIONS.name, SkipCause.EARLIER_STEP, "simpler requests have to pass first")
         elif refusal := refused(evidence, CONVERSATIONS):
             yield refusal
         else:
@@ -208,7 +208,12 @@ def _findings(pairs: Sequence[tuple[Request, ChatAnswer | None]], evidence: Evid
             advice = "Set the server up for such requests. Accept this if your clients send none."
             yield not_examined(request.name, f"it is refused: {got.refusal}", advice=advice, gap=name)
         elif lacks_the_day(request.right[0], got):
-            yield not_examined(request.name, "the golden cannot follow its date", advice=RECORD_AGAIN, gap=name)
+            yield not_examined(
+                request.name,
+                "it has today's date, and the golden has only the text of the day it was recorded",
+                advice=RECORD_AGAIN,
+                gap=name,
+            )
         elif got.answer.prompt_tokens is None and got.rendered.text is None:
             yield not_examined(request.name, NO_COUNT, advice="Ask the server behind the gateway.", gap=name)
         elif all(own := [fault_of(each, got) for each in request.right]):

@@ -101,7 +101,7 @@ class Heard:
         if not self.limit:
             return skipped(probe.name, SkipCause.EARLIER_STEP, self.why_no_limit)
         if {*self._failed} & {TOKENS, TEMPLATE, GREEDY, SAMPLING, STOPPING, *NUMBERS}:
-            return skipped(probe.name, SkipCause.EARLIER_STEP, "short requests fail already")
+            return skipped(probe.name, SkipCause.EARLIER_STEP, "short requests have to pass first")
         return None
 
     def against_itself(self, name: str, listings: list[numbers.Listing], entries: list[str]) -> Finding | None:
@@ -110,7 +110,9 @@ class Heard:
             return None
         finding = numbers.between_occasions(name, listings, entries, self.expectation)
         if finding.verdict is Verdict.DRIFT and rms(np.array([x.error for x in listings])) < self.unevenness:
-            return skipped(name, SkipCause.EARLIER_STEP, "the model's own error would hide it")
+            return skipped(
+                name, SkipCause.EARLIER_STEP, "the server's error on single requests is larger, and would hide it"
+            )
         return finding
 
 

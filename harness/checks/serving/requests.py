@@ -191,7 +191,11 @@ def judge_template(chats: Sequence[ChatAnswer], golden: Golden, said: Descriptio
         ):
             return fault
     if any(lacks_the_day(*pair) for pair in pairs):
-        return not_examined("template", "it writes the date, which the golden cannot follow", advice=RECORD_AGAIN)
+        return not_examined(
+            "template",
+            "it writes today's date, and the golden has only the text of the day it was recorded",
+            advice=RECORD_AGAIN,
+        )
     if too_long:
         why, advice = f"a long conversation is refused: {too_long[0]}", "Ask the server behind the gateway."
         return not_examined("template", why, advice=advice, gap="long-conversations")

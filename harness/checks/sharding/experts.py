@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _VECTORS = 3
 _SKETCH = 32  # numbers that stand for one output
 _CROWD = 96  # tokens on the same experts, which is past the capacity that an even load would give them
-# The largest error of one token, as a share of its output. docs/ranks.md has what sound experts reach.
+# The largest error of one token, as a share of its output. docs/method/sharding.md has what sound experts reach.
 _LIMITS = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 _LEAST_FLOAT16 = 2.0**-14  # below this it has fewer digits
 _EXPLAINED = 0.2  # a named fault leaves at most this share of the error

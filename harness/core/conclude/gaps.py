@@ -8,7 +8,7 @@ from harness.core.conclude.conclusion import Conclusion
 from harness.core.finding import OUTPUT, Finding, Link, SkipCause, Verdict
 from harness.support.messages import Message
 
-_ADVICE = "Remove the obstacle that is named, and run the check again."
+_ADVICE = "Correct what stopped this part of the check, as given above, and run the check again."
 
 
 def with_gaps_named(findings: Sequence[Finding], accepted: Collection[str]) -> list[Finding]:

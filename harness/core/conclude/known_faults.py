@@ -47,7 +47,7 @@ def with_known_faults(
         return conclusion
     matching = next((each for each in declared if verdict.is_declared_by(each.verdict)), None)
     if matching and (other := unexcused(findings, declared, fresh)):
-        reason = Message(tagged(other[0]), "; the case's known fault does not cover that")
+        reason = Message(tagged(other[0]), "; that is not among the faults that the case's `xfail` declares")
         return replace(conclusion, reason=reason, where=other[0].where, cause=other[0])
     sizes = {key: size for each in declared for key, size in each.sizes.items()}
     if matching and (too_large := beyond_the_declared(judged.sizes, sizes)):
@@ -62,7 +62,9 @@ def with_known_faults(
     is_too_coarse = (conclusion.hides_below or 0) > SUBTLE_FAULT and cell.precision != "float32"
     if verdict is Verdict.PASS and is_too_coarse and not any(each.dtypes for each in declared):
         return replace(conclusion, findings=[*findings, note(_MAY_BE_HIDDEN)])
-    outcome = "it passed; narrow the declaration's `versions`" if verdict is Verdict.PASS else conclusion.reason
+    outcome = (
+        "it passed; remove the `xfail`, or narrow its `versions`" if verdict is Verdict.PASS else conclusion.reason
+    )
     return replace(conclusion, failed=True, reason=Message(f"the case declares {declared[0].verdict}, but ", outcome))
 
 

@@ -39,7 +39,7 @@ class CheckpointServer(ServerProcess):
         if self.launch.load.shared_gpu:
             raise Unsupported(f"{self.title} needs a GPU for each rank")
         if self.launch.load.parallel == Parallel.EXPERT and self.launch.load.device == "cpu":
-            raise Unsupported(f"{self.title}'s expert parallel needs GPUs: its CPU code takes every expert for its own")
+            raise Unsupported(f"{self.title}'s expert parallel needs GPUs: on a CPU, every rank runs all the experts")
         (self.folder / "hook").mkdir()
         shutil.copy(in_a_rank.__file__, self.folder / "hook" / f"{RANK_MODULE}.py")
         return [*self.program(), *flags(self.all_options())]

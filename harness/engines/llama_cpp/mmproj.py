@@ -75,7 +75,7 @@ class Mmproj(Artifact):
                 yield (
                     checked(key, "image-colours", OUTPUT)
                     if originals
-                    else not_examined(key, "it takes the reference's image processor", advice=WITH_THE_REFERENCE)
+                    else not_examined(key, "it needs the reference's image processor", advice=WITH_THE_REFERENCE)
                 )
             elif _SHOWN_BY_IMAGES.fullmatch(key):
                 yield checked(key, OUTPUT)

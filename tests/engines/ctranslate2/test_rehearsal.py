@@ -117,7 +117,7 @@ def test_flan_t5s_declared_fault_does_not_excuse_that_of_4_2_1(pool, settings):
     cells = run_matrix([job], Run(pool, settings), Index(ASSETS / "wheels"), against=None, chosen=True).cells
     assert [cell.verdict for cell in cells] == ["pass", "tp-drift", "pass", "tp-drift", "pass", "xfail"]
     assert [probes(cell)["single"] for cell in cells[1::2]] == ["tp-drift", "tp-drift", "pass"]
-    assert "[single]; the case's known fault does not cover that" in cells[3].reason
+    assert "[single]; that is not among the faults that the case's `xfail` declares" in cells[3].reason
 
 
 @pytest.mark.slow

@@ -200,9 +200,9 @@ def _judge(probe: Probe[list[Asked]], part: str, evidence: Evidence, style: Styl
     if tested:
         return passed(probe.name, f"{counted(len(tested), 'answer')} reached the client as the model generated them")
     if has_tested(evidence, part):
-        return skipped(probe.name, SkipCause.NOT_APPLICABLE, f"{why}, and a puppet has tested the parser")
+        return skipped(probe.name, SkipCause.NOT_APPLICABLE, f"{why}, and the parser was tested on scripted answers")
     advice = (
-        "Add a prompt with `tools` at which the model calls one, or let the harness start the server, which then tests "
-        "its parser with a puppet. Accept this if your clients do not use it."
+        "Add a prompt with `tools` that makes the model call one. Or let the harness start the server: it then tests "
+        "the parser on scripted answers. Accept this gap if your clients do not use the feature."
     )
     return not_examined(probe.name, why, advice=advice)

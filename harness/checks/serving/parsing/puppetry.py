@@ -88,16 +88,14 @@ def _judge(scripts: Sequence[Script], answers: Sequence[Said], said: Description
     pairs = list(zip(scripts, answers, strict=True))
     first, answer = pairs[0]
     if not (isinstance(answer.whole, Reply) and first.content in answer.whole.reasoning + answer.whole.content):
-        return skipped(PARSER.name, SkipCause.ENGINE, "the puppet does not say its script on this server")
+        return skipped(PARSER.name, SkipCause.ENGINE, "this server does not run the harness's scripted model")
     if all(isinstance(answer.whole, str) for script, answer in pairs if script.calls) and any(x.calls for x in scripts):
-        return skipped(PARSER.name, SkipCause.ENGINE, "the server refuses each request with a call")
+        return skipped(PARSER.name, SkipCause.ENGINE, "the server refuses every request for a tool call")
     if not (
         faults := [f"With {script.name}, {problem}." for script, answer in pairs if (problem := _fault(script, answer))]
     ):
-        return passed(
-            PARSER.name, f"{len(scripts)} scripts come back as the messages that they were, whole and streamed"
-        )
-    reason = f"{said.title} garbles {len(faults)} of {len(scripts)} answers that a puppet was made to give"
+        return passed(PARSER.name, f"{len(scripts)} scripted answers are parsed correctly, whole and streamed")
+    reason = f"{said.title} garbles {len(faults)} of {len(scripts)} scripted answers"
     return request_fault(PARSER.name, reason, " ".join(faults), said)
 
 
