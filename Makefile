@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 SYSTEM_MPI := $(filter-out $(abspath $(BIN))/%,$(shell command -v mpirun))
 EXTRAS := dev$(if $(SYSTEM_MPI),,$(shell echo ,mpich))
 
-.PHONY: run test test-all test-servers lint cases nightly install extras
+.PHONY: run test test-all test-thorough test-servers lint cases nightly install extras
 
 run: install
 	$(BIN)/harness run flan-t5-small --ranks 2
@@ -18,7 +18,11 @@ test: $(VENV)/assets/done
 
 test-all: $(VENV)/assets/done
 	$(BIN)/python -m tests.fetch_llama_cpp $(VENV)/assets
-	$(PYTEST) -m slow $(TESTS)
+	$(PYTEST) -m 'slow and not thorough' $(TESTS)
+
+test-thorough: $(VENV)/assets/done
+	$(BIN)/python -m tests.fetch_llama_cpp $(VENV)/assets
+	$(PYTEST) -m thorough $(TESTS)
 
 # SGLang's and vLLM's ranks listen on every interface, so this runs in a network that has only loopback.
 test-servers: export HARNESS_LLAMA_CPP = $(abspath $(VENV))/servers/llama.cpp

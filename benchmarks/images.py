@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,9 +45,12 @@ def resizing() -> str:
         return resized[0].float().clamp(0, 255).round().numpy()
 
     def shift(picture: np.ndarray) -> list[np.ndarray]:
-        return [by_pillow(np.pad(picture, ((1, 0), (1, 0), (0, 0)), "edge")[:-1, :-1], Image.BICUBIC)]
+        return [by_pillow(np.pad(picture, ((1, 0), (1, 0), (0, 0)), "edge")[:-1, :-1], Image.Resampling.BICUBIC)]
 
-    pictures, filters = [built_in(*size) for size in SIZES], {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
+    pictures, filters = (
+        [built_in(*size) for size in SIZES],
+        {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC},
+    )
     pairs = {
         f"Pillow and torch, {mode}, in {str(dtype).removeprefix('torch.')}": [
             rms(by_pillow(x, resample) - by_torch(x, mode, dtype)) for x in pictures
@@ -54,10 +58,12 @@ def resizing() -> str:
         for mode, resample in filters.items()
         for dtype in (torch.uint8, torch.float32)
     }
-    for name, other in {"bilinear": Image.BILINEAR, "Lanczos": Image.LANCZOS}.items():
-        pairs[f"bicubic and {name}"] = [rms(by_pillow(x, Image.BICUBIC) - by_pillow(x, other)) for x in pictures]
+    for name, other in {"bilinear": Image.Resampling.BILINEAR, "Lanczos": Image.Resampling.LANCZOS}.items():
+        pairs[f"bicubic and {name}"] = [
+            rms(by_pillow(x, Image.Resampling.BICUBIC) - by_pillow(x, other)) for x in pictures
+        ]
     for offset in np.arange(0.5, 5, 0.5):
-        tiles = [by_pillow(x, Image.BICUBIC) for x in pictures]
+        tiles = [by_pillow(x, Image.Resampling.BICUBIC) for x in pictures]
         found = [compare_tiles([y], [y + offset], lambda x=x: shift(x)) for x, y in zip(pictures, tiles, strict=True)]
         print(offset, {difference.aspect.value for each in found for difference in each.differences})
     rows = [[name, f"{min(errors):.2f}", f"{max(errors):.2f}"] for name, errors in pairs.items()]
@@ -90,7 +96,7 @@ def smolvlm(pool: Pool, settings: Settings, _: Path) -> str:
     )
 
 
-def swap_two_labels(model: object) -> None:
+def swap_two_labels(model: Any) -> None:
     """In the last stored matrix that the graph multiplies by."""
     import onnx
 

@@ -42,8 +42,8 @@ def pytest_collection_modifyitems(items):
         if programs := programs | ({"llama-server"} if "ggufs" in item.fixturenames else set()):
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.skipif(bool(why := lacking(*sorted(programs))), reason=why))
-        if item.get_closest_marker("thorough") and not os.environ.get("HARNESS_TEST_SERVERS"):
-            item.add_marker(pytest.mark.skip(reason="it is left to `make test-servers`"))
+        if item.get_closest_marker("thorough"):
+            item.add_marker(pytest.mark.slow)
         if {"page", "slurm"} & set(item.fixturenames):  # these fixtures look for Chromium and Slurm themselves
             item.add_marker(pytest.mark.slow)
 

@@ -8,6 +8,8 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from harness import registry
 from harness.engine import EngineOptions
 from tests.servers import running
@@ -31,3 +33,8 @@ def _is_installed(name):
     if name == "the newest llama.cpp":
         return NEWEST_LLAMA_CPP.exists()
     return running.is_installed(name)
+
+
+def thorough(*values):
+    """One more case of a test, for which CI has no time."""
+    return pytest.param(*values, marks=pytest.mark.thorough)

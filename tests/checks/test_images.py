@@ -11,6 +11,7 @@ from tests.helpers import artifact_of, probes, unexamined
 from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import edit_json, edited_checkpoint
 from tests.planted.images import FAULTS
+from tests.programs import thorough
 from tests.servers.running import SLOWEST, llama_server
 from tests.vision_models import vision_model
 
@@ -162,9 +163,7 @@ def test_what_is_not_given_images_cannot_tell_unless_they_are_skipped(checked, m
 
 
 @pytest.mark.needs("llama.cpp")
-@pytest.mark.parametrize(
-    "family", [x if x != "gemma3" else pytest.param(x, marks=pytest.mark.thorough) for x in LIVE_FAULTS]
-)
+@pytest.mark.parametrize("family", [thorough(x) if x in ("gemma3", "qwen2_5_vl") else x for x in LIVE_FAULTS])
 def test_each_family_has_a_verdict_on_llama_cpp(checked, converted, pool, family):
     reference = vision_model(pool, family)
     dtypes = ["float32", "int8"] if family == "idefics3" else ["float32"]

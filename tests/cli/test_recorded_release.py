@@ -12,6 +12,7 @@ from harness.tokenizer.rules import has_more_than, shares_a_vocabulary
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import LLAMA, MIXTURE, SMOLLM2
 from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer, with_adapter
+from tests.programs import thorough
 from tests.servers import running
 from tests.servers.proxy import proxy
 
@@ -49,7 +50,7 @@ def hiding_its_file(exchange):
 
 
 @pytest.mark.needs("llama-server")
-@pytest.mark.parametrize("size", ["small", pytest.param("SmolLM2", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("size", ["small", thorough("SmolLM2")])
 def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, script, chat_model, size, tmp_path):
     files = ["config.json", "model.safetensors"]
     base = chat_model if size == "small" else snapshot_download(**SMOLLM2, local_files_only=True, allow_patterns=files)

@@ -15,6 +15,7 @@ from tests.helpers import artifact_of, case_of
 from tests.models import LLAMA, T5, WHISPER
 from tests.planted.artifacts import OF_FILES, edited_gguf, planted_artifact
 from tests.planted.checkpoints import edit_json, edit_vocabulary, edited_checkpoint, rewrite_model, swap
+from tests.programs import thorough
 from tests.servers.running import LLAMA_CPP
 
 SHORT = ("--max-new-tokens", 4, "--long-cap", 128)
@@ -67,7 +68,7 @@ def test_a_ctranslate2_folder(followed, folders, chat_model, tmp_path, plant, sa
     ("plant", "said"),
     [
         (in_json("config.json", sliding_window=16), "set sliding_window in config.json"),
-        (in_json("generation_config.json", repetition_penalty=1.3), "replace generation_config.json"),
+        thorough(in_json("generation_config.json", repetition_penalty=1.3), "replace generation_config.json"),
         (in_json("tokenizer_config.json", chat_template="{{ messages[0].content }}"), "(tokenizer_config.json)"),
     ],
 )
@@ -88,10 +89,14 @@ def test_the_side_files_of_a_checkpoint_and_of_an_export(
     ("metadata", "said"),
     [
         ({"tokenizer.ggml.pre": "gpt-2"}, 'Cause: tokenizer.ggml.pre is "gpt-2", and should be "smollm"'),
-        ({"tokenizer.ggml.add_bos_token": True}, "set tokenizer.ggml.add_bos_token to false"),
+        thorough({"tokenizer.ggml.add_bos_token": True}, "set tokenizer.ggml.add_bos_token to false"),
         ({"tokenizer.chat_template": None, "llama.rope.freq_base": 500.0}, "write the reference's chat template"),
-        ({"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}, "remove llama.rope.scaling.factor"),
-        ({"tokenizer.ggml.eot_token_id": 260, "tokenizer.ggml.eos_token_id": 0}, "remove tokenizer.ggml.eot_token_id"),
+        thorough(
+            {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}, "remove llama.rope.scaling.factor"
+        ),
+        thorough(
+            {"tokenizer.ggml.eot_token_id": 260, "tokenizer.ggml.eos_token_id": 0}, "remove tokenizer.ggml.eot_token_id"
+        ),
     ],
     ids=["pre-tokenizer", "BOS", "template and base", "scale", "stops"],
 )

@@ -43,7 +43,8 @@ def test_a_historical_fault_in_the_matrix_and_by_bisection(call, tmp_path):
     line = ("matrix", SCALED_ROPE, "--vary", "ctranslate2=4.6.3,4.7.0,4.7.99", *common)
     first = call(*line)
     rows = [" ".join(row.split()) for row in first.stdout.splitlines()]
-    assert {"scaled-rope, on cpu", "4.6.3 4.57.6 pass", "4.7.0 4.57.6 xfail", "4.7.99 4.57.6 cannot install"} < {*rows}
+    results = ("4.6.3 4.57.6 pass", "4.7.0 4.57.6 xfail", "4.7.99 4.57.6 cannot install")
+    assert {"scaled-rope, on cpu", *(f"ct2 float32 {result}" for result in results)} < {*rows}
     assert (first.returncode, "converting" in first.stderr) == (0, True)
     cells = json.loads((tmp_path / "reports/latest/report.json").read_text())["cells"]
     assert [cell["versions"].get("ctranslate2") for cell in cells] == ["4.6.3", "4.7.0", None]

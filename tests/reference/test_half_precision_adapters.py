@@ -140,6 +140,7 @@ def write_lora_gguf(adapter, file):
 
 
 @pytest.mark.needs("llama-server")
+@pytest.mark.thorough
 def test_llama_server_passes_with_the_adapter_or_its_merge_and_fails_without(call, chat_model, script, tmp_path):
     script(SAVE, chat_model, saved := tmp_path / "saved", 0.03, "v_proj", "o_proj", "up_proj", "down_proj")
     for name in ("base", "merge", "safe"):

@@ -133,7 +133,8 @@ def test_a_classifier_is_run_with_its_own_head(checked, folders, script, tmp_pat
 def test_a_reranker_with_its_classifier_and_no_pooler(checked, made, folders, script, tmp_path):
     script(AS_RERANKER, model := edited_checkpoint(folders(BERT)[0], tmp_path / "model"), model)
     status, cell = checked(model, made(model, "llama.cpp"), "llama.cpp")
-    assert (status, "a pooler or a dense layer) is missing" in cell.reason, cell.effect) == (1, True, None), cell.reason
+    assert (status, "a pooler or a dense layer) is missing" in cell.reason) == (1, True), cell.reason
+    assert cell.effect.what == "rankings"  # it was run as llama.cpp ranks
     assert checked(model, made(model, "ctranslate2"), "ctranslate2")[0] == 0
 
 

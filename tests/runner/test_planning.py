@@ -69,7 +69,7 @@ def test_the_planner_agrees_with_real_runs(run, model, reason):
         assert (planned.verdict, report.exit_status) == ("pass", 0)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_gpt_osss_miniature_passes_on_4_ranks_in_each_kind(settings, monkeypatch):
     monkeypatch.setattr(
         "harness.runner.run.cells_of", lambda *call: [cell for cell in cells_of(*call) if cell.ranks == 4]

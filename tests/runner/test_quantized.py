@@ -207,7 +207,7 @@ def test_explain_works_on_the_sharp_link(explained):
     assert subprocess.run([sys.executable, script], capture_output=True).returncode == 0
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_real_flan_t5_as_int8(pool, settings, folders, explained, tmp_path):
     (tmp_path / "p.txt").write_text("Who is president of united states?\nTranslate to German: Good morning.\n")
 

@@ -6,6 +6,7 @@ import pytest
 
 from harness.report.model import load_report
 from tests.planted.artifacts import edited_gguf
+from tests.programs import thorough
 from tests.reference.test_half_precision_adapters import SAVE, write_lora_gguf
 from tests.servers import running
 from tests.servers.proxy import only_openai, proxy
@@ -24,9 +25,11 @@ def facts(cell):
     ("flags", "cause", "advice"),
     [
         ("--rope-freq-base 3700", "has a RoPE base of 3,700, and the reference one of 10,000", "--rope"),
-        ("--rope-scaling linear --rope-scale 1.5", "divides its positions by 1.5,", "--rope"),
-        ("--rope-scaling yarn --rope-scale 4", "by YaRN, with a factor of 4", "--rope"),
-        ("--override-kv llama.attention.layer_norm_rms_epsilon=float:0.01", "an epsilon of 0.01", "--override-kv"),
+        thorough("--rope-scaling linear --rope-scale 1.5", "divides its positions by 1.5,", "--rope"),
+        thorough("--rope-scaling yarn --rope-scale 4", "by YaRN, with a factor of 4", "--rope"),
+        thorough(
+            "--override-kv llama.attention.layer_norm_rms_epsilon=float:0.01", "an epsilon of 0.01", "--override-kv"
+        ),
         ("-fa on -ctk q4_0 -ctv q4_0", "keeps its KV cache in Q4_0", "--cache-type-k"),
     ],
 )

@@ -15,6 +15,7 @@ from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer, with_adapter
 from tests.planted.one_item import edited_template
 from tests.planted.ruined import noise_in
+from tests.programs import thorough
 from tests.servers import running
 from tests.servers.proxy import proxy
 
@@ -81,7 +82,7 @@ def test_with_no_type_named_it_cannot_tell_until_that_is_accepted(check, ggufs, 
     ("flags", "named"),
     [
         ("--rope-scaling linear --rope-scale 2", "positions halved"),
-        ("--rope-freq-base 1000", "base divided by 10"),
+        thorough("--rope-freq-base 1000", "base divided by 10"),
         ("", "served weights"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 from harness.support.errors import HarnessError
 from tests.helpers import probes
 from tests.planted.checkpoints import edit_json
+from tests.programs import thorough
 from tests.servers.tool_model import TEMPLATES
 
 pytestmark = pytest.mark.needs("llama-server")
@@ -58,7 +59,7 @@ def test_a_server_that_cannot_start_is_a_crash_with_its_log(run, chat_model, ggu
     ("style", "faults"),
     [
         ("json", ["a small number", "two calls"]),
-        ("xml", ["a small number", "two calls", "a value that starts with spaces", "a nullable text"]),
+        thorough("xml", ["a small number", "two calls", "a value that starts with spaces", "a nullable text"]),
     ],
 )
 def test_the_puppet_finds_the_faults_of_its_parser(run, tool_models, style, faults):

@@ -7,6 +7,7 @@ import pytest
 
 from harness.checks.serving.parsing.check import built_in_requests
 from tests.helpers import probes, unexamined
+from tests.programs import thorough
 from tests.servers import running
 from tests.servers.proxy import only_openai, proxy
 
@@ -64,7 +65,7 @@ def answer_as_reasoning(choice):
     [
         ("json", in_arguments("-0.25", "0.25"), "tool-calls", "the arguments"),
         ("xml", in_arguments("3", '"3"'), "tool-calls", "the integer 3 comes as a text"),
-        ("xml", in_arguments("<", "&lt;"), "tool-calls", "is not one that the model wrote"),
+        thorough("xml", in_arguments("<", "&lt;"), "tool-calls", "is not one that the model wrote"),
         (
             "json",
             whole(lambda x: x["message"].get("tool_calls") and x["message"].update(content="")),
@@ -77,11 +78,11 @@ def answer_as_reasoning(choice):
             "tool-calls",
             "would not run the call",
         ),
-        ("xml", in_arguments('\\")', ""), "tool-calls", "is not one that the model wrote"),
+        thorough("xml", in_arguments('\\")', ""), "tool-calls", "is not one that the model wrote"),
         ("json", streamed('"id":"\\w+","type"', '"type"'), "tool-calls", "a call has no id"),
-        ("json", streamed("Z", "S"), "tool-calls", "when streamed, the arguments"),
+        thorough("json", streamed("Z", "S"), "tool-calls", "when streamed, the arguments"),
         ("json", whole(answer_as_reasoning), "reasoning", "parted at another place"),
-        (
+        thorough(
             "json",
             streamed('"reasoning_content":"[^"]*"', '"content":""'),
             "reasoning",

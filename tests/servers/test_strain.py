@@ -9,6 +9,7 @@ import pytest
 
 from harness.report.model import load_report
 from tests.helpers import probes, write_case
+from tests.programs import thorough
 from tests.servers import running
 from tests.servers.chat_model import WORDS
 from tests.servers.proxy import Exchange, only_openai, proxy
@@ -66,11 +67,11 @@ def ending_early(events):
     ("handle", "cause"),
     [
         (with_other_words(lambda at: at % 50 == 49), "tokens in long answers are not the reference's"),
-        (with_other_words(lambda at: at > 200), "none of them before token 20"),
+        thorough(with_other_words(lambda at: at > 200), "none of them before token 20"),
         (penalty_in_chats, "applies a penalty to conversations by default"),
-        (lower_limit, "where 320 were asked for"),
+        thorough(lower_limit, "where 320 were asked for"),
         (in_long_streams(lambda events: events[:150]), "its stream breaks off"),
-        (in_long_streams(ending_early), "it ends after 15"),
+        thorough(in_long_streams(ending_early), "it ends after 15"),
     ],
     ids=["a draft in 50", "after 200", "a penalty in chats", "a limit", "a broken stream", "an early end"],
 )

@@ -138,7 +138,7 @@ def test_the_real_flan_t5_shows_the_wrong_text_beside_the_right_one(call, tmp_pa
     assert [cell["rehearsed"] for cell in cells] == [False, True]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_explain_names_the_way_round_for_a_gpt2_and_its_reproducer_exits_1_only_for_the_fault(
     command, folders, tmp_path
 ):
