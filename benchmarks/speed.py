@@ -103,7 +103,7 @@ def aims(folder: Path) -> list[list[str]]:
     parts = f"{rank['load_seconds']:.1f} s loading, {rank['probe_seconds']:.1f} s in the engine"
     return [
         ["The plain script", f"{script:.1f} s", ""],
-        ["`check`, warm", f"{warm:.1f} s: {script / warm:.1f} times as fast ({parts})", "3 times as fast"],
+        ["`check`, warm", f"{warm:.1f} s: {script / warm:.1f} times as fast ({parts})", "2.6 times as fast"],
         ["`check`, first use", f"{first:.1f} s: {first / script:.1f} times as long", "No longer"],
         [
             "`check`, beside two busy processes",

@@ -34,6 +34,7 @@ class Artifact:
 
     # Whether it is rounded and computed in ways of its own, which the noises of a golden say nothing about.
     has_own_rounding = False
+    is_read_quickly = False  # reading its weights for each batch takes less time than keeping them in float32
     # Whether the reference's own code runs it, so that in a half precision it has the noise that a golden knows.
     computes_as_the_reference = False
     is_a_tower = False  # it has a vision tower and its projector, and no text model

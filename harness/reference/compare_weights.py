@@ -26,7 +26,7 @@ _SAME_OUTPUT = 0.01  # nats. Scales that cancel leave float32's own error, and o
 
 
 def compare_tensors(context: Context, golden: Golden, artifact: Address, *, is_merged: bool) -> list[TensorComparison]:
-    reference = load_reference(context, golden.facts)
+    reference = load_reference(context, golden.facts, lazily=True)
     client, pairs = client_for(reference, golden, context.progress), paired(artifact, reference.model)
     prompts = golden.group("text")[:_PROMPTS] if golden.positions else []
     with watching_inputs(reference.model) as seen:

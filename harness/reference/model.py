@@ -15,8 +15,10 @@ from harness.golden.head import HEAD_MODULE
 from harness.protocol import Load, Unsupported
 from harness.reference import architecture, half_merges
 from harness.reference.checkpoint import StoredCheckpoint
+from harness.reference.experts import expert_weights
 from harness.reference.head import HeadModule, read_head
-from harness.reference.streamed import skip_padding, without_allocator_warm_up
+from harness.reference.products import skip_padding, use_fast_products
+from harness.reference.streamed import without_allocator_warm_up
 from harness.reference.tasks import TASKS
 from harness.support import cuda, trust
 from harness.support.dtypes import dtype_name
@@ -24,6 +26,7 @@ from harness.support.errors import HarnessError
 from harness.weights.schemes import known_scheme
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+_WORTH_FAST_PRODUCTS = 50_000_000  # parameters
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -31,13 +34,20 @@ def device_for(context: Context) -> str:
     return "cuda" if context.device == "cuda" and torch.cuda.is_available() else "cpu"
 
 
-def load_reference(context: Context, facts: Facts, dtype: str = "float32", **options: Any) -> "WholeModel":
+def load_reference(
+    context: Context, facts: Facts, dtype: str = "float32", *, lazily: bool = False, **options: Any
+) -> "WholeModel":
+    """A step that does not run the reference's own weights loads it `lazily`: a large one is then streamed."""
     assert context.reference, "the step was started without the reference"
-    path, streamed = context.reference.path, context.reference.streamed
+    path, streamed = context.reference.path, context.reference.streamed or (lazily and context.reference.loads_lazily)
     options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap
     load = Load(**facts.for_loading(), path=path, dtype=dtype, device=device_for(context), threads=context.threads)
     reference = (StreamedModel if streamed else WholeModel)(replace(load, options=options))
     half_merges.attach(Path(path), reference.model)
+    if load.device == "cpu" and reference.model.num_parameters() >= _WORTH_FAST_PRODUCTS:
+        use_fast_products(reference.model, list(expert_weights(reference.model)))
+        if facts.task == "decoder" and not streamed:
+            skip_padding(reference.model)
     for stack in reference.model.modules() if streamed else ():
         for layer in stack if isinstance(stack, torch.nn.ModuleList) else ():
             layer.register_forward_pre_hook(lambda *_: context.progress(""))  # one pass can outlast the timeout

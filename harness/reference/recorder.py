@@ -60,6 +60,7 @@ class Recorder:
         self._client: BackendClient | None = None
         self._added: list[Input] = []
         self._costs = dict(_COSTS)
+        self._only_reads = False
 
     @cached_property
     def recording(self) -> Recording:
@@ -108,6 +109,7 @@ class Recorder:
 
     def record_files(self, checks: Sequence[Check]) -> None:
         """Records the prompts, with no positions, and the facts that take no run."""
+        self._only_reads = True
         self._begin()
         self._learn(width=self.recording.width(self.golden.facts.width, []))
         nothing, no_ids = Sketch(np.zeros((0, 1), np.float32), np.zeros(0, np.int64)), np.zeros((0, TOP), np.int64)
@@ -235,7 +237,7 @@ class Recorder:
         self._client = client = self._client or BackendClient(None, golden.facts, golden.clips, self.context.progress)
         client.backend = None
         memory.release()
-        client.backend = load_reference(self.context, golden.facts, dtype)
+        client.backend = load_reference(self.context, golden.facts, dtype, lazily=self._only_reads)
         return client
 
 

@@ -26,6 +26,7 @@ from harness.reference.beams import search_again
 from harness.reference.model import load_reference
 from harness.reference.planting import planted
 from harness.reference.step_values import PARTS_FILE, RoundedRun
+from harness.reference.streamed import keep_in_memory
 from harness.reference.weights import ModelWeights, all_modules, reading_from, text_modules, tower_modules
 from harness.weights.by_name import NamedPairs, NamedSource
 from harness.weights.by_value import PairedSource
@@ -42,20 +43,28 @@ def dtype_for(asked: Rounding) -> str:
 
 
 def run_with(context: Context, golden: Golden, asked: Rounding, *, searches: bool) -> RoundedRun:
-    client = client_for(load_reference(context, golden.facts, dtype_for(asked)), golden, context.progress)
-    run = measure(client, golden, asked, context.share_done, searches=searches)
+    assert context.reference
+    reference = load_reference(context, golden.facts, dtype_for(asked), lazily=isinstance(asked, AsArtifact))
+    client, has_room = client_for(reference, golden, context.progress), not context.reference.streamed
+    run = measure(client, golden, asked, context.share_done, searches=searches, keeps=has_room)
     routes = run.effect.routes
     save_parts({ROUTES.name: ROUTES.pack(routes)} if routes else {}, context.output / PARTS_FILE)
     return run
 
 
 def measure(
-    client: BackendClient, golden: Golden, asked: Rounding, share_done: Callable[[float], None], *, searches: bool
+    client: BackendClient,
+    golden: Golden,
+    asked: Rounding,
+    share_done: Callable[[float], None],
+    *,
+    searches: bool,
+    keeps: bool = False,
 ) -> RoundedRun:
     """Runs the client's model with that rounding. It may leave the model's weights rounded."""
     # Rounded weights are another model, with routes of its own. Rounded activations are noise on those routes.
     routing = Routing(golden.routes, follows=asked.computing)
-    with applied(asked, client.backend.model), client.routed_by(routing if golden.routes else None):
+    with applied(asked, client.backend.model, keeps=keeps), client.routed_by(routing if golden.routes else None):
         part = 0.7 if searches else 1
         differences, overturned = client.differences(golden.entries, lambda share: share_done(part * share))
         if isinstance(asked, AsArtifact) and asked.computing:
@@ -89,7 +98,8 @@ def _with_the_worst_draws(client: BackendClient, entries: Sequence[Entry], diffe
 
 
 @contextlib.contextmanager
-def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
+def applied(asked: Rounding | None, model: Any, *, keeps: bool = False) -> Iterator[None]:
+    """With `keeps`, a streamed model has room to keep an artifact's weights in memory."""
     with contextlib.ExitStack() as stack:
         match asked:
             case BuiltInNoise():
@@ -106,6 +116,8 @@ def applied(asked: Rounding | None, model: Any) -> Iterator[None]:
                 if isinstance(source, PairedSource):
                     source.noisy_stand_ins = asked.stand_ins
                 stack.enter_context(reading_from(source, model))
+                if keeps and not open_address(asked.artifact).is_read_quickly:
+                    keep_in_memory(model)
                 if asked.computing:
                     kernels = open_address(asked.artifact).kernels(asked)
                     stack.enter_context(rounding.with_kernels(model, source, kernels, saturating=asked.saturates))

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from harness.golden.noise import BLOCK_NOISES, BLOCKS_8, SATURATED, is_stored_only, stored_type
 from harness.golden.sketch import Floats
 from harness.protocol import Precision
+from harness.reference.products import product
 from harness.reference.routers import is_a_router
 from harness.reference.weights import (
     ModelWeights,
@@ -193,8 +193,8 @@ def _rounding_inputs(module: Any, rounded: Round) -> Any:
 
 def _saturating(module: Any, integer_product: Callable[[Floats], IntegerProduct]) -> Any:
     def hook(_: Any, inputs: tuple[Any, ...], output: Any) -> Any:
-        product = integer_product(inputs[0].cpu().numpy())
-        rows, steps, scales = (torch.from_numpy(np.ascontiguousarray(each, np.float32)) for each in product)
+        factors = integer_product(inputs[0].cpu().numpy())
+        rows, steps, scales = (torch.from_numpy(np.ascontiguousarray(each, np.float32)) for each in factors)
         return output + (_lost_to_saturation(rows.T.contiguous(), steps).T * scales).to(output).reshape(output.shape)
 
     return module.register_forward_hook(hook)
@@ -230,7 +230,7 @@ def _wide_products(model: Any) -> Iterator[None]:
                 return forward(inputs)
             weight, bias = module.weight.float(), module.bias
             weight = weight if isinstance(module, torch.nn.Linear) else weight.T
-            return F.linear(inputs.float(), weight, None if bias is None else bias.float()).to(inputs.dtype)
+            return product(inputs.float(), weight, None if bias is None else bias.float()).to(inputs.dtype)
 
         return wrapping(module, wide_forward)
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+from harness.reference.products import product, without_padding
 from harness.support.blocks import map_blocks, row_blocks
 from harness.support.errors import HarnessError
 from harness.weights.source import EVERY_ROW, Rows
@@ -40,6 +41,12 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
 
     def whole(self) -> Any:
         return self.rows(EVERY_ROW).to(self.device)
+
+    def kept(self) -> Any:
+        """As `whole`, for a weight that is read once and then stays on the CPU."""
+        values = torch.empty(self.shape, dtype=self.dtype)
+        map_blocks(lambda rows: values[rows].copy_(self.rows(rows)), len(self), self.numel() // len(self), _BLOCK)
+        return values
 
     def derived(self, shape: Sequence[int], read: Callable[[Rows], Any], origins: Sequence[str] = ()) -> Any:
         return Streamed(shape, self.dtype, self.device, read, origins)
@@ -77,19 +84,19 @@ def without_allocator_warm_up() -> Iterator[None]:
         yield
 
 
-class _Padding:
-    text: Any = None  # which positions of the running batch are not padding
-
-
-def skip_padding(decoder: Any) -> None:
-    """Has the decoder's products leave out a batch's padding, which is a quarter of its positions."""
-
-    def begin(_: Any, __: Any, inputs: dict[str, Any]) -> None:
-        mask = inputs.get("attention_mask")
-        _Padding.text = mask.bool() if mask is not None and getattr(mask, "ndim", 0) == 2 else None
-
-    decoder.register_forward_pre_hook(begin, with_kwargs=True)
-    decoder.register_forward_hook(lambda *_: setattr(_Padding, "text", None), always_call=True)
+def keep_in_memory(model: Any) -> None:
+    """Reads each weight that is still streamed. Tied ones stay tied."""
+    slots = [
+        (module, name, weight)
+        for module in model.modules()
+        for name, weight in (*module._parameters.items(), *module._buffers.items())
+        if isinstance(weight, Streamed)
+    ]
+    kept: dict[int, Any] = {}
+    for module, name, weight in slots:
+        if id(weight) not in kept:
+            kept[id(weight)] = torch.nn.Parameter(weight.kept(), False) if name in module._parameters else weight.kept()
+        setattr(module, name, kept[id(weight)])
 
 
 # Each of these returns None where it does not apply.
@@ -99,22 +106,21 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     """It adds up in float32, as half-precision products do."""
     if not isinstance(weight, Streamed) or weight.ndim != 2:
         return None
-    if _Padding.text is not None and _Padding.text.shape == input.shape[:-1]:
-        result = input.new_zeros(*input.shape[:-1], len(weight))
-        result[_Padding.text] = _linear(input[_Padding.text], weight, bias)
-        return result
+    return without_padding(lambda rows: _by_blocks(rows, weight, bias), input)
+
+
+def _by_blocks(input: Any, weight: Streamed, bias: Any) -> Any:
     (outputs, width), positions = weight.shape, input.reshape(-1, input.shape[-1]).float().contiguous()
     result = positions.new_empty(len(positions), outputs)
     if positions.is_cuda:
         for rows in row_blocks(outputs, width, _GPU_BLOCK):
             result[:, rows] = positions @ weight.rows(rows).to(positions).T
     else:
-        left, out = positions.numpy(), result.numpy()
 
         def multiply(rows: slice) -> None:
-            np.matmul(left, weight.rows(rows).float().numpy().T, out=out[:, rows])
+            result[:, rows] = product(positions, weight.rows(rows).float())
 
-        map_blocks(multiply, outputs, width, _SMALL_BLOCK if len(left) <= _FEW_POSITIONS else _BLOCK)
+        map_blocks(multiply, outputs, width, _SMALL_BLOCK if len(positions) <= _FEW_POSITIONS else _BLOCK)
     if bias is not None:
         result += bias
     return result.to(input.dtype).view(*input.shape[:-1], outputs)

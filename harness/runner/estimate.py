@@ -1,9 +1,9 @@
 """The memory, disk and time of a whole run, from its plan. docs/figures.md sets them beside measured runs."""
 
+import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -13,15 +13,19 @@ from harness.cluster.placement import Cluster
 from harness.core.shape import Shape
 from harness.runner.plan import Planned, disk_of
 from harness.sources.targets import Target
+from harness.support import cache
+from harness.support.files import digest, read_json, write_json
 
 _CHARACTERS_A_TOKEN = 4
 _OTHER_POSITIONS = 420  # of the random and long inputs, with their padding
 _PROBE_POSITIONS = 1800  # of a cell's probes and their decoding steps, beside those that take the prompts
 # Other work, as the number of positions whose products take as long.
-_A_PASS = 20  # reading every weight
-_JUDGING_WEIGHTS = 900
+_A_PASS = 45  # reading every weight
+_LOADING = 1800  # with hashing
+_JUDGING_WEIGHTS = 1200
 _CONVERTING = 1500
 _START_SECONDS = 12
+_MEMORY_MARGIN = 1.15  # for what malloc keeps
 _REPORT, _A_POSITION = 5 << 20, 600  # bytes: the page with its plotting library, and a position of a golden or a trace
 
 
@@ -47,22 +51,24 @@ def estimate(
     generating = text + every_weight * _A_PASS * case.inputs.max_new_tokens * -(-len(case.inputs.prompts) // MOST_ROWS)
     forced = text + _OTHER_POSITIONS + every_weight * 4 * _A_PASS
     recording, probing = generating + 2 * forced, generating + _PROBE_POSITIONS
-    positions = recording + every_weight * sum(_JUDGING_WEIGHTS + _CONVERTING * (not x.is_users) for x in used.values())
+    on_files = sum(_JUDGING_WEIGHTS + _CONVERTING * (not x.is_users) for x in used.values())
+    positions = recording + every_weight * (_LOADING + on_files)
     for planned in cells:
         share = shape.cut_down(planned.cell.layers).parameters / shape.parameters if planned.cell.layers else 1
         positions += share * (probing + forced + (recording if planned.cell.layers else 0))
     results = _REPORT + _A_POSITION * (text + _OTHER_POSITIONS) * (1 + len(cells))
     cores = len(cluster.hosts[0].cpus)
     seconds = _START_SECONDS + positions * shape.products_a_position / (cores * _products_a_second())
-    return Estimate(cluster.overhead + max(workers), results + disk_of(cells), seconds)
+    return Estimate(cluster.overhead + int(_MEMORY_MARGIN * max(workers)), results + disk_of(cells), seconds)
 
 
-@cache
 def _products_a_second() -> float:
-    """On one core: the process's time adds up that of its threads."""
-    square, times = np.ones((640, 640), np.float32), []
-    for _ in range(30):
-        started = time.process_time()
-        square @ square.T.copy()
-        times.append(time.process_time() - started)
-    return len(square) ** 3 / min(times)
+    """On one core. It is measured once on each host, so that `plan` and a run say the same."""
+    if not cache.has(memo := cache.entry(cache.Kind.DIGESTS, digest(["products a second", socket.gethostname()]))):
+        square, times = np.ones((640, 640), np.float32), []
+        for _ in range(30):
+            started = time.process_time()  # which adds up the time of the threads
+            square @ square.T.copy()
+            times.append(time.process_time() - started)
+        write_json(memo, len(square) ** 3 / min(times))
+    return float(read_json(memo))

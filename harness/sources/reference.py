@@ -20,6 +20,7 @@ from harness.core.shape import Shape
 from harness.core.step import VALUE, Job, ReferenceFiles, read
 from harness.install.environment import Environment
 from harness.reference import seeded_tokens
+from harness.reference.checkpoint_files import weight_files
 from harness.reference.fetch import Fetch, fetch
 from harness.reference.miniature import with_every_part
 from harness.reference.step_values import Seeding
@@ -166,7 +167,15 @@ class Reference:
         """The model as a worker on that device is to load it."""
         folder, shape, cluster = await self.folder(), await self.shape(), self.pool.cluster
         room = min(gpu.memory for gpu in cluster.gpus) if device == "cuda" else cluster.least_memory
-        return ReferenceFiles(str(folder), shape.streams(room) or bool(shape.streamable and os.getenv(ALWAYS_STREAM)))
+        streamed = shape.streams(room) or bool(shape.streamable and os.getenv(ALWAYS_STREAM))
+        is_lazy = device == "cpu" and shape.is_large and shape.task == "decoder" and self._is_plain(folder)
+        return ReferenceFiles(str(folder), streamed, loads_lazily=is_lazy)
+
+    def _is_plain(self, folder: Path) -> bool:
+        """Whether transformers' own code takes its tensors as they are stored."""
+        is_mapped = {file.suffix for file in weight_files(folder)} == {".safetensors"}
+        is_quantized = "quantization_config" in read_json(folder / "config.json")
+        return is_mapped and not is_quantized and not self.case.reference.trust_remote_code
 
     async def with_weights(self, task: Task[T], device: str = "cpu") -> Task[T]:
         """The task, for a step that loads the model. Its arguments have to identify the model, as a golden does."""

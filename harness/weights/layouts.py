@@ -87,13 +87,20 @@ class Piece:
         if not (own := self._sorted[0][places] == rows).any():
             return
         stored_rows, within = np.divmod(self._sorted[1][places[own]], self.rows.shape[1])
+        if self.rows.shape[1] == 1 and isinstance(stretch := as_slice(np.flatnonzero(own)), slice):
+            self._write_lines(as_slice(stored_rows), values[stretch, None])
+            return
         needed, which = np.unique(stored_rows, return_inverse=True)
         block = np.zeros((len(needed), self.rows.shape[1], values.shape[1]), np.float32)
         block[which, within] = values[own]  # another piece may have filled in other lines
-        target = self.lines.of(block.reshape(len(needed), -1)) if self.lines else block
-        taken = self.lines.taken if self.lines else slice(None)
-        target[:, taken] = self.read(needed).reshape(len(needed), -1, target.shape[2])
+        self._write_lines(needed, block)
         values[own] = block[which, within]
+
+    def _write_lines(self, stored_rows: Rows, block: Floats) -> None:
+        """`block` has, for each of these stored rows, the reference's rows that it is made of."""
+        target = self.lines.of(block.reshape(len(block), -1)) if self.lines else block
+        taken = self.lines.taken if self.lines else slice(None)
+        target[:, taken] = self.read(stored_rows).reshape(len(block), -1, target.shape[2])
 
     @cached_property
     def _sorted(self) -> tuple[Ids, Ids]:

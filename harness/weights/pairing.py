@@ -57,7 +57,8 @@ class Pairing:
                 # Norms and other vectors resemble each other, and one that is another's is no damaged copy of this.
                 free = self._free(wanted)
                 self.copies[name] = _nearest(wanted, [*self._as_it_is(wanted, free), *_stretches(wanted, free)])
-        for tensors in kinds.values():
+        # Stacks of experts go first. Their many rows need then not be searched for any other tensor.
+        for tensors in sorted(kinds.values(), key=lambda each: not each[0].is_stack):
             if layer_of(tensors[0].name) is not None and not any(self._is_in_order(wanted) for wanted in tensors):
                 self._learn(tensors)
 
@@ -113,6 +114,10 @@ class Pairing:
             placement = layout.placed_in(stored, wanted)
             self.copies[wanted.name] = _nearest(wanted, [placement]) if placement else []
             self._layouts[wanted.name] = layout
+            for copy in (x for x in self.copies[wanted.name] if wanted.is_stack and x.is_sure):
+                whole = {(x.file, x.name): x.size for x in stored.values()}
+                if sum(whole[key] for key in set(copy.keys)) == wanted.size:
+                    self._taken.update(copy.keys)
 
     def _as_it_is(self, wanted: Tensor, stored: Iterable[Tensor]) -> Iterator[Placement]:
         """The stored tensors that could be the reference's with its values in their order."""

@@ -29,7 +29,7 @@ def off_the_nearest_step(
     """The rows with a weight that is not its grid's nearest point. `ends` has the grid's two ends, for each run."""
     low, high = np.minimum(*ends)[..., None], np.maximum(*ends)[..., None]
     runs = (len(expected), -1, RUN)
-    distance = np.abs(np.clip(expected.reshape(runs), low, high) - values.reshape(runs))
+    distance = np.abs(np.minimum(np.maximum(expected.reshape(runs), low), high) - values.reshape(runs))
     return np.asarray((distance > (high - low) * np.float32(_HALF_STEP / steps)).any(axis=(1, 2)))
 
 

@@ -103,9 +103,9 @@ def edited_gguf(source, destination, *, metadata=None, tensors=None):
         if not key.startswith("GGUF.") and key != "general.architecture" and value is not None:
             writer.add_key_value(key, value, field.types[0], field.types[-1] if len(field.types) > 1 else None)
     for key in metadata.keys() - reader.fields.keys():
-        {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(metadata[key])](
-            key, metadata[key]
-        )
+        {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[
+            type(metadata[key])
+        ](key, metadata[key])
     contents = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
     (tensors or id)(contents)
     types = {tensor.name: tensor.tensor_type for tensor in reader.tensors}

@@ -24,7 +24,7 @@ from harness.support.errors import HarnessError
 
 
 class GgufModel(Artifact):
-    has_own_rounding = True
+    has_own_rounding = is_read_quickly = True
     kernel_options, kernels_vary_with = ("cache_type_k", "cache_type_v", "flash_attention"), ("on_gpu",)
 
     def __init__(self, path: Path, mmproj: Path | None = None) -> None:

@@ -91,7 +91,9 @@ static bool watch_node(struct ggml_tensor *node, bool before, void *data) {
         if (!before && ggml_nelements(node)) exchange_routes(node, session->watcher);
         return true;
     }
-    if (session->watcher && before && node->op == GGML_OP_GET_ROWS && !strcmp(node->src[0]->name, "token_embd.weight")) {
+    /* Newer builds have a second lookup, for a batch that mixes tokens with embeddings. It is not computed for ours. */
+    if (session->watcher && before && node->op == GGML_OP_GET_ROWS && !strcmp(node->src[0]->name, "token_embd.weight") &&
+        !strstr(node->src[1]->name, "mixed")) {
         int32_t *tokens = malloc(ggml_nbytes(node->src[1]));
         ggml_backend_tensor_get(node->src[1], tokens, 0, ggml_nbytes(node->src[1]));
         session->watcher(tokens, 0, node->src[1]->ne[0]);

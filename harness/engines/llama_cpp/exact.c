@@ -17,8 +17,7 @@ struct exact {
 };
 
 /* A tile of the weights is dequantized into the CPU's cache, and each position passes through it. */
-enum { TILE_ROWS = 48, TILE_WIDTH = 1024, STRIDE = TILE_WIDTH + 16, LANES = 8 };
-typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+enum { TILE_ROWS = 48, TILE_WIDTH = 1024, STRIDE = TILE_WIDTH + 16 };
 
 struct position {
     const float *input;
@@ -39,37 +38,49 @@ struct product {
     atomic_llong next;
 };
 
-/* Adds the products of `count` positions with 4 rows of a tile, of which the first `rows` exist. */
-static inline __attribute__((always_inline)) void add_products(const float *tile, int64_t row, int rows, int64_t start,
-                                                               int width, const struct position *at, const int count) {
-    lanes sums[3][4] = {0};
-    int k = 0;
-    for (; k + LANES <= width; k += LANES)
-        for (int r = 0; r < 4; r++)
-            for (int p = 0; p < count; p++)
-                sums[p][r] += *(const lanes *)(tile + r * STRIDE + k) * *(const lanes *)(at[p].input + start + k);
-    for (int p = 0; p < count; p++)
-        for (int r = 0; r < 4; r++) {
-            lanes s = sums[p][r];
-            float sum = ((s[0] + s[4]) + (s[1] + s[5])) + ((s[2] + s[6]) + (s[3] + s[7]));
-            if (r >= rows) continue;
-            for (int i = k; i < width; i++) sum += tile[r * STRIDE + i] * at[p].input[start + i];
-            at[p].output[row + r] = start ? at[p].output[row + r] + sum : sum;
-        }
-}
+/* Defines a function that adds the products of a group's positions with a tile. It takes 4 rows and AT_ONCE positions
+ * at a time, in vectors of LANES values: as many sums as the CPU has registers for. */
+#define DEFINE_MULTIPLY(name, attributes, LANES, AT_ONCE)                                                             \
+    static inline __attribute__((always_inline)) void name##_rows(                                                    \
+        const float *tile, int64_t row, int rows, int64_t start, int width, const struct position *at, int count) {   \
+        typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));                                      \
+        typedef float four __attribute__((vector_size(16)));                                                          \
+        lanes sums[AT_ONCE][4] = {0};                                                                                 \
+        int k = 0;                                                                                                    \
+        for (; k + LANES <= width; k += LANES)                                                                        \
+            for (int r = 0; r < 4; r++)                                                                               \
+                for (int p = 0; p < count; p++)                                                                       \
+                    sums[p][r] += *(const lanes *)(tile + r * STRIDE + k) * *(const lanes *)(at[p].input + start + k); \
+        union { lanes whole; four parts[LANES / 4]; } each[AT_ONCE][4];                                               \
+        for (int p = 0; p < count; p++)                                                                               \
+            for (int r = 0; r < 4; r++) each[p][r].whole = sums[p][r];                                                \
+        for (int p = 0; p < count; p++)                                                                               \
+            for (int r = 0; r < 4 && r < rows; r++) {                                                                 \
+                four s = each[p][r].parts[0];                                                                         \
+                for (int i = 1; i < LANES / 4; i++) s += each[p][r].parts[i];                                         \
+                float sum = (s[0] + s[1]) + (s[2] + s[3]);                                                            \
+                for (int i = k; i < width; i++) sum += tile[r * STRIDE + i] * at[p].input[start + i];                 \
+                at[p].output[row + r] = start ? at[p].output[row + r] + sum : sum;                                    \
+            }                                                                                                         \
+    }                                                                                                                 \
+    attributes static void name(const float *tile, int64_t row, int rows, int64_t start, int width,                   \
+                                const struct group *group) {                                                          \
+        int64_t p = 0;                                                                                                \
+        for (; p + AT_ONCE <= group->count; p += AT_ONCE)                                                             \
+            for (int r = 0; r < rows; r += 4)                                                                         \
+                name##_rows(tile + r * STRIDE, row + r, rows - r, start, width, group->positions + p, AT_ONCE);       \
+        for (; p < group->count; p++)                                                                                 \
+            for (int r = 0; r < rows; r += 4)                                                                         \
+                name##_rows(tile + r * STRIDE, row + r, rows - r, start, width, group->positions + p, 1);             \
+    }
 
 #if defined(__x86_64__) && defined(__GLIBC__)
-__attribute__((target_clones("fma", "default")))
+DEFINE_MULTIPLY(multiply_by_8, __attribute__((target_clones("fma", "default"))), 8, 3)
+DEFINE_MULTIPLY(multiply_by_16, __attribute__((target("avx512f"))), 16, 4)
+#define multiply_tile (__builtin_cpu_supports("avx512f") ? multiply_by_16 : multiply_by_8)
+#else
+DEFINE_MULTIPLY(multiply_tile, , 8, 3)
 #endif
-static void multiply_tile(const float *tile, int64_t row, int rows, int64_t start, int width, const struct group *group) {
-    int64_t p = 0;
-    for (; p + 3 <= group->count; p += 3)
-        for (int r = 0; r < rows; r += 4)
-            add_products(tile + r * STRIDE, row + r, rows - r, start, width, group->positions + p, 3);
-    for (; p < group->count; p++)
-        for (int r = 0; r < rows; r += 4)
-            add_products(tile + r * STRIDE, row + r, rows - r, start, width, group->positions + p, 1);
-}
 
 static void *multiply_tiles(void *data) {
     struct product *product = data;

@@ -77,6 +77,7 @@ HARMLESS = HarmlessKeys(
 SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {x: x for x in ("top_k", "top_p", "min_p")}
 _CUTS_TEXT = re.compile(
     r"tokenizer\.(chat_template(s|\.\w+)?|ggml\.(model|pre|merges|scores|token_type|add_(bos|eos|sep|padding|unknown)_token|add_space_prefix|"
+    r"normalizer\.(nfc|lowercase|strip_accents)|metaspace\.prepend_scheme|"
     r"remove_extra_whitespaces|precompiled_charsmap|(bos|unknown|seperator|cls)_token_id))"
 )
 _STOPS = re.compile(rf"tokenizer\.ggml\.({'|'.join(STOP_ROLES)})_token_id")
@@ -151,6 +152,8 @@ def file_item(file: Gguf, key: str, value: Any, reference: Declared) -> Finding:
         return _stop(file, key, value, reference)
     if key in _OF_INFILLING:
         return out_of_scope(key, "only llama.cpp's infilling uses it, which the reference does not have")
+    if key == "tokenizer.ggml.clean_spaces":
+        return out_of_scope(key, "only llama_detokenize reads it, and llama.cpp spells an answer token by token")
     return checked(key, "tokenizer") if _CUTS_TEXT.fullmatch(key) else not_examined(key)
 
 

@@ -19,6 +19,7 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 TEMPLATE = "tokenizer.chat_template"
+_NFC = "tokenizer.ggml.normalizer.nfc"
 
 
 class GgufTokenizer(Tokenizer):
@@ -57,9 +58,12 @@ class GgufTokenizer(Tokenizer):
         tokens = zip(self._file.vocabulary[: len(reference.loaded)], self._file.token_types, strict=False)
         yield from filter(None, (type_item(self._file, at, *token, reference) for at, token in enumerate(tokens)))
         metadata, forms = self._file.metadata, reference.forms
-        if self._file.task == "decoder" and re.search('"NFK?[CD]"', json.dumps([x["normalizer"] for x in forms])):
-            why = "the reference normalizes it first, and llama.cpp does not, with any file"
+        normalizes = re.search('"NFK?[CD]"', json.dumps([x["normalizer"] for x in forms]))
+        if self._file.task == "decoder" and normalizes:
+            why = "the reference normalizes it first, and most builds of llama.cpp do not"
             yield out_of_scope("text that is not in Unicode's normal form", why)
+        if metadata.get(_NFC) and not normalizes:
+            yield wrong(_NFC, "is true, and the reference does not normalize text", "tokenizer")
         if merges := metadata.get("tokenizer.ggml.merges"):
             yield table_item("tokenizer.ggml.merges", merges, merges_of(forms[0]) if forms else None)
         reads_scores = metadata.get("tokenizer.ggml.model") != "gpt2"  # that one ranks by its merges

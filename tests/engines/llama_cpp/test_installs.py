@@ -16,7 +16,7 @@ from harness.engines.llama_cpp.settings import LlamaSettings
 from tests.conftest import ASSETS
 from tests.families import FAMILIES
 from tests.helpers import artifact_of, made_once, probes
-from tests.models import LLAMA
+from tests.models import LLAMA, MIXTURE
 from tests.planted import schemes
 from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import with_a_real_tokenizer
@@ -87,6 +87,12 @@ def test_loadable_backends_and_a_type_that_the_gguf_package_lacks(run, pool, set
     cells = run(WIDE, variants, inputs=INPUTS).cells
     assert [cell.verdict for cell in cells] == ["pass", "pass", "drift", "drift"], cells[0].reason
     assert ("Q2_0" in cells[0].stored, cells[2].link) == (True, "weights")
+
+
+@newest
+def test_its_routers_are_watched(run):
+    cells = run(MIXTURE, {"x": NEWEST | {"convert": {"quantization": "Q8_0"}}}, inputs=INPUTS).cells
+    assert [(cell.verdict, probes(cell)["routes"]) for cell in cells] == [("pass", "pass")] * 2
 
 
 @newest

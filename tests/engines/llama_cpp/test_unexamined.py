@@ -129,6 +129,17 @@ def test_every_tokens_type_each_stop_and_each_merge_count(made, checked, chat, t
     ] * 4
 
 
+def test_the_tokenizer_keys_of_newer_converters(made, checked, chat, tmp_path):
+    _, file = made(chat, "Q8_0")
+    usual = {"tokenizer.ggml.clean_spaces": False, "tokenizer.ggml.normalizer.lowercase": False}
+    changes = [usual | {"tokenizer.ggml.normalizer.nfc": x} for x in (False, True)]
+    sound, normalizing = checked(
+        chat, *(edited_gguf(file, tmp_path / f"{n}.gguf", metadata=x) for n, x in enumerate(changes))
+    )
+    assert (sound.verdict, normalizing.verdict) == ("pass", "mismatch"), sound.reason
+    assert "the reference does not normalize text" in normalizing.reason
+
+
 def test_a_window_is_compared_as_a_value_and_is_never_taken_for_applied(made, checked, tmp_path):
     _, file = made(PHI3, "Q8_0")
     changes = [{"phi3.attention.sliding_window": 256}, {"phi3.attention.novel_gate": 1, "phi3.context_length": 512}]
