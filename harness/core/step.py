@@ -28,7 +28,7 @@ SHARE, PROBE = "done: ", "probe: "  # these start the lines of progress that giv
 class ReferenceFiles:
     path: str
     streamed: bool  # whether its matrices stay in their files
-    loads_lazily: bool = False  # they do so at least for a step that only reads or replaces them
+    loads_lazily: bool = False  # they do so at least for a step to which memory brings no speed
 
 
 @dataclass(frozen=True, kw_only=True)

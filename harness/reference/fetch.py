@@ -256,7 +256,7 @@ def _file_digest(path: Path, known: Path, context: Context) -> str:
         return str(read_json(memo))
     total = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 26):
+        while block := file.read(1 << 24):
             total.update(block)
             context.progress("hashing")
     write_json(memo, total.hexdigest())

@@ -37,7 +37,7 @@ def device_for(context: Context) -> str:
 def load_reference(
     context: Context, facts: Facts, dtype: str = "float32", *, lazily: bool = False, **options: Any
 ) -> "WholeModel":
-    """A step that does not run the reference's own weights loads it `lazily`: a large one is then streamed."""
+    """`lazily` is for a step to which weights in memory bring no speed. A large reference is then streamed."""
     assert context.reference, "the step was started without the reference"
     path, streamed = context.reference.path, context.reference.streamed or (lazily and context.reference.loads_lazily)
     options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap

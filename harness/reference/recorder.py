@@ -60,7 +60,7 @@ class Recorder:
         self._client: BackendClient | None = None
         self._added: list[Input] = []
         self._costs = dict(_COSTS)
-        self._only_reads = False
+        self._loads_lazily = False
 
     @cached_property
     def recording(self) -> Recording:
@@ -109,7 +109,7 @@ class Recorder:
 
     def record_files(self, checks: Sequence[Check]) -> None:
         """Records the prompts, with no positions, and the facts that take no run."""
-        self._only_reads = True
+        self._loads_lazily = True
         self._begin()
         self._learn(width=self.recording.width(self.golden.facts.width, []))
         nothing, no_ids = Sketch(np.zeros((0, 1), np.float32), np.zeros(0, np.int64)), np.zeros((0, TOP), np.int64)
@@ -123,6 +123,8 @@ class Recorder:
         """Without `every_noise`, only float32's is measured."""
         noises = [*BUILT_IN_NOISES, *(x for check in checks if check.part for x in check.part.noises)] * every_noise
         flips = [FLIPPED] if architecture.expert_count(architecture.config_in(self.path)) else []
+        # A dense model in float32 runs as fast from its files as from memory.
+        self._loads_lazily = not (noises or flips)
         self._costs |= {f"measuring noise in {name}": 1 for name in ("float32", *flips, *noises)}
         self._begin()
         self._stage("generating")
@@ -237,7 +239,7 @@ class Recorder:
         self._client = client = self._client or BackendClient(None, golden.facts, golden.clips, self.context.progress)
         client.backend = None
         memory.release()
-        client.backend = load_reference(self.context, golden.facts, dtype, lazily=self._only_reads)
+        client.backend = load_reference(self.context, golden.facts, dtype, lazily=self._loads_lazily)
         return client
 
 

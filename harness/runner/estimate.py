@@ -21,9 +21,10 @@ _OTHER_POSITIONS = 420  # of the random and long inputs, with their padding
 _PROBE_POSITIONS = 1800  # of a cell's probes and their decoding steps, beside those that take the prompts
 # Other work, as the number of positions whose products take as long.
 _A_PASS = 45  # reading every weight
-_LOADING = 1800  # with hashing
+_LOADING = 1400  # with hashing
 _JUDGING_WEIGHTS = 1200
 _CONVERTING = 1500
+_OF_A_MIXTURE = 1.4  # times as long: each expert takes few positions at a time
 _START_SECONDS = 12
 _MEMORY_MARGIN = 1.15  # for what malloc keeps
 _REPORT, _A_POSITION = 5 << 20, 600  # bytes: the page with its plotting library, and a position of a golden or a trace
@@ -58,7 +59,8 @@ def estimate(
         positions += share * (probing + forced + (recording if planned.cell.layers else 0))
     results = _REPORT + _A_POSITION * (text + _OTHER_POSITIONS) * (1 + len(cells))
     cores = len(cluster.hosts[0].cpus)
-    seconds = _START_SECONDS + positions * shape.products_a_position / (cores * _products_a_second())
+    products = positions * shape.products_a_position * (_OF_A_MIXTURE if shape.experts else 1)
+    seconds = _START_SECONDS + products / (cores * _products_a_second())
     return Estimate(cluster.overhead + int(_MEMORY_MARGIN * max(workers)), results + disk_of(cells), seconds)
 
 

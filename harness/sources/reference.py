@@ -18,6 +18,7 @@ from harness.core.parallel import Parallel
 from harness.core.roundings import Rounding
 from harness.core.shape import Shape
 from harness.core.step import VALUE, Job, ReferenceFiles, read
+from harness.golden.declared import OTHER_MODALITIES, QUANTIZATION_KEYS
 from harness.install.environment import Environment
 from harness.reference import seeded_tokens
 from harness.reference.checkpoint_files import weight_files
@@ -172,10 +173,17 @@ class Reference:
         return ReferenceFiles(str(folder), streamed, loads_lazily=is_lazy)
 
     def _is_plain(self, folder: Path) -> bool:
-        """Whether transformers' own code takes its tensors as they are stored."""
-        is_mapped = {file.suffix for file in weight_files(folder)} == {".safetensors"}
-        is_quantized = "quantization_config" in read_json(folder / "config.json")
-        return is_mapped and not is_quantized and not self.case.reference.trust_remote_code
+        """Whether it is a text model whose tensors transformers' own code takes as they are stored."""
+        config, is_mapped = (
+            read_json(folder / "config.json"),
+            {x.suffix for x in weight_files(folder)} == {".safetensors"},
+        )
+        may_change_its_weights = config.get("model_type") == "rwkv" or self.case.reference.trust_remote_code
+        return (
+            is_mapped
+            and not may_change_its_weights
+            and config.keys().isdisjoint((*QUANTIZATION_KEYS, *OTHER_MODALITIES))
+        )
 
     async def with_weights(self, task: Task[T], device: str = "cpu") -> Task[T]:
         """The task, for a step that loads the model. Its arguments have to identify the model, as a golden does."""
