@@ -10,11 +10,13 @@ from typing import Any
 from harness import registry
 from harness.case.options import CheckOptions, Settings
 from harness.cluster.pool import Pool
+from harness.engine import EngineOptions
+from harness.images.prompts import VISION
 from harness.report.terminal import say
 from harness.runner.check import case_for_check, variant_for_check
 from harness.sources.reference import Reference
 from harness.support.errors import HarnessError
-from harness.support.files import write_atomically
+from harness.support.files import read_json, write_atomically
 
 _FOLDER = Path("cases")
 _CASE = """\
@@ -40,6 +42,8 @@ def init(asked: CheckOptions) -> None:
         pool.wait(reference.locate())
         shape = pool.wait(reference.shape())
         own = dict(_variants(asked, pool, settings))
+        folder = pool.wait(reference.small_files())
+    takes_images = bool(folder and (config := folder / "config.json").exists() and read_json(config).get(VISION))
     given = case.reference
     model, tokenizer = (name and _from_the_case(name) for name in (given.model, given.tokenizer))
     values = {"model": model, "revision": reference.revision, "tokenizer": tokenizer}
@@ -51,7 +55,12 @@ def init(asked: CheckOptions) -> None:
     )
     write_atomically(path, text)
     if own:
-        say(f"Wrote {path}. Record its golden, and commit both. It then runs where the reference is not.")
+        then = (
+            "Checking images takes the reference wherever the case runs"
+            if takes_images
+            else "It then runs without the reference"
+        )
+        say(f"Wrote {path}. Record its golden, and commit both. {then}.")
         say(f"  {shlex.join(['harness', 'record', case.name])}")
         say(f"  {shlex.join(['harness', 'run', case.name])} --frozen")
     else:
@@ -63,7 +72,10 @@ def _variants(asked: CheckOptions, pool: Pool, settings: Settings) -> Iterator[t
     """One for the file or folder that is named, and one for the server."""
     if file := asked.converted or asked.weights:
         variant = variant_for_check(CheckOptions(reference=asked.reference, converted=file), pool, settings)
-        yield "file", variant | {"path": _from_the_case(str(file))}
+        # Named in the case, a tower's file cannot go missing unnoticed.
+        tower = registry.find(variant["backend"]).open(Path(variant["path"]), EngineOptions()).tower()
+        mmproj = _from_the_case(str(tower.path)) if tower and Path(file).exists() else None
+        yield "file", variant | {"path": _from_the_case(str(file)), "mmproj": mmproj}
     if asked.url:
         yield registry.SERVER, variant_for_check(asked, pool, settings) | {"path": file and _from_the_case(str(file))}
 

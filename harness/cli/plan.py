@@ -92,7 +92,7 @@ def _case(asked: CheckOptions, pool: Pool, settings: Settings) -> Case:
         engine = find_on_hub(str(asked.converted), asked.command_for).engine
         variant = {"backend": engine.name, "dtypes": engine.usual.dtypes, "path": str(asked.converted)}
         return case_with(asked, {engine.usual.name or engine.name: variant})
-    if asked.target or asked.engine:
+    if asked.target or asked.engine or (settings.parallel and names_a_model(name)):
         return case_for_check(asked, pool, settings)
     if not names_a_model(name):
         if asked != CheckOptions(reference=name):

@@ -28,7 +28,7 @@ from harness.weights.inspection import Inspection
 
 
 def record_artifacts(case: Case, pool: Pool, settings: Settings, device: str) -> list[str]:
-    """Returns a line for each of the case's files. A server is not asked: the file that it should serve is run."""
+    """Returns what to say of each of the case's files. A server is not asked: the file that it should serve is run."""
     lines, recorded, run, seen = [], list[RecordedArtifact](), None, []
     for name in (name for name, variant in case.variants.items() if variant.path):
         try:
@@ -44,6 +44,7 @@ def record_artifacts(case: Case, pool: Pool, settings: Settings, device: str) ->
             raise KeyboardInterrupt
         if other := next((x for x in cells if x.verdict is not Verdict.PASS and not x.is_impossible), None):
             lines.append(f"{name}: not recorded, as its verdict is {other.verdict}: {other.reason}.")
+            lines.append("  The golden is written all the same. Checking this file will take the reference.")
             continue
         run = pool.wait(checking.case_runs[0].open(Cell(name, cells[0].dtype)))
         recorded.append(artifact := pool.wait(_kept(run, cells)))

@@ -37,7 +37,7 @@ def word(cell: CellResult | None) -> str:
     if cell.untestable:
         return f"cannot {cell.untestable}"
     if cell.failed:
-        return f"FAIL {cell.verdict}"
+        return "FAIL unexpected pass" if cell.verdict == "pass" else f"FAIL {cell.verdict}"
     return cell.verdict.value
 
 

@@ -18,7 +18,7 @@ _MOST_SHOWN = 64  # characters of a text, so that its line fits 80 columns
 def probe_line(probe: Finding) -> str:
     used = f"error at {probe.used:.0%} of the limit" if probe.used is not None and probe.verdict is Verdict.PASS else ""
     return one_line(
-        f"{probe.subject:<13}{probe.verdict:<11}{'; '.join(filter(None, (used, str(probe.reason))))}".rstrip()
+        f"{probe.subject:<12} {probe.verdict:<10} {'; '.join(filter(None, (used, str(probe.reason))))}".rstrip()
     )
 
 

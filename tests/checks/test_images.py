@@ -233,3 +233,16 @@ def test_llama_server_is_held_to_its_count_of_tokens_and_its_numbers(checked, co
         True,
     )
     assert "its vision tower or its decoder" in faults(wrong)["image-tower"], json.dumps(faults(wrong))
+
+
+@pytest.mark.needs("llama.cpp")
+def test_an_mmproj_that_goes_missing_is_noticed(checked, converted, model, call, tmp_path):
+    folder = shutil.copytree(converted(model), tmp_path / "files")
+    assert "Checking images takes the reference" in " ".join(call("init", model, folder / "model.gguf").stdout.split())
+    (case,) = tmp_path.glob("cases/*.toml")
+    assert 'mmproj = "../files/mmproj.gguf"' in case.read_text()
+
+    (folder / "mmproj.gguf").unlink()
+    assert call("run", case).returncode == 2
+    (cell,) = checked(model, gguf(folder, xfail=DECLARED)).cells
+    assert (cell.failed, "did not run; look for a missing file" in cell.reason) == (True, True), cell.reason

@@ -9,6 +9,7 @@ from harness.core.conclude.faults import Fault, distinct_faults, tagged
 from harness.core.conclude.sizes import beyond_the_declared, size_text
 from harness.core.finding import SETTINGS, SUBTLE_FAULT, FaultKind, Finding, Link, Verdict, note
 from harness.support.messages import Message
+from harness.support.spelling import some_of
 
 _ONLY_BY_NAME = (FaultKind.SHARDING, FaultKind.IMAGES)  # a declaration excuses these only if it names their probes
 _MAY_BE_HIDDEN = "The case's known fault does not show here, which this precision's rounding may explain."
@@ -62,10 +63,16 @@ def with_known_faults(
     is_too_coarse = (conclusion.hides_below or 0) > SUBTLE_FAULT and cell.precision != "float32"
     if verdict is Verdict.PASS and is_too_coarse and not any(each.dtypes for each in declared):
         return replace(conclusion, findings=[*findings, note(_MAY_BE_HIDDEN)])
-    outcome = (
-        "it passed; remove the `xfail`, or narrow its `versions`" if verdict is Verdict.PASS else conclusion.reason
-    )
+    outcome = _why_it_passed(declared, findings) if verdict is Verdict.PASS else conclusion.reason
     return replace(conclusion, failed=True, reason=Message(f"the case declares {declared[0].verdict}, but ", outcome))
+
+
+def _why_it_passed(declared: Sequence[Declaration], findings: Sequence[Finding]) -> str:
+    """A fault whose probes did not run has not gone away, and the declaration may be all that shows their loss."""
+    named = dict.fromkeys(probe for each in declared for probe in each.probes)
+    if named and not any(x.subject in named and x.verdict is Verdict.PASS for x in findings):
+        return f"{some_of(list(named))} did not run; look for a missing file, such as an mmproj, or for a `skip`"
+    return "it passed; remove the `xfail`, or narrow its `versions`"
 
 
 def unexcused(

@@ -12,7 +12,7 @@ from harness.checks.serving.parsing.style import STYLE, TOKENS_TO_REASON, Style,
 from harness.checks.serving.requests import passed, request_fault
 from harness.checks.serving.texts import texts_in
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import Finding, Link, Probe, SkipCause, not_examined, skipped
+from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict, not_examined, out_of_scope, skipped
 from harness.core.inputs import Conversation
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
@@ -36,6 +36,7 @@ _TO_CALL = (
 _TO_REASON = "What is 17 + 25? Answer with the number."
 _TOKENS = 128
 _MOST_OWN = 4
+_NO_PUPPET = "the `parser` probe tries hard ones, on a server that the harness starts"
 _TRIES = 3  # two runs need not agree, so only a difference that keeps coming back is the server's
 _SHOWN = 160  # characters
 
@@ -82,7 +83,9 @@ class Parsing(ModelCheck):
     def judge(self, evidence: Evidence) -> Iterator[Finding]:
         style = evidence.golden.part(STYLE) or Style()
         if style.takes_tools:
-            yield _judge(TOOL_CALLS, "calls", evidence, style)
+            yield (finding := _judge(TOOL_CALLS, "calls", evidence, style))
+            if finding.verdict is Verdict.PASS and not has_tested(evidence, "calls"):
+                yield out_of_scope("tool calls that this model did not make", _NO_PUPPET)
         if style.after_reasoning:
             yield _judge(REASONING, "reasoning", evidence, style)
 
