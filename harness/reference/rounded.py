@@ -1,7 +1,7 @@
 """Runs the reference with a rounding that its golden does not have."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from harness.weights.by_value import PairedSource
 from harness.weights.smoothed_folders import paired_with_smoothing
 
 _STANDS_OUT = 15  # times the median position's error. SmolVLM in Q8_0 reaches 20 and 45 on two inputs.
+_STANDS_OUT_BETWEEN_RUNS = 8  # its one chaotic input has 6 to 19, and the others mostly under 3
 _DRAWS = 8
 _MOST_REDRAWN = 4
 
@@ -85,16 +86,28 @@ def _with_the_worst_draws(client: BackendClient, entries: Sequence[Entry], diffe
     One run says little of that amount. The short inputs on which it stands out are run again, several times in one
     batch, and the largest error of each counts.
     """
-    errors = list(map(position_errors, differences))
-    usual = np.median(np.concatenate(errors))
     short = [n for n, entry in enumerate(entries) if entry.group in ("text", "random") and entry.kind == "logits"]
-    chaotic = sorted((n for n in short if errors[n].max() > _STANDS_OUT * usual), key=lambda n: -errors[n].max())
+    peaks = {n: peak / _STANDS_OUT for n, peak in _peaks(dict(enumerate(differences))).items()}
+    # An input can come through one run by luck. Random tokens are the least sure, so they get a second.
+    if random := [n for n in short if entries[n].group == "random"]:
+        with float32_jitter(client.backend.model):
+            again, _ = client.differences([entries[n] for n in random])
+        between_runs = _peaks({n: second - differences[n] for n, second in zip(random, again, strict=True)})
+        peaks |= {n: max(peaks[n], peak / _STANDS_OUT_BETWEEN_RUNS) for n, peak in between_runs.items()}
+    chaotic = sorted((n for n in short if peaks[n] > 1), key=lambda n: -peaks[n])
     largest = list(differences)
     for number in chaotic[:_MOST_REDRAWN]:
         with float32_jitter(client.backend.model):  # which makes each copy round differently
             draws, _ = client.differences([entries[number]] * _DRAWS)
         largest[number] = max([differences[number], *draws], key=lambda draw: float(rms(position_errors(draw))))
     return largest
+
+
+def _peaks(differences: Mapping[int, Floats]) -> dict[int, float]:
+    """Each input's largest error, as a multiple of the median position's."""
+    errors = {number: position_errors(each) for number, each in differences.items()}
+    usual = float(np.median(np.concatenate(list(errors.values()))))
+    return {number: float(each.max()) / usual if usual else 0 for number, each in errors.items()}
 
 
 @contextlib.contextmanager
