@@ -43,7 +43,7 @@ def record_artifacts(case: Case, pool: Pool, settings: Settings, device: str) ->
         if not checking.report.finished:
             raise KeyboardInterrupt
         if other := next((x for x in cells if x.verdict is not Verdict.PASS and not x.is_impossible), None):
-            lines.append(f"{name}: not recorded, as its verdict is {other.verdict}: {other.reason}.")
+            lines.append(f"{name}: not recorded, as its verdict is {other.verdict}: {other.reason.rstrip('.')}.")
             lines.append("  The golden is written all the same. Checking this file will take the reference.")
             continue
         run = pool.wait(checking.case_runs[0].open(Cell(name, cells[0].dtype)))

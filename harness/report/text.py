@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from harness.core.conclude.faults import distinct_faults
-from harness.core.finding import LINKS_IN_FILES, OUTPUT_ITEM, WHOLE_MODEL, FaultKind, Finding, Link, Verdict
+from harness.core.finding import LINKS_IN_FILES, OUTPUT, OUTPUT_ITEM, WHOLE_MODEL, FaultKind, Finding, Link, Verdict
 from harness.report.model import CellResult, link_text
 from harness.report.words import advice_lines, leading_fault, to_do, verdict_on_failure, verdict_on_pass
 from harness.support.spelling import one_line, quoted, sentence, some_of
@@ -41,7 +41,8 @@ def gap_lines(cells: Sequence[CellResult], accept_flag: str = "--accept") -> lis
     gaps = [gap for cell in cells if cell.is_inconclusive for gap in cell.not_examined if not gap.accepted]
     lines = [line for cell in cells for line in unexamined_lines(cell)]
     lines += [f"To get a verdict: {gap.advice}" for gap in gaps]
-    if names := list(dict.fromkeys(gap.name for gap in gaps)):
+    # To go on without the output would pass any model, so that is never suggested.
+    if (names := list(dict.fromkeys(gap.name for gap in gaps))) and OUTPUT not in names:
         in_a_case = "" if cells[0].shown_as else f", or accept = {json.dumps(names, ensure_ascii=False)} in the variant"
         lines.append(f"To go on without: {' '.join(f'{accept_flag} {name}' for name in names)}{in_a_case}")
     return list(dict.fromkeys(lines))

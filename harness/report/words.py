@@ -56,7 +56,7 @@ _LINKS = {
         "It is the same model on one rank, but not when it is split over several.",
         "Serve it on one rank or in another kind of parallelism, or try another release of the engine.",
     ),
-    "request": ("This server's settings differ from the reference's.", ""),
+    "request": ("This server does not treat a request, or its answer, as the reference does.", ""),
     "model": (
         "This server does not compute what the reference does.",
         "Compare its flags with the reference's settings, and try another release of the server.",

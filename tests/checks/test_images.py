@@ -246,3 +246,17 @@ def test_an_mmproj_that_goes_missing_is_noticed(checked, converted, model, call,
     assert call("run", case).returncode == 2
     (cell,) = checked(model, gguf(folder, xfail=DECLARED)).cells
     assert (cell.failed, "did not run; look for a missing file" in cell.reason) == (True, True), cell.reason
+
+
+@pytest.mark.needs("llama.cpp")
+def test_a_declared_fault_of_images_cannot_be_told_without_the_reference(converted, model, call, tmp_path, monkeypatch):
+    reference = shutil.copytree(model, tmp_path / "reference")
+    call("init", reference, converted(model) / "model.gguf")
+    case = tmp_path / "cases/reference.toml"
+    declared = f'xfail = {{ verdict = "drift", probes = {DECLARED["probes"]}, reason = "resizing" }}\n'
+    case.write_text(case.read_text() + declared)
+    assert call("record", "reference").returncode == 0
+    shutil.rmtree(reference)
+    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "second cache"))
+    done = call("run", "reference", "--frozen")
+    assert (done.returncode, "xfail" in done.stdout, "--accept output" in done.stdout) == (3, False, False), done.stdout

@@ -8,7 +8,8 @@ from harness.golden.sketch import COLUMNS
 from harness.reference.rounded import _with_the_worst_draws
 
 first, later, expected = map(float, sys.argv[1:])
-random, entries = np.random.default_rng(0), [types.SimpleNamespace(group="random", kind="logits", n=n) for n in range(4)]
+random = np.random.default_rng(0)
+entries = [types.SimpleNamespace(group="random", kind="logits", n=n) for n in range(4)]
 
 def draw(entry, peak):
     errors = 0.1 * random.choice([-1.0, 1.0], (16, COLUMNS))

@@ -60,19 +60,26 @@ def with_known_faults(
         seen = SeenFault(matching.reason, [*faults, *filter(None, [size_text(judged.sizes)])], matching.link)
         known = f"known {matching.verdict}: {matching.reason}"
         return replace(conclusion, verdict=Verdict.XFAIL, failed=False, reason=known, known_fault=seen)
+    if verdict is Verdict.PASS and (not_run := _not_run(declared, findings)):
+        if any(x.gap and (not x.is_accepted or x.subject in not_run or x.link is Link.IMAGES) for x in findings):
+            return conclusion  # the gap says why
+        # The fault has not gone away, and its declaration may be all that shows the loss of those probes.
+        why = f"{some_of(not_run)} did not run; look for a missing file, such as an mmproj, or for a `skip`"
+        if cell.precision == "float32":
+            return replace(conclusion, failed=True, reason=f"the case declares {declared[0].verdict}, but {why}")
     is_too_coarse = (conclusion.hides_below or 0) > SUBTLE_FAULT and cell.precision != "float32"
     if verdict is Verdict.PASS and is_too_coarse and not any(each.dtypes for each in declared):
         return replace(conclusion, findings=[*findings, note(_MAY_BE_HIDDEN)])
-    outcome = _why_it_passed(declared, findings) if verdict is Verdict.PASS else conclusion.reason
+    outcome = (
+        "it passed; remove the `xfail`, or narrow its `versions`" if verdict is Verdict.PASS else conclusion.reason
+    )
     return replace(conclusion, failed=True, reason=Message(f"the case declares {declared[0].verdict}, but ", outcome))
 
 
-def _why_it_passed(declared: Sequence[Declaration], findings: Sequence[Finding]) -> str:
-    """A fault whose probes did not run has not gone away, and the declaration may be all that shows their loss."""
-    named = dict.fromkeys(probe for each in declared for probe in each.probes)
-    if named and not any(x.subject in named and x.verdict is Verdict.PASS for x in findings):
-        return f"{some_of(list(named))} did not run; look for a missing file, such as an mmproj, or for a `skip`"
-    return "it passed; remove the `xfail`, or narrow its `versions`"
+def _not_run(declared: Sequence[Declaration], findings: Sequence[Finding]) -> list[str]:
+    """The probes that are declared to fail, if none of them gave a verdict."""
+    named = list(dict.fromkeys(probe for each in declared for probe in each.probes))
+    return [] if any(x.subject in named and x.verdict is Verdict.PASS for x in findings) else named
 
 
 def unexcused(
