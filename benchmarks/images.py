@@ -27,7 +27,10 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HEADS = ("dslim/bert-base-NER", "distilbert/distilbert-base-cased-distilled-squad", "google/vit-base-patch16-224")
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 RESIZING = {"verdict": "drift", "probes": ["image-padding", "image-resizing"], "reason": "llama.cpp's resizing"}
-ON_THE_SERVER = {"verdict": "mismatch", "probes": ["image-layout"], "reason": "llama-server's"}
+ON_THE_SERVER = [
+    {"verdict": "mismatch", "probes": ["image-layout"], "reason": "llama-server's space"},
+    RESIZING | {"probes": ["image-pixels"]},  # the same padding and filter, which show in a server only as a whole
+]
 PAGE, SIDE = "figures.md", 448
 
 

@@ -42,9 +42,9 @@ class Slot:
 
     @property
     def is_learned(self) -> bool:
-        """Whether it is a buffer that a checkpoint keeps for a layer, such as a router's bias."""
+        """Whether it is a buffer that a checkpoint keeps for a layer or for the output, such as a router's bias."""
         is_kept = self.name.rpartition(".")[2] not in self.module._non_persistent_buffers_set
-        return is_kept and layer_of(self.name) is not None
+        return is_kept and (layer_of(self.name) is not None or self.name == "final_logits_bias")
 
     @property
     def is_quantized(self) -> bool:

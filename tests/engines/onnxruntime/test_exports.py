@@ -8,7 +8,7 @@ from harness import registry
 from harness.engine import EngineOptions
 from harness.support.errors import HarnessError
 from tests.helpers import artifact_of, probes, verdicts
-from tests.models import BERT, GPT2, T5
+from tests.models import BART, BERT, GPT2, T5
 from tests.planted.artifacts import frozen_export
 from tests.planted.catalogue import fine_tune
 from tests.planted.checkpoints import edited_checkpoint
@@ -42,6 +42,21 @@ def test_sound_exports_pass_in_each_scheme(run, model):
     assert {(probes(cell)["weights"], probes(cell)["unoptimized"]) for cell in cells} == {("pass", "pass")}
     assert ("prefill" in probes(cells[0])) == (model is not BERT)
     assert cells[1].hides_below < 1e-3 < cells[2].hides_below
+
+
+@pytest.mark.slow
+def test_the_bias_of_barts_logits_is_one_of_its_weights(run, made, tmp_path):
+    def shift(tensors):
+        tensors["final_logits_bias"][0, 500] += 1
+
+    source, sound = made(BART)
+    shifted = edited_checkpoint(source, tmp_path / "shifted", weights=shift)
+    variants = {"export": served(sound), "shifted export": served(made(shifted)[1])}
+    for name, path in {"copy": edited_checkpoint(source, tmp_path / "copy"), "shifted copy": shifted}.items():
+        variants[name] = {"backend": "transformers", "path": str(path)}
+    cells = run(BART, {name.replace(" ", "-"): x for name, x in variants.items()}).cells
+    found = [(cell.verdict, "final_logits_bias" in cell.reason) for cell in cells]
+    assert found == [("pass", False), ("drift", True)] * 2, [cell.reason for cell in cells]
 
 
 @pytest.mark.parametrize(
