@@ -54,6 +54,8 @@ def folder_items(folder: Folder, reference: Declared, originals: Path | None) ->
     for name, tensor in folder.tensors.items():
         if name.endswith(ROPE_TABLES):
             yield _rope_table(folder, name, reference)
+        elif name.endswith("/absolute_window"):
+            yield _absolute_window(folder, name)
         elif not tensor.shape or name.endswith("_token"):
             yield scalar_item(name, folder.scalar(name).item(), reference)
     for key, value in folder.config.items():
@@ -105,6 +107,14 @@ def _rope_table(folder: Folder, name: str, reference: Declared) -> Finding:
     values = kind.decoded(folder.content(name).view(kind.name.replace("bfloat", "uint")), None).tolist()
     expected = [kind.rounded(np.array(each, np.float32)).tolist() for each in reference.values(*setting)]
     return settings.compared(f"model.bin: {name}", values, expected, setting)
+
+
+def _absolute_window(folder: Folder, name: str) -> Finding:
+    """How a layer keeps its cache past its window. The converter sets it in just the layers that slide."""
+    window, label = name.replace("absolute_window", "sliding_window"), f"model.bin: {name}"
+    if bool(folder.scalar(name).item()) == (window in folder.tensors and folder.scalar(window).item() > 0):
+        return checked(label, "long")
+    return not_examined(label, "it should be set in just the layers that have a sliding window")
 
 
 def scalar_item(name: str, value: Any, reference: Declared) -> Finding:
