@@ -18,7 +18,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 @pytest.mark.parametrize("hidden", [("/tokenize", "/apply-template"), ("/props",)], ids=["tokens", "settings"])
 @pytest.mark.parametrize(
-    "answer", [(403, "{}"), thorough(401, ""), (200, "<html>Log in</html>")], ids=["403", "401", "page"]
+    "answer", [(403, "{}"), thorough((401, "")), (200, "<html>Log in</html>")], ids=["403", "401", "page"]
 )
 def test_routes_that_it_keeps_to_itself(check, sound, hidden, answer):
     with proxy(sound, lambda x: answer if x.path.startswith(hidden) else x.forward()) as url:
