@@ -42,7 +42,7 @@ def float32_jitter(model: Any) -> Iterator[None]:
         start = int(torch.randint(len(factors), (), generator=generator))
         end = start + output.numel()
         drawn = (factors if end <= len(factors) else factors.repeat(end // len(factors) + 1))[start:end]
-        return output * drawn.view(output.shape).to(output.device)
+        return output * drawn.view(output.shape).to(output)  # in half precision, that changes nothing
 
     def stretch(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The same as moving the frequencies, which some kinds of RoPE compute anew on each call.
