@@ -28,7 +28,7 @@ SHARE, PROBE = "done: ", "probe: "  # these start the lines of progress that giv
 class ReferenceFiles:
     path: str
     streamed: bool  # whether its matrices stay in their files
-    loads_lazily: bool = False  # they do so at least for a step to which memory brings no speed
+    loads_lazily: bool = False  # whether it is also streamed in the steps that this does not slow down
 
 
 @dataclass(frozen=True, kw_only=True)

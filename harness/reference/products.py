@@ -1,6 +1,6 @@
 """The reference's float32 products on a CPU, by oneDNN and without a batch's padding.
 
-torch gives them to MKL, which takes two to three times as long on AMD's CPUs. The two have a like error.
+torch gives them to MKL, which takes two to three times as long on AMD's CPUs. Their errors are of the same size.
 """
 
 import functools
@@ -89,10 +89,9 @@ def _linear_layer(module: Any, input: Any) -> Any:
 def _experts_on_text(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Most take the hidden states, the experts' numbers and their weights, each with a row for every position."""
     text = None if _Padding.text is None else _Padding.text.flatten()
-    if text is None or kwargs or len(args) != 3 or not all(map(torch.is_tensor, args)):
+    by_position = text is not None and all(torch.is_tensor(x) and x.ndim == 2 and len(x) == len(text) for x in args)
+    if kwargs or len(args) != 3 or not by_position:
         return forward(*args, **kwargs)
-    if any(x.ndim != 2 or len(x) != len(text) for x in args):
-        return forward(*args)
     return _scattered(forward(*(x[text] for x in args)), text)
 
 

@@ -33,7 +33,7 @@ from harness.weights.by_value import PairedSource
 from harness.weights.smoothed_folders import paired_with_smoothing
 
 _STANDS_OUT = 15  # times the median position's error. SmolVLM in Q8_0 reaches 20 and 45 on two inputs.
-_STANDS_OUT_BETWEEN_RUNS = 8  # its one chaotic input has 6 to 19, and the others mostly under 3
+_STANDS_OUT_BETWEEN_RUNS = 8  # SmolVLM's least sure input reaches 6 to 19, and its others mostly under 3
 _DRAWS = 8
 _MOST_REDRAWN = 4
 
