@@ -177,6 +177,12 @@ class Variant(EngineOptions):
         return registry.find(self.backend)
 
     @property
+    def expects_images(self) -> bool:
+        """Whether it names an mmproj file, or declares a fault in the handling of images."""
+        of_images = {probe.name for check in registry.checks() if check.link is Link.IMAGES for probe in check.probes}
+        return bool(self.mmproj) or any(of_images.intersection(known.probes) for known in self.xfail)
+
+    @property
     def kinds(self) -> list[Parallel]:
         """The ways in which it is split."""
         return [x for x in Parallel if x in self.parallel or (x is Parallel.TENSOR and self.tensor_parallel)]

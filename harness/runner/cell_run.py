@@ -117,7 +117,7 @@ class CellRun:
             converter=target.environment(self.libraries),
             load=self.load_options,
             skip=variant.skip,
-            names_a_tower=bool(variant.mmproj),
+            expects_images=variant.expects_images,
             with_engine=self.with_engine,
         )
 

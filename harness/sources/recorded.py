@@ -151,7 +151,7 @@ class Files:
     with_engine: Environment  # the reference's libraries, and the engine's build
     load: Mapping[str, Any] = field(default_factory=dict)  # the options that they are loaded with
     skip: Sequence[str] = ()  # the probes that the variant switches off
-    names_a_tower: bool = False  # the variant has an `mmproj`
+    expects_images: bool = False  # as the variant says
     on_record: RecordedArtifact | None = None  # the golden's record of them, where that stands in for the reference
 
 

@@ -244,8 +244,9 @@ def test_an_mmproj_that_goes_missing_is_noticed(checked, converted, model, call,
 
     (folder / "mmproj.gguf").unlink()
     assert call("run", case).returncode == 2
-    (cell,) = checked(model, gguf(folder, xfail=DECLARED)).cells
-    assert (cell.failed, "did not run; look for a missing file" in cell.reason) == (True, True), cell.reason
+    # Without the key, the declaration is all that says that the case is about images.
+    for cell in checked(model, gguf(folder, xfail=DECLARED), gguf(folder, xfail=DECLARED, dtypes=["float16"])).cells:
+        assert (cell.verdict, "this target takes no images" in str(cell.reason)) == ("inconclusive", True), cell.reason
 
 
 @pytest.mark.needs("llama.cpp")

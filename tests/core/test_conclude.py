@@ -187,3 +187,13 @@ def test_a_declared_fault_has_a_size(kl, declared, verdict):
 
 def test_a_declared_fault_does_not_excuse_a_gap():
     assert concluded(output("drift"), UNREAD, declared=[Declaration(Verdict.DRIFT)]).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_declared_probe_that_did_not_run_is_not_taken_for_a_fault_that_has_gone(dtype):
+    declared = [Declaration(Verdict.DRIFT, probes=["beam"], dtypes=[dtype])]
+    without, with_it = (
+        concluded(output(), *more, cell=Cell("x", dtype), declared=declared) for more in ([], [output(name="beam")])
+    )
+    assert (without.failed, "beam did not run" in str(without.reason)) == (True, True)
+    assert (with_it.failed, "remove the `xfail`" in str(with_it.reason)) == (True, True)

@@ -41,7 +41,7 @@ class HeldTower:
 
     is_held: bool
     findings: Sequence[Finding] = ()
-    is_asked_for: bool = False  # the user has given images, or a file for the tower
+    is_asked_for: bool = False  # the user has given images, a file for the tower, or a known fault of it
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class TowerFile(FileCheck):
     async def ask(self, files: "Files") -> HeldTower | None:
         if not has_a_tower(files.recorded.golden):
             return None
-        is_asked_for = files.names_a_tower or bool(files.recorded.inputs.image_prompts)
+        is_asked_for = files.expects_images or bool(files.recorded.inputs.image_prompts)
         if IMAGES.name in files.skip or not (tower := files.artifact.tower()):
             return HeldTower(files.artifact.may_hold(VISION), is_asked_for=is_asked_for)
         originals = await files.recorded.reference.small_files()
@@ -67,7 +67,7 @@ class TowerFile(FileCheck):
         elif takes_images(evidence):
             yield from (checked(_ITEM, IMAGES.name), *held.findings)
         elif held.is_asked_for:
-            reason = "you gave images or an mmproj file, and this target takes no images"
+            reason = "this target takes no images, but you gave images, an mmproj file, or an `xfail` for images"
             yield not_examined(
                 _ITEM,
                 reason,

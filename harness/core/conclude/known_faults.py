@@ -8,7 +8,7 @@ from harness.core.conclude.conclusion import Conclusion, Judged, SeenFault, judg
 from harness.core.conclude.faults import Fault, distinct_faults, tagged
 from harness.core.conclude.sizes import beyond_the_declared, size_text
 from harness.core.finding import SETTINGS, SUBTLE_FAULT, FaultKind, Finding, Link, Verdict, note
-from harness.support.messages import Message
+from harness.support.messages import Message, Phrase
 from harness.support.spelling import some_of
 
 _ONLY_BY_NAME = (FaultKind.SHARDING, FaultKind.IMAGES)  # a declaration excuses these only if it names their probes
@@ -60,19 +60,23 @@ def with_known_faults(
         seen = SeenFault(matching.reason, [*faults, *filter(None, [size_text(judged.sizes)])], matching.link)
         known = f"known {matching.verdict}: {matching.reason}"
         return replace(conclusion, verdict=Verdict.XFAIL, failed=False, reason=known, known_fault=seen)
-    if verdict is Verdict.PASS and (not_run := _not_run(declared, findings)):
-        if any(x.gap and (not x.is_accepted or x.subject in not_run or x.link is Link.IMAGES) for x in findings):
-            return conclusion  # the gap says why
-        # The fault has not gone away, and its declaration may be all that shows the loss of those probes.
-        why = f"{some_of(not_run)} did not run; look for a missing file, such as an mmproj, or for a `skip`"
-        if cell.precision == "float32":
-            return replace(conclusion, failed=True, reason=f"the case declares {declared[0].verdict}, but {why}")
+    if verdict is not Verdict.PASS:
+        return _contradicted(conclusion, declared, conclusion.reason)
+    not_run = _not_run(declared, findings)
+    if not_run and any(
+        x.gap and (not x.is_accepted or x.subject in not_run or x.link is Link.IMAGES) for x in findings
+    ):
+        return conclusion  # the gap says why
     is_too_coarse = (conclusion.hides_below or 0) > SUBTLE_FAULT and cell.precision != "float32"
-    if verdict is Verdict.PASS and is_too_coarse and not any(each.dtypes for each in declared):
+    if is_too_coarse and not any(each.dtypes for each in declared):
         return replace(conclusion, findings=[*findings, note(_MAY_BE_HIDDEN)])
-    outcome = (
-        "it passed; remove the `xfail`, or narrow its `versions`" if verdict is Verdict.PASS else conclusion.reason
-    )
+    if not_run:  # so the fault has not been seen to go away
+        why = f"{some_of(not_run)} did not run; remove the `skip`, or narrow the `xfail` to the cells that run it"
+        return _contradicted(conclusion, declared, why)
+    return _contradicted(conclusion, declared, "it passed; remove the `xfail`, or narrow its `versions`")
+
+
+def _contradicted(conclusion: Conclusion, declared: Sequence[Declaration], outcome: Phrase) -> Conclusion:
     return replace(conclusion, failed=True, reason=Message(f"the case declares {declared[0].verdict}, but ", outcome))
 
 
