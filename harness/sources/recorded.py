@@ -43,11 +43,15 @@ class Recorded:
         return replace(self.files, digest=digest([provenance.fingerprint | {"inputs": ""}, provenance.versions]))
 
     async def with_parts_for(self, offers: frozenset[type]) -> "Recorded":
-        """The golden with each part that a check wants of an instance with these capabilities, or why it has not."""
+        """The golden with each part that a check wants of an instance with these capabilities, or why it has not.
+
+        With none, only files are examined, so no part is worth running the reference on its inputs for.
+        """
         recorded, owners = self, [(check, check.part) for check in registry.checks() if check.part]
         # Whether a part applies can depend on the config, which is the part that takes no weights.
         for check, part in sorted(owners, key=lambda pair: pair[1].takes_weights):
-            if part.is_wanted_by(offers) and part.applies(recorded.golden, self.inputs):
+            is_wanted = part.is_wanted_by(offers) and (bool(offers) or not part.with_entries)
+            if is_wanted and part.applies(recorded.golden, self.inputs):
                 try:
                     recorded = await recorded.with_part(check, offers)
                 except NotMeasured as error:

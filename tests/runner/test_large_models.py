@@ -108,8 +108,29 @@ def test_a_worker_that_outgrows_the_limit_is_stopped_and_the_run_goes_on(setting
     assert report.cells[0].reason == "the run went over --max-memory of 1.5 GiB while loading"
 
 
-def test_a_large_model_with_a_wrong_weight_fails_before_anything_is_recorded(run, made, large):
-    report = run(DEEP, served(INT8, made(INT8, weights=scale_late)), inputs={"max_new_tokens": 5})
+@pytest.fixture
+def steps(monkeypatch):
+    """What each worker of a test was started for."""
+    started, run = [], Pool.run
+    monkeypatch.setattr(Pool, "run", lambda pool, task: started.append(task.doing) or run(pool, task))
+    return started
+
+
+@pytest.mark.parametrize(("static", "recordings"), [(False, 1), (True, 0)])
+def test_a_large_reference_is_run_on_the_inputs_once_and_only_for_a_running_cell(
+    run, made, large, steps, static, recordings
+):
+    variants = served(INT8, made(INT8))
+    steps.clear()
+    report = run(DEEP, variants, inputs=SHORT | {"max_new_tokens": 6 + static}, dtypes=("float32",), static=static)
+    assert (report.exit_status, steps.count("recording")) == (0, recordings), steps
+
+
+def test_a_large_model_with_a_wrong_weight_fails_before_anything_is_recorded(run, made, large, steps):
+    variants = served(INT8, made(INT8, weights=scale_late))
+    steps.clear()
+    report = run(DEEP, variants, inputs={"max_new_tokens": 5})
+    assert "recording" not in steps
     assert [(cell.verdict, cell.link, cell.golden, cell.trace) for cell in report.cells] == [
         ("drift", "weights", "", "")
     ] * 2
