@@ -170,7 +170,7 @@ async def _prepare(reference: Reference, drivers: dict[str, Driver], cells: list
             raise _DoesNotFit(why)
         return plan
 
-    if golden_file.is_unrecorded and not settings.frozen:
+    if golden_file.is_unrecorded and not (settings.frozen or settings.max_memory):
         pool.preload(base_environment(), with_torch())  # it takes longer than fetching and hashing do
     located = False
     shape: Shape | None
