@@ -41,6 +41,8 @@ def load_reference(
     assert context.reference, "the step was started without the reference"
     path, streamed = context.reference.path, context.reference.streamed or (lazily and context.reference.loads_lazily)
     options["attn_implementation"] = "eager"  # sdpa drops Gemma 2's soft-cap
+    if streamed and not context.reference.streamed and VERSION >= (5, 0):
+        options["experts_implementation"] = None  # transformers' choice, as there is room for all experts' inputs
     load = Load(**facts.for_loading(), path=path, dtype=dtype, device=device_for(context), threads=context.threads)
     reference = (StreamedModel if streamed else WholeModel)(replace(load, options=options))
     half_merges.attach(Path(path), reference.model)
@@ -158,7 +160,7 @@ def load_streamed(load: Load, config: Any, device: Any) -> Any:
     """The same model, whose matrices stay in their files."""
     options = dict(load.options) | ({"device_map": {"": device.index}} if load.device == "cuda" else {})
     if VERSION >= (5, 0):
-        options["experts_implementation"] = "eager"  # it takes one expert at a time
+        options.setdefault("experts_implementation", "eager")  # it takes one expert at a time
     tensors, config = StoredCheckpoint(Path(load.path)).streamed(), options.pop("config", config)
     with without_allocator_warm_up():
         model = from_tensors(Path(load.path), config, load.dtype, tensors, **options)

@@ -4,6 +4,7 @@ torch gives them to MKL, which takes two to three times as long on AMD's CPUs. T
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from harness.support.blocks import map_blocks
+
+_EXPERTS_BLOCK = 1 << 21  # values of the weights that a thread takes at once
 _SMALLEST_MATRIX = 1 << 17  # values. Below that, the call takes longer than the product.
 _HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
@@ -75,6 +79,8 @@ def use_fast_products(model: Any, experts: list[str]) -> None:
     for module in model.modules():
         if type(module).forward is torch.nn.Linear.forward and "forward" not in vars(module):
             module.forward = functools.partial(_linear_layer, module)
+    if getattr(model.config, "_experts_implementation", "") == "auto":
+        model.set_experts_implementation("grouped_mm")
     for name in experts:
         module, block = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
         module.forward = functools.partial(_experts_on_text, module.forward)
@@ -110,16 +116,30 @@ class _FastExperts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if function is F.linear:
             return product(*args, **kwargs)
         given = {name for name, value in kwargs.items() if value is not None}
-        is_grouped = getattr(function, "__name__", "") == "_grouped_mm" and len(args) == 2 and given == {"offs"}
-        if is_grouped and args[0].ndim == 2 and args[1].ndim == 3 and _suits_onednn(args[0], args[1][0].T):
-            return _grouped(args[0], args[1].transpose(1, 2), kwargs["offs"].tolist())
+        if is_grouped_product(function) and given == {"offs"} and [x.ndim for x in args] == [2, 3]:
+            return _grouped(args[0], args[1], kwargs["offs"])
         return function(*args, **kwargs)
 
 
-def _grouped(rows: Any, experts: Any, ends: list[int]) -> Any:
-    """The rows are sorted by their expert, and `ends` has the end of each expert's."""
-    result = rows.new_zeros(len(rows), experts.shape[1])
-    for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        if end > start:
-            result[start:end] = product(rows[start:end], experts[number])
+def is_grouped_product(function: Any) -> bool:
+    """Whether it multiplies rows that are sorted by their expert, each by its expert's matrix."""
+    return "grouped_mm" in getattr(function, "__name__", "")
+
+
+def rows_by_expert(ends: Any) -> list[slice]:
+    """`ends` has the end of each expert's rows in a grouped product."""
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()])))
+
+
+def _grouped(rows: Any, experts: Any, ends: Any) -> Any:
+    """Each thread takes whole experts: one expert's product is too short to share."""
+    result = rows.new_empty(len(rows), experts.shape[2])
+    taken = [(number, own) for number, own in enumerate(rows_by_expert(ends)) if own.stop > own.start]
+    result[int(ends[-1]) :] = 0
+
+    def multiply(block: slice) -> None:
+        for number, own in taken[block]:
+            result[own] = product(rows[own], experts[number].T)
+
+    map_blocks(multiply, len(taken), experts.shape[1:].numel(), _EXPERTS_BLOCK)
     return result

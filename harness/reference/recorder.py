@@ -123,8 +123,7 @@ class Recorder:
         """Without `every_noise`, only float32's is measured."""
         noises = [*BUILT_IN_NOISES, *(x for check in checks if check.part for x in check.part.noises)] * every_noise
         flips = [FLIPPED] if architecture.expert_count(architecture.config_in(self.path)) else []
-        # A dense model in float32 runs as fast from its files as from memory.
-        self._loads_lazily = not (noises or flips)
+        self._loads_lazily = not noises  # in float32, a model runs as fast from its files as from memory
         self._costs |= {f"measuring noise in {name}": 1 for name in ("float32", *flips, *noises)}
         self._begin()
         self._stage("generating")

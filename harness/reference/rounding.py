@@ -11,7 +11,7 @@ import torch
 from harness.golden.noise import BLOCK_NOISES, BLOCKS_8, SATURATED, is_stored_only, stored_type
 from harness.golden.sketch import Floats
 from harness.protocol import Precision
-from harness.reference.products import product
+from harness.reference.products import is_grouped_product, product, rows_by_expert
 from harness.reference.routers import is_a_router
 from harness.reference.weights import (
     ModelWeights,
@@ -116,7 +116,7 @@ def rounding_inputs(model: Any, tensors: Mapping[str, Tensor]) -> Iterator[None]
                 stack.enter_context(_rounding_inputs(slot.module, tensor.type.round_inputs))
         for experts, by_size in stacks.items():
             stack.enter_context(wrapping(experts, partial(_with_rounded_products, by_size)))
-        if stacks and hasattr(model, "set_experts_implementation"):
+        if stacks and getattr(model.config, "_experts_implementation", None) not in (None, "grouped_mm"):
             model.set_experts_implementation("eager")
         yield
 
@@ -161,9 +161,14 @@ class _RoundingExperts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._by_size = by_size
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_a_product = getattr(function, "__name__", "") in ("linear", "matmul", "__matmul__", "bmm")
+        is_grouped = is_grouped_product(function)
+        is_a_product = is_grouped or getattr(function, "__name__", "") in ("linear", "matmul", "__matmul__", "bmm")
         if is_a_product and (rounded := self._by_size.get(args[1].shape[-2:].numel())):
-            args = (torch.as_tensor(rounded(args[0].cpu().numpy().copy())).to(args[0]), *args[1:])
+            inputs = args[0].cpu().numpy().copy()
+            for own in rows_by_expert(kwargs["offs"]) if is_grouped else [slice(None)]:
+                if inputs[own].size:
+                    inputs[own] = rounded(inputs[own])
+            args = (torch.from_numpy(inputs).to(args[0]), *args[1:])
         return function(*args, **kwargs or {})
 
 

@@ -20,11 +20,11 @@ _CHARACTERS_A_TOKEN = 4
 _OTHER_POSITIONS = 420  # of the random and long inputs, with their padding
 _PROBE_POSITIONS = 1800  # of a cell's probes and their decoding steps, beside those that take the prompts
 # Other work, as the number of positions whose products take as long.
-_A_PASS = 45  # reading every weight
-_LOADING = 1400  # with hashing
+_A_PASS = 36  # reading every weight
+_LOADING = 800  # with hashing
 _JUDGING_WEIGHTS = 1200
 _CONVERTING = 1500
-_OF_A_MIXTURE = 1.4  # times as long: each expert takes few positions at a time
+_OF_A_MIXTURE = 1.25  # times as long: each expert takes few positions at a time
 _START_SECONDS = 12
 _MEMORY_MARGIN = 1.15  # for what malloc keeps
 _REPORT, _A_POSITION = 5 << 20, 600  # bytes: the page with its plotting library, and a position of a golden or a trace

@@ -50,6 +50,45 @@ def test_fast_products_give_the_same_logits_and_skip_padding(script, model, expe
     script(COMPARE, json.dumps([model | WIDE, experts, variable, calls]))
 
 
+STREAMED = """
+import json, sys, torch, transformers
+from harness.protocol import Load
+from harness.reference import products, rounding
+from harness.reference.experts import expert_weights
+from harness.reference.model import load_streamed
+from harness.reference.weights import ModelWeights
+from harness.support import blocks
+from harness.weights.types import TensorType
+from dataclasses import replace
+import numpy as np
+
+path, config = sys.argv[1], transformers.AutoConfig.for_model(**json.loads(sys.argv[2]))
+torch.set_grad_enabled(False)
+torch.manual_seed(0)
+transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(path)
+plain = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, experts_implementation="eager")
+load = Load(path=path, task="decoder", dtype="float32", device="cpu", threads=1, options={"experts_implementation": None})
+fast = load_streamed(load, config, "cpu").eval().requires_grad_(False)
+products.use_fast_products(fast, list(expert_weights(fast)))
+blocks.threads, products._EXPERTS_BLOCK, kind = 2, 1, TensorType()
+kind.round_inputs = lambda rows: rows / np.abs(rows).max()  # which shows any row that is given to another expert
+for ids in (torch.randint(512, (3, 9)), torch.tensor([[5]])):  # one token leaves most experts without a row
+    logits = []
+    for model in (plain, fast):
+        stacks = {name: replace(x, type=kind) for name, x in ModelWeights(model).tensors.items() if x.is_stack}
+        logits.append(model(ids).logits)
+        with rounding.rounding_inputs(model, stacks):
+            logits.append(model(ids).logits)
+    torch.testing.assert_close(logits[2:], logits[:2], atol=1e-4, rtol=0)
+    assert (logits[1] - logits[0]).abs().max() > 0.01
+assert fast.config._experts_implementation == "grouped_mm"
+"""
+
+
+def test_streamed_experts_in_threads_compute_and_round_as_plain_ones_do(script, tmp_path):
+    script(STREAMED, str(tmp_path / "model"), json.dumps(MIXTURE | WIDE))
+
+
 def test_a_large_reference_is_loaded_lazily_and_judges_alike(run, pool, settings, tmp_path, monkeypatch):
     def in_float16(factor):
         def change(tensors):
