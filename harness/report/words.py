@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from harness.core.conclude.faults import distinct_faults
-from harness.core.finding import LINKS_IN_FILES, FaultKind, Finding, Link, Verdict
+from harness.core.finding import LINKS_IN_FILES, FaultKind, Finding, Link, SkipCause, Verdict
 from harness.report.model import Attempt, CellResult
 
 VERDICTS = {
@@ -113,10 +113,16 @@ def verdict_on_failure(cell: CellResult) -> tuple[str, str]:
             f' To go on with it, declare xfail = {{ verdict = "{cell.verdict}", probes = {probes}, reason = "…" }}.'
         )
     if cell.is_users and cell.tests is not Link.MODEL and suspects[0] in (Link.TOKENIZER, Link.SETTINGS):
-        advice = advice if Attempt.FIX in cell.tried else _HARNESS_FIX
+        advice = _without_the_reference(cell) or (advice if Attempt.FIX in cell.tried else _HARNESS_FIX)
     elif not cell.is_users and suspects == [Link.WEIGHTS]:
         advice = _OTHER_RELEASE
     return said, cell.suggestion or str(fault.advice if fault else "") or advice
+
+
+def _without_the_reference(cell: CellResult) -> str:
+    """The advice for files whose weights could not be compared here. They may be another model's, beyond any fix."""
+    gap = next((x for x in cell.probes if x.link is Link.WEIGHTS and x.skip_cause is SkipCause.MACHINE), None)
+    return f"It may be the wrong file, as its weights were not compared: {gap.reason}. {gap.advice}" if gap else ""
 
 
 def advice_lines(cell: CellResult, suggestion: str) -> list[str]:

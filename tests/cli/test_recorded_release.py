@@ -11,6 +11,7 @@ from harness.report.model import load_report
 from harness.tokenizer.rules import has_more_than, shares_a_vocabulary
 from tests.helpers import artifact_of, probes, write_case
 from tests.models import LLAMA, MIXTURE, SMOLLM2
+from tests.planted.artifacts import edited_gguf
 from tests.planted.checkpoints import edited_checkpoint, with_a_real_tokenizer, with_adapter
 from tests.programs import thorough
 from tests.servers import running
@@ -94,6 +95,10 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
     with running.llama_server(tmp_path / "before.gguf") as url:
         results.append(guarded("server", url))
     assert [(x, "this is not the file that was recorded" in said) for x, said, _ in results] == [(3, True)] * 2
+
+    edited_gguf(tmp_path / "before.gguf", model, metadata={"llama.rope.freq_base": 123.0})
+    status, said, _ = guarded("file")
+    assert (status, "Use the recorded file" in said, "harness fix" in said) == (1, True, False), said
 
 
 @pytest.mark.parametrize(
