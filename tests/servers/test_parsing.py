@@ -174,6 +174,7 @@ def test_a_requests_own_tool_choice_has_to_be_kept(check, servers, tool_models, 
     asked = built_in_requests()[0]
     rows = [{"messages": asked.messages, "tool_choice": "none"} | asked.options]
     rows += [{"messages": [*asked.messages, {"role": "assistant", "content": "Well"}]}]  # which llama-server continues
+    rows += [{"messages": built_in_requests()[1].messages} | asked.options]
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
     def dropping(exchange):
@@ -183,3 +184,4 @@ def test_a_requests_own_tool_choice_has_to_be_kept(check, servers, tool_models, 
     with proxy(servers["xml"], dropping) as url:
         right, wrong = (check(x, "--prompts", "p.jsonl", model=tool_models("xml")[0]) for x in (servers["xml"], url))
     assert (right.returncode, list(wrong.faults)) == (0, ["constraints"]), right.stdout + wrong.stdout
+    assert "Tool calls: of your 1 request with tools, it was asked 1, and 1 gave a call." in right.cell.notes

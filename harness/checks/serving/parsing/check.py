@@ -12,7 +12,7 @@ from harness.checks.serving.parsing.style import STYLE, TOKENS_TO_REASON, Style,
 from harness.checks.serving.requests import passed, request_fault
 from harness.checks.serving.texts import texts_in
 from harness.core.check import Evidence, ModelCheck, Question
-from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict, not_examined, out_of_scope, skipped
+from harness.core.finding import Finding, Link, Probe, SkipCause, Verdict, not_examined, note, out_of_scope, skipped
 from harness.core.inputs import Conversation
 from harness.core.instance import Instance
 from harness.golden.golden import Golden
@@ -73,8 +73,7 @@ class Parsing(ModelCheck):
 
     def ask(self, instance: Instance, golden: Golden) -> Iterator[Question]:
         client, style = instance[ServerClient], golden.part(STYLE) or Style()
-        own = [x.conversation for x in golden.part(REQUESTS) or () if x.is_users]
-        requests = built_in_requests() + [x for x in own if _is_free_to_call(x)][:_MOST_OWN]
+        requests = built_in_requests() + _own_requests(golden)[:_MOST_OWN]
         if style.takes_tools:
             yield TOOL_CALLS, lambda: [_asked(client, request, style, golden) for request in requests]
         if style.after_reasoning:
@@ -86,6 +85,7 @@ class Parsing(ModelCheck):
             yield (finding := _judge(TOOL_CALLS, "calls", evidence, style))
             if finding.verdict is Verdict.PASS and not has_tested(evidence, "calls"):
                 yield out_of_scope("tool calls that this model did not make", _NO_PUPPET)
+            yield from _of_own_requests(evidence)
         if style.after_reasoning:
             yield _judge(REASONING, "reasoning", evidence, style)
 
@@ -96,6 +96,18 @@ def built_in_requests() -> list[Conversation]:
 
 def request_to_reason() -> Conversation:
     return Conversation([{"role": "user", "content": _TO_REASON}])
+
+
+def _own_requests(golden: Golden) -> list[Conversation]:
+    return [x.conversation for x in golden.part(REQUESTS) or () if x.is_users and _is_free_to_call(x.conversation)]
+
+
+def _of_own_requests(evidence: Evidence) -> Iterator[Finding]:
+    """A pass on the built-in requests would not tell the user whether their own tools were called at all."""
+    if asked := (evidence.answer(TOOL_CALLS) or [])[len(_TO_CALL) :]:
+        given = counted(len(_own_requests(evidence.golden)), "request")
+        called = sum(bool(each.tries and each.tries[0].whole.calls) for each in asked)
+        yield note(f"Tool calls: of your {given} with tools, it was asked {len(asked)}, and {called} gave a call.")
 
 
 def _is_free_to_call(conversation: Conversation) -> bool:
