@@ -12,7 +12,7 @@ T = TypeVar("T")
 threads = 1  # a worker sets it before its job
 
 _MOST_IN_FLIGHT = 1 << 25  # values over all threads, so that memory does not grow with the cores
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def row_blocks(rows: int, width: int, values: int) -> list[slice]:
@@ -35,6 +35,7 @@ def _executor(count: int) -> ThreadPoolExecutor:
     # malloc would give each block's memory back to the system, and taking it again costs five times the work.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    ctypes.CDLL(None).mallopt(_M_TOP_PAD, 64 << 20)  # or it unmaps each of a thread's heaps that falls empty
     return ThreadPoolExecutor(count, initializer=_use_one_core)
 
 
