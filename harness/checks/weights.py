@@ -122,8 +122,8 @@ class Weights(FileCheck):
 
 
 def _not_the_recorded_one(skip: Finding, own: str, recorded: Sequence[RecordedArtifact]) -> Finding:
-    known = some_of([f"{each.name} has {each.digest[:_SHOWN]}" for each in recorded])
-    reason = f"this is not the file that was recorded: its digest starts with {own[:_SHOWN]}, and {known}"
+    known = some_of([f"{each.digest[:_SHOWN]} for {each.name}" for each in recorded])
+    reason = f"this is not the file that was recorded: its digest is {own[:_SHOWN]}, and the golden has {known}"
     advice = "Use the recorded file, or run `harness record` on this one where the reference is available."
     return replace(skip, reason=reason, advice=advice)
 
@@ -170,8 +170,13 @@ async def _if_smoothed(files: "Files", source: ChecksummedSource, by_checksum: I
 async def _by_value(files: "Files", *, runs_the_reference: bool = False) -> Inspection:
     artifact, recorded, environment = files.artifact, files.recorded, files.with_engine
     golden = recorded.files if artifact.is_held_to_activations or runs_the_reference else recorded.of_the_model
-    job = compare_values(golden, artifact.address, is_merged=bool(recorded.reference.base))
+    is_merged = bool(recorded.reference.base)
+    job = compare_values(golden, artifact.address, is_merged=is_merged)
     tensors = await recorded.reference.measure(job, "judging the weights", environment)
+    if recorded.reference.case.static and any(x.smoothed for x in tensors):
+        # These tensors are not the reference's, and only running it can show that their scales cancel.
+        job = compare_values((await recorded.with_positions()).files, artifact.address, is_merged=is_merged)
+        tensors = await recorded.reference.measure(job, "judging the weights", environment)
     # A tensor that is all NaN resembles none of the reference's, and goes by the artifact's name for it.
     non_finite = {x.name: x.non_finite for x in tensors if x.non_finite} or await asyncio.to_thread(artifact.non_finite)
     finding = None if non_finite else judge_weights(tensors)

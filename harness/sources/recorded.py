@@ -72,6 +72,10 @@ class Recorded:
         task = reference.task(job, f"recording the {part.name}")
         return self._with_file(await reference.measured(task, takes_weights=part.takes_weights))
 
+    async def with_positions(self) -> "Recorded":
+        """With the reference's output, which a golden of its files alone lacks. Raises `NotMeasured`."""
+        return self if self.golden.positions else await self._with_entries_for(ROUTES, frozenset())
+
     async def _with_entries_for(self, part: Part[Any], offers: frozenset[type]) -> "Recorded":
         """It takes a whole recording, which then serves every such part that these capabilities want."""
 

@@ -31,9 +31,9 @@ def smoothed(pool, settings, script, tmp_path):
 
 @pytest.fixture
 def checked(run):
-    def check(model, folder, dtypes="float32"):
+    def check(model, folder, dtypes="float32", **options):
         variant = {"backend": "ctranslate2", "path": str(folder), "dtypes": dtypes}
-        return run({"model": str(model)}, {"x": variant}, inputs={"prompts": ["▁5 ▁6 ▁7", "▁9 ▁10"]}).cells
+        return run({"model": str(model)}, {"x": variant}, inputs={"prompts": ["▁5 ▁6 ▁7", "▁9 ▁10"]}, **options).cells
 
     return check
 
@@ -49,7 +49,8 @@ def test_it_passes_and_a_base_for_its_fine_tune_does_not(smoothed, checked, tmp_
     assert (base.failed, "another checkpoint" in base.reason) == (True, True), base.reason
 
 
-def test_scales_that_do_not_cancel(smoothed, checked):
+@pytest.mark.parametrize("static", [False, True])
+def test_scales_that_do_not_cancel(smoothed, checked, static):
     """As in OPT-350M, the norm comes after the layer, so its scales reach the residual stream."""
-    (cell,) = checked(*smoothed({"architecture": OPT | {"do_layer_norm_before": False}}))
+    (cell,) = checked(*smoothed({"architecture": OPT | {"do_layer_norm_before": False}}), static=static)
     assert (cell.failed, "do not cancel" in cell.reason) == (True, True), cell.reason
