@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from harness.sources.reference import Reference
 
 TOKENIZER = Probe[None]("tokenizer")
-_NO_REFERENCE = "it takes transformers, and the reference's tokenizer"
+_NO_REFERENCE = "comparing it needs the reference's tokenizer, and transformers to load that"
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,10 @@ async def _compare(files: "Files", source: TokenizerSource) -> list[Finding]:
         if error.failure.kind is FailureKind.UNSUPPORTED:
             return [out_of_scope(TOKENIZER.name, error.failure.reason)]  # the artifact has none
         return [Finding(TOKENIZER.name, Verdict.CRASH, f"with {request.title}: {error}", kind=FaultKind.FILES)]
-    wrong = [Finding(TOKENIZER.name, Verdict.MISMATCH, why, where, kind=FaultKind.FILES) for why, where in differences]
+    wrong = [
+        Finding(TOKENIZER.name, Verdict.MISMATCH, why, where, kind=FaultKind.FILES, advice=advice)
+        for why, where, advice in differences
+    ]
     sound = Finding(TOKENIZER.name, Verdict.PASS, f"{request.title} gives the reference's ids")
     return (wrong or [sound]) + (items if source.path and reference.path else [])
 
@@ -132,6 +135,7 @@ def tokenizer_request(recorded: "Recorded", title: str, original: Path) -> Token
         generates=golden.facts.task != "encoder",
         has_token_types=any(entry.token_types for entry in golden.entries)
         or bool(golden.declared.values("type_vocab_size")),
+        has_rules_of_its_base=recorded.reference.assembled,
     )
 
 
@@ -153,12 +157,14 @@ def _may_tokenize_differently(environment: "Environment", golden: Golden) -> boo
 @step
 def compare_tokenizer(
     context: Context, tokenizer: Address, request: TokenizerRequest
-) -> tuple[list[tuple[str, str]], list[Finding]]:
-    """Each way in which a tokenizer differs from the reference's, with an example; and its items."""
+) -> tuple[Sequence[tuple[str, str, str]], list[Finding]]:
+    """Each way in which a tokenizer differs from the reference's, with an example and advice; and its items."""
     from harness.tokenizer.comparison import compare_tokenizers
 
     context.progress("tokenizing")
-    return compare_tokenizers(pkgutil.resolve_name(tokenizer.opener)(Path(tokenizer.path)), request, context.progress)
+    own = pkgutil.resolve_name(tokenizer.opener)(Path(tokenizer.path))
+    differences, items = compare_tokenizers(own, request, context.progress)
+    return [(x.reason, x.example, x.advice) for x in differences], items  # the coordinator lacks their module's imports
 
 
 @step

@@ -16,6 +16,7 @@ from harness.core.finding import LINKS_IN_FILES, Link, Verdict
 from harness.fix.trials import corrected, with_other_files
 from harness.report.model import Attempt, CellResult, Report
 from harness.report.terminal import Display, say, show_report
+from harness.report.words import doubt_of_the_reference
 from harness.runner.check import case_for_check
 from harness.runner.run import Run
 from harness.support.errors import FAILED, PASSED, HarnessError
@@ -63,6 +64,8 @@ def fix_and_check(
         except StepFailed as error:
             raise HarnessError(f"No copy could be written: {error}") from error
         lines = [f"Changed: {sentence(change.action)} {change.result}".rstrip() for change in copy.changes]
+        if doubt := doubt_of_the_reference(report.cells):
+            lines.append(f"Before you ship a copy: {doubt}")
         if not copy.path:
             return _as_tried(first), [f"Nothing was written. {_why_not(report.cells)}"]
         second = Run(pool, first.settings, display)

@@ -46,7 +46,8 @@ _FLOAT32_LEGEND = (
 _ERROR_LEGEND = "error: how far its log-probabilities are off. Rounding in that precision explains up to 1×."
 _NO_FIGURES_LEGEND = "A row with no figures: its log-probabilities keep to their limit, and the fault is told above."
 _DISTANCE_LEGEND = (
-    "KL: its divergence from the reference. changed: how often its likeliest token is another. Both include rounding."
+    "KL: its divergence from the reference. changed: how often its likeliest token is another. Both include rounding, "
+    "and come from one probe of the text prompts, so another probe's fault may not show in them."
 )
 _REHEARSED_LEGEND = "rehearsed: the engine's code for several GPUs ran on the CPU."
 

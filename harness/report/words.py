@@ -125,11 +125,19 @@ def _without_the_reference(cell: CellResult) -> str:
     return f"It may be the wrong file, as its weights were not compared: {gap.reason}. {gap.advice}" if gap else ""
 
 
+def doubt_of_the_reference(cells: Sequence[CellResult]) -> str:
+    """The advice of a tokenizer's fault that may be the reference's own. A fix would then damage a sound file."""
+    faults = (x for cell in cells for x in cell.probes if x.verdict.is_fault and x.link is Link.TOKENIZER)
+    return next((str(x.advice) for x in faults if x.advice and x.probe and x.kind is FaultKind.FILES), "")
+
+
 def advice_lines(cell: CellResult, suggestion: str) -> list[str]:
     """A cure that was tried, or else a suggestion that is marked as one."""
     if cure := cell.cure:
         start = "Workaround" if cure.attempt is Attempt.WORKAROUND else "Fix"
+        doubt = doubt_of_the_reference([cell])
         return [
+            *([to_do(doubt), "Only if the reference's tokenizer is right as it is:"] if doubt else []),
             f"{start} ({'tested' if cure.is_tested else 'a suggestion'}): {cure.text}",
             cure.command and f"  {cure.command}",
         ]

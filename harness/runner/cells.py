@@ -12,7 +12,16 @@ from harness.core.check import Evidence, OneRank, Sizes, UnverifiedWeights
 from harness.core.conclude.conclude import conclude
 from harness.core.conclude.conclusion import Conclusion, EarlierCells, Judged, judges_output
 from harness.core.failures import StepFailed
-from harness.core.finding import WITH_THE_REFERENCE, Control, Finding, SkipCause, Verdict, not_examined, note
+from harness.core.finding import (
+    WITH_THE_REFERENCE,
+    Control,
+    Finding,
+    SkipCause,
+    Verdict,
+    not_examined,
+    note,
+    out_of_scope,
+)
 from harness.core.instance import Observed
 from harness.core.trace import Trace, load_trace
 from harness.protocol import Unsupported
@@ -139,8 +148,12 @@ class CaseRun:
         return Ran(self._in_its_scope(judged), observed, evidence)
 
     def _in_its_scope(self, judged: Judged) -> Judged:
-        """Adds what a cell of less than the whole model has left out."""
-        cell, shape = judged.cell, self.prepared.shape
+        """Adds what a run on one rank, or a cell of less than the whole model, has left out."""
+        cell, shape, pool = judged.cell, self.prepared.shape, self.prepared.reference.pool
+        kinds = self.case.variants[cell.variant].kinds
+        if kinds and (self.settings.ranks or len(pool.cluster.resources)) == 1:
+            whole = [out_of_scope(f"{kind} parallel", "the run had one rank; give --ranks 2") for kind in kinds]
+            judged = replace(judged, findings=[*judged.findings, *whole])
         if cell.scope is Scope.FILES:
             why, said = _STATIC if self.case.static else _WRONG_FILES
             return replace(judged, not_run=why, findings=[*judged.findings, note(said)])

@@ -202,7 +202,7 @@ async def _prepare(reference: Reference, drivers: dict[str, Driver], cells: list
                 golden_file.load()
         if not golden_file.is_confirmed(golden):
             golden_file.check_names(golden)
-            notes.append(f"{case.name}: the reference's weights are not here, so the golden is used unchecked.")
+            notes.append(f"{case.name}: the reference's weights are not here, so its golden stands in for it.")
     if reference.miniature:
         skip = "it has the full-size model, and this is the miniature"
         plan = [Planned(x.cell, skip=skip) if targets[x.cell.variant].is_users else x for x in plan]

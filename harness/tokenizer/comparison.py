@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -17,15 +17,21 @@ from harness.tokenizer.tables import Original
 from harness.tokenizer.templates import template_item
 from harness.tokenizer.tokenizing import load_tokenizer, tokenize
 
-Difference = tuple[str, str]  # what is wrong, and an example
 Allowed = Sequence[Sequence[list[int]]]  # for each text, the ids that may be given for it
 
 _MOST_SPECIAL, _MOST_STRIPPING = 8, 64
 _SHOWN = 40  # characters
 _RESAVED = (
-    "transformers 5 saved the reference's tokenizer, and can drop rules from it. "
-    "Add --tokenizer with the model that it first came from: its own template and tokens are kept."
+    "First rule out the reference: transformers 5 saved its tokenizer, and can drop rules from it, so the file may be "
+    "the right one. Run again, and add --tokenizer with the model that it first came from. Its own template and "
+    "tokens are kept."
 )
+
+
+class Difference(NamedTuple):
+    reason: str
+    example: str = ""
+    advice: str = ""  # where the fault may be the reference's
 
 
 def compare_tokenizers(
@@ -36,7 +42,7 @@ def compare_tokenizers(
     differences = _on_texts(own, original.loaded, encode, job, progress)
     template = template_item(own, original.loaded, job.prompts)
     if template and template.verdict.is_fault:  # a fault of its own, whatever else is wrong
-        differences.append((f"{template.subject} {template.reason}", ""))
+        differences.append(Difference(f"{template.subject} {template.reason}"))
     progress("comparing tokens")
     return differences, [
         *filter(None, [template]),
@@ -103,8 +109,9 @@ def _on_texts(
             job.title, names, either, [direct(x, add_special_tokens=False) for x in texts], reference, hint
         )
     # A dropped rule changes a few texts, and another model's tokenizer most.
-    if 0 < sum(map(operator.ne, cut, trained)) < len(texts) / 4 and was_resaved(Path(job.reference)):
-        differences = [(reason, f"{where} {_RESAVED}") for reason, where in differences]
+    may_lack_rules = was_resaved(Path(job.reference)) and not job.has_rules_of_its_base
+    if may_lack_rules and 0 < sum(map(operator.ne, cut, trained)) < len(texts) / 4:
+        differences = [each._replace(advice=_RESAVED) for each in differences]
     return [*differences, *_start_and_end(own, encode, reference)]
 
 
@@ -135,7 +142,7 @@ def _other_ids(
         wanted, got = (", ".join(quoted(_piece(reference, x)) for x in ids[at : at + 4]) for ids in (expected, actual))
         if all(_adds_spaces_after_special_tokens(reference, *each[1:]) for each in wrong):
             hint = ": it puts a space after each special token"
-        yield (
+        yield Difference(
             f"{title} gives other ids than the reference's for {len(wrong)} of {len(names)} texts{hint}",
             f"In {name}: the tokens [{wanted}] expected, [{got}] here.",
         )
@@ -156,7 +163,7 @@ def _adds_spaces_after_special_tokens(reference: Any, expected: list[int], actua
 
 def _start_and_end(own: Tokenizer, encode: Callable[..., list[int]], reference: Any) -> Iterator[Difference]:
     if own.start_token is not None and reference.bos_token and own.start_token != reference.bos_token:
-        yield f"the BOS token is {quoted(own.start_token)}, not {quoted(reference.bos_token)}", ""
+        yield Difference(f"the BOS token is {quoted(own.start_token)}, not {quoted(reference.bos_token)}")
     if own.may_be_resaved and hasattr(reference, "src_lang"):
         return  # the caller sets the language, and a copy only has the last one that was set
     # tokenizer_config.json can overrule tokenizer.json here, so either answer is the reference's.
@@ -164,7 +171,7 @@ def _start_and_end(own: Tokenizer, encode: Callable[..., list[int]], reference: 
     actual = own.encode("a", add_special_tokens=True)
     if actual not in expected and own.encode("a", add_special_tokens=False) == encode("a", add_special_tokens=False):
         wanted, got = (quoted(reference.decode(ids)) for ids in (expected[0], actual))
-        yield "its tokenizer adds other BOS or EOS tokens to a text", f"{wanted} expected, {got} here."
+        yield Difference("its tokenizer adds other BOS or EOS tokens to a text", f"{wanted} expected, {got} here.")
 
 
 def _added_tokens(own: Tokenizer, reference: Original, encode: Callable[..., list[int]], tokens: int) -> Finding:

@@ -34,6 +34,7 @@ class TokenizerRequest:
     longest: int  # the most tokens that the model takes
     generates: bool  # its output is decoded to text
     has_token_types: bool  # the model reads them
+    has_rules_of_its_base: bool = False  # as --tokenizer or an adapter names that
 
 
 def has_marks(text: str) -> bool:

@@ -63,6 +63,13 @@ def test_a_fine_tune_is_checked_once_and_guarded_without_its_reference(command, 
     shutil.copy(tmp_path / "release.gguf", model := tmp_path / "model.gguf")
     case, first_url = tmp_path / "cases/release.toml", "http://127.0.0.1:1"
 
+    # The file has its base's rules, which the saved tokenizer has lost. Changing the file would damage it.
+    doubted = command("check", "release", model.name, "--static").stdout
+    assert 0 < doubted.index("add --tokenizer with") < doubted.index("harness fix"), doubted
+    wrong = edited_gguf(model, tmp_path / "wrong.gguf", metadata={"tokenizer.ggml.pre": "gpt-2"})
+    blamed = command("check", "release", wrong.name, "--static", "--tokenizer", base).stdout
+    assert ("harness fix" in blamed, "add --tokenizer" in blamed) == (True, False), blamed
+
     assert command("init", "release", first_url, "--weights", model.name, "--tokenizer", base).returncode == 0
     case.write_text(
         case.read_text().replace("# [inputs]\n", SHORT).replace("\nurl =", f"\nskip = {running.SLOWEST}\nurl =")

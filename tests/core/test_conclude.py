@@ -197,3 +197,9 @@ def test_a_declared_probe_that_did_not_run_is_not_taken_for_a_fault_that_has_gon
     )
     assert (without.failed, "beam did not run" in str(without.reason)) == (True, True)
     assert (with_it.failed, "remove the `xfail`" in str(with_it.reason)) == (True, True)
+
+
+def test_rounding_is_not_blamed_for_hiding_a_fault_whose_probe_did_not_run():
+    declared = [Declaration(Verdict.DRIFT, probes=["beam"])]
+    result = concluded(output(sharpness=BLUNT), cell=Cell("x", "int8"), declared=declared)
+    assert "was not looked for: beam did not run" in str(result.findings[-1].reason)

@@ -112,7 +112,7 @@ def test_a_space_after_each_special_token(chat_model):
     given = {"prompts": [], "recorded": [], "languages": (None, None), "end_ids": [2], "generates": True}
     given["has_token_types"] = False
     request = TokenizerRequest(title="it", reference=str(chat_model), fingerprint="", tokens=49152, longest=99, **given)
-    ((reason, example),), _ = compare_tokenizers(AddsSpaces(chat_model), request, str)
+    ((reason, example, _),), _ = compare_tokenizers(AddsSpaces(chat_model), request, str)
     assert reason.endswith("it puts a space after each special token")
     assert '["b", ' in example and '[" b", ' in example
 

@@ -76,3 +76,9 @@ def test_a_kind_that_is_named_and_never_runs_is_no_pass(run, settings):
     assert (list(verdicts(report).values()), report.exit_status) == (["pass", "pass", "skip"], 3)
     assert "did not run in expert parallel: the model has no experts" in report.incomplete[0]
     assert run(LLAMA, {"x": variant | {"accept": "not-run"}}, inputs=SHORT, ranks=2).exit_status == 0
+
+
+def test_a_run_on_one_rank_names_the_kinds_that_it_left_out(run):
+    report = run(LLAMA, {"x": {"backend": "transformers", "parallel": ["tensor", "pipeline"]}}, inputs=SHORT, ranks=1)
+    left_out = report.cells[0].out_of_scope["the run had one rank; give --ranks 2"]
+    assert (report.exit_status, left_out) == (0, ["tensor parallel", "pipeline parallel"])

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from harness.checks.serving.parsing.check import built_in_requests
+from harness.checks.serving.parsing.style import tool
 from tests.helpers import probes, unexamined
 from tests.programs import thorough
 from tests.servers import running
@@ -28,6 +29,16 @@ def test_a_server_that_calls_tools_passes(check, servers, tool_models, style):
     assert (done.returncode, done.cell.requests < 500) == (0, True), done.stdout
     assert {found[x] for x in ("conversations", "tool-calls", "response-format", "streaming", "chat")} == {"pass"}
     assert found.get("reasoning") == {"json": "pass"}.get(style)
+
+
+def test_a_tool_of_the_users_that_the_model_never_called_is_said_to_be_untested(check, servers, tool_models, tmp_path):
+    row = {
+        "messages": [{"role": "user", "content": "Good day."}],
+        "tools": [tool("greet", "Greets.", [], person="string")],
+    }
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    done = check(servers["json"], "--prompts", "p.jsonl", model=tool_models("json")[0])
+    assert (done.returncode, "calls of your own tools (the model made none" in done.stdout) == (0, True), done.stdout
 
 
 def whole(change):
@@ -184,4 +195,4 @@ def test_a_requests_own_tool_choice_has_to_be_kept(check, servers, tool_models, 
     with proxy(servers["xml"], dropping) as url:
         right, wrong = (check(x, "--prompts", "p.jsonl", model=tool_models("xml")[0]) for x in (servers["xml"], url))
     assert (right.returncode, list(wrong.faults)) == (0, ["constraints"]), right.stdout + wrong.stdout
-    assert "Tool calls: of your 1 request with tools, it was asked 1, and 1 gave a call." in right.cell.notes
+    assert "Your own tools were tested: you gave 1 request with tools, and 1 led to a call." in right.cell.notes

@@ -110,7 +110,7 @@ def test_a_golden_and_a_folder_are_enough(project, run):
     shutil.rmtree(project / "model")
     report = run(load_case(project / "cases/mine.toml"))
     assert report.exit_status == 0
-    assert "used unchecked" in report.notes[0]
+    assert "its golden stands in for it" in report.notes[0]
     assert set(report.cells[0].versions) == {"ctranslate2", "numpy"}
 
 

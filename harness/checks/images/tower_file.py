@@ -75,7 +75,7 @@ class TowerFile(FileCheck):
                 gap=GAP,
             )
         else:
-            yield out_of_scope(_ITEM, "this is the text model alone")
+            yield out_of_scope(_ITEM, "this is the text model alone, so no image was checked")
 
 
 def takes_images(evidence: Evidence) -> bool:

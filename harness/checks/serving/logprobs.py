@@ -146,4 +146,7 @@ def _items(heard: Heard) -> Iterator[Finding]:
             f"the text for {name}", "the server did not send it", advice="Try other prompts.", gap="texts"
         )
     if heard.said.unsent:
-        yield note(f"It failed on {counted(heard.said.unsent, 'answer')} with a broken character.")
+        yield note(
+            f"The server gave an error in place of {counted(heard.said.unsent, 'answer')} in which the model stopped "
+            "in the middle of a UTF-8 character. That is no fault of the model."
+        )

@@ -42,7 +42,7 @@ def by_shards(ranks: Sequence[Loaded]) -> Finding:
             return _not_split(f"only {', '.join(loaded.split_layers)} were split, and no layer of any block")
     loaded = max(ranks, key=lambda loaded: loaded.rank_bytes)
     share = loaded.rank_bytes / loaded.whole_bytes
-    reason = f"{len(loaded.split_layers)} layers split; a rank holds {share:.0%} of the weights"
+    reason = f"{len(loaded.split_layers)} matrices are split; a rank holds {share:.0%} of the weights"
     if share > _HARDLY_LESS:
         reason += ", as most of them are in layers that stay whole"
     elif share > _WELL_OVER_ITS_PART / len(ranks):

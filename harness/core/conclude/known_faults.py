@@ -69,7 +69,8 @@ def with_known_faults(
         return conclusion  # the gap says why
     is_too_coarse = (conclusion.hides_below or 0) > SUBTLE_FAULT and cell.precision != "float32"
     if is_too_coarse and not any(each.dtypes for each in declared):
-        return replace(conclusion, findings=[*findings, note(_MAY_BE_HIDDEN)])
+        said = f"The case's known fault was not looked for: {some_of(not_run)} did not run." if not_run else None
+        return replace(conclusion, findings=[*findings, note(said or _MAY_BE_HIDDEN)])
     if not_run:  # so the fault has not been seen to go away
         why = f"{some_of(not_run)} did not run; remove the `skip`, or narrow the `xfail` to the cells that run it"
         return _contradicted(conclusion, declared, why)

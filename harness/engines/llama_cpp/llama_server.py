@@ -48,8 +48,9 @@ class LlamaServer(Dialect):
         "rope": "Start llama-server without its --rope options. If it has none, run `harness fix` on its file.",
         "epsilon": "Start llama-server without --override-kv. If it has none, run `harness fix` on its file.",
         "adapter": "Start llama-server with --lora, and without --lora-init-without-apply.",
-        "parser": "If llama-server has --jinja and no --skip-chat-parsing, the fault is this build's. Try another "
-        "release or a template in another style of tool call, or declare an `xfail` with this probe.",
+        "parser": "Start llama-server with --jinja, and without --skip-chat-parsing. If you already do, the fault is "
+        "this build's: try another release or a template in another style of tool call, or declare an `xfail` with "
+        "this probe.",
         "adapters": "Have each request name its adapters in `lora`, also one that wants the base, with a scale of 0.",
         "pairs": "With WordPiece it leaves out a pair's last [SEP]. Start llama-server with --override-kv "
         "tokenizer.ggml.add_eos_token=bool:true,tokenizer.ggml.add_sep_token=bool:false.",

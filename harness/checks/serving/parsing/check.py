@@ -104,10 +104,15 @@ def _own_requests(golden: Golden) -> list[Conversation]:
 
 def _of_own_requests(evidence: Evidence) -> Iterator[Finding]:
     """A pass on the built-in requests would not tell the user whether their own tools were called at all."""
-    if asked := (evidence.answer(TOOL_CALLS) or [])[len(_TO_CALL) :]:
+    if not (asked := (evidence.answer(TOOL_CALLS) or [])[len(_TO_CALL) :]):
+        return
+    replies = [each.tries[0].whole for each in asked if each.tries]
+    if called := sum(bool(reply.calls) for reply in replies):
         given = counted(len(_own_requests(evidence.golden)), "request")
-        called = sum(bool(each.tries and each.tries[0].whole.calls) for each in asked)
-        yield note(f"Tool calls: of your {given} with tools, it was asked {len(asked)}, and {called} gave a call.")
+        yield note(f"Your own tools were tested: you gave {given} with tools, and {called} led to a call.")
+    elif replies:
+        instead = f"answered the first with {quoted(replies[0].content[:_SHOWN])}"
+        yield out_of_scope("calls of your own tools", f"the model made none for your requests, and {instead}")
 
 
 def _is_free_to_call(conversation: Conversation) -> bool:
