@@ -52,7 +52,7 @@ def test_the_planned_memory_is_within_a_quarter_of_the_real(pool, settings, monk
         with psutil.Popen([sys.executable, *line], cwd=project, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None:
                 peak = max(peak, workers_memory(process))
-                time.sleep(0.3)
+                time.sleep(0.03)  # the peak lasts only for the end of loading
         assert process.returncode == 0
         own = case.variants[variant]
         planned = ranks * own.engine.needs(shape, own, "float32", Layout(ranks), "cpu").host
