@@ -94,7 +94,7 @@ def test_a_chat_answer_with_a_broken_character(check, sound):
 
     with proxy(sound, handle) as url:
         done = check(url)
-    assert (done.returncode, probes(done.cell)["chat"], "with a broken character" in done.stdout) == (0, "pass", True)
+    assert (done.returncode, probes(done.cell)["chat"], "of a UTF-8 character" in done.stdout) == (0, "pass", True)
 
 
 def refusing(is_refused, answer):

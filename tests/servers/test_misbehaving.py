@@ -211,4 +211,4 @@ def test_an_error_on_a_broken_character_is_no_fault_of_the_model(check, sound):
 
     with proxy(sound, handle) as url:
         done = check(url, "--strict")
-    assert (done.returncode, "It failed on 1 answer with a broken character" in done.stdout) == (0, True), done.stdout
+    assert (done.returncode, "an error in place of 1 answer" in done.stdout) == (0, True), done.stdout
