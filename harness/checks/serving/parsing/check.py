@@ -108,8 +108,10 @@ def _of_own_requests(evidence: Evidence) -> Iterator[Finding]:
         return
     replies = [each.tries[0].whole for each in asked if each.tries]
     if called := sum(bool(reply.calls) for reply in replies):
-        given = counted(len(_own_requests(evidence.golden)), "request")
-        yield note(f"Your own tools were tested: you gave {given} with tools, and {called} led to a call.")
+        count = len(_own_requests(evidence.golden))
+        given = counted(count, "request")
+        tried = f" Only the first {len(asked)} were tried for calls." if count > len(asked) else ""
+        yield note(f"Your own tools were tested: you gave {given} with tools, and {called} led to a call.{tried}")
     elif replies:
         instead = f"answered the first with {quoted(replies[0].content[:_SHOWN])}"
         yield out_of_scope("calls of your own tools", f"the model made none for your requests, and {instead}")
